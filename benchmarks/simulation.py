@@ -20,8 +20,8 @@ from sparktrain.state.reviews import Reviewing
 from sparktrain.state.run import Plan, RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.messages import Join, Pull, Refusal, Verdict
-from sparktrain.worker.loop import Loop, Place
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.loop import Loop
+from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
 
@@ -50,6 +50,17 @@ class DirectClient:
             self.state.reject(push.worker, refusal)
             raise
         return self.pull(Pull(worker=push.worker, generation=push.generation))
+
+    def prefetch(self, ids, *, slots):
+        return self.state.tables.prefetch(ids, slots=slots)
+
+    def push_rows(self, push, tensors):
+        self.state.check_open()
+        try:
+            self.state.push_rows(push, {key: value.copy() for key, value in tensors.items()})
+        except Refusal as refusal:
+            self.state.reject(push.worker, refusal, rows=True)
+            raise
 
 
 class SharedTrainer(Trainer):

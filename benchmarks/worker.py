@@ -30,8 +30,8 @@ from sparktrain.state.run import Plan, RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.messages import Join
 from sparktrain.worker import device
-from sparktrain.worker.loop import Loop, Place
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.loop import Loop
+from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
 

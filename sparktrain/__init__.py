@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -21,4 +22,6 @@ def __getattr__(name: str) -> Any:
         from sparktrain.spark import model
 
         return getattr(model, name)
+    if name == "layers":
+        return importlib.import_module("sparktrain.layers")
     raise AttributeError(f"module 'sparktrain' has no attribute {name!r}")

@@ -17,7 +17,19 @@ from urllib.parse import urlencode
 from sparktrain.errors import ServerError
 from sparktrain.wire import messages
 from sparktrain.wire import tensors as wire
-from sparktrain.wire.messages import Beat, Caller, Checkpoint, Failure, Join, Pull, Push, Refusal, Verdict, to_query
+from sparktrain.wire.messages import (
+    Beat,
+    Caller,
+    Checkpoint,
+    Failure,
+    Join,
+    Pull,
+    Push,
+    Refusal,
+    RowPush,
+    Verdict,
+    to_query,
+)
 
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 60.0  # Longer than any wait that the server imposes.
@@ -94,8 +106,9 @@ class Client:
         body = wire.encode({}, {"metrics": json.dumps(metrics)})
         self._call("POST", f"/v1/epochs/{epoch}/review", to_query(verdict), json.load, body)
 
-    def snapshot(self, decode: Callable[[wire.Source, int], Result]) -> Result:
-        return self._call("GET", "/v1/snapshot", {}, lambda reply: decode(reply, reply.length or 0))
+    def snapshot(self, decode: Callable[[wire.Source, int], Result], *, slots: bool = True) -> Result:
+        query = {} if slots else {"slots": "0"}
+        return self._call("GET", "/v1/snapshot", query, lambda reply: decode(reply, reply.length or 0))
 
     def flush(self, *, final: bool, failure: str | None = None) -> int:
         why = {"failure": failure.splitlines()[0][: messages.MAX_TEXT]} if failure else {}
@@ -117,6 +130,12 @@ class Client:
     def push(self, push: Push, tensors: wire.Tensors, metrics: Mapping[str, float]) -> Pulled | None:
         body = wire.encode(tensors, {"metrics": json.dumps(metrics)})
         return self._call("POST", "/v1/updates", {**to_query(push), "fixed": "0"}, _pulled, body)
+
+    def prefetch(self, ids: wire.Tensors, *, slots: bool) -> wire.Tensors:
+        return self._call("POST", "/v1/tables/prefetch", {"slots": str(int(slots))}, _tensors, wire.encode(ids))
+
+    def push_rows(self, push: RowPush, tensors: wire.Tensors) -> None:
+        self._call("POST", "/v1/tables/updates", to_query(push), json.load, wire.encode(tensors))
 
     def _tell(self, action: str, message: Caller) -> Any:
         return self._call("POST", f"/v1/workers/{message.worker}/{action}", to_query(message), json.load)
@@ -177,11 +196,15 @@ class Client:
                 raise _refusal(reply)
 
 
+def _tensors(reply: http.client.HTTPResponse) -> wire.Tensors:
+    return wire.decode(reply, reply.length or 0)[0]
+
+
 def _pulled(reply: http.client.HTTPResponse) -> Pulled | None:
     if reply.status == 202:
         return None
     version, running = (int(reply.headers.get(name, "")) for name in (messages.VERSION_HEADER, messages.RUNNING_HEADER))
-    tensors = {} if reply.status == 204 else wire.decode(reply, reply.length or 0)[0]
+    tensors = {} if reply.status == 204 else _tensors(reply)
     rate = reply.headers.get(messages.RATE_HEADER)
     return Pulled(version, running, tensors, None if rate is None else float(rate))
 

@@ -65,6 +65,7 @@ class Training:
     jit_compile: bool | str = "auto"
     device: str = "auto"
     memory_budget: int = 2 << 30
+    table_memory: int = 4 << 30
     seed: int | None = None
 
     @property
@@ -101,6 +102,7 @@ def training(
     jit_compile: Any = "auto",
     device: Any = "auto",
     memory_budget: Any = "2g",
+    table_memory: Any = "4g",
     seed: Any = None,
 ) -> Training:
     if isinstance(frequency, str):
@@ -116,6 +118,7 @@ def training(
         jit_compile=checks.one_of("jit_compile", jit_compile, ["auto", True, False]),
         device=checks.one_of("device", device, ["auto", "gpu", "cpu"]),
         memory_budget=_bytes("memory_budget", memory_budget),
+        table_memory=_bytes("table_memory", table_memory),
         seed=None if seed is None else checks.whole("seed", seed, 0, 2**63 - 1),
     )
     if result.gradients and push_batches != 1:

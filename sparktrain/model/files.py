@@ -14,6 +14,7 @@ from typing import Any
 import keras
 
 from sparktrain.errors import ModelError, SettingError, StorageError
+from sparktrain.model import embedding  # noqa: F401  It registers the layer with Keras.
 from sparktrain.storage import Location
 
 

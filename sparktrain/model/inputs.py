@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from sparktrain.errors import DataError, ModelError
-from sparktrain.model import feeding, labels, ports, scoring
+from sparktrain.model import feeding, labels, ports, scoring, tables
 from sparktrain.model.feeding import Transform
 from sparktrain.model.ports import Port, Ports
 from sparktrain.model.samples import Sample, by_key, nest_of, samples_of
@@ -183,7 +183,10 @@ def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *
         tensors = [_example(field, one, longer) for field, one in zip(features.fed, given, strict=True)]
         try:
             x = features.batch([scoring.to_tensor(tensor) for tensor in tensors])[0]
-            return Ports.of(call(x), declared.names if declared else ())
+            with tables.own_errors():
+                return Ports.of(call(x), declared.names if declared else ())
+        except DataError:
+            raise
         except Exception as error:
             shapes = ", ".join(f"{field.shape} of {field.dtype}" for field in features.fed)
             raise ModelError(

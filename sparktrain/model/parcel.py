@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 
 from sparktrain.errors import ModelError
-from sparktrain.model import attributes, files, lambdas
+from sparktrain.model import attributes, embedding, files, lambdas, tables
 from sparktrain.model.feeding import Transform
 from sparktrain.model.weights import all_layers, layout_of
 from sparktrain.wire.layout import Layout
+from sparktrain.wire.tables import Contents
 
 
 @dataclass(frozen=True)
 class Parcel:
-    archive: bytes  # A .keras file.
+    archive: bytes  # A .keras file, without the rows of its tables.
     custom_objects: dict[str, Any]
     layout: Layout
     # Apart from the archive, which forgets a rate set after compile() and the wrapper that scales the loss.
@@ -30,6 +31,8 @@ class Parcel:
     attributes: attributes.Attributes
     undecayed: tuple[int, ...]  # Positions of the weights that are exempt from weight decay.
     transform: Transform | None = None
+    tables_undecayed: bool = False
+    tables: dict[str, Contents] = field(default_factory=dict)  # A worker needs none of these.
 
     @classmethod
     def pack(
@@ -38,7 +41,7 @@ class Parcel:
         """A model that is not compiled travels too, to predict."""
         with lambdas.named(model):
             layout, owned = layout_of(model), _users_code_in(model)
-            with _told_apart(owned), files.staged(model) as path:
+            with _told_apart(owned), embedding.rowless(), files.staged(model) as path:
                 archive = path.read_bytes()
                 found = {name: one for one in owned for name in (keras.saving.get_registered_name(one), one.__name__)}
         optimizer = getattr(model, "optimizer", None)
@@ -53,6 +56,8 @@ class Parcel:
             attributes.read(model),
             _undecayed(model),
             transform,
+            bool((pattern := _undecayed_names(model)) and pattern.search("embeddings")),
+            tables.read(model),
         )
 
     @property
@@ -75,6 +80,7 @@ class Parcel:
         for weight, variable in zip(self.layout.weights, model.weights, strict=True):
             variable.trainable = weight.role == "trainable"  # A .keras file forgets variables frozen singly.
         attributes.write(model, self.attributes)
+        tables.write(model, self.tables)
         return model
 
 
@@ -82,12 +88,16 @@ def _undecayed(model: keras.Model) -> tuple[int, ...]:
     """An optimizer's config forgets exclude_from_weight_decay."""
     optimizer = unwrapped(getattr(model, "optimizer", None))
     listed = getattr(optimizer, "_exclude_from_weight_decay", None) or ()
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    pattern = _undecayed_names(model)
     return tuple(
         position
         for position, weight in enumerate(model.weights)
         if (listed and optimizer._var_key(weight) in listed) or (pattern and pattern.search(weight.name))
     )
+
+
+def _undecayed_names(model: keras.Model) -> Any:
+    return getattr(unwrapped(getattr(model, "optimizer", None)), "_exclude_from_weight_decay_pattern", None)
 
 
 def unwrapped(optimizer: Any) -> Any:

@@ -10,12 +10,14 @@ import keras
 
 from sparktrain import checks
 from sparktrain.errors import DataError
+from sparktrain.model.embedding import ServerEmbedding
 from sparktrain.model.samples import Sample
 from sparktrain.model.weights import all_layers
 
 # They pass values on as they are, so what follows them still sees ids.
 _SHAPING = {"Cast", "ExpandDims", "Flatten", "GetItem", "Identity", "Reshape", "Split", "Squeeze"}
-_LOOKING_UP = (keras.layers.Embedding, keras.layers.Hashing, keras.layers.IntegerLookup, keras.layers.CategoryEncoding)
+_TABLES = (keras.layers.Embedding, ServerEmbedding)
+_LOOKING_UP = (*_TABLES, keras.layers.Hashing, keras.layers.IntegerLookup, keras.layers.CategoryEncoding)
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Use:
 def use_of(model: keras.Model, position: int) -> Use:
     tensor, own = _graph(model).inputs[position], {id(layer) for layer in all_layers(model)}
     first = [one for one in _readers(tensor, own) if type(one).__name__ != "NotEqual"]  # That one makes the mask.
-    sizes = [layer.input_dim for layer in first if type(layer) is keras.layers.Embedding]
+    sizes = [layer.input_dim for layer in first if type(layer) in _TABLES and layer.input_dim]
     return Use(
         masks=bool(first) and all(map(masks_zeros, first)),
         ids=any(map(looks_up, _readers(tensor, own, through=_SHAPING))),

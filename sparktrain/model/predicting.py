@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from sparktrain.model import ragged, scoring
+from sparktrain.model import ragged, scoring, tables
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.signature import SEPARATOR, TEXT
 
@@ -16,13 +16,17 @@ Group = tuple[np.ndarray, list[np.ndarray]]  # Which rows, and each output for t
 
 def predict(model: keras.Model, feeder: Feeder, records: np.ndarray, batch_size: int | None) -> Iterator[Group]:
     """Sequences are batched with those of their own length. With padding, a result could depend on other rows."""
-    size = batch_size or scoring.batch_rows(feeder)
+    size, check_ids = batch_size or scoring.batch_rows(feeder), tables.check_of(model)
     for rows in _of_one_length(feeder, records):
         for start in range(0, len(rows), size):
             chosen = rows[start : start + size]
             batch = records[chosen] if records.dtype == object else records[start : start + size]
-            x = feeder.signature.batch([scoring.to_tensor(array) for array in feeder.from_records(batch)])[0]
-            yield chosen, [np.asarray(output) for output in keras.tree.flatten(model.predict_on_batch(x))]
+            arrays = feeder.from_records(batch)
+            check_ids(arrays)
+            x = feeder.signature.batch([scoring.to_tensor(array) for array in arrays])[0]
+            with tables.own_errors():
+                outputs = keras.tree.flatten(model.predict_on_batch(x))
+            yield chosen, [np.asarray(output) for output in outputs]
 
 
 def _of_one_length(feeder: Feeder, records: np.ndarray) -> list[np.ndarray]:

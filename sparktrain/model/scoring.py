@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from sparktrain.errors import ModelError
+from sparktrain.model import tables
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.signature import TEXT
 
@@ -58,7 +59,7 @@ class Tally:
 class Scorer:
     def __init__(self, model: keras.Model, feeder: Feeder, batch_size: int | None = None) -> None:
         self._model, self._feeder, self._batch_size = model, feeder, batch_size or batch_rows(feeder)
-        self._step = None
+        self._step, self._check_ids = None, tables.check_of(model)
         if keras.backend.backend() == "tensorflow":
             import tensorflow as tf
 
@@ -125,8 +126,11 @@ class Scorer:
 
     def _batches(self, records: np.ndarray) -> Iterator[list[np.ndarray]]:
         for start in range(0, len(records), self._batch_size):
-            yield self._feeder.from_records(records[start : start + self._batch_size])
+            arrays = self._feeder.from_records(records[start : start + self._batch_size])
+            self._check_ids(arrays)
+            yield arrays
 
+    @tables.own_errors()
     def _run(self, batches: Iterator[list[np.ndarray]], rows: int) -> Mapping[str, Any]:
         shape = self._feeder.signature.data if self._step else self._feeder.signature.batch
         shaped = (shape([to_tensor(array) for array in arrays]) for arrays in batches)

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from sparktrain.errors import ModelError
+from sparktrain.model import tables
 from sparktrain.wire.layout import Layout, Role, Weight
 from sparktrain.wire.tensors import DTYPE_NAMES, Tensors
 
@@ -15,6 +16,16 @@ from sparktrain.wire.tensors import DTYPE_NAMES, Tensors
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     """Nested layers too. `model.layers` stops at the first level, and plain layers have no public list."""
     return [layer for layer in model._flatten_layers() if not isinstance(layer, keras.layers.InputLayer)]
+
+
+def set_apart(variables: Iterable[keras.Variable]) -> None:
+    """A worker has added these to its copy of the model. They take no position among the weights."""
+    for variable in variables:
+        variable._of_worker = True
+
+
+def variables_of(model: keras.Model) -> list[keras.Variable]:
+    return [variable for variable in model.weights if "_of_worker" not in vars(variable)]
 
 
 def layout_of(model: keras.Model) -> Layout:
@@ -30,7 +41,7 @@ def layout_of(model: keras.Model) -> Layout:
     # Made trainable, and perhaps frozen singly since: never a statistic.
     fixed |= {id(variable) for layer in layers for variable in layer._trainable_variables}
     weights = []
-    for position, variable in enumerate(model.weights):
+    for position, variable in enumerate(variables_of(model)):
         if variable.dtype not in DTYPE_NAMES:
             raise ModelError(f"The weight {variable.path} has type {variable.dtype}, which cannot be exchanged.")
         role: Role
@@ -43,17 +54,17 @@ def layout_of(model: keras.Model) -> Layout:
         else:
             role = "variance" if "variance" in variable.name else "statistic"
         weights.append(Weight(str(position), variable.path, tuple(map(int, variable.shape)), variable.dtype, role))
-    return Layout(model.name, tuple(_kind(layer) for layer in layers[1:]), tuple(weights))
+    return Layout(model.name, tuple(_kind(layer) for layer in layers[1:]), tuple(weights), tables.describe(model))
 
 
 def read(model: keras.Model, weights: Iterable[Weight]) -> Tensors:
     """Copies, which the caller may overwrite."""
-    variables = model.weights
+    variables = variables_of(model)
     return {weight.key: _owned(variables[int(weight.key)].numpy(), weight.dtype) for weight in weights}
 
 
 def write(model: keras.Model, tensors: Tensors) -> None:
-    variables = model.weights
+    variables = variables_of(model)
     for key, tensor in tensors.items():
         variables[int(key)].assign(tensor)
 
@@ -81,7 +92,7 @@ def constrained(model: keras.Model) -> list[keras.Variable]:
 def starting_point(model: keras.Model) -> tuple[Layout, Tensors]:
     """The layout and weights of a model that is fit to be trained."""
     layout = layout_of(model)
-    if not layout.trainable:
+    if not (layout.trainable or layout.trains_tables):
         raise ModelError(
             f"The model {model.name!r} has no trainable weights. Unfreeze some, or build it with keras.Input."
         )

@@ -14,6 +14,7 @@ from sparktrain.run.fit import starting_snapshot
 from sparktrain.run.progress import Progress
 from sparktrain.run.server import Server
 from sparktrain.run.supervisor import Supervisor
+from sparktrain.run.tables import plan_for
 from sparktrain.settings import Deadlines, Listen, Training
 from sparktrain.state.run import Plan
 from sparktrain.storage import Location
@@ -35,20 +36,21 @@ def serve(source: Location, listen: Listen, training: Training, workers: int, ch
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    supervisor = Supervisor(Plan("", workers, training.optimizer), start, listen, deadlines, checkpoints, progress)
+    plan = Plan("", workers, training.optimizer, tables=plan_for(model, training, start))
+    supervisor = Supervisor(plan, start, listen, deadlines, checkpoints, progress)
     with contextlib.suppress(KeyboardInterrupt):
         supervisor.run(announce)
-    if checkpoints and supervisor.status and supervisor.status["version"] > start.version:
-        _require_kept(checkpoints, supervisor.status["version"])
+    if checkpoints and (status := supervisor.status) and status["version"] + status["table_version"] > start.changes:
+        _require_kept(checkpoints, status["version"], status["table_version"])
 
 
-def _require_kept(checkpoints: Checkpoints, version: int) -> None:
+def _require_kept(checkpoints: Checkpoints, version: int, table_version: int) -> None:
     lost = f"The server stopped at version {version}, and could not write that to {checkpoints.folder}."
     try:
         kept = checkpoints.latest()
     except StorageError as error:
         raise CheckpointError(f"{lost}\n{error}") from None
-    if kept is None or kept.version < version:
+    if kept is None or kept.changes < version + table_version:
         raise CheckpointError(f"{lost}\nThe next start goes on from version {kept.version if kept else 0}.")
 
 

@@ -6,6 +6,7 @@ import logging
 import re
 import secrets
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -47,17 +48,20 @@ class Checkpoints:
             self._series = files[-1].series
         return self.latest()
 
-    def latest(self) -> Snapshot | None:
+    def latest(self, wanted: Callable[[Snapshot], bool] = lambda _: True) -> Snapshot | None:
         """This run's newest whole checkpoint. A file that cannot be fetched is an error, not damage."""
-        faults = []
+        faults, passed_over = [], False
         for file in reversed(self._own(self._files())):
             try:
-                return self._read(self.folder.child(file.name))
+                if wanted(snapshot := self._read(self.folder.child(file.name))):
+                    return snapshot
+                passed_over = True
+                del snapshot
             except WireError as error:
                 logger.warning("The checkpoint %s is damaged: %s.", self.folder.child(file.name), error)
                 faults.append(f"{file.name}: {error}")
                 self._damaged.add(file)
-        if faults:
+        if faults and not passed_over:
             raise CheckpointError(
                 f"Every checkpoint in {self.folder} is damaged ({faults[0]}).\n"
                 "Restore one, or pass resume=False to train from the start."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from sparktrain.client import Client
+from sparktrain.run import keeper
 from sparktrain.run.progress import Progress
 from sparktrain.state.history import MAX_EPOCHS
 from sparktrain.state.reviews import Reviewing
@@ -19,7 +20,7 @@ class Epochs:
     def __init__(self, start: Snapshot, total: int | None, progress: Progress, review: Review | None) -> None:
         self._total, self._progress, self._review = total, progress, review
         self._unsent: tuple[int, Verdict, dict[str, float]] | None = None
-        self._done = start.epoch
+        self._done, self._has_tables = start.epoch, bool(start.tables)
         self.history = history_of(start)
         self.stopped = False  # By a callback.
 
@@ -49,7 +50,9 @@ class Epochs:
             epoch, metrics = entry["epoch"], entry["metrics"]
             logs = metrics
             if self._review:
-                logs = self._review.epoch(epoch, metrics, client.epoch_weights(epoch).tensors)
+                # The server keeps no earlier rows. Unless the workers wait for this review, they have moved on.
+                tables = keeper.fetch(client, slots=False).tables if self._has_tables else {}
+                logs = self._review.epoch(epoch, metrics, client.epoch_weights(epoch).tensors, tables)
                 self.stopped = self._review.stopped
                 verdict = Verdict(learning_rate=self._review.learning_rate, stop=self.stopped)
                 self._unsent = epoch, verdict, {name: value for name, value in logs.items() if name not in metrics}

@@ -13,7 +13,7 @@ from dataclasses import replace
 import keras
 
 from sparktrain.errors import ClusterError, DataError, DivergenceError, SettingError, SparkTrainError
-from sparktrain.model import weights
+from sparktrain.model import tables, weights
 from sparktrain.model.parcel import unwrapped
 from sparktrain.run import export
 from sparktrain.run.callbacks import has_schedule
@@ -24,6 +24,7 @@ from sparktrain.run.report import Report, report_from
 from sparktrain.run.review import Review
 from sparktrain.run.server import Server
 from sparktrain.run.supervisor import Job, Supervisor
+from sparktrain.run.tables import plan_for
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.ledger import Progress as WorkerProgress
 from sparktrain.state.monitor import Background
@@ -47,7 +48,7 @@ def starting_snapshot(
             logger.warning("The checkpoint's optimizer was %s, so this one's state starts afresh.", found.optimizer)
         return replace(found, counters={}), checkpoints
     seed = secrets.randbits(32) if training.seed is None else training.seed
-    return Snapshot(layout, tensors, seed=seed), checkpoints
+    return Snapshot(layout, tensors, seed=seed, tables=tables.read(model)), checkpoints
 
 
 class Fit:
@@ -68,8 +69,10 @@ class Fit:
         self.deadlines = Deadlines.from_environment()
         self.start, self._checkpoints = starting_snapshot(model, training, checkpoint_dir, resume=resume)
         _check_optimizer(model, training)
-        if self.start.version:  # Before the model is shipped: workers take its frozen weights from their copy.
+        self._tables = plan_for(model, training, self.start)
+        if self.start.changes:  # Before the model is shipped: workers take its frozen weights from their copy.
             weights.restore(model, self.start.weights)
+            tables.write(model, self.start.tables)
 
     @property
     def server(self) -> Server | None:
@@ -97,7 +100,7 @@ class Fit:
         training, epochs = self._training, self._schedule.epochs
         start = _dealt_to(self.start, workers)
         plan = Plan("", workers, training.optimizer, epochs, training.synchronous, training.max_staleness)
-        plan = replace(plan, background=Background(spark_ui=spark_ui))
+        plan = replace(plan, background=Background(spark_ui=spark_ui), tables=self._tables)
         if start.epoch >= epochs:
             review = None
             warnings.warn(
@@ -118,7 +121,8 @@ class Fit:
             if not supervisor.restores:
                 self._announce(server, start, workers, scaled=scaled)
             address, run, backend = server.address, server.plan.run, keras.backend.backend()
-            return launch(Orders(address, run, start.seed, backend, training, self._schedule, self.deadlines))
+            back_off = 0.5 ** len(supervisor.tables_rolled_back)
+            return launch(Orders(address, run, start.seed, backend, training, self._schedule, self.deadlines, back_off))
 
         try:
             try:
@@ -126,7 +130,8 @@ class Fit:
             finally:
                 if not supervisor.epochs.stopped:  # Otherwise it holds those of the epoch that it was stopped at.
                     write = weights.write_merged if _moved(start, supervisor) else weights.write
-                    write(self._model, supervisor.weights)
+                    write(self._model, supervisor.latest.weights)
+                    tables.write(self._model, supervisor.latest.tables)
             if start.epoch < epochs:
                 self._require_trained(supervisor, start, workers)
         except SparkTrainError as error:
@@ -147,7 +152,7 @@ class Fit:
         return self._history(supervisor.epochs.history)
 
     def _announce(self, server: Server, start: Snapshot, workers: int, *, scaled: bool) -> None:
-        resumed = f", going on after epoch {start.epoch}" if start.version else ""
+        resumed = f", going on after epoch {start.epoch}" if start.changes else ""
         self._progress.say(f"Training with {workers} worker{'s' * (workers > 1)} through {server.address.url}{resumed}")
         if scaled and workers > 1:
             self._progress.say(
@@ -208,7 +213,7 @@ def _check_optimizer(model: keras.Model, training: Training) -> None:
 
 def _dealt_to(start: Snapshot, workers: int) -> Snapshot:
     """Workers' places carry over only if they are the same workers. Others start from the last closed epoch."""
-    if not start.version:
+    if not start.changes:
         return replace(start, workers=workers)
     same = start.progress if start.workers == workers else {}
     if not same:
@@ -221,7 +226,9 @@ def _dealt_to(start: Snapshot, workers: int) -> Snapshot:
 
 
 def _moved(start: Snapshot, supervisor: Supervisor) -> bool:
-    return any((supervisor.weights[w.key] != start.weights[w.key]).any() for w in start.layout.trainable)
+    latest = supervisor.latest
+    moved = any((latest.weights[w.key] != start.weights[w.key]).any() for w in start.layout.trainable)
+    return moved or latest.table_version > start.table_version
 
 
 class _Done:

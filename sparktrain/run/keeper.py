@@ -8,25 +8,40 @@ import logging
 import threading
 import time
 from dataclasses import replace
+from typing import Any
 
 from sparktrain.client import Address, Client
 from sparktrain.errors import SparkTrainError
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.state.snapshot import Snapshot
+from sparktrain.wire.layout import Layout
 from sparktrain.wire.messages import Checkpoint, Refusal
-from sparktrain.wire.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 60.0  # Between copies while no epoch closes, as with workers that run in waves.
-REST = 4  # After a copy, wait this many times as long as it took, but no longer than the interval.
+REST = 4  # After a copy, wait this many times as long as it took, but without tables no longer than the interval.
 PATIENCE_SECONDS = 60.0  # A copy waits in line behind pushes.
 SETTLE_SECONDS = 600.0
 TELL_SECONDS = 5.0
 
 
-def fetch(client: Client) -> Snapshot:
-    return client.snapshot(functools.partial(Snapshot.decode, checksum=False))
+def fetch(client: Client, *, slots: bool = True) -> Snapshot:
+    return client.snapshot(functools.partial(Snapshot.decode, checksum=False), slots=slots)
+
+
+def fetch_model(client: Client, layout: Layout) -> Snapshot:
+    """The weights and the tables' rows, as of one moment."""
+    if layout.tables:
+        return model_in(fetch(client, slots=False))
+    pulled = client.weights()
+    return Snapshot(layout, pulled.tensors, version=pulled.version)
+
+
+def model_in(snapshot: Snapshot) -> Snapshot:
+    """Without the optimizers' state, which is most of its memory."""
+    tables = {key: contents.without_slots() for key, contents in snapshot.tables.items()}
+    return replace(snapshot, good={}, slots={}, tables=tables)
 
 
 class Keeper:
@@ -37,14 +52,16 @@ class Keeper:
         self.rewind(start)
 
     def rewind(self, start: Snapshot) -> None:
-        self.weights: Tensors = start.weights
-        self.version = self._written = start.version
-        self._epoch = start.epoch
+        self.latest = model_in(start)
+        self._written, self._epoch = start.changes, start.epoch
 
-    def consider(self, address: Address, version: int, epoch: int) -> None:
-        now = time.monotonic()
+    def consider(self, address: Address, status: dict[str, Any]) -> None:
+        now, epoch = time.monotonic(), status["epoch"]
         due = epoch > self._epoch or now - self._last > INTERVAL_SECONDS
-        if due and version != self.version and now >= self._not_before and not self._busy():
+        changed = status["version"] + status["table_version"] != self.latest.changes
+        # Rows have no last good version. While a worker fails on them, a copy could replace a sound one.
+        suspect = self.latest.layout.trains_tables and any(one["failing"] for one in status["workers"])
+        if due and changed and not suspect and now >= self._not_before and not self._busy():
             self._epoch = epoch
             self._thread = threading.Thread(target=self._copy, args=(Client(address, PATIENCE_SECONDS),), daemon=True)
             self._thread.start()
@@ -55,14 +72,12 @@ class Keeper:
 
     def write(self, snapshot: Snapshot, address: Address) -> None:
         """A checkpoint that fails is a warning: days of training should not end over a moment's outage."""
-        if self._checkpoints and snapshot.version != self._written:
+        if self._checkpoints and snapshot.changes != self._written:
             started, note = time.monotonic(), Checkpoint(version=snapshot.version, epoch=snapshot.epoch)
             try:
                 self._checkpoints.write(snapshot)
-                self._written = snapshot.version
-                size = sum(
-                    one.nbytes for some in (snapshot.weights, snapshot.good, snapshot.slots) for one in some.values()
-                )
+                self._written = snapshot.changes
+                size = sum(one.nbytes for one in snapshot.tensors.values())
                 note = replace(note, bytes=size, write_seconds=time.monotonic() - started)
             except SparkTrainError as error:
                 logger.warning("A checkpoint was not written; earlier ones are intact. %s", error)
@@ -78,12 +93,12 @@ class Keeper:
         try:
             if self._checkpoints:
                 snapshot = fetch(client)
-                self.weights, self.version = snapshot.weights, snapshot.version
+                self.latest = model_in(snapshot)
                 self.write(snapshot, client.address)
             else:
-                pulled = client.weights()
-                self.weights, self.version = pulled.tensors, pulled.version
+                self.latest = fetch_model(client, self.latest.layout)
         except (SparkTrainError, Refusal) as error:
             logger.info("Could not copy the server's state: %s", error)  # The supervisor watches for a dead server.
         self._last = time.monotonic()
-        self._not_before = self._last + min(INTERVAL_SECONDS, REST * (self._last - started))
+        rest = REST * (self._last - started)
+        self._not_before = self._last + (rest if self.latest.tables else min(INTERVAL_SECONDS, rest))

@@ -11,8 +11,9 @@ from typing import Any
 import keras
 
 from sparktrain.errors import SettingError
-from sparktrain.model import weights
+from sparktrain.model import tables, weights
 from sparktrain.run.callbacks import Callbacks
+from sparktrain.wire.tables import Contents
 from sparktrain.wire.tensors import Tensors
 
 Validate = Callable[[], dict[str, float]]  # The model's metrics on the validation rows.
@@ -36,6 +37,8 @@ class Review:
         )
         self._own_rate = self._rate()
         self._logs: dict[str, Any] = {}
+        # EarlyStopping keeps the best weights, and rows are none. For each one: its weights, and the rows of then.
+        self._best: dict[keras.callbacks.Callback, tuple[Any, Mapping[str, Contents]]] = {}
         self.lockstep = lockstep
         self.learning_rate: float | None = None  # For the workers, once a callback has a say in it.
 
@@ -54,9 +57,12 @@ class Review:
                 _recall_best(item, [logs[item.monitor] for logs in history.values() if item.monitor in logs])
         self._begin_epoch(done + 1)
 
-    def epoch(self, epoch: int, metrics: Mapping[str, float], merged: Tensors) -> dict[str, float]:
+    def epoch(
+        self, epoch: int, metrics: Mapping[str, float], merged: Tensors, rows: Mapping[str, Contents]
+    ) -> dict[str, float]:
         """Returns the epoch's metrics, with those of validation and any that callbacks add."""
         weights.write_merged(self._model, merged)
+        tables.write(self._model, rows)
         self._logs = logs = dict(metrics)
         if self._validate:
             self._list.on_test_begin()
@@ -68,6 +74,7 @@ class Review:
         try:
             for item in self._callbacks.items:
                 item.on_epoch_end(epoch - 1, logs)
+                self._keep_best_rows(item, rows)
             self._begin_epoch(epoch + 1)
         finally:
             _calling.now = False
@@ -75,7 +82,15 @@ class Review:
 
     def end(self) -> None:
         """This is when EarlyStopping puts the best weights back."""
-        self._list.on_train_end(self._logs)
+        for item in self._callbacks.items:  # One by one, so that a later callback finds rows and weights agreeing.
+            if item in self._best:
+                tables.write(self._model, self._best[item][1])
+            item.on_train_end(dict(self._logs))
+
+    def _keep_best_rows(self, item: keras.callbacks.Callback, rows: Mapping[str, Contents]) -> None:
+        best = item.best_weights if rows and isinstance(item, keras.callbacks.EarlyStopping) else None
+        if best is not None and best is not self._best.get(item, [None])[0]:
+            self._best[item] = best, rows
 
     def _begin_epoch(self, epoch: int) -> None:
         if epoch > self._epochs or self.stopped:

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,10 +23,14 @@ from sparktrain.errors import ServerError
 from sparktrain.settings import Listen
 from sparktrain.state.run import Plan
 from sparktrain.state.snapshot import Snapshot
+from sparktrain.wire import tensors as wire
+from sparktrain.wire.tables import Contents
 
 START_SECONDS = 120.0
 STOP_SECONDS = 3.0
 BACKLOG = 2048
+PIECE_BYTES = 16 << 20
+SLOWEST_LOAD = 10 << 20  # Bytes of table rows a second.
 # Variables that would steer gunicorn or Flask, and the one that holds a token.
 _NOT_INHERITED = (
     "GUNICORN_",
@@ -63,7 +68,7 @@ class Server:
         try:
             self._feeder = threading.Thread(target=self._feed, args=(start,), daemon=True)
             self._feeder.start()
-            self._wait_until_up()
+            self._wait_until_up(sum(one.nbytes for one in start.tables.values()))
         except BaseException:
             self.stop()
             raise
@@ -111,20 +116,31 @@ class Server:
 
     def _feed(self, start: Snapshot) -> None:
         assert self._process.stdin
-        encoded = start.encode(checksum=False)
+        blank = {key: Contents.empty(one.seed, one.vectors.shape[1]) for key, one in start.tables.items()}
+        encoded = replace(start, tables=blank).encode(checksum=False)
+        pieces = [(key, piece) for key, contents in start.tables.items() for piece in _in_pieces(contents)]
         config = {"token": self.local.token, "plan": self.plan.to_json(), "size": encoded.size}
+        config["pieces"] = [(key, piece.size) for key, piece in pieces]
         with contextlib.suppress(OSError, ValueError):  # A server that died early is noticed by the caller.
             self._process.stdin.writelines([json.dumps(config).encode() + b"\n", *encoded.pieces])
+            for _, piece in pieces:
+                self._process.stdin.writelines(piece.pieces)
             self._process.stdin.flush()
 
-    def _wait_until_up(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+    def _wait_until_up(self, table_bytes: int) -> None:
+        deadline = time.monotonic() + START_SECONDS + table_bytes / SLOWEST_LOAD
         while self.alive() and time.monotonic() < deadline:
             with contextlib.suppress(UnreachableError):
                 Client(self.local, patience=1.0).status()
                 self._feeder.join(STOP_SECONDS)
                 return
         raise ServerError(f"The weight server did not start: {self.last_words()}")
+
+
+def _in_pieces(contents: Contents) -> Iterator[wire.Encoded]:
+    count = max(1, PIECE_BYTES * len(contents.ids) // max(1, contents.nbytes))
+    for first in range(0, len(contents.ids), count):
+        yield wire.encode({name: tensor[first : first + count] for name, tensor in contents.tensors.items()})
 
 
 def _bind(host: str, ports: range) -> socket.socket:

@@ -23,7 +23,6 @@ from sparktrain.settings import Deadlines, Listen
 from sparktrain.state.run import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.messages import Refusal
-from sparktrain.wire.tensors import Tensors
 
 if TYPE_CHECKING:
     from sparktrain.run.review import Review
@@ -36,6 +35,7 @@ PROBE_SECONDS = 5.0
 LEAVE_SECONDS = 3.0
 RELEASE_SECONDS = 30.0
 MAX_RESTORES = 3  # In a row, with no newer checkpoint in between.
+MAX_TABLE_ROLLBACKS = 3
 
 
 class Job(Protocol):
@@ -55,7 +55,7 @@ class _ServerLostError(Exception):
 
 
 class Supervisor:
-    """However `run` ends, the server is gone, and `weights` are the latest good ones that could be had."""
+    """However `run` ends, the server is gone, and `latest` has the newest good weights and rows to be had."""
 
     def __init__(
         self,
@@ -72,16 +72,18 @@ class Supervisor:
         self._listen = replace(listen, token=token)
         self._checkpoints, self._progress = checkpoints, progress
         self._keeper = keeper.Keeper(checkpoints, start)
-        self._final: Tensors | None = None
+        self._final: Snapshot | None = None
+        self._resumed = start if start.changes else None
         self.server: Server | None = None
         folder = str(checkpoints.folder) if checkpoints else None
         self.witness = Witness(replace(plan.background, checkpoint_dir=folder), progress, token)
         self.epochs = Epochs(start, plan.epochs, progress, review)
         self.restores = 0
+        self.tables_rolled_back: list[int] = []  # The `changes` of each checkpoint that they went back to.
 
     @property
-    def weights(self) -> Tensors:
-        return self._final or self._keeper.weights
+    def latest(self) -> Snapshot:
+        return self._final or self._keeper.latest
 
     @property
     def status(self) -> dict[str, Any] | None:
@@ -99,12 +101,15 @@ class Supervisor:
         while True:
             try:
                 return self._run_once(launch)
+            except DivergenceError:
+                if not self._roll_tables_back():
+                    raise
             except _ServerLostError as lost:
                 if self.epochs.stopped:  # The model holds the weights that the callback stopped at.
                     return
-                before = self._start.version
+                before = self._start.changes
                 self._restore(str(lost))
-                in_a_row = in_a_row + 1 if self._start.version == before else 1
+                in_a_row = in_a_row + 1 if self._start.changes == before else 1
                 if in_a_row > MAX_RESTORES:
                     raise ServerError(
                         f"The weight server died {in_a_row} times at the same point ({lost}).\n"
@@ -176,11 +181,8 @@ class Supervisor:
                 continue
             answered = time.monotonic()
             if status["failure"]:
-                raise DivergenceError(
-                    f"{status['failure']}.\nLower rates and rolling back did not help. Look for huge values in "
-                    "the data, a loss that takes the log of zero or divides by it, or too high a learning rate."
-                )
-            self._keeper.consider(server.local, status["version"], status["epoch"])
+                raise _failure(status)
+            self._keeper.consider(server.local, status)
             self._progress.update(status)
 
             before, position = position, (status["version"], [one.get("steps") for one in status["workers"]])
@@ -223,13 +225,19 @@ class Supervisor:
     def _finish(self, server: Server, patience: float, error: BaseException | None = None) -> None:
         """Stop admitting, drain the queue, and take the weights that result."""
         client, deadline = Client(server.local, min(PROBE_SECONDS, patience)), time.monotonic() + patience
+        layout, snapshot = self._start.layout, None
+        # The server puts back the last good weights, but has no such rows. The keeper's copy is then the better one.
+        spoiled = layout.trains_tables and isinstance(error, DivergenceError)
+        if layout.tables:
+            self._keeper.settle()  # Two copies at once could take more memory than the driver has.
         while True:
             try:
                 client.health()  # Quick to fail, where a flush may rightly take long.
                 patient = Client(server.local, max(patience, 60.0))
-                patient.flush(final=True, failure=self.witness.failed(error) if error else None)
-                snapshot = keeper.fetch(patient) if self._checkpoints else None
-                self._final = snapshot.weights if snapshot else patient.weights().tensors
+                patient.flush(final=True, failure=self.witness.shown(error))
+                if not spoiled:
+                    snapshot = keeper.fetch(patient) if self._checkpoints else None
+                    self._final = keeper.model_in(snapshot) if snapshot else keeper.fetch_model(patient, layout)
                 status = self.witness.look(patient)
                 if not self.epochs.reviewed:  # Callbacks do not run for a fit that is failing.
                     self.epochs.catch_up(patient, status["epoch"])
@@ -251,11 +259,43 @@ class Supervisor:
             )
             raise ServerError(f"The weight server died ({cause}).\n{remedy}")
         # The checkpoint that this fit resumed from carries an earlier fit's counters and workers.
-        if snapshot.version > self._start.version:
-            self._start = snapshot
-        self._final = None
-        self._keeper.rewind(self._start)
-        self.epochs.rewind(self._start)
+        self._go_back_to(snapshot if snapshot.changes > self._start.changes else self._start)
+
+    def _roll_tables_back(self) -> bool:
+        """The server has given up, and rows that it cannot put back may be to blame. Returns whether to go on."""
+        if not (self._checkpoints and self.status and len(self.tables_rolled_back) < MAX_TABLE_ROLLBACKS):
+            return False
+        failed_at, first = self.status["table_version"], self._resumed
+
+        def untried(one: Snapshot) -> bool:
+            own = one.changes >= (first.changes if first else 0)
+            return own and one.table_version < failed_at and one.changes not in self.tables_rolled_back
+
+        if not (failed_at and (snapshot := self._checkpoints.latest(untried))):
+            return False
+        logger.warning(
+            "%s. The tables may be to blame, so the run goes back to the checkpoint of epoch %d, at half the rate.",
+            self.status["failure"],
+            snapshot.epoch,
+        )
+        self.tables_rolled_back.append(snapshot.changes)
+        self.restores += 1
+        self._go_back_to(first if first and first.changes == snapshot.changes else snapshot)
+        return True
+
+    def _go_back_to(self, start: Snapshot) -> None:
+        self._start, self._final = start, None
+        self._keeper.rewind(start)
+        self.epochs.rewind(start)
+
+
+def _failure(status: dict[str, Any]) -> SparkTrainError:
+    if status["failure_code"] == "tables_full":
+        return ServerError(f"{status['failure']}.\nRaise table_memory, or hash the ids into fewer rows.")
+    return DivergenceError(
+        f"{status['failure']}.\nLower rates and rolling back did not help. Look for huge values in "
+        "the data, a loss that takes the log of zero or divides by it, or too high a learning rate."
+    )
 
 
 def _see_off(job: Job) -> None:

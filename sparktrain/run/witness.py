@@ -56,14 +56,14 @@ class Witness:
                 with contextlib.suppress(KeyboardInterrupt):  # The run is over, and its model has yet to be saved.
                     time.sleep(self._data["refresh_seconds"] + LINGER_SECONDS)
 
-    def failed(self, error: BaseException) -> str | None:
-        """Returns what to show of it."""
-        if isinstance(error, Exception):
-            message = str(error) if isinstance(error, SparkTrainError) else f"{type(error).__name__}: {error}"
-            self._failure = "failed", message.replace(self._token, "TOKEN")  # A report gets passed around.
-        else:
-            self._failure = "interrupted", None
-        return self._failure[1]
+    def failed(self, error: BaseException) -> None:
+        self._failure = "failed" if isinstance(error, Exception) else "interrupted", self.shown(error)
+
+    def shown(self, error: BaseException | None) -> str | None:
+        if not isinstance(error, Exception):
+            return None
+        message = str(error) if isinstance(error, SparkTrainError) else f"{type(error).__name__}: {error}"
+        return message.replace(self._token, "TOKEN")  # A report gets passed around.
 
     def page_data(self, history: Mapping[int, Mapping[str, float]], *, stopped: bool) -> dict[str, Any]:
         """The dashboard's data for a run that is over. `stopped` is by a callback."""

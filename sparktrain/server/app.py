@@ -11,8 +11,9 @@ from typing import Any
 
 from flask import Flask, Response, g, request
 
-from sparktrain.server import gate
+from sparktrain.server import bodies, gate
 from sparktrain.server.access import Access
+from sparktrain.server.rows import RowRoutes
 from sparktrain.server.updates import Places, UpdateQueue
 from sparktrain.server.views import Views
 from sparktrain.state import guards
@@ -30,19 +31,17 @@ from sparktrain.wire.messages import (
     Refusal,
     Verdict,
     from_query,
-    parse_field,
 )
 
 HOLD_SECONDS = 5.0  # How long a pull waits for the other workers before it answers 202.
-HEADER_BYTES, HEADER_BYTES_PER_TENSOR = 64 << 10, 512
 
 
 def create_app(state: RunState, token: str) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.debug = False  # Whatever FLASK_DEBUG says.
     places, queue, access = Places(state.layout.nbytes), UpdateQueue(), Access(token)
-    gate.install(app, access, places)
-    routes, views = _Routes(state, queue, places), Views(state, queue, access)
+    routes, rows, views = _Routes(state, queue, places), RowRoutes(state, queue), Views(state, queue, access)
+    gate.install(app, access, lambda: places.crowded() or rows.places.crowded())
     app.get("/health")(routes.health)
     app.get("/")(views.dashboard)
     app.get("/dashboard.json")(views.dashboard_data)
@@ -59,6 +58,8 @@ def create_app(state: RunState, token: str) -> Flask:
     app.get("/v1/epochs/<int:epoch>/weights")(routes.epoch_weights)
     app.post("/v1/epochs/<int:epoch>/review")(routes.review)
     app.post("/v1/updates")(routes.update)
+    app.post("/v1/tables/prefetch")(rows.prefetch)
+    app.post("/v1/tables/updates")(rows.update)
     app.post("/v1/flush")(routes.flush)
     app.post("/v1/checkpoints")(routes.checkpointed)
     return app
@@ -69,13 +70,13 @@ class _Routes:
         self._state = state
         self._queue = queue
         self._places = places
-        self._max_header = HEADER_BYTES + HEADER_BYTES_PER_TENSOR * len(state.layout.weights)
+        self._max_header = bodies.most_header_bytes(len(state.layout.weights))
 
     def health(self) -> dict[str, Any]:
         return {"status": "ok"}
 
     def weights(self) -> Response:
-        fixed = _option("fixed", bool, True)
+        fixed = bodies.option("fixed", bool, True)
         if "worker" not in request.args:
             g.held.enter_context(self._places.take())
             return self._send(self._state.weights.current, fixed)
@@ -92,28 +93,25 @@ class _Routes:
 
     def snapshot(self) -> Response:
         g.held.enter_context(self._places.take(first=True))  # A crowd of pushes must not keep checkpoints out.
-        return _stream(self._queue.submit(self._state.snapshot).encode(checksum=False), {})
+        take = partial(self._state.snapshot, g.held, slots=bodies.option("slots", bool, True))
+        return bodies.stream(self._queue.submit(take).encode(checksum=False), {})
 
     def epoch_weights(self, epoch: int) -> Response:
         g.held.enter_context(self._places.take(first=True))  # Workers may be waiting for this epoch's review.
-        return self._send(self._state.reviews.weights(epoch), _option("fixed", bool, True))
+        return self._send(self._state.reviews.weights(epoch), bodies.option("fixed", bool, True))
 
     def review(self, epoch: int) -> dict[str, Any]:
         verdict = from_query(Verdict, request.args)
-        metrics = _metrics(self._read(8 + HEADER_BYTES, _no_tensors)[1]) if request.content_length else {}
+        metrics = (
+            _metrics(self._read(8 + bodies.most_header_bytes(0), _no_tensors)[1]) if request.content_length else {}
+        )
         self._queue.submit(lambda: self._state.review(epoch, verdict, metrics))
         return {}
 
     def join(self, worker: str) -> dict[str, Any]:
         join = from_query(Join, {**request.args.to_dict(), "worker": worker})
         record = self._queue.submit(lambda: self._state.join(join))
-        progress = record.progress
-        return {
-            "generation": record.generation,
-            "seq": progress.seq + 1,
-            "epoch": progress.epoch,
-            "offset": progress.offset,
-        }
+        return record.place()
 
     def beat(self, worker: str) -> dict[str, Any]:
         self._state.beat(from_query(Beat, {**request.args.to_dict(), "worker": worker}))
@@ -128,7 +126,7 @@ class _Routes:
         push = None
         try:
             self._state.check_open()
-            push, fixed = from_query(Push, request.args), _option("fixed", bool, True)
+            push, fixed = from_query(Push, request.args), bodies.option("fixed", bool, True)
             with self._queue.arriving():
                 self._state.monitor.queued(self._queue.depth)
                 tensors, metadata = self._receive()
@@ -140,7 +138,7 @@ class _Routes:
         return self._send(version, fixed)
 
     def flush(self) -> dict[str, Any]:
-        final, failure = _option("final", bool, False), _option("failure", str, None)
+        final, failure = bodies.option("final", bool, False), bodies.option("failure", str, None)
         if final:
             self._state.closed = True
 
@@ -172,15 +170,7 @@ class _Routes:
         return self._read(8 + self._max_header + self._state.layout.nbytes, admit)
 
     def _read(self, limit: int, admit: Callable[[list[wire.Entry]], None]) -> tuple[wire.Tensors, dict[str, str]]:
-        if (size := request.content_length) is None:
-            raise Refusal("length_required", "a push needs a Content-Length")
-        if size > limit:
-            raise Refusal("too_large", f"for this model, the body takes at most {limit} bytes, not {size}")
-        try:
-            return wire.decode(g.connection, size, check=admit, max_header=self._max_header)
-        except wire.WireError as error:
-            code = "truncated" if isinstance(error, wire.TruncatedError) else "malformed"
-            raise Refusal(code, f"the body is not a whole safetensors file: {error}") from None
+        return bodies.read(limit, self._max_header, admit)
 
     def _send(self, version: Version | None, fixed: bool) -> Response:
         if version is None:
@@ -188,7 +178,7 @@ class _Routes:
         layout = self._state.layout
         chosen = layout.weights if fixed else layout.merged
         encoded = wire.encode({weight.key: version.tensors[weight.key] for weight in chosen})
-        return _stream(encoded, self._headers(version))
+        return bodies.stream(encoded, self._headers(version))
 
     def _headers(self, version: Version) -> dict[str, str]:
         rate = self._state.reviews.learning_rate
@@ -197,15 +187,6 @@ class _Routes:
             messages.RUNNING_HEADER: str(self._state.ledger.count_running(self._state.clock())),
             **({} if rate is None else {messages.RATE_HEADER: repr(rate)}),
         }
-
-
-def _stream(encoded: wire.Encoded, headers: dict[str, str]) -> Response:
-    headers = {**headers, "Content-Length": str(encoded.size)}
-    return Response(g.connection.send(encoded), headers=headers, mimetype="application/octet-stream")
-
-
-def _option(name: str, type_: type, default: Any) -> Any:
-    return parse_field(name, type_, request.args[name]) if name in request.args else default
 
 
 def _no_tensors(entries: list[wire.Entry]) -> None:

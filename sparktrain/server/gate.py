@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from flask import Flask, Response, g, jsonify, request
@@ -12,7 +13,6 @@ from werkzeug.exceptions import HTTPException
 from sparktrain.server import page
 from sparktrain.server.access import Access
 from sparktrain.server.transfer import Connection
-from sparktrain.server.updates import Places
 from sparktrain.wire import messages
 from sparktrain.wire.messages import Refusal
 
@@ -22,13 +22,13 @@ class _StrictJson(DefaultJSONProvider):
         return page.to_json(obj, sort_keys=True)
 
 
-def install(app: Flask, access: Access, places: Places) -> None:
+def install(app: Flask, access: Access, crowded: Callable[[], bool]) -> None:
     app.json = _StrictJson(app)
 
     @app.before_request
     def admit() -> None:
         g.held = contextlib.ExitStack()  # What the request holds until its reply has been sent.
-        g.connection = Connection(request.environ, request.content_length, places.crowded)
+        g.connection = Connection(request.environ, request.content_length, crowded)
         g.trusted = access.check(request)
 
     @app.after_request

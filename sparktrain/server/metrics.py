@@ -40,6 +40,14 @@ _OF_WORKER = (
     ("worker_silent_seconds", "silent_seconds", "The time since it was last heard from."),
     ("worker_straggler", "straggler", "1 if it trains at under two thirds of the median pace."),
 )
+_OF_TABLE = (
+    ("table_rows", "rows", "The rows that the table stores."),
+    ("table_bytes", "bytes", "Their memory, with their optimizer state and their index."),
+)
+_TO_TABLE = (
+    ("table_rows_prefetched", "rows_prefetched", "Rows sent out."),
+    ("table_rows_pushed", "rows_pushed", "Rows in applied pushes."),
+)
 _OF_TENSOR = (
     ("tensor_norm", "norm", "The tensor's Euclidean norm."),
     ("tensor_largest", "largest", "The largest magnitude in the tensor."),
@@ -58,7 +66,7 @@ class _Collector:
 
 
 def exposition(state: RunState, status: dict[str, Any], tensors: dict[str, Any]) -> bytes:
-    families = [*_gauges(status, tensors), *_counts(state, status)]
+    families = [*_gauges(status, tensors), *_counts(state, status), *(_tables(status) if status["tables"] else ())]
     return generate_latest(_Collector(families))
 
 
@@ -82,10 +90,8 @@ def _gauges(status: dict[str, Any], tensors: dict[str, Any]) -> Iterator[Metric]
 
 
 def _counts(state: RunState, status: dict[str, Any]) -> Iterator[Metric]:
-    monitor, outcomes = state.monitor, dict(status["pushes"])
-    clipped = outcomes.pop("clipped")  # They are among those applied, so a sum over outcomes must not see them.
-    yield _counter("pushes", "Pushes by outcome.", _by("outcome", outcomes))
-    yield _counter("pushes_clipped", "Applied pushes that were scaled down first.", [({}, clipped)])
+    monitor = state.monitor
+    yield from _outcomes("pushes", "Pushes", status["pushes"])
     yield _counter("refusals", "Rejected pushes by error code.", _by("code", monitor.refusals))
     yield _counter("rollbacks", "Returns to the last good weights.", [({}, status["rollbacks"])])
     yield _counter("restores", "Restarts of the server from a checkpoint.", [({}, state.plan.background.restores)])
@@ -95,6 +101,21 @@ def _counts(state: RunState, status: dict[str, Any]) -> Iterator[Metric]:
     yield _counter("rows", "Rows trained, by all workers.", [({}, math.floor(monitor.rows))])
     yield _histogram("apply_seconds", "The time to check and merge a push.", monitor.apply_seconds)
     yield _histogram("push_staleness", "How many versions old an applied push's base was.", monitor.staleness)
+
+
+def _tables(status: dict[str, Any]) -> Iterator[Metric]:
+    yield _gauge("table_memory_bytes", "The cap on the memory of all tables.", [({}, status["table_memory"])])
+    for family, described in ((_gauge, _OF_TABLE), (_counter, _TO_TABLE)):
+        for name, key, help_ in described:
+            yield family(name, help_, [({"table": t["table"], "name": t["name"]}, t[key]) for t in status["tables"]])
+    yield from _outcomes("row_pushes", "Pushes of rows", status["row_pushes"])
+
+
+def _outcomes(name: str, what: str, counts: dict[str, int]) -> Iterator[Metric]:
+    outcomes = dict(counts)
+    clipped = outcomes.pop("clipped")  # They are among those applied, so a sum over outcomes must not see them.
+    yield _counter(name, f"{what} by outcome.", _by("outcome", outcomes))
+    yield _counter(f"{name}_clipped", f"{what} that were scaled down, and then applied.", [({}, clipped)])
 
 
 def _by(label: str, values: dict[str, Any]) -> Samples:

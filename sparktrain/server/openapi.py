@@ -9,7 +9,7 @@ import sparktrain
 from sparktrain.server import access
 from sparktrain.server.schemas import SCHEMAS, Schema, ref
 from sparktrain.wire import messages
-from sparktrain.wire.messages import Beat, Checkpoint, Failure, Join, Pull, Push, Verdict, fields_of
+from sparktrain.wire.messages import Beat, Checkpoint, Failure, Join, Pull, Push, RowPush, Verdict, fields_of
 
 Fields = dict[str, tuple[type, bool]]
 
@@ -42,7 +42,8 @@ _MEANINGS = {
     "rows": "Behind this push; or for a join, in one epoch.",
     "rows_skipped": "Invalid rows that the worker left out.",
     "run": "From the status. With it, the request cannot reach a later start of the server.",
-    "seq": "Counts this worker's applied pushes, from 1.",
+    "seq": "Counts this worker's applied pushes, from 1. Pushes of rows have a count of their own.",
+    "slots": "False leaves the optimizers' state out of the reply.",
     "startup_seconds": "Spent receiving rows and building the model.",
     "steps": "Batches trained.",
     "stop": "Close the run.",
@@ -89,6 +90,9 @@ def _paths() -> dict[str, Any]:
     pull = {name: (type_, False) for name, (type_, _) in fields_of(Pull).items()}
     delta = {"description": "A safetensors file: deltas, and values for statistics.", "required": True}
     metrics = {"description": "A safetensors file with no tensors, and `metrics` in its metadata."}
+    slots: Fields = {"slots": (bool, False)}
+    ids = {"description": "A safetensors file with `T/ids` for some tables T.", "required": True}
+    rows = {"description": "A safetensors file with `T/ids` and `T/deltas`, and optionally more.", "required": True}
     done, worker, epoch = _json("Nothing"), "/v1/workers/{worker}", "/v1/epochs/{epoch}"
     return dict(
         [
@@ -101,8 +105,10 @@ def _paths() -> dict[str, Any]:
             _route("get /v1/history", "history", "Metrics per epoch.", _json("History"), {"after": (int, False)}),
             _route("get /v1/tensors", "tensors", "Statistics of each tensor.", _json("Tensors")),
             _route("get /v1/weights", "pull", "The newest weights.", turn | unchanged, pull | fixed),
-            _route("get /v1/snapshot", "snapshot", "A checkpoint without its checksum.", _raw(*_FILE)),
+            _route("get /v1/snapshot", "snapshot", "A checkpoint without its checksum.", _raw(*_FILE), slots),
             _route("post /v1/updates", "push", "Apply a push, once.", turn, fields_of(Push) | fixed, delta),
+            _route("post /v1/tables/prefetch", "prefetch", "Rows of the tables.", _raw(*_FILE), slots, ids),
+            _route("post /v1/tables/updates", "pushRows", "Apply rows, once.", _json("Rows"), fields_of(RowPush), rows),
             _route(
                 "post /v1/flush",
                 "flush",

@@ -33,18 +33,31 @@ _PLACE = {
     "generation": _of("integer", "Rises with each attempt that joins as this worker; 0 until one does."),
     "epoch": _of("integer", "Epochs pushed."),
     "offset": _of("integer", "Rows pushed of the next epoch."),
+    "row_epoch": _of("integer", "Epochs whose table rows are pushed."),
+    "row_offset": _of("integer", "Rows of data of the next epoch whose table rows are pushed."),
 }
+_TABLE_VERSION = _of("integer", "Rises with every applied push of rows.")
+_OUTCOMES = _object(
+    {
+        "applied": _of("integer", "Merged."),
+        "duplicate": _of("integer", "Repeats of an applied push."),
+        "rejected": _of("integer", "Refused."),
+        "clipped": _of("integer", "Applied after being scaled down."),
+    }
+)
 
 _WORKER = _object(
     {
         "worker": _of("string", "Its name."),
         "state": _of("string", "What it is doing.", enum=["running", "waiting", "finished", "silent", "not_joined"]),
         "straggler": _of("boolean", "It trains at under two thirds of the median pace."),
+        "failing": _of("boolean", "It has lost a round, and nothing of its has been applied since."),
         "attempt": _of("integer", "From its join.", null=True),
         "host": _of("string", "From its join.", null=True),
         "rows": _of("integer", "In one of its epochs.", null=True),
         "rows_skipped": _of("integer", "Invalid rows that it left out."),
         "seq": _of("integer", "Of its last applied push."),
+        "row_seq": _of("integer", "Of its last applied push of rows."),
         **_PLACE,
         "epochs_done": _of("number", "Epochs trained, with the part of the one under way."),
         "loss": _of("number", "Its latest.", null=True),
@@ -68,14 +81,7 @@ _STATUS = _object(
         "model": _of("string", "The model's name."),
         "version": _VERSION,
         "queue_depth": _of("integer", "Pushes that are arriving or waiting."),
-        "pushes": _object(
-            {
-                "applied": _of("integer", "Merged into the weights."),
-                "duplicate": _of("integer", "Repeats of an applied push."),
-                "rejected": _of("integer", "Refused."),
-                "clipped": _of("integer", "Applied after being scaled down."),
-            }
-        ),
+        "pushes": _OUTCOMES,
         "epoch": _of("integer", "The last epoch that every worker has pushed."),
         "epochs": _of("integer", "The number planned.", null=True),
         "progress": _of("number", "The share of the planned epochs that is trained."),
@@ -86,10 +92,16 @@ _STATUS = _object(
         "rollbacks": _of("integer", "Returns to the last good weights."),
         "closed": _of("boolean", "The run admits no more pushes."),
         "failure": _of("string", "Why the run gave up.", null=True),
+        "failure_code": _of("string", "If the server itself gave up: `diverged` or `tables_full`.", null=True),
         "workers_planned": _of("integer", "How many the run was started for."),
         "workers": _list("Worker", "Those that have been heard from."),
         "events": _list("Event", "The last 100, oldest first."),
         "checkpoints": _list("Checkpoint", "The last 20, oldest first."),
+        "tables": _list("Table", "One for each ServerEmbedding of the model."),
+        "table_version": _TABLE_VERSION,
+        "table_bytes": _of("integer", "The memory that all tables take."),
+        "table_memory": _of("integer", "The cap on that."),
+        "row_pushes": _OUTCOMES,
     }
 )
 
@@ -97,6 +109,20 @@ SCHEMAS: dict[str, Schema] = {
     "Health": _object({"status": {"const": "ok"}}),
     "Status": _STATUS,
     "Worker": _WORKER,
+    "Table": _object(
+        {
+            "table": _of("string", "Its position, and its name in a safetensors body."),
+            "name": _of("string", "Its layer's."),
+            "input_dim": _of("integer", "Null if it takes any id.", null=True),
+            "output_dim": _of("integer", "The values in a row."),
+            "trainable": _of("boolean", "It takes pushes."),
+            "slots": _of("array", "The optimizer state that each row has.", items={"type": "string"}),
+            "rows": _of("integer", "Those that are stored."),
+            "bytes": _of("integer", "Their memory, with their state and their index."),
+            "rows_prefetched": _of("integer", "Sent out by this server."),
+            "rows_pushed": _of("integer", "Applied by this server."),
+        }
+    ),
     "Event": _object(
         {
             "number": _of("integer", "Counts from 1."),
@@ -133,7 +159,10 @@ SCHEMAS: dict[str, Schema] = {
             "changed_version": _of("integer", "The version that made that change.", null=True),
         }
     ),
-    "Place": _object({**_PLACE, "seq": _of("integer", "For its next push.")}),
+    "Place": _object(
+        {**_PLACE, "seq": _of("integer", "For its next push."), "row_seq": _of("integer", "For its next push of rows.")}
+    ),
+    "Rows": _object({"table_version": _TABLE_VERSION}),
     "Flushed": _object({"version": _VERSION}),
     "Waiting": _object({"waiting": {"const": True}}),
     "Nothing": _object({}),

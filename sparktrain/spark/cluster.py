@@ -7,9 +7,11 @@ import os
 import re
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sparktrain.errors import ClusterError, SettingError
@@ -86,6 +88,16 @@ class Cluster:
             # PySpark would start whichever python3 is first on PATH, and that need not be this environment's.
             self.context.pythonExec = sys.executable
         shipping.send_package(self.context)
+
+    @property
+    def session(self) -> Any:
+        """What a file that is sent lasts as long as."""
+        return self.context
+
+    def send_file(self, name: str, write: Callable[[Path], None]) -> None:
+        # Spark serves the file from where it is, and removes its own folder at the end.
+        write(path := Path(tempfile.mkdtemp(dir=self.context._temp_dir), name))
+        self.context.addFile(str(path))
 
     def ui_url(self) -> str | None:
         return self.context.uiWebUrl

@@ -6,9 +6,11 @@ import contextlib
 import os
 import re
 import secrets
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -34,13 +36,13 @@ def is_connect(data: Any) -> bool:
 
 class ConnectCluster:
     def __init__(self, session: Any) -> None:
-        self._session = session
+        self.session = session
 
     def listen(self, asked: Listen) -> Listen:
         """spark.driver.host names the Spark server, and the weight server runs here, with the client."""
         host = asked.host
         if host is None:
-            server = urlsplit(f"//{self._session.client.host}").hostname or ""
+            server = urlsplit(f"//{self.session.client.host}").hostname or ""
             if not re.fullmatch(r"localhost|127(\.\d+){3}|::1", server):
                 raise SettingError(f"Under Spark Connect, fit runs its weight server here and needs host.\n{_REMEDY}")
             host = "127.0.0.1"
@@ -53,9 +55,7 @@ class ConnectCluster:
 
     def slots(self, patience: float) -> int:
         """A client cannot see the executors. Spark splits a range into as many parts as they have cores."""
-        parts = (
-            self._session.range(100_000).select(sql.spark_partition_id().alias("n")).agg(sql.max("n")).first()[0] + 1
-        )
+        parts = self.session.range(100_000).select(sql.spark_partition_id().alias("n")).agg(sql.max("n")).first()[0] + 1
         return max(1, int(parts / float(self._setting("spark.task.cpus", "1"))))
 
     def most_slots(self, patience: float) -> int | None:
@@ -63,7 +63,12 @@ class ConnectCluster:
         return None if dynamic else self.slots(patience)
 
     def prepare(self) -> None:
-        shipping.send_package_by_connect(self._session)
+        shipping.send_package_by_connect(self.session)
+
+    def send_file(self, name: str, write: Callable[[Path], None]) -> None:
+        with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
+            write(path := Path(folder, name))
+            self.session.addArtifacts(str(path), file=True)
 
     def ui_url(self) -> str | None:
         """A client is not told."""
@@ -77,7 +82,7 @@ class ConnectCluster:
             self._probe(orders.address)
             action()
 
-        return SparkJob(_Tags(self._session), run, veto)
+        return SparkJob(_Tags(self.session), run, veto)
 
     def _probe(self, address: Address) -> None:
         """In one task that does not fail, which Spark would retry."""
@@ -89,28 +94,28 @@ class ConnectCluster:
                 yield pa.RecordBatch.from_pydict({"error": [str(error)]})
 
         with failures.quietly():
-            probe = self._session.range(1, numPartitions=1).mapInArrow(reach, "error string")
+            probe = self.session.range(1, numPartitions=1).mapInArrow(reach, "error string")
         for row in probe.collect():
             raise ServerError(f"The executors cannot reach this Spark Connect client. {row.error}\n{_REMEDY}")
 
     def _setting(self, name: str, default: str) -> str:
         with contextlib.suppress(Exception):  # A managed service may hide it.
-            return self._session.conf.get(name, default)
+            return self.session.conf.get(name, default)
         return default
 
 
 class _Tags:
     def __init__(self, session: Any) -> None:
-        self._session, self._tag = session, f"sparktrain-{secrets.token_hex(8)}"
+        self.session, self._tag = session, f"sparktrain-{secrets.token_hex(8)}"
 
     def thread(self, target: Callable[[], None]) -> Any:
         return threading.Thread(target=target)
 
     def mark(self) -> None:
-        self._session.addTag(self._tag)
+        self.session.addTag(self._tag)
 
     def cancel(self) -> None:
-        self._session.interruptTag(self._tag)
+        self.session.interruptTag(self._tag)
 
     def running_tasks(self) -> int:
         """A client is not told. So reading and dealing the rows must fit in the idle deadline."""

@@ -1,4 +1,4 @@
-"""The driver's side of `predict` and `evaluate`."""
+"""The driver's side of `predict`, `evaluate` and `table`."""
 
 from __future__ import annotations
 
@@ -8,19 +8,21 @@ from typing import Any
 import keras
 from pyspark import RDD
 
-from sparktrain.errors import ClusterError
-from sparktrain.model import inputs
+from sparktrain import checks
+from sparktrain.errors import ClusterError, SettingError
+from sparktrain.model import embedding, inputs
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.samples import SAMPLE_ROWS, Sample
 from sparktrain.model.scoring import Scorer
+from sparktrain.model.tables import layers_of
 from sparktrain.run.review import is_in_callback
 from sparktrain.spark import evaluate as evaluating
-from sparktrain.spark import pairs
+from sparktrain.spark import pairs, tables
 from sparktrain.spark import predict as predicting
 from sparktrain.spark.columns import Selection
 from sparktrain.spark.predict import Output, Predictor
 from sparktrain.spark.resident import Opened, Resident
-from sparktrain.spark.wrapped import Wrapped, cluster_of, is_distributed, is_frame
+from sparktrain.spark.wrapped import Wrapped, active_session, cluster_of, is_distributed, is_frame
 
 
 def predict(wrapped: Wrapped, data: Any, output_col: str, batch_size: int | None) -> Any:
@@ -37,11 +39,11 @@ def predict(wrapped: Wrapped, data: Any, output_col: str, batch_size: int | None
         features = {place: names for place, names in wrapped.columns_of(data).items() if place[0] == "features"}
         selection = Selection(data, features)
         predictor, names = described(selection.samples)
-        return predicting.on_frame(data, selection, _resident(wrapped, compiled=False)[0], predictor, names)
+        return predicting.on_frame(data, selection, _resident(wrapped, data, compiled=False)[0], predictor, names)
     assert isinstance(data, RDD)
     head = functools.cache(lambda: data.take(SAMPLE_ROWS))
     predictor, _ = described(pairs.rdd_samples("features", head, wrapped.several["features"]))
-    return predicting.on_rdd(data, _resident(wrapped, compiled=False)[0], predictor)
+    return predicting.on_rdd(data, _resident(wrapped, data, compiled=False)[0], predictor)
 
 
 def evaluate(wrapped: Wrapped, data: Any, y: Any, batch_size: int | None) -> dict[str, Any]:
@@ -54,8 +56,24 @@ def evaluate(wrapped: Wrapped, data: Any, y: Any, batch_size: int | None) -> dic
     if not is_distributed(data):
         rows = evaluating.all_rows(source, signature, skip=wrapped.skip)
         return Scorer(wrapped.model, feeder, batch_size).whole_result(rows)
-    resident, copy = _resident(wrapped, compiled=True)
+    resident, copy = _resident(wrapped, data, compiled=True)
     return Scorer(copy, feeder).result(evaluating.tally(source, signature, resident, batch_size, skip=wrapped.skip))
+
+
+def table(model: keras.Model, layer: Any) -> Any:
+    found = layers_of(model).values()
+    chosen = [one for one in found if one is layer or one.name == layer]
+    if len(chosen) != 1:
+        names = [one.name for one in found]
+        has = f"It has {', '.join(names)}.{checks.nearest(layer, names)}" if names else "It has none."
+        what = f"ServerEmbedding named {getattr(layer, 'name', layer)!r}"
+        raise SettingError(
+            f"The model has more than one {what}. Pass the layer." if chosen else f"The model has no {what}. {has}"
+        )
+    session = active_session()
+    return tables.as_frame(
+        session, cluster_of(session.range(0)), embedding.described(chosen[0]), embedding.holder_of(chosen[0]).contents
+    )
 
 
 def _prepare(data: Any) -> None:
@@ -67,6 +85,7 @@ def _prepare(data: Any) -> None:
     cluster_of(data).prepare()
 
 
-def _resident(wrapped: Wrapped, *, compiled: bool) -> tuple[Resident, keras.Model]:
-    _, shipment, copy = wrapped.ship(compiled=compiled)
-    return Resident.of(shipment, wrapped.device, keras.backend.backend(), compiled=compiled), copy
+def _resident(wrapped: Wrapped, data: Any, *, compiled: bool) -> tuple[Resident, keras.Model]:
+    parcel, shipment, copy = wrapped.ship(compiled=compiled)
+    sent = {key: tables.send(contents, cluster_of(data)) for key, contents in parcel.tables.items()}
+    return Resident.of(shipment, sent, wrapped.device, keras.backend.backend(), compiled=compiled), copy

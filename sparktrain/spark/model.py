@@ -64,6 +64,7 @@ class SparkModel:
         device: str = "auto",
         jit_compile: bool | str = "auto",
         memory_budget: str | int = "2g",
+        table_memory: str | int = "4g",
         host: str | None = None,
         bind_host: str | None = None,
         port: int | range | tuple[int, int] | str | None = None,
@@ -81,6 +82,7 @@ class SparkModel:
             jit_compile=jit_compile,
             device=device,
             memory_budget=memory_budget,
+            table_memory=table_memory,
             seed=seed,
         )
         self._listen = settings.listen(host=host, bind_host=bind_host, port=port, token=token)
@@ -200,6 +202,11 @@ class SparkModel:
         """The loss and the metrics on all of `data`, as Keras's evaluate gives them with return_dict=True."""
         with failures.translated():
             return inference.evaluate(self._wrapped(), data, y, _batch_size(batch_size))
+
+    def table(self, layer: str | keras.Layer) -> Any:
+        """A ServerEmbedding's rows as they are now, as a lazy DataFrame of `id` and `vector`. Give it or its name."""
+        with failures.translated():
+            return inference.table(self.model, layer)
 
     def save(self, uri: Uri) -> None:
         """Write the model as a plain `.keras` file. A file that is there is replaced atomically."""

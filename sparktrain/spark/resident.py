@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from pyspark import TaskContext
@@ -14,6 +14,7 @@ from sparktrain.model.feeding import Feeder, Transform
 from sparktrain.model.signature import Signature
 from sparktrain.spark import tasks
 from sparktrain.spark.shipping import Shipment
+from sparktrain.spark.tables import Sent
 from sparktrain.worker import device
 
 if TYPE_CHECKING:
@@ -42,11 +43,13 @@ class Resident:
     device: str
     backend: str
     compiled: bool
+    tables: dict[str, Sent]
 
     @classmethod
-    def of(cls, shipment: Shipment, wanted: str, backend: str, *, compiled: bool) -> Resident:
+    def of(cls, shipment: Shipment, tables: dict[str, Sent], wanted: str, backend: str, *, compiled: bool) -> Resident:
         name = hashlib.sha256(shipment.parcel + shipment.custom_objects).hexdigest()
-        return cls(shipment, f"{name} {compiled}", wanted, backend, compiled)
+        rows = [one.name for one in tables.values()]
+        return cls(shipment, f"{name} {rows} {compiled}", wanted, backend, compiled, tables)
 
     def open(self) -> Opened:
         """On an executor."""
@@ -56,7 +59,7 @@ class Resident:
         with _lock:
             if self.name not in _opened:
                 device.start(claim, context.partitionId())
-                parcel = self.shipment.open()
+                parcel = replace(self.shipment.open(), tables={key: one.open() for key, one in self.tables.items()})
                 while len(_opened) >= KEPT:
                     _opened.popitem(last=False)
                 _opened[self.name] = Opened(parcel.unpack(compiled=self.compiled), parcel.transform)

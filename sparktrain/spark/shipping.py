@@ -35,7 +35,7 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Shipment:
-    """A parcel that stays pickled until it is opened, since opening it imports Keras."""
+    """A parcel that stays pickled until it is opened, since opening it imports Keras. It has no table rows."""
 
     parcel: bytes
     custom_objects: bytes  # With the transform. Those of importable modules go by name.
@@ -58,7 +58,7 @@ class Shipment:
                 # A module that cannot be pickled can still be installed on the executors.
                 with contextlib.suppress(Exception), _by_value(_users_modules()):
                     code = cloudpickle.dumps(objects)
-        return cls(pickle.dumps(replace(parcel, custom_objects={}, transform=None)), by_name, code)
+        return cls(pickle.dumps(replace(parcel, custom_objects={}, transform=None, tables={})), by_name, code)
 
     def open(self) -> Parcel:
         try:

@@ -33,15 +33,17 @@ def is_distributed(data: Any) -> bool:
     return is_frame(data) or isinstance(data, RDD)
 
 
+def active_session() -> Any:
+    return SparkSession.getActiveSession() or SparkSession.builder.getOrCreate()
+
+
 def cluster_of(data: Any) -> Cluster | ConnectCluster:
     """Arrays go to the session that is running, or to a new one."""
     if isinstance(data, RDD):
         return Cluster(data.context)
     if not is_frame(data) and SparkContext._active_spark_context:
         return Cluster(SparkContext._active_spark_context)
-    session = (
-        data.sparkSession if is_frame(data) else SparkSession.getActiveSession() or SparkSession.builder.getOrCreate()
-    )
+    session = data.sparkSession if is_frame(data) else active_session()
     if is_connect(session) and not is_frame(data):
         raise DataError("Spark Connect cannot send arrays to the executors. Make a DataFrame of them.")
     return ConnectCluster(session) if is_connect(session) else Cluster(session.sparkContext)

@@ -37,7 +37,7 @@ class Guard:
         limit = math.inf if self._gradients else ABSURD_NORM * size
         norm = _check_values(layout, pushed, current, limit=limit, verified=push.verified)
         floor = size * (ABSURD_NORM if self._gradients else NEVER_CLIPPED)
-        clip = 1.0 if push.verified else _clip_factor(norm, push.rows, self._recent, floor)
+        clip = 1.0 if push.verified else clip_factor(norm, push.rows, self._recent, floor)
         if clip < 1:
             for weight in layout.trainable:
                 pushed[weight.key] = (widen(pushed[weight.key]) * clip).reshape(weight.shape)
@@ -77,6 +77,10 @@ def square(tensor: np.ndarray) -> float:
         return float(np.dot(flat, flat))
 
 
+def root_mean_square(tensor: np.ndarray) -> float:
+    return math.sqrt(square(tensor) / max(tensor.size, 1))
+
+
 def _check_values(layout: Layout, pushed: Tensors, current: Tensors, *, limit: float, verified: bool) -> float:
     """Refuse non-finite and absurd values, and return the norm of the trainable part."""
     squares = {}
@@ -103,7 +107,7 @@ def _check_values(layout: Layout, pushed: Tensors, current: Tensors, *, limit: f
     return norm
 
 
-def _clip_factor(norm: float, rows: int, recent: Sequence[tuple[float, int]], floor: float) -> float:
+def clip_factor(norm: float, rows: int, recent: Sequence[tuple[float, int]], floor: float) -> float:
     """What to multiply a push by, given the (norm, rows) of recent ones. More rows may move further."""
     if not recent:
         return 1.0

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from sparktrain.wire.messages import Caller, Join, Push, Refusal
+from sparktrain.wire.messages import Caller, Join, Push, Refusal, RowPush
 
 MAX_WORKERS = 10_000
 SILENT_SECONDS = 30.0  # A worker sends a beat every few seconds. After this long without one, it is not running.
@@ -22,6 +22,10 @@ class Progress:
     offset: int = 0  # Rows done of the next epoch.
     rows: int | None = None
     rows_skipped: int = 0
+    # The same as the first three, for its pushes of table rows. Those run ahead of its pushes of weights.
+    row_seq: int = 0
+    row_epoch: int = 0
+    row_offset: int = 0
 
     @property
     def epochs_done(self) -> float:
@@ -44,12 +48,26 @@ class Record:
     staleness: int = 0
     strikes: int = 0  # Rounds failed in a row.
     last_failure: str | None = None
+    failing: bool = False  # It has lost a round, and nothing of its has been applied since.
     facts: dict[str, Any] = field(default_factory=dict)  # From its last beat.
 
     @property
     def epochs_done(self) -> float:
         """With what it has trained and not yet pushed."""
         return max(self.progress.epochs_done, self.facts.get("epochs_done", 0.0))
+
+    def place(self) -> dict[str, int]:
+        """Where an attempt that has just joined goes on from."""
+        done = self.progress
+        return {
+            "generation": self.generation,
+            "seq": done.seq + 1,
+            "epoch": done.epoch,
+            "offset": done.offset,
+            "row_seq": done.row_seq + 1,
+            "row_epoch": done.row_epoch,
+            "row_offset": done.row_offset,
+        }
 
     @property
     def guest(self) -> bool:
@@ -74,7 +92,7 @@ class Ledger:
                 raise Refusal("superseded", f"a later attempt has joined as worker {join.worker}")
             record.generation += 1
             record.attempt, record.host, record.base, record.held = join.attempt, join.host, None, 0
-            record.marks = [self._pushes]
+            record.marks, record.failing = [self._pushes], False
         if join.rows is not None:
             record.progress.rows, record.progress.rows_skipped = join.rows, join.rows_skipped
         return self.saw(join.worker, record, now)
@@ -103,11 +121,19 @@ class Ledger:
         progress = record.progress
         progress.seq = push.seq
         if push.epoch is not None:
-            progress.epoch, progress.offset = max(0, push.epoch - bool(push.offset)), push.offset
+            progress.epoch, progress.offset = _done(push.epoch, push.offset)
         self._pushes += 1
         record.marks = [*record.marks, self._pushes][-PEER_ROUNDS:]
         self.saw(push.worker, record, now)
         record.round_rows, record.strikes, record.base, record.held = push.rows, 0, None, 0
+        record.failing = False
+
+    def count_rows(self, push: RowPush, record: Record, now: float) -> None:
+        progress = record.progress
+        progress.row_seq, record.failing = push.seq, False
+        if push.epoch is not None:
+            progress.row_epoch, progress.row_offset = _done(push.epoch, push.offset)
+        self.saw(push.worker, record, now)
 
     def finished(self, record: Record) -> bool:
         progress = record.progress
@@ -157,3 +183,8 @@ class Ledger:
         if caller.worker not in self.records and len(self.records) >= max(MAX_WORKERS, self.workers):
             raise Refusal("too_many_workers", f"the server already knows {len(self.records)} workers")
         return self.records.get(caller.worker) or Record()
+
+
+def _done(epoch: int, offset: int) -> tuple[int, int]:
+    """From a push's epoch and offset, the epochs that are done, and the rows of the next."""
+    return max(0, epoch - bool(offset)), offset

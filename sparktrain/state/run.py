@@ -17,8 +17,9 @@ from sparktrain.state.pacing import Round, within_bound
 from sparktrain.state.reviews import Reviewing, Reviews
 from sparktrain.state.rules import Step
 from sparktrain.state.snapshot import COUNTERS, Snapshot
+from sparktrain.state.tables import TablePlan, Tables
 from sparktrain.state.weights import Version, Weights
-from sparktrain.wire.messages import Beat, Caller, Failure, Join, Pull, Push, Refusal, Verdict
+from sparktrain.wire.messages import Beat, Caller, Failure, Join, Pull, Push, Refusal, RowPush, Verdict
 from sparktrain.wire.tensors import Tensors
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
@@ -35,6 +36,7 @@ class Plan:
     max_staleness: int | None = None
     reviewing: Reviewing | None = None
     background: Background = field(default_factory=Background)
+    tables: TablePlan = field(default_factory=TablePlan)
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "optimizer": [type(self.optimizer).__name__, vars(self.optimizer)]}
@@ -46,6 +48,7 @@ class Plan:
             "optimizer": getattr(optimizers, kind)(**options),
             "reviewing": fields["reviewing"] and Reviewing(**fields["reviewing"]),
             "background": Background(**fields["background"]),
+            "tables": TablePlan(**fields["tables"]),
         }
         return cls(**fields | parts)
 
@@ -60,6 +63,7 @@ class RunState:
                 slots.setdefault(key, {})[slot] = tensor
         good = Version.of(self.layout, start.version - 1, start.weights | start.good, {}) if start.good else None
         self.weights = Weights(Version.of(self.layout, start.version, start.weights, slots), good)
+        self.tables = Tables(self.layout.tables, start.tables, start.table_version, plan.tables, plan.optimizer)
         self.ledger = Ledger(plan.run, plan.workers, plan.epochs, copy.deepcopy(start.progress))
         self.history = copy.deepcopy(start.history)
         self.counters = dict.fromkeys(COUNTERS, 0) | start.counters
@@ -67,6 +71,7 @@ class RunState:
         self.events, self._note = self.monitor.events, self.monitor.note
         self.closed = False
         self.failure: str | None = None
+        self.failure_code: str | None = None  # If it is the server that gave up: "diverged" or "tables_full".
         self._seed = start.seed
         self._round = Round()
         self._guard = Guard(self.layout, gradients=isinstance(plan.optimizer, optimizers.GradientOptimizer))
@@ -152,16 +157,33 @@ class RunState:
             self.counters["clipped"] += 1
             self._note("clipped", push.worker, f"its push was scaled by {clip:.2g}: far larger than recent ones")
 
+    def push_rows(self, push: RowPush, tensors: Tensors) -> None:
+        """Apply a push of rows whole, once. `tensors` have passed `tables.check_push`, and are overwritten."""
+        record = self.ledger.identify(push)
+        if 1 <= push.seq <= record.progress.row_seq:
+            self.tables.pushes["duplicate"] += 1
+            return
+        self._check_next(push, record.progress.row_seq)
+        try:
+            clip = self.tables.push(push, tensors)
+        except Refusal as refusal:
+            if refusal.code == "tables_full":  # To train on without some of the rows would be silently wrong.
+                self._give_up(refusal.code, str(refusal))
+            raise
+        self.ledger.count_rows(push, record, self.clock())
+        if clip < 1:
+            self._note("clipped", push.worker, f"its rows were scaled by {clip:.2g}: far larger than recent ones")
+
     def review(self, epoch: int, verdict: Verdict, metrics: Mapping[str, float]) -> None:
         """The driver is done with an epoch. `metrics` are those that it adds, such as the validation loss."""
         if self.reviews.accept(epoch, verdict.learning_rate):
             self.history.add(epoch, metrics, 1)
             self.closed |= verdict.stop
 
-    def reject(self, worker: str | None, refusal: Refusal) -> None:
-        self.counters["rejected"] += 1
+    def reject(self, worker: str | None, refusal: Refusal, *, rows: bool = False) -> None:
+        (self.tables.pushes if rows else self.counters)["rejected"] += 1
         self.monitor.refusals[refusal.code] += 1
-        self._note(refusal.code, worker, f"its push was refused: {refusal}", refusal.tensor)
+        self._note(refusal.code, worker, f"its push{' of rows' * rows} was refused: {refusal}", refusal.tensor)
 
     def fail(self, failure: Failure) -> None:
         """A worker threw a round away. Decide whether the merged weights are to blame, and whether to go on."""
@@ -171,7 +193,7 @@ class RunState:
         if failure.once is not None and failure.once == record.last_failure:
             return
         self.ledger.saw(failure.worker, record, self.clock())
-        record.base, record.last_failure = None, failure.once
+        record.base, record.last_failure, record.failing = None, failure.once, True
         what = f"epoch {failure.epoch}: {failure.reason}"
         self._note("round_failed", failure.worker, f"it lost a round of {what}", failure.tensor)
         if self.weights.discarded(failure.base):
@@ -182,7 +204,7 @@ class RunState:
         if record.strikes >= MAX_STRIKES or self._rollbacks_here >= MAX_ROLLBACKS:
             if self.weights.current.number != self.weights.good.number:
                 self._roll_back(failure.worker)
-            self.failure, self.closed = f"Worker {failure.worker} keeps failing in {what}", True
+            self._give_up("diverged", f"Worker {failure.worker} keeps failing in {what}")
 
     def close(self) -> None:
         """Admit nothing more. What an open synchronous round has gathered goes into the weights."""
@@ -194,17 +216,19 @@ class RunState:
         if self.closed:
             raise Refusal("run_closed", self.failure or "the run has ended")
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, held: contextlib.ExitStack | None = None, *, slots: bool = True) -> Snapshot:
+        """With `held`, the tables are not copied, and can be encoded until it ends."""
         current, good = self.weights.current, self.weights.good
         if self._round.members:  # The ledger has counted these pushes, so the saved weights must hold them.
             with contextlib.suppress(Refusal):
                 current = self._merge_round(self._round, copy.deepcopy(self._round.mean))
+        moments = current.slots if slots else {}
         return Snapshot(
             layout=self.layout,
             weights=current.tensors,
             good={key: value for key, value in good.tensors.items() if value is not current.tensors[key]},
             optimizer=type(self.plan.optimizer).__name__,
-            slots={f"{key}/{name}": value for key, slots in current.slots.items() for name, value in slots.items()},
+            slots={f"{key}/{name}": value for key, some in moments.items() for name, value in some.items()},
             version=self.weights.current.number,  # The next number is for the whole round, not for a part.
             seed=self._seed,
             workers=self.plan.workers,
@@ -212,17 +236,25 @@ class RunState:
             progress={name: copy.copy(record.progress) for name, record in self.ledger.records.items()},
             history=copy.deepcopy(self.history),
             counters=dict(self.counters),
+            tables=self.tables.cut(held, slots=slots),
+            table_version=self.tables.version,
         )
 
-    def _check_turn(self, push: Push, record: Record) -> int:
+    def _give_up(self, code: str, why: str) -> None:
+        self.failure_code, self.failure, self.closed = code, why, True
+
+    def _check_next(self, push: Push | RowPush, last_seq: int) -> None:
         if push.rows < 1:
             raise Refusal("bad_field", "rows must be 1 or more")
-        if push.seq != record.progress.seq + 1:
-            raise Refusal("wrong_seq", f"worker {push.worker}'s next seq is {record.progress.seq + 1}")
-        if push.worker in self._round.members:
-            raise Refusal("wrong_seq", f"worker {push.worker} has already pushed in this synchronous round")
+        if push.seq != last_seq + 1:
+            raise Refusal("wrong_seq", f"worker {push.worker}'s next seq is {last_seq + 1}")
         if self.failure:
             self.check_open()
+
+    def _check_turn(self, push: Push, record: Record) -> int:
+        self._check_next(push, record.progress.seq)
+        if push.worker in self._round.members:
+            raise Refusal("wrong_seq", f"worker {push.worker} has already pushed in this synchronous round")
         self._check_base(push.base)
         staleness, bound = self.weights.current.number - push.base, self.plan.max_staleness
         if bound is not None and staleness > bound:

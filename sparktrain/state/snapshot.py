@@ -10,10 +10,11 @@ from sparktrain.state.history import History
 from sparktrain.state.ledger import Progress
 from sparktrain.wire import tensors as wire
 from sparktrain.wire.layout import Layout
+from sparktrain.wire.tables import Contents, prefixed, under
 from sparktrain.wire.tensors import Tensors, WireError
 
 FORMAT = "sparktrain-checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
 
 
@@ -35,16 +36,29 @@ class Snapshot:
     progress: dict[str, Progress] = field(default_factory=dict)
     history: History = field(default_factory=History)
     counters: dict[str, int] = field(default_factory=dict)
+    tables: dict[str, Contents] = field(default_factory=dict)
+    table_version: int = 0
+
+    @property
+    def changes(self) -> int:
+        """It rises whenever weights or rows change, and is 0 only before any have."""
+        return self.version + self.table_version
+
+    @property
+    def tensors(self) -> Tensors:
+        groups = {"weights": self.weights, "good": self.good, "slots": self.slots}
+        groups |= {f"tables/{key}": contents.tensors for key, contents in self.tables.items()}
+        return {name: tensor for group, some in groups.items() for name, tensor in prefixed(group, some).items()}
 
     def encode(self, *, checksum: bool) -> wire.Encoded:
         """The checksum is for files. It takes a pass over every byte, which the server must not wait for."""
-        groups = {"weights": self.weights, "good": self.good, "slots": self.slots}
-        tensors = {f"{group}/{key}": value for group, some in groups.items() for key, value in some.items()}
+        tensors = self.tensors
         state = json.dumps(
             {
                 "layout": self.layout.to_json(),
                 "progress": {name: asdict(progress) for name, progress in self.progress.items()},
                 "history": self.history.means,
+                "table_seeds": {key: contents.seed for key, contents in self.tables.items()},
                 **{name: getattr(self, name) for name in _PLAIN},
             }
         )
@@ -66,27 +80,26 @@ class Snapshot:
         if int(version) > FORMAT_VERSION:
             raise NewerFormatError(version)
 
-        state = json.loads(metadata["state"])
-        groups: dict[str, Tensors] = {"weights": {}, "good": {}, "slots": {}}
-        for name, tensor in tensors.items():
-            group, _, key = name.partition("/")
-            groups[group][key] = tensor
+        state = {"table_seeds": {}, "table_version": 0} | json.loads(metadata["state"])  # Format 1 has no tables.
         means = {
             int(epoch): {name: (mean, rows) for name, (mean, rows) in metrics.items()}
             for epoch, metrics in state["history"].items()
         }
         return cls(
             layout=Layout.from_json(state["layout"]),
-            weights=groups["weights"],
-            good=groups["good"],
-            slots=groups["slots"],
+            weights=under("weights", tensors),
+            good=under("good", tensors),
+            slots=under("slots", tensors),
+            tables={
+                key: Contents.of(seed, under(f"tables/{key}", tensors)) for key, seed in state["table_seeds"].items()
+            },
             progress={name: Progress(**fields) for name, fields in state["progress"].items()},
             history=History(means),
             **{name: state[name] for name in _PLAIN},
         )
 
 
-_PLAIN = ("optimizer", "version", "seed", "workers", "epoch", "counters")
+_PLAIN = ("optimizer", "version", "seed", "workers", "epoch", "counters", "table_version")
 
 
 def _digest(state: str, tensors: Tensors, version: str) -> str:

@@ -31,10 +31,12 @@ def describe(state: RunState) -> dict[str, Any]:
         "pushes": pushes,
         "closed": state.closed,
         "failure": state.failure,
+        "failure_code": state.failure_code,
         "workers_planned": plan.workers,
         "workers": [_worker(state, name, record, now, name in slow) for name, record in ledger.records.items()],
         "events": list(monitor.events),
         "checkpoints": list(monitor.checkpoints),
+        **state.tables.describe(),
     }
 
 
@@ -66,6 +68,7 @@ def _worker(state: RunState, name: str, record: Record, now: float, slow: bool) 
         "worker": name,
         "state": phase,
         "straggler": slow and phase != "silent",
+        "failing": record.failing,
         "generation": record.generation,
         "attempt": record.attempt,
         "host": record.host,

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sparktrain.wire.tables import Table
 from sparktrain.wire.tensors import Tensors, dtype_named
 
 # trainable: pushed as a delta or a gradient.
@@ -39,6 +40,7 @@ class Layout:
     name: str
     layers: tuple[str, ...]  # Each layer's kind, to tell apart models whose weights have the same shapes.
     weights: tuple[Weight, ...]
+    tables: tuple[Table, ...] = ()
 
     @cached_property
     def by_key(self) -> dict[str, Weight]:
@@ -55,6 +57,10 @@ class Layout:
     @cached_property
     def statistics(self) -> tuple[Weight, ...]:
         return tuple(weight for weight in self.merged if weight.role != "trainable")
+
+    @property
+    def trains_tables(self) -> bool:
+        return any(table.trainable for table in self.tables)
 
     @cached_property
     def nbytes(self) -> int:
@@ -74,6 +80,10 @@ class Layout:
         for here, there in zip(self.weights, other.weights, strict=True):
             if (here.shape, here.dtype) != (there.shape, there.dtype):
                 return f"{here} is {there.dtype}{list(there.shape)} there and {here.dtype}{list(here.shape)} here"
+        for table, other_table in zip(self.tables, other.tables, strict=True):  # The layers are the same.
+            ours, others = ((one.input_dim, one.output_dim) for one in (table, other_table))
+            if ours != others:
+                return f"{table} is {others} there and {ours} here"
         return None
 
     def to_json(self) -> dict[str, Any]:
@@ -82,4 +92,5 @@ class Layout:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Layout:
         weights = tuple(Weight(**{**weight, "shape": tuple(weight["shape"])}) for weight in fields["weights"])
-        return cls(fields["name"], tuple(fields["layers"]), weights)
+        tables = tuple(map(Table.from_json, fields.get("tables", ())))
+        return cls(fields["name"], tuple(fields["layers"]), weights, tables)

@@ -24,6 +24,7 @@ STATUS_OF = {
     "malformed": 400,
     "truncated": 400,
     "wrong_tensors": 400,
+    "wrong_id": 400,
     "unauthorized": 401,
     "view_only": 403,
     "too_slow": 408,
@@ -42,7 +43,9 @@ STATUS_OF = {
     "negative_variance": 422,
     "absurd": 422,
     "busy": 503,
+    "tables_full": 507,
 }
+GUARD_CODES = ("absurd", "not_finite", "negative_variance")  # The values are to blame, not the request.
 
 
 class Refusal(Exception):
@@ -89,6 +92,18 @@ class Push(Caller):
     epoch: int | None = None  # The epoch that this round belongs to, from 1.
     offset: int = 0  # Rows of that epoch now done; 0 if the round ends the epoch.
     verified: bool = False  # The worker has checked that this unusually large move did not hurt its loss.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowPush(Caller):
+    """What one window has done to the tables' rows."""
+
+    seq: int  # Counted apart from the pushes of weights.
+    rows: int  # Of data, behind this push.
+    # Where the window ends, as for a push. A later attempt pushes no rows for the data before that.
+    epoch: int | None = None
+    offset: int = 0
+    verified: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ Tensors = dict[str, np.ndarray]
 
 MAX_HEADER_BYTES = 64 << 20
 _SMALL_BYTES = 32 << 10
+_STREAMED_BYTES = 1 << 20
 
 # In the order in which a file holds them: widest first, so that a reader that maps it finds every tensor aligned.
 _NAMES = {
@@ -63,14 +64,40 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """A safetensors file in pieces. All but the first are views of the tensors, not copies."""
+class Streamed:
+    """Stands in for a tensor that is too large to copy at once. `read` gives a slice of its rows."""
 
-    pieces: list[memoryview]
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    read: Callable[[slice], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self.read(slice(0, self.shape[0]))
+
+    def pieces(self) -> Iterator[memoryview]:
+        rows = self.shape[0]
+        count = max(1, _STREAMED_BYTES * rows // max(1, self.nbytes))
+        return (raw(self.read(slice(first, min(first + count, rows)))) for first in range(0, rows, count))
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A safetensors file in parts. All but the first are views of the tensors, not copies."""
+
+    parts: list[memoryview | Streamed]
 
     @property
     def size(self) -> int:
-        return sum(len(piece) for piece in self.pieces)
+        return sum(part.nbytes for part in self.parts)
+
+    @property
+    def pieces(self) -> Iterator[memoryview]:
+        for part in self.parts:
+            yield from part.pieces() if isinstance(part, Streamed) else [part]
 
     def slices(self, limit: int) -> Iterator[memoryview]:
         """The file in runs of at most `limit` bytes. Small tensors are joined, to save a system call for each."""
@@ -105,18 +132,20 @@ def raw(tensor: np.ndarray) -> memoryview:
     return np.asarray(tensor, order="C").reshape(-1).view(np.uint8).data
 
 
-def encode(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str] | None = None) -> Encoded:
+def encode(tensors: Mapping[str, np.ndarray | Streamed], metadata: Mapping[str, str] | None = None) -> Encoded:
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
-    pieces, offset = [], 0
+    parts: list[memoryview | Streamed] = []
+    offset = 0
     for (_, code), name in sorted((_RANKED_CODES[tensor.dtype.name], name) for name, tensor in tensors.items()):
-        tensor = np.asarray(tensors[name], dtype_named(_NAMES[code]))
+        given = tensors[name]
+        tensor = given if isinstance(given, Streamed) else np.asarray(given, dtype_named(_NAMES[code]))
         end = offset + tensor.nbytes
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": (offset, end)}
-        pieces.append(raw(tensor))
+        parts.append(tensor if isinstance(tensor, Streamed) else raw(tensor))
         offset = end
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
-    return Encoded([memoryview(len(text).to_bytes(8, "little") + text), *pieces])
+    return Encoded([memoryview(len(text).to_bytes(8, "little") + text), *parts])
 
 
 def decode(

@@ -17,8 +17,8 @@ from sparktrain.errors import ClusterError, ServerError
 from sparktrain.model.signature import Signature
 from sparktrain.wire.messages import Beat, Join, Refusal
 from sparktrain.worker import device
-from sparktrain.worker.loop import Loop, Place
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.loop import Loop
+from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Rows
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Attempt:
                         pass
                     return
         except Refusal as refusal:
-            if refusal.code != "run_closed":  # The driver knows why, and will say so.
+            if refusal.code not in ("run_closed", "tables_full"):  # The driver knows why, and will say so.
                 raise ServerError(
                     f"The server at {self._orders.address.url} refused worker {self._index}: {refusal}."
                 ) from None

@@ -7,16 +7,18 @@ import logging
 import math
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sparktrain.client import Client, Pulled
-from sparktrain.wire.messages import Caller, Failure, Pull, Push, Refusal
-from sparktrain.worker.orders import Orders
+from sparktrain.wire.messages import GUARD_CODES, Caller, Failure, Pull, Push, Refusal
+from sparktrain.worker.course import Course, RoundFailedError
+from sparktrain.worker.orders import Orders, Place
+from sparktrain.worker.prefetch import Prefetching
 from sparktrain.worker.rate import PROBE_STEPS, Rate
-from sparktrain.worker.rows import Feed, Rows
+from sparktrain.worker.rows import Rows
 
 if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer
@@ -27,21 +29,6 @@ logger = logging.getLogger(__name__)
 # of the round it undoes whatever it and they both corrected, so its delta does not correct that twice.
 REFRESH_AT = 0.7
 REFRESH_MIN_STEPS = 8
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a worker is in the run, as the server has it."""
-
-    generation: int
-    seq: int
-    epoch: int  # Epochs done.
-    offset: int  # Rows done of the next.
-
-
-class _RoundFailedError(Exception):
-    def __init__(self, reason: str, tensor: str | None = None) -> None:
-        self.reason, self.tensor = reason, tensor
 
 
 class Loop:
@@ -58,9 +45,12 @@ class Loop:
         self._batch = orders.schedule.batch_size
         self._epoch_steps = math.ceil(rows.count / self._batch)
         self._total_steps = self._epoch_steps * orders.schedule.epochs
-        self._rate = Rate(self._total_steps, scale=trainer.scales)
+        self._rate = Rate(self._total_steps, scale=trainer.scales, back_off=orders.back_off)
         self._sample = rows.epoch(None).take(min(self._batch, rows.count))
-        self._feed: Feed | None = None
+        self._course = Course(trainer)
+        if trainer.windows:
+            self._course = Prefetching(trainer, client, self._caller, orders, place, rows.count)
+        self._feeding = False  # Whether the course has the rest of this epoch's rows.
         self._base: Pulled | None = None
         self._loss_sum = 0.0
         self._first_step: int | None = None  # During a round: with the trainer's count, it gives the run's step.
@@ -86,21 +76,23 @@ class Loop:
             start = yield from self._weights()
             try:
                 yield from self._round(start)
-            except _RoundFailedError as failure:
+            except RoundFailedError as failure:
                 self._first_step = None
+                self._course.abandon()
                 self._report(failure, self._base or start)
                 self._rate.failed()
                 self._trainer.start(self._step(self._place.offset), self._total_steps, after_failure=True)
-                self._base = self._feed = None
+                self._base, self._feeding = None, False
             except Refusal as refusal:
                 if refusal.code not in ("rolled_back", "too_stale"):
                     raise
-                self._base = self._feed = None  # Through no fault of this worker, so it does not back off.
+                self._course.abandon()
+                self._base, self._feeding = None, False  # Through no fault of this worker, so it does not back off.
 
         # Nobody will train from the last weights, so nothing else would show that they give NaN. The server
         # answers a report by rolling back, and in the end by closing the run.
         while self._fails_untouched(final := (yield from self._weights())):
-            self._report(_RoundFailedError("the merged weights give a loss that is not finite"), final)
+            self._report(RoundFailedError("the merged weights give a loss that is not finite"), final)
             self._base = None
 
     def _weights(self) -> Generator[int, None, Pulled]:
@@ -139,6 +131,7 @@ class Loop:
                 self._trainer.move_with(base.tensors, fresh.tensors)
                 self._base = base = fresh
         metrics = self._train(place.offset + early, rows - early, base.running)
+        self._course.settle()
         yield steps - early // self._batch
 
         self._first_step = None
@@ -149,31 +142,32 @@ class Loop:
         self._loss_sum += metrics.get("loss", 0.0) * rows
         if not offset:
             self._rate.epoch_done(self._loss_sum / self._rows.count)
-            self._feed, self._loss_sum = None, 0.0
+            self._feeding, self._loss_sum = False, 0.0
 
     def _train(self, offset: int, rows: int, running: int) -> dict[str, float]:
         started, end, metrics = time.perf_counter(), offset + rows, {}
-        if self._feed is None:
+        if not self._feeding:
             seed = (self._orders.seed, self._index, self._place.epoch)
-            self._feed = self._rows.epoch(
-                np.random.default_rng(seed) if self._orders.schedule.shuffle else None, offset
-            )
+            rng = np.random.default_rng(seed) if self._orders.schedule.shuffle else None
+            self._course.begin(self._rows.epoch(rng, offset), self._place.epoch, offset)
+            self._feeding = True
         while offset < end:
             step = self._step(offset)
-            count = min(end - offset, self._trainer.set_rate(step, *self._rate.at(step, running)) * self._batch)
-            metrics = self._trainer.train(self._feed, count)
+            factor, steps = self._rate.at(step, running)
+            count = min(end - offset, self._trainer.set_rate(step, factor, steps) * self._batch)
+            metrics = self._course.train(count, self._rate.boost_in(factor))
             offset += count
             if not math.isfinite(metrics.get("loss", 0.0)):
                 weight = self._trainer.layout.first_non_finite(self._trainer.read())
                 where = f", and so did {weight}" if weight else ", though every tensor is finite"
-                raise _RoundFailedError(f"the loss turned {metrics['loss']}{where}", str(weight) if weight else None)
+                raise RoundFailedError(f"the loss turned {metrics['loss']}{where}", str(weight) if weight else None)
         self.train_seconds += time.perf_counter() - started
         return metrics
 
     def _trial_loss(self, base: Pulled, factor: float) -> float:
         """The mean loss in the second half of a few steps at `factor` times the rate. It leaves no trace."""
         trainer, rng = self._trainer, np.random.default_rng((self._orders.seed, self._index))
-        self._feed = None  # Rows serve one feed at a time. The next finds its place again by the offset.
+        self._feeding = False  # Rows serve one feed at a time. The next finds its place again by the offset.
         feed, left = self._rows.epoch(rng), self._rows.count
         trainer.load(base.tensors)
         with trainer.optimizer_restored():
@@ -185,7 +179,7 @@ class Loop:
                     if not left:
                         feed, left = self._rows.epoch(rng), self._rows.count
                     rows = min(left, steps * self._batch)
-                    loss = trainer.train(feed, rows).get("loss", math.nan)
+                    loss = self._course.rehearse(feed, rows).get("loss", math.nan)
                     if not math.isfinite(loss):
                         return math.inf
                     steps, left = steps - math.ceil(rows / self._batch), left - rows
@@ -197,24 +191,24 @@ class Loop:
             try:
                 return self._client.push(push, update, metrics)
             except Refusal as refusal:
-                if refusal.code not in ("absurd", "not_finite", "negative_variance"):
+                if refusal.code not in GUARD_CODES:
                     raise
                 if refusal.code != "absurd" or push.verified or not self._improves_on(base):
-                    raise _RoundFailedError(str(refusal), refusal.tensor) from None
+                    raise RoundFailedError(str(refusal), refusal.tensor) from None
                 push = replace(push, verified=True)
 
     def _improves_on(self, base: Pulled) -> bool:
         """A huge move can be right, as towards labels in the millions. The loss tells that from divergence."""
-        after = self._trainer.loss(self._sample)
+        after = self._course.loss(self._sample)
         self._trainer.load(base.tensors)
-        before = self._trainer.loss(self._sample)
+        before = self._course.loss(self._sample)
         return after is not None and before is not None and after < before
 
     def _fails_untouched(self, pulled: Pulled) -> bool:
         self._trainer.load(pulled.tensors)
-        return not math.isfinite(self._trainer.loss(self._sample) or 0.0)
+        return not math.isfinite(self._course.loss(self._sample) or 0.0)
 
-    def _report(self, failure: _RoundFailedError, base: Pulled) -> None:
+    def _report(self, failure: RoundFailedError, base: Pulled) -> None:
         epoch = min(self._place.epoch + 1, self._orders.schedule.epochs)
         logger.info("Worker %d lost a round of epoch %d: %s", self._index, epoch, failure.reason)
         self._client.fail(

@@ -1,4 +1,4 @@
-"""What the driver tells every worker of a run."""
+"""What the driver tells every worker of a run, and what the server tells one that joins."""
 
 from __future__ import annotations
 
@@ -17,3 +17,18 @@ class Orders:
     training: Training
     schedule: Schedule
     deadlines: Deadlines
+    back_off: float = 1.0  # What the learning rate starts at, as a share: less after the tables were rolled back.
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a worker is in the run, as the server has it."""
+
+    generation: int
+    seq: int
+    epoch: int  # Epochs done.
+    offset: int  # Rows done of the next.
+    # The same for its pushes of table rows.
+    row_seq: int = 1
+    row_epoch: int = 0
+    row_offset: int = 0

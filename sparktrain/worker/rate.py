@@ -22,12 +22,12 @@ class Rate:
     rises only as far as `probe` has shown that twice as much would still do better.
     """
 
-    def __init__(self, total_steps: int, *, scale: bool) -> None:
+    def __init__(self, total_steps: int, *, scale: bool, back_off: float = 1.0) -> None:
         self._total = total_steps
         self._safe = 1.0
         self._may_probe = scale and total_steps >= 2 * PROBE_STEPS
         self._boost = 1.0  # The share of the safe rise that is used.
-        self._back_off = 1.0
+        self._back_off = back_off
         self._warm_from: int | None = None
         self._clean_epochs = 0
         self._loss = math.inf
@@ -62,6 +62,10 @@ class Rate:
         warm = min(1.0, (age + steps / 2) / WARM_UP_STEPS)
         fade = min(1.0, (self._total - step) / fade_steps)
         return self._back_off * (1 + extra * warm * fade), steps
+
+    def boost_in(self, factor: float) -> float:
+        """How much of a factor from `at` is there for the number of workers."""
+        return factor / self._back_off
 
     def stop_scaling(self) -> None:
         self._safe, self._may_probe = 1.0, False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -37,6 +37,7 @@ class KerasSteps:
         self.latest_loss: float | None = None
         self.total_steps = 0  # What `done` will be at the end.
         self.xla = False
+        self._gathers_ahead = True
         self._prepare(jit)
 
     def begin_round(self) -> None:
@@ -44,8 +45,12 @@ class KerasSteps:
 
     def train(self, feed: Feed, rows: int) -> dict[str, float]:
         """Train on the next `rows` rows. Returns the metrics since the round began."""
+        return self.train_on(self.chunks(feed, rows, ahead=self._gathers_ahead), rows)
+
+    def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
+        """The same, on what `chunks` has given, or on whole batches of that."""
         steps = -(-rows // self._batch_size)
-        history = self._model.fit(self._batches(feed, rows), steps_per_epoch=steps, shuffle=False, verbose=0)
+        history = self._model.fit(self._batches(chunks), steps_per_epoch=steps, shuffle=False, verbose=0)
         self._rows += rows
         for name, value in scalars({name: values[0] for name, values in history.history.items()}).items():
             self._sums[name] = self._sums.get(name, 0.0) + value * rows
@@ -54,27 +59,25 @@ class KerasSteps:
         return metrics
 
     def loss(self, arrays: list[np.ndarray]) -> float:
+        """Of one batch that has been through the feeder."""
         self._model.reset_metrics()
-        return float(
-            self._model.test_on_batch(*self._signature.batch(self._feeder(arrays, training=False)), return_dict=True)[
-                "loss"
-            ]
-        )
+        return float(self._model.test_on_batch(*self._signature.batch(arrays), return_dict=True)["loss"])
 
     def optimizer_changed(self) -> None:
         self._model.make_train_function(force=True)
+        self._model.test_function = None
 
     def _prepare(self, jit: bool | None) -> None:
         self._model.jit_compile = self._model._resolve_auto_jit_compile() if jit is None else jit
         self.xla = bool(self._model.jit_compile)
 
-    def _batches(self, feed: Feed, rows: int) -> Iterator[tuple[Any, ...]]:
-        for arrays in self._chunks(feed, rows, ahead=True):
+    def _batches(self, chunks: Iterable[list[np.ndarray]]) -> Iterator[tuple[Any, ...]]:
+        for arrays in chunks:
             for start in range(0, len(arrays[0]), self._batch_size):
                 self.done += 1
                 yield self._signature.batch([array[start : start + self._batch_size] for array in arrays])
 
-    def _chunks(self, feed: Feed, rows: int, *, ahead: bool) -> Iterator[list[np.ndarray]]:
+    def chunks(self, feed: Feed, rows: int, *, ahead: bool = False) -> Iterator[list[np.ndarray]]:
         """With `ahead`, a thread gathers the next chunk while the device works on this one."""
         size = self._chunk_steps * self._batch_size
         sizes = [min(size, rows - start) for start in range(0, rows, size)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
 
@@ -12,9 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from sparktrain.model.scoring import scalars
-from sparktrain.model.signature import TEXT
+from sparktrain.model.signature import TEXT, Signature
 from sparktrain.model.weights import all_layers
-from sparktrain.worker.rows import Feed
 from sparktrain.worker.steps import KerasSteps
 
 logger = logging.getLogger(__name__)
@@ -30,9 +29,9 @@ class TensorFlowSteps(KerasSteps):
     def begin_round(self) -> None:
         self._model.reset_metrics()
 
-    def train(self, feed: Feed, rows: int) -> dict[str, float]:
+    def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
         logs: dict[str, Any] = {}
-        for arrays in self._chunks(feed, rows, ahead=self._on_gpu):
+        for arrays in chunks:
             steps, rest = divmod(len(arrays[0]), self._batch_size)
             if steps:
                 logs = self._whole_batches([self._stacked(array, steps) for array in arrays], steps)
@@ -46,14 +45,14 @@ class TensorFlowSteps(KerasSteps):
 
     def loss(self, arrays: list[np.ndarray]) -> float:
         self._model.reset_metrics()
-        tensors = [tf.constant(array) for array in self._feeder(arrays, training=False)]
+        tensors = [tf.constant(array) for array in arrays]
         return float(self._model.test_step(self._signature.data(tensors))["loss"])
 
     def optimizer_changed(self) -> None:
         self._loops: dict[bool, Callable[..., Any]] = {}
 
     def _prepare(self, jit: bool | None) -> None:
-        self._on_gpu = bool(tf.config.get_visible_devices("GPU"))
+        self._gathers_ahead = bool(tf.config.get_visible_devices("GPU"))
         self._forced = jit is True
         self.xla = self._forced
         # Keras marks layers that XLA would break or slow down, such as those that use cuDNN.
@@ -110,10 +109,7 @@ class TensorFlowSteps(KerasSteps):
     def _loop(self, xla: bool) -> Callable[..., Any]:
         if not self._loops:
             # The batch size is left open, so that one trace serves whole and short batches, with and without XLA.
-            specs = [
-                tf.TensorSpec((None, *field.shape), "string" if field.dtype in TEXT else field.dtype)
-                for field in self._signature.fed
-            ]
+            specs = specs_of(self._signature)
             self._traced = tf.function(self._step, input_signature=specs).get_concrete_function()
             self._stacked_specs = [tf.TensorSpec((None, *spec.shape), spec.dtype) for spec in specs]
         if xla not in self._loops:
@@ -140,6 +136,10 @@ class TensorFlowSteps(KerasSteps):
     def _step(self, *tensors: Any) -> Any:
         logs = self._model.train_step(self._signature.data(tensors))
         return tf.nest.map_structure(lambda value: tf.reduce_mean(tf.cast(value, tf.float32)), logs)
+
+
+def specs_of(signature: Signature) -> list[Any]:
+    return [tf.TensorSpec((None, *one.shape), "string" if one.dtype in TEXT else one.dtype) for one in signature.fed]
 
 
 class _Trial:

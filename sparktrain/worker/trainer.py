@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from sparktrain.model import weights
+from sparktrain.model import tables, weights
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.parcel import Parcel, innermost, unwrapped
 from sparktrain.model.signature import Signature
 from sparktrain.settings import Training
+from sparktrain.wire.tables import prefixed, under
 from sparktrain.wire.tensors import Tensors
 from sparktrain.worker.rows import Feed
 from sparktrain.worker.steps import CHUNK_STEPS, KerasSteps
+from sparktrain.worker.windows import Window, Windows
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,10 @@ class Trainer:
         self.scales = training.scales_rate(scheduled=parcel.has_schedule)
         self._schedule_is_intact = parcel.has_schedule and not self.scales
         self._factor: float | None = None
+        self.feeder, self.windows = Feeder(signature, parcel.transform), Windows(self.model, signature, batch_size)
+        self._blank: dict[str, float] = {}
+        if self.layout.trains_tables and not self._gradients:
+            self._blank = tables.slots_of(unwrapped(self.model.optimizer))
         self._momenta = [
             (layer, layer.momentum)
             for layer in weights.all_layers(self.model)
@@ -47,9 +53,7 @@ class Trainer:
             if parcel.jit_compile and not any(one.ragged for one in signature.fed)
             else None
         )
-        self.steps = _steps_class()(
-            self.model, Feeder(signature, parcel.transform), batch_size, choice, training.push_batches
-        )
+        self.steps = _steps_class()(self.model, self.feeder, batch_size, choice, training.push_batches)
 
     def share_with(self, workers: int) -> None:
         """Call before `start`. Each of N workers sees 1/N of the batches, so its moving statistics must move N
@@ -61,24 +65,30 @@ class Trainer:
     def start(self, step: int, total_steps: int, *, after_failure: bool = False) -> None:
         """Give the model a new optimizer, as at the start of training or after a failed round."""
         self._schedule_is_intact &= not after_failure  # From here on the rate has to be multiplied.
-        config = copy.deepcopy(self._parcel.optimizer)
+        self._config = copy.deepcopy(self._parcel.optimizer)
+        if not self._schedule_is_intact:
+            innermost(self._config)["learning_rate"] = self._rate_at(step)
+        self._make_optimizer()
+        if self._schedule_is_intact and not self._gradients:
+            # Only for a schedule's sake: with fresh moments, Adam's bias correction is better off at step 0.
+            unwrapped(self.model.optimizer)._iterations.assign(self._parcel.iterations + step)
+        self._factor = None
+        self.steps.total_steps = self.steps.done + total_steps - step
+
+    def _make_optimizer(self) -> None:
+        config = copy.deepcopy(self._config)
         optimizer: Any
         if self._gradients:
             optimizer = _GradientRecorder()
             if "inner_optimizer" in config["config"]:
                 optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         else:
-            if not self._schedule_is_intact:
-                innermost(config)["learning_rate"] = self._rate_at(step)
             optimizer = keras.optimizers.deserialize(config, self._parcel.custom_objects)
-            if exempt := [self.model.weights[position] for position in self._parcel.undecayed]:
+            exempt = [weights.variables_of(self.model)[position] for position in self._parcel.undecayed]
+            if exempt := exempt + [one.rows for one in self.windows.values() if self._parcel.tables_undecayed]:
                 unwrapped(optimizer).exclude_from_weight_decay(exempt)
         optimizer.build(self.model.trainable_weights)
-        if self._schedule_is_intact:
-            # Only for a schedule's sake: with fresh moments, Adam's bias correction is better off at step 0.
-            unwrapped(optimizer)._iterations.assign(self._parcel.iterations + step)
-        self.model.optimizer, self._factor = optimizer, None
-        self.steps.total_steps = self.steps.done + total_steps - step
+        self.model.optimizer = optimizer
         self.steps.optimizer_changed()
 
     def replace_own_rate(self, rate: float) -> None:
@@ -95,14 +105,14 @@ class Trainer:
 
     @contextlib.contextmanager
     def optimizer_restored(self) -> Iterator[None]:
-        variables = self.model.optimizer.variables
-        saved = [np.array(variable.numpy()) for variable in variables]
         try:
-            yield
+            with _restored(lambda: self.model.optimizer.variables):
+                yield
         finally:
-            for variable, value in zip(variables, saved, strict=True):
-                variable.assign(value)
             self._factor = None
+
+    def metrics_restored(self) -> contextlib.AbstractContextManager[None]:
+        return _restored(lambda: self.model.metrics_variables)
 
     def train(self, feed: Feed, rows: int) -> dict[str, float]:
         return self.steps.train(feed, rows)
@@ -113,9 +123,28 @@ class Trainer:
     def read(self) -> Tensors:
         return weights.read(self.model, self.layout.merged)
 
+    def load_windows(self, ids: Tensors, fetched: Tensors) -> None:
+        """`fetched` is the server's reply for `ids`."""
+        if [key for key, window in self.windows.items() if window.make_room(len(ids[key]))]:
+            with _restored(lambda: self.model.optimizer.variables):
+                self._make_optimizer()
+        for key, window in self.windows.items():
+            window.load(ids[key], under(key, fetched), self._slots(window), self._blank)
+
+    def read_windows(self) -> Tensors:
+        """The trainable tables' rows with their state, or their gradients in place of the rows."""
+        found: Tensors = {}
+        for key, window in self.windows.items():
+            if window.table.trainable:
+                rows = window.read(self._slots(window))
+                if self._gradients:
+                    rows["vectors"] = unwrapped(self.model.optimizer).take(window.rows)[: len(rows["vectors"])]
+                found |= prefixed(key, rows)
+        return found
+
     def move_with(self, old: Tensors, new: Tensors) -> None:
         """Add to the trainable weights what the server's have moved."""
-        variables = self.model.weights
+        variables = weights.variables_of(self.model)
         for weight in self.layout.trainable:
             variables[int(weight.key)].assign_add(new[weight.key] - old[weight.key])
 
@@ -124,7 +153,7 @@ class Trainer:
         tensors = self.read()
         if self._gradients:
             recorder = unwrapped(self.model.optimizer)
-            variables = self.model.weights
+            variables = weights.variables_of(self.model)
             return tensors | {w.key: recorder.take(variables[int(w.key)]) for w in self.layout.trainable}
         with np.errstate(all="ignore"):
             for weight in self.layout.trainable:
@@ -132,16 +161,31 @@ class Trainer:
         return tensors
 
     def loss(self, batch: list[np.ndarray]) -> float | None:
-        """The loss in inference mode, or None for a model that can train but not be evaluated."""
+        """The loss of a fed batch in inference mode, or None for a model that can train but not be evaluated."""
         try:
             return self.steps.loss(batch)
         except Exception as error:
             logger.info("The model cannot be evaluated, so its merged weights go unchecked: %s", error)
             return None
 
+    def _slots(self, window: Window) -> dict[str, keras.Variable]:
+        return {} if self._gradients else tables.slots_for(unwrapped(self.model.optimizer), window.rows)
+
     def _rate_at(self, step: int) -> float:
         rate = self._own_rate
         return float(rate(self._parcel.iterations + step) if callable(rate) else rate)
+
+
+@contextlib.contextmanager
+def _restored(variables: Callable[[], list[keras.Variable]]) -> Iterator[None]:
+    """Meanwhile they may be replaced by others like them. Those of a window that has grown are left as they are."""
+    saved = [np.array(variable.numpy()) for variable in variables()]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables(), saved, strict=False):
+            if tuple(variable.shape) == value.shape:
+                variable.assign(value)
 
 
 def _own_rate(parcel: Parcel) -> Any:

@@ -108,9 +108,9 @@ def test_another_models_checkpoint_is_refused_by_name(folder):
 def test_a_newer_format_is_refused_and_not_taken_for_damage(folder, monkeypatch):
     checkpoints = written(folder, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(snapshot_module, "FORMAT_VERSION", 2)
+        patch.setattr(snapshot_module, "FORMAT_VERSION", 99)
         checkpoints.write(after(2))
-    with pytest.raises(CheckpointError, match=r"has format version 2\. Upgrade sparktrain"):
+    with pytest.raises(CheckpointError, match=r"has format version 99\. Upgrade sparktrain"):
         checkpoints.latest()
 
 

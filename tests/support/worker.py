@@ -1,20 +1,23 @@
 """Workers that run the product's loop against the product's server state, in this process."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from benchmarks.simulation import DirectClient
 from sparktrain import settings
 from sparktrain.client import Address
-from sparktrain.model import inputs, weights
+from sparktrain.model import inputs, tables, weights
 from sparktrain.model.parcel import Parcel
+from sparktrain.run.tables import plan_for
 from sparktrain.spark.deal import Hand
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.wrapped import Wrapped
 from sparktrain.state.run import Plan, RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.messages import Join
-from sparktrain.worker.loop import Loop, Place
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.loop import Loop
+from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.ragged_rows import rows_for
 from sparktrain.worker.trainer import Trainer
 
@@ -58,10 +61,9 @@ class Bench:
         self.training = training = settings.training(**options)
         schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
         self.orders = Orders(Address("", 0, ""), "run", 0, "tensorflow", training, schedule, settings.Deadlines())
-        self.plan = Plan(
-            "run", workers, training.optimizer, epochs, training.synchronous, training.max_staleness, reviewing
-        )
-        self.start = Snapshot(*weights.starting_point(model))
+        self.start = Snapshot(*weights.starting_point(model), tables=tables.read(model))
+        plan = Plan("run", workers, training.optimizer, epochs, training.synchronous, training.max_staleness, reviewing)
+        self.plan = replace(plan, tables=plan_for(model, training, self.start))
         self.state = RunState(self.plan, self.start, lambda: 0.0)
 
     def trainer(self, seed=0):
@@ -75,11 +77,12 @@ class Bench:
     def loop(self, index=0, trainer=None):
         rows = self.rows(index)
         record = self.state.join(Join(worker=str(index), rows=rows.count))
-        place = Place(record.generation, record.progress.seq + 1, record.progress.epoch, record.progress.offset)
+        place = Place(**record.place())
         return Loop(index, self.orders, DirectClient(self.state), trainer or self.trainer(index), rows, place).run()
 
     def merged(self):
         weights.write(self.model, self.state.weights.current.tensors)
+        tables.write(self.model, self.state.snapshot().tables)
         return self.model
 
     def events(self, kind):

@@ -105,7 +105,8 @@ function showWorkersTile({ status, timeline }, over) {
   showTile("tile-workers", value, joined(state, rate > 0 && `${whole(rate)} rows/s`));
 }
 
-function showRefusedTile({ status: { pushes, rollbacks, events } }) {
+function showRefusedTile({ status: { pushes: ofWeights, row_pushes: ofRows, rollbacks, events } }) {
+  const pushes = Object.fromEntries(Object.entries(ofWeights).map(([outcome, count]) => [outcome, count + ofRows[outcome]]));
   const lost = events.filter((one) => one.kind === "round_failed").length;
   const detail = joined(
     `${whole(pushes.applied)} applied`,

@@ -1,6 +1,7 @@
-// The page's four tables. Rows are updated in place, so that scrolling and selecting survive a refresh.
+// The page's tables. Rows are updated in place, so that scrolling and selecting survive a refresh.
 
 const MAX_ROWS = 1000;
+const NEARLY_FULL = 0.8;
 const NATURAL = new Intl.Collator("en", { numeric: true });
 
 /**
@@ -144,7 +145,7 @@ const eventTable = new Table("events", [
     ...plain("Reason and tensor", "message"),
     style: "prose",
     text: (message, { tensor }) => {
-      const reason = message.replace(/^its push was refused: /, "");
+      const reason = message.replace(/^its push (of rows )?was refused: /, "");
       return tensor && !reason.includes(tensor) ? `${reason}, in ${tensor}` : reason;
     },
   },
@@ -171,6 +172,25 @@ const checkpointTable = new Table("checkpoints", [
 function showCheckpoints({ status, about }) {
   const none = about.checkpoint_dir ? "None has been written yet." : "This run has no checkpoint_dir.";
   checkpointTable.show([...status.checkpoints].reverse(), about.checkpoint_dir, none);
+}
+
+const embeddingTable = new Table("tables", [
+  { ...plain("#", "table"), tone: () => "muted" },
+  plain("Layer", "name"),
+  { ...plain("Shape", "output_dim"), text: (width, one) => `${one.input_dim ? whole(one.input_dim) : "any id"} × ${width}` },
+  { ...plain("Optimizer state", "state"), tone: () => "muted" },
+  numeric("Rows stored", "rows", whole, "Those that have been trained or loaded"),
+  numeric("Memory", "bytes", size, "With the optimizer's state and the index"),
+  numeric("Rows prefetched", "rows_prefetched", whole),
+  numeric("Rows pushed", "rows_pushed", whole),
+]);
+
+function showTables({ status }) {
+  byId("tables").hidden = !status.tables.length;
+  const tables = status.tables.map((one) => ({ ...one, state: one.trainable ? one.slots.join(", ") || "none" : "frozen" }));
+  const memory = `${size(status.table_bytes)} of ${size(status.table_memory)}`;
+  embeddingTable.show(tables, joined(memory, `${whole(status.row_pushes.applied)} pushes of rows`), "");
+  embeddingTable.aside.className = status.table_bytes > NEARLY_FULL * status.table_memory ? "warn" : "muted";
 }
 
 const tensorTable = new Table("tensors", [

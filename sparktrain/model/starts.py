@@ -1,0 +1,50 @@
+"""Keras's initializers as distributions, from which one row can be drawn without the others."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from keras import initializers
+
+from sparktrain.errors import SettingError
+from sparktrain.wire.tables import Start
+
+TRUNCATED_DEVIATION = 0.87962566103423978  # Of a standard normal that is cut off at 2.
+
+
+def start_of(initializer: Any, input_dim: int | None, output_dim: int) -> Start | None:
+    """None for an initializer that must be called for the whole table."""
+    start = _known(initializer, input_dim, output_dim) if type(initializer).__module__.startswith("keras.") else None
+    if start is None and input_dim is None:
+        name = getattr(initializer, "__name__", type(initializer).__name__)
+        raise SettingError(
+            f"The initializer {name} needs the number of rows, and input_dim is None.\n"
+            "Use RandomUniform, RandomNormal, TruncatedNormal, or a constant."
+        )
+    return start
+
+
+def _known(one: Any, rows: int | None, width: int) -> Start | None:
+    if isinstance(one, initializers.Zeros | initializers.Ones):
+        return Start("constant", float(isinstance(one, initializers.Ones)))
+    if isinstance(one, initializers.Constant):
+        return Start("constant", float(one.value)) if np.ndim(one.value) == 0 else None
+    if isinstance(one, initializers.RandomUniform):
+        return Start("uniform", float(one.minval + one.maxval) / 2, float(one.maxval - one.minval) / 2)
+    if isinstance(one, initializers.TruncatedNormal):
+        return Start("truncated_normal", float(one.mean), float(one.stddev))
+    if isinstance(one, initializers.RandomNormal):
+        return Start("normal", float(one.mean), float(one.stddev))
+    if not isinstance(one, initializers.VarianceScaling) or (rows is None and one.mode != "fan_out"):
+        return None
+    fan = {"fan_in": rows or 1, "fan_out": width}.get(one.mode, ((rows or 1) + width) / 2)
+    deviation = math.sqrt(one.scale / fan)
+    if one.distribution == "truncated_normal":
+        return Start("truncated_normal", 0.0, deviation / TRUNCATED_DEVIATION)
+    return (
+        Start("uniform", 0.0, math.sqrt(3) * deviation)
+        if one.distribution == "uniform"
+        else Start("normal", 0.0, deviation)
+    )

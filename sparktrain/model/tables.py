@@ -1,0 +1,80 @@
+"""A Keras model's embedding tables, as the descriptions and contents that the server works with."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import keras
+import numpy as np
+
+from sparktrain.errors import DataError, ModelError
+from sparktrain.model.embedding import ServerEmbedding, described, holder_of, id_dtype
+from sparktrain.wire.tables import Contents, Table
+
+
+def layers_of(model: keras.Model) -> dict[str, ServerEmbedding]:
+    """By key. A layer that is used twice is one table."""
+    found = [layer for layer in model._flatten_layers() if isinstance(layer, ServerEmbedding)]
+    return {str(position): layer for position, layer in enumerate(found)}
+
+
+def describe(model: keras.Model) -> tuple[Table, ...]:
+    return tuple(described(layer, key) for key, layer in layers_of(model).items())
+
+
+def read(model: keras.Model) -> dict[str, Contents]:
+    """Not copies: contents are replaced whole, and never written to."""
+    return {key: holder_of(layer).contents for key, layer in layers_of(model).items()}
+
+
+def write(model: keras.Model, tables: Mapping[str, Contents]) -> None:
+    layers = layers_of(model)
+    for key, contents in tables.items():
+        holder_of(layers[key]).contents = contents
+
+
+def slots_for(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> dict[str, keras.Variable]:
+    """The state that a built optimizer has for `variable`, by name."""
+    prefix = f"{variable.path.replace('/', '_')}_"
+    return {one.name.removeprefix(prefix): one for one in optimizer.variables if one.name.startswith(prefix)}
+
+
+def slots_of(optimizer: keras.optimizers.Optimizer) -> dict[str, float]:
+    """The state that such an optimizer keeps for each value of a row, with what it starts at."""
+    name = type(optimizer).__name__
+    if optimizer.use_ema:
+        raise ModelError("A ServerEmbedding's rows have no moving average. Compile the model without use_ema.")
+    copy = type(optimizer).from_config(optimizer.get_config() | {"learning_rate": 1.0})
+    sample = keras.Variable(np.ones((3, 2), np.float32), name="embeddings")
+    copy.build([sample])
+    state = slots_for(copy, sample)
+    if any(tuple(one.shape) != (3, 2) for one in state.values()):
+        raise ModelError(
+            f"{name} shares its state among rows, so it cannot train a ServerEmbedding. Use Adam or Adagrad."
+        )
+    return {name: float(one.numpy()[0, 0]) for name, one in state.items()}
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """A back end wraps what a layer raises in an error of its own, with pages of text around it."""
+    try:
+        yield
+    except Exception as error:
+        if match := re.search(r"The table .* was given the id -?\d+, but its ids are 0 to \d+\.", str(error)):
+            raise DataError(match[0]) from None
+        raise
+
+
+def check_of(model: keras.Model) -> Callable[[Iterable[np.ndarray]], None]:
+    """What a batch must pass before it is fed. JAX would drop the upper half of a 64-bit id without a word."""
+    narrow = bool(layers_of(model)) and id_dtype() == "int32"
+
+    def check(arrays: Iterable[np.ndarray]) -> None:
+        for ids in arrays if narrow else ():
+            if ids.dtype.kind in "iu" and (wide := ids[ids != ids.astype(np.int32)]).size:
+                raise DataError(f"The id {wide[0]} needs 64 bits, and JAX keeps 32. Set JAX_ENABLE_X64=1.")
+
+    return check

@@ -1,0 +1,30 @@
+"""What the driver tells its server about the embedding tables."""
+
+from __future__ import annotations
+
+import keras
+
+from sparktrain import optimizers
+from sparktrain.errors import SettingError
+from sparktrain.model import tables
+from sparktrain.model.parcel import unwrapped
+from sparktrain.settings import Training
+from sparktrain.state.snapshot import Snapshot
+from sparktrain.state.store import row_bytes
+from sparktrain.state.tables import TablePlan, gradient_slots, size_text
+
+
+def plan_for(model: keras.Model, training: Training, start: Snapshot) -> TablePlan:
+    """Raises if the model's optimizer cannot train rows, or if those that it starts with are over the cap."""
+    slots: dict[str, float] = {}
+    if isinstance(training.optimizer, optimizers.GradientOptimizer):
+        slots = gradient_slots(training.optimizer)
+    elif start.layout.trains_tables and (optimizer := getattr(model, "optimizer", None)):
+        slots = tables.slots_of(unwrapped(optimizer))
+    size = sum(len(start.tables[table.key].ids) * row_bytes(table, slots) for table in start.layout.tables)
+    if size > training.table_memory:
+        raise SettingError(
+            f"The tables' rows and their optimizer state already take {size_text(size)}, and table_memory is "
+            f"{size_text(training.table_memory)}. Raise it."
+        )
+    return TablePlan(training.table_memory, slots)

@@ -1,0 +1,39 @@
+"""Tensors into and out of the request at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from flask import Response, g, request
+
+from sparktrain.wire import tensors as wire
+from sparktrain.wire.messages import Refusal, parse_field
+
+HEADER_BYTES, HEADER_BYTES_PER_TENSOR = 64 << 10, 512
+
+
+def most_header_bytes(tensors: int) -> int:
+    return HEADER_BYTES + HEADER_BYTES_PER_TENSOR * tensors
+
+
+def read(limit: int, max_header: int, admit: Callable[[list[wire.Entry]], None]) -> tuple[wire.Tensors, dict[str, str]]:
+    """`admit` sees the header before any tensor is read, and raises to refuse it."""
+    if (size := request.content_length) is None:
+        raise Refusal("length_required", "a body needs a Content-Length")
+    if size > limit:
+        raise Refusal("too_large", f"for this model, the body takes at most {limit} bytes, not {size}")
+    try:
+        return wire.decode(g.connection, size, check=admit, max_header=max_header)
+    except wire.WireError as error:
+        code = "truncated" if isinstance(error, wire.TruncatedError) else "malformed"
+        raise Refusal(code, f"the body is not a whole safetensors file: {error}") from None
+
+
+def stream(encoded: wire.Encoded, headers: dict[str, str]) -> Response:
+    headers = {**headers, "Content-Length": str(encoded.size)}
+    return Response(g.connection.send(encoded), headers=headers, mimetype="application/octet-stream")
+
+
+def option(name: str, type_: type, default: Any) -> Any:
+    return parse_field(name, type_, request.args[name]) if name in request.args else default

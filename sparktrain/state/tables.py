@@ -1,0 +1,204 @@
+"""A run's embedding tables: what a prefetch gets, how a push of rows is merged, and the cap on their memory."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sparktrain import optimizers
+from sparktrain.state import guards, row_guards, rules
+from sparktrain.state.store import Change, Store
+from sparktrain.wire.messages import Refusal, RowPush
+from sparktrain.wire.tables import WINDOW_STEPS, Contents, Table, prefixed, under
+from sparktrain.wire.tensors import Entry, Tensors
+
+OUTCOMES = ("applied", "duplicate", "rejected", "clipped")
+MAX_REQUEST_BYTES = 1 << 30  # For a push, and for the reply to a prefetch.
+# Steps that were taken on a row without sight of each other are added up to this many, and averaged beyond. A
+# window may be enough to fit a row, and a loop with a delay is stable only while it corrects 1.5 times at most.
+BLIND_STEPS = 1.5 * WINDOW_STEPS
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    memory: int = 4 << 30
+    # The state that the model's optimizer has for each value, by name, with what it starts at.
+    slots: dict[str, float] = field(default_factory=dict)
+
+
+def gradient_slots(optimizer: optimizers.GradientOptimizer) -> dict[str, float]:
+    """In place of the model's optimizer's, where the server runs its own rule."""
+    if isinstance(optimizer, optimizers.GradientAdagrad):
+        return {"v": optimizer.initial_accumulator_value}
+    return {"m": 0.0, "v": 0.0}
+
+
+class Tables:
+    """No method waits or does I/O, so on the server's one thread each sees whole rows, and whole pushes."""
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        start: Mapping[str, Contents],
+        version: int,
+        plan: TablePlan,
+        optimizer: optimizers.Optimizer,
+    ) -> None:
+        self.version = version  # Rises with every push of rows.
+        self._plan, self._optimizer = plan, optimizer
+        self._gradients = isinstance(optimizer, optimizers.GradientOptimizer)
+        self.stores = {table.key: Store(table, start[table.key].seed, plan.slots) for table in tables}
+        self._guards = {
+            key: row_guards.RowGuard(store.table, gradients=self._gradients) for key, store in self.stores.items()
+        }
+        self.pushes = dict.fromkeys(OUTCOMES, 0)
+        self._fetched: Counter[str] = Counter()
+        self._pushed: Counter[str] = Counter()
+        for key, store in self.stores.items():
+            store.load(start[key])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(store.count * store.row_bytes for store in self.stores.values())
+
+    def check_prefetch(self, entries: list[Entry]) -> None:
+        row_guards.check_entries(self.stores, entries, pushed=False)
+        size = sum(entry.shape[0] * self.stores[entry.name.partition("/")[0]].row_bytes for entry in entries)
+        if size > MAX_REQUEST_BYTES:
+            raise Refusal("too_large", f"these rows take {size} bytes, and a prefetch may have {MAX_REQUEST_BYTES}")
+
+    def check_push(self, entries: list[Entry]) -> None:
+        row_guards.check_entries(self.stores, entries, pushed=True, slots=not self._gradients)
+
+    def prefetch(self, asked: Tensors, *, slots: bool) -> Tensors:
+        """`asked` has passed `check_prefetch`. Nothing is stored, so looking costs the server no memory."""
+        found: Tensors = {}
+        for key, store, part in self._parts(asked):
+            ids = part["ids"]
+            row_guards.check_ids(store.table, ids, rising=False)
+            names = ["vectors", "pushes", *(store.slots if slots and not self._gradients else ())]
+            found |= prefixed(key, store.gather(ids, store.find(ids), names))
+            self._fetched[key] += len(ids)
+        return found
+
+    def push(self, push: RowPush, pushed: Tensors) -> float:
+        """Apply it to all its tables or to none. `pushed` has passed `check_push`, and is overwritten.
+
+        Returns what the guards have scaled it by.
+        """
+        changes, sizes, least = {}, {}, 1.0
+        for key, store, part in self._parts(pushed):
+            if not len(ids := part["ids"]):
+                continue
+            if store.held_up:
+                raise Refusal("busy", "a snapshot of the tables is being read; try again")
+            row_guards.check_ids(store.table, ids, rising=True)
+            positions = store.find(ids)
+            now = store.gather(ids, positions, ["vectors", "pushes", *(store.slots if self._gradients else ())])
+            sizes[key], clip = self._guards[key].inspect(push, part, now["vectors"])
+            values = self._stepped(now, part) if self._gradients else _merged(now, part)
+            if not math.isfinite(guards.square(values["vectors"])):
+                raise Refusal("not_finite", f"this push would make {store.table} overflow", str(store.table))
+            changes[key] = Change(ids, positions, values | {"pushes": now["pushes"] + 1})
+            least = min(least, clip)
+        self._make_room(changes)
+
+        # Nothing above changed a row, and nothing below can fail.
+        for key, change in changes.items():
+            self.stores[key].write(change)
+            self._guards[key].remember(sizes[key], push.rows)
+            self._pushed[key] += len(change.ids)
+        self.version += 1
+        self.pushes["applied"] += 1
+        self.pushes["clipped"] += least < 1
+        return least
+
+    def cut(self, held: ExitStack | None, *, slots: bool) -> dict[str, Contents]:
+        """All tables as they are now: to be streamed until `held` ends, or without that, as copies."""
+        with ExitStack() as briefly:
+            found = {}
+            for key, store in self.stores.items():
+                cut = store.cut(slots=slots)
+                (held or briefly).callback(cut.close)
+                found[key] = contents = cut.contents()
+                if held is None:
+                    found[key] = Contents.of(store.seed, {k: np.asarray(v) for k, v in contents.tensors.items()})
+            return found
+
+    def describe(self) -> dict[str, Any]:
+        """The tables' part of the status."""
+        return {
+            "table_version": self.version,
+            "table_bytes": self.nbytes,
+            "table_memory": self._plan.memory,
+            "row_pushes": dict(self.pushes),
+            "tables": [
+                {
+                    "table": key,
+                    **{name: getattr(store.table, name) for name in ("name", "input_dim", "output_dim", "trainable")},
+                    "slots": [name.removeprefix("slots/") for name in store.slots],
+                    "rows": store.count,
+                    "bytes": store.count * store.row_bytes,
+                    "rows_prefetched": self._fetched[key],
+                    "rows_pushed": self._pushed[key],
+                }
+                for key, store in self.stores.items()
+            ],
+        }
+
+    def _parts(self, tensors: Tensors) -> Iterator[tuple[str, Store, Tensors]]:
+        return ((key, store, part) for key, store in self.stores.items() if (part := under(key, tensors)))
+
+    def _stepped(self, now: Tensors, pushed: Tensors) -> Tensors:
+        """The server's own Adam or Adagrad on a gradient. Rows that it leaves out keep their moments."""
+        shape, new = now["vectors"].shape, pushed["deltas"].reshape(-1)
+        slots = {name: rows.reshape(-1) for name, rows in under("slots", now).items()}
+        slots["steps"] = np.array(float(self.version))
+        slots = rules.update(self._optimizer, now["vectors"].reshape(-1), new, slots, rules.Step(1.0, 1))[2]
+        moments = {name: slots[name].reshape(shape) for name in self._plan.slots}
+        return {"vectors": new.reshape(shape), **prefixed("slots", moments)}
+
+    def _make_room(self, changes: dict[str, Change]) -> None:
+        sizes = {key: store.count * store.row_bytes for key, store in self.stores.items()}
+        added = sum(change.added * self.stores[key].row_bytes for key, change in changes.items())
+        why = f"table_memory is {size_text(self._plan.memory)}"
+        if not added or sum(sizes.values()) + added <= self._plan.memory:
+            try:
+                for key, change in changes.items():
+                    self.stores[key].reserve(change)
+                return
+            except (OSError, MemoryError):
+                why = "the machine has no more memory to give"
+        largest = self.stores[max(sizes, key=sizes.__getitem__)]
+        raise Refusal(
+            "tables_full",
+            f"The tables have no room for new rows: {why}, and they take {size_text(self.nbytes)} "
+            f"(the largest, {largest.table.name!r}, has {largest.count:,} rows of {largest.row_bytes} bytes)",
+            str(largest.table),
+        )
+
+
+def _merged(now: Tensors, pushed: Tensors) -> Tensors:
+    """A row that nobody else has pushed since it was fetched moves by its whole delta.
+
+    The optimizer's state is that of the last push. A blend of two would be state that no run of it can reach.
+    """
+    deltas = pushed["deltas"]
+    if "pushes" in pushed:
+        # A row can be ahead of this server's count, which starts anew with each server.
+        others = np.maximum((now["pushes"] - pushed["pushes"]).view(np.int32), 0).astype(np.float32)
+        steps = np.minimum(pushed.get("steps", WINDOW_STEPS), WINDOW_STEPS)
+        with np.errstate(over="ignore"):
+            deltas *= np.minimum(1, BLIND_STEPS / (steps * (1 + others)))[:, None]
+    deltas += now["vectors"]
+    return {"vectors": deltas, **prefixed("slots", under("slots", pushed))}
+
+
+def size_text(size: int) -> str:
+    return f"{size / 2**30:.3g} GiB" if size >= 1000 << 20 else f"{size / 2**20:.3g} MiB"

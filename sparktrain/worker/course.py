@@ -1,0 +1,44 @@
+"""How the worker loop trains on its rows of data. A model with embedding tables has a course of its own."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sparktrain.worker.rows import Feed
+
+if TYPE_CHECKING:
+    from sparktrain.worker.trainer import Trainer
+
+
+class RoundFailedError(Exception):
+    def __init__(self, reason: str, tensor: str | None = None) -> None:
+        self.reason, self.tensor = reason, tensor
+
+
+class Course:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def begin(self, feed: Feed, epoch: int, offset: int) -> None:
+        """`feed` has the rest of the epoch that follows `epoch` whole ones, from row `offset`."""
+        self._feed = feed
+
+    def train(self, rows: int, boost: float) -> dict[str, float]:
+        """On the feed's next rows, at `boost` times the rate of one process. Returns the round's metrics so far."""
+        return self._trainer.train(self._feed, rows)
+
+    def rehearse(self, feed: Feed, rows: int) -> dict[str, float]:
+        """Train in a way that the server never learns of. Call `begin` afterwards."""
+        return self._trainer.train(feed, rows)
+
+    def loss(self, batch: list[np.ndarray]) -> float | None:
+        """Between rounds, the loss in inference mode. None if the model cannot be evaluated."""
+        return self._trainer.loss(self._trainer.feeder(batch, training=False))
+
+    def settle(self) -> None:
+        """At the end of a round, before its push."""
+
+    def abandon(self) -> None:
+        """Drop whatever is under way. Call `begin` afterwards."""

@@ -59,7 +59,7 @@ def create_app(state: RunState, token: str) -> Flask:
     app.post("/v1/epochs/<int:epoch>/review")(routes.review)
     app.post("/v1/updates")(routes.update)
     app.post("/v1/tables/prefetch")(rows.prefetch)
-    app.post("/v1/tables/updates")(rows.update)
+    app.post("/v1/tables/updates")(rows.push_rows)
     app.post("/v1/flush")(routes.flush)
     app.post("/v1/checkpoints")(routes.checkpointed)
     return app

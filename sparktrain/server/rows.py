@@ -30,7 +30,7 @@ class RowRoutes:
         slots, tables = bodies.option("slots", bool, True), self._state.tables
         return bodies.stream(wire.encode(tables.prefetch(self._receive(tables.check_prefetch), slots=slots)), {})
 
-    def update(self) -> dict[str, Any]:
+    def push_rows(self) -> dict[str, Any]:
         push = None
         try:
             self._state.check_open()

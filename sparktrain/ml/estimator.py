@@ -10,7 +10,7 @@ from pyspark.ml import Estimator
 from pyspark.sql import DataFrame
 
 from sparktrain.errors import SettingError
-from sparktrain.ml import copies
+from sparktrain.ml import copies, messages
 from sparktrain.ml.model import KerasModel
 from sparktrain.ml.params import KerasParams, optional, param
 from sparktrain.ml.persistence import Contents, Persistent
@@ -88,7 +88,8 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             seed=self.getSeed(),
         )
         verbose = "auto" if self.getVerbose() else 0
-        history = trainer.fit(dataset, epochs=self.getEpochs(), batch_size=self.getBatchSize(), verbose=verbose)
+        with messages.naming_params():
+            history = trainer.fit(dataset, epochs=self.getEpochs(), batch_size=self.getBatchSize(), verbose=verbose)
         fitted._history = history.history
         return fitted
 

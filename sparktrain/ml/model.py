@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 
 from sparktrain import checks
 from sparktrain.errors import DataError, SettingError
-from sparktrain.ml import columns, outputs
+from sparktrain.ml import columns, messages, outputs
 from sparktrain.ml.params import KerasParams
 from sparktrain.ml.persistence import Contents, Persistent
 from sparktrain.spark.model import SparkModel
@@ -67,14 +67,16 @@ class KerasModel(Model, KerasParams, Persistent):
         source = f"keras_output_{secrets.token_hex(4)}"
         meaning, shape = self._meaning(), outputs.shape_of(self._model)
         added = columns.derive(source, meaning, shape)
-        scored = SparkModel(
+        predictor = SparkModel(
             self._model,
             features_col=self.getFeaturesCol(),
             output_col=source,
             handle_invalid="error" if self.getHandleInvalid() == "error" else "skip",
             custom_objects=self._custom_objects,
             device=self.getDevice(),
-        ).predict(dataset)
+        )
+        with messages.naming_params():
+            scored = predictor.predict(dataset)
         if self.getHandleInvalid() == "skip":
             scored = columns.without_nulls(scored, source)
         named = [added[role].named(name) for role, name in self._output_names().items()]

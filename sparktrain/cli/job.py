@@ -134,6 +134,8 @@ def in_flags(message: str) -> str:
     """A message of the Python API, with the arguments that it recommends written as flags."""
 
     def rewrite(match: re.Match[str]) -> str:
+        if not match["name"]:
+            return match[0]
         name, value = PYTHON_NAMES.get(match["name"], match["name"]), match["value"]
         if name not in FIELDS or not (value or "_" in match["name"]):
             return match[0]  # Alone, a word such as "model" is just a word.
@@ -145,7 +147,8 @@ def in_flags(message: str) -> str:
     message = message.replace(", or x,", "").replace(", or y,", "")  # Those are for arrays.
     # Not within a path or a quoted value, which are the user's own words.
     word = r"""(?<![\w/'"`.=-])(?P<name>[a-z_]+)(?:=(?P<value>"\w+"|True|False))?(?![\w/"`-]|\.\w)"""
-    return re.sub(word, rewrite, message)
+    listed = r"; it has .*|\d (?:in|out)puts? \(.*?\)"  # Nor within a list of their columns or their model's inputs.
+    return re.sub(f"{listed}|{word}", rewrite, message)
 
 
 def _columns(name: str, value: Any, *, nested: bool = False) -> Any:

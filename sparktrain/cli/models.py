@@ -59,7 +59,8 @@ def features_for(model: keras.Model, features: Columns) -> Columns:
     if isinstance(features, dict):
         for key in features:
             if inputs and key not in inputs:
-                raise SettingError(f"The model has no input {key!r}.{checks.nearest(key, list(inputs))}")
+                hint = checks.nearest(key, list(inputs)) or f" It has {', '.join(map(repr, inputs))}."
+                raise SettingError(f"The model has no input {key!r}.{hint}")
     elif len(inputs) > 1:
         given = set(map(str.lower, names_in(features)))
         if given not in ({"features"}, set(map(str.lower, inputs))):

@@ -151,3 +151,8 @@ def test_the_apis_advice_is_given_as_flags_but_the_users_words_are_kept():
     assert job.in_flags(message) == (
         "The model in /a/batch_size has no 'label_col'. Set --label, --handle-invalid skip or --no-resume."
     )
+
+
+@pytest.mark.parametrize("names", ["No 'y'; it has price, sample_weight.", "It has 2 inputs (price, batch_size)."])
+def test_a_column_or_an_input_that_is_named_like_a_setting_keeps_its_name(names):
+    assert job.in_flags(f"{names}\nSet label_col.") == f"{names}\nSet --label."

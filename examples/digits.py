@@ -1,5 +1,6 @@
 """The main job at its smallest: train on scikit-learn's handwritten digits, and save the model.
 
+pip install '.[examples]'
 python examples/digits.py --output digits.keras
 """
 
@@ -18,7 +19,9 @@ def main() -> None:
     parser.add_argument("--output", default="digits.keras", help="a local path or a URI such as hdfs://...")
     output = parser.parse_args().output
 
-    spark = SparkSession.builder.appName("sparktrain digits").getOrCreate()
+    # Spark's progress bar would write over the lines that fit prints.
+    builder = SparkSession.builder.config("spark.ui.showConsoleProgress", "false")
+    spark = builder.appName("sparktrain digits").getOrCreate()
     images, labels = load_digits(return_X_y=True)
     x, x_test, y, y_test = train_test_split(images / 16, labels, test_size=0.2, random_state=0)
     train = spark.createDataFrame(zip(x.tolist(), y.tolist(), strict=True), "features array<float>, label int")

@@ -57,7 +57,9 @@ def main() -> None:
     import sparktrain
 
     # First of all: in cluster mode, YARN gives up on a driver that takes 100 s to make its session.
-    SparkSession.builder.appName("sparktrain Fashion-MNIST").getOrCreate()
+    spark = SparkSession.builder.appName("sparktrain Fashion-MNIST").getOrCreate()
+    # Under spark-submit the default is INFO, whose hundreds of lines bury the results.
+    spark.sparkContext.setLogLevel(spark.sparkContext.getConf().get("spark.log.level", "WARN"))
     train, test = load_data(options.data)
     try:
         spark_model = sparktrain.SparkModel(build_model(), num_workers=options.workers)
@@ -76,6 +78,7 @@ def main() -> None:
     print(f"Pushes applied: {spark_model.report.pushes_applied}")
     _, accuracy = sparktrain.load(options.output).model.evaluate(*test, batch_size=1024, verbose=0)
     print(f"Test accuracy: {accuracy:.2%}")
+    spark.stop()  # Left to the JVM's exit, a local cluster ends in pages of stack traces.
 
 
 def _read_split(folder: Path, name: str) -> Split:

@@ -1,5 +1,6 @@
 """A Keras classifier in a Spark ML pipeline: cross-validate it, evaluate it, save it and load it again.
 
+pip install '.[examples]'
 python examples/pipeline.py --output /tmp/tumours
 """
 

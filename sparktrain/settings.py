@@ -117,8 +117,8 @@ def training(
         scale_learning_rate=checks.one_of("scale_learning_rate", scale_learning_rate, ["auto", True, False]),
         jit_compile=checks.one_of("jit_compile", jit_compile, ["auto", True, False]),
         device=checks.one_of("device", device, ["auto", "gpu", "cpu"]),
-        memory_budget=_bytes("memory_budget", memory_budget),
-        table_memory=_bytes("table_memory", table_memory),
+        memory_budget=size("memory_budget", memory_budget),
+        table_memory=size("table_memory", table_memory),
         seed=None if seed is None else checks.whole("seed", seed, 0, 2**63 - 1),
     )
     if result.gradients and push_batches != 1:
@@ -198,7 +198,7 @@ def _ports(value: Any) -> range:
     return value
 
 
-def _bytes(name: str, value: Any) -> int:
+def size(name: str, value: Any) -> int:
     units: Mapping[str, int] = {"k": 10, "m": 20, "g": 30, "t": 40}
     if isinstance(value, str):
         match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(?:i?b)?", value.lower())

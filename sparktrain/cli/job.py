@@ -55,6 +55,7 @@ class Job:
     scale_learning_rate: bool | str = _setting("auto", "HOW", "auto, true or false", text=False)
     device: str = _setting("auto", "KIND", "auto, gpu or cpu")
     memory_budget: str = _setting("2g", "SIZE", "for the rows of each worker")
+    table_memory: str = _setting("4g", "SIZE", "for the model's ServerEmbedding tables, on the server")
     seed: int | None = _setting(None, "N", "fixes the initial weights, the deal, shuffles and dropout", text=False)
     host: str | None = _setting(None, "HOST", "the server's address, for workers (default: Spark's driver host)")
     bind_host: str | None = _setting(None, "HOST", "the address that it listens on")
@@ -65,7 +66,7 @@ class Job:
     def training(self) -> dict[str, Any]:
         """The arguments that `SparkModel` and `settings.training` both take."""
         names = ("optimizer", "mode", "frequency", "scale_learning_rate", "device", "memory_budget", "seed")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "table_memory")}
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Job)}

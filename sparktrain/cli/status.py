@@ -134,6 +134,9 @@ def describe(status: dict[str, Any]) -> list[str]:
         f"Server   version {status['version']:,}, queue depth {status['queue_depth']}, "
         f"{len(workers)} of {max(status['workers_planned'], len(workers))} workers seen",
     ]
+    for table in status["tables"]:
+        share = f"{100 * table['bytes'] / status['table_memory']:.1f}% of table_memory"
+        lines.append(f"Table    {table['name']}: {table['rows']:,} rows of {table['output_dim']}, {share}")
     for event in status["events"][-MAX_EVENTS:]:
         who = f"worker {event['worker']}" if event["worker"] else "server"
         lines.append(f"Event    {_clock(event['seconds'])} {event['kind']}, {who}: {event['message']}")

@@ -48,6 +48,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         mode: str = "asynchronous",
         frequency: str | int = "epoch",
         scaleLearningRate: bool | str = "auto",
+        tableMemory: str | int = "4g",
         host: str | None = None,
         port: int | str | None = None,
         seed: int | None = None,
@@ -83,6 +84,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             mode=self.getMode(),
             frequency=self.getFrequency(),
             scale_learning_rate=self.getScaleLearningRate(),
+            table_memory=self.getTableMemory(),
             host=self.getHost(),
             port=self.getPort(),
             seed=self.getSeed(),
@@ -137,6 +139,9 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
 
     def setScaleLearningRate(self, value: bool | str) -> KerasEstimator:
         return self._assign({"scaleLearningRate": value})
+
+    def setTableMemory(self, value: str | int) -> KerasEstimator:
+        return self._assign({"tableMemory": value})
 
     def setHost(self, value: str | None) -> KerasEstimator:
         return self._assign({"host": value})

@@ -48,6 +48,11 @@ def _frequency(name: str, value: Any) -> str | int:
     return (_choice("epoch", "batch") if isinstance(value, str) else _whole(1))(name, value)
 
 
+def _table_memory(name: str, value: Any) -> str | int:
+    settings.size(name, value)
+    return value
+
+
 def _host(name: str, value: Any) -> str | None:
     return settings.listen(host=value, bind_host=None, port=None, token=None).host
 
@@ -91,6 +96,7 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
         "whether to raise the workers' learning rate with their number: 'auto', True or False",
         _choice("auto", True, False),
     )
+    tableMemory = param("tableMemory", "the server's cap for ServerEmbedding tables, such as '16g'", _table_memory)
     host = param("host", "where workers reach the weight server, or None for Spark's driver host", optional(_host))
     port = param("port", "the weight server's port, a range such as '8000-8009', or None for any", optional(_port))
     seed = param("seed", "fixes the deal of rows, shuffles and dropout; None is random", optional(_whole(0, 2**63 - 1)))
@@ -109,6 +115,7 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
             mode="asynchronous",
             frequency="epoch",
             scaleLearningRate="auto",
+            tableMemory="4g",
             host=None,
             port=None,
             seed=None,
@@ -177,6 +184,9 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
 
     def getScaleLearningRate(self) -> bool | str:
         return self.getOrDefault(self.scaleLearningRate)
+
+    def getTableMemory(self) -> str | int:
+        return self.getOrDefault(self.tableMemory)
 
     def getHost(self) -> str | None:
         return self.getOrDefault(self.host)

@@ -161,9 +161,6 @@ class ServerEmbedding(keras.Layer):
         store["ids"], store["vectors"] = contents.ids, contents.vectors
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
-        names = set(store.keys())
-        if names == {"0"}:  # The weights of a plain Embedding in the same place.
-            return self.set_weights([store["0"]])
         if (version := int(np.asarray(store["format_version"]))) > FORMAT_VERSION:
             raise ModelError(f"The table {self.name!r} has format version {version}. Upgrade sparktrain to read it.")
         ids, vectors = np.asarray(store["ids"]), np.asarray(store["vectors"])

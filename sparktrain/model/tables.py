@@ -50,7 +50,7 @@ def slots_of(optimizer: keras.optimizers.Optimizer) -> dict[str, float]:
     sample = keras.Variable(np.ones((3, 2), np.float32), name="embeddings")
     copy.build([sample])
     state = slots_for(copy, sample)
-    if any(tuple(one.shape) != (3, 2) for one in state.values()):
+    if sum(len(one.shape) > 0 for one in copy.variables) != sum(tuple(one.shape) == (3, 2) for one in state.values()):
         raise ModelError(
             f"{name} shares its state among rows, so it cannot train a ServerEmbedding. Use Adam or Adagrad."
         )

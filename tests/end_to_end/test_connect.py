@@ -50,6 +50,10 @@ assert spark_model.evaluate(frame) == pytest.approx(spark_model.model.evaluate(x
 found = [row.prediction for row in spark_model.predict(frame).collect()]
 np.testing.assert_allclose(found, spark_model.model(x), atol=1e-5)
 
+matrix = np.random.default_rng(0).random((40_000, 8), "float32")  # Large enough to go as a file.
+layers = [keras.Input((), dtype="int64"), sparktrain.layers.ServerEmbedding(40_000, 8, weights=[matrix], name="items")]
+assert sparktrain.SparkModel(keras.Sequential(layers)).table("items").where("id = 7").first().vector == list(matrix[7])
+
 with pytest.raises(DataError, match="Column 'label' holds class"):
     spark_model.fit(frame.selectExpr("features", "label + 1 as label"))
 sparktrain.spark.connect.PROBE_SECONDS = 1

@@ -9,7 +9,7 @@ import keras, numpy as np, pytest
 from pyspark.sql import SparkSession
 import sparktrain
 from sparktrain.errors import DataError
-from tests.support import task
+from tests.support import tables, task
 
 assert keras.backend.backend() == "jax"
 spark = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
@@ -29,6 +29,12 @@ np.testing.assert_allclose(found, spark_model.model(x), atol=1e-5)
 ids = keras.Input((1,), dtype="int64")
 with pytest.raises(DataError, match="overflows int32"):  # JAX would cut it down without a word.
     sparktrain.SparkModel(keras.Model(ids, ids + 1)).predict(np.array([2**40]))
+
+recommender = sparktrain.SparkModel(tables.recommender(), num_workers=2)
+recommender.fit(*tables.ratings(), epochs=3, batch_size=16, validation_split=0.1)
+assert tables.error(recommender.model) < 0.1
+with pytest.raises(DataError, match="overflows int32"):
+    recommender.predict([np.array([2**40]), np.array([1])])
 print("All is well")
 """
 

@@ -58,7 +58,15 @@ def test_a_client_that_never_joins_pulls_pushes_and_flushes():
 def test_workers_join_report_and_are_fenced():
     with serving(epochs=2) as http:
         first = http.post("/v1/workers/a/join", rows=10).json
-        assert first == {"generation": 1, "seq": 1, "epoch": 0, "offset": 0}
+        assert first == {
+            "generation": 1,
+            "seq": 1,
+            "epoch": 0,
+            "offset": 0,
+            "row_seq": 1,
+            "row_epoch": 0,
+            "row_offset": 0,
+        }
         assert http.push(DELTA).error == (409, "superseded")
         metrics = {"metrics": '{"loss": 0.25, "precision": NaN}'}
         assert http.push(body_of(np.ones(4, np.float32), metadata=metrics), generation=1, epoch=1).status == 200

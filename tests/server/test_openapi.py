@@ -9,13 +9,16 @@ from pathlib import Path
 import jsonschema
 import openapi_spec_validator
 import pytest
+import safetensors.numpy
 
 from sparktrain.client import view_token
 from sparktrain.server.app import create_app
 from sparktrain.state.reviews import Reviewing
 from tests.support.server import TOKEN, Run, body_of, floats, serving
+from tests.support.tables import rows_of, with_tables
 
 DELTA = body_of(floats(1, 1, 1, 1), metadata={"metrics": '{"loss": 0.4}'})
+IDS, ROWS = (safetensors.numpy.save(some) for some in ({"0/ids": rows_of([1], 0)["0/ids"]}, rows_of([1], 0)))
 FIELDS = {"worker": "a", "generation": 1, "seq": 1, "base": 0, "rows": 10, "epoch": 1, "version": 1, "reason": "nan"}
 
 
@@ -67,28 +70,30 @@ def test_real_replies_fit_their_schemas_key_for_key(document):
         schema["additionalProperties"] = False
     by_name = {one["operationId"]: (method, path, one) for method, path, one in operations(document)}
     first = ["status", "tensors", "join", "beat", "push", "pull", "epochWeights", "review", "failure", "checkpointed"]
+    bodies = {"push": DELTA, "prefetch": IDS, "pushRows": ROWS}
 
-    with serving(epochs=2, reviewing=Reviewing(lockstep=False)) as http:
+    with serving(with_tables(), epochs=2, reviewing=Reviewing(lockstep=False)) as http:
         for name in [*first, *by_name]:  # The second time, several are refused.
             method, path, operation = by_name[name]
             fields = {one["name"]: FIELDS[one["name"]] for one in operation["parameters"] if one["name"] in FIELDS}
-            reply = http.call(method, path.format(**FIELDS), DELTA if name == "push" else b"", **fields)
+            reply = http.call(method, path.format(**FIELDS), bodies.get(name, b""), **fields)
             promised = operation["responses"]["default" if reply.status >= 400 else str(reply.status)]
             content = promised["content"][reply.headers.get_content_type()]
             assert all(reply.headers[key] for key, one in promised.get("headers", {}).items() if one.get("required"))
             if "schema" in content:
                 jsonschema.validate(reply.json, content["schema"] | {"components": components})
         status = http.status()
-        assert all(status[key] for key in ("workers", "events", "checkpoints", "metrics"))
+        assert all(status[key] for key in ("workers", "events", "checkpoints", "metrics", "table_version"))
 
 
 def test_the_docs_have_a_curl_line_that_works_for_each_route(document, tmp_path):
     text = (Path(__file__).parents[2] / "docs" / "http.md").read_text()
     script = "\n".join(block for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) if "curl " in block)
     (tmp_path / "token").write_text(TOKEN)
-    (tmp_path / "delta.safetensors").write_bytes(DELTA)
+    for name, body in {"delta": DELTA, "ids": IDS, "rows": ROWS}.items():
+        (tmp_path / f"{name}.safetensors").write_bytes(body)
     curl = 'curl() { command curl -q -sS --fail --noproxy "*" -w "\\n=> %{method} %{url}\\n" "$@"; }\n'
-    with serving(reviewing=Reviewing(lockstep=False)) as http:
+    with serving(with_tables(), reviewing=Reviewing(lockstep=False)) as http:
         script = script.replace("127.0.0.1:8000", f"127.0.0.1:{http.port}")
         environment = {"PATH": os.environ["PATH"]}
         done = subprocess.run(["bash", "-ec", curl + script], cwd=tmp_path, env=environment, capture_output=True)

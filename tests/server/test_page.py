@@ -5,15 +5,18 @@ import re
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from playwright.sync_api import expect
 
 from sparktrain.client import view_token
 from sparktrain.server import page as pages
 from sparktrain.state import status
 from sparktrain.state.monitor import Background
+from sparktrain.state.tables import TablePlan
 from sparktrain.wire.messages import Beat
 from tests.support.browser import chromium, needs_chromium, prefixed, tab
 from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving
+from tests.support.tables import SLOTS, rows_of, with_tables
 
 pytestmark = [pytest.mark.slow, needs_chromium]
 
@@ -100,3 +103,31 @@ def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser
         expect(rows.first).to_contain_text("77")
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 24)")
+
+
+def test_tables_are_shown_only_for_a_model_that_has_some_with_a_warning_near_the_cap(browser):
+    start = with_tables({"name": NASTY}, {"input_dim": 5000, "trainable": False}, start=model())
+    with tab(browser) as page:
+        with serving() as http:
+            page.goto(http.server.dashboard_url)
+            expect(page.locator("#tensors")).to_be_visible()
+            expect(page.locator("#tables")).to_be_hidden()
+        with serving(start, tables=TablePlan(60_000, SLOTS)) as http:
+            page.goto(http.server.dashboard_url)
+            for values in (np.nan, 0.5):
+                body = safetensors.numpy.save(rows_of(range(1000), values))
+                http.post("/v1/tables/updates", body, worker="a", seq=1, rows=10)
+            expect(page.locator("#tables .head span.warn")).to_contain_text("52 kB of 60 kB")
+            first, second = (page.locator("#tables tbody tr").nth(n).locator("td").all_text_contents() for n in (0, 1))
+            assert first == [
+                "0",
+                NASTY,
+                "any id \N{MULTIPLICATION SIGN} 2",
+                "momentum, accumulator",
+                "1,000",
+                "52 kB",
+                "0",
+                "1,000",
+            ]
+            assert second[3:6] == ["frozen", "0", "0 B"]
+            expect(page.locator("#tile-refused strong")).to_have_text("1")

@@ -6,6 +6,7 @@ import pytest
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.storage import locate
 from tests.support.server import ADAM, Run, normalized
+from tests.support.tables import TableRun, rows_of, with_tables
 
 
 def test_a_file_of_format_version_1_still_resumes(tmp_path):
@@ -23,3 +24,14 @@ def test_a_file_of_format_version_1_still_resumes(tmp_path):
     assert run.version == 2
     run.push("0", 0, 2, 2, seq=3)
     assert (run.weights["0"] > 1.55).all()  # Only the saved momentum can have moved it.
+
+
+def test_a_file_of_format_version_2_still_resumes_with_its_table(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "format-2", tmp_path / "checkpoints")
+    run = TableRun(Checkpoints(locate(folder), with_tables().layout).resume())
+    run.push_rows("0", rows_of([8], 0.5), seq=1)
+    found = run.fetch([-5, 8, 9])
+    assert [found[name][:, 0].tolist() for name in ("vectors", "slots/momentum")] == [[1.5, 1.5, 1], [2, 2, 0]]
+    place = run.state.ledger.records["0"].place()
+    assert [place[name] for name in ("seq", "epoch", "row_seq", "row_epoch", "row_offset")] == [2, 1, 2, 1, 64]
+    assert (run.state.tables.version, run.state.tables.stores["0"].seed, run.weights["0"][0]) == (1, 7, 1.25)

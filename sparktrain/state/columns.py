@@ -54,8 +54,9 @@ class Column:
 class Index:
     """Numbers ids from 0 as they are added. It is a hash table with open addressing, at most half full."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, bound: int | None = None) -> None:
+        """All ids are from 0 to below `bound`, if there is one."""
+        self.count, self._bound = 0, bound
         self.ids = Column(np.int64)
         self._cells = Column(np.uint32, rows=2)  # An id's number plus one, or zero.
 
@@ -63,6 +64,8 @@ class Index:
         """Each id's number, or -1."""
         cells, known, at = self._cells.array, self.ids.array, self._home(ids)
         found = cells.take(at).astype(np.int64) - 1
+        if self._direct:
+            return found
         left, stride = np.flatnonzero((found >= 0) & (known.take(found) != ids)), 0
         at = at[left]
         while left.size:
@@ -97,5 +100,10 @@ class Index:
             lost, stride = cells.take(at) != marks, stride + 1
             marks, at = marks[lost], (at[lost] + stride) & (len(cells) - 1)
 
+    @property
+    def _direct(self) -> bool:
+        """Once there is a cell for every possible id, none need be hashed, and none can collide."""
+        return self._bound is not None and self._bound <= len(self._cells.array)
+
     def _home(self, ids: np.ndarray) -> np.ndarray:
-        return scramble(ids.view(np.uint64)).view(np.int64) & (len(self._cells.array) - 1)
+        return ids if self._direct else scramble(ids.view(np.uint64)).view(np.int64) & (len(self._cells.array) - 1)

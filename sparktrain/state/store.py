@@ -41,7 +41,7 @@ class Store:
         """`slots` names the optimizer's state, with the value that it starts at."""
         self.table, self.seed, self.row_bytes = table, seed, row_bytes(table, slots)
         self._blank: dict[str, float] = {f"slots/{name}": value for name, value in slots.items() if table.trainable}
-        self._index = Index()
+        self._index = Index(table.input_dim)
         self._columns = {name: Column(np.float32, (table.output_dim,)) for name in ("vectors", *self._blank)}
         self._columns["pushes"] = Column(np.uint32)  # Only differences count, so it may wrap round.
         self._cuts: set[Cut] = set()

@@ -27,6 +27,13 @@ def test_the_index_holds_many_ids_that_differ_only_in_their_high_bits():
     assert (index.find(ids + 1) == -1).all()
 
 
+def test_an_index_with_a_bound_gives_the_same_answers_as_it_fills_up():
+    index, ids = Index(1000), np.random.default_rng(0).permutation(1000)
+    for end in range(50, 1001, 50):
+        index.add(ids[end - 50 : end])
+        assert index.find(ids).tolist() == [*range(end), *[-1] * (1000 - end)]
+
+
 def test_a_column_keeps_its_rows_as_it_grows_also_while_a_view_is_held():
     column = Column(np.float32, (2,))
     column.array[0] = 7

@@ -11,10 +11,9 @@ import keras
 import numpy as np
 
 from sparktrain.client import Address, Pulled
-from sparktrain.model import inputs, weights
+from sparktrain.model import inputs, records, weights
 from sparktrain.model.parcel import Parcel
 from sparktrain.settings import Deadlines, Schedule, Training
-from sparktrain.spark import records
 from sparktrain.spark.deal import Dealer
 from sparktrain.state.reviews import Reviewing
 from sparktrain.state.run import Plan, RunState

@@ -21,11 +21,10 @@ import numpy as np
 
 from benchmarks.simulation import DirectClient
 from sparktrain.client import Address, Client
-from sparktrain.model import inputs, weights
+from sparktrain.model import inputs, records, weights
 from sparktrain.model.parcel import Parcel
 from sparktrain.run.server import Server
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
-from sparktrain.spark import records
 from sparktrain.state.run import Plan, RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.messages import Join

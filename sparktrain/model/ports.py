@@ -136,3 +136,18 @@ def _plain(nest: Any) -> Any:
 
 def _listed(names: Sequence[str], side: str) -> str:
     return f"{len(names)} {side}{'s' * (len(names) > 1)} ({', '.join(names[:20])}{', ...' * (len(names) > 20)})"
+
+
+def several(model: keras.Model) -> dict[str, bool | None]:
+    """For features and labels, whether a list is several tensors. None where the model does not tell."""
+    found = {"features": inputs_of(model), "label": outputs_of(model)}
+    if isinstance(model, keras.Sequential) and found["features"] is None:
+        return dict.fromkeys(found, False)
+    return {kind: _is_several(some) for kind, some in found.items()}
+
+
+def _is_several(found: Ports | None) -> bool | None:
+    """A model that was built from a list or dict of one tensor may be given that tensor either way."""
+    if found is None or (len(found.items) == 1 and found.nest != 0):
+        return None
+    return len(found.items) > 1

@@ -14,10 +14,11 @@ from pyspark.sql import types
 
 from sparktrain import checks
 from sparktrain.errors import DataError
+from sparktrain.model import records
 from sparktrain.model.samples import SAMPLE_ROWS, Sample, as_array, is_numeric, keyed
 from sparktrain.model.signature import TEXT, Field, Key, Signature
 from sparktrain.settings import Columns
-from sparktrain.spark import arrow, records
+from sparktrain.spark import arrow
 
 _ARGUMENTS = {"features": "features_col", "label": "label_col", "weight": "sample_weight_col"}
 _NUMPY = {"tinyint": "int8", "smallint": "int16", "int": "int32", "bigint": "int64", "float": "float32"}

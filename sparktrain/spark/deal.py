@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparktrain.model.records import as_bytes
+
 
 class Hand(NamedTuple):
     """Some of one source partition's rows, for one worker."""
@@ -23,9 +25,7 @@ class Hand(NamedTuple):
 
     @classmethod
     def of(cls, source: int, skipped: int, records: np.ndarray) -> Hand:
-        if records.dtype != object:
-            return cls(source, skipped, records.tobytes())
-        return cls(source, skipped, b"".join(records), np.fromiter(map(len, records), np.int64, len(records)))
+        return cls(source, skipped, *as_bytes(records))
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ from pyspark import StorageLevel
 from pyspark.sql import functions as sql
 
 from sparktrain.errors import DataError
+from sparktrain.model import records
 from sparktrain.model.signature import Signature
 from sparktrain.settings import Columns
-from sparktrain.spark import failures, records, tasks
+from sparktrain.spark import failures, tasks
 from sparktrain.spark.columns import Packer, Selection
 from sparktrain.spark.connect import is_connect
 from sparktrain.spark.deal import Dealer, Hand

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,11 @@ import numpy as np
 from pyspark import RDD, SparkContext, StorageLevel
 
 from sparktrain.errors import DataError
-from sparktrain.model import ragged
-from sparktrain.model.samples import SAMPLE_ROWS, Sample, as_array, by_key, is_numeric, keyed, samples_of
-from sparktrain.model.signature import TEXT, Field, Key, Kind, Signature
-from sparktrain.spark import failures, objects, records, tasks
+from sparktrain.model import objects, records
+from sparktrain.model.arrays import NAMES, RAGGED_BATCH_ROWS, Arrays, Several
+from sparktrain.model.samples import SAMPLE_ROWS, Sample, by_key, keyed
+from sparktrain.model.signature import Field, Key, Kind, Signature
+from sparktrain.spark import failures, tasks
 from sparktrain.spark.deal import Dealer, Hand
 from sparktrain.spark.failures import Veto
 from sparktrain.spark.tasks import Task
@@ -27,12 +28,7 @@ if TYPE_CHECKING:
     from sparktrain.spark.sources import Work
 
 BATCH_ROWS = 4096
-RAGGED_BATCH_ROWS = 256  # Each may be an image.
 SLICE_BYTES = 48 << 20  # Driver data travels inside tasks, which spark.rpc.message.maxSize limits to 128 MiB.
-_NAMES: dict[Kind, str] = {"features": "x", "label": "y", "weight": "sample_weight"}
-
-# For features and labels, whether a list is several tensors. None where the model does not tell.
-Several = Mapping[str, bool | None]
 
 
 class RddSource:
@@ -63,23 +59,8 @@ class RddSource:
         return tasks.unless_invalid(results.collect())
 
 
-class ArraySource:
-    def __init__(self, tensors: Sequence[Any], several: Several) -> None:
-        """`tensors` are x, and perhaps y and sample_weight."""
-        self._arrays: dict[tuple[Kind, Key], Any] = {}
-        self.samples = []
-        for (kind, name), value in zip(_NAMES.items(), tensors, strict=False):
-            if value is not None or kind == "features":
-                arrays = by_key(value, several.get(kind, False))
-                arrays = {key: _checked(keyed(name, key), array) for key, array in arrays.items()}
-                self._arrays |= {(kind, key): array for key, array in arrays.items()}
-                self.samples += samples_of(kind, name, arrays)
-        self.count, first = len(next(iter(self._arrays.values()))), self.samples[0]
-        for sample, array in zip(self.samples, self._arrays.values(), strict=True):
-            if len(array) != self.count:
-                raise DataError(f"{first.name} has {self.count} rows, and {sample.name} has {len(array)}.")
-        if not self.count:
-            raise DataError("The data has no rows.")
+class ArraySource(Arrays):
+    accepted = "a Spark DataFrame, an RDD of (x, y), or arrays"
 
     def partitions(self) -> None:
         """Arrays have none."""
@@ -97,9 +78,7 @@ class ArraySource:
         # Without dealing, each worker gets one stretch of the rows.
         edges = np.linspace(0, self.count, (dealer.workers if dealer.keep_partitions else 1) + 1).astype(int)
         for source, (start, end) in enumerate(itertools.pairwise(edges)):
-            pieces = (
-                records.pack(task.signature, parts, skip=skip) for parts in self.parts(task.signature, start, end)
-            )
+            pieces = self.packed(task.signature, start, end, skip=skip)
             for worker, rows, skipped in dealer.deal(source, pieces):
                 hands[worker].append((worker, Hand.of(source, skipped, rows)))
 
@@ -113,30 +92,11 @@ class ArraySource:
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         """On the driver, which has the rows."""
-        return [work(0, (records.pack(signature, parts, skip=skip) for parts in self.parts(signature)))]
-
-    def parts(self, signature: Signature, start: int = 0, end: int | None = None) -> Iterator[list[list[records.Part]]]:
-        columns = [
-            (field, keyed(_NAMES[field.kind], field.key), self._arrays[field.kind, field.key])
-            for field in signature.fields
-        ]
-        for field, name, array in columns:
-            if is_numeric(array) and field.dtype in TEXT:
-                raise DataError(f"{name} {records.wrong_type(field, array.dtype.name)}.")
-            if is_numeric(array) and not field.takes(array.shape[1:]):
-                raise DataError(f"Each row of {name} {records.misfit(field, array.shape[1:])}.")
-        size, end = (
-            RAGGED_BATCH_ROWS if signature.ragged else records.piece_rows(signature),
-            self.count if end is None else end,
-        )
-        for first in range(start, end, size):
-            yield [
-                [objects.to_part(array[first : min(first + size, end)], name, field)] for field, name, array in columns
-            ]
+        return [work(0, self.packed(signature, skip=skip))]
 
 
 def rdd_name(kind: Kind, key: Key) -> str:
-    return keyed(f"The RDD's {_NAMES[kind]}", key)
+    return keyed(f"The RDD's {NAMES[kind]}", key)
 
 
 def in_batches(signature: Signature, items: Iterator[Any]) -> Iterator[list[Any]]:
@@ -175,21 +135,6 @@ def _training(task: Task, hands: RDD) -> Callable[[], Any]:
         return []
 
     return hands.mapPartitions(train).collect
-
-
-def _checked(name: str, value: Any) -> np.ndarray:
-    """An array of numbers, or of one object per row."""
-    if hasattr(value, "to_numpy"):  # From pandas.
-        value = value.to_numpy()
-    array = as_array(value)
-    if array is not None and array.ndim:
-        return array
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
-        return ragged.objects(value)  # type: ignore[arg-type]
-    raise DataError(
-        f"The data must be a Spark DataFrame, an RDD of (x, y), or arrays; {name} is a {type(value).__name__} "
-        "that does not make one array."
-    )
 
 
 def _pair(item: Any) -> Any:

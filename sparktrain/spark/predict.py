@@ -13,9 +13,9 @@ from pyspark.sql import functions as sql
 from pyspark.sql import types
 
 from sparktrain.errors import DataError, ModelError
-from sparktrain.model import ragged
+from sparktrain.model import ragged, records
 from sparktrain.model.signature import Signature, fill
-from sparktrain.spark import failures, pairs, records
+from sparktrain.spark import failures, pairs
 from sparktrain.spark.columns import Packer, Selection, quoted
 from sparktrain.spark.resident import Opened, Resident
 

@@ -12,13 +12,14 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain.errors import DataError, SettingError
 from sparktrain.model import ports
+from sparktrain.model.arrays import Several
 from sparktrain.model.feeding import Transform
 from sparktrain.model.parcel import Parcel
 from sparktrain.settings import Columns
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster, is_connect
 from sparktrain.spark.frames import FrameSource
-from sparktrain.spark.pairs import ArraySource, RddSource, Several
+from sparktrain.spark.pairs import ArraySource, RddSource
 from sparktrain.spark.shipping import Shipment
 from sparktrain.spark.sources import Source
 
@@ -51,13 +52,6 @@ def _is_pandas(data: Any) -> bool:
     return type(data).__module__.startswith("pandas") and hasattr(data, "columns")
 
 
-def _is_several(found: ports.Ports | None) -> bool | None:
-    """A model that was built from a list or dict of one tensor may be given that tensor either way."""
-    if found is None or (len(found.items) == 1 and found.nest != 0):
-        return None
-    return len(found.items) > 1
-
-
 @dataclass(frozen=True)
 class Wrapped:
     model: keras.Model
@@ -69,10 +63,7 @@ class Wrapped:
 
     @property
     def several(self) -> Several:
-        found = {kind: of(self.model) for kind, of in _DEFAULTS.items()}
-        several = {kind: _is_several(some) for kind, some in found.items()}
-        if isinstance(self.model, keras.Sequential) and found["features"] is None:
-            several = dict.fromkeys(several, False)
+        several = ports.several(self.model)
         return {**several, "features": None} if self.transform else several
 
     def source(self, data: Any, y: Any = None, sample_weight: Any = None) -> Source:

@@ -17,7 +17,8 @@ import sparktrain
 from examples import fashion_mnist
 from sparktrain import SparkModel
 from sparktrain.errors import DataError, ModelError, SettingError, StorageError
-from sparktrain.spark import frames, pairs, records
+from sparktrain.model import records
+from sparktrain.spark import frames, pairs
 from tests.support import task
 
 pytestmark = pytest.mark.slow

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparktrain.errors import DataError
+from sparktrain.model import records
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.signature import Field, Signature
-from sparktrain.spark import arrow, pairs, records
+from sparktrain.spark import arrow, pairs
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 VECTOR = pa.struct(

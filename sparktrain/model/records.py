@@ -115,6 +115,13 @@ def pack_and_flag(
     return (rows[~bad] if bad.any() else rows), bad
 
 
+def as_bytes(records: np.ndarray) -> tuple[bytes, np.ndarray | None]:
+    """Also gives each row's size, where those vary."""
+    if records.dtype != object:
+        return records.tobytes(), None
+    return b"".join(records), np.fromiter(map(len, records), np.int64, len(records))
+
+
 def _store(field: Field, parts: Sequence[Part], target: np.ndarray, faults: list[Fault]) -> None:
     start, filled = 0, None
     for part in parts:

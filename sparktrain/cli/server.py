@@ -6,8 +6,7 @@ import argparse
 import os
 from pathlib import Path
 
-from sparktrain import checks, settings
-from sparktrain.cli import tokens
+from sparktrain import checks, settings, tokens
 from sparktrain.cli.parser import Commands
 from sparktrain.errors import SettingError
 from sparktrain.storage import locate

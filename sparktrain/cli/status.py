@@ -7,7 +7,6 @@ import contextlib
 import http.client
 import json
 import math
-import os
 import shutil
 import sys
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from sparktrain import tokens
 from sparktrain.cli.parser import Commands
 from sparktrain.errors import ServerError, SettingError
 from sparktrain.wire.messages import WATCHING_HEADER
@@ -108,11 +108,7 @@ class _Source:
 
 
 def _token(file: Path | None, in_link: str) -> str:
-    try:
-        token = file.read_text(encoding="utf-8-sig", errors="replace").strip() if file else in_link
-    except OSError as error:
-        raise SettingError(f"Cannot use {file} as the token file: {error.strerror}.") from None
-    token = token or os.environ.get("SPARKTRAIN_TOKEN", "")
+    token = (tokens.read(file) if file else in_link) or tokens.from_environment()
     if not (token and token.isascii() and token.isprintable()):
         raise SettingError("Give the dashboard's whole link, set SPARKTRAIN_TOKEN, or pass --token-file PATH.")
     return token

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import sparktrain
-from sparktrain import settings
-from sparktrain.cli import config, models, session, tokens
+from sparktrain import settings, tokens
+from sparktrain.cli import config, models, session
 from sparktrain.cli.job import DECIMAL_MARKS, FIELDS, Job, add_flags, from_values, in_flags, names_in
 from sparktrain.cli.parser import Commands
 from sparktrain.errors import SparkTrainError

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import keras
 
@@ -51,6 +52,8 @@ def starting_snapshot(
 
 
 class Fit:
+    afresh = "pass resume=False"  # How the caller can start again, for messages.
+
     def __init__(
         self,
         model: keras.Model,
@@ -93,16 +96,18 @@ class Fit:
         scaled: bool,
         review: Review | None = None,
         spark_ui: str | None = None,
+        terms: dict[str, Any] | None = None,
+        linger: Callable[[Server], None] = Server.stop,
     ) -> keras.callbacks.History:
         training, epochs = self._training, self._schedule.epochs
         start = _dealt_to(self.start, workers)
         plan = Plan("", workers, training.optimizer, epochs, training.synchronous, training.max_staleness)
-        plan = replace(plan, background=Background(spark_ui=spark_ui))
+        plan = replace(plan, background=Background(spark_ui=spark_ui), terms=terms)
         if start.epoch >= epochs:
             review = None
             warnings.warn(
                 f"The checkpoint already holds {start.epoch} epochs, so none of the {epochs} is left to train. "
-                "Raise epochs to go on, or pass resume=False to start again.",
+                f"Raise epochs to go on, or {self.afresh} to start again.",
                 stacklevel=3,  # The line that called SparkModel.fit.
             )
 
@@ -122,7 +127,7 @@ class Fit:
 
         try:
             try:
-                supervisor.run(begin)
+                supervisor.run(begin, linger)
             finally:
                 if not supervisor.epochs.stopped:  # Otherwise it holds those of the epoch that it was stopped at.
                     write = weights.write_merged if _moved(start, supervisor) else weights.write

@@ -87,7 +87,9 @@ class Supervisor:
     def status(self) -> dict[str, Any] | None:
         return self.witness.status
 
-    def run(self, launch: Callable[[Server], Job]) -> None:
+    def run(self, launch: Callable[[Server], Job], linger: Callable[[Server], None] = Server.stop) -> None:
+        """`linger` gets the server once that is flushed. It is then the caller's to stop."""
+        self._linger = linger
         try:
             self._run_with_restores(launch)
         except BaseException as error:
@@ -117,6 +119,7 @@ class Supervisor:
 
     def _run_once(self, launch: Callable[[Server], Job]) -> None:
         server, job = self._start_server(), None
+        end: Callable[[Server], None] = Server.stop
         try:
             self.server = server
             self._listen = replace(self._listen, ports=range(server.address.port, server.address.port + 1))
@@ -127,6 +130,7 @@ class Supervisor:
             if self.epochs.stopped:
                 _see_off(job)
             self._finish(server, self._deadlines.retry)
+            end = self._linger
         except BaseException as error:
             if job:
                 job.cancel()
@@ -135,11 +139,12 @@ class Supervisor:
             if not isinstance(error, _ServerLostError):
                 with contextlib.suppress(_ServerLostError, SparkTrainError, Refusal):
                     self._finish(server, PROBE_SECONDS, error)
+                    end = self._linger
             raise
         finally:
             self.server = None
             self._progress.close()
-            server.stop()
+            end(server)
 
     def _start_server(self) -> Server:
         # Each start has its own id, so workers of a server that died cannot disturb its successor.

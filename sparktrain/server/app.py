@@ -11,7 +11,7 @@ from typing import Any
 
 from flask import Flask, Response, g, request
 
-from sparktrain.server import gate
+from sparktrain.server import gate, nodes
 from sparktrain.server.access import Access
 from sparktrain.server.updates import Places, UpdateQueue
 from sparktrain.server.views import Views
@@ -61,6 +61,7 @@ def create_app(state: RunState, token: str) -> Flask:
     app.post("/v1/updates")(routes.update)
     app.post("/v1/flush")(routes.flush)
     app.post("/v1/checkpoints")(routes.checkpointed)
+    nodes.install(app, state)
     return app
 
 

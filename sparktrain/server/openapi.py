@@ -10,6 +10,7 @@ from sparktrain.server import access
 from sparktrain.server.schemas import SCHEMAS, Schema, ref
 from sparktrain.wire import messages
 from sparktrain.wire.messages import Beat, Checkpoint, Failure, Join, Pull, Push, Verdict, fields_of
+from sparktrain.wire.nodes import Attendance, Bid
 
 Fields = dict[str, tuple[type, bool]]
 
@@ -20,24 +21,30 @@ _TYPES: dict[type, Schema] = {
     bool: {"type": "boolean"},
 }
 _MEANINGS = {
+    "action": "`acquire`, which also renews, and is the default; `publish`; or `release`.",
     "after": "Leave out the epochs up to this one.",
     "attempt": "Rises with each attempt of a task.",
     "base": "The version that the worker trains from.",
     "bytes": "The size of the tensors.",
     "device": "What the worker trains on.",
+    "done": "The process has nothing left to train or to check.",
     "epoch": "Counts from 1.",
     "epochs_done": "With the part of the one under way.",
     "error": "Why the checkpoint was not written.",
     "exchange_seconds": "Spent pushing, pulling and waiting.",
     "final": "Close the run first.",
-    "failure": "With final: why the run has failed, for the status.",
+    "failure": "Why the run has failed. A flush takes it only with final.",
     "fixed": "False leaves frozen and integer weights out of the reply.",
     "generation": "From the join. It may be left out while nobody has joined as this worker.",
     "host": "Where the worker runs.",
     "learning_rate": "For the workers, from now on.",
+    "lease": "The id of the lease that the worker holds.",
+    "leaving": "Give up the seat.",
     "loss": "Of the round so far.",
     "offset": "The rows of the epoch that are now done; 0 ends the epoch.",
     "once": "Any text that is new with each report, so that a repeat is not counted.",
+    "outcome": "`finished`, the default; `diverged`; `failed`; or `interrupted`.",
+    "process": "Any text that is new with each start of the worker.",
     "reason": "Why the round was thrown away.",
     "rows": "Behind this push; or for a join, in one epoch.",
     "rows_skipped": "Invalid rows that the worker left out.",
@@ -49,6 +56,7 @@ _MEANINGS = {
     "takeover": "Ask for the place of a later attempt that has gone silent.",
     "tensor": "The one that is to blame.",
     "train_seconds": "Spent training.",
+    "trouble": "With leaving: why, for the events.",
     "untouched": "The pulled weights fail before any training.",
     "verified": "The worker has checked that this unusually large move lowers its loss.",
     "version": "Of the weights.",
@@ -89,6 +97,7 @@ def _paths() -> dict[str, Any]:
     pull = {name: (type_, False) for name, (type_, _) in fields_of(Pull).items()}
     delta = {"description": "A safetensors file: deltas, and values for statistics.", "required": True}
     metrics = {"description": "A safetensors file with no tensors, and `metrics` in its metadata."}
+    ending: Fields = {"outcome": (str, False), "failure": (str, False)}
     done, worker, epoch = _json("Nothing"), "/v1/workers/{worker}", "/v1/epochs/{epoch}"
     return dict(
         [
@@ -116,6 +125,11 @@ def _paths() -> dict[str, Any]:
             _route(f"post {worker}/failure", "failure", "Report a round thrown away.", done, fields_of(Failure)),
             _route(f"get {epoch}/weights", "epochWeights", "The weights of an epoch under review.", weights, fixed),
             _route(f"post {epoch}/review", "review", "End an epoch's review.", done, fields_of(Verdict), metrics),
+            _route("get /v1/terms", "terms", "What the nodes of this run must agree on.", _json("Terms")),
+            _route("get /v1/seats", "seats", "Which workers have a process.", _json("Seats")),
+            _route(f"post {worker}/seat", "seat", "Take or leave a seat.", _json("Seated"), fields_of(Attendance)),
+            _route("post /v1/save-lease", "saveLease", "The save election.", _json("Lease"), fields_of(Bid)),
+            _route("post /v1/ending", "ending", "Tell the seated how the run has ended.", done, ending),
         ]
     )
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from sparktrain.state.election import STATUSES
 from sparktrain.wire.messages import STATUS_OF
+from sparktrain.wire.nodes import OUTCOMES
 
 Schema = dict[str, Any]
 
@@ -29,6 +31,7 @@ _METRICS = _of("object", "By name.", additionalProperties={"type": "number"})
 _VERSION = _of("integer", "The version of the weights.")
 _WHEN = _of("number", "When, on the clock of the status's `seconds`.")
 _TENSOR = _of("string", "The tensor that is to blame.", null=True)
+_LEASE_STATUSES = " ".join(f"`{name}`: {text}" for name, text in STATUSES.items())
 _PLACE = {
     "generation": _of("integer", "Rises with each attempt that joins as this worker; 0 until one does."),
     "epoch": _of("integer", "Epochs pushed."),
@@ -101,7 +104,7 @@ SCHEMAS: dict[str, Schema] = {
         {
             "number": _of("integer", "Counts from 1."),
             "seconds": _WHEN,
-            "kind": _of("string", "An error code, or `clipped`, `round_failed` or `rollback`."),
+            "kind": _of("string", "An error code, or `clipped`, `round_failed`, `rollback` or `left`."),
             "worker": _of("string", "Whom it concerns.", null=True),
             "message": _of("string", "For people."),
             "tensor": _TENSOR,
@@ -134,6 +137,42 @@ SCHEMAS: dict[str, Schema] = {
         }
     ),
     "Place": _object({**_PLACE, "seq": _of("integer", "For its next push.")}),
+    "Terms": _object(
+        {
+            "run": _of("string", "The id of this start of the server."),
+            "terms": _of("object", "Null unless a Node serves. Its form may change in any release.", null=True),
+        }
+    ),
+    "Seats": _object({"seats": _list("Seat", "One for each planned worker.")}),
+    "Seat": _object(
+        {
+            "worker": _of("string", "Its index."),
+            "occupied": _of("boolean", "A process has attended lately, and has not left."),
+            "left": _of("boolean", "Its last process has left."),
+            "done": _of("boolean", "As its last process has said."),
+            "finished": _of("boolean", "The worker has pushed every epoch."),
+            "silent_seconds": _of("number", "Since a process last attended.", null=True),
+        }
+    ),
+    "Seated": _object(
+        {
+            "status": _of("string", "Whose the seat is now.", enum=["seated", "taken", "left"]),
+            "attempt": _of("integer", "For the seated process to join with."),
+            "host": _of("string", "Where that runs.", null=True),
+            "outcome": _of("string", "Null while the run goes on.", null=True, enum=[*OUTCOMES, None]),
+            "failure": _of("string", "Why the run has failed.", null=True),
+        }
+    ),
+    "Lease": _object(
+        {
+            "status": _of("string", _LEASE_STATUSES, enum=list(STATUSES)),
+            "lease": _of("string", "Its id, if it is the caller's.", null=True),
+            "holder": _of("string", "The worker whose lease is running.", null=True),
+            "seconds_left": _of("number", "Of that lease.", null=True),
+            "version": _VERSION,
+            "epoch": _of("integer", "The last epoch that every worker has pushed."),
+        }
+    ),
     "Flushed": _object({"version": _VERSION}),
     "Waiting": _object({"waiting": {"const": True}}),
     "Nothing": _object({}),

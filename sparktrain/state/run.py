@@ -35,6 +35,7 @@ class Plan:
     max_staleness: int | None = None
     reviewing: Reviewing | None = None
     background: Background = field(default_factory=Background)
+    terms: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "optimizer": [type(self.optimizer).__name__, vars(self.optimizer)]}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Protocol
 
 import numpy as np
@@ -101,6 +101,25 @@ class Rows:
 class Feed(Protocol):
     def take(self, count: int) -> list[np.ndarray]:
         """The next `count` rows, as one contiguous array per field."""
+
+
+class Interruptible(Rows):
+    """A view of `rows` that calls `check` before any are taken. By raising, that ends a round within a few steps."""
+
+    def __init__(self, rows: Rows, check: Callable[[], None]) -> None:
+        self.record, self.count, self._rows, self._check = rows.record, rows.count, rows, check
+
+    def epoch(self, rng: np.random.Generator | None, skip: int = 0) -> Feed:
+        return _CheckedFeed(self._rows.epoch(rng, skip), self._check)
+
+
+class _CheckedFeed:
+    def __init__(self, feed: Feed, check: Callable[[], None]) -> None:
+        self._feed, self._check = feed, check
+
+    def take(self, count: int) -> list[np.ndarray]:
+        self._check()
+        return self._feed.take(count)
 
 
 class _WindowFeed:

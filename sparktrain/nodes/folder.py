@@ -1,0 +1,93 @@
+"""A run's `save_dir`, and how a model gets into it without ever replacing a newer one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sparktrain import checks
+from sparktrain.errors import StorageError
+from sparktrain.nodes.terms import Terms, difference
+from sparktrain.storage import locate
+
+logger = logging.getLogger(__name__)
+
+FINISHED_FORMAT = 1
+
+
+class Folder:
+    def __init__(self, path: Any) -> None:
+        if not (isinstance(path, str | os.PathLike) and str(path).strip()) or ":/" in str(path):
+            raise checks.refuse("save_dir", path, "the path of a folder on a local or mounted disk")
+        self.path = Path(path).expanduser().absolute()
+        self.model, self.token = self.path / "model.keras", self.path / "token"
+        self.checkpoints = self.path / "checkpoints"
+        self._drafts = self.path / ".drafts"
+        self._finished = self.checkpoints / "finished.json"  # Whoever deletes those to start again deletes this too.
+
+    def draft(self, lease: str) -> Path:
+        """Where the holder of a lease writes."""
+        return self._drafts / f"{lease}.keras"
+
+    def publish(self, lease: str, approved: Callable[[], bool]) -> bool:
+        """Make a finished draft the model, if the server approves. Returns whether it did.
+
+        Approval alone would not do: a holder can stall for any time between that and its rename. So each holder
+        first deletes the drafts of earlier ones, which leaves a stalled holder nothing to rename. The drafts that
+        are listed before an approval are all of earlier leases, and every draft that was approved earlier is
+        among them unless it has been renamed already.
+        """
+        draft = self.draft(lease)
+        try:
+            earlier = [path for path in self._drafts.iterdir() if path != draft]
+            if not approved():
+                return False
+            for path in earlier:
+                path.unlink(missing_ok=True)
+            os.replace(draft, self.model)
+            return True
+        except FileNotFoundError:  # A later holder has been here.
+            return False
+        except OSError as error:
+            raise StorageError(f"Cannot write {self.model}: {error.strerror}.") from None
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink(missing_ok=True)
+
+    def fence(self) -> None:
+        """Once the server approves no more drafts: see to it that none replaces the final model."""
+        try:
+            for path in self._drafts.iterdir() if self._drafts.exists() else ():
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            logger.warning("Could not clear %s: %s.", self._drafts, error.strerror)
+        with contextlib.suppress(OSError):
+            self._drafts.rmdir()
+
+    def note_finished(self, terms: Terms) -> None:
+        """For a worker that comes when the ps has gone."""
+        try:
+            with tempfile.NamedTemporaryFile("w", prefix="sparktrain-") as staged:
+                json.dump({"format_version": FINISHED_FORMAT, "terms": terms}, staged)
+                staged.flush()
+                locate(self._finished).publish(Path(staged.name))
+        except (OSError, StorageError) as error:
+            logger.warning("The model is saved, but a late worker will not learn that. %s", error)
+
+    def note_unfinished(self) -> None:
+        locate(self._finished).delete()
+
+    def has_finished(self, terms: Terms) -> bool:
+        """Whether a ps with these terms would find no epoch left to train here."""
+        try:
+            note = json.loads(self._finished.read_bytes())
+            same = note["format_version"] == FINISHED_FORMAT and not difference(terms, note["terms"])
+            return same and self.model.is_file()
+        except (OSError, ValueError, KeyError, TypeError):
+            return False

@@ -1,0 +1,42 @@
+"""What a node was told, checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from sparktrain import checks, settings
+from sparktrain.errors import SettingError
+from sparktrain.nodes.folder import Folder
+from sparktrain.nodes.terms import Terms
+from sparktrain.settings import Schedule, Training
+
+
+@dataclass(frozen=True)
+class Given:
+    model: keras.Model
+    host: str
+    port: int
+    workers: int
+    folder: Folder
+    training: Training
+    schedule: Schedule
+    terms: Terms
+    skip: bool
+    verbose: int | str
+
+
+def host_and_port(ps: Any) -> tuple[str, int]:
+    if isinstance(ps, list | tuple) or (isinstance(ps, str) and "," in ps):
+        raise SettingError(f"A run has exactly one ps, which holds all weights. Give one HOST:PORT, not {ps!r}.")
+    host, _, port = ps.rpartition(":") if isinstance(ps, str) else ("", "", "")
+    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+        raise checks.refuse("ps", ps, "HOST:PORT, such as 10.0.0.5:8000")
+    return str(settings.listen(host=host, bind_host=None, port=None, token=None).host), int(port)
+
+
+def checked_token(token: str) -> str:
+    settings.listen(host=None, bind_host=None, port=None, token=token)
+    return token

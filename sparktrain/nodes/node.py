@@ -1,0 +1,93 @@
+"""`Node`: every process of a run makes the same one, and then serves or works."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from sparktrain import checks, settings
+from sparktrain.errors import ModelError
+from sparktrain.model import inputs
+from sparktrain.nodes import serving, working
+from sparktrain.nodes.folder import Folder
+from sparktrain.nodes.given import Given, host_and_port
+from sparktrain.nodes.terms import terms_of
+from sparktrain.optimizers import Optimizer
+
+
+class Node:
+    """One process of a run without Spark. The ps calls `serve` and each worker calls `work`, in any order.
+
+    docs/nodes.md describes each argument. `optimizer` is the server's; the model's own runs on the workers.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        *,
+        ps: str,
+        num_workers: int,
+        save_dir: str | os.PathLike[str],
+        epochs: int = 1,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        must_match: Mapping[str, Any] | None = None,
+        optimizer: str | Optimizer = "adam",
+        mode: str = "asynchronous",
+        frequency: str | int = "epoch",
+        max_staleness: int | None = None,
+        scale_learning_rate: bool | str = "auto",
+        seed: int | None = None,
+        handle_invalid: str = "error",
+        jit_compile: bool | str = "auto",
+        verbose: int | str = "auto",
+    ) -> None:
+        if not isinstance(model, keras.Model):
+            raise ModelError(f"Node needs a Keras 3 model, not a {type(model).__module__}.{type(model).__name__}.")
+        inputs.require_compiled(model)
+        workers = checks.whole("num_workers", num_workers, 1)
+        schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
+        training = settings.training(
+            optimizer=optimizer,
+            mode=mode,
+            frequency=frequency,
+            max_staleness=max_staleness,
+            scale_learning_rate=scale_learning_rate,
+            jit_compile=jit_compile,
+            seed=seed,
+        )
+        self._given = Given(
+            model,
+            *host_and_port(ps),
+            workers,
+            Folder(save_dir),
+            training,
+            schedule,
+            terms_of(model, workers, training, schedule, must_match),
+            skip=checks.one_of("handle_invalid", handle_invalid, ["error", "skip"]) == "skip",
+            verbose=checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True]),
+        )
+
+    def serve(
+        self,
+        *,
+        validation_data: Sequence[Any] | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = (),
+        bind_host: str | None = None,
+    ) -> keras.callbacks.History:
+        """Be the ps, from the model's weights or from the newest checkpoint in `save_dir`.
+
+        Returns once every worker has pushed every epoch, and the result is in the model and in `save_dir`.
+        """
+        return serving.serve(self._given, validation_data, callbacks, bind_host)
+
+    def work(self, index: int, x: Any, y: Any = None, *, sample_weight: Any = None) -> None:
+        """Be worker `index`, from 0, and train on these arrays: its own share of the rows.
+
+        Returns once the whole run has finished, with the final weights in the model. If the run ends in any other
+        way, it raises.
+        """
+        working.work(self._given, checks.whole("index", index, 0, self._given.workers - 1), [x, y, sample_weight])

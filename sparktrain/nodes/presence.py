@@ -1,0 +1,140 @@
+"""A worker's line to one start of the ps: it keeps the seat, bids for the save lease, and hears how the run ends."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from sparktrain.client import UnreachableError
+from sparktrain.errors import ClusterError, DivergenceError, ServerError
+from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
+from sparktrain.state.seats import SEAT_SECONDS
+from sparktrain.wire.messages import Refusal
+from sparktrain.wire.nodes import Attendance
+
+ATTEND_SECONDS = 1.0
+
+
+class Finished(Exception):
+    """The run has ended well, and its model is saved."""
+
+
+class Restarted(Exception):
+    """Another start of the ps answers now."""
+
+
+class Presence:
+    def __init__(self, client: NodeClient, call: Attendance, patience: float, finished: Callable[[], bool]) -> None:
+        """`finished` tells, of a ps that does not answer, whether it has gone for that reason."""
+        self._client, self._call, self._patience, self._finished = client, call, patience, finished
+        self._news: Exception | None = None
+        self._has_news, self._stop = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._answered = time.monotonic()
+        self.attempt = 0  # 0 until it has the seat.
+
+    def sit(self) -> None:
+        """A process that was killed leaves its seat by falling silent, so that is waited for."""
+        deadline = time.monotonic() + SEAT_SECONDS + PROBE_SECONDS
+        while True:
+            holder = self._attend()
+            self.check()
+            if self.attempt:
+                return
+            if holder and time.monotonic() > deadline:
+                raise ClusterError(
+                    f"Worker {self._call.worker} is already running, on {holder}.\n"
+                    "Give each worker an index of its own, or end that process first."
+                )
+            time.sleep(ATTEND_SECONDS)
+
+    def keep(self, tick: Callable[[], None]) -> None:
+        """From here on attend on a thread, and call `tick` each time."""
+
+        def attend() -> None:
+            while not self._stop.wait(ATTEND_SECONDS):
+                self._attend()
+                with contextlib.suppress(Refusal, UnreachableError):  # The next attendance meets the same.
+                    if not self._news:
+                        tick()
+
+        self._thread = threading.Thread(target=attend, daemon=True)
+        self._thread.start()
+
+    def check(self, *, ask: bool = False) -> None:
+        """Raises Finished, Restarted or a SparkTrainError, if there is any reason not to go on."""
+        if ask and not self._news:
+            self._attend()
+        if self._news:
+            raise self._news
+
+    def told(self, error: BaseException) -> bool:
+        return error is self._news
+
+    def wait_for_end(self) -> None:
+        """Always raises, as `check` does. The ps has deadlines for the other workers, and this has one for the ps."""
+        self._call = replace(self._call, done=True)
+        self.check(ask=True)
+        while not self._has_news.wait(ATTEND_SECONDS):
+            self.check(ask=not (self._thread and self._thread.is_alive()))
+        self.check()
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread:
+            self._thread.join(4 * PROBE_SECONDS)
+
+    def leave(self, trouble: str | None) -> None:
+        with contextlib.suppress(Refusal, UnreachableError):
+            self._client.attend(replace(self._call, leaving=True, trouble=trouble))
+
+    def _attend(self) -> str | None:
+        """Returns the host of another process that has the seat."""
+        try:
+            reply = self._client.attend(self._call)
+        except Refusal as refusal:
+            again = refusal.code in ("wrong_run", "unauthorized")
+            self._tell(Restarted() if again else ServerError(f"The ps refused worker {self._call.worker}: {refusal}."))
+            return None
+        except UnreachableError:
+            if self._finished():
+                self._tell(Finished())
+            elif time.monotonic() - self._answered > self._patience:
+                self._tell(gone(self._client.address.url, self._patience))
+            return None
+        self._answered = time.monotonic()
+        if reply["outcome"]:
+            self._tell(_ending(reply["outcome"], reply["failure"]))
+        elif reply["status"] == "seated":
+            self.attempt = reply["attempt"]
+        elif self.attempt:
+            self._tell(replaced(self._call.worker))
+        return reply["host"] or "another host" if reply["status"] == "taken" else None
+
+    def _tell(self, news: Exception) -> None:
+        self._news = self._news or news
+        self._has_news.set()
+
+
+def gone(url: str, seconds: float) -> ServerError:
+    return ServerError(
+        f"The ps at {url} gave no answer in {seconds:g} s.\nUnless the run has ended, start the ps, or check its "
+        "address and the firewall. To wait longer, raise SPARKTRAIN_RETRY_SECONDS."
+    )
+
+
+def replaced(worker: str) -> ClusterError:
+    return ClusterError(f"This process fell silent, and another has taken over as worker {worker}. No harm is done.")
+
+
+def _ending(outcome: str, failure: str | None) -> Exception:
+    if outcome == "finished":
+        return Finished()
+    if outcome == "interrupted":
+        return ServerError("The ps was interrupted. Start all nodes again, and the run goes on.")
+    if outcome == "diverged":
+        return DivergenceError(f"The run has diverged: {failure}\nThe ps's output says more.")
+    return ServerError(f"The ps has given up: {failure}\nIts output says more.")

@@ -1,0 +1,98 @@
+"""A worker's part in the save election: bid for the lease, and while it holds that, save now and then."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import keras
+
+from sparktrain.client import Client, UnreachableError
+from sparktrain.errors import SparkTrainError
+from sparktrain.model import weights
+from sparktrain.nodes.calls import NodeClient
+from sparktrain.nodes.folder import Folder
+from sparktrain.run import export
+from sparktrain.storage import locate
+from sparktrain.wire.messages import Refusal
+from sparktrain.wire.nodes import Bid
+
+logger = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 30.0  # Between saves while no epoch closes, and out of the election after one that failed.
+REST = 4  # After a save, wait this many times as long as it took.
+SAVE_SECONDS = 600.0  # A save that takes longer is taken to hang, and its lease is left to run out.
+PATIENCE_SECONDS = 30.0
+
+
+def copy_from_server(model: keras.Model, client: Client, file: Path | None = None) -> int:
+    """Give the model all of the server's weights, and write it to `file` if there is one. Returns their version."""
+    pulled = client.weights()
+    weights.restore(model, pulled.tensors)
+    weights.write_merged(model, pulled.tensors)
+    if file:
+        export.publish(model, locate(file))
+    return pulled.version
+
+
+class Saver:
+    """`model` is not the copy that trains, so a save holds up no step."""
+
+    def __init__(
+        self, model: keras.Model, folder: Folder, client: NodeClient, bid: Bid, say: Callable[[str], None]
+    ) -> None:
+        self._model, self._folder, self._client, self._bid, self._say = model, folder, client, bid, say
+        self._thread: threading.Thread | None = None
+        self._version, self._epoch = 0, 0  # Of the last save. Version 0 is untrained, and not worth one.
+        self._began = self._rested = self._benched = -math.inf
+
+    def tick(self) -> None:
+        """Call every few seconds. It raises what the client raises."""
+        now, busy = time.monotonic(), self._thread is not None and self._thread.is_alive()
+        if now < self._benched or (busy and now - self._began > SAVE_SECONDS):
+            self._release()
+            return
+        reply = self._client.bid(self._bid)
+        self._bid = replace(self._bid, lease=reply["lease"])
+        due = reply["epoch"] > self._epoch or now - self._began > INTERVAL_SECONDS
+        if reply["lease"] and due and reply["version"] != self._version and now >= self._rested and not busy:
+            self._began, self._epoch = now, reply["epoch"]
+            self._thread = threading.Thread(target=self._save, args=(self._bid,), daemon=True)
+            self._thread.start()
+
+    def close(self) -> None:
+        """Let another worker take over at once, and leave the model alone from here on."""
+        with contextlib.suppress(Refusal, UnreachableError):
+            self._release()
+        if self._thread:
+            self._thread.join(SAVE_SECONDS)
+
+    def _release(self) -> None:
+        if self._bid.lease:
+            self._client.bid(replace(self._bid, action="release"))
+            self._bid = replace(self._bid, lease=None)
+
+    def _save(self, bid: Bid) -> None:
+        assert bid.lease
+        client = NodeClient(self._client.address, PATIENCE_SECONDS)
+
+        def approved() -> bool:
+            return client.bid(replace(bid, action="publish"))["status"] == "approved"
+
+        try:
+            version = copy_from_server(self._model, client, self._folder.draft(bid.lease))
+            if self._folder.publish(bid.lease, approved):
+                self._version = version
+                self._say(f"Saved version {version} to {self._folder.model}")
+        except (Refusal, UnreachableError) as error:  # The worker meets the same, and acts on it.
+            logger.info("The model was not saved: %s", error)
+        except SparkTrainError as error:
+            logger.warning("The model was not saved, so another worker gets the turn. %s", error)
+            self._benched = time.monotonic() + INTERVAL_SECONDS
+        self._rested = time.monotonic() + REST * (time.monotonic() - self._began)

@@ -1,0 +1,162 @@
+"""The ps: an ordinary fit, whose workers somebody else starts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from typing import Any
+
+import keras
+import numpy as np
+
+from sparktrain import settings, tokens
+from sparktrain.client import UnreachableError
+from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, SparkTrainError
+from sparktrain.model import inputs, lambdas, ports
+from sparktrain.model.arrays import Arrays
+from sparktrain.model.feeding import Feeder
+from sparktrain.model.scoring import Scorer
+from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
+from sparktrain.nodes.given import Given
+from sparktrain.run import export
+from sparktrain.run.callbacks import Callbacks, has_schedule
+from sparktrain.run.fit import Fit
+from sparktrain.run.progress import Progress
+from sparktrain.run.review import Review, Validate
+from sparktrain.run.server import Server
+from sparktrain.state.seats import SEAT_SECONDS
+from sparktrain.storage import locate
+from sparktrain.wire.messages import Refusal
+from sparktrain.worker.orders import Orders
+
+POLL_SECONDS = 0.2
+FAREWELL_SECONDS = 30.0  # For workers that are there to hear how the run has ended.
+
+
+def serve(given: Given, validation_data: Any, callbacks: Any, bind_host: Any) -> keras.callbacks.History:
+    model, folder, training, epochs = given.model, given.folder, given.training, given.schedule.epochs
+    watching, validate = Callbacks.checked(callbacks, model, training), _validation(given, validation_data)
+    locate(folder.model).check_writable()
+    lambdas.warn_if_unloadable(model)
+    token = tokens.from_environment() or tokens.kept_private(folder.token)
+    listen = settings.listen(host=given.host, bind_host=bind_host, port=given.port, token=token)
+    fit = _resumed(given)
+    review = None
+    if watching.items or validate:
+        review = Review(model, watching, validate, epochs, lockstep=watching.may_steer)
+    scaled = training.scales_rate(scheduled=has_schedule(model) or watching.sets_rate)
+    terms = given.terms | {"seed": fit.start.seed}
+
+    def launch(_: Orders) -> _Workers:
+        assert fit.server
+        return _Workers(NodeClient(fit.server.local, PROBE_SECONDS), fit.deadlines.retry)
+
+    flushed: list[Server] = []  # It stays up until the model is saved, to tell the workers so.
+    try:
+        try:
+            history = fit.run(
+                given.workers, listen, launch, None, scaled=scaled, review=review, terms=terms, linger=flushed.append
+            )
+        except KeyboardInterrupt:
+            if flushed and fit.report and fit.report.pushes_applied:
+                _save(given)
+            raise
+        _save(given)
+        if epochs - 1 in history.epoch:
+            folder.note_finished(given.terms)
+    except BaseException as error:
+        _dismiss(flushed, error)
+        raise
+    _dismiss(flushed, None)
+    return history
+
+
+class _Workers:
+    """The job of a run whose workers come and go by themselves."""
+
+    def __init__(self, client: NodeClient, patience: float) -> None:
+        self._client, self._patience, self._began = client, patience, time.monotonic()
+
+    def wait(self, seconds: float) -> bool:
+        time.sleep(seconds)
+        try:
+            seats = self._client.seats()
+        except UnreachableError:  # The supervisor watches for a dead server.
+            return False
+        waited = time.monotonic() - self._began
+        for seat in seats:
+            silence = seat["silent_seconds"]
+            if not (seat["finished"] or seat["occupied"]) and (silence or waited) > self._patience:
+                what = "has not come in" if silence is None else "has been gone for"
+                raise ClusterError(
+                    f"Worker {seat['worker']} {what} {self._patience:g} s.\n"
+                    "Start all nodes again, and the run goes on. To wait longer, raise SPARKTRAIN_RETRY_SECONDS."
+                )
+        # After its last push a worker still checks the merged weights, and may have them rolled back.
+        return all(seat["finished"] and (seat["done"] or not seat["occupied"]) for seat in seats)
+
+    def cancel(self) -> None:
+        """They stop when they find the run closed."""
+
+    def starting(self) -> int:
+        return 0
+
+
+def _resumed(given: Given) -> Fit:
+    folder = given.folder
+    try:
+        fit = Fit(
+            given.model, given.training, given.schedule, locate(folder.checkpoints), resume=True, verbose=given.verbose
+        )
+    except CheckpointError as error:
+        raise CheckpointError(f"{str(error).splitlines()[0]}\nGive this run a save_dir of its own.") from None
+    fit.afresh = "give another save_dir"
+    if fit.start.epoch < given.schedule.epochs:
+        folder.note_unfinished()
+    return fit
+
+
+def _validation(given: Given, data: Any) -> Validate | None:
+    if data is None:
+        return None
+    if not (isinstance(data, tuple | list) and 1 <= len(data) <= 3):
+        raise SettingError(f"validation_data must be (x, y) or (x, y, sample_weight), not a {type(data).__name__}.")
+    arrays = Arrays(data, ports.several(given.model))
+    signature = inputs.signature_of(given.model, arrays.samples)
+    pieces = [piece for piece, _ in arrays.packed(signature, skip=given.skip)]
+    if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):
+        raise DataError(f"The validation data has no valid rows: all {arrays.count} were skipped.")
+    scorer = Scorer(given.model, Feeder(signature), given.schedule.batch_size)
+    scorer.score(rows[:2])  # If this fails, it should not wait for the end of the first epoch.
+    return functools.partial(scorer.score, rows)
+
+
+def _save(given: Given) -> None:
+    """After the flush. No worker has a part in this, so it does not matter what becomes of the lease's holder."""
+    given.folder.fence()
+    export.publish_or_keep(given.model, locate(given.folder.model))
+    Progress(verbose=given.verbose).say(f"Saved the model to {given.folder.model}")
+
+
+def _dismiss(flushed: list[Server], error: BaseException | None) -> None:
+    for server in flushed:
+        with contextlib.ExitStack() as undo, contextlib.suppress(UnreachableError, Refusal):
+            undo.callback(server.stop)
+            client, began = NodeClient(server.local, PROBE_SECONDS), time.monotonic()
+            client.end(*_outcome(error))
+            while (waited := time.monotonic() - began) < FAREWELL_SECONDS:
+                # A worker that is starting again has a moment to find that it is not needed.
+                expected = error is None and waited < SEAT_SECONDS
+                if not any(seat["occupied"] or (expected and not seat["left"]) for seat in client.seats()):
+                    break
+                time.sleep(POLL_SECONDS)
+
+
+def _outcome(error: BaseException | None) -> tuple[str, str | None]:
+    if error is None:
+        return "finished", None
+    if not isinstance(error, Exception):
+        return "interrupted", None
+    why = str(error) if isinstance(error, SparkTrainError) else f"{type(error).__name__}: {error}"
+    return "diverged" if isinstance(error, DivergenceError) else "failed", why

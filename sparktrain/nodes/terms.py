@@ -1,0 +1,106 @@
+"""What all nodes of a run must agree on, as JSON, and the words for where two of them do not."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+from sparktrain import checks
+from sparktrain.errors import ModelError, SettingError
+from sparktrain.model import weights
+from sparktrain.settings import Schedule, Training
+from sparktrain.wire.layout import Layout
+
+Terms = dict[str, Any]
+
+MOST_NAMED = 3
+# These differ between two builds of one model: names are numbered, seeds are drawn, and code knows its own path.
+_INCIDENTAL = frozenset({"name", "seed", "shared_object_id", "module", "build_config", "code", "closure", "defaults"})
+_MISSING = object()
+
+
+def terms_of(model: keras.Model, workers: int, training: Training, schedule: Schedule, must_match: Any) -> Terms:
+    if not model.built:
+        raise ModelError("The model is not built. Start it with keras.Input, or call model.build(input_shape).")
+    settings = {
+        "num_workers": workers,
+        **vars(schedule),
+        "optimizer": repr(training.optimizer),
+        "mode": "synchronous" if training.synchronous else "asynchronous",
+        "frequency": training.push_batches or "epoch",
+        **{name: getattr(training, name) for name in ("max_staleness", "scale_learning_rate", "seed")},
+    }
+    layout = weights.layout_of(model)
+    described = {
+        "input shapes": [tensor.shape for tensor in getattr(model, "inputs", None) or ()],
+        "optimizer": keras.optimizers.serialize(model.optimizer),
+        **{name: value for name, value in (model.get_compile_config() or {}).items() if name.startswith("loss")},
+        **{f"layer {index}": _config(layer) for index, layer in enumerate(weights.all_layers(model)[1:])},
+        "frozen weights": [weight.key for weight in layout.weights if weight.role == "fixed"],
+    }
+    terms = {"must_match": _checked(must_match), "settings": settings, "layout": layout.to_json()}
+    return json.loads(json.dumps(terms | {"model": _essence(described)}))
+
+
+def difference(here: Terms, there: Terms) -> str | None:
+    """The most telling ways in which two nodes differ, or None."""
+    found = [text for part in ("must_match", "settings") for text in _differences("", here[part], there[part])]
+    if not found:  # Otherwise that is likely to be why the models differ.
+        if structure := Layout.from_json(here["layout"]).difference(Layout.from_json(there["layout"])):
+            return f"the model differs: {structure}"
+        found = [f"the model's {text}" for text in _differences("", here["model"], there["model"])]
+    return "; ".join(found[:MOST_NAMED]) or None
+
+
+def _checked(must_match: Any) -> Any:
+    if not (isinstance(must_match, Mapping | None) and all(isinstance(name, str) for name in must_match or ())):
+        raise checks.refuse("must_match", must_match, "a dict from names to values")
+    for name, value in (must_match or {}).items():
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise SettingError(f"must_match[{name!r}] must be strings, numbers, lists or dicts: {error}.") from None
+    return dict(must_match or {})
+
+
+def _config(layer: keras.Layer) -> Any:
+    with contextlib.suppress(NotImplementedError):  # Packing the model will fail too, and say more.
+        return layer.get_config()
+
+
+def _essence(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        if "layers" in value:  # A nested model, whose wiring is by name. Its layers are described one by one.
+            return None
+        if isinstance(value.get("config"), Mapping):
+            value = {"class": value.get("class_name"), **value["config"]}
+        return {str(name): _essence(item) for name, item in value.items() if name not in _INCIDENTAL}
+    if isinstance(value, list | tuple):
+        return list(map(_essence, value))
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if abs(value) < float("inf") else str(value)  # Keras rounds some to float32.
+    return value if isinstance(value, str | int | None) else type(value).__name__
+
+
+def _differences(name: str, here: Any, there: Any) -> Iterator[str]:
+    if here == there:
+        return
+    if isinstance(here, dict) and isinstance(there, dict):
+        for key in here | there:
+            yield from _differences(f"{name} {key}".strip(), here.get(key, _MISSING), there.get(key, _MISSING))
+    elif isinstance(here, list) and isinstance(there, list) and max(len(here), len(there)) > MOST_NAMED:
+        pairs = zip([*here, _MISSING], [*there, _MISSING], strict=False)
+        at, (mine, theirs) = next((at, pair) for at, pair in enumerate(pairs) if pair[0] != pair[1])
+        sizes = f" ({len(there)} entries there, {len(here)} here)" * (len(here) != len(there))
+        yield f"{name}[{at}] is {_shown(theirs)} there and {_shown(mine)} here{sizes}"
+    else:
+        yield f"{name} is {_shown(there)} there and {_shown(here)} here"
+
+
+def _shown(value: Any) -> str:
+    text = "missing" if value is _MISSING else repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -1,0 +1,165 @@
+"""A worker as a process of its own: find the ps, take a seat, make attempts, and stay until the run has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import keras
+
+from sparktrain import tokens
+from sparktrain.client import Address, UnreachableError
+from sparktrain.errors import ServerError, SettingError
+from sparktrain.model import inputs, ports
+from sparktrain.model.arrays import Arrays
+from sparktrain.model.parcel import Parcel
+from sparktrain.model.records import as_bytes
+from sparktrain.model.signature import Signature
+from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
+from sparktrain.nodes.given import Given, checked_token
+from sparktrain.nodes.presence import Finished, Presence, Restarted, gone, replaced
+from sparktrain.nodes.saver import Saver, copy_from_server
+from sparktrain.nodes.terms import difference
+from sparktrain.run.progress import Progress
+from sparktrain.settings import Deadlines, Schedule
+from sparktrain.storage import locate
+from sparktrain.wire.messages import Refusal
+from sparktrain.wire.nodes import Attendance, Bid
+from sparktrain.worker import device
+from sparktrain.worker.attempt import Attempt
+from sparktrain.worker.orders import Orders
+from sparktrain.worker.ragged_rows import rows_for
+from sparktrain.worker.rows import Interruptible, Rows
+
+POLL_SECONDS = 0.5
+
+
+def work(given: Given, index: int, tensors: Sequence[Any]) -> None:
+    arrays, skipped = Arrays(tensors, ports.several(given.model)), 0
+    signature = inputs.signature_of(given.model, arrays.samples)
+    locate(given.folder.model).check_writable()
+    with contextlib.closing(rows_for(signature, given.training.memory_budget)) as rows:
+        for records, invalid in arrays.packed(signature, skip=given.skip):
+            rows.add(0, *as_bytes(records))
+            skipped += invalid
+        _Worker(given, index, signature, rows, skipped).run()
+
+
+class _Worker:
+    def __init__(self, given: Given, index: int, signature: Signature, rows: Rows, skipped: int) -> None:
+        self._given, self._index, self._signature, self._rows, self._skipped = given, index, signature, rows, skipped
+        self._deadlines, self._say = Deadlines.from_environment(), Progress(verbose=given.verbose).say
+
+    def run(self) -> None:
+        while found := self._find_ps():
+            try:
+                return self._take_part(*found)
+            except Restarted:
+                self._say("The ps has started again")
+        self._given.model.load_weights(self._given.folder.model)
+        self._say(f"The run has already finished; its model is {self._given.folder.model}")
+
+    def _has_finished(self) -> bool:
+        return self._given.folder.has_finished(self._given.terms)
+
+    def _find_ps(self) -> tuple[NodeClient, dict[str, Any]] | None:
+        """None if it has come and gone. The token is read anew each time, since the ps may yet write or replace it."""
+        given, began, refused, told = self._given, time.monotonic(), None, False
+        while True:
+            token = tokens.from_environment() or (given.folder.token.exists() and tokens.read(given.folder.token))
+            client = NodeClient(Address(given.host, given.port, checked_token(token or "none")), PROBE_SECONDS)
+            try:
+                return client, client.terms()
+            except Refusal as refusal:
+                if refusal.code not in ("unauthorized", "view_only"):
+                    raise ServerError(f"The server at {client.address.url} refused the worker: {refusal}.") from None
+                refused = refused or time.monotonic()
+                # A file may take a moment to show on another machine.
+                if tokens.from_environment() or time.monotonic() - refused > self._deadlines.connect:
+                    raise self._token_error(client.address.url, has_one=bool(token)) from None
+            except UnreachableError:
+                refused = None
+                if self._has_finished():
+                    return None
+                if time.monotonic() - began > self._deadlines.retry:
+                    raise gone(client.address.url, self._deadlines.retry) from None
+            if not told:
+                self._say(f"Waiting for the ps at {client.address.url}")
+                told = True
+            time.sleep(POLL_SECONDS)
+
+    def _token_error(self, url: str, *, has_one: bool) -> SettingError:
+        file = self._given.folder.token
+        source = "SPARKTRAIN_TOKEN" if tokens.from_environment() else file
+        cause = f"refused the token in {source}" if has_one else f"wants a token, and there is none in {file}"
+        return SettingError(
+            f"The ps at {url} {cause}.\n"
+            "Give all nodes the same SPARKTRAIN_TOKEN; or give it to none, and share or copy the ps's token file."
+        )
+
+    def _take_part(self, client: NodeClient, offer: dict[str, Any]) -> None:
+        """Returns if the run finishes."""
+        name, run, url = str(self._index), offer["run"], client.address.url
+        if not offer["terms"]:
+            raise ServerError(f"The weight server at {url} is not the ps of a Node. Check the address.")
+        call = Attendance(worker=name, run=run, process=secrets.token_hex(8), host=socket.gethostname())
+        presence, trouble = Presence(client, call, self._deadlines.retry, self._has_finished), None
+        try:
+            if differs := difference(self._given.terms, offer["terms"]):
+                trouble = f"it was refused, as {differs}".replace(" there ", " on the ps ").replace(" here", " on it")
+                raise SettingError(
+                    f"Worker {name} does not match the ps at {url}: {differs}.\nStart every node with the same."
+                )
+            with contextlib.suppress(Finished):
+                self._attend(client, presence, run, offer["terms"])
+            try:
+                copy_from_server(self._given.model, client)
+            except (Refusal, UnreachableError):
+                if not self._has_finished():
+                    raise ServerError(f"The run has finished, but the ps at {url} left with its weights.") from None
+                self._given.model.load_weights(self._given.folder.model)
+            self._say("The run has finished, and the ps has saved the model")
+        except BaseException as error:
+            if trouble is None and not presence.told(error):
+                trouble = str(error).partition("\n")[0] or "it was interrupted"
+            raise
+        finally:
+            presence.leave(trouble)
+
+    def _attend(self, client: NodeClient, presence: Presence, run: str, terms: dict[str, Any]) -> None:
+        given, name = self._given, str(self._index)
+        schedule = Schedule(**{key: terms["settings"][key] for key in vars(given.schedule)})
+        backend = keras.backend.backend()
+        orders = Orders(client.address, run, terms["seed"], backend, given.training, schedule, self._deadlines)
+        saver, ready = Saver(given.model, given.folder, client, Bid(worker=name, run=run), self._say), False
+
+        def is_replaced(_: int) -> NoReturn:
+            raise replaced(name)
+
+        presence.sit()
+        started = time.monotonic()
+        presence.keep(lambda: saver.tick() if ready else None)
+        try:
+            patient = NodeClient(client.address, self._deadlines.retry)
+            copy_from_server(given.model, patient)  # Frozen weights reach the trainer only through this copy.
+            parcel, ready = Parcel.pack(given.model), True
+            self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_place(patient.status(), name)}")
+            rows = Interruptible(self._rows, presence.check)
+            attempt = Attempt(self._index, presence.attempt, orders, rows, self._skipped, is_replaced)
+            attempt.run(device.Claim("auto", None), lambda: parcel, self._signature, started)
+            presence.wait_for_end()
+        except (ServerError, Refusal) as error:
+            presence.check(ask=True)  # It knows better why a request failed.
+            raise ServerError(str(error)) from None
+        finally:
+            presence.stop()
+            saver.close()
+
+
+def _place(status: dict[str, Any], name: str) -> str:
+    mine = next((one for one in status["workers"] if one["worker"] == name and one["seq"]), None)
+    return f", going on after {mine['epoch']} epochs and {mine['offset']} rows" if mine else ""

@@ -1,0 +1,84 @@
+"""The routes for workers that come by themselves: the run's terms, their seats, the save election, and the ending."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flask import Flask, request
+
+from sparktrain.state.election import Election
+from sparktrain.state.run import RunState
+from sparktrain.state.seats import Seats
+from sparktrain.wire.messages import Caller, Refusal, from_query, parse_field
+from sparktrain.wire.nodes import OUTCOMES, Attendance, Bid
+
+
+def install(app: Flask, state: RunState) -> None:
+    routes = _Routes(state)
+    app.get("/v1/terms")(routes.terms)
+    app.get("/v1/seats")(routes.seats)
+    app.post("/v1/workers/<worker>/seat")(routes.seat)
+    app.post("/v1/save-lease")(routes.save_lease)
+    app.post("/v1/ending")(routes.ending)
+
+
+class _Routes:
+    """None of them waits or touches the weights, so each runs to its end before any other request goes on."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._seats, self._election = Seats(state.plan.workers), Election(state.plan.run)
+        self._ending: dict[str, str | None] = {"outcome": None, "failure": None}
+
+    def terms(self) -> dict[str, Any]:
+        return {"run": self._state.plan.run, "terms": self._state.plan.terms}
+
+    def seats(self) -> dict[str, Any]:
+        ledger, now = self._state.ledger, self._state.clock()
+        return {
+            "seats": [
+                {
+                    "worker": name,
+                    "occupied": bool(seat and seat.occupied(now)),
+                    "left": bool(seat and seat.left),
+                    "done": bool(seat and seat.done),
+                    "finished": name in ledger.records and ledger.finished(ledger.records[name]),
+                    "silent_seconds": round(now - seat.seen, 3) if seat else None,
+                }
+                for name, seat in self._seats.by_worker.items()
+            ]
+        }
+
+    def seat(self, worker: str) -> dict[str, Any]:
+        call = from_query(Attendance, {**request.args.to_dict(), "worker": worker})
+        self._check_run(call)
+        if call.leaving and call.trouble:  # First, since the trouble may be that there is no such seat.
+            self._state.monitor.note("left", worker, f"its process on {call.host} left: {call.trouble.rstrip('.')}")
+        status = self._seats.attend(call, self._state.clock())
+        seat = self._seats.by_worker[worker]
+        return {"status": status, "attempt": seat.attempt if seat else 0, "host": seat and seat.host, **self._ending}
+
+    def save_lease(self) -> dict[str, Any]:
+        bid, state, now = from_query(Bid, request.args), self._state, self._state.clock()
+        self._check_run(bid)
+        status = self._election.decide(bid, now, closed=state.closed)
+        lease = self._election.current(now)
+        return {
+            "status": status,
+            "lease": lease.id if lease and status in ("granted", "renewed", "approved") else None,
+            "holder": lease.worker if lease else None,
+            "seconds_left": round(lease.expires - now, 3) if lease else None,
+            "version": state.weights.current.number,
+            "epoch": state.ledger.closed_epoch(),
+        }
+
+    def ending(self) -> dict[str, Any]:
+        outcome, failure = request.args.get("outcome", "finished"), request.args.get("failure")
+        if outcome not in OUTCOMES:
+            raise Refusal("bad_field", f"outcome must be {' or '.join(OUTCOMES)}")
+        self._ending = {"outcome": outcome, "failure": failure and parse_field("failure", str, failure)}
+        return {}
+
+    def _check_run(self, caller: Caller) -> None:
+        if caller.run not in (None, self._state.plan.run):
+            raise Refusal("wrong_run", "this server belongs to another run")

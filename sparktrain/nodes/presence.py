@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from sparktrain.client import UnreachableError
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
-from sparktrain.state.seats import SEAT_SECONDS
 from sparktrain.wire.messages import Refusal
 from sparktrain.wire.nodes import Attendance
 
@@ -37,16 +37,16 @@ class Presence:
         self.attempt = 0  # 0 until it has the seat.
 
     def sit(self) -> None:
-        """A process that was killed leaves its seat by falling silent, so that is waited for."""
-        deadline = time.monotonic() + SEAT_SECONDS + PROBE_SECONDS
+        """A process that was killed leaves its seat by falling silent. One that is heard from meanwhile is alive."""
+        began = time.monotonic()
         while True:
-            holder = self._attend()
+            waited, reply = time.monotonic() - began, self._attend()
             self.check()
             if self.attempt:
                 return
-            if holder and time.monotonic() > deadline:
+            if reply and reply["status"] == "taken" and reply["silent_seconds"] < waited - 2 * ATTEND_SECONDS:
                 raise ClusterError(
-                    f"Worker {self._call.worker} is already running, on {holder}.\n"
+                    f"Worker {self._call.worker} is already running, on {reply['host']}.\n"
                     "Give each worker an index of its own, or end that process first."
                 )
             time.sleep(ATTEND_SECONDS)
@@ -91,8 +91,7 @@ class Presence:
         with contextlib.suppress(Refusal, UnreachableError):
             self._client.attend(replace(self._call, leaving=True, trouble=trouble))
 
-    def _attend(self) -> str | None:
-        """Returns the host of another process that has the seat."""
+    def _attend(self) -> dict[str, Any] | None:
         try:
             reply = self._client.attend(self._call)
         except Refusal as refusal:
@@ -112,7 +111,7 @@ class Presence:
             self.attempt = reply["attempt"]
         elif self.attempt:
             self._tell(replaced(self._call.worker))
-        return reply["host"] or "another host" if reply["status"] == "taken" else None
+        return reply
 
     def _tell(self, news: Exception) -> None:
         self._news = self._news or news

@@ -54,9 +54,15 @@ class _Routes:
         self._check_run(call)
         if call.leaving and call.trouble:  # First, since the trouble may be that there is no such seat.
             self._state.monitor.note("left", worker, f"its process on {call.host} left: {call.trouble.rstrip('.')}")
-        status = self._seats.attend(call, self._state.clock())
+        status = self._seats.attend(call, now := self._state.clock())
         seat = self._seats.by_worker[worker]
-        return {"status": status, "attempt": seat.attempt if seat else 0, "host": seat and seat.host, **self._ending}
+        return {
+            "status": status,
+            "attempt": seat.attempt if seat else 0,
+            "host": seat.host if seat else None,
+            "silent_seconds": round(now - seat.seen, 3) if seat else None,
+            **self._ending,
+        }
 
     def save_lease(self) -> dict[str, Any]:
         bid, state, now = from_query(Bid, request.args), self._state, self._state.clock()

@@ -159,6 +159,7 @@ SCHEMAS: dict[str, Schema] = {
             "status": _of("string", "Whose the seat is now.", enum=["seated", "taken", "left"]),
             "attempt": _of("integer", "For the seated process to join with."),
             "host": _of("string", "Where that runs.", null=True),
+            "silent_seconds": _of("number", "Since that last attended.", null=True),
             "outcome": _of("string", "Null while the run goes on.", null=True, enum=[*OUTCOMES, None]),
             "failure": _of("string", "Why the run has failed.", null=True),
         }

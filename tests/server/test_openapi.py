@@ -17,6 +17,7 @@ from tests.support.server import TOKEN, Run, body_of, floats, serving
 
 DELTA = body_of(floats(1, 1, 1, 1), metadata={"metrics": '{"loss": 0.4}'})
 FIELDS = {"worker": "a", "generation": 1, "seq": 1, "base": 0, "rows": 10, "epoch": 1, "version": 1, "reason": "nan"}
+FIELDS |= {"process": "p"}
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +73,7 @@ def test_real_replies_fit_their_schemas_key_for_key(document):
         for name in [*first, *by_name]:  # The second time, several are refused.
             method, path, operation = by_name[name]
             fields = {one["name"]: FIELDS[one["name"]] for one in operation["parameters"] if one["name"] in FIELDS}
+            path = path.replace("{worker}/seat", "0/seat")  # Only the planned workers have one.
             reply = http.call(method, path.format(**FIELDS), DELTA if name == "push" else b"", **fields)
             promised = operation["responses"]["default" if reply.status >= 400 else str(reply.status)]
             content = promised["content"][reply.headers.get_content_type()]
@@ -95,5 +97,5 @@ def test_the_docs_have_a_curl_line_that_works_for_each_route(document, tmp_path)
         assert done.returncode == 0, done.stderr
         assert http.status()["pushes"]["applied"] == 1
     called = re.findall(r"^=> (\w+) http://[^/]+([^?\s]*)", done.stdout.decode(), re.MULTILINE)
-    templates = {(method, re.sub(r"/\d+/", "/{epoch}/", path).replace("/b/", "/{worker}/")) for method, path in called}
+    templates = {(method, re.sub(r"/(epoch|worker)s/\w+/", r"/\1s/{\1}/", path)) for method, path in called}
     assert templates == {(method, path) for method, path, _ in operations(document)}

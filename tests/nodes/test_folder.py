@@ -1,0 +1,101 @@
+"""A holder that stalls is played by running its successor inside the step at which it stalls."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sparktrain import tokens
+from sparktrain.errors import SettingError
+from sparktrain.nodes.folder import Folder
+from sparktrain.state.election import LEASE_SECONDS, Election
+from sparktrain.wire.nodes import Bid
+
+STORED = Path(__file__).parents[1] / "data" / "nodes-format-1" / "finished.json"
+
+
+class Holder:
+    def __init__(self, folder, election, name, now):
+        self.folder, self.election, self.name = folder, election, name
+        assert election.decide(Bid(worker=name), now, closed=False) == "granted"
+        self.lease, self.now = election.current(now).id, now
+        folder.draft(self.lease).parent.mkdir(exist_ok=True)
+        folder.draft(self.lease).write_text(name)
+
+    def approved(self):
+        bid = Bid(worker=self.name, action="publish", lease=self.lease)
+        return self.election.decide(bid, self.now, closed=False) == "approved"
+
+    def publish(self, approved=None):
+        return self.folder.publish(self.lease, approved or self.approved)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path)
+
+
+@pytest.mark.parametrize("stalls", ["before approval", "after approval", "at the rename"])
+@pytest.mark.parametrize("successor_is_done", [True, False])
+def test_a_stalled_holder_neither_overwrites_nor_thwarts_its_successor(folder, monkeypatch, stalls, successor_is_done):
+    election, rename, successors = Election("run"), os.replace, []
+    slow = Holder(folder, election, "old", 0)
+
+    def stall(here):
+        if here == stalls and not successors:
+            successors.append(Holder(folder, election, "new", LEASE_SECONDS))
+            assert not successor_is_done or successors[0].publish()
+
+    def approved():
+        stall("before approval")
+        answer = slow.approved()
+        stall("after approval")
+        return answer
+
+    monkeypatch.setattr(os, "replace", lambda *paths: stall("at the rename") or rename(*paths))
+    published = slow.publish(approved)
+    assert not published if successor_is_done else successors[0].publish()
+    assert folder.model.read_text() == "new"
+    assert not list(folder.draft("any").parent.iterdir())
+
+
+def test_a_holder_that_was_approved_before_the_flush_cannot_replace_the_final_model(folder):
+    slow = Holder(folder, Election("run"), "old", 0)
+
+    def approved():
+        answer = slow.approved()
+        folder.fence()
+        folder.model.write_text("final")
+        return answer
+
+    assert not slow.publish(approved)
+    assert folder.model.read_text() == "final"
+
+
+def test_the_stored_note_of_a_finished_run_counts_only_for_the_same_terms(folder):
+    terms = json.loads(STORED.read_text())["terms"]
+    folder.checkpoints.mkdir()
+    shutil.copy(STORED, folder.checkpoints)
+    assert not folder.has_finished(terms)  # Its model is gone.
+    folder.model.touch()
+    assert folder.has_finished(terms)
+    assert not folder.has_finished(terms | {"settings": terms["settings"] | {"epochs": 9}})
+    (folder.checkpoints / STORED.name).write_text("[")
+    assert not folder.has_finished(terms)
+
+
+@pytest.mark.parametrize("path", ["hdfs:///models", "", None])
+def test_save_dir_is_a_local_path(path):
+    with pytest.raises(SettingError, match="save_dir must be"):
+        Folder(path)
+
+
+def test_the_token_file_is_kept_while_it_is_private_and_replaced_once_it_is_not(folder):
+    token = tokens.kept_private(folder.token)
+    assert tokens.kept_private(folder.token) == token
+    folder.token.chmod(0o644)
+    assert tokens.kept_private(folder.token) not in (token, "")
+    assert folder.token.stat().st_mode & 0o777 == 0o600
+    assert list(folder.path.iterdir()) == [folder.token]

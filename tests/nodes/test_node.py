@@ -1,0 +1,177 @@
+"""Whole runs, with the real server and each node on a thread. tests/examples kills real processes."""
+
+import threading
+from concurrent.futures import Future
+
+import keras
+import numpy as np
+import pytest
+
+from sparktrain import tokens
+from sparktrain.client import Address, Client
+from sparktrain.errors import CheckpointError, ClusterError, DivergenceError, ServerError, SettingError, StorageError
+from sparktrain.nodes import Node, presence, saver, serving
+from tests.support import task
+from tests.support.nodes import free_port
+from tests.support.relay import PATIENCE, kill, servers, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+class Run:
+    def __init__(self, folder, **options):
+        self.port, self.folder = free_port(), folder
+        usual = {"num_workers": 2, "epochs": 3, "batch_size": 16, "jit_compile": False, "verbose": 2}
+        self.options = {"ps": f"127.0.0.1:{self.port}", "save_dir": folder} | usual | options
+
+    def serve(self, model=None, **arguments):
+        return in_background(Node(model or task.classifier(), **self.options).serve, **arguments)
+
+    def work(self, index, model=None, **options):
+        x, y = task.data()
+        return in_background(
+            Node(model or task.classifier(), **self.options | options).work, index, x[index::2], y[index::2]
+        )
+
+    def status(self):
+        wait_until((self.folder / "token").exists)
+        return Client(Address("127.0.0.1", self.port, tokens.read(self.folder / "token")), PATIENCE).status()
+
+    def wait_for_epoch_of(self, index):
+        wait_until(lambda: any(one["worker"] == str(index) and one["epoch"] for one in self.status()["workers"]))
+
+    def saved(self):
+        return keras.saving.load_model(self.folder / "model.keras", compile=False)
+
+
+def in_background(function, *arguments, **options):
+    future = Future()
+
+    def call():
+        try:
+            future.set_result(function(*arguments, **options))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def results(*futures):
+    return [future.result(PATIENCE) for future in futures]
+
+
+def lockstep(**hooks):
+    """Under a callback of the user's own, no worker gets an epoch ahead. So one that is missing holds the run."""
+    return [keras.callbacks.LambdaCallback(**hooks)]
+
+
+@pytest.fixture(autouse=True)
+def surroundings(monkeypatch, private_tmp):
+    monkeypatch.delenv("SPARKTRAIN_TOKEN", raising=False)
+    monkeypatch.setattr(presence, "ATTEND_SECONDS", 0.2)
+    monkeypatch.setattr(serving, "SEAT_SECONDS", 0.5)
+    yield
+    assert not servers()
+
+
+def test_workers_come_first_find_a_stale_token_and_all_end_with_the_same_trained_model(tmp_path, capsys, caplog):
+    run = Run(tmp_path, must_match={"vocabulary": ["a", "b"]})
+    (tmp_path / "token").write_text("of-an-earlier-run")
+    (tmp_path / "token").chmod(0o644)
+    # Each node's frozen layer starts differently, and the ps's must win.
+    models = [task.classifier(keras.layers.Dense(16, trainable=False)) for _ in range(4)]
+    first = run.work(0, models[0])
+    wait_until(lambda: "Waiting for the ps" in capsys.readouterr().out)
+    ps = run.serve(models[2], validation_data=task.data(100, seed=5), callbacks=lockstep())
+    wait_until((tmp_path / "model.keras").exists)  # The elected worker's, since the run cannot end yet.
+    assert np.array_equal(run.saved().get_weights()[0], models[2].get_weights()[0])
+
+    with pytest.raises(SettingError, match=r"Worker 1 does not match the ps .*: batch_size is 16 there and 8 here"):
+        results(run.work(1, batch_size=8))
+    with pytest.raises(ClusterError, match="Worker 0 is already running"):
+        results(run.work(0, models[3]))
+
+    history, *_ = results(ps, first, run.work(1, models[1]))
+    assert "it was refused, as batch_size is 16 on the ps and 8 on it" in caplog.text
+    assert len(history.history["val_loss"]) == 3
+    assert task.has_learned(run.saved())
+    assert all(task.same_weights(model.get_weights(), run.saved().get_weights()) for model in models[:3])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoints", "model.keras", "tmp", "token"]
+
+    results(run.work(1, models[3]))  # After the ps has gone.
+    assert task.same_weights(models[3].get_weights(), models[2].get_weights())
+    with pytest.warns(UserWarning, match="none of the 3 is left to train.*another save_dir"):
+        results(run.serve(models[3]))
+    with pytest.raises(CheckpointError, match=r"(?s)another model.*a save_dir of its own"):
+        results(run.serve())
+
+
+def test_nodes_that_share_no_folder_outlive_the_server_and_a_saver_whose_disk_is_full(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SPARKTRAIN_TOKEN", "shared-by-hand")
+    run, publish = Run(tmp_path / "ps"), saver.Folder.publish
+
+    def unless_full(folder, *arguments):
+        if folder.path.name == "full":
+            raise StorageError("No space left on device.")
+        return publish(folder, *arguments)
+
+    def strike(epoch, _):
+        if epoch == 1:
+            wait_until((tmp_path / "roomy" / "model.keras").exists)
+            wait_until(lambda: list((run.folder / "checkpoints").glob("checkpoint-*")))
+            kill(servers())
+
+    monkeypatch.setattr(saver.Folder, "publish", unless_full)
+    ps = run.serve(callbacks=lockstep(on_epoch_end=strike))
+    first = run.work(0, save_dir=tmp_path / "full")
+    wait_until(lambda: "another worker gets the turn" in caplog.text)
+    monkeypatch.setenv("SPARKTRAIN_TOKEN", "mistyped")
+    with pytest.raises(SettingError, match="refused the token in SPARKTRAIN_TOKEN"):
+        results(run.work(1))
+    monkeypatch.setenv("SPARKTRAIN_TOKEN", "shared-by-hand")
+    results(ps, first, run.work(1, save_dir=tmp_path / "roomy"))
+    assert "The weight server died" in caplog.text
+    assert task.has_learned(run.saved())
+    assert not (run.folder / "token").exists()
+
+
+def test_every_node_says_that_the_run_has_diverged(tmp_path):
+    run, (x, y) = Run(tmp_path), task.data()
+    ps, sound = run.serve(callbacks=lockstep()), run.work(0)
+    run.wait_for_epoch_of(0)
+    huge = Node(task.classifier(), **run.options)
+    for node in (in_background(huge.work, 1, x, y, sample_weight=np.full(len(x), 3e38)), sound, ps):
+        with pytest.raises(DivergenceError, match="Worker 1 keeps failing in epoch 1"):
+            results(node)
+
+
+def test_a_callback_that_stops_the_run_ends_every_node_well(tmp_path):
+    run = Run(tmp_path, epochs=1000, num_workers=1)
+    stop = keras.callbacks.EarlyStopping("loss", min_delta=10, patience=2)
+    history, _ = results(run.serve(callbacks=[stop]), run.work(0))
+    assert history.epoch == [0, 1, 2]
+    assert task.has_learned(run.saved())
+
+
+def test_ctrl_c_on_the_ps_saves_the_flushed_model_and_breaks_off_the_workers(tmp_path):
+    def interrupt(epoch, _):
+        if epoch == 2:
+            raise KeyboardInterrupt
+
+    run, model = Run(tmp_path, epochs=1000, num_workers=1), task.classifier()
+    ps, worker = run.serve(model, callbacks=lockstep(on_epoch_end=interrupt)), run.work(0)
+    with pytest.raises(ServerError, match="The ps was interrupted"):
+        results(worker)
+    assert isinstance(ps.exception(PATIENCE), KeyboardInterrupt)
+    assert task.has_learned(run.saved())
+    assert task.same_weights(model.get_weights(), run.saved().get_weights())
+
+
+def test_nobody_waits_for_ever_for_a_node_that_never_comes(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "3")
+    alone, lonely = Run(tmp_path / "ps").serve(), Run(tmp_path / "worker").work(0)
+    with pytest.raises(ClusterError, match="Worker 0 has not come in 3 s"):
+        results(alone)
+    with pytest.raises(ServerError, match=r"The ps at http://127.0.0.1:\d+ gave no answer in 3 s"):
+        results(lonely)

@@ -22,7 +22,7 @@ class DeviceError(SparkTrainError):
 
 
 class ClusterError(SparkTrainError):
-    """Spark cannot run the workers: a missing package, too few slots, tasks that keep failing."""
+    """The workers cannot run: a missing package, too few slots, tasks that keep failing, a node that never comes."""
 
 
 class ServerError(SparkTrainError):

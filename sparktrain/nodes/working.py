@@ -6,6 +6,7 @@ import contextlib
 import secrets
 import socket
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ import keras
 
 from sparktrain import tokens
 from sparktrain.client import Address, UnreachableError
-from sparktrain.errors import ServerError, SettingError
+from sparktrain.errors import ModelError, ServerError, SettingError
 from sparktrain.model import inputs, ports
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.parcel import Parcel
@@ -60,11 +61,20 @@ class _Worker:
                 return self._take_part(*found)
             except Restarted:
                 self._say("The ps has started again")
-        self._given.model.load_weights(self._given.folder.model)
+        self._load_final()
         self._say(f"The run has already finished; its model is {self._given.folder.model}")
 
     def _has_finished(self) -> bool:
         return self._given.folder.has_finished(self._given.terms)
+
+    def _load_final(self) -> None:
+        path = self._given.folder.model
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+                self._given.model.load_weights(path)
+        except Exception as error:
+            raise ModelError(f"The run has finished, but {path} no longer holds its model.") from error
 
     def _find_ps(self) -> tuple[NodeClient, dict[str, Any]] | None:
         """None if it has come and gone. The token is read anew each time, since the ps may yet write or replace it."""
@@ -121,7 +131,7 @@ class _Worker:
             except (Refusal, UnreachableError):
                 if not self._has_finished():
                     raise ServerError(f"The run has finished, but the ps at {url} left with its weights.") from None
-                self._given.model.load_weights(self._given.folder.model)
+                self._load_final()
             self._say("The run has finished, and the ps has saved the model")
         except BaseException as error:
             if trouble is None and not presence.told(error):

@@ -11,6 +11,7 @@ from sparktrain import tokens
 from sparktrain.client import Address, Client
 from sparktrain.errors import CheckpointError, ClusterError, DivergenceError, ServerError, SettingError, StorageError
 from sparktrain.nodes import Node, presence, saver, serving
+from sparktrain.run import keeper
 from tests.support import task
 from tests.support.nodes import free_port
 from tests.support.relay import PATIENCE, kill, servers, wait_until
@@ -123,6 +124,7 @@ def test_nodes_that_share_no_folder_outlive_the_server_and_a_saver_whose_disk_is
             kill(servers())
 
     monkeypatch.setattr(saver.Folder, "publish", unless_full)
+    monkeypatch.setattr(keeper, "PATIENCE_SECONDS", 3.0)  # For which the ps goes on calling a server that has died.
     ps = run.serve(callbacks=lockstep(on_epoch_end=strike))
     first = run.work(0, save_dir=tmp_path / "full")
     wait_until(lambda: "another worker gets the turn" in caplog.text)
@@ -152,6 +154,25 @@ def test_a_callback_that_stops_the_run_ends_every_node_well(tmp_path):
     history, _ = results(run.serve(callbacks=[stop]), run.work(0))
     assert history.epoch == [0, 1, 2]
     assert task.has_learned(run.saved())
+
+
+def test_the_final_model_stands_though_the_holder_stalls_across_the_flush(tmp_path, monkeypatch, capsys):
+    run, model, publish = Run(tmp_path, num_workers=1), task.classifier(), saver.Folder.publish
+    stalled, published = threading.Event(), []
+
+    def stalling(folder, lease, approved):
+        def then_stall():
+            answer = approved()
+            stalled.set()
+            wait_until(lambda: "Saved the model" in capsys.readouterr().out)
+            return answer
+
+        published.append(publish(folder, lease, then_stall))
+
+    monkeypatch.setattr(saver.Folder, "publish", stalling)
+    results(run.serve(model, callbacks=lockstep(on_epoch_end=lambda *_: stalled.wait(PATIENCE))), run.work(0))
+    assert published == [False]
+    assert task.same_weights(model.get_weights(), run.saved().get_weights())
 
 
 def test_ctrl_c_on_the_ps_saves_the_flushed_model_and_breaks_off_the_workers(tmp_path):

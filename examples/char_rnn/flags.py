@@ -10,6 +10,7 @@ from saves import Config
 
 from sparktrain import SparkTrainError
 
+LEARNING_RATE = 0.005
 SHAPE = ("model", "rnn_size", "num_layers", "seq_length")
 
 
@@ -26,7 +27,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--seq_length", type=positive, help=f"characters in a row (default: {Config.seq_length})")
     add("--num_epochs", type=positive, help=f"in all, with those of --init_from (default: {Config.num_epochs})")
     add("--batch_size", type=positive, default=32, help=f"rows in a step, of each worker {usual}")
-    add("--learning_rate", type=float, default=0.005, help=usual)
+    add("--learning_rate", type=float, help=f"(default: {LEARNING_RATE}, or that of --init_from)")
     add("--seed", type=positive, help="(default: random)")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--spark", action="store_true", help="train through SparkModel")
@@ -48,7 +49,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         count = 1 if options.job_name == "ps" else len(options.worker_hosts)
         if not 0 <= options.task_index < count:
             parser.error(f"--task_index of a {options.job_name} must be from 0 to {count - 1}")
-    if not 0 < options.learning_rate < float("inf"):
+    if options.learning_rate is not None and not 0 < options.learning_rate < float("inf"):
         parser.error("--learning_rate must be above 0")
     options.save_dir = options.save_dir or options.init_from or Path("save")
     return options

@@ -43,6 +43,9 @@ class CountEpochs(keras.callbacks.Callback):
 
 
 class SaveEpochs(CountEpochs):
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        saves.save_model(self.model, self.folder)
+
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         saves.save_model(self.model, self.folder)
         super().on_epoch_end(epoch)
@@ -51,7 +54,8 @@ class SaveEpochs(CountEpochs):
 class SaveOften(SaveEpochs):
     """For one process, where callbacks also see each batch."""
 
-    saved = -math.inf
+    def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
+        self.saved = time.monotonic()
 
     def on_train_batch_end(self, batch: int, logs: dict | None = None) -> None:
         if not math.isfinite(logs["loss"]):

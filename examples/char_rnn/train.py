@@ -92,9 +92,10 @@ def model_for(options: argparse.Namespace, config: Config) -> "keras.Model":
     if options.seed:
         keras.utils.set_random_seed(options.seed)
     if not (options.init_from and (config.epochs_done or (options.init_from / "model.keras").exists())):
-        return network.build(config, options.learning_rate)
+        return network.build(config, options.learning_rate or flags.LEARNING_RATE)
     model = saves.load_model(options.init_from)
-    model.optimizer.learning_rate = options.learning_rate
+    if options.learning_rate:
+        model.optimizer.learning_rate = options.learning_rate
     return model
 
 

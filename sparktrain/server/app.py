@@ -11,7 +11,7 @@ from typing import Any
 
 from flask import Flask, Response, g, request
 
-from sparktrain.server import bodies, gate
+from sparktrain.server import bodies, gate, nodes
 from sparktrain.server.access import Access
 from sparktrain.server.rows import RowRoutes
 from sparktrain.server.updates import Places, UpdateQueue
@@ -62,6 +62,7 @@ def create_app(state: RunState, token: str) -> Flask:
     app.post("/v1/tables/updates")(rows.push_rows)
     app.post("/v1/flush")(routes.flush)
     app.post("/v1/checkpoints")(routes.checkpointed)
+    nodes.install(app, state)
     return app
 
 

@@ -114,7 +114,7 @@ class Client:
         why = {"failure": failure.splitlines()[0][: messages.MAX_TEXT]} if failure else {}
         return self._call("POST", "/v1/flush", {"final": str(final), **why}, json.load)["version"]
 
-    def join(self, join: Join) -> dict[str, int]:
+    def join(self, join: Join) -> dict[str, Any]:
         return self._tell("join", join)
 
     def beat(self, beat: Beat) -> None:

@@ -43,7 +43,7 @@ class Holder:
     """Where a layer's rows are. It is no Keras object, so Keras neither tracks nor saves what it holds."""
 
     def __init__(self, seed: int, width: int, start: Start, first: Callable[[], np.ndarray] | None) -> None:
-        """`first` gives all rows of a table whose initializer cannot give them one by one."""
+        """`first` is called for all rows before any is used, as where an initializer cannot give them one by one."""
         self.start, self.first = start, first
         self._contents = Contents.empty(seed, width)
         self.window: Callable[[Any], Any] | None = None  # On a worker, it looks ids up in place of `contents`.

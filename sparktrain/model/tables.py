@@ -35,6 +35,16 @@ def write(model: keras.Model, tables: Mapping[str, Contents]) -> None:
         holder_of(layers[key]).contents = contents
 
 
+def withhold(model: keras.Model, why: str) -> None:
+    """The model's rows are out of date. Until it gets others, using them raises, where it would mislead."""
+
+    def refuse() -> np.ndarray:
+        raise ModelError(why)
+
+    for layer in layers_of(model).values():
+        holder_of(layer).first = refuse
+
+
 def slots_for(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> dict[str, keras.Variable]:
     """The state that a built optimizer has for `variable`, by name."""
     prefix = f"{variable.path.replace('/', '_')}_"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -77,12 +78,14 @@ class Node:
         validation_data: Sequence[Any] | None = None,
         callbacks: Sequence[keras.callbacks.Callback] | None = (),
         bind_host: str | None = None,
+        table_memory: str | int = "4g",
     ) -> keras.callbacks.History:
         """Be the ps, from the model's weights or from the newest checkpoint in `save_dir`.
 
         Returns once every worker has pushed every epoch, and the result is in the model and in `save_dir`.
         """
-        return serving.serve(self._given, validation_data, callbacks, bind_host)
+        training = replace(self._given.training, table_memory=settings.size("table_memory", table_memory))
+        return serving.serve(replace(self._given, training=training), validation_data, callbacks, bind_host)
 
     def work(self, index: int, x: Any, y: Any = None, *, sample_weight: Any = None) -> None:
         """Be worker `index`, from 0, and train on these arrays: its own share of the rows.

@@ -59,7 +59,7 @@ def serve(given: Given, validation_data: Any, callbacks: Any, bind_host: Any) ->
                 given.workers, listen, launch, None, scaled=scaled, review=review, terms=terms, linger=flushed.append
             )
         except KeyboardInterrupt:
-            if flushed and fit.report and fit.report.pushes_applied:
+            if flushed and fit.moved:
                 _save(given)
             raise
         _save(given)

@@ -15,7 +15,7 @@ import keras
 from sparktrain import tokens
 from sparktrain.client import Address, UnreachableError
 from sparktrain.errors import ModelError, ServerError, SettingError
-from sparktrain.model import inputs, ports
+from sparktrain.model import inputs, ports, tables
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.parcel import Parcel
 from sparktrain.model.records import as_bytes
@@ -128,6 +128,9 @@ class _Worker:
                 self._attend(client, presence, run, offer["terms"])
             try:
                 copy_from_server(self._given.model, client)
+                tables.withhold(
+                    self._given.model, "A worker does not get the trained tables. Load the ps's model.keras."
+                )
             except (Refusal, UnreachableError):
                 if not self._has_finished():
                     raise ServerError(f"The run has finished, but the ps at {url} left with its weights.") from None
@@ -156,7 +159,8 @@ class _Worker:
         try:
             patient = NodeClient(client.address, self._deadlines.retry)
             copy_from_server(given.model, patient)  # Frozen weights reach the trainer only through this copy.
-            parcel, ready = Parcel.pack(given.model), True
+            # A worker never holds whole tables, so it cannot save a model that has any.
+            parcel, ready = Parcel.pack(given.model), not tables.layers_of(given.model)
             self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_place(patient.status(), name)}")
             rows = Interruptible(self._rows, presence.check)
             attempt = Attempt(self._index, presence.attempt, orders, rows, self._skipped, is_replaced)

@@ -89,6 +89,15 @@ class Fit:
         data = self._supervisor.witness.page_data(epochs.history, stopped=epochs.stopped)
         return report_from(data, restores=self._supervisor.restores, seconds=seconds)
 
+    @property
+    def moved(self) -> bool:
+        """Whether training has changed any weight or row."""
+        if not self._supervisor:
+            return False
+        start, latest = self.start, self._supervisor.latest
+        moved = any((latest.weights[w.key] != start.weights[w.key]).any() for w in start.layout.trainable)
+        return moved or latest.table_version > start.table_version
+
     def run(
         self,
         workers: int,
@@ -126,22 +135,21 @@ class Fit:
             if not supervisor.restores:
                 self._announce(server, start, workers, scaled=scaled)
             address, run, backend = server.address, server.plan.run, keras.backend.backend()
-            back_off = 0.5 ** len(supervisor.tables_rolled_back)
-            return launch(Orders(address, run, start.seed, backend, training, self._schedule, self.deadlines, back_off))
+            return launch(Orders(address, run, start.seed, backend, training, self._schedule, self.deadlines))
 
         try:
             try:
                 supervisor.run(begin, linger)
             finally:
                 if not supervisor.epochs.stopped:  # Otherwise it holds those of the epoch that it was stopped at.
-                    write = weights.write_merged if _moved(start, supervisor) else weights.write
+                    write = weights.write_merged if self.moved else weights.write
                     write(self._model, supervisor.latest.weights)
                     tables.write(self._model, supervisor.latest.tables)
             if start.epoch < epochs:
-                self._require_trained(supervisor, start, workers)
+                self._require_trained(supervisor, workers)
         except SparkTrainError as error:
             supervisor.witness.failed(error)
-            if _moved(start, supervisor):
+            if self.moved:
                 error.args = (f"{error}\nThe last good weights are in the model. {self._where_kept()}",)
             raise
         try:
@@ -165,7 +173,7 @@ class Fit:
                 "allows, and return to it by the end (scale_learning_rate=False turns this off)"
             )
 
-    def _require_trained(self, supervisor: Supervisor, start: Snapshot, count: int) -> None:
+    def _require_trained(self, supervisor: Supervisor, count: int) -> None:
         assert supervisor.status
         workers = supervisor.status["workers"]
         skipped = sum(one["rows_skipped"] for one in workers)
@@ -176,7 +184,7 @@ class Fit:
         unfinished = [name for name in map(str, range(count)) if name not in finished]
         if unfinished and not supervisor.epochs.stopped:
             raise ClusterError(f"The job ended before worker {', '.join(unfinished[:5])} had pushed every epoch.")
-        if supervisor.status["rollbacks"] and not _moved(start, supervisor):
+        if supervisor.status["rollbacks"] and not self.moved:
             raise DivergenceError(
                 "Nothing was trained: the merged weights gave a loss that is not finite, and were rolled back to "
                 "the starting ones.\nLook for a loss that takes the log of zero or divides by it, or lower the rate."
@@ -228,12 +236,6 @@ def _dealt_to(start: Snapshot, workers: int) -> Snapshot:
         done = same.get(name) or WorkerProgress()
         progress[name] = replace(done, epoch=max(done.epoch, start.epoch), rows=None, rows_skipped=0)
     return replace(start, workers=workers, progress=progress)
-
-
-def _moved(start: Snapshot, supervisor: Supervisor) -> bool:
-    latest = supervisor.latest
-    moved = any((latest.weights[w.key] != start.weights[w.key]).any() for w in start.layout.trainable)
-    return moved or latest.table_version > start.table_version
 
 
 class _Done:

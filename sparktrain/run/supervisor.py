@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import secrets
 import threading
 import time
@@ -13,10 +12,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from sparktrain.client import Client, UnreachableError
 from sparktrain.errors import ClusterError, DivergenceError, ServerError, SparkTrainError
-from sparktrain.run import keeper
+from sparktrain.run import keeper, symptoms
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.epochs import Epochs
 from sparktrain.run.progress import Progress
+from sparktrain.run.recovery import Recovery
 from sparktrain.run.server import Server
 from sparktrain.run.witness import Witness
 from sparktrain.settings import Deadlines, Listen
@@ -27,15 +27,11 @@ from sparktrain.wire.messages import Refusal
 if TYPE_CHECKING:
     from sparktrain.run.review import Review
 
-logger = logging.getLogger(__name__)
-
 POLL_SECONDS = 0.2
 REVIEW_POLL_SECONDS = 0.05  # Workers may be waiting for the driver to notice that an epoch has closed.
 PROBE_SECONDS = 5.0
 LEAVE_SECONDS = 3.0
 RELEASE_SECONDS = 30.0
-MAX_RESTORES = 3  # In a row, with no newer checkpoint in between.
-MAX_TABLE_ROLLBACKS = 3
 
 
 class Job(Protocol):
@@ -54,6 +50,10 @@ class _ServerLostError(Exception):
     pass
 
 
+class _RolledBackError(Exception):
+    pass
+
+
 class Supervisor:
     """However `run` ends, the server is gone, and `latest` has the newest good weights and rows to be had."""
 
@@ -67,19 +67,24 @@ class Supervisor:
         progress: Progress,
         review: Review | None = None,
     ) -> None:
-        self._plan, self._start, self._deadlines = plan, start, deadlines
+        self._plan, self._deadlines, self._recovery = plan, deadlines, Recovery(checkpoints, start)
         token = listen.token or secrets.token_urlsafe(32)
         self._listen = replace(listen, token=token)
         self._checkpoints, self._progress = checkpoints, progress
         self._keeper = keeper.Keeper(checkpoints, start)
         self._final: Snapshot | None = None
-        self._resumed = start if start.changes else None
         self.server: Server | None = None
         folder = str(checkpoints.folder) if checkpoints else None
         self.witness = Witness(replace(plan.background, checkpoint_dir=folder), progress, token)
         self.epochs = Epochs(start, plan.epochs, progress, review)
-        self.restores = 0
-        self.tables_rolled_back: list[int] = []  # The `changes` of each checkpoint that they went back to.
+
+    @property
+    def restores(self) -> int:
+        return self._recovery.restores
+
+    @property
+    def _start(self) -> Snapshot:
+        return self._recovery.start
 
     @property
     def latest(self) -> Snapshot:
@@ -99,28 +104,22 @@ class Supervisor:
             raise
 
     def _run_with_restores(self, launch: Callable[[Server], Job]) -> None:
-        in_a_row = 0
         while True:
             try:
                 return self._run_once(launch)
-            except DivergenceError:
-                if not self._roll_tables_back():
-                    raise
+            except _RolledBackError:
+                pass
             except _ServerLostError as lost:
                 if self.epochs.stopped:  # The model holds the weights that the callback stopped at.
                     return
-                before = self._start.changes
-                self._restore(str(lost))
-                in_a_row = in_a_row + 1 if self._start.changes == before else 1
-                if in_a_row > MAX_RESTORES:
-                    raise ServerError(
-                        f"The weight server died {in_a_row} times at the same point ({lost}).\n"
-                        "The driver's machine may lack memory: allow 15 times the model's size outside the JVM."
-                    ) from None
-                logger.warning(
-                    "The weight server died (%s). Going on from the checkpoint of epoch %d.", lost, self._start.epoch
-                )
-                self.restores += 1
+                self._keeper.settle()
+                try:
+                    self._recovery.after_death(str(lost))
+                except ServerError as error:
+                    raise error from None
+            self._final = None
+            self._keeper.rewind(self._start)
+            self.epochs.rewind(self._start)
 
     def _run_once(self, launch: Callable[[Server], Job]) -> None:
         server, job = self._start_server(), None
@@ -139,6 +138,8 @@ class Supervisor:
         except BaseException as error:
             if job:
                 job.cancel()
+            if self._rolls_back(error):
+                raise _RolledBackError from None
             if isinstance(error, SparkTrainError) and not server.alive():
                 raise _ServerLostError(server.last_words()) from None
             if not isinstance(error, _ServerLostError):
@@ -154,7 +155,7 @@ class Supervisor:
     def _start_server(self) -> Server:
         # Each start has its own id, so workers of a server that died cannot disturb its successor.
         plan = replace(self._plan, run=secrets.token_hex(8), reviewing=self.epochs.reviewing())
-        plan = replace(plan, background=self.witness.background(self.restores))
+        plan = replace(plan, background=self.witness.background(self.restores), back_off=self._recovery.back_off)
         # A killed process holds its port until the kernel has freed its memory.
         deadline = time.monotonic() + (RELEASE_SECONDS if self.restores else 0)
         while True:
@@ -171,7 +172,9 @@ class Supervisor:
         answered = changed = moved = asked = time.monotonic()
         position, done = None, False
         while not (done or self.epochs.stopped):
-            done = job.wait(REVIEW_POLL_SECONDS if self.epochs.reviewed and _is_waiting(self.status) else POLL_SECONDS)
+            done = job.wait(
+                REVIEW_POLL_SECONDS if self.epochs.reviewed and symptoms.is_waiting(self.status) else POLL_SECONDS
+            )
             if not server.alive():
                 raise _ServerLostError(server.last_words())
             try:
@@ -186,7 +189,7 @@ class Supervisor:
                 continue
             answered = time.monotonic()
             if status["failure"]:
-                raise _failure(status)
+                raise symptoms.failure(status)
             self._keeper.consider(server.local, status)
             self._progress.update(status)
 
@@ -196,12 +199,12 @@ class Supervisor:
             elif answered - asked > self._deadlines.idle / 10:
                 # Seldom: PySpark's handler for Ctrl-C fails if it interrupts a call to the JVM.
                 asked = answered
-                moved = answered if _preparing(status, job) else moved
-            if answered - changed > self._deadlines.retry and _all_finished(status, self._plan):
+                moved = answered if symptoms.preparing(status, job.starting()) else moved
+            if answered - changed > self._deadlines.retry and symptoms.all_finished(status, self._plan):
                 job.cancel()  # A task hangs after its last push. The work is done all the same.
                 return
             if answered - moved > self._deadlines.idle:
-                raise ClusterError(_idle_message(status, self._plan.workers, self._deadlines.idle))
+                raise ClusterError(symptoms.idle_message(status, self._plan.workers, self._deadlines.idle))
 
     def _catch_up(self, client: Client, closed: int, job: Job) -> bool:
         if not self.epochs.has_review_due(closed):
@@ -255,52 +258,11 @@ class Supervisor:
             self._keeper.write(snapshot, server.local)
         self.witness.last_look(client, linger=not isinstance(error, KeyboardInterrupt))
 
-    def _restore(self, cause: str) -> None:
+    def _rolls_back(self, error: BaseException) -> bool:
+        if not (isinstance(error, DivergenceError) and self._start.layout.trains_tables and self.status):
+            return False
         self._keeper.settle()
-        snapshot = self._checkpoints.latest() if self._checkpoints else None
-        if snapshot is None:
-            remedy = (
-                "It had not written a checkpoint yet." if self._checkpoints else "With checkpoint_dir, fit would go on."
-            )
-            raise ServerError(f"The weight server died ({cause}).\n{remedy}")
-        # The checkpoint that this fit resumed from carries an earlier fit's counters and workers.
-        self._go_back_to(snapshot if snapshot.changes > self._start.changes else self._start)
-
-    def _roll_tables_back(self) -> bool:
-        """The server has given up, and rows that it cannot put back may be to blame. Returns whether to go on."""
-        if not (self._checkpoints and self.status and len(self.tables_rolled_back) < MAX_TABLE_ROLLBACKS):
-            return False
-        failed_at, first = self.status["table_version"], self._resumed
-
-        def untried(one: Snapshot) -> bool:
-            own = one.changes >= (first.changes if first else 0)
-            return own and one.table_version < failed_at and one.changes not in self.tables_rolled_back
-
-        if not (failed_at and (snapshot := self._checkpoints.latest(untried))):
-            return False
-        logger.warning(
-            "%s. The tables may be to blame, so the run goes back to the checkpoint of epoch %d, at half the rate.",
-            self.status["failure"],
-            snapshot.epoch,
-        )
-        self.tables_rolled_back.append(snapshot.changes)
-        self.restores += 1
-        self._go_back_to(first if first and first.changes == snapshot.changes else snapshot)
-        return True
-
-    def _go_back_to(self, start: Snapshot) -> None:
-        self._start, self._final = start, None
-        self._keeper.rewind(start)
-        self.epochs.rewind(start)
-
-
-def _failure(status: dict[str, Any]) -> SparkTrainError:
-    if status["failure_code"] == "tables_full":
-        return ServerError(f"{status['failure']}.\nRaise table_memory, or hash the ids into fewer rows.")
-    return DivergenceError(
-        f"{status['failure']}.\nLower rates and rolling back did not help. Look for huge values in "
-        "the data, a loss that takes the log of zero or divides by it, or too high a learning rate."
-    )
+        return self._recovery.after_divergence(self.status)
 
 
 def _see_off(job: Job) -> None:
@@ -308,27 +270,3 @@ def _see_off(job: Job) -> None:
     with contextlib.suppress(SparkTrainError):
         job.wait(LEAVE_SECONDS)
     job.cancel()
-
-
-def _all_finished(status: dict[str, Any], plan: Plan) -> bool:
-    return plan.epochs is not None and sum(one["state"] == "finished" for one in status["workers"]) >= plan.workers
-
-
-def _is_waiting(status: dict[str, Any] | None) -> bool:
-    return status is not None and any(one["state"] == "waiting" for one in status["workers"])
-
-
-def _preparing(status: dict[str, Any], job: Job) -> bool:
-    """Whether rows are on their way to workers. The task of a worker that has gone silent is no sign of that."""
-    states = [one["state"] for one in status["workers"]]
-    return "running" not in states and "waiting" not in states and job.starting() > states.count("silent")
-
-
-def _idle_message(status: dict[str, Any], workers: int, seconds: float) -> str:
-    stuck = [f"{one['worker']} on {one['host']}" for one in status["workers"] if one["state"] in ("running", "silent")]
-    joined = sum(one["state"] != "not_joined" for one in status["workers"])
-    if stuck:
-        cause = f"no step was trained by worker {', '.join(stuck[:5])}. Look at its executor's log"
-    else:
-        cause = f"{joined} of {workers} workers have started. Check that the cluster has room for the rest"
-    return f"Nothing has moved for {seconds:g} s: {cause}.\nIf this much is normal, raise SPARKTRAIN_IDLE_SECONDS."

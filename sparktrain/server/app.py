@@ -112,7 +112,7 @@ class _Routes:
     def join(self, worker: str) -> dict[str, Any]:
         join = from_query(Join, {**request.args.to_dict(), "worker": worker})
         record = self._queue.submit(lambda: self._state.join(join))
-        return record.place()
+        return {**record.place(), "back_off": self._state.plan.back_off}
 
     def beat(self, worker: str) -> dict[str, Any]:
         self._state.beat(from_query(Beat, {**request.args.to_dict(), "worker": worker}))

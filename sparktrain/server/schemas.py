@@ -163,7 +163,14 @@ SCHEMAS: dict[str, Schema] = {
         }
     ),
     "Place": _object(
-        {**_PLACE, "seq": _of("integer", "For its next push."), "row_seq": _of("integer", "For its next push of rows.")}
+        {
+            **_PLACE,
+            "seq": _of("integer", "For its next push."),
+            "row_seq": _of("integer", "For its next push of rows."),
+            "back_off": _of(
+                "number", "The share of its learning rate to start at. Below 1 once tables have rolled back."
+            ),
+        }
     ),
     "Rows": _object({"table_version": _TABLE_VERSION}),
     "Terms": _object(

@@ -37,6 +37,7 @@ class Plan:
     reviewing: Reviewing | None = None
     background: Background = field(default_factory=Background)
     tables: TablePlan = field(default_factory=TablePlan)
+    back_off: float = 1.0  # The share of their learning rate that workers start at: less after tables have rolled back.
     terms: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
 
     def to_json(self) -> dict[str, Any]:

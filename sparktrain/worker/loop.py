@@ -45,7 +45,7 @@ class Loop:
         self._batch = orders.schedule.batch_size
         self._epoch_steps = math.ceil(rows.count / self._batch)
         self._total_steps = self._epoch_steps * orders.schedule.epochs
-        self._rate = Rate(self._total_steps, scale=trainer.scales, back_off=orders.back_off)
+        self._rate = Rate(self._total_steps, scale=trainer.scales, back_off=place.back_off)
         self._sample = rows.epoch(None).take(min(self._batch, rows.count))
         self._course = Course(trainer)
         if trainer.windows:

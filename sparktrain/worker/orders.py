@@ -17,7 +17,6 @@ class Orders:
     training: Training
     schedule: Schedule
     deadlines: Deadlines
-    back_off: float = 1.0  # What the learning rate starts at, as a share: less after the tables were rolled back.
 
 
 @dataclass(frozen=True)
@@ -32,3 +31,4 @@ class Place:
     row_seq: int = 1
     row_epoch: int = 0
     row_offset: int = 0
+    back_off: float = 1.0

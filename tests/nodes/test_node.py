@@ -9,10 +9,18 @@ import pytest
 
 from sparktrain import tokens
 from sparktrain.client import Address, Client
-from sparktrain.errors import CheckpointError, ClusterError, DivergenceError, ServerError, SettingError, StorageError
+from sparktrain.errors import (
+    CheckpointError,
+    ClusterError,
+    DivergenceError,
+    ModelError,
+    ServerError,
+    SettingError,
+    StorageError,
+)
 from sparktrain.nodes import Node, presence, saver, serving
 from sparktrain.run import keeper
-from tests.support import task
+from tests.support import tables, task
 from tests.support.nodes import free_port
 from tests.support.relay import PATIENCE, kill, servers, wait_until
 
@@ -196,3 +204,18 @@ def test_nobody_waits_for_ever_for_a_node_that_never_comes(tmp_path, monkeypatch
         results(alone)
     with pytest.raises(ServerError, match=r"The ps at http://127.0.0.1:\d+ gave no answer in 3 s"):
         results(lonely)
+
+
+def test_tables_train_on_nodes_and_only_the_ps_gets_all_rows(tmp_path, capsys):
+    run, (x, y) = Run(tmp_path), tables.ratings()
+    models = [tables.recommender() for _ in range(3)]
+    ps = run.serve(models[2], table_memory="1m")
+    workers = [
+        in_background(Node(models[n], **run.options).work, n, [ids[n::2] for ids in x], y[n::2]) for n in range(2)
+    ]
+    assert run.status()["table_memory"] == 1 << 20
+    results(ps, *workers)
+    assert tables.error(run.saved()) == tables.error(models[2]) < 0.05
+    assert "Saved version" not in capsys.readouterr().out
+    with pytest.raises(ModelError, match="A worker does not get the trained tables"):
+        models[0].save(tmp_path / "stale.keras")

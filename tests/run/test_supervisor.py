@@ -13,7 +13,7 @@ import sparktrain
 from sparktrain import settings
 from sparktrain.client import Client
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
-from sparktrain.run import supervisor
+from sparktrain.run import recovery, symptoms
 from sparktrain.run.fit import Fit
 from sparktrain.storage import locate
 from sparktrain.wire import tensors as wire
@@ -204,7 +204,7 @@ def test_a_server_that_dies_with_no_checkpoint_is_an_error_not_a_fresh_start(run
 
 
 def test_a_server_that_keeps_dying_at_the_same_point_ends_the_run(run, monkeypatch):
-    monkeypatch.setattr(supervisor, "MAX_RESTORES", 1)
+    monkeypatch.setattr(recovery, "MAX_RESTORES", 1)
 
     def script(orders):
         if len(run.jobs) == 1:
@@ -258,8 +258,8 @@ def test_tasks_that_are_still_reading_rows_are_not_idle(run, monkeypatch):
 
 def test_the_task_of_a_frozen_worker_does_not_put_off_the_idle_deadline():
     status = {"workers": [{"state": "silent"}, {"state": "finished"}]}
-    assert not supervisor._preparing(status, Job(None, tasks=1))
-    assert supervisor._preparing(status, Job(None, tasks=2))
+    assert not symptoms.preparing(status, tasks=1)
+    assert symptoms.preparing(status, tasks=2)
 
 
 def test_a_run_that_ends_rolled_back_to_its_start_raises_and_saves_nothing(run):

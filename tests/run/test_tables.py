@@ -64,7 +64,7 @@ def test_rows_that_keep_failing_roll_back_from_a_checkpoint_at_half_the_rate(tab
 
     def script(orders):
         worker = Worker(orders)
-        rates.append(orders.back_off)
+        rates.append(worker.place["back_off"])
         if len(rates) == 1:
             worker.move(1)
             yield from tabled.wait_for_checkpoint()

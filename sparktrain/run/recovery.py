@@ -1,0 +1,75 @@
+"""Which checkpoint a run goes back to when its server has died or its tables are spoiled, and when it gives up."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from sparktrain.errors import ServerError
+from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.state.snapshot import Snapshot
+
+logger = logging.getLogger(__name__)
+
+MAX_RESTORES = 3  # In a row, with no newer checkpoint in between.
+MAX_TABLE_ROLLBACKS = 3
+
+
+class Recovery:
+    def __init__(self, checkpoints: Checkpoints | None, start: Snapshot) -> None:
+        self._checkpoints = checkpoints
+        # The file that this fit resumed from carries an earlier fit's counters and workers, so this stands for it.
+        self._first = start
+        self._deaths = 0
+        self._rolled_back_to: list[int] = []
+        self.start = start  # For the next server.
+        self.restores = 0
+
+    @property
+    def back_off(self) -> float:
+        return 0.5 ** len(self._rolled_back_to)
+
+    def after_death(self, cause: str) -> None:
+        """Raises ServerError if there is nothing to go on from, or no point in it."""
+        snapshot = self._checkpoints.latest() if self._checkpoints else None
+        if snapshot is None:
+            remedy = (
+                "It had not written a checkpoint yet." if self._checkpoints else "With checkpoint_dir, fit would go on."
+            )
+            raise ServerError(f"The weight server died ({cause}).\n{remedy}")
+        newer = snapshot.changes > self.start.changes
+        self._deaths = 1 if newer else self._deaths + 1
+        if self._deaths > MAX_RESTORES:
+            raise ServerError(
+                f"The weight server died {self._deaths} times at the same point ({cause}).\n"
+                "The driver's machine may lack memory: allow 15 times the model's size outside the JVM"
+                f"{', and four times that of its tables' * bool(snapshot.tables)}."
+            )
+        self._go_back_to(snapshot if newer else self.start)
+        logger.warning(
+            "The weight server died (%s). Going on from the checkpoint of epoch %d.", cause, self.start.epoch
+        )
+
+    def after_divergence(self, status: dict[str, Any]) -> bool:
+        """The server has given up, and rows that it cannot put back may be to blame. Returns whether to go on."""
+        first, tried = self._first, self._rolled_back_to
+
+        def may_help(one: Snapshot) -> bool:
+            untried = one.changes >= first.changes and one.changes not in tried
+            return untried and one.table_version < status["table_version"]
+
+        hopeless = status["table_version"] == first.table_version or len(tried) >= MAX_TABLE_ROLLBACKS
+        if hopeless or not self._checkpoints or not (snapshot := self._checkpoints.latest(may_help)):
+            return False
+        tried.append(snapshot.changes)
+        self._go_back_to(first if snapshot.changes == first.changes else snapshot)
+        logger.warning(
+            "%s. The tables may be to blame, so the run goes back to the checkpoint of epoch %d, at half the rate.",
+            status["failure"],
+            snapshot.epoch,
+        )
+        return True
+
+    def _go_back_to(self, start: Snapshot) -> None:
+        self.start = start
+        self.restores += 1

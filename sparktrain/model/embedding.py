@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import keras
+import ml_dtypes
 import numpy as np
 
 from sparktrain import checks
@@ -82,7 +84,8 @@ class ServerEmbedding(keras.Layer):
         weights: Any = None,
         **kwargs: Any,
     ) -> None:
-        kwargs.pop("input_length", None)  # Keras ignores it too.
+        for name in ("input_length", "lora_alpha", "quantization_config"):  # Without effect in an Embedding too.
+            kwargs.pop(name, None)
         if embeddings_constraint is not None or kwargs.pop("lora_rank", None):
             raise SettingError(
                 "A ServerEmbedding takes no embeddings_constraint or lora_rank: both need the whole table.\n"
@@ -109,21 +112,27 @@ class ServerEmbedding(keras.Layer):
         self.built = True
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        ids = keras.ops.cast(inputs, id_dtype())
         if self._holder.window:
-            return keras.ops.cast(self._holder.window(ids), self.compute_dtype)
+            return keras.ops.cast(self._holder.window(inputs), self.compute_dtype)
         if training and self.trainable:
             raise ModelError(
                 f"The ServerEmbedding {self.name!r} trains only on a weight server, as in SparkModel.fit. "
                 "Here, set its trainable to False, or use its to_embedding()."
             )
-        return keras.ops.cast(_through_numpy(self._rows, ids, self.output_dim), self.compute_dtype)
+        self._refuse_within("keras.src.export", "An exported model")
+        return keras.ops.cast(
+            _through_numpy(self._rows, keras.ops.convert_to_tensor(inputs), self.output_dim), self.compute_dtype
+        )
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return keras.ops.not_equal(inputs, 0) if self.mask_zero else None
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return (*input_shape, self.output_dim)
+
+    @property
+    def embeddings(self) -> None:
+        raise AttributeError("A ServerEmbedding has no variable of all rows. Call it on ids, or use get_weights().")
 
     def get_weights(self) -> list[np.ndarray]:
         """The whole table as one matrix, as from an Embedding. It needs a fixed `input_dim`."""
@@ -144,6 +153,7 @@ class ServerEmbedding(keras.Layer):
         return layer
 
     def get_config(self) -> dict[str, Any]:
+        self._refuse_within("keras.src.legacy.saving.legacy_h5_format", "A legacy .h5 file")
         # A Constant initializer holds its whole matrix, which must not travel to the workers.
         whole = _rowless.get() and not starts.start_of(self.embeddings_initializer, self.input_dim, self.output_dim)
         return super().get_config() | {
@@ -161,6 +171,8 @@ class ServerEmbedding(keras.Layer):
         store["ids"], store["vectors"] = contents.ids, contents.vectors
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
+        if "format_version" not in store.keys():  # noqa: SIM118
+            raise ModelError(f"The file has no table for {self.name!r}. Give an Embedding's matrix to set_weights.")
         if (version := int(np.asarray(store["format_version"]))) > FORMAT_VERSION:
             raise ModelError(f"The table {self.name!r} has format version {version}. Upgrade sparktrain to read it.")
         ids, vectors = np.asarray(store["ids"]), np.asarray(store["vectors"])
@@ -173,10 +185,17 @@ class ServerEmbedding(keras.Layer):
         self._holder.contents = Contents(int(np.asarray(store["seed"])), ids, vectors)
 
     def _rows(self, ids: Any) -> np.ndarray:
-        flat, table = np.asarray(ids, np.int64).reshape(-1), described(self)
-        if stranger := table.stranger(flat):
-            raise DataError(f"{stranger}.")
-        return self._holder.contents.look_up(table, flat).reshape(*np.shape(ids), self.output_dim)
+        table = described(self)
+        return self._holder.contents.look_up(table, flat_ids(table, ids)).reshape(*np.shape(ids), self.output_dim)
+
+    def _refuse_within(self, module: str, what: str) -> None:
+        """Keras has no hook for these ways of saving, and would leave the rows out without a word."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_globals.get("__name__", "").startswith(module):
+                raise ModelError(
+                    f"{what} cannot hold the table {self.name!r}. Save a .keras file, or swap in its to_embedding()."
+                )
 
     def _fixed_size(self) -> int:
         if self.input_dim is None:
@@ -203,6 +222,22 @@ def holder_of(layer: ServerEmbedding) -> Holder:
 
 def described(layer: ServerEmbedding, key: str = "") -> Table:
     return Table(key, layer.name, layer.input_dim, layer.output_dim, holder_of(layer).start, bool(layer.trainable))
+
+
+def flat_ids(table: Table, values: Any) -> np.ndarray:
+    """What a layer was called on, as int64. Raises DataError for a value that cannot be one of the table's ids."""
+    flat = np.asarray(values).reshape(-1)
+    if flat.dtype.kind not in "biu":
+        # Rounding has happened by now, and would make neighbouring ids share a row.
+        exact, wide = 2 ** (ml_dtypes.finfo(flat.dtype).nmant + 1), flat.astype(np.float64)
+        if (doubtful := wide[~(np.abs(wide) < exact)]).size:
+            raise DataError(
+                f"The table {table.name!r} was given the id {doubtful[0]:.0f} as {flat.dtype}, which rounds ids from "
+                f'{exact} on. Start the model, and any Sequential inside it, with keras.Input(..., dtype="int64").'
+            )
+    if stranger := table.stranger(ids := flat.astype(np.int64)):
+        raise DataError(f"{stranger}.")
+    return ids
 
 
 def _through_numpy(rows_for: Callable[[Any], np.ndarray], ids: Any, width: int) -> Any:

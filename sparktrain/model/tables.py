@@ -45,6 +45,16 @@ def withhold(model: keras.Model, why: str) -> None:
         holder_of(layer).first = refuse
 
 
+def require_retraceable(model: keras.Model) -> None:
+    """A worker replaces a window's variables as it grows, and a trace of the user's own would hold on to the old."""
+    for layer in model._flatten_layers():
+        if hasattr(type(layer).call, "python_function") and layers_of(layer):
+            raise ModelError(
+                f"{type(layer).__name__}.call uses a ServerEmbedding, so it cannot be a tf.function. "
+                "Remove the decorator: workers compile the whole step anyway."
+            )
+
+
 def slots_for(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> dict[str, keras.Variable]:
     """The state that a built optimizer has for `variable`, by name."""
     prefix = f"{variable.path.replace('/', '_')}_"
@@ -54,8 +64,9 @@ def slots_for(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -
 def slots_of(optimizer: keras.optimizers.Optimizer) -> dict[str, float]:
     """The state that such an optimizer keeps for each value of a row, with what it starts at."""
     name = type(optimizer).__name__
-    if optimizer.use_ema:
-        raise ModelError("A ServerEmbedding's rows have no moving average. Compile the model without use_ema.")
+    for option in ("use_ema", "gradient_accumulation_steps"):
+        if getattr(optimizer, option):
+            raise ModelError(f"A ServerEmbedding's rows come and go between steps. Compile the model without {option}.")
     copy = type(optimizer).from_config(optimizer.get_config() | {"learning_rate": 1.0})
     sample = keras.Variable(np.ones((3, 2), np.float32), name="embeddings")
     copy.build([sample])
@@ -73,7 +84,7 @@ def own_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if match := re.search(r"The table .* was given the id -?\d+, but its ids are 0 to \d+\.", str(error)):
+        if match := re.search(r"The table '.*' was given the id [^\n\x1b]*\.", str(error)):
             raise DataError(match[0]) from None
         raise
 

@@ -7,8 +7,8 @@ import signal
 import time
 from dataclasses import replace
 
-from sparktrain.errors import CheckpointError, StorageError
-from sparktrain.model import files
+from sparktrain.errors import CheckpointError, ModelError, StorageError
+from sparktrain.model import files, tables
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.fit import starting_snapshot
 from sparktrain.run.progress import Progress
@@ -26,6 +26,9 @@ def serve(source: Location, listen: Listen, training: Training, workers: int, ch
     Raises CheckpointError if that checkpoint is not there, because the pushes since the one before are then lost.
     """
     model = files.load(source, custom_objects=None, safe_mode=True, compile=False)
+    if tables.layers_of(model):  # Its optimizer says what state the rows have.
+        with contextlib.suppress(ModelError):
+            model = files.load(source, custom_objects=None, safe_mode=True)
     start, checkpoints = starting_snapshot(model, training, checkpoint_dir, resume=True)
     progress = Progress(verbose=True)
     deadlines = replace(Deadlines.from_environment(), idle=float("inf"))

@@ -13,6 +13,7 @@ from typing import Any
 from sparktrain.client import Address, Client
 from sparktrain.errors import SparkTrainError
 from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.run.symptoms import rows_suspect
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.layout import Layout
 from sparktrain.wire.messages import Checkpoint, Refusal
@@ -59,9 +60,7 @@ class Keeper:
         now, epoch = time.monotonic(), status["epoch"]
         due = epoch > self._epoch or now - self._last > INTERVAL_SECONDS
         changed = status["version"] + status["table_version"] != self.latest.changes
-        # Rows have no last good version. While a worker fails on them, a copy could replace a sound one.
-        suspect = self.latest.layout.trains_tables and any(one["failing"] for one in status["workers"])
-        if due and changed and not suspect and now >= self._not_before and not self._busy():
+        if due and changed and not rows_suspect(status) and now >= self._not_before and not self._busy():
             self._epoch = epoch
             self._thread = threading.Thread(target=self._copy, args=(Client(address, PATIENCE_SECONDS),), daemon=True)
             self._thread.start()

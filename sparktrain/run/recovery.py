@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from sparktrain.errors import ServerError
+from sparktrain.errors import ServerError, StorageError
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.state.snapshot import Snapshot
 
@@ -53,8 +53,10 @@ class Recovery:
     def after_divergence(self, status: dict[str, Any]) -> bool:
         """The server has given up, and rows that it cannot put back may be to blame. Returns whether to go on."""
         first, tried = self._first, self._rolled_back_to
+        met: list[int] = []
 
         def may_help(one: Snapshot) -> bool:
+            met.append(one.changes)
             untried = one.changes >= first.changes and one.changes not in tried
             return untried and one.table_version < status["table_version"]
 
@@ -62,6 +64,11 @@ class Recovery:
         if hopeless or not self._checkpoints or not (snapshot := self._checkpoints.latest(may_help)):
             return False
         tried.append(snapshot.changes)
+        if len(met) > 1:  # Or a restore or a resume would go on from one that has been passed over.
+            try:
+                self._checkpoints.write(snapshot)
+            except StorageError as error:
+                logger.warning("The newest checkpoint may hold spoiled rows, and could not be replaced. %s", error)
         self._go_back_to(first if snapshot.changes == first.changes else snapshot)
         logger.warning(
             "%s. The tables may be to blame, so the run goes back to the checkpoint of epoch %d, at half the rate.",

@@ -234,8 +234,6 @@ class Supervisor:
         """Stop admitting, drain the queue, and take the weights that result."""
         client, deadline = Client(server.local, min(PROBE_SECONDS, patience)), time.monotonic() + patience
         layout, snapshot = self._start.layout, None
-        # The server puts back the last good weights, but has no such rows. The keeper's copy is then the better one.
-        spoiled = layout.trains_tables and isinstance(error, DivergenceError)
         if layout.tables:
             self._keeper.settle()  # Two copies at once could take more memory than the driver has.
         while True:
@@ -243,10 +241,10 @@ class Supervisor:
                 client.health()  # Quick to fail, where a flush may rightly take long.
                 patient = Client(server.local, max(patience, 60.0))
                 patient.flush(final=True, failure=self.witness.shown(error))
-                if not spoiled:
+                status = self.witness.look(patient)
+                if not (error and symptoms.rows_suspect(status)):  # Otherwise the keeper's copy is the better one.
                     snapshot = keeper.fetch(patient) if self._checkpoints else None
                     self._final = keeper.model_in(snapshot) if snapshot else keeper.fetch_model(patient, layout)
-                status = self.witness.look(patient)
                 if not self.epochs.reviewed:  # Callbacks do not run for a fit that is failing.
                     self.epochs.catch_up(patient, status["epoch"])
                 break

@@ -21,6 +21,13 @@ def all_finished(status: dict[str, Any], plan: Plan) -> bool:
     return plan.epochs is not None and sum(one["state"] == "finished" for one in status["workers"]) >= plan.workers
 
 
+def rows_suspect(status: dict[str, Any] | None) -> bool:
+    """Rows have no last good version. While a worker fails on them, a copy could take the place of a sound one."""
+    if not (status and any(table["trainable"] for table in status["tables"])):
+        return False
+    return status["failure_code"] == "diverged" or any(one["failing"] for one in status["workers"])
+
+
 def is_waiting(status: dict[str, Any] | None) -> bool:
     return status is not None and any(one["state"] == "waiting" for one in status["workers"])
 

@@ -54,7 +54,9 @@ _WORKER = _object(
         "worker": _of("string", "Its name."),
         "state": _of("string", "What it is doing.", enum=["running", "waiting", "finished", "silent", "not_joined"]),
         "straggler": _of("boolean", "It trains at under two thirds of the median pace."),
-        "failing": _of("boolean", "It has lost a round, and nothing of its has been applied since."),
+        "failing": _of(
+            "boolean", "It has lost a round in the last 2 minutes, and nothing of its has been applied since."
+        ),
         "attempt": _of("integer", "From its join.", null=True),
         "host": _of("string", "From its join.", null=True),
         "rows": _of("integer", "In one of its epochs.", null=True),

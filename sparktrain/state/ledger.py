@@ -10,6 +10,7 @@ from sparktrain.wire.messages import Caller, Join, Push, Refusal, RowPush
 
 MAX_WORKERS = 10_000
 SILENT_SECONDS = 30.0  # A worker sends a beat every few seconds. After this long without one, it is not running.
+FAILING_SECONDS = 120.0  # A worker that gets this far with a round that it had lost is no longer failing.
 PEER_ROUNDS = 3  # A worker that has finished stays a peer for this many rounds of each worker that has not.
 
 
@@ -48,7 +49,7 @@ class Record:
     staleness: int = 0
     strikes: int = 0  # Rounds failed in a row.
     last_failure: str | None = None
-    failing: bool = False  # It has lost a round, and nothing of its has been applied since.
+    failed: float | None = None  # When it lost a round, if nothing of its has been applied since.
     facts: dict[str, Any] = field(default_factory=dict)  # From its last beat.
 
     @property
@@ -92,7 +93,7 @@ class Ledger:
                 raise Refusal("superseded", f"a later attempt has joined as worker {join.worker}")
             record.generation += 1
             record.attempt, record.host, record.base, record.held = join.attempt, join.host, None, 0
-            record.marks, record.failing = [self._pushes], False
+            record.marks, record.failed = [self._pushes], None
         if join.rows is not None:
             record.progress.rows, record.progress.rows_skipped = join.rows, join.rows_skipped
         return self.saw(join.worker, record, now)
@@ -126,11 +127,11 @@ class Ledger:
         record.marks = [*record.marks, self._pushes][-PEER_ROUNDS:]
         self.saw(push.worker, record, now)
         record.round_rows, record.strikes, record.base, record.held = push.rows, 0, None, 0
-        record.failing = False
+        record.failed = None
 
     def count_rows(self, push: RowPush, record: Record, now: float) -> None:
         progress = record.progress
-        progress.row_seq, record.failing = push.seq, False
+        progress.row_seq, record.failed = push.seq, None
         if push.epoch is not None:
             progress.row_epoch, progress.row_offset = _done(push.epoch, push.offset)
         self.saw(push.worker, record, now)

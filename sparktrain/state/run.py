@@ -195,7 +195,7 @@ class RunState:
         if failure.once is not None and failure.once == record.last_failure:
             return
         self.ledger.saw(failure.worker, record, self.clock())
-        record.base, record.last_failure, record.failing = None, failure.once, True
+        record.base, record.last_failure, record.failed = None, failure.once, self.clock()
         what = f"epoch {failure.epoch}: {failure.reason}"
         self._note("round_failed", failure.worker, f"it lost a round of {what}", failure.tensor)
         if self.weights.discarded(failure.base):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from sparktrain.state.ledger import SILENT_SECONDS, Record
+from sparktrain.state.ledger import FAILING_SECONDS, SILENT_SECONDS, Record
 from sparktrain.state.pace import SURE_SECONDS, stragglers
 from sparktrain.state.run import RunState
 
@@ -68,7 +68,7 @@ def _worker(state: RunState, name: str, record: Record, now: float, slow: bool) 
         "worker": name,
         "state": phase,
         "straggler": slow and phase != "silent",
-        "failing": record.failing,
+        "failing": record.failed is not None and now - record.failed < FAILING_SECONDS,
         "generation": record.generation,
         "attempt": record.attempt,
         "host": record.host,

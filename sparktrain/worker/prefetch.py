@@ -167,6 +167,8 @@ class Prefetching(Course):
         if (self._epoch, span.end - span.rows) < self._counted:  # These rows of data have had their say.
             return
         tensors, verified = self._update(span)
+        if not tensors:  # Every table is frozen.
+            return
         offset = span.end % self._count
         push = RowPush(
             **self._caller, seq=self._seq, rows=span.rows, epoch=self._epoch + 1, offset=offset, verified=verified

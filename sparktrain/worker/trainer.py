@@ -130,6 +130,8 @@ class Trainer:
                 self._make_optimizer()
         for key, window in self.windows.items():
             window.load(ids[key], under(key, fetched), self._slots(window), self._blank)
+            if self._gradients and window.table.trainable:  # Those of a window that was not pushed are other rows'.
+                unwrapped(self.model.optimizer).take(window.rows)
 
     def read_windows(self) -> Tensors:
         """The trainable tables' rows with their state, or their gradients in place of the rows."""

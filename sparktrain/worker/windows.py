@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.errors import DataError, ModelError
+from sparktrain.errors import ModelError
 from sparktrain.model import scoring, tables, weights
-from sparktrain.model.embedding import ServerEmbedding, described, holder_of, id_dtype
+from sparktrain.model.embedding import ServerEmbedding, described, flat_ids, holder_of, id_dtype
 from sparktrain.model.signature import Signature
 from sparktrain.wire.tables import prefixed
 from sparktrain.wire.tensors import Tensors
@@ -82,10 +82,11 @@ class Window:
         self._variables = [self.rows, self._ids, self._missed]
         weights.set_apart(self._variables)
 
-    def _look_up(self, ids: Any) -> Any:
+    def _look_up(self, inputs: Any) -> Any:
         ops = keras.ops
         if self.met is not None:
-            self.met.append(ids)
+            self.met.append(ops.convert_to_tensor(inputs))
+        ids = ops.cast(inputs, id_dtype())
         # Not searchsorted, which XLA turns into a comparison of every id with every other.
         known, place, stride = ops.convert_to_tensor(self._ids), ops.zeros_like(ids, "int32"), self._ids.shape[0] // 2
         while stride:
@@ -112,10 +113,8 @@ class Windows(dict[str, Window]):
         met = [self._foresee(chunk) for chunk in chunks]
         found = {}
         for key, window in self.items():
-            parts = [keras.ops.convert_to_numpy(ids).reshape(-1) for one in met for ids in one[key]]
+            parts = [flat_ids(window.table, keras.ops.convert_to_numpy(ids)) for one in met for ids in one[key]]
             found[key] = np.concatenate([np.zeros(0, np.int64), *parts])
-            if stranger := window.table.stranger(found[key]):
-                raise DataError(f"{stranger}.\nMend the data, or give the layer input_dim=None.")
         return found
 
     def _met_in(self, work: Callable[[], Any]) -> dict[str, list[Any]]:

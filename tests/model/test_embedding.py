@@ -107,12 +107,14 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
 
 def test_a_fixed_table_is_exported_as_a_plain_embedding_that_needs_no_sparktrain(tmp_path):
     model, ids = (
-        around(ServerEmbedding(6, 2, mask_zero=True, name="items"), keras.layers.GlobalAveragePooling1D()),
+        around(around(ServerEmbedding(6, 2, mask_zero=True, name="items")), keras.layers.GlobalAveragePooling1D()),
         np.array([[4, 1, 0]]),
     )
     tables.write(model, {"0": Contents(5, np.array([4]), MATRIX[:1])})
     plain = keras.models.clone_model(
-        model, clone_function=lambda layer: layer.to_embedding() if isinstance(layer, ServerEmbedding) else layer
+        model,
+        clone_function=lambda layer: layer.to_embedding() if isinstance(layer, ServerEmbedding) else layer,
+        recursive=True,
     )
     plain.save(tmp_path / "plain.keras")
     assert b"sparktrain" not in zipfile.ZipFile(tmp_path / "plain.keras").read("config.json")
@@ -128,6 +130,31 @@ def test_an_id_outside_a_fixed_size_is_named_also_where_the_model_computes_it(hi
         with pytest.raises(DataError, match=r"id 41, but .* ids are 0 to 5") as caught:
             call(np.array([1, 2, 41]))
         assert len(str(caught.value).splitlines()) <= 2
+
+
+@pytest.mark.parametrize(
+    ("policy", "largest"), [("float32", 2**24 - 1), ("mixed_float16", 2047), ("mixed_bfloat16", 255)]
+)
+def test_an_id_that_a_float_may_have_rounded_is_an_error_and_not_its_neighbours_row(policy, largest):
+    ids, layer = keras.Input((1,), dtype="int64"), ServerEmbedding(None, 2, name="items", dtype=policy)
+    wrapped = SparkModel(keras.Model(ids, keras.Sequential([layer])(ids)))  # Keras gives the inner one a float input.
+    expected = np.asarray(layer(np.array([[largest]])), "float32")
+    np.testing.assert_array_equal(wrapped.predict(np.array([[largest]])).astype("float32"), expected)
+    with pytest.raises(DataError, match=rf'^The table .items. .* rounds ids from {largest + 1} on.*"int64"\)\.$'):
+        wrapped.predict(np.array([[largest + 2]]))
+
+
+def test_ways_of_saving_and_loading_that_would_lose_the_rows_are_refused(tmp_path):
+    plain = around(keras.layers.Embedding(6, 2))
+    model = around(ServerEmbedding.from_config(plain.layers[0].get_config()))
+    model(np.array([[1]]))
+    with pytest.raises(ModelError, match=r"A legacy \.h5 file cannot hold the table"):
+        model.save(tmp_path / "m.h5")
+    with pytest.raises(Exception, match="An exported model cannot hold the table"):
+        model.export(tmp_path / "exported")
+    plain.save_weights(tmp_path / "plain.weights.h5")
+    with pytest.raises(ValueError, match="The file has no table"):
+        model.load_weights(tmp_path / "plain.weights.h5")
 
 
 def test_keras_own_fit_refuses_to_leave_a_table_untrained_unless_it_is_frozen():
@@ -153,6 +180,7 @@ def test_keras_own_fit_refuses_to_leave_a_table_untrained_unless_it_is_frozen():
         (lambda: ServerEmbedding(None, 2).to_embedding(), "takes any id"),
         (lambda: tables.slots_of(keras.optimizers.Adafactor()), "Adafactor shares its state among rows"),
         (lambda: tables.slots_of(keras.optimizers.Adam(use_ema=True)), "without use_ema"),
+        (lambda: tables.slots_of(keras.optimizers.Adam(gradient_accumulation_steps=2)), "without gradient_acc"),
         (lambda: SparkModel(around(ServerEmbedding(6, 2, name="items"))).table("item"), "Did you mean 'items'"),
     ],
 )

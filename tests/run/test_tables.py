@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import sparktrain
 from sparktrain.client import Client
@@ -97,3 +98,32 @@ def test_when_rolling_back_does_not_help_the_model_and_the_checkpoint_have_the_s
     with pytest.raises(DivergenceError, match="keeps failing"):
         tabled(script, epochs=1, checkpoints=True)
     assert (row_of(tabled.model), len(tabled.jobs), len(list(tabled.folder.glob("run/*")))) == (1, 2, 1)
+
+
+def test_a_checkpoint_that_has_been_passed_over_is_not_the_one_to_resume_from(tabled):
+    def script(orders):
+        worker = Worker(orders)
+        for count, by in enumerate([1, 1000] if worker.place["row_seq"] == 1 else [], 1):
+            worker.move(by)
+            while len(worker.client.status()["checkpoints"]) < count:
+                yield
+        worker.fail()
+        yield from forever()
+
+    with pytest.raises(DivergenceError):
+        tabled(script, epochs=1, checkpoints=True)
+    assert safetensors.numpy.load_file(max(tabled.folder.glob("run/*")))["tables/0/vectors"].tolist() == [[1, 1]]
+
+
+def test_ctrl_c_while_a_worker_fails_keeps_the_rows_of_before(tabled):
+    def script(orders):
+        worker = Worker(orders)
+        worker.move(1)
+        yield from tabled.wait_for_checkpoint()
+        worker.move(1000)
+        worker.fail(1)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tabled(script, epochs=1, checkpoints=True)
+    assert (row_of(tabled.model), len(list(tabled.folder.glob("run/*")))) == (1, 1)

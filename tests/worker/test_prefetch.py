@@ -3,11 +3,13 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from benchmarks.simulation import DirectClient
 from sparktrain import optimizers
 from sparktrain.errors import DataError, ModelError
 from sparktrain.layers import ServerEmbedding
+from sparktrain.model import tables
 from sparktrain.wire.messages import Refusal
 from sparktrain.worker import prefetch
 from tests.support.tables import HUGE_IDS, error, ratings, recommender
@@ -125,6 +127,26 @@ def test_the_servers_own_adam_learns_from_gradients():
     assert bench.state.tables.describe()["tables"][0]["slots"] == ["m", "v"]
 
 
+def test_the_gradient_of_a_batch_that_is_trained_again_reaches_no_other_row(monkeypatch):
+    model = keras.Sequential([keras.Input((), dtype="int64"), ServerEmbedding(None, 1, "zeros")])
+    model.compile("sgd", "mse")
+    options = {"optimizer": optimizers.GradientAdam(), "frequency": "batch", "batch_size": 2, "shuffle": False}
+    bench = bench_for(model, np.arange(4), np.array([1.0, 1, 0, 0]), **options)
+    loop = bench.loop()
+    next(loop)  # The first batch's rows are pushed, and its weights are not.
+    take_turns(bench.loop())
+    assert np.asarray(bench.merged()(np.arange(4)))[:, 0] == pytest.approx([0.001, 0.001, 0, 0], abs=1e-6)
+
+
+def test_a_frozen_table_is_only_fetched():
+    frozen = ServerEmbedding(8, 8, weights=[np.eye(8)], trainable=False)
+    model = keras.Sequential([keras.Input((), dtype="int64"), frozen, keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+    bench = trained(model, np.arange(1024) % 8, np.arange(1024) % 8 / 8)
+    assert np.asarray(model(np.arange(8)))[:, 0] == pytest.approx(np.arange(8) / 8, abs=0.01)
+    assert bench.state.tables.version == 0
+
+
 def test_a_shared_table_of_masked_sequences_grows_its_window_beside_a_frozen_table():
     """A row's label says whether it has ids below 100. Later rows are longer, and so need a larger window."""
     rng, labels = np.random.default_rng(0), np.arange(1200) % 2
@@ -186,12 +208,28 @@ def test_ids_that_are_drawn_inside_the_model_are_an_error_and_not_a_wrong_row():
     assert bench.state.tables.version == 0
 
 
+def test_a_call_that_is_a_tf_function_is_refused_before_training():
+    class Traced(TwoTowers):
+        call = tf.function(TwoTowers.call)
+
+    with pytest.raises(ModelError, match=r"Traced\.call uses a ServerEmbedding, so it cannot be a tf\.function"):
+        tables.require_retraceable(Traced())
+
+
 def test_a_computed_id_outside_a_fixed_size_is_named():
     ids = keras.Input((), dtype="int64")
     model = keras.Model(ids, ServerEmbedding(10, 1, name="items")(ids * 2))
     model.compile("sgd", "mse")
     with pytest.raises(DataError, match="'items' was given the id 10, but its ids are 0 to 9"):
         trained(model, np.arange(6), np.zeros(6), shuffle=False)
+
+
+def test_ids_that_a_float_has_rounded_do_not_train_each_others_rows():
+    ids = keras.Input((1,), dtype="int64")
+    model = keras.Model(ids, keras.Sequential([ServerEmbedding(None, 1), keras.layers.Flatten()])(ids))
+    model.compile("sgd", "mse")
+    with pytest.raises(DataError, match="as float32, which rounds ids"):
+        trained(model, 2**30 + np.arange(64), np.zeros(64))
 
 
 def test_a_window_that_turns_nan_or_is_refused_is_not_in_the_table_and_the_round_is_trained_again(monkeypatch):

@@ -25,7 +25,7 @@ from sparktrain.state.run import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.state.tables import TablePlan
 from sparktrain.wire.messages import RowPush
-from sparktrain.wire.tables import WINDOW_STEPS
+from sparktrain.worker.prefetch import WINDOW_STEPS
 
 WIDTH, IDS_PER_EXAMPLE, BATCH, SMALL_TABLE = 32, 8, 512, 100_000
 SLOTS = {"momentum": 0.0, "velocity": 0.0}

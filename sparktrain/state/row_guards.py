@@ -35,7 +35,7 @@ def check_entries(stores: Mapping[str, Store], entries: Iterable[Entry], *, push
         each, rows = given["ids"].shape, (*given["ids"].shape, table.output_dim)
         wanted: dict[str, tuple[str, tuple[int, ...]]] = {"ids": ("int64", each)}
         if pushed:
-            wanted |= {"pushes": ("uint32", each), "steps": ("float32", each)}
+            wanted |= {"decays": ("float32", each)} if slots else {}
             wanted |= dict.fromkeys(["deltas", *state], ("float32", rows))
         for name, entry in given.items():
             if name not in wanted:
@@ -65,17 +65,19 @@ class RowGuard:
         self._recent: deque[tuple[float, int]] = deque(maxlen=guards.RECENT_PUSHES)
 
     def inspect(self, push: RowPush, pushed: Tensors, current: np.ndarray) -> tuple[float, float]:
-        """Refuse the push, or clip it within `pushed`. Returns its size after that, and the clip's factor."""
+        """Refuse the push, or turn its deltas into the moves to make, clipped. Returns its size after that, and the clip's factor."""
         for name, tensor in pushed.items():
             if tensor.dtype.kind != "f":
                 continue
             if not math.isfinite(guards.square(tensor)) and not np.isfinite(tensor).all():
                 raise self._blame("not_finite", pushed, name, ~np.isfinite(tensor), "NaN or infinity")
-            if name == "steps" and tensor.min() <= 0:
-                raise self._blame("wrong_tensors", pushed, name, tensor <= 0, "no number above 0")
+            if name == "decays" and (outside := (tensor < 0) | (tensor > 1)).any():
+                raise self._blame("wrong_tensors", pushed, name, outside, "no number from 0 to 1")
             if name.removeprefix("slots/") in _SQUARES and tensor.min() < 0:
                 raise self._blame("negative_variance", pushed, name, tensor < 0, "a negative value")
         deltas = pushed["deltas"]
+        if "decays" in pushed:
+            deltas -= pushed["decays"][:, None] * current
         size, scale = guards.root_mean_square(deltas), max(guards.root_mean_square(current), guards.SMALLEST_SCALE)
         limit = guards.CEILING if push.verified or self._gradients else min(guards.CEILING, guards.ABSURD_NORM * scale)
         if size > limit:

@@ -17,8 +17,8 @@ CUT_SHARE, CUT_BYTES = 0.25, 64 << 20
 
 
 def row_bytes(table: Table, slots: Mapping[str, float]) -> int:
-    """With its id, its place in the index, and its count of pushes."""
-    return 4 * table.output_dim * (1 + len(slots) * table.trainable) + INDEX_BYTES + 4
+    """With its id, and its place in the index."""
+    return 4 * table.output_dim * (1 + len(slots) * table.trainable) + INDEX_BYTES
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,6 @@ class Store:
         self._blank: dict[str, float] = {f"slots/{name}": value for name, value in slots.items() if table.trainable}
         self._index = Index(table.input_dim)
         self._columns = {name: Column(np.float32, (table.output_dim,)) for name in ("vectors", *self._blank)}
-        self._columns["pushes"] = Column(np.uint32)  # Only differences count, so it may wrap round.
         self._cuts: set[Cut] = set()
 
     @property
@@ -71,7 +70,7 @@ class Store:
         found = {name: self._columns[name].array.take(positions, axis=0, mode="clip") for name in names}
         for name, rows in found.items() if unseen.size else ():
             starts = name == "vectors"
-            rows[unseen] = self.table.starting_rows(self.seed, ids[unseen]) if starts else self._blank.get(name, 0)
+            rows[unseen] = self.table.starting_rows(self.seed, ids[unseen]) if starts else self._blank[name]
         return found
 
     def reserve(self, change: Change) -> None:

@@ -15,14 +15,11 @@ from sparktrain import optimizers
 from sparktrain.state import guards, row_guards, rules
 from sparktrain.state.store import Change, Store
 from sparktrain.wire.messages import Refusal, RowPush
-from sparktrain.wire.tables import WINDOW_STEPS, Contents, Table, prefixed, under
+from sparktrain.wire.tables import Contents, Table, prefixed, under
 from sparktrain.wire.tensors import Entry, Tensors
 
 OUTCOMES = ("applied", "duplicate", "rejected", "clipped")
 MAX_REQUEST_BYTES = 1 << 30  # For a push, and for the reply to a prefetch.
-# Steps that were taken on a row without sight of each other are added up to this many, and averaged beyond. A
-# window may be enough to fit a row, and a loop with a delay is stable only while it corrects 1.5 times at most.
-BLIND_STEPS = 1.5 * WINDOW_STEPS
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,7 @@ class Tables:
         for key, store, part in self._parts(asked):
             ids = part["ids"]
             row_guards.check_ids(store.table, ids, rising=False)
-            names = ["vectors", "pushes", *(store.slots if slots and not self._gradients else ())]
+            names = ["vectors", *(store.slots if slots and not self._gradients else ())]
             found |= prefixed(key, store.gather(ids, store.find(ids), names))
             self._fetched[key] += len(ids)
         return found
@@ -100,12 +97,12 @@ class Tables:
                 raise Refusal("busy", "a snapshot of the tables is being read; try again")
             row_guards.check_ids(store.table, ids, rising=True)
             positions = store.find(ids)
-            now = store.gather(ids, positions, ["vectors", "pushes", *(store.slots if self._gradients else ())])
+            now = store.gather(ids, positions, ["vectors", *(store.slots if self._gradients else ())])
             sizes[key], clip = self._guards[key].inspect(push, part, now["vectors"])
-            values = self._stepped(now, part) if self._gradients else _merged(now, part)
+            values = self._stepped(now, part) if self._gradients else _moved(now, part)
             if not math.isfinite(guards.square(values["vectors"])):
                 raise Refusal("not_finite", f"this push would make {store.table} overflow", str(store.table))
-            changes[key] = Change(ids, positions, values | {"pushes": now["pushes"] + 1})
+            changes[key] = Change(ids, positions, values)
             least = min(least, clip)
         self._make_room(changes)
 
@@ -184,20 +181,12 @@ class Tables:
         )
 
 
-def _merged(now: Tensors, pushed: Tensors) -> Tensors:
-    """A row that nobody else has pushed since it was fetched moves by its whole delta.
-
-    The optimizer's state is that of the last push. A blend of two would be state that no run of it can reach.
-    """
-    deltas = pushed["deltas"]
-    if "pushes" in pushed:
-        # A row can be ahead of this server's count, which starts anew with each server.
-        others = np.maximum((now["pushes"] - pushed["pushes"]).view(np.int32), 0).astype(np.float32)
-        steps = np.minimum(pushed.get("steps", WINDOW_STEPS), WINDOW_STEPS)
-        with np.errstate(over="ignore"):
-            deltas *= np.minimum(1, BLIND_STEPS / (steps * (1 + others)))[:, None]
-    deltas += now["vectors"]
-    return {"vectors": deltas, **prefixed("slots", under("slots", pushed))}
+def _moved(now: Tensors, pushed: Tensors) -> Tensors:
+    """The optimizer's state is that of the last push. A blend of two would be state that no run of it can reach."""
+    return {
+        "vectors": np.add(pushed["deltas"], now["vectors"], out=pushed["deltas"]),
+        **prefixed("slots", under("slots", pushed)),
+    }
 
 
 def size_text(size: int) -> str:

@@ -11,8 +11,6 @@ import numpy as np
 
 from sparktrain.wire.tensors import Tensors
 
-# The most batches that a worker trains between two exchanges of rows.
-WINDOW_STEPS = 32
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _PIECE = 1 << 15  # Values that are drawn at a time. They stay in the CPU's cache.
 

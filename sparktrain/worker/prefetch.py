@@ -15,9 +15,10 @@ import numpy as np
 from sparktrain.client import Client
 from sparktrain.state import guards
 from sparktrain.wire.messages import GUARD_CODES, Refusal, RowPush
-from sparktrain.wire.tables import WINDOW_STEPS, prefixed, under
+from sparktrain.wire.tables import prefixed, under
 from sparktrain.wire.tensors import Tensors
 from sparktrain.worker.course import Course, RoundFailedError
+from sparktrain.worker.fitting import Fitting
 from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Feed
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer
     from sparktrain.worker.windows import Fed
 
+WINDOW_STEPS = 32
 # A window has fewer batches if the vectors that they look up, with repeats, and their data would take more than this.
 WINDOW_BYTES = 32 << 20
 
@@ -59,6 +61,7 @@ class Prefetching(Course):
         self._round_rows = (orders.training.push_batches or count) * self._batch
         self._seq, self._counted = place.row_seq, (place.row_epoch, place.row_offset)
         self._steps = 0  # In a window. The first batch decides.
+        self._fitting = {key: Fitting() for key in trainer.windows}
         self._thread = ThreadPoolExecutor(1)
         self._current: _Span | None = None
         self._next: _Span | None = None
@@ -192,8 +195,11 @@ class Prefetching(Course):
                 scale = max(guards.root_mean_square(before), guards.SMALLEST_SCALE)
                 if not guards.root_mean_square(deltas) <= guards.ABSURD_NORM / 2 * scale:  # The server's may differ.
                     huge = window.table
-                rows["steps"] = (np.minimum(span.counts[key], steps) / boost).astype(np.float32)
-                rows["pushes"] = fetched[f"{key}/pushes"]
+                # Of what others have moved a row meanwhile, these steps would have undone the share that they fit.
+                # So the row is to move by deltas - fitted * (row - before), which is the same for a lone worker.
+                taken = np.minimum(span.counts[key], steps)
+                rows["decays"] = self._fitting[key].shares(span.ids[key], taken, before, deltas)
+                deltas = deltas + rows["decays"][:, None] * before
             tensors |= prefixed(key, {"ids": span.ids[key], "deltas": deltas, **rows})
         if huge and not self._helps(span):
             raise RoundFailedError(f"the rows of {huge} moved absurdly far", str(huge))
@@ -213,9 +219,9 @@ class Prefetching(Course):
 def _bring_up_to_date(ids: np.ndarray, fetched: Tensors, pushed: Tensors) -> None:
     """Add to fetched rows this worker's own last push, which the server had not seen when it sent them."""
     _, here, there = np.intersect1d(ids, pushed["ids"], assume_unique=True, return_indices=True)
-    fetched["vectors"][here] += pushed["deltas"][there]
-    fetched["pushes"][here] += 1
-    for name in fetched.keys() & pushed.keys() - {"pushes"}:
+    rows = fetched["vectors"][here]
+    fetched["vectors"][here] = rows + (pushed["deltas"][there] - pushed["decays"][there, None] * rows)
+    for name in fetched.keys() & pushed.keys():
         fetched[name][here] = pushed[name][there]
 
 

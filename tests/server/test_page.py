@@ -112,12 +112,12 @@ def test_tables_are_shown_only_for_a_model_that_has_some_with_a_warning_near_the
             page.goto(http.server.dashboard_url)
             expect(page.locator("#tensors")).to_be_visible()
             expect(page.locator("#tables")).to_be_hidden()
-        with serving(start, tables=TablePlan(60_000, SLOTS)) as http:
+        with serving(start, tables=TablePlan(55_000, SLOTS)) as http:
             page.goto(http.server.dashboard_url)
             for values in (np.nan, 0.5):
                 body = safetensors.numpy.save(rows_of(range(1000), values))
                 http.post("/v1/tables/updates", body, worker="a", seq=1, rows=10)
-            expect(page.locator("#tables .head span.warn")).to_contain_text("52 kB of 60 kB")
+            expect(page.locator("#tables .head span.warn")).to_contain_text("48 kB of 55 kB")
             first, second = (page.locator("#tables tbody tr").nth(n).locator("td").all_text_contents() for n in (0, 1))
             assert first == [
                 "0",
@@ -125,7 +125,7 @@ def test_tables_are_shown_only_for_a_model_that_has_some_with_a_warning_near_the
                 "any id \N{MULTIPLICATION SIGN} 2",
                 "momentum, accumulator",
                 "1,000",
-                "52 kB",
+                "48 kB",
                 "0",
                 "1,000",
             ]

@@ -31,7 +31,7 @@ def test_an_outside_client_prefetches_pushes_and_is_told_what_is_wrong(monkeypat
         body = safetensors.numpy.save(rows_of([0, 550], 0.5))
         assert [http.post("/v1/tables/updates", body, **FIELDS).json for _ in range(2)] == [{"table_version": 1}] * 2
         found = http.post("/v1/tables/prefetch", ids_body(550, 499, 0, 599, 0), slots=False).tensors
-        assert sorted(found) == ["0/pushes", "0/vectors"]
+        assert sorted(found) == ["0/vectors"]
         assert found["0/vectors"][:, 0].tolist() == [1.5, 0, 998.5, 1, 998.5]
         assert http.post("/v1/tables/prefetch", ids_body()).tensors["0/slots/momentum"].shape == (0, 2)
 
@@ -44,11 +44,11 @@ def test_an_outside_client_prefetches_pushes_and_is_told_what_is_wrong(monkeypat
 
         status = http.status()
         assert status["row_pushes"] == {"applied": 1, "duplicate": 1, "rejected": 2, "clipped": 0}
-        assert (status["tables"][0]["rows"], status["table_bytes"], status["pushes"]["rejected"]) == (501, 501 * 52, 0)
+        assert (status["tables"][0]["rows"], status["table_bytes"], status["pushes"]["rejected"]) == (501, 501 * 48, 0)
         families = text_string_to_metric_families(http.get("/metrics").body.decode())
         samples = {one.name: one.value for family in families for one in family.samples if "outcome" not in one.labels}
         names = ["rows", "bytes", "rows_prefetched_total", "rows_pushed_total", "memory_bytes"]
-        assert [samples[f"sparktrain_table_{name}"] for name in names] == [501, 501 * 52, 5, 2, 1 << 30]
+        assert [samples[f"sparktrain_table_{name}"] for name in names] == [501, 501 * 48, 5, 2, 1 << 30]
 
 
 def test_a_flush_waits_for_a_push_of_rows_that_is_arriving():

@@ -14,7 +14,7 @@ from sparktrain.wire.tables import Start
 from tests.support.server import refused, through_bytes
 from tests.support.tables import TableRun, entries, rows_of, with_tables
 
-ROW_BYTES = 3 * 2 * 4 + 28
+ROW_BYTES = 3 * 2 * 4 + 24
 
 
 def test_a_row_is_the_same_whoever_asks_first_and_is_stored_only_once_it_is_pushed():
@@ -23,26 +23,18 @@ def test_a_row_is_the_same_whoever_asks_first_and_is_stored_only_once_it_is_push
     assert first.vectors([9, -4]) == second.vectors([9, -4]) != [0, 0]
     assert [run.state.tables.describe()["tables"][0]["rows"] for run in (first, second)] == [0, 2]
     assert {name: rows[0].tolist() for name, rows in second.fetch([9]).items() if name != "vectors"} == {
-        "pushes": 1,
         "slots/momentum": [0, 0],
         "slots/accumulator": [0.5, 0.5],
     }
 
 
-def test_a_row_of_one_worker_moves_whole_and_one_that_all_have_fitted_does_not_overshoot():
+def test_a_row_of_one_worker_moves_whole_among_eight_and_a_shared_one_decays_as_each_asks():
     run, workers = TableRun(workers=8), "abcdefgh"
     run.join(*workers, rows=100)
     for own, worker in enumerate(workers, 1):
-        run.push_rows(worker, rows_of([0, own], 0.5, pushes=0, steps=32))
+        run.push_rows(worker, rows_of([0, own], 0.5 + 0.5 * 1, decays=0.5))  # Each has moved both from 1 to 1.5.
     assert run.vectors(range(1, 9)) == [1.5] * 8
-    assert run.vectors([0]) == pytest.approx([1 + 0.5 * sum(min(1, 1.5 / n) for n in range(1, 9))])
-
-
-def test_single_steps_on_a_shared_row_add_up_as_they_would_in_one_process():
-    run = TableRun(workers=8)
-    for worker in "abcdefgh":
-        run.push_rows(worker, rows_of([0], 0.25, pushes=0, steps=1))
-    assert run.vectors([0]) == [3]
+    assert run.vectors([0]) == [2 - 0.5**8]
 
 
 def test_each_row_keeps_the_state_of_its_last_push():
@@ -97,7 +89,7 @@ def test_a_push_of_rows_counts_once_in_a_sequence_of_its_own_and_is_fenced():
         ("absurd", rows_of([1], 3e38, "1"), "3e+38"),
         ("wrong_id", rows_of([1, 10], 0, "1"), "the id 10, but its ids are 0 to 9"),
         ("wrong_id", rows_of([2, 2], 0, "1"), "each once"),
-        ("wrong_tensors", rows_of([1], 0, "1", pushes=0, steps=0), "no number above 0"),
+        ("wrong_tensors", rows_of([1], 0, "1", decays=1.5), "no number from 0 to 1"),
         ("wrong_tensors", rows_of([1], 0, "1", width=3), "needs deltas as float32[1, 2], not float32[1, 3]"),
         ("wrong_tensors", rows_of([1], 0, "1", momentum=0), "needs 1/slots/accumulator"),
         ("wrong_tensors", rows_of([1], 0, "1", vectors=0), "takes no 'vectors'"),

@@ -27,11 +27,11 @@ def with_tables(*tables, start=None):
 def rows_of(ids, deltas, key="0", width=WIDTH, **more):
     """The tensors of a push to one table. Values are broadcast."""
     ids = np.array(ids, np.int64)
-    shapes = {"pushes": (ids.shape, np.uint32), "steps": (ids.shape, np.float32)}
+    shapes = {"decays": ids.shape}
     tensors = {"ids": ids}
     for name, value in {"deltas": deltas, **more}.items():
-        shape, dtype = shapes.get(name, ((len(ids), width), np.float32))
-        tensors[f"slots/{name}" if name in SLOTS else name] = np.array(np.broadcast_to(value, shape), dtype)
+        shape = shapes.get(name, (len(ids), width))
+        tensors[f"slots/{name}" if name in SLOTS else name] = np.array(np.broadcast_to(value, shape), np.float32)
     return prefixed(key, tensors)
 
 

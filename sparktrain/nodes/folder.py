@@ -67,8 +67,6 @@ class Folder:
                 path.unlink(missing_ok=True)
         except OSError as error:
             logger.warning("Could not clear %s: %s.", self._drafts, error.strerror)
-        with contextlib.suppress(OSError):
-            self._drafts.rmdir()
 
     def note_finished(self, terms: Terms) -> None:
         """For a worker that comes when the ps has gone."""

@@ -93,6 +93,8 @@ class Saver:
         except (Refusal, UnreachableError) as error:  # The worker meets the same, and acts on it.
             logger.info("The model was not saved: %s", error)
         except SparkTrainError as error:
-            logger.warning("The model was not saved, so another worker gets the turn. %s", error)
-            self._benched = time.monotonic() + INTERVAL_SECONDS
+            with contextlib.suppress(Refusal, UnreachableError):
+                if approved():  # Otherwise a later holder, or the ps, has deleted the draft while it was written.
+                    logger.warning("The model was not saved, so another worker gets the turn. %s", error)
+                    self._benched = time.monotonic() + INTERVAL_SECONDS
         self._rested = time.monotonic() + REST * (time.monotonic() - self._began)

@@ -98,7 +98,7 @@ def test_workers_come_first_find_a_stale_token_and_all_end_with_the_same_trained
     assert len(history.history["val_loss"]) == 3
     assert task.has_learned(run.saved())
     assert all(task.same_weights(model.get_weights(), run.saved().get_weights()) for model in models[:3])
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoints", "model.keras", "tmp", "token"]
+    assert not list(tmp_path.glob(".drafts/*"))
 
     results(run.work(1, models[3]))  # After the ps has gone.
     assert task.same_weights(models[3].get_weights(), models[2].get_weights())

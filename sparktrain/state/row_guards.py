@@ -65,7 +65,7 @@ class RowGuard:
         self._recent: deque[tuple[float, int]] = deque(maxlen=guards.RECENT_PUSHES)
 
     def inspect(self, push: RowPush, pushed: Tensors, current: np.ndarray) -> tuple[float, float]:
-        """Refuse the push, or turn its deltas into the moves to make, clipped. Returns its size after that, and the clip's factor."""
+        """Refuse the push, or turn its deltas into the moves to make. Returns their size, and any clip's factor."""
         for name, tensor in pushed.items():
             if tensor.dtype.kind != "f":
                 continue

@@ -2,6 +2,7 @@
 
 # A value other than the default, for every Param but the model.
 UNUSUAL = {
+    "tableMemory": "16g",
     "featuresCol": "größe.x",
     "labelCol": "y",
     "weightCol": "w",

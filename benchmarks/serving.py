@@ -11,7 +11,7 @@ import psutil
 from sparktrain import optimizers
 from sparktrain.run.server import Server
 from sparktrain.settings import Listen
-from sparktrain.state.run import Plan
+from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.layout import Layout, Weight
 from sparktrain.wire.tensors import Tensors

@@ -15,8 +15,9 @@ from sparktrain.model import inputs, records, weights
 from sparktrain.model.parcel import Parcel
 from sparktrain.settings import Deadlines, Schedule, Training
 from sparktrain.spark.deal import Dealer
+from sparktrain.state.plan import Plan
 from sparktrain.state.reviews import Reviewing
-from sparktrain.state.run import Plan, RunState
+from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.messages import Join, Pull, Refusal, Verdict
 from sparktrain.worker.loop import Loop

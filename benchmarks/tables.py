@@ -21,7 +21,7 @@ from benchmarks.serving import PATIENCE, processes, verdict
 from sparktrain import optimizers, settings
 from sparktrain.client import Address, Client
 from sparktrain.run.server import Server
-from sparktrain.state.run import Plan
+from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.state.tables import TablePlan
 from sparktrain.wire.messages import RowPush

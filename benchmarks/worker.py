@@ -25,7 +25,8 @@ from sparktrain.model import inputs, records, weights
 from sparktrain.model.parcel import Parcel
 from sparktrain.run.server import Server
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
-from sparktrain.state.run import Plan, RunState
+from sparktrain.state.plan import Plan
+from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.messages import Join
 from sparktrain.worker import device

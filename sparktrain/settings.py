@@ -143,6 +143,12 @@ def columns(*, features: Any, label: Any, weight: Any) -> Columns:
     return found
 
 
+def custom_objects(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise checks.refuse("custom_objects", value, "a dict from names to classes or functions")
+    return dict(value or {})
+
+
 def class_weight(value: Any) -> dict[int, float] | None:
     if value is None:
         return None

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 import threading
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
+from sparktrain import quiet
 from sparktrain.errors import ModelError
 from sparktrain.model import inputs
 from sparktrain.model.parcel import Parcel, unwrapped
@@ -20,8 +20,7 @@ _copying = threading.Lock()
 
 def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
     inputs.require_compiled(model)
-    with _copying, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "You are saving a model that has not yet been built")  # The fit builds it.
+    with _copying, quiet.ignoring("You are saving a model that has not yet been built"):  # The fit builds it.
         parcel = Parcel.pack(model, custom_objects)
         copy = parcel.unpack()
         # Safe mode guards against strangers' files. This is the user's own model.

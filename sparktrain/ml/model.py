@@ -11,7 +11,7 @@ from pyspark import keyword_only
 from pyspark.ml import Model
 from pyspark.sql import DataFrame
 
-from sparktrain import checks
+from sparktrain import settings
 from sparktrain.errors import DataError, SettingError
 from sparktrain.ml import columns, messages, outputs
 from sparktrain.ml.params import KerasParams
@@ -38,10 +38,8 @@ class KerasModel(Model, KerasParams, Persistent):
     ) -> None:
         super().__init__()
         outputs.require_plain(model)
-        if not isinstance(custom_objects, Mapping | None):
-            raise checks.refuse("custom_objects", custom_objects, "a dict from names to classes or functions")
         self._model = model
-        self._custom_objects = dict(custom_objects or {})
+        self._custom_objects = settings.custom_objects(custom_objects)
         self._history: Mapping[str, list[Any]] = {}
         self._assign({name: value for name, value in self._input_kwargs.items() if self.hasParam(name)})
 

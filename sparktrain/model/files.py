@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import re
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 import keras
 
+from sparktrain import quiet
 from sparktrain.errors import ModelError, SettingError, StorageError
 from sparktrain.model import embedding  # noqa: F401  It registers the layer with Keras.
 from sparktrain.storage import Location
@@ -61,9 +61,7 @@ def read(
     path: Path, name: str, *, custom_objects: Mapping[str, Any] | None, safe_mode: bool, compile: bool = True
 ) -> keras.Model:
     try:
-        with warnings.catch_warnings():
-            # The workers held the optimizers' state, so the file rightly has none.
-            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+        with quiet.ignoring(quiet.NO_OPTIMIZER_STATE):
             return keras.saving.load_model(path, dict(custom_objects or {}), compile=compile, safe_mode=safe_mode)
     except Exception as error:
         gist = _gist(error)

@@ -6,13 +6,12 @@ import contextlib
 import secrets
 import socket
 import time
-import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import keras
 
-from sparktrain import tokens
+from sparktrain import quiet, tokens
 from sparktrain.client import Address, UnreachableError
 from sparktrain.errors import ModelError, ServerError, SettingError
 from sparktrain.model import inputs, ports, tables
@@ -70,8 +69,7 @@ class _Worker:
     def _load_final(self) -> None:
         path = self._given.folder.model
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+            with quiet.ignoring(quiet.NO_OPTIMIZER_STATE):
                 self._given.model.load_weights(path)
         except Exception as error:
             raise ModelError(f"The run has finished, but {path} no longer holds its model.") from error

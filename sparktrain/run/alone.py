@@ -16,7 +16,7 @@ from sparktrain.run.server import Server
 from sparktrain.run.supervisor import Supervisor
 from sparktrain.run.tables import plan_for
 from sparktrain.settings import Deadlines, Listen, Training
-from sparktrain.state.run import Plan
+from sparktrain.state.plan import Plan
 from sparktrain.storage import Location
 
 

@@ -29,7 +29,7 @@ from sparktrain.run.tables import plan_for
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.ledger import Progress as WorkerProgress
 from sparktrain.state.monitor import Background
-from sparktrain.state.run import Plan
+from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location
 from sparktrain.worker.orders import Orders

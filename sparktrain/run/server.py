@@ -21,7 +21,7 @@ import sparktrain
 from sparktrain.client import Address, Client, UnreachableError, view_token
 from sparktrain.errors import ServerError
 from sparktrain.settings import Listen
-from sparktrain.state.run import Plan
+from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire import tensors as wire
 from sparktrain.wire.tables import Contents

@@ -20,7 +20,7 @@ from sparktrain.run.recovery import Recovery
 from sparktrain.run.server import Server
 from sparktrain.run.witness import Witness
 from sparktrain.settings import Deadlines, Listen
-from sparktrain.state.run import Plan
+from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.messages import Refusal
 

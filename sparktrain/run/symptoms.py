@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sparktrain.errors import DivergenceError, ServerError, SparkTrainError
-from sparktrain.state.run import Plan
+from sparktrain.state.plan import Plan
 
 
 def failure(status: dict[str, Any]) -> SparkTrainError:

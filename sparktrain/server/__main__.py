@@ -47,7 +47,8 @@ class _Application(BaseApplication):
         import gevent
 
         from sparktrain.server.app import create_app
-        from sparktrain.state.run import Plan, RunState
+        from sparktrain.state.plan import Plan
+        from sparktrain.state.run import RunState
         from sparktrain.state.snapshot import Snapshot
         from sparktrain.wire.tables import Contents
         from sparktrain.wire.tensors import decode

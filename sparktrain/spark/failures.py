@@ -8,7 +8,6 @@ import re
 import socket
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from py4j.protocol import Py4JError
 from pyspark import AccumulatorParam
 from pyspark.errors import PySparkException
 
-from sparktrain import errors
+from sparktrain import errors, quiet
 from sparktrain.errors import ClusterError, DataError, ModelError, SparkTrainError
 
 _MARK = "SPARKTRAIN-FAILURE "
@@ -100,12 +99,9 @@ def readable() -> Iterator[None]:
         raise ClusterError(missing_package(error.name or "such module", this_python())) from None
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def quietly() -> contextlib.AbstractContextManager[None]:
     """PySpark warns about the version of pandas wherever Arrow is used. No row of ours goes through pandas."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*pandas", FutureWarning)
-        yield
+    return quiet.ignoring(".*pandas", FutureWarning)
 
 
 def harmless(clean_up: Callable[[], Any]) -> Callable[[], None]:

@@ -95,9 +95,7 @@ class SparkModel:
         self._workers = None if num_workers is None else checks.whole("num_workers", num_workers, 1)
         self._repartition = checks.one_of("repartition", repartition, [True, False])
         self._skip = checks.one_of("handle_invalid", handle_invalid, ["error", "skip"]) == "skip"
-        if not isinstance(custom_objects, Mapping | None):
-            raise checks.refuse("custom_objects", custom_objects, "a dict from names to classes or functions")
-        self._custom_objects = dict(custom_objects or {})
+        self._custom_objects = settings.custom_objects(custom_objects)
         self._fitting = threading.Lock()
         self._fit: Fit | None = None
         self._report: Report | None = None

@@ -5,54 +5,24 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from sparktrain import optimizers
 from sparktrain.state.forecast import Forecast
 from sparktrain.state.guards import Guard
 from sparktrain.state.ledger import Ledger, Record
-from sparktrain.state.monitor import Background, Monitor
+from sparktrain.state.monitor import Monitor
 from sparktrain.state.pacing import Round, within_bound
-from sparktrain.state.reviews import Reviewing, Reviews
+from sparktrain.state.plan import Plan
+from sparktrain.state.reviews import Reviews
 from sparktrain.state.rules import Step
 from sparktrain.state.snapshot import COUNTERS, Snapshot
-from sparktrain.state.tables import TablePlan, Tables
+from sparktrain.state.tables import Tables
 from sparktrain.state.weights import Version, Weights
 from sparktrain.wire.messages import Beat, Caller, Failure, Join, Pull, Push, Refusal, RowPush, Verdict
 from sparktrain.wire.tensors import Tensors
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
 MAX_ROLLBACKS = 5  # Returns to the same weights that end the run.
-
-
-@dataclass(frozen=True)
-class Plan:
-    run: str
-    workers: int
-    optimizer: optimizers.Optimizer
-    epochs: int | None = None
-    synchronous: bool = False
-    max_staleness: int | None = None
-    reviewing: Reviewing | None = None
-    background: Background = field(default_factory=Background)
-    tables: TablePlan = field(default_factory=TablePlan)
-    back_off: float = 1.0  # The share of their learning rate that workers start at: less after tables have rolled back.
-    terms: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
-
-    def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "optimizer": [type(self.optimizer).__name__, vars(self.optimizer)]}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Plan:
-        kind, options = fields["optimizer"]
-        parts = {
-            "optimizer": getattr(optimizers, kind)(**options),
-            "reviewing": fields["reviewing"] and Reviewing(**fields["reviewing"]),
-            "background": Background(**fields["background"]),
-            "tables": TablePlan(**fields["tables"]),
-        }
-        return cls(**fields | parts)
 
 
 class RunState:

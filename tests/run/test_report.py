@@ -24,7 +24,7 @@ from sparktrain.run.progress import Progress
 from sparktrain.run.report import report_from
 from sparktrain.run.supervisor import Supervisor
 from sparktrain.settings import Deadlines, Listen
-from sparktrain.state.run import Plan
+from sparktrain.state.plan import Plan
 from sparktrain.storage import locate
 from tests.support.server import AVERAGE, NASTY, TOKEN, Http, body_of, floats, model, wait_until
 

@@ -12,7 +12,7 @@ import pytest
 from sparktrain.errors import ServerError
 from sparktrain.run.server import Server
 from sparktrain.settings import Listen
-from sparktrain.state.run import Plan
+from sparktrain.state.plan import Plan
 from tests.support.server import (
     ADAM,
     TOKEN,

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from sparktrain.state import ledger
-from sparktrain.state.run import Plan, RunState
+from sparktrain.state.plan import Plan
+from sparktrain.state.run import RunState
 from sparktrain.wire.messages import Join, Push, Refusal
 from tests.support.server import ADAM, AVERAGE, model, through_bytes
 

@@ -18,7 +18,8 @@ import safetensors.numpy
 from sparktrain import optimizers
 from sparktrain.run.server import Server
 from sparktrain.settings import Listen
-from sparktrain.state.run import Plan, RunState
+from sparktrain.state.plan import Plan
+from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.layout import Layout, Weight
 from sparktrain.wire.messages import Failure, Join, Pull, Push, Refusal

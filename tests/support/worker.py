@@ -13,7 +13,8 @@ from sparktrain.run.tables import plan_for
 from sparktrain.spark.deal import Hand
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.wrapped import Wrapped
-from sparktrain.state.run import Plan, RunState
+from sparktrain.state.plan import Plan
+from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.messages import Join
 from sparktrain.worker.loop import Loop

@@ -1,0 +1,40 @@
+"""What a server is told about its run when it starts."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from sparktrain import optimizers
+from sparktrain.state.monitor import Background
+from sparktrain.state.reviews import Reviewing
+from sparktrain.state.tables import TablePlan
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: str
+    workers: int
+    optimizer: optimizers.Optimizer
+    epochs: int | None = None
+    synchronous: bool = False
+    max_staleness: int | None = None
+    reviewing: Reviewing | None = None
+    background: Background = field(default_factory=Background)
+    tables: TablePlan = field(default_factory=TablePlan)
+    back_off: float = 1.0  # The share of their learning rate that workers start at: less after tables have rolled back.
+    terms: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "optimizer": [type(self.optimizer).__name__, vars(self.optimizer)]}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Plan:
+        kind, options = fields["optimizer"]
+        parts = {
+            "optimizer": getattr(optimizers, kind)(**options),
+            "reviewing": fields["reviewing"] and Reviewing(**fields["reviewing"]),
+            "background": Background(**fields["background"]),
+            "tables": TablePlan(**fields["tables"]),
+        }
+        return cls(**fields | parts)

@@ -162,7 +162,8 @@ class Prefetching(Course):
         for key, ids in span.ids.items():
             if pushed := under(key, unseen or {}):
                 _bring_up_to_date(ids, under(key, fetched), pushed)
-        self._trainer.load_windows(span.ids, fetched)
+        whole = min(self._steps * self._batch, self._round_rows, self._count)
+        self._trainer.load_windows(span.ids, fetched, span.rows / max(whole, span.rows))
 
     def _close(self, span: _Span) -> None:
         self._current = None

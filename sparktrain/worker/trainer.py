@@ -123,9 +123,9 @@ class Trainer:
     def read(self) -> Tensors:
         return weights.read(self.model, self.layout.merged)
 
-    def load_windows(self, ids: Tensors, fetched: Tensors) -> None:
-        """`fetched` is the server's reply for `ids`."""
-        if [key for key, window in self.windows.items() if window.make_room(len(ids[key]))]:
+    def load_windows(self, ids: Tensors, fetched: Tensors, share: float) -> None:
+        """`fetched` is the server's reply for `ids`, which are those of `share` of a whole window."""
+        if [key for key, window in self.windows.items() if window.make_room(len(ids[key]), share)]:
             with _restored(lambda: self.model.optimizer.variables):
                 self._make_optimizer()
         for key, window in self.windows.items():

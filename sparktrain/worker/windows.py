@@ -35,10 +35,10 @@ class Window:
         self._allot(1)
         holder_of(layer).window, layer.supports_jit = self._look_up, True
 
-    def make_room(self, count: int) -> bool:
-        """Returns whether `rows` is a new variable."""
+    def make_room(self, count: int, share: float) -> bool:
+        """`count` rows are needed by `share` of a whole window's batches. Returns whether `rows` is a new variable."""
         if small := count > self.rows.shape[0]:
-            room = max(FEWEST_ROWS, int(HEADROOM * count), int(1.5 * self.rows.shape[0]))
+            room = max(FEWEST_ROWS, int(HEADROOM * count / share), int(1.5 * self.rows.shape[0]))
             self._allot(min(room, self.table.input_dim or room))
         return small
 

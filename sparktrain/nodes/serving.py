@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -87,7 +88,7 @@ class _Workers:
         waited = time.monotonic() - self._began
         for seat in seats:
             silence = seat["silent_seconds"]
-            if not (seat["finished"] or seat["occupied"]) and (silence or waited) > self._patience:
+            if not (seat["finished"] or seat["occupied"]) and (waited if silence is None else silence) > self._patience:
                 what = "has not come in" if silence is None else "has been gone for"
                 raise ClusterError(
                     f"Worker {seat['worker']} {what} {self._patience:g} s.\n"
@@ -111,6 +112,8 @@ def _resumed(given: Given) -> Fit:
         )
     except CheckpointError as error:
         raise CheckpointError(f"{str(error).splitlines()[0]}\nGive this run a save_dir of its own.") from None
+    # Nothing moves while a worker is awaited, and that wait has a deadline of its own.
+    fit.deadlines = replace(fit.deadlines, idle=max(fit.deadlines.idle, 2 * fit.deadlines.retry))
     fit.afresh = "give another save_dir"
     if fit.start.epoch < given.schedule.epochs:
         folder.note_unfinished()

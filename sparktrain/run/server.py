@@ -160,10 +160,8 @@ def _bind(host: str, ports: range) -> socket.socket:
                 hint = "Choose a port above 1023." if error.errno == errno.EACCES else hint
                 raise ServerError(f"The weight server cannot listen on {host}, port {port}: {cause}.\n{hint}") from None
     taken = f"port {ports[0]} is" if len(ports) == 1 else f"ports {ports[0]} to {ports[-1]} are all"
-    raise ServerError(
-        f"The weight server cannot listen on {host}: {taken} in use.\n"
-        "Give another port or a wider range, or leave port out to take any free one."
-    )
+    remedy = "Give another port, or end what is using this one." if len(ports) == 1 else "Give a wider range."
+    raise ServerError(f"The weight server cannot listen on {host}: {taken} in use.\n{remedy}")
 
 
 def _environment(token: str) -> dict[str, str]:

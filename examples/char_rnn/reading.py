@@ -1,8 +1,8 @@
 """A data folder's input.txt, as text."""
 
+import codecs
 import hashlib
 import http.client
-import json
 import re
 import unicodedata
 import urllib.request
@@ -26,7 +26,7 @@ def read(folder: Path) -> str:
         raise SparkTrainError(f"There is no {path}. A data folder holds its text under the name input.txt.")
     raw = path.read_bytes()
     try:
-        text = raw.decode(json.detect_encoding(raw))  # It tells UTF-8, -16 and -32 apart, with or without a mark.
+        text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
         raise SparkTrainError(
             f"{path} is not UTF-8 or UTF-16: byte {error.start} cannot be decoded. Save it as UTF-8."
@@ -34,6 +34,20 @@ def read(folder: Path) -> str:
     if "\0" in text:
         raise SparkTrainError(f"{path} is not plain text: it holds NUL characters. Save it as UTF-8.")
     return normalized(text)
+
+
+def encoding_of(raw: bytes) -> str:
+    """With no mark, UTF-16 shows by its spaces and line ends: each has a zero byte, on the side of its byte order."""
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" not in raw:
+        return "utf-8"
+    little, big = (len(re.findall("[ \r\n]", raw.decode(name, "replace"))) for name in ("utf-16-le", "utf-16-be"))
+    # A stray zero after a space in UTF-8 must not pass for that.
+    clear = max(little, big) > 4 * min(little, big) and max(little, big) > len(raw) / 5000
+    return "utf-8" if not clear else "utf-16-le" if little > big else "utf-16-be"
 
 
 def normalized(text: str) -> str:

@@ -36,12 +36,19 @@ def test_any_ordinary_text_reads_the_same(tmp_path, encoding, end, form):
     assert reading.read(folder_with(tmp_path, raw)) == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["一天他来了。\n", "\u3000吾輩は猫である\n", "Ёжик идёт домой ", "“So,” she said.\n"])
+def test_utf_16_needs_no_mark_whatever_it_starts_with(tmp_path, encoding, line):
+    assert reading.read(folder_with(tmp_path, (line * 30).encode(encoding))) == line * 30
+
+
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
         ("un café noir ".encode("cp1252") * 50, "byte 6 cannot be decoded. Save it as UTF-8"),
         (TEXT.encode("utf-16")[:-1], "not UTF-8 or UTF-16"),
         (b"text\0\1\2" * 50, "not plain text"),
+        (b"some text " * 2000 + b" \0" + b"more", "not plain text"),
         (b"", "too short: it has 0 characters"),
         (b"To be.", "too short: it has 6 characters"),
         (b"a" * 1000, "of 1 kinds"),

@@ -48,11 +48,11 @@ def write_json(path: Path, version: int, fields: dict[str, Any]) -> None:
         staged.write_text(json.dumps({"format_version": version, **fields}) + "\n")
 
 
-def read_json(path: Path, version: int, names: set[str]) -> dict[str, Any]:
+def read_json(path: Path, version: int, names: set[str], optional: set[str] = frozenset()) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes())
         if (found := fields["format_version"]) > version:
             raise SparkTrainError(f"{path} has format version {found}. Use a newer copy of this example.")
-        return {name: fields[name] for name in names}
+        return {name: fields[name] for name in names | (optional & fields.keys())}
     except (ValueError, KeyError, TypeError):
         raise SparkTrainError(f"{path} is damaged, or was not written by this example.") from None

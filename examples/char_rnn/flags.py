@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import reading
+import saves
 from command import positive
+from corpus import Corpus
 from saves import Config
 
 from sparktrain import SparkTrainError
@@ -17,7 +19,7 @@ SHAPE = ("model", "rnn_size", "num_layers", "seq_length")
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a character-level language model.", allow_abbrev=False)
     add, usual = parser.add_argument, "(default: %(default)s)"
-    add("--data_dir", type=Path, default=reading.DEFAULT_DIR, help=f"holds input.txt, or the splitter's parts {usual}")
+    add("--data_dir", type=Path, help=f"holds input.txt, or the splitter's parts (default: {reading.DEFAULT_DIR})")
     add("--save_dir", type=Path, help="(default: the folder of --init_from, or else save)")
     add("--log_dir", type=Path, default="logs", help=f"for TensorBoard {usual}")
     add("--init_from", type=Path, help="a save folder to go on from")
@@ -26,7 +28,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--num_layers", type=positive, help=f"(default: {Config.num_layers})")
     add("--seq_length", type=positive, help=f"characters in a row (default: {Config.seq_length})")
     add("--num_epochs", type=positive, help=f"in all, with those of --init_from (default: {Config.num_epochs})")
-    add("--batch_size", type=positive, default=32, help=f"rows in a step, of each worker {usual}")
+    add("--batch_size", type=positive, help=f"rows in a step, of each worker (default: {Config.batch_size})")
     add("--learning_rate", type=float, help=f"(default: {LEARNING_RATE}, or that of --init_from)")
     add("--seed", type=positive, help="(default: random)")
     mode = parser.add_mutually_exclusive_group()
@@ -52,33 +54,53 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     if options.learning_rate is not None and not 0 < options.learning_rate < float("inf"):
         parser.error("--learning_rate must be above 0")
     options.save_dir = options.save_dir or options.init_from or Path("save")
+    saved = Config.read(options.init_from) if options.init_from else Config([])
+    options.data_dir = options.data_dir or Path(saved.data_dir or reading.DEFAULT_DIR)
+    options.batch_size = options.batch_size or saved.batch_size
     return options
 
 
-def config_for(options: argparse.Namespace, vocabulary: list[str]) -> Config:
+def config_for(options: argparse.Namespace, corpus: Corpus) -> Config:
     """Every node comes to the same one, whether or not the ps has started."""
     given = {name: value for name in SHAPE if (value := getattr(options, name))}
+    given |= {"batch_size": options.batch_size, "data_dir": str(options.data_dir.resolve()), "digests": corpus.digests}
     if options.init_from:
-        saved = Config.read(options.init_from)
-        config = replace(saved, vocabulary=vocabulary, first_epoch=None, **given)
+        saved, origin = Config.read(options.init_from), str(options.init_from.resolve())
+        config = replace(saved, vocabulary=corpus.vocabulary, first_epoch=None, origin=origin, **given)
         _require_same(config, saved, options.init_from, "Train it on with the same text and model.")
-        if saved.epochs_done >= saved.num_epochs and not options.num_epochs:
+        # A node that is started again, after its run has finished, must not plan another by itself.
+        late = options.distributed and in_place(options) and saved.first_epoch is not None
+        if saved.epochs_done >= saved.num_epochs and not (options.num_epochs or late):
             config.num_epochs = saved.epochs_done + Config.num_epochs
     else:
-        config = Config(vocabulary, **given)
+        config = Config(corpus.vocabulary, **given)
     config.num_epochs = options.num_epochs or config.num_epochs
     if options.distributed:
-        config.first_epoch = config.epochs_done
-        if earlier := distributed_run(options.save_dir):  # The same command goes on with it.
-            if options.job_name == "ps":  # For a worker, it is the ps that counts.
-                _require_same(config, earlier, options.save_dir, "Give another --save_dir to start afresh.")
+        config.first_epoch, folder = config.epochs_done, options.save_dir
+        used = (folder / "model.keras").exists() or saves.has_checkpoints(folder)
+        if used and (earlier := distributed_run(folder)):  # The same command goes on with it.
+            _require_same_run(options, config, earlier)
             config.first_epoch, config.epochs_done = earlier.first_epoch, earlier.epochs_done
+            config.origin = earlier.origin
     return config
+
+
+def in_place(options: argparse.Namespace) -> bool:
+    return bool(options.init_from) and options.init_from.resolve() == options.save_dir.resolve()
 
 
 def distributed_run(folder: Path) -> Config | None:
     found = Config.read(folder) if (folder / "config.json").exists() else None
     return found if found and found.first_epoch is not None else None
+
+
+def _require_same_run(options: argparse.Namespace, config: Config, earlier: Config) -> None:
+    folder, remedy = options.save_dir, "Give another --save_dir to start afresh."
+    _require_same(config, earlier, folder, remedy)
+    if earlier.digests not in (None, config.digests):
+        raise SparkTrainError(f"The run in {folder} has another text, or another split of it. {remedy}")
+    if options.init_from and not in_place(options) and config.origin != earlier.origin:
+        raise SparkTrainError(f"The run in {folder} did not start from --init_from {options.init_from}. {remedy}")
 
 
 def _require_same(config: Config, saved: Config, folder: Path, remedy: str) -> None:

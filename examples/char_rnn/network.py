@@ -37,6 +37,9 @@ class CountEpochs(keras.callbacks.Callback):
         super().__init__()
         self.config, self.folder, self.uncounted = config, folder, uncounted
 
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        self.config.write(self.folder)
+
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         self.config.epochs_done = self.uncounted + epoch + 1
         self.config.write(self.folder)

@@ -1,7 +1,11 @@
 """A save folder: model.keras, and config.json with what it takes to sample from that or to train it on."""
 
+import contextlib
+import fcntl
 import itertools
+import os
 import warnings
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +17,8 @@ from sparktrain import SparkTrainError
 if TYPE_CHECKING:
     import keras
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SINCE_2 = {"batch_size", "data_dir", "digests", "origin"}
 
 
 @dataclass
@@ -26,12 +31,17 @@ class Config:
     num_epochs: int = 4  # In all.
     epochs_done: int = 0
     first_epoch: int | None = None  # If a ps keeps its checkpoints here: the epochs done before those began.
+    batch_size: int = 32
+    data_dir: str | None = None
+    digests: list[str] | None = None  # Of the text's parts.
+    origin: str | None = None  # The folder that it was started from.
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
         if not (folder / "config.json").is_file():
             raise SparkTrainError(f"There is no saved run in {folder}. Give the --save_dir of train.py, or of its ps.")
-        return cls(**read_json(folder / "config.json", FORMAT_VERSION, {one.name for one in fields(cls)}))
+        names = {one.name for one in fields(cls)} - SINCE_2
+        return cls(**read_json(folder / "config.json", FORMAT_VERSION, names, SINCE_2))
 
     def write(self, folder: Path) -> None:
         write_json(folder / "config.json", FORMAT_VERSION, asdict(self))
@@ -39,7 +49,10 @@ class Config:
 
 def load_model(folder: Path) -> "keras.Model":
     if not (path := folder / "model.keras").is_file():
-        raise SparkTrainError(f"There is no {path} yet. It appears within a minute of the start of training.")
+        raise SparkTrainError(
+            f"There is no {path}. Training writes it within a minute of its start: with --distributed, in the "
+            "--save_dir of the elected worker, and at the end in that of the ps."
+        )
     import keras
 
     try:
@@ -53,6 +66,23 @@ def load_model(folder: Path) -> "keras.Model":
 def save_model(model: "keras.Model", folder: Path) -> None:
     with replacing(folder / "model.keras") as staged:
         model.save(staged)
+
+
+def has_checkpoints(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/checkpoint-*"))
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Nodes that share the folder start at the same moment."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network disks cannot lock a folder.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def set_aside(folder: Path, names: list[str]) -> None:

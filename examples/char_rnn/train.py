@@ -22,8 +22,10 @@ PUSH_BATCHES = 32  # A killed worker loses no more than this.
 def main() -> None:
     options = flags.parse()
     corpus = Corpus.open(options.data_dir, len(options.worker_hosts) if options.distributed else 1)
-    config = flags.config_for(options, corpus.vocabulary)
-    if config.num_epochs <= (config.first_epoch if options.distributed else config.epochs_done):
+    config = flags.config_for(options, corpus)
+    # A ps that was killed after its last epoch has yet to save the model.
+    unsaved = options.distributed and not (options.save_dir / "checkpoints" / "finished.json").exists()
+    if config.num_epochs <= (config.first_epoch if unsaved else config.epochs_done):
         print(f"{config.epochs_done} epochs are done already. Raise --num_epochs to go on.")
     elif options.distributed:
         as_node(options, corpus, config)
@@ -76,6 +78,7 @@ def as_node(options: argparse.Namespace, corpus: Corpus, config: Config) -> None
         must_match={name: getattr(config, name) for name in ("vocabulary", *flags.SHAPE)} | {"data": corpus.digests},
     )
     if options.job_name == "worker":
+        take_over(options, config)
         node.work(index, x, y)
     else:
         validation = held_out(corpus, config)
@@ -91,7 +94,10 @@ def model_for(options: argparse.Namespace, config: Config) -> "keras.Model":
 
     if options.seed:
         keras.utils.set_random_seed(options.seed)
-    if not (options.init_from and (config.epochs_done or (options.init_from / "model.keras").exists())):
+    # Where machines share no folder, the ps of an unfinished run has its weights only in its checkpoints.
+    folder = options.init_from
+    by_checkpoint = options.distributed and flags.in_place(options) and saves.has_checkpoints(folder)
+    if not folder or (by_checkpoint and not (folder / "model.keras").exists()):
         return network.build(config, options.learning_rate or flags.LEARNING_RATE)
     model = saves.load_model(options.init_from)
     if options.learning_rate:
@@ -105,11 +111,14 @@ def held_out(corpus: Corpus, config: Config) -> tuple | None:
 
 
 def take_over(options: argparse.Namespace, config: Config) -> None:
-    folder = options.save_dir
-    if not (options.distributed and flags.distributed_run(folder)):
-        in_place = options.init_from and options.init_from.resolve() == folder.resolve()
-        saves.set_aside(folder, ["checkpoints"] if in_place else ["model.keras", "config.json", "checkpoints"])
-    config.write(folder)
+    """Workers do this too, since one that is elected saves in its folder, which need not be the ps's."""
+    with saves.locked(folder := options.save_dir):
+        if not (options.distributed and flags.distributed_run(folder)):
+            saves.set_aside(
+                folder, ["checkpoints", *([] if flags.in_place(options) else ["model.keras", "config.json"])]
+            )
+        if not (options.job_name == "worker" and (folder / "checkpoints").exists()):  # There, the ps has the say.
+            config.write(folder)
 
 
 def share_cores(hosts: list[str], index: int) -> None:

@@ -22,6 +22,15 @@ SMALL = "--data_dir text --rnn_size 24 --num_layers 1 --seq_length 16 --batch_si
 NODE = "--distributed --ps_hosts 127.0.0.1:8000 --worker_hosts a:1,b:2 --job_name"
 
 
+def config_for(line, vocabulary="a", digest="0"):
+    return flags.config_for(flags.parse(line.split()), Corpus(Path(), list(vocabulary), [1], [digest]))
+
+
+def save(folder, vocabulary="a", **fields):
+    Config(list(vocabulary), **fields).write(Path(folder))
+    Path(folder, "model.keras").write_text(f"The model of {folder}")
+
+
 @pytest.fixture
 def call(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -66,22 +75,65 @@ def test_a_bad_flag_is_named(line, message, capsys):
         ({"num_epochs": 6, "epochs_done": 6}, "", (4, 0, None)),
         ({"num_epochs": 6, "epochs_done": 6}, f"{NODE} worker --init_from=save", (10, 6, 6)),
         ({"num_epochs": 10, "epochs_done": 7, "first_epoch": 6}, f"{NODE} worker --init_from=save", (10, 7, 6)),
+        ({"num_epochs": 10, "epochs_done": 10, "first_epoch": 6}, f"{NODE} worker --init_from=save", (10, 10, 6)),
         ({"epochs_done": 3, "first_epoch": 0}, f"{NODE} ps", (4, 3, 0)),
     ],
 )
 def test_which_epochs_are_left(call, saved, line, expected):
-    Config(["a"], **saved).write(Path("save"))
-    config = flags.config_for(flags.parse(line.split()), ["a"])
+    save("save", **saved)
+    config = config_for(line)
     assert (config.num_epochs, config.epochs_done, config.first_epoch) == expected
 
 
-@pytest.mark.parametrize("line", ["--init_from=save", f"{NODE} ps"])
+@pytest.mark.parametrize("line", ["--init_from=save", f"{NODE} ps", f"{NODE} worker"])
 def test_a_saved_run_goes_on_only_with_its_own_vocabulary_and_model(call, line):
-    Config(["a", "b"], first_epoch=0).write(Path("save"))
+    save("save", "ab", first_epoch=0)
     with pytest.raises(SparkTrainError, match="another vocabulary: only one of the two has 'bé'"):
-        flags.config_for(flags.parse(line.split()), ["a", "é"])
+        config_for(line, "aé")
     with pytest.raises(SparkTrainError, match="has --model lstm, not gru"):
-        flags.config_for(flags.parse(f"{line} --model gru".split()), ["a", "b"])
+        config_for(f"{line} --model gru", "ab")
+
+
+def test_nodes_go_on_with_a_run_only_if_it_has_their_text_and_origin_or_has_trained_nothing(call):
+    save("first")
+    save("second")
+    save("save", first_epoch=0, digests=["0"], origin=str(Path("first").resolve()))
+    line = f"{NODE} ps --save_dir save"
+    assert config_for(f"{line} --init_from first").origin == config_for(line).origin == str(Path("first").resolve())
+    with pytest.raises(SparkTrainError, match="did not start from --init_from second"):
+        config_for(f"{line} --init_from second")
+    with pytest.raises(SparkTrainError, match="has another text"):
+        config_for(line, digest="1")
+    Path("save/model.keras").unlink()
+    assert config_for(f"{line} --model gru", digest="1").model == "gru"
+    with pytest.raises(SparkTrainError, match=r"There is no save/model\.keras"):
+        train.model_for(flags.parse(["--init_from=save"]), config_for("--init_from=save"))
+
+
+def test_whichever_node_comes_first_moves_an_earlier_model_aside_and_the_ps_has_the_last_word(call):
+    def take_over(line):
+        train.take_over(flags.parse(line.split()), config_for(line))
+
+    save("save")
+    for line in (f"{NODE} worker --model gru", f"{NODE} ps"):
+        take_over(line)
+    Path("save/checkpoints").mkdir()
+    take_over(f"{NODE} worker --model rnn")
+    assert sorted(path.name for path in Path("save").iterdir()) == ["checkpoints", "config.json", "earlier-1"]
+    assert (Config.read(Path("save")).model, Path("save/earlier-1/model.keras").read_text()) == (
+        "lstm",
+        "The model of save",
+    )
+
+
+def test_a_stored_config_of_each_format_gives_its_flags():
+    old, new = (flags.parse([f"--init_from={STORED.with_name(f'char-rnn-save-format-{n}')}"]) for n in (1, 2))
+    assert (old.batch_size, str(old.data_dir)) == (32, "data/tinyshakespeare")
+    assert (new.batch_size, str(new.data_dir), Config.read(new.init_from).digests) == (
+        16,
+        "/texts/plays",
+        ["0badc0de0badc0de"],
+    )
 
 
 def test_the_stored_save_writes_its_words(call):
@@ -109,7 +161,7 @@ def test_characters_are_drawn_from_the_softmax_at_the_temperature(temperature):
 def test_one_process_learns_goes_on_and_never_deletes_an_earlier_model(call):
     call(train, f"{SMALL} --model rnn --num_epochs 1")
     first = held_out_loss()
-    printed = call(train, "--init_from=save --data_dir text")
+    printed = call(train, "--init_from=save")
     assert re.findall(r"Epoch (\d)/5", printed) == list("2345")
     assert held_out_loss() < first < 2
     assert "Raise --num_epochs" in call(train, "--init_from=save --data_dir text --num_epochs 5")

@@ -60,7 +60,7 @@ class Prefetching(Course):
         self._batch, self._gradients = orders.schedule.batch_size, orders.training.gradients
         self._round_rows = (orders.training.push_batches or count) * self._batch
         self._seq, self._counted = place.row_seq, (place.row_epoch, place.row_offset)
-        self._steps = 0  # In a window. The first batch decides.
+        self._steps = 0  # In a window. It follows the size of the last one's batches, or at first that of one batch.
         self._fitting = {key: Fitting() for key in trainer.windows}
         self._thread = ThreadPoolExecutor(1)
         self._current: _Span | None = None
@@ -140,11 +140,10 @@ class Prefetching(Course):
         size = sum(4 * len(met[key]) * window.table.output_dim for key, window in windows.items())
         size += sum(array.nbytes for chunk in chunks for array in chunk)
         rows = sum(len(chunk[0]) for chunk in chunks)
-        if not self._steps:
-            self._steps = max(1, min(WINDOW_STEPS, WINDOW_BYTES * rows // (size * self._batch)))
-            if rest := list(steps.chunks(feed, min(most, self._steps * self._batch) - rows)):
-                chunks += rest
-                met = {key: np.append(met[key], ids) for key, ids in windows.ids_in(rest).items()}
+        first, self._steps = not self._steps, max(1, min(WINDOW_STEPS, WINDOW_BYTES * rows // (size * self._batch)))
+        if first and (rest := list(steps.chunks(feed, min(most, self._steps * self._batch) - rows))):
+            chunks += rest
+            met = {key: np.append(met[key], ids) for key, ids in windows.ids_in(rest).items()}
         return self._fetch(chunks, met)
 
     def _fetch(self, chunks: list[Fed], met: Tensors) -> _Span:

@@ -66,6 +66,7 @@ def test_workers_join_report_and_are_fenced():
             "row_seq": 1,
             "row_epoch": 0,
             "row_offset": 0,
+            "back_off": 1,
         }
         assert http.push(DELTA).error == (409, "superseded")
         metrics = {"metrics": '{"loss": 0.25, "precision": NaN}'}

@@ -99,6 +99,8 @@ def _require_same_run(options: argparse.Namespace, config: Config, earlier: Conf
     _require_same(config, earlier, folder, remedy)
     if earlier.digests not in (None, config.digests):
         raise SparkTrainError(f"The run in {folder} has another text, or another split of it. {remedy}")
+    if options.job_name == "ps" and earlier.origin and not (options.init_from or saves.has_checkpoints(folder)):
+        raise SparkTrainError(f"The run in {folder} has no checkpoint yet. Give --init_from {earlier.origin} again.")
     if options.init_from and not in_place(options) and config.origin != earlier.origin:
         raise SparkTrainError(f"The run in {folder} did not start from --init_from {options.init_from}. {remedy}")
 

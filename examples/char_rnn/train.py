@@ -94,9 +94,13 @@ def model_for(options: argparse.Namespace, config: Config) -> "keras.Model":
 
     if options.seed:
         keras.utils.set_random_seed(options.seed)
-    # Where machines share no folder, the ps of an unfinished run has its weights only in its checkpoints.
+    # Where machines share no folder, a node may have no model file. Its weights then come from the ps's checkpoints.
     folder = options.init_from
-    by_checkpoint = options.distributed and flags.in_place(options) and saves.has_checkpoints(folder)
+    by_checkpoint = (
+        options.distributed
+        and flags.in_place(options)
+        and (options.job_name == "worker" or saves.has_checkpoints(folder))
+    )
     if not folder or (by_checkpoint and not (folder / "model.keras").exists()):
         return network.build(config, options.learning_rate or flags.LEARNING_RATE)
     model = saves.load_model(options.init_from)

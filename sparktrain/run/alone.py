@@ -14,6 +14,7 @@ from sparktrain.run.fit import starting_snapshot
 from sparktrain.run.progress import Progress
 from sparktrain.run.server import Server
 from sparktrain.run.supervisor import Supervisor
+from sparktrain.run.symptoms import rows_suspect
 from sparktrain.run.tables import plan_for
 from sparktrain.settings import Deadlines, Listen, Training
 from sparktrain.state.plan import Plan
@@ -44,6 +45,11 @@ def serve(source: Location, listen: Listen, training: Training, workers: int, ch
     with contextlib.suppress(KeyboardInterrupt):
         supervisor.run(announce)
     if checkpoints and (status := supervisor.status) and status["version"] + status["table_version"] > start.changes:
+        if rows_suspect(status):
+            raise CheckpointError(
+                "A worker was failing, so the tables may be spoiled, and no last checkpoint was written.\n"
+                f"The next start goes on from the newest in {checkpoints.folder}, if there is one."
+            )
         _require_kept(checkpoints, status["version"], status["table_version"])
 
 

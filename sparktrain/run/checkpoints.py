@@ -68,7 +68,7 @@ class Checkpoints:
             )
         return None
 
-    def write(self, snapshot: Snapshot) -> None:
+    def write(self, snapshot: Snapshot, *, prune: bool = True) -> None:
         files = self._files()
         file = _File(files[-1].number + 1 if files else 1, self._series)
         try:
@@ -79,7 +79,8 @@ class Checkpoints:
         except OSError as error:
             raise StorageError(f"Cannot stage a checkpoint in {tempfile.gettempdir()}: {error.strerror}.") from None
         try:
-            self._prune(file)
+            if prune:
+                self._prune(file)
         except StorageError as error:
             logger.warning("The checkpoint is written, but an old one could not be removed. %s", error)
 

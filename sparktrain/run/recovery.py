@@ -21,13 +21,14 @@ class Recovery:
         # The file that this fit resumed from carries an earlier fit's counters and workers, so this stands for it.
         self._first = start
         self._deaths = 0
-        self._rolled_back_to: list[int] = []
+        self._rollbacks = 0
+        self._ruled_out: set[int] = set()  # The `changes` of checkpoints that were passed over, or gone back to.
         self.start = start  # For the next server.
         self.restores = 0
 
     @property
     def back_off(self) -> float:
-        return 0.5 ** len(self._rolled_back_to)
+        return 0.5**self._rollbacks
 
     def after_death(self, cause: str) -> None:
         """Raises ServerError if there is nothing to go on from, or no point in it."""
@@ -52,21 +53,22 @@ class Recovery:
 
     def after_divergence(self, status: dict[str, Any]) -> bool:
         """The server has given up, and rows that it cannot put back may be to blame. Returns whether to go on."""
-        first, tried = self._first, self._rolled_back_to
+        first = self._first
         met: list[int] = []
 
         def may_help(one: Snapshot) -> bool:
             met.append(one.changes)
-            untried = one.changes >= first.changes and one.changes not in tried
+            untried = one.changes >= first.changes and one.changes not in self._ruled_out
             return untried and one.table_version < status["table_version"]
 
-        hopeless = status["table_version"] == first.table_version or len(tried) >= MAX_TABLE_ROLLBACKS
+        hopeless = status["table_version"] == first.table_version or self._rollbacks >= MAX_TABLE_ROLLBACKS
         if hopeless or not self._checkpoints or not (snapshot := self._checkpoints.latest(may_help)):
             return False
-        tried.append(snapshot.changes)
+        self._ruled_out.update(met)
+        self._rollbacks += 1
         if len(met) > 1:  # Or a restore or a resume would go on from one that has been passed over.
             try:
-                self._checkpoints.write(snapshot)
+                self._checkpoints.write(snapshot, prune=False)  # The oldest may yet be the only sound one.
             except StorageError as error:
                 logger.warning("The newest checkpoint may hold spoiled rows, and could not be replaced. %s", error)
         self._go_back_to(first if snapshot.changes == first.changes else snapshot)

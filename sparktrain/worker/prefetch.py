@@ -115,6 +115,8 @@ class Prefetching(Course):
         with contextlib.suppress(RoundFailedError):
             self.settle()
         self._current = self._next = None
+        # They would take a move that was thrown away for other workers' doing.
+        self._fitting = {key: Fitting() for key in self._fitting}
 
     def _open(self) -> _Span:
         span = self._current = self._next or self._following()

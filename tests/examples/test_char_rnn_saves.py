@@ -99,12 +99,19 @@ def test_nodes_go_on_with_a_run_only_if_it_has_their_text_and_origin_or_has_trai
     save("second")
     save("save", first_epoch=0, digests=["0"], origin=str(Path("first").resolve()))
     line = f"{NODE} ps --save_dir save"
+    with pytest.raises(SparkTrainError, match=r"no checkpoint yet\. Give --init_from .*first again"):
+        config_for(line)
+    Path("save/checkpoints").mkdir()
+    (checkpoint := Path("save/checkpoints/checkpoint-1")).touch()
     assert config_for(f"{line} --init_from first").origin == config_for(line).origin == str(Path("first").resolve())
     with pytest.raises(SparkTrainError, match="did not start from --init_from second"):
         config_for(f"{line} --init_from second")
     with pytest.raises(SparkTrainError, match="has another text"):
         config_for(line, digest="1")
     Path("save/model.keras").unlink()
+    checkpoint.unlink()
+    worker = f"{NODE} worker --init_from=save"  # It was never elected, and gets its weights from the ps.
+    assert train.model_for(flags.parse(worker.split()), config_for(worker)).built
     assert config_for(f"{line} --model gru", digest="1").model == "gru"
     with pytest.raises(SparkTrainError, match=r"There is no save/model\.keras"):
         train.model_for(flags.parse(["--init_from=save"]), config_for("--init_from=save"))

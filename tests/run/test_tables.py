@@ -100,10 +100,10 @@ def test_when_rolling_back_does_not_help_the_model_and_the_checkpoint_have_the_s
     assert (row_of(tabled.model), len(tabled.jobs), len(list(tabled.folder.glob("run/*")))) == (1, 2, 1)
 
 
-def test_a_checkpoint_that_has_been_passed_over_is_not_the_one_to_resume_from(tabled):
+def test_a_run_goes_back_as_far_as_its_oldest_checkpoint_and_would_resume_from_there(tabled):
     def script(orders):
         worker = Worker(orders)
-        for count, by in enumerate([1, 1000] if worker.place["row_seq"] == 1 else [], 1):
+        for count, by in enumerate([1, 1000, 1] if worker.place["row_seq"] == 1 else [], 1):
             worker.move(by)
             while len(worker.client.status()["checkpoints"]) < count:
                 yield

@@ -258,6 +258,18 @@ def test_a_window_that_turns_nan_or_is_refused_is_not_in_the_table_and_the_round
     assert set(counts(bench.merged(), ids)) == {1, 0.5, 0.25}
 
 
+def test_a_window_that_was_thrown_away_does_not_count_as_other_workers_doing(monkeypatch):
+    model = keras.Sequential([keras.Input((), dtype="int64"), ServerEmbedding(None, 1, "zeros")])
+    model.compile(keras.optimizers.SGD(1.5), "mse")  # Each step doubles the error. At half the rate, it halves it.
+    decays, push = [], DirectClient.push_rows
+    monkeypatch.setattr(
+        DirectClient, "push_rows", lambda c, m, rows: decays.append(rows["0/decays"]) or push(c, m, rows)
+    )
+    bench = trained(model, np.zeros(1024, int), np.ones(1024))
+    assert len(bench.events("round_failed")) == 1
+    assert decays[0] == pytest.approx(0.75, abs=0.01)
+
+
 def test_a_huge_move_of_rows_is_kept_if_it_lowers_the_loss():
     model = keras.Sequential([keras.Input((), dtype="int64"), ServerEmbedding(None, 1, "zeros")])
     model.compile(keras.optimizers.SGD(0.5), "mse")

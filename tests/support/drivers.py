@@ -40,7 +40,8 @@ def variables(folder, **extra):
 def copy_support(folder):
     """So that a driver outside the checkout can import `tests.support`."""
     (folder / "tests").mkdir()
-    (folder / "tests" / "support").symlink_to(ROOT / "tests" / "support")
+    for name in ("__init__.py", "support"):
+        (folder / "tests" / name).symlink_to(ROOT / "tests" / name)
 
 
 @contextlib.contextmanager

@@ -74,7 +74,7 @@ def test_workers_join_report_and_are_fenced():
         assert http.get("/v1/history").json == {"epochs": [{"epoch": 1, "metrics": {"loss": 0.25}}]}
         assert http.get("/v1/history", after=1).json == {"epochs": []}
 
-        assert http.post("/v1/workers/a/join").json == {"generation": 2, "seq": 2, "epoch": 1, "offset": 0}
+        assert http.post("/v1/workers/a/join").json == first | {"generation": 2, "seq": 2, "epoch": 1}
         assert http.push(DELTA, generation=1, seq=2).error == (409, "superseded")
         assert http.get("/v1/weights", worker="a", generation=2, base=1).status == 204
         assert http.post("/v1/workers/a/beat", generation=2, steps=12, device="CPU").status == 200

@@ -57,8 +57,14 @@ def require_retraceable(model: keras.Model) -> None:
 
 def slots_for(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> dict[str, keras.Variable]:
     """The state that a built optimizer has for `variable`, by name."""
-    prefix = f"{variable.path.replace('/', '_')}_"
-    return {one.name.removeprefix(prefix): one for one in optimizer.variables if one.name.startswith(prefix)}
+    if not variable.trainable:
+        return {}
+    prefix, index = f"{variable.path.replace('/', '_')}_", optimizer._get_variable_index(variable)
+    # Most of it is named after the variable. Some, as in older Keras's Adagrad, is only in a list for its kind.
+    lists = [some for name, some in vars(optimizer).items() if isinstance(some, list) and name != "_variables"]
+    listed = {id(some[index]) for some in lists if index < len(some)}
+    state = [one for one in optimizer.variables if one.name.startswith(prefix) or id(one) in listed]
+    return {one.name.removeprefix(prefix): one for one in state}
 
 
 def slots_of(optimizer: keras.optimizers.Optimizer) -> dict[str, float]:

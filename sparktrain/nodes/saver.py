@@ -35,7 +35,7 @@ def copy_from_server(model: keras.Model, client: Client, file: Path | None = Non
     """Give the model all of the server's weights, and write it to `file` if there is one. Returns their version."""
     pulled = client.weights()
     weights.restore(model, pulled.tensors)
-    weights.write_merged(model, pulled.tensors)
+    weights.constrain(model)
     if file:
         export.publish(model, locate(file))
     return pulled.version

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import time
 from dataclasses import replace
 from typing import Any
@@ -13,19 +12,19 @@ import numpy as np
 
 from sparktrain import settings, tokens
 from sparktrain.client import UnreachableError
-from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, SparkTrainError
+from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError
 from sparktrain.model import inputs, lambdas, ports
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.feeding import Feeder
-from sparktrain.model.scoring import Scorer
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.nodes.given import Given
 from sparktrain.run import export
 from sparktrain.run.callbacks import Callbacks, has_schedule
 from sparktrain.run.fit import Fit
 from sparktrain.run.progress import Progress
-from sparktrain.run.review import Review, Validate
+from sparktrain.run.review import Review, Validate, validator
 from sparktrain.run.server import Server
+from sparktrain.run.witness import message_of
 from sparktrain.state.seats import SEAT_SECONDS
 from sparktrain.storage import locate
 from sparktrain.wire.messages import Refusal
@@ -130,9 +129,7 @@ def _validation(given: Given, data: Any) -> Validate | None:
     pieces = [piece for piece, _ in arrays.packed(signature, skip=given.skip)]
     if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):
         raise DataError(f"The validation data has no valid rows: all {arrays.count} were skipped.")
-    scorer = Scorer(given.model, Feeder(signature), given.schedule.batch_size)
-    scorer.score(rows[:2])  # If this fails, it should not wait for the end of the first epoch.
-    return functools.partial(scorer.score, rows)
+    return validator(given.model, Feeder(signature), given.schedule.batch_size, rows)
 
 
 def _save(given: Given) -> None:
@@ -161,5 +158,4 @@ def _outcome(error: BaseException | None) -> tuple[str, str | None]:
         return "finished", None
     if not isinstance(error, Exception):
         return "interrupted", None
-    why = str(error) if isinstance(error, SparkTrainError) else f"{type(error).__name__}: {error}"
-    return "diverged" if isinstance(error, DivergenceError) else "failed", why
+    return "diverged" if isinstance(error, DivergenceError) else "failed", message_of(error)

@@ -6,6 +6,7 @@ import contextlib
 import signal
 import time
 from dataclasses import replace
+from typing import Any
 
 from sparktrain.errors import CheckpointError, ModelError, StorageError
 from sparktrain.model import files, tables
@@ -14,7 +15,7 @@ from sparktrain.run.fit import starting_snapshot
 from sparktrain.run.progress import Progress
 from sparktrain.run.server import Server
 from sparktrain.run.supervisor import Supervisor
-from sparktrain.run.symptoms import rows_suspect
+from sparktrain.run.symptoms import changes, rows_suspect
 from sparktrain.run.tables import plan_for
 from sparktrain.settings import Deadlines, Listen, Training
 from sparktrain.state.plan import Plan
@@ -44,22 +45,22 @@ def serve(source: Location, listen: Listen, training: Training, workers: int, ch
     supervisor = Supervisor(plan, start, listen, deadlines, checkpoints, progress)
     with contextlib.suppress(KeyboardInterrupt):
         supervisor.run(announce)
-    if checkpoints and (status := supervisor.status) and status["version"] + status["table_version"] > start.changes:
+    if checkpoints and (status := supervisor.status) and changes(status) > start.changes:
         if rows_suspect(status):
             raise CheckpointError(
                 "A worker was failing, so the tables may be spoiled, and no last checkpoint was written.\n"
                 f"The next start goes on from the newest in {checkpoints.folder}, if there is one."
             )
-        _require_kept(checkpoints, status["version"], status["table_version"])
+        _require_kept(checkpoints, status)
 
 
-def _require_kept(checkpoints: Checkpoints, version: int, table_version: int) -> None:
-    lost = f"The server stopped at version {version}, and could not write that to {checkpoints.folder}."
+def _require_kept(checkpoints: Checkpoints, status: dict[str, Any]) -> None:
+    lost = f"The server stopped at version {status['version']}, and could not write that to {checkpoints.folder}."
     try:
         kept = checkpoints.latest()
     except StorageError as error:
         raise CheckpointError(f"{lost}\n{error}") from None
-    if kept is None or kept.changes < version + table_version:
+    if kept is None or kept.changes < changes(status):
         raise CheckpointError(f"{lost}\nThe next start goes on from version {kept.version if kept else 0}.")
 
 

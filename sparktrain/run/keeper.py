@@ -13,7 +13,7 @@ from typing import Any
 from sparktrain.client import Address, Client
 from sparktrain.errors import SparkTrainError
 from sparktrain.run.checkpoints import Checkpoints
-from sparktrain.run.symptoms import rows_suspect
+from sparktrain.run.symptoms import changes, rows_suspect
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.layout import Layout
 from sparktrain.wire.messages import Checkpoint, Refusal
@@ -59,7 +59,7 @@ class Keeper:
     def consider(self, address: Address, status: dict[str, Any]) -> None:
         now, epoch = time.monotonic(), status["epoch"]
         due = epoch > self._epoch or now - self._last > INTERVAL_SECONDS
-        changed = status["version"] + status["table_version"] != self.latest.changes
+        changed = changes(status) != self.latest.changes
         if due and changed and not rows_suspect(status) and now >= self._not_before and not self._busy():
             self._epoch = epoch
             self._thread = threading.Thread(target=self._copy, args=(Client(address, PATIENCE_SECONDS),), daemon=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import threading
@@ -9,14 +10,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 from sparktrain.errors import SettingError
 from sparktrain.model import tables, weights
+from sparktrain.model.feeding import Feeder
+from sparktrain.model.scoring import Scorer
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.wire.tables import Contents
 from sparktrain.wire.tensors import Tensors
 
 Validate = Callable[[], dict[str, float]]  # The model's metrics on the validation rows.
+
+
+def validator(model: keras.Model, feeder: Feeder, batch_size: int, rows: np.ndarray) -> Validate:
+    scorer = Scorer(model, feeder, batch_size)
+    scorer.score(rows[:2])  # If this fails, it should not wait for the end of the first epoch.
+    return functools.partial(scorer.score, rows)
 
 
 _calling = threading.local()

@@ -21,6 +21,11 @@ def all_finished(status: dict[str, Any], plan: Plan) -> bool:
     return plan.epochs is not None and sum(one["state"] == "finished" for one in status["workers"]) >= plan.workers
 
 
+def changes(status: dict[str, Any]) -> int:
+    """What `Snapshot.changes` would be for a snapshot of this moment."""
+    return status["version"] + status["table_version"]
+
+
 def rows_suspect(status: dict[str, Any] | None) -> bool:
     """Rows have no last good version. While a worker fails on them, a copy could take the place of a sound one."""
     if not (status and any(table["trainable"] for table in status["tables"])):

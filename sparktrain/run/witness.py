@@ -19,6 +19,10 @@ COPY_PATIENCE_SECONDS = 5.0
 LINGER_SECONDS = 1.5  # Beyond a viewer's pause between two looks.
 
 
+def message_of(error: Exception) -> str:
+    return str(error) if isinstance(error, SparkTrainError) else f"{type(error).__name__}: {error}"
+
+
 class Witness:
     def __init__(self, background: Background, progress: Progress, token: str) -> None:
         self._background, self._progress, self._token = background, progress, token
@@ -62,8 +66,7 @@ class Witness:
     def shown(self, error: BaseException | None) -> str | None:
         if not isinstance(error, Exception):
             return None
-        message = str(error) if isinstance(error, SparkTrainError) else f"{type(error).__name__}: {error}"
-        return message.replace(self._token, "TOKEN")  # A report gets passed around.
+        return message_of(error).replace(self._token, "TOKEN")  # A report gets passed around.
 
     def page_data(self, history: Mapping[int, Mapping[str, float]], *, stopped: bool) -> dict[str, Any]:
         """The dashboard's data for a run that is over. `stopped` is by a callback."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -103,9 +102,8 @@ class _Routes:
 
     def review(self, epoch: int) -> dict[str, Any]:
         verdict = from_query(Verdict, request.args)
-        metrics = (
-            _metrics(self._read(8 + bodies.most_header_bytes(0), _no_tensors)[1]) if request.content_length else {}
-        )
+        limit = 8 + bodies.most_header_bytes(0)
+        metrics = _metrics(bodies.read(limit, self._max_header, _no_tensors)[1]) if request.content_length else {}
         self._queue.submit(lambda: self._state.review(epoch, verdict, metrics))
         return {}
 
@@ -168,10 +166,7 @@ class _Routes:
             guards.check_entries(self._state.layout, entries)
             g.held.enter_context(self._places.take())
 
-        return self._read(8 + self._max_header + self._state.layout.nbytes, admit)
-
-    def _read(self, limit: int, admit: Callable[[list[wire.Entry]], None]) -> tuple[wire.Tensors, dict[str, str]]:
-        return bodies.read(limit, self._max_header, admit)
+        return bodies.read(8 + self._max_header + self._state.layout.nbytes, self._max_header, admit)
 
     def _send(self, version: Version | None, fixed: bool) -> Response:
         if version is None:

@@ -6,10 +6,11 @@ from typing import Any
 
 from flask import Flask, request
 
+from sparktrain.server import bodies
 from sparktrain.state.election import Election
 from sparktrain.state.run import RunState
 from sparktrain.state.seats import Seats
-from sparktrain.wire.messages import Caller, Refusal, from_query, parse_field
+from sparktrain.wire.messages import Refusal, from_query
 from sparktrain.wire.nodes import OUTCOMES, Attendance, Bid
 
 
@@ -51,7 +52,7 @@ class _Routes:
 
     def seat(self, worker: str) -> dict[str, Any]:
         call = from_query(Attendance, {**request.args.to_dict(), "worker": worker})
-        self._check_run(call)
+        self._state.ledger.check_run(call)
         if call.leaving and call.trouble:  # First, since the trouble may be that there is no such seat.
             self._state.monitor.note("left", worker, f"its process on {call.host} left: {call.trouble.rstrip('.')}")
         status = self._seats.attend(call, now := self._state.clock())
@@ -66,7 +67,7 @@ class _Routes:
 
     def save_lease(self) -> dict[str, Any]:
         bid, state, now = from_query(Bid, request.args), self._state, self._state.clock()
-        self._check_run(bid)
+        state.ledger.check_run(bid)
         status = self._election.decide(bid, now, closed=state.closed)
         lease = self._election.current(now)
         return {
@@ -79,12 +80,8 @@ class _Routes:
         }
 
     def ending(self) -> dict[str, Any]:
-        outcome, failure = request.args.get("outcome", "finished"), request.args.get("failure")
+        outcome = request.args.get("outcome", "finished")
         if outcome not in OUTCOMES:
             raise Refusal("bad_field", f"outcome must be {' or '.join(OUTCOMES)}")
-        self._ending = {"outcome": outcome, "failure": failure and parse_field("failure", str, failure)}
+        self._ending = {"outcome": outcome, "failure": bodies.option("failure", str, None)}
         return {}
-
-    def _check_run(self, caller: Caller) -> None:
-        if caller.run not in (None, self._state.plan.run):
-            raise Refusal("wrong_run", "this server belongs to another run")

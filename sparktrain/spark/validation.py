@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,7 @@ from sparktrain import checks
 from sparktrain.errors import SettingError
 from sparktrain.model import inputs
 from sparktrain.model.feeding import Feeder
-from sparktrain.model.scoring import Scorer
-from sparktrain.run.review import Validate
+from sparktrain.run.review import Validate, validator
 from sparktrain.spark import evaluate
 from sparktrain.spark.sources import Source
 from sparktrain.spark.wrapped import Wrapped, is_distributed
@@ -49,6 +47,4 @@ class Validation:
             return source, None
         signature = inputs.signature_of(wrapped.model, held.samples, wrapped.transform)
         rows = evaluate.validation_rows(held, signature, seed, skip=wrapped.skip)
-        scorer = Scorer(wrapped.model, Feeder(signature, wrapped.transform), batch_size)
-        scorer.score(rows[:2])  # If this fails, it should not wait for the end of the first epoch.
-        return source, functools.partial(scorer.score, rows)
+        return source, validator(wrapped.model, Feeder(signature, wrapped.transform), batch_size, rows)

@@ -178,9 +178,12 @@ class Ledger:
         known = [record.progress for record in self.records.values() if not record.guest]
         return min((one.epoch for one in known if one.rows != 0), default=0) if len(known) >= self.workers else 0
 
-    def _find(self, caller: Caller) -> Record:
+    def check_run(self, caller: Caller) -> None:
         if caller.run not in (None, self.run):
             raise Refusal("wrong_run", "this server belongs to another run")
+
+    def _find(self, caller: Caller) -> Record:
+        self.check_run(caller)
         if caller.worker not in self.records and len(self.records) >= max(MAX_WORKERS, self.workers):
             raise Refusal("too_many_workers", f"the server already knows {len(self.records)} workers")
         return self.records.get(caller.worker) or Record()

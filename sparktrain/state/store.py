@@ -50,6 +50,10 @@ class Store:
         return self._index.count
 
     @property
+    def nbytes(self) -> int:
+        return self.count * self.row_bytes
+
+    @property
     def slots(self) -> list[str]:
         """As the names of columns."""
         return list(self._blank)
@@ -57,9 +61,7 @@ class Store:
     @property
     def held_up(self) -> bool:
         """Whether changes must wait until a cut has been read."""
-        return any(
-            cut.rows * self.row_bytes > max(CUT_BYTES, CUT_SHARE * self.count * self.row_bytes) for cut in self._cuts
-        )
+        return any(cut.rows * self.row_bytes > max(CUT_BYTES, CUT_SHARE * self.nbytes) for cut in self._cuts)
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         return self._index.find(ids)

@@ -62,7 +62,7 @@ class Tables:
 
     @property
     def nbytes(self) -> int:
-        return sum(store.count * store.row_bytes for store in self.stores.values())
+        return sum(store.nbytes for store in self.stores.values())
 
     def check_prefetch(self, entries: list[Entry]) -> None:
         row_guards.check_entries(self.stores, entries, pushed=False)
@@ -141,7 +141,7 @@ class Tables:
                     **{name: getattr(store.table, name) for name in ("name", "input_dim", "output_dim", "trainable")},
                     "slots": [name.removeprefix("slots/") for name in store.slots],
                     "rows": store.count,
-                    "bytes": store.count * store.row_bytes,
+                    "bytes": store.nbytes,
                     "rows_prefetched": self._fetched[key],
                     "rows_pushed": self._pushed[key],
                 }
@@ -162,17 +162,16 @@ class Tables:
         return {"vectors": new.reshape(shape), **prefixed("slots", moments)}
 
     def _make_room(self, changes: dict[str, Change]) -> None:
-        sizes = {key: store.count * store.row_bytes for key, store in self.stores.items()}
         added = sum(change.added * self.stores[key].row_bytes for key, change in changes.items())
         why = f"table_memory is {size_text(self._plan.memory)}"
-        if not added or sum(sizes.values()) + added <= self._plan.memory:
+        if not added or self.nbytes + added <= self._plan.memory:
             try:
                 for key, change in changes.items():
                     self.stores[key].reserve(change)
                 return
             except (OSError, MemoryError):
                 why = "the machine has no more memory to give"
-        largest = self.stores[max(sizes, key=sizes.__getitem__)]
+        largest = max(self.stores.values(), key=lambda store: store.nbytes)
         raise Refusal(
             "tables_full",
             f"The tables have no room for new rows: {why}, and they take {size_text(self.nbytes)} "

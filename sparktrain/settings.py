@@ -18,6 +18,9 @@ OPTIMIZERS: dict[str, type[optimizers.Optimizer]] = {
     "average": optimizers.Average,
 }
 
+FREQUENCIES = ("auto", "epoch", "batch")
+SCHEDULE_STEPS = ("auto", "run", "worker")
+
 # The columns behind each tensor, by its kind and, where there are several of a kind, by the model's name for it.
 Columns = Mapping[tuple[str, str | None], Sequence[str]]
 
@@ -59,14 +62,23 @@ class Training:
 
     optimizer: optimizers.Optimizer = field(default_factory=optimizers.Adam)
     synchronous: bool = False
-    push_batches: int | None = None  # None is once an epoch.
+    push_batches: int | None = None  # None is at the end of every epoch.
+    auto_rounds: bool = True  # With no push_batches: also push within an epoch that is too long for one round.
     max_staleness: int | None = None
     scale_learning_rate: bool | str = "auto"
+    schedule_steps: str = "auto"  # A learning-rate schedule counts the steps of the whole "run", or of one "worker".
     jit_compile: bool | str = "auto"
     device: str = "auto"
     memory_budget: int = 2 << 30
     table_memory: int = 4 << 30
     seed: int | None = None
+
+    @property
+    def frequency(self) -> str | int:
+        """The number of batches in a round, or else "auto" or "epoch"."""
+        if self.push_batches:
+            return self.push_batches
+        return "auto" if self.auto_rounds else "epoch"
 
     @property
     def gradients(self) -> bool:
@@ -96,9 +108,10 @@ def training(
     *,
     optimizer: Any = "adam",
     mode: Any = "asynchronous",
-    frequency: Any = "epoch",
+    frequency: Any = "auto",
     max_staleness: Any = None,
     scale_learning_rate: Any = "auto",
+    schedule_steps: Any = "auto",
     jit_compile: Any = "auto",
     device: Any = "auto",
     memory_budget: Any = "2g",
@@ -106,15 +119,17 @@ def training(
     seed: Any = None,
 ) -> Training:
     if isinstance(frequency, str):
-        push_batches = {"epoch": None, "batch": 1}[checks.one_of("frequency", frequency, ["epoch", "batch"])]
+        push_batches = 1 if checks.one_of("frequency", frequency, FREQUENCIES) == "batch" else None
     else:
         push_batches = checks.whole("frequency", frequency, 1)
     result = Training(
         optimizer=_optimizer(optimizer),
         synchronous=checks.one_of("mode", mode, ["asynchronous", "synchronous"]) == "synchronous",
         push_batches=push_batches,
+        auto_rounds=frequency == "auto",
         max_staleness=None if max_staleness is None else checks.whole("max_staleness", max_staleness, 0),
         scale_learning_rate=checks.one_of("scale_learning_rate", scale_learning_rate, ["auto", True, False]),
+        schedule_steps=checks.one_of("schedule_steps", schedule_steps, SCHEDULE_STEPS),
         jit_compile=checks.one_of("jit_compile", jit_compile, ["auto", True, False]),
         device=checks.one_of("device", device, ["auto", "gpu", "cpu"]),
         memory_budget=size("memory_budget", memory_budget),

@@ -30,6 +30,8 @@ def columns(**given):
         (settings.training, {"frequency": True}, "frequency must be a whole number"),
         (settings.training, {"max_staleness": -1}, "max_staleness must be a whole number of 0 or more"),
         (settings.training, {"scale_learning_rate": 1}, "must be 'auto' or True or False, not 1."),
+        (settings.training, {"schedule_steps": "workers"}, "Did you mean 'worker'?"),
+        (settings.training, {"schedule_steps": 100}, "schedule_steps must be 'auto' or 'run' or 'worker', not 100."),
         (settings.training, {"device": "GPU"}, "Did you mean 'gpu'?"),
         (settings.training, {"memory_budget": "lots"}, 'a size such as "512m"'),
         (settings.training, {"memory_budget": 512}, "memory_budget, in bytes, must be"),
@@ -82,12 +84,26 @@ def test_hosts_are_names_or_addresses(host, kept):
 def test_settings_are_read_as_a_user_writes_them():
     training = settings.training(optimizer="AdaGrad", frequency=np.int32(8), memory_budget="1.5 GiB")
     assert (training.optimizer, training.push_batches, training.memory_budget) == (optimizers.Adagrad(), 8, 3 << 29)
-    assert [settings.training(frequency=word).push_batches for word in ("epoch", "batch")] == [None, 1]
     assert columns(features=["a", "b"], label=None, weight="w") == {
         ("features", None): ["a", "b"],
         ("weight", None): ["w"],
     }
     assert columns(features={"x": "a"}, label=None) == {("features", "x"): ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [("auto", (None, True, "auto")), ("epoch", (None, False, "epoch")), ("batch", (1, False, 1)), (8, (8, False, 8))],
+)
+def test_only_the_frequency_auto_lets_rounds_choose_themselves(given, expected):
+    training = settings.training(frequency=given)
+    assert (training.push_batches, training.auto_rounds, training.frequency) == expected
+
+
+def test_rounds_and_schedule_steps_are_auto_by_default_and_a_number_of_batches_wins():
+    assert settings.training() == settings.Training()
+    assert (settings.training().frequency, settings.training().schedule_steps) == ("auto", "auto")
+    assert settings.Training(push_batches=4, auto_rounds=True).frequency == 4
 
 
 def test_auto_leaves_a_schedule_alone_and_gradients_are_never_scaled():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import logging
 import math
@@ -14,7 +13,7 @@ import keras
 import numpy as np
 
 from sparktrain.errors import DataError, ModelError
-from sparktrain.model import feeding, labels, ports, scoring, tables
+from sparktrain.model import feeding, labels, lengths, ports, scoring, tables
 from sparktrain.model.feeding import Transform
 from sparktrain.model.ports import Port, Ports
 from sparktrain.model.samples import Sample, by_key, nest_of, samples_of
@@ -120,22 +119,20 @@ def _give_input(model: keras.Sequential, found: Field) -> Ports | None:
 
 def _with_shortest(model: keras.Model, features: Signature, given: Sequence[Sample]) -> Signature:
     """A convolution or a pooling window fails on a batch of sequences that are all shorter than it is."""
-    windows = any(hasattr(layer, "kernel_size") or hasattr(layer, "pool_size") for layer in all_layers(model))
-    if not (windows and any(field.varies for field in features.fed)):
+    if not (any(field.varies for field in features.fed) and lengths.has_windows(model)):
         return features
-    examples = list(map(_example, features.fed, given))
+    # Ones in place of the rows' numbers, which may hold an invalid id. Zeros would be masked.
+    examples = [
+        one if field.dtype in TEXT else np.ones_like(one)
+        for field, one in zip(features.fed, map(_example, features.fed, given), strict=True)
+    ]
 
-    def works(length: int) -> bool:
+    def batch_of(length: int) -> Any:
         pairs = zip(features.fed, examples, strict=True)
         tensors = [np.resize(one, (2, length, *field.shape[1:])) if field.varies else one for field, one in pairs]
-        try:
-            outputs = keras.tree.flatten(model(features.batch(list(map(scoring.to_tensor, tensors)))[0]))
-            return all(one.size and np.isfinite(one).all() for one in map(keras.ops.convert_to_numpy, outputs))
-        except Exception:
-            return False
+        return features.batch(list(map(scoring.to_tensor, tensors)))[0]
 
-    enough = next((length for length in (1, 8, 64, 512) if works(length)), 1)
-    shortest = 1 + bisect.bisect_left(range(1, enough), True, key=works)
+    shortest = lengths.shortest(model, batch_of)
     fields = tuple(replace(field, shortest=shortest) for field in features.fed)
     return replace(features, fields=fields, fed=fields)
 
@@ -197,7 +194,8 @@ def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *
     found = outputs(0)
     if not varies:
         return found
-    pairs = zip(found.items, outputs(16).items, strict=True)
+    longer = max(16, *(field.shortest for field in features.fed))  # A wide window needs that many for one more step.
+    pairs = zip(found.items, outputs(longer).items, strict=True)
     opened = [
         replace(a, shape=tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))) for a, b in pairs
     ]
@@ -212,6 +210,6 @@ def _example(field: Field, sample: Sample, longer: int = 0) -> np.ndarray:
     if (field.dtype in TEXT) != (sample.text_type() is not None):
         raise DataError(f"{sample.name} holds {sample.text_type() or 'numbers'}, where the model takes {field.dtype}.")
     row = max(rows, key=np.size)
-    shape = (row.size // field.size + longer, *field.shape[1:]) if field.varies else field.shape
+    shape = (max(row.size // field.size, field.shortest) + longer, *field.shape[1:]) if field.varies else field.shape
     with np.errstate(all="ignore"):
         return np.resize(row if field.dtype in TEXT else np.nan_to_num(row).astype(field.dtype), (2, *shape))

@@ -71,7 +71,8 @@ class Scorer:
 
     def build_metrics(self) -> None:
         """A callback asks the model's metrics whether more is better, and those come into being at first use."""
-        shapes = [(2, *(length or 16 for length in field.shape)) for field in self._feeder.signature.fed]
+        steps = max(16, *(field.shortest for field in self._feeder.signature.fed))
+        shapes = [(2, *(length or steps for length in field.shape)) for field in self._feeder.signature.fed]
         fed = zip(self._feeder.signature.fed, shapes, strict=True)
         with contextlib.suppress(Exception):  # Blank rows need not be valid. The callback will then ask for a mode.
             self._run(

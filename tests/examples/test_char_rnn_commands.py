@@ -106,11 +106,7 @@ def test_a_run_outlives_its_saving_worker_and_its_ps(start):
 
 
 def test_launch_trains_until_ctrl_c_ends_every_process(start):
-    def as_in_a_terminal():  # Tests that run in the background inherit an ignored SIGINT.
-        os.setsid()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    launch = start("launch", f"launch.sh {SMALL} --num_epochs 10000", preexec_fn=as_in_a_terminal)
+    launch = start("launch", f"launch.sh {SMALL} --num_epochs 10000", start_new_session=True)
     wait_for("launch", "Epoch 1/")
     processes = psutil.Process(launch.pid).children(recursive=True)
     os.killpg(launch.pid, signal.SIGINT)

@@ -51,8 +51,9 @@ class Job:
     workers: int | None = _setting(None, "N", "how many train at once (default: the task slots)", text=False)
     optimizer: str = _setting("adam", "NAME", f"the server's: {', '.join(settings.OPTIMIZERS)}")
     mode: str = _setting("asynchronous", "MODE", "asynchronous or synchronous")
-    frequency: str | int = _setting("epoch", "WHEN", "push each epoch, each batch, or every N batches", text=False)
+    frequency: str | int = _setting("auto", "WHEN", "to push: auto, epoch, batch, or every N batches", text=False)
     scale_learning_rate: bool | str = _setting("auto", "HOW", "auto, true or false", text=False)
+    schedule_steps: str = _setting("auto", "WHOSE", "auto, run or worker: whose steps a learning-rate schedule counts")
     device: str = _setting("auto", "KIND", "auto, gpu or cpu")
     memory_budget: str = _setting("2g", "SIZE", "for the rows of each worker")
     table_memory: str = _setting("4g", "SIZE", "for the model's ServerEmbedding tables, on the server")
@@ -65,8 +66,8 @@ class Job:
     @property
     def training(self) -> dict[str, Any]:
         """The arguments that `SparkModel` and `settings.training` both take."""
-        names = ("optimizer", "mode", "frequency", "scale_learning_rate", "device", "memory_budget", "seed")
-        return {name: getattr(self, name) for name in (*names, "table_memory")}
+        names = ("optimizer", "mode", "frequency", "scale_learning_rate", "schedule_steps", "device", "seed")
+        return {name: getattr(self, name) for name in (*names, "memory_budget", "table_memory")}
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Job)}

@@ -50,6 +50,17 @@ def test_flags_override_the_file_and_leave_the_rest_of_it(parse):
     )
 
 
+def test_rounds_and_schedule_steps_reach_the_model_from_a_flag_or_the_file(parse):
+    def chosen(*arguments):
+        training = parse(*arguments).training
+        return training["frequency"], training["schedule_steps"]
+
+    Path("job.toml").write_text(f'{TOML}frequency = "epoch"\nschedule_steps = "run"', "utf-8")
+    assert chosen(*FLAGS) == ("auto", "auto")
+    assert chosen("--config", "job.toml") == ("epoch", "run")
+    assert chosen("--config", "job.toml", "--frequency", "auto", "--schedule-steps", "worker") == ("auto", "worker")
+
+
 @pytest.mark.parametrize(("encoding", "line_end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
 def test_a_file_from_another_system_gives_the_same_job(parse, encoding, line_end):
     Path("job.toml").write_bytes(TOML.replace("\n", line_end).encode(encoding))
@@ -72,6 +83,7 @@ def test_the_sample_file_and_the_docs_have_every_setting():
         ("Epochs = 3", r"Did you mean 'epochs'\?"),
         ("num_workers = 3", r"Did you mean 'workers'\?"),
         ('mode = "syncronous"', r"Did you mean 'synchronous'\?"),
+        ('schedule_steps = "workers"', r"Did you mean 'worker'\?"),
         ('epochs = "3"', "epochs must be a whole number of 1 or more, not '3'"),
         ("data = 3", "data must be a string"),
         ("features = []", "features must be the name of a column"),

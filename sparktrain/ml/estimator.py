@@ -46,8 +46,9 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         numWorkers: int | None = None,
         optimizer: str = "adam",
         mode: str = "asynchronous",
-        frequency: str | int = "epoch",
+        frequency: str | int = "auto",
         scaleLearningRate: bool | str = "auto",
+        scheduleSteps: str = "auto",
         tableMemory: str | int = "4g",
         host: str | None = None,
         port: int | str | None = None,
@@ -84,6 +85,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             mode=self.getMode(),
             frequency=self.getFrequency(),
             scale_learning_rate=self.getScaleLearningRate(),
+            schedule_steps=self.getScheduleSteps(),
             table_memory=self.getTableMemory(),
             host=self.getHost(),
             port=self.getPort(),
@@ -139,6 +141,9 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
 
     def setScaleLearningRate(self, value: bool | str) -> KerasEstimator:
         return self._assign({"scaleLearningRate": value})
+
+    def setScheduleSteps(self, value: str) -> KerasEstimator:
+        return self._assign({"scheduleSteps": value})
 
     def setTableMemory(self, value: str | int) -> KerasEstimator:
         return self._assign({"tableMemory": value})

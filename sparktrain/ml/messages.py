@@ -16,6 +16,7 @@ PARAMS = {
     "num_workers": "numWorkers",
     "batch_size": "batchSize",
     "scale_learning_rate": "scaleLearningRate",
+    "schedule_steps": "scheduleSteps",
     "table_memory": "tableMemory",
 }
 NO_PARAM = ("bind_host", "checkpoint_dir", "memory_budget")

@@ -45,7 +45,7 @@ def _choice(*choices: Any) -> Converter:
 
 
 def _frequency(name: str, value: Any) -> str | int:
-    return (_choice("epoch", "batch") if isinstance(value, str) else _whole(1))(name, value)
+    return (_choice(*settings.FREQUENCIES) if isinstance(value, str) else _whole(1))(name, value)
 
 
 def _table_memory(name: str, value: Any) -> str | int:
@@ -90,11 +90,17 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
         _choice(*settings.OPTIMIZERS),
     )
     mode = param("mode", "'asynchronous' or 'synchronous'", _choice("asynchronous", "synchronous"))
-    frequency = param("frequency", "when a worker pushes: 'epoch', 'batch', or a number of batches", _frequency)
+    frequency = param("frequency", "when a worker pushes: 'auto', 'epoch', 'batch', or a number of batches", _frequency)
     scaleLearningRate = param(
         "scaleLearningRate",
         "whether to raise the workers' learning rate with their number: 'auto', True or False",
         _choice("auto", True, False),
+    )
+    scheduleSteps = param(
+        "scheduleSteps",
+        "whose steps a learning-rate schedule counts: those of the whole 'run', those of one 'worker', or 'auto' to "
+        "tell from where the schedule ends",
+        _choice(*settings.SCHEDULE_STEPS),
     )
     tableMemory = param("tableMemory", "the server's cap for ServerEmbedding tables, such as '16g'", _table_memory)
     host = param("host", "where workers reach the weight server, or None for Spark's driver host", optional(_host))
@@ -113,8 +119,9 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
             numWorkers=None,
             optimizer="adam",
             mode="asynchronous",
-            frequency="epoch",
+            frequency="auto",
             scaleLearningRate="auto",
+            scheduleSteps="auto",
             tableMemory="4g",
             host=None,
             port=None,
@@ -184,6 +191,9 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
 
     def getScaleLearningRate(self) -> bool | str:
         return self.getOrDefault(self.scaleLearningRate)
+
+    def getScheduleSteps(self) -> str:
+        return self.getOrDefault(self.scheduleSteps)
 
     def getTableMemory(self) -> str | int:
         return self.getOrDefault(self.tableMemory)

@@ -28,6 +28,8 @@ _IN_A_PIPELINE = {
     "safe_mode=False": "call keras.config.enable_unsafe_deserialization() first",
     "custom_objects": "load it inside keras.saving.custom_object_scope({...})",
 }
+# What a stage did that was saved before it had these Params.
+_FORMER_DEFAULTS = {"scheduleSteps": "worker"}
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class _Reader(MLReader):
                 copies.restore(model, metadata["trainingState"], self._custom_objects, safe_mode=self._safe_mode)
             stage = self._class._from_contents(Contents(model, self._custom_objects, dict(metadata["history"])))
             # The defaults too, so that a stage goes on as it was saved if a later release changes one.
-            stage._resetUid(metadata["uid"])._setDefault(**metadata["defaultParamMap"])
+            stage._resetUid(metadata["uid"])._setDefault(**_FORMER_DEFAULTS | metadata["defaultParamMap"])
             return stage._assign(metadata["paramMap"])
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise folder.damaged(source, f"{type(error).__name__}: {str(error).rstrip('.')}") from error

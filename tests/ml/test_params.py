@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from pyspark.ml.tuning import ParamGridBuilder
 
+from sparktrain import SparkModel
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.ml import KerasEstimator, KerasModel, copies
 from tests.support import task
@@ -36,7 +37,8 @@ def test_values_are_converted_and_none_restores_the_default():
         ({"epochs": 0}, "epochs must be a whole number of 1 or more"),
         ({"batchSize": 2.5}, "batchSize must be a whole number"),
         ({"handleInvalid": "skipp"}, "Did you mean 'skip'"),
-        ({"frequency": "step"}, "frequency must be 'epoch' or 'batch'"),
+        ({"frequency": "step"}, "frequency must be 'auto' or 'epoch' or 'batch'"),
+        ({"scheduleSteps": "workers"}, "scheduleSteps must be .* Did you mean 'worker'"),
         ({"port": range(8000, 8010)}, 'a range such as "8000-8009"'),
         ({"port": 70000}, "port must be"),
         ({"host": "http://driver"}, "with no scheme"),
@@ -51,6 +53,23 @@ def test_a_bad_value_is_refused_as_it_is_set(params, message):
 def test_a_bad_value_in_a_grid_is_refused_before_any_fit():
     with pytest.raises(SettingError, match="epochs"):
         ParamGridBuilder().addGrid(KerasEstimator().epochs, [1, -1]).build()
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"), [({}, ("auto", "auto")), ({"frequency": "epoch", "scheduleSteps": "run"}, ("epoch", "run"))]
+)
+def test_rounds_and_schedule_steps_reach_the_fit(monkeypatch, params, expected):
+    trainings = []
+
+    def fit(self, *_, **__):
+        trainings.append(self._training)
+        return keras.callbacks.History()
+
+    monkeypatch.setattr(SparkModel, "fit", fit)
+    monkeypatch.setattr(KerasModel, "_check_free", lambda *_: None)
+    KerasEstimator(model=task.classifier(), **params).fit(None)
+    assert [(training.frequency, training.schedule_steps) for training in trainings] == [expected]
+    assert SparkModel(task.classifier())._training.frequency == "auto"
 
 
 def test_what_cannot_be_a_stage_is_refused_by_name():

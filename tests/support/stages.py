@@ -19,6 +19,7 @@ UNUSUAL = {
     "mode": "synchronous",
     "frequency": 5,
     "scaleLearningRate": False,
+    "scheduleSteps": "run",
     "host": "127.0.0.1",
     "port": "41000-41999",
     "seed": 2**62 + 1,

@@ -13,7 +13,7 @@ from typing import Any
 
 from sparktrain import checks
 from sparktrain.errors import StorageError
-from sparktrain.nodes.terms import Terms, difference
+from sparktrain.nodes.terms import Terms, difference, upgraded
 from sparktrain.storage import locate
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,8 @@ class Folder:
         """Whether a ps with these terms would find no epoch left to train here."""
         try:
             note = json.loads(self._finished.read_bytes())
-            same = note["format_version"] == FINISHED_FORMAT and not difference(terms, note["terms"])
-            return same and self.model.is_file()
+            if note["format_version"] != FINISHED_FORMAT:
+                return False
+            return not difference(terms, upgraded(note["terms"], terms)) and self.model.is_file()
         except (OSError, ValueError, KeyError, TypeError):
             return False

@@ -31,8 +31,11 @@ def terms_of(model: keras.Model, workers: int, training: Training, schedule: Sch
         **vars(schedule),
         "optimizer": repr(training.optimizer),
         "mode": "synchronous" if training.synchronous else "asynchronous",
-        "frequency": training.push_batches or "epoch",
-        **{name: getattr(training, name) for name in ("max_staleness", "scale_learning_rate", "seed")},
+        "frequency": training.frequency,
+        "max_staleness": training.max_staleness,
+        "scale_learning_rate": training.scale_learning_rate,
+        "schedule_steps": training.schedule_steps,
+        "seed": training.seed,
     }
     layout = weights.layout_of(model)
     described = {
@@ -54,6 +57,20 @@ def difference(here: Terms, there: Terms) -> str | None:
             return f"the model differs: {structure}"
         found = [f"the model's {text}" for text in _differences("", here["model"], there["model"])]
     return "; ".join(found[:MOST_NAMED]) or None
+
+
+def upgraded(stored: Terms, here: Terms) -> Terms:
+    """Stored terms as the same script would state them now, so that a new default or term is no difference.
+
+    Terms with no schedule_steps are from when the default frequency was "epoch" and schedules counted a worker's steps.
+    """
+    if "schedule_steps" in stored["settings"]:
+        return stored
+    settings = stored["settings"] | {"schedule_steps": "worker"}
+    for name, former_default in {"frequency": "epoch", "schedule_steps": "worker"}.items():
+        if settings[name] == former_default and here["settings"].get(name) == "auto":
+            settings[name] = "auto"
+    return stored | {"settings": settings}
 
 
 def _checked(must_match: Any) -> Any:

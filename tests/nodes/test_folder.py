@@ -9,9 +9,11 @@ import pytest
 
 from sparktrain import tokens
 from sparktrain.errors import SettingError
+from sparktrain.nodes import Node
 from sparktrain.nodes.folder import Folder
 from sparktrain.state.election import LEASE_SECONDS, Election
 from sparktrain.wire.nodes import Bid
+from tests.support import task
 
 STORED = Path(__file__).parents[1] / "data" / "nodes-format-1" / "finished.json"
 
@@ -76,6 +78,7 @@ def test_a_holder_that_was_approved_before_the_flush_cannot_replace_the_final_mo
 
 def test_the_stored_note_of_a_finished_run_counts_only_for_the_same_terms(folder):
     terms = json.loads(STORED.read_text())["terms"]
+    terms["settings"] |= {"frequency": "auto", "schedule_steps": "auto"}
     folder.checkpoints.mkdir()
     shutil.copy(STORED, folder.checkpoints)
     assert not folder.has_finished(terms)  # Its model is gone.
@@ -84,6 +87,36 @@ def test_the_stored_note_of_a_finished_run_counts_only_for_the_same_terms(folder
     assert not folder.has_finished(terms | {"settings": terms["settings"] | {"epochs": 9}})
     (folder.checkpoints / STORED.name).write_text("[")
     assert not folder.has_finished(terms)
+
+
+@pytest.mark.parametrize(
+    ("options", "finished"),
+    [
+        ({}, True),
+        ({"frequency": "epoch"}, True),
+        ({"schedule_steps": "worker"}, True),
+        ({"frequency": 4}, False),
+        ({"schedule_steps": "run"}, False),
+    ],
+)
+def test_the_script_that_left_the_stored_note_still_finds_its_run_finished(folder, options, finished):
+    folder.checkpoints.mkdir()
+    shutil.copy(STORED, folder.checkpoints)
+    folder.model.touch()
+    node = Node(task.classifier(), ps="127.0.0.1:1", num_workers=2, save_dir=folder.path, **options)
+    # Only the settings are the node's: how a model is described varies with the version of Keras.
+    terms = json.loads(STORED.read_text())["terms"] | {"settings": node._given.terms["settings"]}
+    assert folder.has_finished(terms) == finished
+
+
+def test_a_new_note_tells_epoch_from_auto(folder):
+    epoch, auto = (
+        Node(task.classifier(), ps="127.0.0.1:1", num_workers=2, save_dir=folder.path, frequency=word)._given.terms
+        for word in ("epoch", "auto")
+    )
+    folder.note_finished(epoch)
+    folder.model.touch()
+    assert (folder.has_finished(epoch), folder.has_finished(auto)) == (True, False)
 
 
 @pytest.mark.parametrize("path", ["hdfs:///models", "", None])

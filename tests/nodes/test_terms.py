@@ -46,7 +46,10 @@ def test_another_model_is_named(change, named):
 
 def test_other_settings_and_another_vocabulary_are_named():
     assert difference(terms(epochs=3, frequency=4), terms()) == (
-        "epochs is 1 there and 3 here; frequency is 'epoch' there and 4 here"
+        "epochs is 1 there and 3 here; frequency is 'auto' there and 4 here"
+    )
+    assert difference(terms(frequency="epoch", schedule_steps="run"), terms()) == (
+        "frequency is 'auto' there and 'epoch' here; schedule_steps is 'auto' there and 'run' here"
     )
     assert "Adagrad" in difference(terms(optimizer="adagrad"), terms())
     here, there = (terms(network(units=len(text)), {"vocabulary": list(text)}) for text in ("abcdé", "abcd"))
@@ -59,6 +62,7 @@ def test_other_settings_and_another_vocabulary_are_named():
         ({"ps": "a:1,b:2"}, "exactly one ps"),
         ({"ps": "127.0.0.1"}, "HOST:PORT"),
         ({"ps": "http://127.0.0.1:8000"}, "HOST:PORT"),
+        ({"schedule_steps": "all"}, "schedule_steps must be 'auto' or 'run' or 'worker'"),
         ({"num_workers": 0}, "num_workers must be"),
         ({"must_match": {"vocabulary": {"a"}}}, r"must_match\['vocabulary'\] must be"),
     ],

@@ -16,7 +16,7 @@ import keras
 from sparktrain.errors import ClusterError, DataError, DivergenceError, SettingError, SparkTrainError
 from sparktrain.model import tables, weights
 from sparktrain.model.parcel import unwrapped
-from sparktrain.run import export
+from sparktrain.run import export, resuming
 from sparktrain.run.callbacks import has_schedule
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.epochs import history_of
@@ -27,7 +27,6 @@ from sparktrain.run.server import Server
 from sparktrain.run.supervisor import Job, Supervisor
 from sparktrain.run.tables import plan_for
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
-from sparktrain.state.ledger import Progress as WorkerProgress
 from sparktrain.state.monitor import Background
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
@@ -112,7 +111,7 @@ class Fit:
         linger: Callable[[Server], None] = Server.stop,
     ) -> keras.callbacks.History:
         training, epochs = self._training, self._schedule.epochs
-        start = _dealt_to(self.start, workers)
+        start = resuming.dealt_to(self.start, workers, epochs)
         plan = Plan("", workers, training.optimizer, epochs, training.synchronous, training.max_staleness)
         plan = replace(plan, background=Background(spark_ui=spark_ui), tables=self._tables, terms=terms)
         if start.epoch >= epochs:
@@ -165,7 +164,7 @@ class Fit:
         return self._history(supervisor.epochs.history)
 
     def _announce(self, server: Server, start: Snapshot, workers: int, *, scaled: bool) -> None:
-        resumed = f", going on after epoch {start.epoch}" if start.changes else ""
+        resumed = f", going on {resuming.position(start)}" if start.changes else ""
         self._progress.say(f"Training with {workers} worker{'s' * (workers > 1)} through {server.address.url}{resumed}")
         if scaled and workers > 1:
             self._progress.say(
@@ -222,20 +221,6 @@ def _check_optimizer(model: keras.Model, training: Training) -> None:
     optimizer = getattr(model, "optimizer", None)
     if getattr(unwrapped(optimizer), "use_ema", False):
         logger.warning("The trained weights will not be the optimizer's moving average: use_ema stays on the workers.")
-
-
-def _dealt_to(start: Snapshot, workers: int) -> Snapshot:
-    """Workers' places carry over only if they are the same workers. Others start from the last closed epoch."""
-    if not start.changes:
-        return replace(start, workers=workers)
-    same = start.progress if start.workers == workers else {}
-    if not same:
-        start.history.forget_after(start.epoch)
-    progress = {}
-    for name in map(str, range(workers)):
-        done = same.get(name) or WorkerProgress()
-        progress[name] = replace(done, epoch=max(done.epoch, start.epoch), rows=None, rows_skipped=0)
-    return replace(start, workers=workers, progress=progress)
 
 
 class _Done:

@@ -20,7 +20,8 @@ from sparktrain.wire.messages import Checkpoint, Refusal
 
 logger = logging.getLogger(__name__)
 
-INTERVAL_SECONDS = 60.0  # Between copies while no epoch closes, as with workers that run in waves.
+SHORTEST_INTERVAL_SECONDS, INTERVAL_SECONDS = 10.0, 60.0  # The bounds on the time between copies within an epoch.
+SHARE = 0.05  # Within those bounds: the share of the run that a crash may lose, and of the time that copies may take.
 REST = 4  # After a copy, wait this many times as long as it took, but without tables no longer than the interval.
 PATIENCE_SECONDS = 60.0  # A copy waits in line behind pushes.
 SETTLE_SECONDS = 600.0
@@ -45,11 +46,17 @@ def model_in(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, good={}, slots={}, tables=tables)
 
 
+def interval(run_seconds: float, copy_seconds: float) -> float:
+    """Seconds between copies within an epoch."""
+    return min(INTERVAL_SECONDS, max(SHORTEST_INTERVAL_SECONDS, SHARE * run_seconds, copy_seconds / SHARE))
+
+
 class Keeper:
     def __init__(self, checkpoints: Checkpoints | None, start: Snapshot) -> None:
         self._checkpoints = checkpoints
         self._thread: threading.Thread | None = None
-        self._last = self._not_before = time.monotonic()
+        self._began = self._last = self._not_before = time.monotonic()
+        self._copy_seconds = 0.0
         self.rewind(start)
 
     def rewind(self, start: Snapshot) -> None:
@@ -58,7 +65,7 @@ class Keeper:
 
     def consider(self, address: Address, status: dict[str, Any]) -> None:
         now, epoch = time.monotonic(), status["epoch"]
-        due = epoch > self._epoch or now - self._last > INTERVAL_SECONDS
+        due = epoch > self._epoch or now - self._last > interval(now - self._began, self._copy_seconds)
         changed = changes(status) != self.latest.changes
         if due and changed and not rows_suspect(status) and now >= self._not_before and not self._busy():
             self._epoch = epoch
@@ -99,5 +106,6 @@ class Keeper:
         except (SparkTrainError, Refusal) as error:
             logger.info("Could not copy the server's state: %s", error)  # The supervisor watches for a dead server.
         self._last = time.monotonic()
-        rest = REST * (self._last - started)
+        self._copy_seconds = self._last - started
+        rest = REST * self._copy_seconds
         self._not_before = self._last + (rest if self.latest.tables else min(INTERVAL_SECONDS, rest))

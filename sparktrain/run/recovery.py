@@ -7,6 +7,7 @@ from typing import Any
 
 from sparktrain.errors import ServerError, StorageError
 from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.run.resuming import position
 from sparktrain.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Recovery:
             )
         self._go_back_to(snapshot if newer else self.start)
         logger.warning(
-            "The weight server died (%s). Going on from the checkpoint of epoch %d.", cause, self.start.epoch
+            "The weight server died (%s). Going on %s, where the checkpoint is.", cause, position(self.start)
         )
 
     def after_divergence(self, status: dict[str, Any]) -> bool:
@@ -73,9 +74,9 @@ class Recovery:
                 logger.warning("The newest checkpoint may hold spoiled rows, and could not be replaced. %s", error)
         self._go_back_to(first if snapshot.changes == first.changes else snapshot)
         logger.warning(
-            "%s. The tables may be to blame, so the run goes back to the checkpoint of epoch %d, at half the rate.",
+            "%s. The tables may be to blame, so the run goes back to a checkpoint, and on %s at half the rate.",
             status["failure"],
-            snapshot.epoch,
+            position(self.start),
         )
         return True
 

@@ -17,6 +17,7 @@ class Forecast:
         self._marks: deque[tuple[float, float]] = deque(maxlen=MARKS)  # Time, and the share done by then.
         self._at_start = self.done()
         self._looked = float("-inf")
+        self._rewinds = ledger.rewinds
 
     def done(self) -> float:
         """From 0 to 1: the mean over workers. It stays 0 in a run with no planned end."""
@@ -31,6 +32,9 @@ class Forecast:
 
     def note(self, now: float) -> None:
         """Call when a worker has moved. The first mark waits for that, so start-up does not count as slowness."""
+        if self._rewinds != self._ledger.rewinds:  # The marks lie ahead of where the run now is.
+            self._rewinds, self._at_start = self._ledger.rewinds, self.done()
+            self._marks.clear()
         if now - self._looked < MARK_SECONDS:
             return
         self._looked, done = now, self.done()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,9 @@ class Progress:
     row_seq: int = 0
     row_epoch: int = 0
     row_offset: int = 0
+    # From its join: which rows it has, and the order that the offsets count in. Formats 1 and 2 have neither.
+    rows_digest: str | None = None
+    order_digest: str | None = None
 
     @property
     def epochs_done(self) -> float:
@@ -57,6 +61,19 @@ class Record:
         """With what it has trained and not yet pushed."""
         return max(self.progress.epochs_done, self.facts.get("epochs_done", 0.0))
 
+    @property
+    def unpushed_rows(self) -> float:
+        return (self.epochs_done - self.progress.epochs_done) * (self.progress.rows or 0)
+
+    def rewind(self, epoch: int) -> bool:
+        """Go back to the end of `epoch`, for weights and for tables. Returns whether it had come further."""
+        done = self.progress
+        further = max((done.epoch, done.offset), (done.row_epoch, done.row_offset)) > (epoch, 0)
+        done.epoch, done.offset = epoch, 0
+        done.row_epoch, done.row_offset = min(done.row_epoch, epoch), 0
+        self.facts.pop("epochs_done", None)
+        return further
+
     def place(self) -> dict[str, int]:
         """Where an attempt that has just joined goes on from."""
         done = self.progress
@@ -83,6 +100,9 @@ class Ledger:
         self.records = {name: Record(done) for name, done in progress.items()}
         self._pushes = 0
         self._line = itertools.count(1)
+        self._closed_at_start = self.closed_epoch()
+        self.rewinds = 0
+        self.on_rewind: Callable[[str, str], None] = lambda _worker, _message: None
 
     def join(self, join: Join, now: float) -> Record:
         """Give the worker's place to this attempt, and fence every earlier one."""
@@ -94,9 +114,35 @@ class Ledger:
             record.generation += 1
             record.attempt, record.host, record.base, record.held = join.attempt, join.host, None, 0
             record.marks, record.failed = [self._pushes], None
+            self._check_place(join, record, resumed=record.generation == 1)
         if join.rows is not None:
             record.progress.rows, record.progress.rows_skipped = join.rows, join.rows_skipped
         return self.saw(join.worker, record, now)
+
+    def _check_place(self, join: Join, record: Record, *, resumed: bool) -> None:
+        """Rewind as far as it takes for no row to be left out, if the worker's offset no longer means what it did."""
+        done, message = record.progress, None
+        if _differ(done.rows_digest, join.rows_digest) or (join.rows_digest and _differ(done.rows, join.rows)):
+            # Rows may have moved between workers, so even a worker that has finished an open epoch may now hold rows
+            # that nobody has trained in it. Those yet to come back from the checkpoint are rewound at once, or the
+            # epoch could close without them.
+            closed = self._closed_at_start if resumed else self.closed_epoch()
+            absent = [one for one in self.records.values() if resumed and not (one.generation or one.guest)]
+            if sum(one.rewind(closed) for one in [record, *absent]):
+                message = (
+                    f"its rows are not the ones that it had, so training goes back to the start of epoch {closed + 1}, "
+                    "with the weights kept. To go on in mid-epoch, read the same data from files or a saved table"
+                )
+        elif _differ(done.order_digest, join.order_digest) and (done.offset or done.row_offset):
+            record.rewind(done.epoch)
+            message = (
+                f"its rows come in another order, as with another shuffle or memory_budget, so it goes back to the "
+                f"start of epoch {done.epoch + 1}, with the weights kept"
+            )
+        done.rows_digest, done.order_digest = join.rows_digest, join.order_digest
+        if message:
+            self.rewinds += 1
+            self.on_rewind(join.worker, message)
 
     def identify(self, caller: Caller) -> Record:
         """The caller's record, if the caller is the attempt that speaks for it. Changes nothing."""
@@ -187,6 +233,10 @@ class Ledger:
         if caller.worker not in self.records and len(self.records) >= max(MAX_WORKERS, self.workers):
             raise Refusal("too_many_workers", f"the server already knows {len(self.records)} workers")
         return self.records.get(caller.worker) or Record()
+
+
+def _differ(before: object, now: object) -> bool:
+    return before is not None and now is not None and before != now
 
 
 def _done(epoch: int, offset: int) -> tuple[int, int]:

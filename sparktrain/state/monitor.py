@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from sparktrain.state.ledger import Ledger, Record
+from sparktrain.state.live_loss import LiveLoss
 from sparktrain.state.pace import Pace
-from sparktrain.state.timeline import Point, Timeline
+from sparktrain.state.timeline import MAX_POINTS, Point, Timeline
 from sparktrain.wire.messages import Beat, Checkpoint, Push
 
 MAX_EVENTS = 100
@@ -29,6 +31,7 @@ class Background:
     restores: int = 0
     events: Sequence[dict[str, Any]] = ()
     checkpoints: Sequence[dict[str, Any]] = ()
+    curve: Sequence[Sequence[float]] = ()  # The live loss, as (epoch, loss).
 
 
 @dataclass
@@ -53,8 +56,10 @@ class Monitor:
         self.refusals: Counter[str] = Counter()
         self.apply_seconds, self.staleness = Histogram(APPLY_SECONDS), Histogram(STALENESS)
         self.paces: defaultdict[str, Pace] = defaultdict(Pace)
-        self.losses: dict[str, float] = {}  # Each worker's latest, from a beat or a push.
+        self.losses: defaultdict[str, LiveLoss] = defaultdict(LiveLoss)  # Of the workers that have told of one.
+        self._earlier = background.curve[:: 1 + len(background.curve) // (MAX_POINTS + 1)]
         self.timeline = Timeline(self._sample)
+        ledger.on_rewind = functools.partial(self.note, "rewound")
 
     @property
     def seconds(self) -> float:
@@ -69,16 +74,31 @@ class Monitor:
         ledger, now = self._ledger, self._clock()
         current = [loss for name, loss in self.losses.items() if ledger.running(ledger.records[name], now)]
         losses = current or list(self.losses.values())
-        return sum(loss / len(losses) for loss in losses) if losses else None
+        return sum(loss.value / len(losses) for loss in losses) if losses else None
+
+    def curve(self) -> list[tuple[float, float]]:
+        """The live loss by epoch, also before a restore. Where the run has gone back, the later points win."""
+        columns = self.timeline.columns()
+        points: list[tuple[float, float]] = []
+        for epoch, loss in [*self._earlier, *zip(columns["epoch"], columns["loss"], strict=True)]:
+            if loss is not None:
+                while points and points[-1][0] >= epoch:
+                    points.pop()
+                points.append((epoch, loss))
+        return points
 
     def beat(self, beat: Beat, record: Record) -> None:
-        self._moved(beat.worker, record, 0, beat.loss)
+        if beat.loss is not None:
+            self.losses[beat.worker].beat(record, beat.loss)
+        self._moved(beat.worker, record, 0)
 
     def applied(
         self, push: Push, record: Record, loss: float | None, *, norm: float, step: float | None, seconds: float
     ) -> None:
         """`step` is how far the weights moved, or None if the push only joined a synchronous round."""
-        point = self._moved(push.worker, record, push.rows, loss)
+        if loss is not None:
+            self.losses[push.worker].pushed(record, loss, push.rows)
+        point = self._moved(push.worker, record, push.rows)
         point.pushes += 1
         point.push_norms += norm
         point.apply_seconds += seconds
@@ -106,10 +126,8 @@ class Monitor:
             else:
                 self.checkpoint_written = self.checkpoints[-1]["seconds"]
 
-    def _moved(self, name: str, record: Record, rows: int, loss: float | None) -> Point:
+    def _moved(self, name: str, record: Record, rows: int) -> Point:
         self.paces[name].note(record, rows)
-        if loss is not None:
-            self.losses[name] = loss
         return self.timeline.at(self.seconds, moved=True)
 
     def _sample(self, seconds: float) -> Point:

@@ -32,7 +32,7 @@ class Pace:
     def note(self, record: Record, pushed: int = 0) -> None:
         """Call after a beat, or after a push of `pushed` rows."""
         self._pushed += pushed
-        unpushed = (record.epochs_done - record.progress.epochs_done) * (record.progress.rows or 0)
+        unpushed = record.unpushed_rows
         gained, self._place = max(0.0, self._pushed + unpushed - self._place), self._pushed + unpushed
         self.rows, self._seconds = self.rows + gained, record.busy_seconds
         if record.generation != self._generation:  # A new attempt traces and compiles again.

@@ -14,7 +14,7 @@ from sparktrain.wire.tables import Contents, prefixed, under
 from sparktrain.wire.tensors import Tensors, WireError
 
 FORMAT = "sparktrain-checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
 
 

@@ -57,7 +57,7 @@ def _seconds_left(state: RunState, now: float) -> float | None:
 
 
 def _worker(state: RunState, name: str, record: Record, now: float, slow: bool) -> dict[str, Any]:
-    ledger, pace = state.ledger, state.monitor.paces.get(name)
+    ledger, pace, loss = state.ledger, state.monitor.paces.get(name), state.monitor.losses.get(name)
     if ledger.finished(record):
         phase = "finished"
     elif ledger.running(record, now):
@@ -75,8 +75,8 @@ def _worker(state: RunState, name: str, record: Record, now: float, slow: bool) 
         "staleness": record.staleness,
         "silent_seconds": round(now - record.seen, 3) if record.seen > float("-inf") else None,
         "rows_per_second": pace.rate if pace else None,
-        **vars(record.progress),
+        **{key: value for key, value in vars(record.progress).items() if not key.endswith("_digest")},
         **record.facts,
         "epochs_done": record.epochs_done,
-        "loss": state.monitor.losses.get(name),
+        "loss": loss.value if loss else None,
     }

@@ -77,6 +77,9 @@ class Join(Caller):
     rows: int | None = None
     rows_skipped: int = 0
     host: str | None = None
+    # An offset counts into one order of one set of rows. These change whenever the set does, or the order.
+    rows_digest: str | None = None
+    order_digest: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,15 +95,18 @@ class Attempt:
         It must not return early, since Spark would take the partition for done and kill the attempt that is training
         it. It must not fail while Spark counts that against the job. Once Spark does not, it must, to free its slot.
         """
-        name = str(self._index)
+        name, orders = str(self._index), self._orders
+        rows_digest, order_digest = self._rows.digests(orders.seed if orders.schedule.shuffle else None)
         join = Join(
             worker=name,
-            run=self._orders.run,
+            run=orders.run,
             attempt=self._number,
             takeover=True,
             rows=self._rows.count,
             rows_skipped=self._skipped,
             host=socket.gethostname(),
+            rows_digest=rows_digest,
+            order_digest=order_digest,
         )
         while True:
             with _unless("superseded"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import os
+import zlib
 
 import numpy as np
 
@@ -26,12 +27,18 @@ class RaggedRows(Rows):
         assert sizes is not None
         sizes = sizes[sizes > 0]  # An empty cell only carries a count of skipped rows.
         self._bounds.frombytes((self._bounds[-1] + np.cumsum(sizes, dtype=np.int64)).tobytes())
-        self._count(source, len(sizes))
+        self._count(source, len(sizes), packed)
         self._store(packed, fits=self._bounds[-1] + self.count * INDEX_BYTES <= self._room)
 
     def epoch(self, rng: np.random.Generator | None, skip: int = 0) -> Feed:
         """A whole shuffle also on disk, where each row is read by itself."""
         return RaggedFeed(self, self._order(rng)[skip:])
+
+    def _blocking(self) -> None:
+        """The shuffle is the same in memory and on disk."""
+
+    def _checksum(self, packed: bytes | memoryview, before: int) -> int:
+        return zlib.crc32(packed, before)
 
     def read(self, numbers: np.ndarray) -> list[np.ndarray]:
         spans = [(self._bounds[number], self._bounds[number + 1]) for number in numbers.tolist()]

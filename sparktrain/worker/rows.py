@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Protocol
 
@@ -13,6 +15,7 @@ from sparktrain.errors import StorageError
 INDEX_BYTES = 16  # Per row, for the order of an epoch.
 TRANSIT_BYTES = 128 << 20
 BLOCKS_PER_WINDOW = 64
+CHECKSUM_BYTES = 64 << 10  # Masked at a time.
 
 Window = tuple[np.ndarray, np.ndarray]  # Records, and the order to take them in.
 
@@ -29,6 +32,10 @@ class Rows:
         self._memory = bytearray()  # Grows in place, where concatenating arrays would need twice the room.
         self._file: IO[bytes] | None = None
         self._runs: list[tuple[int, int, int]] = []  # Source, first row, end row.
+        self._checksums: dict[int, int] = {}  # By source, of its bytes so far.
+        self._mask = np.zeros(record.itemsize, np.uint8)  # 255 where a field is, and 0 for padding.
+        for type_, start, *_ in (record.fields or {}).values():
+            self._mask[start : start + type_.itemsize] = 255
 
     @property
     def spilled(self) -> bool:
@@ -36,10 +43,33 @@ class Rows:
 
     def add(self, source: int, packed: bytes | memoryview, sizes: np.ndarray | None = None) -> None:
         """`sizes` matter only where rows differ in size."""
-        self._count(source, len(packed) // self.record.itemsize)
+        self._count(source, len(packed) // self.record.itemsize, packed)
         self._store(packed, fits=self.count <= self._capacity)
 
-    def _count(self, source: int, count: int) -> None:
+    def digests(self, seed: int | None) -> tuple[str, str]:
+        """One of the rows, and one of all else that decides an epoch's order. `seed` is None without shuffling."""
+        # The sample changes if a release of NumPy shuffles in another way.
+        sample = None if seed is None else np.random.default_rng(seed).permutation(32).tolist()
+        order = (sample, self._blocking()) if sample else None
+        return _digest((self.count, sorted(self._checksums.items()))), _digest(order)
+
+    def _blocking(self) -> object:
+        """What a shuffle on disk depends on."""
+        return (self._capacity, [end - first for _, first, end in sorted(self._runs)]) if self._file else None
+
+    def _checksum(self, packed: bytes | memoryview, before: int) -> int:
+        """The padding between a record's fields counts as zeros: NumPy leaves stray bytes in it when it copies."""
+        if self._mask.all():
+            return zlib.crc32(packed, before)
+        records = np.frombuffer(packed, np.uint8).reshape(-1, len(self._mask))
+        step = max(1, CHECKSUM_BYTES // len(self._mask))
+        for start in range(0, len(records), step):
+            before = zlib.crc32((records[start : start + step] & self._mask).data, before)
+        return before
+
+    def _count(self, source: int, count: int, packed: bytes | memoryview) -> None:
+        if count:
+            self._checksums[source] = self._checksum(packed, self._checksums.get(source, 0))
         first, self.count = self.count, self.count + count
         if self._runs and self._runs[-1][0] == source:
             first = self._runs.pop()[1]
@@ -98,6 +128,10 @@ class Rows:
                 filled = 0
 
 
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
 class Feed(Protocol):
     def take(self, count: int) -> list[np.ndarray]:
         """The next `count` rows, as one contiguous array per field."""
@@ -111,6 +145,9 @@ class Interruptible(Rows):
 
     def epoch(self, rng: np.random.Generator | None, skip: int = 0) -> Feed:
         return _CheckedFeed(self._rows.epoch(rng, skip), self._check)
+
+    def digests(self, seed: int | None) -> tuple[str, str]:
+        return self._rows.digests(seed)
 
 
 class _CheckedFeed:

@@ -188,3 +188,14 @@ def test_a_client_that_never_joined_can_fall_silent_too():
     assert of_workers(run, "state") == {"a": "not_joined"}
     run.now += SILENT_SECONDS + 1
     assert of_workers(run, "state") == {"a": "silent"}
+
+
+def test_the_live_loss_smooths_short_rounds_and_follows_a_trend():
+    run, rng, shown = Run(epochs=1), np.random.default_rng(0), []
+    run.join("a", rows=200_000)
+    for done in range(100, 40_000, 100):
+        true = 2 - done / 40_000
+        run.push("a", 0, rows=100, epoch=1, offset=done, metrics={"loss": true + rng.normal(0, 0.5)})
+        beat(run, "a", epochs_done=(done + 20) / 200_000, loss=true + rng.normal(0, 1))
+        shown.append(status.describe(run.state)["loss"] - true)
+    assert np.sqrt(np.mean(np.square(shown[20:]))) < 0.15

@@ -35,3 +35,13 @@ def test_a_file_of_format_version_2_still_resumes_with_its_table(tmp_path):
     place = run.state.ledger.records["0"].place()
     assert [place[name] for name in ("seq", "epoch", "row_seq", "row_epoch", "row_offset")] == [2, 1, 2, 1, 64]
     assert (run.state.tables.version, run.state.tables.stores["0"].seed, run.weights["0"][0]) == (1, 7, 1.25)
+
+
+@pytest.mark.parametrize(("rows_digest", "offset"), [("0123456789abcdef", 40), ("another", 0)])
+def test_a_file_of_format_version_3_resumes_in_mid_epoch_with_the_same_rows(tmp_path, rows_digest, offset):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "format-3", tmp_path / "checkpoints")
+    run = Run(Checkpoints(locate(folder), normalized().layout).resume(), optimizer=ADAM, epochs=1)
+    run.join("0", rows=100, rows_digest=rows_digest, order_digest="fedcba9876543210")
+    place = run.state.ledger.records["0"].place()
+    assert [place[name] for name in ("seq", "epoch", "offset")] == [2, 0, offset]
+    assert run.weights["0"] == pytest.approx(1.25)

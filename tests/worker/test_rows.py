@@ -61,6 +61,32 @@ def test_without_shuffling_rows_keep_their_order(budget):
     assert (labels(filled(budget, (1, 2, 0)), None) == np.arange(3000)).all()
 
 
+@either_way
+@pytest.mark.parametrize("seed", [None, 5])
+def test_the_digests_are_the_same_exactly_when_the_order_is(budget, seed):
+    rows = filled(budget)
+    for other_seed in (None, 5, 6):
+        for other in (filled(IN_MEMORY, (2, 0, 1)), filled(2 * IN_MEMORY), filled(ON_DISK), filled(2 * ON_DISK)):
+            same = (labels(other, other_seed) == labels(rows, seed)).all()
+            assert other.digests(other_seed)[0] == rows.digests(seed)[0]
+            assert (other.digests(other_seed)[1] == rows.digests(seed)[1]) == same
+
+
+def test_the_digest_of_the_rows_follows_their_values_and_not_their_chunks_or_padding():
+    record = Signature((Field("features", (3,), "float32"), Field("label", (), "int64"))).record
+
+    def digest(labels, padding=0, cut=0):
+        data = bytearray([padding]) * (record.itemsize * len(labels))
+        records, rows = np.frombuffer(data, record), Rows(record, IN_MEMORY)
+        records["0"], records["1"] = 1, labels
+        for part in (data[: cut * record.itemsize], data[cut * record.itemsize :]):
+            rows.add(0, part)
+        return rows.digests(0)[0]
+
+    assert digest([1, 2, 3]) == digest([1, 2, 3], padding=7, cut=2)
+    assert len({digest(labels) for labels in ([1, 2, 3], [1, 3, 2], [1, 2, 4], [1, 2])}) == 4
+
+
 def test_a_partition_twenty_times_the_budget_stays_within_it():
     budget, rows_per_add = 1 << 20, 200
     tracemalloc.start()

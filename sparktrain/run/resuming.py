@@ -1,0 +1,50 @@
+"""Where a run goes on from a checkpoint, and how messages name that position."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import replace
+
+from sparktrain.state.ledger import Progress
+from sparktrain.state.snapshot import Snapshot
+
+logger = logging.getLogger(__name__)
+
+
+def dealt_to(start: Snapshot, workers: int, epochs: int) -> Snapshot:
+    """Workers' places carry over only if they are the same workers. Others start from the last closed epoch."""
+    if not start.changes:
+        return replace(start, workers=workers)
+    same = start.progress if start.workers == workers else {}
+    if not same:
+        start.history.forget_after(start.epoch)
+        if start.epoch < min(epochs, _epochs_done(start)):
+            logger.warning(
+                "The number of workers has changed from %d to %d, so training goes back to the start of epoch %d, "
+                "with the checkpoint's weights. With the same number it would go on %s.",
+                start.workers,
+                workers,
+                start.epoch + 1,
+                position(start),
+            )
+    progress = {}
+    for name in map(str, range(workers)):
+        done = same.get(name) or Progress()
+        # A worker with no rows counts as finished, and this time it may get some.
+        progress[name] = replace(done, epoch=max(done.epoch, start.epoch), rows=done.rows or None, rows_skipped=0)
+    return replace(start, workers=workers, progress=progress)
+
+
+def position(start: Snapshot) -> str:
+    """The workers' mean progress, in words that can follow "going on"."""
+    epoch, permille = divmod(math.floor(1000 * _epochs_done(start) + 1e-6), 1000)
+    if permille:
+        return f"from {permille / 10:g}% of epoch {epoch + 1}"
+    return f"after epoch {epoch}" if epoch else "from the start of epoch 1"
+
+
+def _epochs_done(start: Snapshot) -> float:
+    empty = sum(one.rows == 0 for one in start.progress.values())
+    done = [one.epochs_done for one in start.progress.values() if one.rows != 0 and one.epochs_done]
+    return max(start.epoch, sum(done) / max(start.workers - empty, len(done), 1))

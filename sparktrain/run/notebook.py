@@ -10,12 +10,13 @@ from html import escape
 from typing import Any
 
 MAX_CHARTS, MAX_WORKERS, MAX_EVENTS = 4, 16, 5
+FEW_EPOCHS = 3  # Up to this many make no curve by themselves, so the live loss is drawn with them.
 WIDTH, HEIGHT = 340, 200
 LEFT, RIGHT, TOP, BOTTOM = 52, WIDTH - 12, 30, HEIGHT - 40
 # These read on light and on dark. Text takes the notebook's own colour.
-COLOURS = {"training": "#3b7cf5", "validation": "#e8740c"}
+COLOURS = {"training": "#3b7cf5", "validation": "#e8740c", "live": "#7fa3e8"}
 
-Points = list[tuple[int, float]]
+Points = list[tuple[float, float]]
 
 
 def is_active() -> bool:
@@ -38,7 +39,7 @@ def report_html(data: Mapping[str, Any]) -> str:
         + "".join(f" {name.capitalize()}: {count:,}." for name, count in counts.items() if count)
         + "</p>",
         f'<pre style="white-space:pre-wrap">{escape(ending["error"])}</pre>' if ending["error"] else "",
-        *_charts(data["history"]),
+        *_charts(data["history"], data["curve"]),
         _workers(status["workers"]),
         _events(status["events"]),
     ]
@@ -76,13 +77,15 @@ def _table(titles: Iterable[str], rows: Sequence[Iterable[Any]], more: int, what
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{rest}" if rows else ""
 
 
-def _charts(history: Mapping[str, Any]) -> list[str]:
+def _charts(history: Mapping[str, Any], curve: Sequence[Sequence[float]]) -> list[str]:
     def points(name: str) -> Points:
         pairs = zip(history["epoch"], history["metrics"].get(name, ()), strict=False)
         return [(epoch, value) for epoch, value in pairs if value is not None and math.isfinite(value)]
 
     names = list(dict.fromkeys(name.removeprefix("val_") for name in history["metrics"]))[:MAX_CHARTS]
     lines = {name: {"training": points(name), "validation": points(f"val_{name}")} for name in names}
+    if len(history["epoch"]) <= FEW_EPOCHS and len(curve) > 2:
+        lines["loss"] = {"live": [(epoch, loss) for epoch, loss in curve], **lines.get("loss", {})}
     return [_chart(name, both) for name, both in lines.items() if any(both.values())]
 
 
@@ -102,14 +105,21 @@ def _chart(name: str, lines: Mapping[str, Points]) -> str:
         parts.append(text(LEFT - 6, y + 4, f"{value:.3g}", 'text-anchor="end" opacity=".7"'))
     for epoch, anchor in {min(xs): "start", max(xs): "end"}.items():
         parts.append(
-            text(place(epoch, ys[0])[0], BOTTOM + 16, f"epoch {epoch}", f'text-anchor="{anchor}" opacity=".7"')
+            text(
+                place(epoch, ys[0])[0],
+                BOTTOM + 16,
+                f"epoch {round(epoch, 2):g}",
+                f'text-anchor="{anchor}" opacity=".7"',
+            )
         )
-    for index, (label, line) in enumerate(item for item in lines.items() if item[1]):
+    drawn = {label: line for label, line in lines.items() if line}
+    for index, (label, line) in enumerate(drawn.items()):
         path = " ".join("{:.1f},{:.1f}".format(*place(*point)) for point in line)
         (x, y), colour = place(*line[-1]), COLOURS[label]
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>')
-        parts.append(text(LEFT + 130 * index, HEIGHT - 6, f"{label} {line[-1][1]:.4g}", f'fill="{colour}"'))
+        left = LEFT + 130 * index if len(drawn) < 3 else 8 + 105 * index
+        parts.append(text(left, HEIGHT - 6, f"{label} {line[-1][1]:.4g}", f'fill="{colour}"'))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}" '
         f'role="img" fill="currentColor" font-family="sans-serif" font-size="11">{"".join(parts)}</svg>'

@@ -16,10 +16,15 @@ logger = logging.getLogger(__name__)
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
 REDRAW_SECONDS = 0.5
+# With no bar, a line of progress follows a silence of this share of the run so far, within these bounds.
+QUIET_SHARE = 0.1
+FEWEST_QUIET_SECONDS, MOST_QUIET_SECONDS = 30.0, 300.0
 
 
 class Progress:
     """A line per epoch on standard output, and under it a live bar where somebody is watching.
+
+    Without the bar, a long epoch gets a line now and then.
 
     `verbose` is as in Keras: 0, 1 for the bar, 2 for lines alone, or "auto". Trouble goes to the log in any case.
     """
@@ -28,10 +33,11 @@ class Progress:
         self._verbose = bool(verbose)
         self._live = verbose == 1 or (verbose == "auto" and _is_watched())
         self._bar: tqdm | None = None
-        self._since = time.monotonic()
+        self._began = self._since = self._said = time.monotonic()
         self._drawn = float("-inf")
 
     def say(self, line: str) -> None:
+        self._said = time.monotonic()
         logger.info(line)
         if self._verbose:
             self._clear()
@@ -57,23 +63,27 @@ class Progress:
             logger.warning("%s: %s.", f"Worker {event['worker']}" if event["worker"] else "Server", event["message"])
 
     def update(self, status: Mapping[str, Any]) -> None:
-        if not (self._live and status["epochs"]) or time.monotonic() - self._drawn < REDRAW_SECONDS:
+        if not status["epochs"]:
             return
-        self._drawn = time.monotonic()
-        notes = []
-        if status["seconds_left"] is not None:
-            notes.append(f"{tqdm.format_interval(status['seconds_left'])} left")
-        losses = [one["loss"] for one in status["workers"] if one.get("loss") is not None]
-        if (loss := sum(losses) / len(losses) if losses else status["metrics"].get("loss")) is not None:
-            notes.append(_metric("loss", loss))
-        joined = any(one["generation"] for one in status["workers"])
-        title = f"Epoch {min(status['epoch'] + 1, status['epochs'])}/{status['epochs']}" if joined else "Reading rows"
+        now = time.monotonic()
+        if self._live:
+            if now - self._drawn >= REDRAW_SECONDS:
+                self._drawn = now
+                self._draw(status)
+        elif now - self._said >= min(max(QUIET_SHARE * (now - self._began), FEWEST_QUIET_SECONDS), MOST_QUIET_SECONDS):
+            # It does not begin with "Epoch", which is how people find the epochs' results in a log.
+            where = f"Trained {100 * status['progress']:.1f}%, in epoch {_epoch(status)}"
+            elapsed = f"{tqdm.format_interval(status['seconds'])} so far"
+            self.say(" - ".join([where if _has_joined(status) else "Reading rows", elapsed, *_notes(status)]))
+
+    def _draw(self, status: Mapping[str, Any]) -> None:
+        title = f"Epoch {_epoch(status)}" if _has_joined(status) else "Reading rows"
         if self._bar is None:
             self._bar = tqdm(
                 desc=title, total=1.0, file=sys.stdout, bar_format=_BAR, leave=False, dynamic_ncols=_is_terminal()
             )
         self._bar.n, self._bar.desc = status["progress"], title
-        self._bar.set_postfix_str(", ".join(notes))
+        self._bar.set_postfix_str(", ".join(_notes(status)))
 
     def close(self) -> None:
         if self._bar is not None:
@@ -84,6 +94,24 @@ class Progress:
         if self._bar is not None:
             self._bar.clear()
             self._drawn = float("-inf")
+
+
+def _epoch(status: Mapping[str, Any]) -> str:
+    return f"{min(status['epoch'] + 1, status['epochs'])}/{status['epochs']}"
+
+
+def _has_joined(status: Mapping[str, Any]) -> bool:
+    return any(one["generation"] for one in status["workers"])
+
+
+def _notes(status: Mapping[str, Any]) -> list[str]:
+    notes = []
+    if status["seconds_left"] is not None:
+        notes.append(f"{tqdm.format_interval(status['seconds_left'])} left")
+    loss = status["metrics"].get("loss") if status["loss"] is None else status["loss"]
+    if loss is not None:
+        notes.append(_metric("loss", loss))
+    return notes
 
 
 def _metric(name: str, value: float) -> str:

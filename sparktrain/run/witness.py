@@ -36,6 +36,7 @@ class Witness:
     def background(self, restores: int) -> Background:
         """For a server that starts now."""
         seen = {name: self.status[name] for name in ("events", "checkpoints")} if self.status else {}
+        seen["curve"] = self._data.get("curve", ())
         return replace(self._background, seconds=time.monotonic() - self._began, restores=restores, **seen)
 
     def look(self, client: Client) -> dict[str, Any]:

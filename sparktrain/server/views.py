@@ -110,6 +110,7 @@ class Views:
                 lambda epoch: {name: mean for name, (mean, _) in means[epoch].items()},
             ),
             "timeline": state.monitor.timeline.columns(),
+            "curve": state.monitor.curve(),
             "tensors": tensors,
             "watched": time.monotonic() - self._watched < refresh + WATCHED_SECONDS,
             "refresh_seconds": refresh,

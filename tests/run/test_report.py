@@ -30,12 +30,12 @@ from tests.support.server import AVERAGE, NASTY, TOKEN, Http, body_of, floats, m
 
 
 class Scripted:
-    """A run of two epochs and one worker. It is its own job, whose script takes one step at each wait."""
+    """A run of one worker. It is its own job, whose script takes one step at each wait."""
 
-    def __init__(self, folder=None):
+    def __init__(self, folder=None, epochs=2):
         start = dataclasses.replace(model(np.ones(4, np.float32), name=NASTY), workers=1)
         checkpoints = Checkpoints(locate(folder), start.layout) if folder else None
-        listen, plan = Listen(host="127.0.0.1", token=TOKEN), Plan("", 1, AVERAGE, epochs=2)
+        listen, plan = Listen(host="127.0.0.1", token=TOKEN), Plan("", 1, AVERAGE, epochs=epochs)
         self.supervisor = Supervisor(plan, start, listen, Deadlines(), checkpoints, Progress(verbose=2))
 
     def run(self, script):

@@ -41,6 +41,8 @@ class Chart {
     this.empty.hidden = !this.plot.hidden;
     if (!lines.length) return;
 
+    // Not uPlot's own highest x, which is twice too high for a single point.
+    end = Math.max(end, start + 1, ...lines.map(({ x }) => x.at(-1)));
     Object.assign(this, { lines, axis, start, end });
     const data = uPlot.join(lines.map((line) => [line.x, line.y]));
     const form = JSON.stringify([axis, log, lines.map((line) => line.label)]);
@@ -84,7 +86,7 @@ class Chart {
       scales: {
         x: {
           time: false,
-          range: (_, low, high) => (this.zoomed ? [low, high] : [this.start, Math.max(high, this.end, this.start + 1)]),
+          range: (_, low, high) => (this.zoomed ? [low, high] : [this.start, this.end]),
         },
         y: log ? { distr: 3, range: (_, low, high) => [low / 1.15, high * 1.15] } : { range: linear },
       },
@@ -94,7 +96,7 @@ class Chart {
           size: 24,
           space: 56,
           grid: { show: false },
-          incrs: byTime ? TIME_STEPS : [0.01, 0.1, 0.2, 0.5, ...WHOLE_STEPS],
+          incrs: byTime ? TIME_STEPS : [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, ...WHOLE_STEPS],
           values: (_, ticks) => ticks.map(byTime ? clock : (at) => at.toLocaleString("en-US")),
         },
         {
@@ -147,7 +149,7 @@ class Chart {
       const nearest = after < 0 ? x.length - 1 : after - (after > 0 && at - x[after - 1] < x[after] - at);
       write(this.readings[index], this.options.format(y[nearest]));
     });
-    const place = this.axis === "time" ? `at ${clock(at)}` : `at epoch ${at.toFixed(1)}`;
+    const place = this.axis === "time" ? `at ${clock(at)}` : `at epoch ${at.toFixed(this.end > 3 ? 1 : 2)}`;
     write(this.place, left >= 0 ? place : `by ${this.axis}`);
   }
 
@@ -187,7 +189,7 @@ const charts = {
   queue: new Chart("queue", { height: 130, counts: true, format: whole }),
 };
 
-function showCurves({ status, history, timeline }, over) {
+function showCurves({ status, history, timeline, curve }, over) {
   const metrics = new Map(Object.entries(history.metrics));
   const pair = (name) => [
     { label: "training", colour: "first", dots: true, x: history.epoch, y: metrics.get(name) },
@@ -199,7 +201,7 @@ function showCurves({ status, history, timeline }, over) {
   const whenEmpty = over ? "No loss was reported." : "The curve starts with the first trained batches.";
   const settings = { log: byId("log").checked, whenEmpty };
   if (status.epochs || history.epoch.length) {
-    const live = { label: "live", colour: "faint", x: timeline.epoch, y: timeline.loss };
+    const live = { label: "live", colour: "faint", x: curve.map(([at]) => at), y: curve.map(([, loss]) => loss) };
     charts.loss.show([live, ...pair("loss")], { ...byEpoch, ...settings });
   } else {
     // Clients of a server that runs alone need not name epochs.

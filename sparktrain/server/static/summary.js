@@ -47,11 +47,12 @@ function showHeader(data, trouble) {
   byId("notice").hidden = !(failure || trouble);
 }
 
-function showLossTile({ status, history, timeline }, over) {
+function showLossTile({ status, history, timeline, curve }, over) {
   const finite = (values) => (values ?? []).filter(known);
   const [byEpoch, validation] = [finite(history.metrics.loss), finite(history.metrics.val_loss)];
   // The last closed epoch's is steadier than the live loss. Until there are two, only the live one shows a trend.
-  const losses = byEpoch.length > 1 ? byEpoch : finite([...timeline.loss, (over && byEpoch[0]) || status.loss]);
+  const live = status.epochs ? curve.map(([, loss]) => loss) : timeline.loss;
+  const losses = byEpoch.length > 1 ? byEpoch : finite([...live, status.loss ?? byEpoch[0]]);
   const [first, last] = [losses[0], losses.at(-1)];
   if (!known(last)) return showTile("tile-loss", NONE, over ? "none was reported" : "nothing trained yet");
   const trend = last !== first && `${last < first ? "↓ from" : "↑ from"} ${figure(first, 3)}`;

@@ -136,7 +136,14 @@ function showWorkers({ status }, over) {
   workerTable.show(workers, aside, over ? "No worker joined." : "No worker has joined yet.");
 }
 
-const MILD = { clipped: "warn", rolled_back: "warn", too_stale: "warn", superseded: "warn", run_closed: "muted" };
+const MILD = {
+  clipped: "warn",
+  rewound: "warn",
+  rolled_back: "warn",
+  too_stale: "warn",
+  superseded: "warn",
+  run_closed: "muted",
+};
 const eventTable = new Table("events", [
   moment,
   { ...plain("Kind", "kind"), tone: (one) => `pill ${MILD[one.kind] ?? "bad"}` },
@@ -159,7 +166,7 @@ function showEvents({ status: { events } }) {
 
 const checkpointTable = new Table("checkpoints", [
   moment,
-  numeric("Epoch", "epoch", whole),
+  numeric("Epochs", "epoch", whole, "Whole epochs in it. It also holds each worker's place in the next"),
   numeric("Version", "version", whole),
   {
     ...plain("Written", "bytes"),

@@ -1,0 +1,106 @@
+"""A fit of one epoch on real Spark, cut short in the middle. Each row has a weight of its own, which only it moves."""
+
+import contextlib
+import io
+import re
+import shutil
+import signal
+import sys
+import threading
+
+import keras
+import numpy as np
+import psutil
+import pytest
+from pyspark.sql import SparkSession
+
+from sparktrain import SparkModel
+from sparktrain.run import keeper
+from sparktrain.state.snapshot import Snapshot
+from tests.support import drivers
+from tests.support.relay import BACK, FRONT, PATIENCE, is_gone, kill, servers, wait_until
+
+pytestmark = pytest.mark.slow
+
+ROWS, BATCH, ROUND = 4096, 16, 16
+PUSHES = ROWS // (BATCH * ROUND)
+
+
+def model():
+    made = keras.Sequential([keras.Input((1,), dtype="int32"), keras.layers.Embedding(ROWS, 1, "zeros")])
+    made.add(keras.layers.Flatten())
+    made.compile(keras.optimizers.SGD(0.1), "mse")
+    return made
+
+
+def wrapped(**options):
+    return SparkModel(model(), num_workers=2, optimizer="average", frequency=ROUND, **options)
+
+
+def fit(spark, spark_model, folder, partitions=2):
+    frame = spark.range(0, ROWS, 1, partitions).selectExpr("int(id) as features", "float(1 + id % 3) as label")
+    return spark_model.fit(frame, batch_size=BATCH, checkpoint_dir=folder, verbose=2)
+
+
+def untrained(spark_model):
+    return np.count_nonzero(spark_model.model.get_weights()[0] == 0)
+
+
+def has_checkpoint(folder, pushes):
+    """Whether the newest holds that many of worker 0's pushes."""
+    with contextlib.suppress(FileNotFoundError, ValueError):  # It has been pruned, or there is none yet.
+        data = max(folder.glob("checkpoint-*")).read_bytes()
+        return Snapshot.decode(io.BytesIO(data), len(data), checksum=True).progress["0"].seq >= pushes
+
+
+def test_a_killed_driver_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay, tmp_path, capsys, caplog):
+    folder, held, killed = tmp_path / "run", threading.Event(), threading.Event()
+
+    def hold(_request):
+        held.set()
+        killed.wait(PATIENCE)
+
+    relay.at_push(0, 5, hold)
+    command = [sys.executable, "-m", __name__, relay.port, folder]
+    variables = drivers.variables(tmp_path, PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_DIRS=tmp_path)
+    with drivers.started(command, log := tmp_path / "log", cwd=drivers.ROOT, env=variables) as driver:
+        wait_until(lambda: held.is_set() or driver.poll() is not None, "the fifth push", 3 * PATIENCE)
+        assert held.is_set(), log.read_text()[-6000:]
+        wait_until(lambda: has_checkpoint(folder, 4), "a checkpoint")
+        server, children = servers(driver.pid), psutil.Process(driver.pid).children(recursive=True)
+        try:
+            driver.send_signal(signal.SIGKILL)
+            wait_until(lambda: all(map(is_gone, server)), "the server to end with its driver")
+        finally:
+            kill(children)
+            killed.set()
+    copy = shutil.copytree(folder, tmp_path / "copy")
+
+    history = fit(spark, same := wrapped(), folder)
+    share = float(re.search(r"going on from ([\d.]+)% of epoch 1", capsys.readouterr().out)[1]) / 100
+    assert 0.25 <= share <= 0.75
+    assert same.report.pushes_applied == round(PUSHES * (1 - share))
+    assert (untrained(same), history.epoch, "goes back" in caplog.text) == (0, [0], False)
+
+    fit(spark, dealt_anew := wrapped(), copy, partitions=3)
+    assert (untrained(dealt_anew), caplog.text.count("goes back to the start of epoch 1")) == (0, 1)
+
+
+def test_a_killed_server_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay, tmp_path, caplog, monkeypatch):
+    def kill_the_server(_request):
+        wait_until(lambda: has_checkpoint(folder, 4), "a checkpoint")
+        kill(servers())
+
+    monkeypatch.setattr(keeper, "INTERVAL_SECONDS", 0.0)
+    folder, spark_model = tmp_path / "run", wrapped(**relay.options)
+    relay.at_push(0, 5, kill_the_server)
+    fit(spark, spark_model, folder)
+    assert (untrained(spark_model), spark_model.report.pushes_applied, spark_model.report.restores) == (0, PUSHES, 1)
+    assert re.search(r"(?s)The weight server died.*Going on from [\d.]+% of epoch 1", caplog.text)
+    assert "goes back" not in caplog.text
+
+
+if __name__ == "__main__":  # The driver that is killed.
+    keeper.INTERVAL_SECONDS = 0.0
+    session = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
+    fit(session, wrapped(host=FRONT, bind_host=BACK, port=int(sys.argv[1])), sys.argv[2])

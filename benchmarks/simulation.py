@@ -13,6 +13,7 @@ import numpy as np
 from sparktrain.client import Address, Pulled
 from sparktrain.model import inputs, records, weights
 from sparktrain.model.parcel import Parcel
+from sparktrain.run.workload import workload_of
 from sparktrain.settings import Deadlines, Schedule, Training
 from sparktrain.spark.deal import Dealer
 from sparktrain.state.plan import Plan
@@ -38,9 +39,7 @@ class DirectClient:
         if version is None:
             return None
         tensors = {weight.key: version.tensors[weight.key] for weight in self.state.layout.merged}
-        running = self.state.ledger.count_running(self.state.clock())
-        tensors = {} if version.number == pull.base else tensors
-        return Pulled(version.number, running, tensors, self.state.reviews.learning_rate)
+        return Pulled(version.number, {} if version.number == pull.base else tensors, self.state.guidance())
 
     def push(self, push, tensors, metrics):
         self.state.check_open()
@@ -68,9 +67,9 @@ class SharedTrainer(Trainer):
 
     blank = None
 
-    def start(self, step, total_steps, *, after_failure=False):
+    def start(self, step, total_steps, *, steered=False):
         if self.blank is None:
-            super().start(step, 10**9)
+            super().start(step, 10**9, steered=True)
             self.blank = [variable.numpy() for variable in self.model.optimizer.variables]
         self._assign(self.model.optimizer.variables, self.blank)
 
@@ -128,6 +127,7 @@ class Simulation:
             training.synchronous,
             training.max_staleness,
             Reviewing(True) if lockstep else None,
+            workload=workload_of(model, training, self._batch_size),
         )
         state = RunState(plan, Snapshot(*weights.starting_point(model)), clock=lambda: 0.0)
         trainer = self._trainer(training, len(paces))
@@ -175,5 +175,5 @@ class Simulation:
             rows = Rows(self._signature.record, training.memory_budget)
             rows.add(0, dealt.tobytes())
             place = Place(state.join(Join(worker=str(index), rows=rows.count)).generation, 1, 0, 0)
-            loops[index] = Loop(index, orders, DirectClient(state), trainer, rows, place).run()
+            loops[index] = Loop(index, orders, DirectClient(state), trainer, rows, place, clock=state.clock).run()
         return [loops[index] for index in range(workers)]

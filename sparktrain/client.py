@@ -22,6 +22,7 @@ from sparktrain.wire.messages import (
     Caller,
     Checkpoint,
     Failure,
+    Guidance,
     Join,
     Pull,
     Push,
@@ -57,9 +58,8 @@ def view_token(token: str) -> str:
 @dataclass(frozen=True)
 class Pulled:
     version: int
-    running: int
     tensors: wire.Tensors  # Empty if the caller already holds this version.
-    learning_rate: float | None = None  # Set by a callback, in place of the model's own.
+    guidance: Guidance
 
 
 class UnreachableError(ServerError):
@@ -203,10 +203,8 @@ def _tensors(reply: http.client.HTTPResponse) -> wire.Tensors:
 def _pulled(reply: http.client.HTTPResponse) -> Pulled | None:
     if reply.status == 202:
         return None
-    version, running = (int(reply.headers.get(name, "")) for name in (messages.VERSION_HEADER, messages.RUNNING_HEADER))
-    tensors = {} if reply.status == 204 else _tensors(reply)
-    rate = reply.headers.get(messages.RATE_HEADER)
-    return Pulled(version, running, tensors, None if rate is None else float(rate))
+    version, guidance = int(reply.headers.get(messages.VERSION_HEADER, "")), Guidance.from_headers(reply.headers.get)
+    return Pulled(version, {} if reply.status == 204 else _tensors(reply), guidance)
 
 
 def _refusal(reply: http.client.HTTPResponse) -> Exception:

@@ -2,7 +2,7 @@
 
 `Adam`, `Adagrad`, `Nesterov` and `Average` merge deltas: the moves that workers made with the model's own
 optimizer. Their `learning_rate` multiplies the workers' mean move, so 1.0 is plain averaging, and None
-chooses by the number of workers that are running. `GradientAdam` and `GradientAdagrad` are the textbook
+chooses for each direction, by the workers that are running. `GradientAdam` and `GradientAdagrad` are the textbook
 rules; with them, workers push raw gradients after every batch. docs/training.md gives the formulas.
 """
 

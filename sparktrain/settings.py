@@ -84,9 +84,9 @@ class Training:
     def gradients(self) -> bool:
         return isinstance(self.optimizer, optimizers.GradientOptimizer)
 
-    def scales_rate(self, *, scheduled: bool) -> bool:
+    def scales_rate(self, *, set_by_callback: bool = False) -> bool:
         wanted = self.scale_learning_rate
-        return not self.gradients and (wanted is True or (wanted == "auto" and not scheduled))
+        return not self.gradients and (wanted is True or (wanted == "auto" and not set_by_callback))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -106,9 +106,9 @@ def test_rounds_and_schedule_steps_are_auto_by_default_and_a_number_of_batches_w
     assert settings.Training(push_batches=4, auto_rounds=True).frequency == 4
 
 
-def test_auto_leaves_a_schedule_alone_and_gradients_are_never_scaled():
+def test_auto_leaves_a_callbacks_rate_alone_and_gradients_are_never_scaled():
     def scales(**given):
-        return [settings.training(**given).scales_rate(scheduled=scheduled) for scheduled in (False, True)]
+        return [settings.training(**given).scales_rate(set_by_callback=steered) for steered in (False, True)]
 
     assert scales() == [True, False]
     assert scales(scale_learning_rate=True) == [True, True]

@@ -19,7 +19,7 @@ from sparktrain.model.feeding import Feeder
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.nodes.given import Given
 from sparktrain.run import export
-from sparktrain.run.callbacks import Callbacks, has_schedule
+from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.fit import Fit
 from sparktrain.run.progress import Progress
 from sparktrain.run.review import Review, Validate, validator
@@ -45,7 +45,7 @@ def serve(given: Given, validation_data: Any, callbacks: Any, bind_host: Any) ->
     review = None
     if watching.items or validate:
         review = Review(model, watching, validate, epochs, lockstep=watching.may_steer)
-    scaled = training.scales_rate(scheduled=has_schedule(model) or watching.sets_rate)
+    scaled = training.scales_rate(set_by_callback=watching.sets_rate)
     terms = given.terms | {"seed": fit.start.seed}
 
     def launch(_: Orders) -> _Workers:

@@ -26,6 +26,7 @@ from sparktrain.run.review import Review
 from sparktrain.run.server import Server
 from sparktrain.run.supervisor import Job, Supervisor
 from sparktrain.run.tables import plan_for
+from sparktrain.run.workload import workload_of
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.monitor import Background
 from sparktrain.state.plan import Plan
@@ -114,6 +115,7 @@ class Fit:
         start = resuming.dealt_to(self.start, workers, epochs)
         plan = Plan("", workers, training.optimizer, epochs, training.synchronous, training.max_staleness)
         plan = replace(plan, background=Background(spark_ui=spark_ui), tables=self._tables, terms=terms)
+        plan = replace(plan, workload=workload_of(self._model, training, self._schedule.batch_size))
         if start.epoch >= epochs:
             review = None
             warnings.warn(
@@ -146,6 +148,7 @@ class Fit:
                     tables.write(self._model, supervisor.latest.tables)
             if start.epoch < epochs:
                 self._require_trained(supervisor, workers)
+                self._tell_choices(workers)
         except SparkTrainError as error:
             supervisor.witness.failed(error)
             if self.moved:
@@ -172,6 +175,17 @@ class Fit:
                 "allows, and return to it by the end (scale_learning_rate=False turns this off)"
             )
 
+    def _tell_choices(self, workers: int) -> None:
+        report = self.report
+        if not report or workers == 1:
+            return
+        if self._training.frequency == "auto" and report.longest_round:
+            lengths = " to ".join(map(str, dict.fromkeys([report.shortest_round, report.longest_round])))
+            self._progress.say(f"Workers pushed after every {lengths} steps")
+        if report.schedule_steps:
+            whose = "all workers' steps together" if report.schedule_steps == "run" else "the steps of one worker"
+            self._progress.say(f'The learning-rate schedule counted {whose} (schedule_steps="{report.schedule_steps}")')
+
     def _require_trained(self, supervisor: Supervisor, count: int) -> None:
         assert supervisor.status
         workers = supervisor.status["workers"]
@@ -194,8 +208,9 @@ class Fit:
     def _advance_schedule(self) -> None:
         """As in Keras, the next fit goes on along a learning-rate schedule. A resume finds its own place on it."""
         if has_schedule(self._model) and not self._checkpoints and (report := self.report):
-            steps = max(one.epochs * math.ceil(one.rows / self._schedule.batch_size) for one in report.workers)
-            unwrapped(self._model.optimizer)._iterations.assign_add(steps)
+            steps = [one.epochs * math.ceil(one.rows / self._schedule.batch_size) for one in report.workers]
+            taken = sum(steps) if report.schedule_steps == "run" else round(sum(steps) / len(steps))
+            unwrapped(self._model.optimizer)._iterations.assign_add(taken)
 
     def _where_kept(self) -> str:
         # A script that fails exits, and its model goes with it.

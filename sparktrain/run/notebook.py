@@ -37,6 +37,7 @@ def report_html(data: Mapping[str, Any]) -> str:
         f"<p><b>{escape(status['model'])}</b>: {ending['outcome']} after {status['seconds']:,.0f} s, at epoch "
         f"{status['epoch']:,} of {status['epochs']:,}.<br>Pushes: {pushes}."
         + "".join(f" {name.capitalize()}: {count:,}." for name, count in counts.items() if count)
+        + _choices(status)
         + "</p>",
         f'<pre style="white-space:pre-wrap">{escape(ending["error"])}</pre>' if ending["error"] else "",
         *_charts(data["history"], data["curve"]),
@@ -44,6 +45,12 @@ def report_html(data: Mapping[str, Any]) -> str:
         _events(status["events"]),
     ]
     return f"<div>{''.join(parts)}</div>".encode(errors="backslashreplace").decode()
+
+
+def _choices(status: Mapping[str, Any]) -> str:
+    lengths = " to ".join(map(str, dict.fromkeys([status["shortest_round"], status["longest_round"]])))
+    rounds = f" Rounds: {lengths} steps." if status["longest_round"] else ""
+    return rounds + (f" The schedule counted the {counts}'s steps." if (counts := status["schedule_steps"]) else "")
 
 
 def _workers(workers: Sequence[Mapping[str, Any]]) -> str:

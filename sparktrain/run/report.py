@@ -41,6 +41,9 @@ class Report:
     restores: int  # Times that the server died and came back from a checkpoint.
     seconds: float
     workers: tuple[WorkerReport, ...]
+    shortest_round: int | None = None  # In steps, of the rounds that were pushed.
+    longest_round: int | None = None
+    schedule_steps: str | None = None  # What the learning-rate schedule counted: "run" or "worker".
     _page_data: InitVar[dict[str, Any] | None] = None  # Not a field, so that repr, == and asdict stay small.
 
     def __post_init__(self, _page_data: dict[str, Any] | None) -> None:
@@ -73,6 +76,7 @@ def report_from(page_data: dict[str, Any], *, restores: int, seconds: float) -> 
         restores=restores,
         seconds=seconds,
         workers=tuple(sorted(workers, key=lambda worker: worker.worker)),
+        **{name: status[name] for name in ("shortest_round", "longest_round", "schedule_steps")},
         _page_data=page_data,
     )
 

@@ -177,12 +177,7 @@ class _Routes:
         return bodies.stream(encoded, self._headers(version))
 
     def _headers(self, version: Version) -> dict[str, str]:
-        rate = self._state.reviews.learning_rate
-        return {
-            messages.VERSION_HEADER: str(version.number),
-            messages.RUNNING_HEADER: str(self._state.ledger.count_running(self._state.clock())),
-            **({} if rate is None else {messages.RATE_HEADER: repr(rate)}),
-        }
+        return {messages.VERSION_HEADER: str(version.number), **self._state.guidance().to_headers()}
 
 
 def _no_tensors(entries: list[wire.Entry]) -> None:

@@ -31,7 +31,7 @@ _MEANINGS = {
     "epoch": "Counts from 1.",
     "epochs_done": "With the part of the one under way.",
     "error": "Why the checkpoint was not written.",
-    "exchange_seconds": "Spent pushing, pulling and waiting.",
+    "exchange_seconds": "Spent pushing, pulling and waiting; or for a push, on one round's exchanges.",
     "final": "Close the run first.",
     "failure": "Why the run has failed. A flush takes it only with final.",
     "fixed": "False leaves frozen and integer weights out of the reply.",
@@ -41,6 +41,7 @@ _MEANINGS = {
     "lease": "The id of the lease that the worker holds.",
     "leaving": "Give up the seat.",
     "loss": "Of the round so far.",
+    "merged_loss": "Of the final weights, if that is clearly worse than the loss.",
     "offset": "The rows of the epoch that are now done; 0 ends the epoch.",
     "once": "Any text that is new with each report, so that a repeat is not counted.",
     "order_digest": "Any text that changes with the order in which an epoch takes the worker's rows.",
@@ -58,7 +59,7 @@ _MEANINGS = {
     "stop": "Close the run.",
     "takeover": "Ask for the place of a later attempt that has gone silent.",
     "tensor": "The one that is to blame.",
-    "train_seconds": "Spent training.",
+    "train_seconds": "Spent training; or for a push, on its round.",
     "trouble": "With leaving: why, for the events.",
     "untouched": "The pulled weights fail before any training.",
     "verified": "The worker has checked that this unusually large move lowers its loss.",
@@ -68,10 +69,23 @@ _MEANINGS = {
     "xla": "The steps are compiled with XLA.",
 }
 _FILE: Schema = {"application/octet-stream": {}}
+_GUIDANCE = {
+    "running": "How many workers are running.",
+    "learning_rate": "Once a callback has set it.",
+    "round_steps": 'The most steps for the next round, in a fit with `frequency="auto"`.',
+    "schedule_step": "Where the pushes so far have taken the model's learning-rate schedule.",
+    "schedule_tick": "How far one step of one worker takes that schedule.",
+}
 _HEADERS = {
     messages.VERSION_HEADER: {"required": True, "schema": {"type": "integer"}},
-    messages.RUNNING_HEADER: {"required": True, "schema": {"type": "integer"}},
-    messages.RATE_HEADER: {"description": "Once a callback has set it.", "schema": {"type": "number"}},
+    **{
+        messages.GUIDANCE_HEADERS[name]: {
+            "description": _GUIDANCE[name],
+            "required": required,
+            "schema": {"type": "integer" if type_ is int else "number"},
+        }
+        for name, (type_, required) in fields_of(messages.Guidance).items()
+    },
 }
 
 

@@ -98,6 +98,10 @@ _STATUS = _object(
         "closed": _of("boolean", "The run admits no more pushes."),
         "failure": _of("string", "Why the run gave up.", null=True),
         "failure_code": _of("string", "If the server itself gave up: `diverged` or `tables_full`.", null=True),
+        "round_steps": _of("integer", 'The most steps that a round has now, under `frequency="auto"`.', null=True),
+        "shortest_round": _of("integer", "In steps, of the rounds that a fit has pushed to this server.", null=True),
+        "longest_round": _of("integer", "Likewise.", null=True),
+        "schedule_steps": _of("string", "What a learning-rate schedule counts: `run` or `worker`.", null=True),
         "workers_planned": _of("integer", "How many the run was started for."),
         "workers": _list("Worker", "Those that have been heard from."),
         "events": _list("Event", "The last 100, oldest first."),
@@ -132,7 +136,11 @@ SCHEMAS: dict[str, Schema] = {
         {
             "number": _of("integer", "Counts from 1."),
             "seconds": _WHEN,
-            "kind": _of("string", "An error code, or `clipped`, `round_failed`, `rollback`, `rewound` or `left`."),
+            "kind": _of(
+                "string",
+                "An error code, or `clipped`, `round_failed`, `rollback`, `rewound`, `left`, `long_rounds` or "
+                "`worse_merged`.",
+            ),
             "worker": _of("string", "Whom it concerns.", null=True),
             "message": _of("string", "For people."),
             "tensor": _TENSOR,

@@ -165,7 +165,7 @@ class SparkModel:
                 cluster.prepare()
                 signature = inputs.signature_of(self.model, source.samples, self._transform, class_weight)
                 self._fit = fit = Fit(self.model, self._training, schedule, folder, resume=resume, verbose=verbose)
-                parcel, shipment = wrapped.ship(compiled=True)[:2]
+                shipment = wrapped.ship(compiled=True)[1]
                 workers = self._count_workers(source, cluster, fit)
                 lockstep = self._run_at_once(workers, cluster, fit, watching) and watching.may_steer
                 source, validate = validation.prepare(wrapped, source, fit.start.seed, schedule.batch_size, undo)
@@ -186,7 +186,7 @@ class SparkModel:
                 if watching.items or validate
                 else None
             )
-            scaled = self._training.scales_rate(scheduled=parcel.has_schedule or watching.sets_rate)
+            scaled = self._training.scales_rate(set_by_callback=watching.sets_rate)
             return fit.run(workers, listen, launch, target, scaled=scaled, review=review, spark_ui=cluster.ui_url())
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> Any:

@@ -48,6 +48,7 @@ class Record:
     round_rows: int = 0
     # When it joined and when it last pushed, as counts of all pushes; the latest few, oldest first.
     marks: list[int] = field(default_factory=list)
+    joined: int = 0  # The first of those marks.
     base: int | None = None  # The version that it is training from, while it is.
     held: int = 0  # While it waits for other workers before it may train on, its number in the line.
     staleness: int = 0
@@ -113,7 +114,7 @@ class Ledger:
                 raise Refusal("superseded", f"a later attempt has joined as worker {join.worker}")
             record.generation += 1
             record.attempt, record.host, record.base, record.held = join.attempt, join.host, None, 0
-            record.marks, record.failed = [self._pushes], None
+            record.marks, record.joined, record.failed = [self._pushes], self._pushes, None
             self._check_place(join, record, resumed=record.generation == 1)
         if join.rows is not None:
             record.progress.rows, record.progress.rows_skipped = join.rows, join.rows_skipped
@@ -195,15 +196,26 @@ class Ledger:
     def peers(self, record: Record, now: float) -> list[Record]:
         """The other workers that are moving the same weights.
 
-        Those that have just finished count too. Otherwise the last push of a run would be applied whole,
-        and one worker's noise would replace the average of them all.
+        Those that have finished count too, if that was just now or if they are of its wave. Otherwise the last pushes
+        of a run would be applied whole, and one worker's noise would replace the average of them all.
         """
         since = record.marks[0] if record.marks else 0
         return [
             other
             for other in self.records.values()
-            if other is not record and (self.running(other, now) or (other.round_rows > 0 and other.marks[-1] > since))
+            if other is not record
+            and (
+                self.running(other, now)
+                or (other.round_rows > 0 and other.marks[-1] > since)
+                or self._finished_beside(other, record)
+            )
         ]
+
+    def _finished_beside(self, other: Record, record: Record) -> bool:
+        """Whether `other` has finished, and did most of its pushes after `record` had joined."""
+        if not (record.generation and other.round_rows and self.finished(other)):
+            return False
+        return other.marks[-1] - record.joined > record.joined - other.joined
 
     def share(self, record: Record, rows: int, now: float) -> tuple[float, int]:
         """The part of a round of all workers that this push of `rows` rows is, and how many they are."""

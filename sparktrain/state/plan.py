@@ -9,6 +9,7 @@ from sparktrain import optimizers
 from sparktrain.state.monitor import Background
 from sparktrain.state.reviews import Reviewing
 from sparktrain.state.tables import TablePlan
+from sparktrain.state.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Plan:
     tables: TablePlan = field(default_factory=TablePlan)
     back_off: float = 1.0  # The share of their learning rate that workers start at: less after tables have rolled back.
     terms: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
+    workload: Workload | None = None  # None for a server that runs alone.
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "optimizer": [type(self.optimizer).__name__, vars(self.optimizer)]}
@@ -36,5 +38,6 @@ class Plan:
             "reviewing": fields["reviewing"] and Reviewing(**fields["reviewing"]),
             "background": Background(**fields["background"]),
             "tables": TablePlan(**fields["tables"]),
+            "workload": fields["workload"] and Workload(**fields["workload"]),
         }
         return cls(**fields | parts)

@@ -14,14 +14,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import optimizers
+from sparktrain.state import gain
 from sparktrain.state.guards import square
 from sparktrain.wire.tensors import Tensors
 
 PIECE = 32_768
-MAX_GAIN = 2.2  # Above this, directions in which every worker has already converged begin to oscillate.
-# The first round's moves are large and alike, and overshooting them does lasting harm. The gain starts after
-# that round, and is whole this many rounds later.
-GAIN_ROUNDS = 2
+STATISTIC_GAIN = 2.2
 OFFSET = 4.0  # Added to the root of the second moment, in units of its mean, so that shaping stays gentle.
 # Moments of weights that no longer move decay into denormal numbers, which many CPUs handle 100 times slower.
 FLUSH_EVERY, FLUSH_BELOW = 16, 1e-25
@@ -32,26 +30,35 @@ class Step:
     share: float  # The part of a round of all workers that this update stands for.
     workers: int
     damping: float = 1.0  # Below 1 for an unusually stale push.
-    last: bool = False  # No later update from this worker will correct an overshoot.
+    last: bool = False  # It is applied as it is: no later update from this worker will correct an overshoot.
     whole_round: bool = False  # It is the mean of a synchronous round, not one worker's push.
 
     @property
-    def gain(self) -> float:
-        """The mean of many workers' moves is less noisy than one move, so it can be followed further."""
-        # By share, not by count: a worker that holds most of the rows has no crowd to average its noise away.
-        return min(MAX_GAIN, (self.workers if self.whole_round else min(self.workers, 1 / self.share)) ** 0.37)
+    def crowd(self) -> float:
+        """The workers by share, not by count: one that holds most of the rows has nobody to average its noise away."""
+        return self.workers if self.whole_round else min(self.workers, 1 / self.share)
+
+    @property
+    def blend(self) -> float:
+        """How far a moving statistic goes to the pushed value. It must keep up with weights that have a gain."""
+        return min(1.0, self.share * min(STATISTIC_GAIN, self.crowd**0.37)) * self.damping
 
 
 def update(
-    optimizer: optimizers.Optimizer, weight: np.ndarray, pushed: np.ndarray, slots: Tensors, step: Step
+    optimizer: optimizers.Optimizer,
+    weight: np.ndarray,
+    pushed: np.ndarray,
+    slots: Tensors,
+    step: Step,
+    shape: tuple[int, ...] = (),
 ) -> tuple[float, float, Tensors]:
-    """Turn `pushed` into the new weights, in place. Both arrays are flat, and float32 or float64.
+    """Turn `pushed` into the new weights, in place. Both are flat, of a tensor of `shape`, and float32 or float64.
 
     Returns the squared norms of the new weights and of the step, and the new slots. The first is not finite if
     any result is not.
     """
     with np.errstate(all="ignore"):
-        scale, slots = _direction(optimizer, pushed, slots, step)
+        scale, slots = _direction(optimizer, pushed, slots, step, shape)
         total = moved = 0.0
         for old, new, _ in _pieces(weight, pushed):
             new *= scale * step.damping
@@ -62,7 +69,7 @@ def update(
 
 
 def _direction(
-    optimizer: optimizers.Optimizer, pushed: np.ndarray, slots: Tensors, step: Step
+    optimizer: optimizers.Optimizer, pushed: np.ndarray, slots: Tensors, step: Step, shape: tuple[int, ...]
 ) -> tuple[float, Tensors]:
     """Turn `pushed` into the direction of the step, and return what to multiply it by."""
     if isinstance(optimizer, optimizers.GradientAdam):
@@ -73,17 +80,17 @@ def _direction(
     if step.last or not pushed.size:
         return step.share * min(optimizer.learning_rate or 1.0, 1.0), slots
     steps = _scalar(slots, "steps") + 1
-    rounds = steps / (1 if step.whole_round else step.workers)
-    gain = 1 + (step.gain - 1) * min(1.0, max(0.0, (rounds - 1) / GAIN_ROUNDS))
-    scale = 1.0
+    scale = rate = 1.0
     if isinstance(optimizer, optimizers.Adam):
         scale, slots = _grafted(pushed, slots, optimizer.beta_1, optimizer.beta_2, step.share)
     elif isinstance(optimizer, optimizers.Adagrad):
         scale, slots = _grafted(pushed, slots, 0.0, 1.0, step.share)
     elif isinstance(optimizer, optimizers.Nesterov):
         scale, slots = _nesterov(pushed, slots, optimizer.momentum, step.share)
-        gain *= 1 - optimizer.momentum
-    return scale * step.share * (optimizer.learning_rate or gain), {**slots, "steps": np.array(steps)}
+        rate = 1 - optimizer.momentum
+    if optimizer.learning_rate is None:
+        gain.amplify(pushed, shape, *gain.gains_for(step.crowd))
+    return scale * step.share * (optimizer.learning_rate or rate), {**slots, "steps": np.array(steps)}
 
 
 def _grafted(d: np.ndarray, slots: Tensors, beta_1: float, beta_2: float, share: float) -> tuple[float, Tensors]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Mapping
 
 from sparktrain import optimizers
@@ -14,15 +15,18 @@ from sparktrain.state.monitor import Monitor
 from sparktrain.state.pacing import Round, within_bound
 from sparktrain.state.plan import Plan
 from sparktrain.state.reviews import Reviews
+from sparktrain.state.rounds import Rounds, drift_of
 from sparktrain.state.rules import Step
+from sparktrain.state.schedule import ScheduleClock
 from sparktrain.state.snapshot import COUNTERS, Snapshot
 from sparktrain.state.tables import Tables
 from sparktrain.state.weights import Version, Weights
-from sparktrain.wire.messages import Beat, Caller, Failure, Join, Pull, Push, Refusal, RowPush, Verdict
+from sparktrain.wire.messages import Beat, Caller, Failure, Guidance, Join, Pull, Push, Refusal, RowPush, Verdict
 from sparktrain.wire.tensors import Tensors
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
 MAX_ROLLBACKS = 5  # Returns to the same weights that end the run.
+_NO_FACTS = (*Caller.__annotations__, "merged_loss")
 
 
 class RunState:
@@ -51,10 +55,15 @@ class RunState:
         self.reviews = Reviews(plan.reviewing)
         self.reviews.keep(self.ledger, self.weights.current)
         self.forecast = Forecast(self.ledger)
+        self.rounds = Rounds(plan.workload, plan.workers, functools.partial(self._note, "long_rounds", None))
+        self.schedule = ScheduleClock(plan.workload, self.ledger)
+        self._shortfall_noted = False
 
     def join(self, join: Join) -> Record:
         self.check_open()
         record = self.ledger.join(join, self.clock())
+        if join.rows and self.plan.epochs:
+            self.rounds.joined(join.rows, self.plan.epochs)
         if self._round.complete(self.ledger, self.reviews.ahead):  # It was waiting for a worker that has no rows.
             self._close_round()
         self.reviews.keep(self.ledger, self.weights.current)
@@ -62,7 +71,10 @@ class RunState:
 
     def beat(self, beat: Beat) -> None:
         record = self.ledger.saw(beat.worker, self.ledger.identify(beat), self.clock())
-        record.facts = {name: value for name, value in vars(beat).items() if name not in Caller.__annotations__}
+        record.facts = {name: value for name, value in vars(beat).items() if name not in _NO_FACTS}
+        if beat.merged_loss is not None and beat.loss is not None and not self._shortfall_noted:
+            self._shortfall_noted = True
+            self._note("worse_merged", None, _shortfall(beat.merged_loss, beat.loss, self.plan))
         self.forecast.note(self.clock())
         self.monitor.beat(beat, record)
 
@@ -86,7 +98,19 @@ class RunState:
             self.ledger.hold(record)
             return None
         record.held, record.base = 0, current.number
+        self.schedule.settle()
         return current
+
+    def guidance(self) -> Guidance:
+        """What goes with the weights."""
+        step, tick = self.schedule.read() or (None, None)
+        return Guidance(
+            running=self.ledger.count_running(self.clock()),
+            learning_rate=self.reviews.learning_rate,
+            round_steps=self.rounds.steps,
+            schedule_step=step,
+            schedule_tick=tick,
+        )
 
     def push(self, push: Push, tensors: Tensors, metrics: Mapping[str, float]) -> None:
         """Apply a push whole, once. `tensors` have passed `guards.check_entries`, and are overwritten."""
@@ -100,13 +124,13 @@ class RunState:
 
         last = not push.offset and push.epoch is not None and push.epoch == self.plan.epochs
         version, round_ = None, self._round
+        share, workers = self.ledger.share(record, push.rows, now)
         if self.plan.synchronous:
             round_ = round_.plus(self.layout, push.worker, tensors, push.rows, last)
             if round_.complete(self.ledger, self.reviews.ahead):
                 version, round_ = self._merge_round(round_, round_.mean), Round()
         else:
-            share, workers = self.ledger.share(record, push.rows, now)
-            step = Step(share, workers, damping=min(1.0, 2 * workers / max(staleness, 1)), last=last)
+            step = Step(share, workers, damping=min(1.0, 2 * workers / max(staleness, 1)), last=last or self._lone)
             version = current.merged(self.layout, self.plan.optimizer, tensors, step)
 
         # Nothing above changed any state, and nothing below can fail.
@@ -118,6 +142,10 @@ class RunState:
         self.ledger.count(push, record, now)
         record.staleness = staleness
         self._guard.remember(norm, push.rows)
+        if workload := self.plan.workload:
+            planned = workload.steps(record.progress.rows or push.rows) * (self.plan.epochs or 1)
+            done, drift = workload.steps_done(record.progress), drift_of(norm, current.square)
+            self.rounds.pushed(push, drift=drift, share=share, done=done, planned=planned)
         if push.epoch is not None:
             self.history.add_within(self.plan.epochs, push.epoch, metrics, push.rows)
         self.reviews.keep(self.ledger, self.weights.current)
@@ -212,6 +240,11 @@ class RunState:
             table_version=self.tables.version,
         )
 
+    @property
+    def _lone(self) -> bool:
+        """Whether one worker's rounds are the server's own choice. Cutting its training up must then not change it."""
+        return self.plan.workers == 1 and self.rounds.steps is not None and self.plan.optimizer.learning_rate is None
+
     def _give_up(self, code: str, why: str) -> None:
         self.failure_code, self.failure, self.closed = code, why, True
 
@@ -245,7 +278,7 @@ class RunState:
     def _merge_round(self, round_: Round, mean: Tensors) -> Version:
         active = [name for name, record in self.ledger.records.items() if not self.ledger.finished(record)]
         share = len(round_.members) / len(round_.members.union(active))
-        step = Step(share, len(round_.members), last=round_.last or share < 1, whole_round=True)
+        step = Step(share, len(round_.members), last=round_.last or share < 1 or self._lone, whole_round=True)
         return self.weights.current.merged(self.layout, self.plan.optimizer, mean, step)
 
     def _close_round(self) -> None:
@@ -262,3 +295,12 @@ class RunState:
         self._rollbacks_here += 1
         self.counters["rollbacks"] += 1
         self._note("rollback", worker, message)
+
+
+def _shortfall(merged: float, reported: float, plan: Plan) -> str:
+    auto = plan.workload is None or plan.workload.frequency == "auto"
+    remedy = "fewer workers, more epochs or a lower learning rate" if auto else 'frequency="auto"'
+    return (
+        f"the merged model is clearly worse than the workers reported: its loss on training rows is {merged:.4g}, "
+        f"against their {reported:.4g}. Evaluate it before you use it, and try {remedy}"
+    )

@@ -41,12 +41,13 @@ class Version:
             size = 0.0
             with np.errstate(all="ignore"):
                 if weight.role == "trainable":
-                    size, moved, slots[weight.key] = rules.update(optimizer, old, new, slots.get(weight.key, {}), step)
+                    moments = slots.get(weight.key, {})
+                    size, moved, slots[weight.key] = rules.update(optimizer, old, new, moments, step, weight.shape)
                     total_moved += moved
                 else:
                     # In this form an unchanged value stays exact, and a variance cannot go below zero.
                     new -= old
-                    new *= min(1.0, step.share * step.gain) * step.damping
+                    new *= step.blend
                     moved = square(new.astype(np.float64))  # The square of a variance can overflow float32.
                     new += old
                 result = new.astype(weight.dtype, copy=False).reshape(weight.shape)

@@ -7,13 +7,19 @@ import functools
 import math
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 VERSION_HEADER = "Weights-Version"
-RUNNING_HEADER = "Workers-Running"
-RATE_HEADER = "Learning-Rate"
+# For each field of Guidance.
+GUIDANCE_HEADERS = {
+    "running": "Workers-Running",
+    "learning_rate": "Learning-Rate",
+    "round_steps": "Round-Steps",
+    "schedule_step": "Schedule-Step",
+    "schedule_tick": "Schedule-Tick",
+}
 WATCHING_HEADER = "Sparktrain-Watching"  # From a viewer that polls. The driver lets it see how the run ends.
 
 MAX_TEXT = 200
@@ -95,6 +101,8 @@ class Push(Caller):
     epoch: int | None = None  # The epoch that this round belongs to, from 1.
     offset: int = 0  # Rows of that epoch now done; 0 if the round ends the epoch.
     verified: bool = False  # The worker has checked that this unusually large move did not hurt its loss.
+    train_seconds: float = 0.0  # Of this round.
+    exchange_seconds: float = 0.0  # Of the last push, and of the pull in this round.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +129,7 @@ class Beat(Caller):
     startup_seconds: float = 0.0
     train_seconds: float = 0.0
     exchange_seconds: float = 0.0
+    merged_loss: float | None = None  # Of the final weights, if that is clearly worse than `loss`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +161,29 @@ class Checkpoint:
     bytes: int = 0
     write_seconds: float = 0.0
     error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guidance:
+    """What a worker is told with the weights, in the reply's headers."""
+
+    running: int
+    learning_rate: float | None = None  # Set by a callback, in place of the model's own.
+    round_steps: int | None = None  # The most for the next round, under frequency="auto".
+    schedule_step: float | None = None  # Where the pushes so far have taken the learning-rate schedule,
+    schedule_tick: float | None = None  # and how far one step of one worker takes it.
+
+    def to_headers(self) -> dict[str, str]:
+        return {GUIDANCE_HEADERS[name]: repr(value) for name, value in vars(self).items() if value is not None}
+
+    @classmethod
+    def from_headers(cls, header: Callable[[str], str | None]) -> Guidance:
+        """Raises ValueError for a reply that is not a weight server's."""
+        values = {}
+        for name, (type_, required) in fields_of(typing.cast(type, cls)).items():
+            if (text := header(GUIDANCE_HEADERS[name])) or required:
+                values[name] = type_(text or "")
+        return cls(**values)
 
 
 Message = TypeVar("Message", bound=Caller | Verdict | Checkpoint)
@@ -186,7 +218,7 @@ def parse_field(name: str, type_: type, text: str) -> Any:
             raise Refusal("bad_field", f"{name} must be true or false")
         return text.lower() in ("1", "true")
     try:
-        if 0 <= (number := type_(text)) < MAX_NUMBER or (name == "loss" and math.isfinite(number)):
+        if 0 <= (number := type_(text)) < MAX_NUMBER or (name.endswith("loss") and math.isfinite(number)):
             return number
     except ValueError:
         pass

@@ -150,7 +150,9 @@ class Attempt:
             beat()
 
     def _facts(self, generation: int) -> Beat:
-        loss = self._trainer.steps.latest_loss if self._trainer else None
+        loss, merged_loss = self._trainer.steps.latest_loss if self._trainer else None, None
+        if self._loop and self._loop.shortfall:
+            loss, merged_loss = self._loop.shortfall
         return Beat(
             worker=str(self._index),
             generation=generation,
@@ -158,6 +160,7 @@ class Attempt:
             steps=self._trainer.steps.done if self._trainer else 0,
             epochs_done=self._loop.epochs_done if self._loop else 0.0,
             loss=loss if loss is not None and math.isfinite(loss) else None,
+            merged_loss=merged_loss,
             device=self._device,
             xla=bool(self._trainer and self._trainer.steps.xla),
             startup_seconds=self._startup_seconds,

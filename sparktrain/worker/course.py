@@ -25,6 +25,10 @@ class Course:
         """`feed` has the rest of the epoch that follows `epoch` whole ones, from row `offset`."""
         self._feed = feed
 
+    def begin_round(self, offset: int, rows: int) -> int:
+        """A round is to train `rows` rows from `offset`. Returns how many it must train instead."""
+        return rows
+
     def train(self, rows: int, boost: float) -> dict[str, float]:
         """On the feed's next rows, at `boost` times the rate of one process. Returns the round's metrics so far."""
         return self._trainer.train(self._feed, rows)

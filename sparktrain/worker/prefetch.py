@@ -58,7 +58,8 @@ class Prefetching(Course):
         super().__init__(trainer)
         self._client, self._caller, self._count = client, caller, count
         self._batch, self._gradients = orders.schedule.batch_size, orders.training.gradients
-        self._round_rows = (orders.training.push_batches or count) * self._batch
+        self._longest_round = (orders.training.push_batches or count) * self._batch
+        self._round_end, self._round_rows = 0, count
         self._seq, self._counted = place.row_seq, (place.row_epoch, place.row_offset)
         self._steps = 0  # In a window. It follows the size of the last one's batches, or at first that of one batch.
         self._fitting = {key: Fitting() for key in trainer.windows}
@@ -69,8 +70,14 @@ class Prefetching(Course):
         self._unseen: Tensors = {}  # The last push, if the next window was fetched ahead of it.
 
     def begin(self, feed: Feed, epoch: int, offset: int) -> None:
-        self._feed, self._epoch, self._first, self._taken = feed, epoch, offset, offset
+        self._feed, self._epoch, self._taken = feed, epoch, offset
         self._current, self._next, self._unseen = None, None, {}
+
+    def begin_round(self, offset: int, rows: int) -> int:
+        """The round's first window may have been fetched before its length was known. It must not end within that."""
+        self._round_rows = rows
+        self._round_end = max(offset + rows, self._next.end if self._next else 0)
+        return self._round_end - offset
 
     def train(self, rows: int, boost: float) -> dict[str, float]:
         while True:
@@ -127,7 +134,7 @@ class Prefetching(Course):
 
     def _following(self) -> _Span:
         """A window ends where a round does, and where the rows that an earlier try has pushed do."""
-        ends = [self._count, self._taken + self._round_rows - (self._taken - self._first) % self._round_rows]
+        ends = [self._count, self._round_end if self._taken < self._round_end else self._taken + self._round_rows]
         if self._counted > (self._epoch, self._taken) and self._counted[0] == self._epoch:
             # With another batch size since, that may lie within a batch.
             ends.append(self._taken + math.ceil((self._counted[1] - self._taken) / self._batch) * self._batch)
@@ -163,7 +170,7 @@ class Prefetching(Course):
         for key, ids in span.ids.items():
             if pushed := under(key, unseen or {}):
                 _bring_up_to_date(ids, under(key, fetched), pushed)
-        whole = min(self._steps * self._batch, self._round_rows, self._count)
+        whole = min(self._steps * self._batch, self._longest_round, self._count)
         self._trainer.load_windows(span.ids, fetched, span.rows / max(whole, span.rows))
 
     def _close(self, span: _Span) -> None:

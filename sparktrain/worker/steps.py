@@ -40,8 +40,10 @@ class KerasSteps:
         self._gathers_ahead = True
         self._prepare(jit)
 
-    def begin_round(self) -> None:
+    def begin_round(self, *, carry: bool = False) -> bool:
+        """With `carry`, all metrics but the loss are to run on. Returns whether they do: Keras's fit resets them."""
         self._sums, self._rows = {}, 0
+        return False
 
     def train(self, feed: Feed, rows: int) -> dict[str, float]:
         """Train on the next `rows` rows. Returns the metrics since the round began."""

@@ -26,8 +26,11 @@ TRIAL_CALLS = 6
 class TensorFlowSteps(KerasSteps):
     """Calls the model's own `train_step`, so metrics, loss scaling and overrides all behave as in fit."""
 
-    def begin_round(self) -> None:
-        self._model.reset_metrics()
+    def begin_round(self, *, carry: bool = False) -> bool:
+        for metric in self._model.metrics:
+            if metric.name == "loss" or not carry:
+                metric.reset_state()
+        return carry
 
     def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
         logs: dict[str, Any] = {}

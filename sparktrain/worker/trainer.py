@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from sparktrain.model import tables, weights
+from sparktrain.model import schedules, tables, weights
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.parcel import Parcel, innermost, unwrapped
 from sparktrain.model.signature import Signature
@@ -24,6 +25,8 @@ from sparktrain.worker.windows import Window, Windows
 
 logger = logging.getLogger(__name__)
 
+STAIR = 0.05  # A schedule is followed in stairs, within each of which it changes by this share at most.
+
 
 class Trainer:
     def __init__(self, parcel: Parcel, signature: Signature, training: Training, batch_size: int, seed: int) -> None:
@@ -31,8 +34,8 @@ class Trainer:
         self.layout, self.model = parcel.layout, parcel.unpack()
         self._parcel, self._gradients = parcel, training.gradients
         self._own_rate = _own_rate(parcel)
-        self.scales = training.scales_rate(scheduled=parcel.has_schedule)
-        self._schedule_is_intact = parcel.has_schedule and not self.scales
+        self.scales = training.scales_rate()
+        self._schedule_is_intact = parcel.has_schedule  # Whether the optimizer follows it by its own count of steps.
         self._factor: float | None = None
         self.feeder, self.windows = Feeder(signature, parcel.transform), Windows(self.model, signature, batch_size)
         self._blank: dict[str, float] = {}
@@ -62,9 +65,12 @@ class Trainer:
         for layer, momentum in self._momenta:
             layer.momentum = max(momentum ** max(workers, 1), min(momentum, 0.5))
 
-    def start(self, step: int, total_steps: int, *, after_failure: bool = False) -> None:
-        """Give the model a new optimizer, as at the start of training or after a failed round."""
-        self._schedule_is_intact &= not after_failure  # From here on the rate has to be multiplied.
+    def start(self, step: int, total_steps: int, *, steered: bool = False) -> None:
+        """Give the model a new optimizer, as at the start of training or after a failed round.
+
+        Once it has been `steered`, a schedule is followed through `set_rate`, and not by the optimizer itself.
+        """
+        self._schedule_is_intact &= not steered
         self._config = copy.deepcopy(self._parcel.optimizer)
         if not self._schedule_is_intact:
             innermost(self._config)["learning_rate"] = self._rate_at(step)
@@ -95,13 +101,29 @@ class Trainer:
         if rate != self._own_rate:
             self._own_rate, self._factor = rate, None
 
-    def set_rate(self, step: int, factor: float, steps: int) -> int:
-        """Multiply the model's own rate from `step` on. Returns for how many of `steps` that holds."""
+    def set_rate(self, position: float, factor: float, steps: int, pace: float = 1.0) -> int:
+        """Multiply the model's own rate for the next steps. Returns for how many of `steps` that holds.
+
+        A schedule is at `position`, and goes on by `pace` with each step.
+        """
         if self._gradients or self._schedule_is_intact:
             return steps
-        if callable(self._own_rate) or factor != self._factor:
-            self.model.optimizer.learning_rate, self._factor = self._rate_at(step) * factor, factor
-        return min(steps, CHUNK_STEPS) if callable(self._own_rate) else steps
+        if not callable(self._own_rate):
+            if factor != self._factor:
+                self.model.optimizer.learning_rate, self._factor = self._own_rate * factor, factor
+            return steps
+        first = last = self._rate_at(position)
+        steps = min(steps, CHUNK_STEPS)
+        while steps > 1 and not math.isclose(
+            first, last := self._rate_at(position + (steps - 1) * pace), rel_tol=STAIR
+        ):
+            steps, last = steps // 2, first
+        self.model.optimizer.learning_rate = factor * (first + last) / 2
+        return steps
+
+    def peak_between(self, first: float, last: float) -> float:
+        """The position at which the model's own rate is highest."""
+        return schedules.peak_step(self._rate_at, first, last) if callable(self._own_rate) else first
 
     @contextlib.contextmanager
     def optimizer_restored(self) -> Iterator[None]:
@@ -173,9 +195,9 @@ class Trainer:
     def _slots(self, window: Window) -> dict[str, keras.Variable]:
         return {} if self._gradients else tables.slots_for(unwrapped(self.model.optimizer), window.rows)
 
-    def _rate_at(self, step: int) -> float:
+    def _rate_at(self, position: float) -> float:
         rate = self._own_rate
-        return float(rate(self._parcel.iterations + step) if callable(rate) else rate)
+        return float(rate(self._parcel.iterations + round(position)) if callable(rate) else rate)
 
 
 @contextlib.contextmanager
@@ -194,10 +216,7 @@ def _own_rate(parcel: Parcel) -> Any:
     rate = innermost(parcel.optimizer)["learning_rate"]
     if not parcel.has_schedule:
         return rate
-    schedule = keras.saving.deserialize_keras_object(rate, parcel.custom_objects, safe_mode=False)
-    if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
-        return schedule
-    return lambda _step: schedule()
+    return schedules.curve_of(keras.saving.deserialize_keras_object(rate, parcel.custom_objects, safe_mode=False))
 
 
 def _steps_class() -> type[KerasSteps]:

@@ -22,8 +22,8 @@ from tests.support.relay import BACK, FRONT, PATIENCE, is_gone, kill, servers, w
 
 pytestmark = pytest.mark.slow
 
-ROWS, BATCH, ROUND = 4096, 16, 16
-PUSHES = ROWS // (BATCH * ROUND)
+ROWS, BATCH = 4096, 16
+STRIKE = 13  # Of worker 0's pushes. Its 128 steps go in rounds of 2 to 8.
 
 
 def model():
@@ -34,7 +34,7 @@ def model():
 
 
 def wrapped(**options):
-    return SparkModel(model(), num_workers=2, optimizer="average", frequency=ROUND, **options)
+    return SparkModel(model(), num_workers=2, optimizer="average", **options)
 
 
 def fit(spark, spark_model, folder, partitions=2):
@@ -46,11 +46,20 @@ def untrained(spark_model):
     return np.count_nonzero(spark_model.model.get_weights()[0] == 0)
 
 
+def newest(folder):
+    data = max(folder.glob("checkpoint-*")).read_bytes()
+    return Snapshot.decode(io.BytesIO(data), len(data), checksum=True)
+
+
+def rows_pushed(folder):
+    """A row that was trained again counts twice."""
+    return newest(folder).history.means[1]["loss"][1]
+
+
 def has_checkpoint(folder, pushes):
     """Whether the newest holds that many of worker 0's pushes."""
     with contextlib.suppress(FileNotFoundError, ValueError):  # It has been pruned, or there is none yet.
-        data = max(folder.glob("checkpoint-*")).read_bytes()
-        return Snapshot.decode(io.BytesIO(data), len(data), checksum=True).progress["0"].seq >= pushes
+        return newest(folder).progress["0"].seq >= pushes
 
 
 def test_a_killed_driver_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay, tmp_path, capsys, caplog):
@@ -60,13 +69,13 @@ def test_a_killed_driver_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay
         held.set()
         killed.wait(PATIENCE)
 
-    relay.at_push(0, 5, hold)
+    relay.at_push(0, STRIKE, hold)
     command = [sys.executable, "-m", __name__, relay.port, folder]
     variables = drivers.variables(tmp_path, PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_DIRS=tmp_path)
     with drivers.started(command, log := tmp_path / "log", cwd=drivers.ROOT, env=variables) as driver:
-        wait_until(lambda: held.is_set() or driver.poll() is not None, "the fifth push", 3 * PATIENCE)
+        wait_until(lambda: held.is_set() or driver.poll() is not None, "the push", 3 * PATIENCE)
         assert held.is_set(), log.read_text()[-6000:]
-        wait_until(lambda: has_checkpoint(folder, 4), "a checkpoint")
+        wait_until(lambda: has_checkpoint(folder, STRIKE - 1), "a checkpoint")
         server, children = servers(driver.pid), psutil.Process(driver.pid).children(recursive=True)
         try:
             driver.send_signal(signal.SIGKILL)
@@ -78,8 +87,8 @@ def test_a_killed_driver_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay
 
     history = fit(spark, same := wrapped(), folder)
     share = float(re.search(r"going on from ([\d.]+)% of epoch 1", capsys.readouterr().out)[1]) / 100
-    assert 0.25 <= share <= 0.75
-    assert same.report.pushes_applied == round(PUSHES * (1 - share))
+    assert 2 * BATCH * (STRIKE - 1) <= share * ROWS < ROWS
+    assert rows_pushed(folder) == ROWS
     assert (untrained(same), history.epoch, "goes back" in caplog.text) == (0, [0], False)
 
     fit(spark, dealt_anew := wrapped(), copy, partitions=3)
@@ -88,14 +97,14 @@ def test_a_killed_driver_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay
 
 def test_a_killed_server_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay, tmp_path, caplog, monkeypatch):
     def kill_the_server(_request):
-        wait_until(lambda: has_checkpoint(folder, 4), "a checkpoint")
+        wait_until(lambda: has_checkpoint(folder, STRIKE - 1), "a checkpoint")
         kill(servers())
 
     monkeypatch.setattr(keeper, "INTERVAL_SECONDS", 0.0)
     folder, spark_model = tmp_path / "run", wrapped(**relay.options)
-    relay.at_push(0, 5, kill_the_server)
+    relay.at_push(0, STRIKE, kill_the_server)
     fit(spark, spark_model, folder)
-    assert (untrained(spark_model), spark_model.report.pushes_applied, spark_model.report.restores) == (0, PUSHES, 1)
+    assert (untrained(spark_model), rows_pushed(folder), spark_model.report.restores) == (0, ROWS, 1)
     assert re.search(r"(?s)The weight server died.*Going on from [\d.]+% of epoch 1", caplog.text)
     assert "goes back" not in caplog.text
 

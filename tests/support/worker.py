@@ -10,6 +10,7 @@ from sparktrain.client import Address
 from sparktrain.model import inputs, tables, weights
 from sparktrain.model.parcel import Parcel
 from sparktrain.run.tables import plan_for
+from sparktrain.run.workload import workload_of
 from sparktrain.spark.deal import Hand
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.wrapped import Wrapped
@@ -64,7 +65,9 @@ class Bench:
         self.orders = Orders(Address("", 0, ""), "run", 0, "tensorflow", training, schedule, settings.Deadlines())
         self.start = Snapshot(*weights.starting_point(model), tables=tables.read(model))
         plan = Plan("run", workers, training.optimizer, epochs, training.synchronous, training.max_staleness, reviewing)
-        self.plan = replace(plan, tables=plan_for(model, training, self.start))
+        self.plan = replace(
+            plan, tables=plan_for(model, training, self.start), workload=workload_of(model, training, batch_size)
+        )
         self.state = RunState(self.plan, self.start, lambda: 0.0)
 
     def trainer(self, seed=0):

@@ -1,5 +1,7 @@
 """The worker loop on models with embedding tables, against the server's real state."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 import pytest
@@ -86,7 +88,7 @@ def test_rows_of_one_worker_are_neither_diluted_nor_boosted_among_four():
 @pytest.mark.parametrize("batch_size", [16, 12])
 def test_a_worker_that_dies_in_mid_epoch_trains_no_row_twice(monkeypatch, batch_size):
     ids = np.arange(1700)
-    bench, push = bench_for(counter(), ids, np.zeros(len(ids)), epochs=2), DirectClient.push_rows
+    bench, push = bench_for(counter(), ids, np.zeros(len(ids)), epochs=2, frequency="epoch"), DirectClient.push_rows
 
     def die_after_the_sixth(client, message, tensors):
         push(client, message, tensors)
@@ -103,6 +105,25 @@ def test_a_worker_that_dies_in_mid_epoch_trains_no_row_twice(monkeypatch, batch_
     assert (max(found), found.count(1)) == (2, -1024 % batch_size)  # All but the rest of a batch that is half done.
 
 
+def test_rounds_of_changing_length_end_where_a_window_does(monkeypatch):
+    """Otherwise a checkpoint would count rows of data whose table rows it does not hold."""
+    ids, push, lengths = np.arange(20_000), DirectClient.push, set()
+    bench = bench_for(counter(), ids, np.zeros(len(ids)), workers=2, epochs=2, scale_learning_rate=False)
+
+    def checked(client, message, tensors, metrics):
+        pulled, done = push(client, message, tensors, metrics), bench.state.ledger.records[message.worker].progress
+        assert (done.row_epoch, done.row_offset) == (done.epoch, done.offset)
+        lengths.add(message.rows)
+        return pulled and replace(
+            pulled, guidance=replace(pulled.guidance, round_steps=[70, 3, 40, 9][message.seq % 4])
+        )
+
+    monkeypatch.setattr(DirectClient, "push", checked)
+    take_turns(bench.loop(0), bench.loop(1))
+    assert len(lengths) > 4
+    assert set(counts(bench.merged(), ids)) == {2}
+
+
 def test_windows_are_bounded_are_fetched_ahead_and_push_only_what_they_touched(monkeypatch):
     monkeypatch.setattr(prefetch, "WINDOW_BYTES", 4 * 16 * (4 + 8 + 4))
     log, fetch, push = [], DirectClient.prefetch, DirectClient.push_rows
@@ -115,7 +136,7 @@ def test_windows_are_bounded_are_fetched_ahead_and_push_only_what_they_touched(m
 
 def test_two_workers_learn_with_any_64_bit_ids():
     ids = np.concatenate([HUGE_IDS[:-2], [2**63 - 1, -(2**63)]])
-    bench = trained(recommender(), *ratings(ids=ids), workers=2, epochs=3)
+    bench = trained(recommender(), *ratings(ids=ids), workers=2, epochs=3, frequency="epoch")
     assert error(bench.model, ids) < 0.05
     assert bench.state.counters["applied"] == 6
     assert [table["rows"] for table in bench.state.tables.describe()["tables"]] == [20, 20]

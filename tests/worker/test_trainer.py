@@ -76,11 +76,11 @@ def test_a_schedule_goes_on_unchanged_through_a_retry():
     assert_same_weights(bench.merged(), reference)
 
 
-def test_a_schedule_is_scaled_only_on_request_and_is_lowered_after_a_failure():
-    assert Bench(classifier(decay()), X, Y, scale_learning_rate=True).trainer().scales
+def test_a_schedule_is_scaled_unless_that_is_turned_off_and_is_lowered_after_a_failure():
+    assert not Bench(classifier(decay()), X, Y, scale_learning_rate=False).trainer().scales
     trainer = Bench(classifier(decay()), X, Y).trainer()
-    assert not trainer.scales
-    trainer.start(5, 100, after_failure=True)
+    assert trainer.scales
+    trainer.start(5, 100, steered=True)
     trainer.set_rate(10, 0.5, 90)
     assert float(trainer.model.optimizer.learning_rate) == pytest.approx(0.5 * 0.2 * 0.7**2)
 

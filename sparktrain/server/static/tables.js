@@ -139,6 +139,8 @@ function showWorkers({ status }, over) {
 const MILD = {
   clipped: "warn",
   rewound: "warn",
+  long_rounds: "warn",
+  worse_merged: "warn",
   rolled_back: "warn",
   too_stale: "warn",
   superseded: "warn",

@@ -1,0 +1,58 @@
+"""What a learning-rate schedule does, read from its values so that a user's own class is understood like Keras's."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+Curve = Callable[[int], Any]
+
+LAST_STEP = 2**31 - 1
+SPACING = 1.06  # From one step that is looked at to the next.
+PEAK_SAMPLES = 64
+UNDERFLOW = 1e-12  # Of the peak. A rate that was this low before it stopped changing is an endless decay.
+TROUGH = 0.02  # Of the peak.
+
+
+def curve_of(schedule: Any) -> Curve:
+    """Keras also takes a function of no argument as a learning rate."""
+    if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        return schedule
+    return lambda _step: schedule()
+
+
+def peak_step(curve: Curve, first: float, last: float) -> int:
+    return max(np.unique(np.linspace(first, last, PEAK_SAMPLES).astype(int)).tolist(), key=lambda at: float(curve(at)))
+
+
+def end_of(curve: Curve) -> int | None:
+    """About the step at which a schedule is over, or None if it goes on for ever.
+
+    It is over where it stops changing. One that was not written to go past its end may instead fail there, turn
+    negative, or bottom out and rise again as a cosine does. A jump back up is a restart, and no end.
+    """
+    peak, before, changed, restarts = 0.0, math.nan, (0, math.nan), False
+    for step in _steps():
+        try:
+            rate = float(curve(step))
+        except Exception:  # The user's own code, past the steps that it was written for.
+            return step
+        bottomed = before < rate < TROUGH * peak and not restarts
+        if not rate >= 0 or bottomed:
+            return step
+        restarts |= before < peak and rate > before
+        if rate != before:
+            changed = step, before
+        peak, before = max(peak, rate), rate
+    step, rate = changed
+    return step if step < LAST_STEP / 4 and rate > UNDERFLOW * peak else None
+
+
+def _steps() -> Iterator[int]:
+    steps = itertools.accumulate(itertools.repeat(SPACING), lambda step, by: max(step + 1, step * by), initial=1.0)
+    return map(int, itertools.takewhile(lambda step: step < LAST_STEP, steps))

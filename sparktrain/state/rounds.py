@@ -1,0 +1,116 @@
+"""How many steps a round has under frequency="auto", and warnings about rounds that are too long.
+
+Workers that train apart for too long end in different valleys, and the mean of their weights lies in none. So a round
+is as long as it takes to move the weights by a set share of their norm: its drift.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable
+
+from sparktrain.state.workload import Workload
+from sparktrain.wire.messages import Push
+
+DRIFT = 0.15
+FIRST_STEPS, FEWEST_STEPS, MOST_STEPS = 4, 2, 512
+GROWTH = 2.0  # At most, in one round of all workers.
+# A run has at least this many rounds, as the gain needs, unless that makes them shorter than SHORT_RUN_STEPS.
+FEWEST_ROUNDS, SHORT_RUN_STEPS = 32, 8
+# Weights that stay small always seem to drift far. So a round may have this share of the steps before it, to a limit.
+AGE_SHARE, AGE_STEPS = 1 / 16, 32
+LONE_STEPS = 64  # A lone worker drifts from nobody, and pushes only so that checkpoints hold its work.
+
+# Exchanges may take this share of the time spent training, once an allowance is used up. The allowance pays for the
+# short first rounds, which matter most: it is some seconds, plus a share of all the training that is planned.
+EXCHANGE_SHARE = 0.5
+ALLOWANCE_SECONDS, ALLOWANCE_SHARE = 20.0, 0.1
+TIMED_PUSHES = 31
+
+HARMFUL_DRIFT = 3 * DRIFT
+HARMFUL_ROUNDS = 8  # A whole run of fewer long rounds than this cannot recover from them.
+RUINOUS_DRIFT = 1.0
+
+
+class Rounds:
+    """One length for all workers, so that their pushes weigh alike and synchronous ones arrive together."""
+
+    def __init__(self, workload: Workload | None, workers: int, warn: Callable[[str], None]) -> None:
+        self._workload, self._workers, self._warn = workload, workers, warn
+        self._wanted = float(FIRST_STEPS if workers > 1 else LONE_STEPS)
+        self._affordable = 0.0  # The fewest steps that exchanges allow, once the allowance is used up.
+        self._overspent = 0.0  # Seconds of exchanges beyond their share, for the mean worker.
+        self._step_seconds: deque[float] = deque(maxlen=TIMED_PUSHES)
+        self._exchange_seconds: deque[float] = deque(maxlen=TIMED_PUSHES)
+        self._warned = False
+        self.shortest: int | None = None  # Of the rounds that were pushed, in steps.
+        self.longest: int | None = None
+
+    @property
+    def steps(self) -> int | None:
+        """The most that a round may have now. None if the user has chosen the frequency."""
+        if not (self._workload and self._workload.frequency == "auto"):
+            return None
+        return round(max(self._wanted, self._affordable))
+
+    def joined(self, rows: int, epochs: int) -> None:
+        """Warns before training: with one epoch, the first push would come too late."""
+        if self._workload and self._workload.frequency == "epoch":
+            steps = self._workload.steps(rows)
+            if steps > MOST_STEPS * (1 if epochs < HARMFUL_ROUNDS else 4):
+                self._warn_of_epoch(f"{steps} steps, with {epochs} in all")
+
+    def pushed(self, push: Push, *, drift: float, share: float, done: int, planned: int) -> None:
+        """`share` is the push's part of a round of all workers. `done` and `planned` count its worker's steps."""
+        if not self._workload:
+            return
+        steps = self._workload.steps(push.rows)
+        self.shortest, self.longest = min(steps, self.shortest or steps), max(steps, self.longest or steps)
+        if self._workload.frequency == "epoch" and drift > RUINOUS_DRIFT:
+            self._warn_of_epoch(f"{steps} steps that move the weights by more than their own norm")
+        if self._workload.frequency != "auto":
+            return
+
+        if self._workers == 1:
+            ideal = max(LONE_STEPS, min(planned / FEWEST_ROUNDS, MOST_STEPS))
+        else:
+            most = min(max(planned / FEWEST_ROUNDS, SHORT_RUN_STEPS), MOST_STEPS)
+            fewest = max(FEWEST_STEPS, min(done * AGE_SHARE, AGE_STEPS))
+            ideal = min(most, max(fewest, steps * DRIFT / drift if drift else most))
+        self._wanted *= min(ideal / self._wanted, GROWTH) ** share
+        self._budget(push, steps, share, planned)
+        forced = self._affordable > self._wanted and steps > 2 * ideal
+        if forced and (drift > HARMFUL_DRIFT or steps * HARMFUL_ROUNDS > planned):
+            self._warn_once(
+                f"exchanges are slow, so rounds have {steps} steps where {ideal:.0f} would be right, and accuracy will "
+                f"suffer. An exchange takes {statistics.median(self._exchange_seconds):.2g} s. Use fewer workers or a "
+                f"faster link to the driver, or pass frequency={ideal:.0f} and allow for the time"
+            )
+
+    def _budget(self, push: Push, steps: int, share: float, planned: int) -> None:
+        if not (push.train_seconds and push.exchange_seconds):
+            return
+        self._step_seconds.append(push.train_seconds / steps)
+        self._exchange_seconds.append(push.exchange_seconds)
+        step, exchange = statistics.median(self._step_seconds), statistics.median(self._exchange_seconds)
+        self._overspent += share * (push.exchange_seconds - EXCHANGE_SHARE * push.train_seconds)
+        if step and (self._affordable or self._overspent > ALLOWANCE_SECONDS + ALLOWANCE_SHARE * planned * step):
+            self._affordable = min(planned, exchange / (EXCHANGE_SHARE * step))
+
+    def _warn_of_epoch(self, length: str) -> None:
+        self._warn_once(
+            f'frequency="epoch" makes rounds of {length}. Workers drift apart in such rounds, and their merged model '
+            'is likely to be far worse than one process\'s. Use frequency="auto"'
+        )
+
+    def _warn_once(self, message: str) -> None:
+        if self._workers > 1 and not self._warned:
+            self._warned = True
+            self._warn(message)
+
+
+def drift_of(norm: float, weights_square: float) -> float:
+    """A delta's norm as a share of the weights'. It is 1 for the first move of weights that start at zero."""
+    return norm / (math.sqrt(weights_square) or norm or 1.0)

@@ -1,0 +1,22 @@
+"""What a server must know about its workers' training to count their steps, and so to steer rounds and schedules."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from sparktrain.state.ledger import Progress
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch_size: int
+    frequency: str | int
+    schedule_steps: str | None = None  # As the user gave it. None if the model has no learning-rate schedule.
+    schedule_end: int | None = None  # The step at which that schedule ends, if it does.
+
+    def steps(self, rows: int) -> int:
+        return math.ceil(rows / self.batch_size)
+
+    def steps_done(self, progress: Progress) -> int:
+        return progress.epoch * self.steps(progress.rows or 0) + self.steps(progress.offset)

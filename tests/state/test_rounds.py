@@ -1,0 +1,106 @@
+import math
+
+import pytest
+
+from sparktrain.state import rounds
+from sparktrain.state.rounds import Rounds
+from sparktrain.state.workload import Workload
+from sparktrain.wire.messages import Push
+
+BATCH = 10
+
+
+def course(planned, drift_per_step, *, workers=8, step=0.0, exchange=0.0):
+    """The lengths of a run's rounds, and its warnings. `step` and `exchange` are in seconds."""
+    warnings, lengths = [], []
+    chosen = Rounds(Workload(BATCH, "auto"), workers, warnings.append)
+    while (done := sum(lengths)) < planned:
+        lengths.append(steps := min(chosen.steps, planned - done))
+        push = Push(
+            worker="0", seq=1, base=0, rows=steps * BATCH, train_seconds=steps * step, exchange_seconds=exchange
+        )
+        for _ in range(workers):
+            chosen.pushed(push, drift=steps * drift_per_step, share=1 / workers, done=done + steps, planned=planned)
+    assert (chosen.shortest, chosen.longest) == (min(lengths), max(lengths))
+    return lengths, warnings
+
+
+def test_rounds_start_short_and_double_until_they_drift_as_far_as_they_may():
+    lengths, warnings = course(100_000, rounds.DRIFT / 100)
+    assert lengths[:4] == [4, 8, 16, 32]
+    assert set(lengths[20:-1]) == {100}
+    assert not warnings
+
+
+def test_weights_that_move_fast_get_the_shortest_rounds_but_not_for_ever():
+    lengths, _ = course(10_000, 1.0)
+    assert min(lengths[:8]) == rounds.FEWEST_STEPS
+    assert lengths[-2] == rounds.AGE_STEPS
+
+
+@pytest.mark.parametrize(("planned", "longest"), [(72, 8), (3200, 100), (1_000_000, 512)])
+@pytest.mark.parametrize("drift", [0.0, 1e-7])
+def test_weights_that_hardly_move_are_still_merged_many_times(planned, longest, drift):
+    assert max(course(planned, drift)[0]) == longest
+
+
+def test_a_lone_worker_pushes_for_its_checkpoints_however_far_it_drifts():
+    lengths, warnings = course(3200, 1.0, workers=1)
+    assert (lengths[0], max(lengths), warnings) == (64, 100, [])
+
+
+def test_a_small_run_keeps_its_short_rounds_though_exchanges_take_most_of_its_few_seconds():
+    assert course(500, 0.05, step=0.0005, exchange=0.02) == course(500, 0.05)
+
+
+def test_a_slow_link_lengthens_rounds_after_the_first_ones():
+    lengths, warnings = course(100_000, rounds.DRIFT / 100, step=0.1, exchange=10)
+    assert lengths[:4] == [4, 8, 16, 32]
+    assert lengths[-2] == 200
+    assert not warnings
+
+
+def test_a_link_so_slow_that_accuracy_will_suffer_gets_one_warning_with_the_remedy():
+    lengths, (warning,) = course(100_000, rounds.DRIFT / 100, step=0.1, exchange=100)
+    assert lengths[-2] == 2000
+    assert "2000 steps where 100 would be right" in warning
+    assert "faster link" in warning
+    assert "frequency=100" in warning
+
+
+@pytest.mark.parametrize("frequency", ["epoch", 1, 32])
+def test_a_frequency_that_the_user_chose_is_left_alone(frequency):
+    assert Rounds(Workload(BATCH, frequency), 8, pytest.fail).steps is None
+
+
+@pytest.mark.parametrize(
+    ("frequency", "workers", "steps", "epochs", "warns"),
+    [
+        ("epoch", 8, 3900, 1, True),
+        ("epoch", 32, 977, 3, True),
+        ("epoch", 8, 3900, 20, True),
+        ("epoch", 2, 977, 20, False),
+        ("epoch", 8, 117, 5, False),
+        ("epoch", 1, 3900, 1, False),
+        ("auto", 8, 3900, 1, False),
+    ],
+)
+def test_long_epochs_are_warned_of_before_training(frequency, workers, steps, epochs, warns):
+    warnings = []
+    chosen = Rounds(Workload(BATCH, frequency), workers, warnings.append)
+    for _ in range(workers):
+        chosen.joined(steps * BATCH, epochs)
+    assert ['Use frequency="auto"' in one for one in warnings] == [True] * warns
+
+
+@pytest.mark.parametrize(("drift", "count"), [(0.3, 0), (1.5, 1)])
+def test_a_short_epoch_is_warned_of_if_it_rewrites_the_weights(drift, count):
+    warnings = []
+    chosen = Rounds(Workload(BATCH, "epoch"), 2, warnings.append)
+    chosen.pushed(Push(worker="0", seq=1, base=0, rows=190), drift=drift, share=0.5, done=19, planned=475)
+    assert len(warnings) == count
+
+
+def test_drift_is_defined_for_weights_at_zero():
+    assert [rounds.drift_of(*one) for one in [(1, 4), (3, 0), (0, 0)]] == [0.5, 1, 0]
+    assert math.isfinite(rounds.drift_of(1e15, 1e-30))

@@ -1,0 +1,67 @@
+"""The default frequency, with the real loop and server state."""
+
+import keras
+import numpy as np
+import pytest
+
+from benchmarks import tasks
+from benchmarks.simulation import Simulation
+from sparktrain import settings
+from tests.support.worker import Bench, blobs, take_turns
+
+pytestmark = pytest.mark.slow
+
+
+def test_one_long_epoch_ends_near_one_process_where_a_single_push_is_far_behind():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(134_000, 12)).astype("float32")
+    y = (np.sin(x @ rng.normal(0, 0.45, (12, 24))) @ rng.normal(size=(24, 8))).argmax(1)
+
+    def build():
+        dense = keras.layers.Dense
+        model = keras.Sequential([keras.Input((12,)), dense(64, "relu"), dense(64, "relu"), dense(8, "softmax")])
+        model.compile(keras.optimizers.Adam(0.002), "sparse_categorical_crossentropy", steps_per_execution=32)
+        return model
+
+    task = tasks.Task(build, (x[4000:], y[4000:]), (x[:4000], y[:4000]), batch_size=16)
+    keras.utils.set_random_seed(0)
+    reference = build()
+    reference.fit(*task.train, batch_size=16, verbose=0)
+    simulation, paces = Simulation(build, *task.train, 16), np.linspace(0.85, 1.15, 8)
+
+    model, state = simulation.run(settings.training(), paces, epochs=1, seed=0)
+    assert task.score(model) > task.score(reference) - 4  # One process varies by that much from seed to seed.
+    assert not state.events
+    assert sum(rows for _, rows in state.history.means[1].values()) == 130_000
+
+    model, state = simulation.run(settings.training(frequency="epoch"), paces, epochs=1, seed=0)
+    assert task.score(model) < task.score(reference) - 10
+    assert state.counters["applied"] == 8
+    assert [event["kind"] for event in state.events] == ["long_rounds"]
+
+
+def test_an_lstm_on_labels_that_are_not_scaled_does_not_collapse_to_a_constant():
+    task = tasks.lstm()
+    simulation = Simulation(task.build, *task.train, task.batch_size)
+    for seed in range(2):
+        model, _ = simulation.run(settings.training(), [0.9, 1.1], task.epochs, seed)
+        assert task.score(model) < task.test[1].std() / 2
+
+
+def test_cutting_a_lone_workers_epoch_into_rounds_changes_neither_weights_nor_metrics():
+    x, y = blobs(2400)
+
+    def build():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(1, "sigmoid")])
+        model.compile("adam", "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
+        return model
+
+    bench, reference = Bench(build(), x, y == 1, epochs=2, shuffle=False), build()
+    take_turns(bench.loop())
+    history = reference.fit(x, y == 1, epochs=2, batch_size=16, shuffle=False, verbose=0).history
+    assert bench.state.counters["applied"] == 6
+    for name, values in history.items():
+        assert [one["metrics"][name] for one in bench.state.history.between(0, 2)] == pytest.approx(values, rel=1e-4)
+    for ours, theirs in zip(bench.merged().get_weights(), reference.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)

@@ -39,7 +39,7 @@ class DirectClient:
         if version is None:
             return None
         tensors = {weight.key: version.tensors[weight.key] for weight in self.state.layout.merged}
-        return Pulled(version.number, {} if version.number == pull.base else tensors, self.state.guidance())
+        return Pulled(version.number, {} if version.number == pull.base else tensors, self.state.guidance(pull.worker))
 
     def push(self, push, tensors, metrics):
         self.state.check_open()

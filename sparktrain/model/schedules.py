@@ -16,13 +16,13 @@ LAST_STEP = 2**31 - 1
 SPACING = 1.06  # From one step that is looked at to the next.
 PEAK_SAMPLES = 64
 UNDERFLOW = 1e-12  # Of the peak. A rate that was this low before it stopped changing is an endless decay.
-TROUGH = 0.02  # Of the peak.
+TROUGH, DEAD = 0.02, 1e-4  # Of the peak.
 
 
 def curve_of(schedule: Any) -> Curve:
     """Keras also takes a function of no argument as a learning rate."""
     if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
-        return schedule
+        return lambda step: schedule(keras.ops.convert_to_tensor(step, "int"))  # As an optimizer calls it.
     return lambda _step: schedule()
 
 
@@ -51,6 +51,14 @@ def end_of(curve: Curve) -> int | None:
         peak, before = max(peak, rate), rate
     step, rate = changed
     return step if step < LAST_STEP / 4 and rate > UNDERFLOW * peak else None
+
+
+def dies_at(curve: Curve, end: int) -> bool:
+    """Whether nothing is learned after `end`."""
+    try:
+        return float(curve(end)) <= DEAD * float(curve(peak_step(curve, 1, end)))
+    except Exception:  # It ends by failing, which needs no warning.
+        return False
 
 
 def _steps() -> Iterator[int]:

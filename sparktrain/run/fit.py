@@ -20,6 +20,7 @@ from sparktrain.run import export, resuming
 from sparktrain.run.callbacks import has_schedule
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.epochs import history_of
+from sparktrain.run.notebook import round_lengths
 from sparktrain.run.progress import Progress
 from sparktrain.run.report import Report, report_from
 from sparktrain.run.review import Review
@@ -180,8 +181,7 @@ class Fit:
         if not report or workers == 1:
             return
         if self._training.frequency == "auto" and report.longest_round:
-            lengths = " to ".join(map(str, dict.fromkeys([report.shortest_round, report.longest_round])))
-            self._progress.say(f"Workers pushed after every {lengths} steps")
+            self._progress.say(f"Workers pushed every {round_lengths(report.shortest_round, report.longest_round)}")
         if report.schedule_steps:
             whose = "all workers' steps together" if report.schedule_steps == "run" else "the steps of one worker"
             self._progress.say(f'The learning-rate schedule counted {whose} (schedule_steps="{report.schedule_steps}")')

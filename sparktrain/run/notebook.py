@@ -47,9 +47,16 @@ def report_html(data: Mapping[str, Any]) -> str:
     return f"<div>{''.join(parts)}</div>".encode(errors="backslashreplace").decode()
 
 
+def round_lengths(shortest: int | None, longest: int) -> str:
+    return f"{longest:,} step{'s' * (longest > 1)}" if shortest == longest else f"{shortest:,} to {longest:,} steps"
+
+
 def _choices(status: Mapping[str, Any]) -> str:
-    lengths = " to ".join(map(str, dict.fromkeys([status["shortest_round"], status["longest_round"]])))
-    rounds = f" Rounds: {lengths} steps." if status["longest_round"] else ""
+    rounds = (
+        f" Rounds: {round_lengths(status['shortest_round'], status['longest_round'])}."
+        if status["longest_round"]
+        else ""
+    )
     return rounds + (f" The schedule counted the {counts}'s steps." if (counts := status["schedule_steps"]) else "")
 
 

@@ -14,6 +14,8 @@ from sparktrain.state.workload import Workload
 def workload_of(model: keras.Model, training: Training, batch_size: int) -> Workload:
     if training.gradients or not has_schedule(model):
         return Workload(batch_size, training.frequency)
-    curve = schedules.curve_of(unwrapped(model.optimizer)._learning_rate)
-    end = schedules.end_of(curve) if training.schedule_steps == "auto" else None
-    return Workload(batch_size, training.frequency, training.schedule_steps, end)
+    optimizer = unwrapped(model.optimizer)
+    curve, start = schedules.curve_of(optimizer._learning_rate), int(optimizer._iterations.numpy())
+    end = schedules.end_of(curve)
+    dies = end is not None and schedules.dies_at(curve, end)
+    return Workload(batch_size, training.frequency, training.schedule_steps, start, end, dies)

@@ -177,7 +177,8 @@ class _Routes:
         return bodies.stream(encoded, self._headers(version))
 
     def _headers(self, version: Version) -> dict[str, str]:
-        return {messages.VERSION_HEADER: str(version.number), **self._state.guidance().to_headers()}
+        guidance = self._state.guidance(request.args.get("worker"))
+        return {messages.VERSION_HEADER: str(version.number), **guidance.to_headers()}
 
 
 def _no_tensors(entries: list[wire.Entry]) -> None:

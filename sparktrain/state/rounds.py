@@ -11,6 +11,7 @@ import statistics
 from collections import deque
 from collections.abc import Callable
 
+from sparktrain.state.ledger import Ledger
 from sparktrain.state.workload import Workload
 from sparktrain.wire.messages import Push
 
@@ -27,7 +28,7 @@ LONE_STEPS = 64  # A lone worker drifts from nobody, and pushes only so that che
 # short first rounds, which matter most: it is some seconds, plus a share of all the training that is planned.
 EXCHANGE_SHARE = 0.5
 ALLOWANCE_SECONDS, ALLOWANCE_SHARE = 20.0, 0.1
-TIMED_PUSHES = 31
+FEWEST_TIMED, MOST_TIMED = 5, 31  # The latest pushes, whose median times count.
 
 HARMFUL_DRIFT = 3 * DRIFT
 HARMFUL_ROUNDS = 8  # A whole run of fewer long rounds than this cannot recover from them.
@@ -42,9 +43,10 @@ class Rounds:
         self._wanted = float(FIRST_STEPS if workers > 1 else LONE_STEPS)
         self._affordable = 0.0  # The fewest steps that exchanges allow, once the allowance is used up.
         self._overspent = 0.0  # Seconds of exchanges beyond their share, for the mean worker.
-        self._step_seconds: deque[float] = deque(maxlen=TIMED_PUSHES)
-        self._exchange_seconds: deque[float] = deque(maxlen=TIMED_PUSHES)
+        self._step_seconds: deque[float] = deque(maxlen=MOST_TIMED)
+        self._exchange_seconds: deque[float] = deque(maxlen=MOST_TIMED)
         self._warned = False
+        self._cut: tuple[int, int] | None = None  # A version, and the synchronous rounds from it to the epoch's end.
         self.shortest: int | None = None  # Of the rounds that were pushed, in steps.
         self.longest: int | None = None
 
@@ -54,6 +56,21 @@ class Rounds:
         if not (self._workload and self._workload.frequency == "auto"):
             return None
         return round(max(self._wanted, self._affordable))
+
+    def synchronous_steps(self, ledger: Ledger, worker: str, version: int) -> int | None:
+        """Each worker's part of a synchronous round, such that all end the epoch together whatever their rows."""
+        if not (self._workload and (most := self.steps)):
+            return None
+        left = {}
+        for name, record in ledger.records.items():
+            rows = (record.progress.rows or 0) - record.progress.offset
+            if rows > 0 and not ledger.finished(record):
+                left[name] = self._workload.steps(rows)
+        if worker not in left:
+            return most
+        if not self._cut or self._cut[0] != version:  # Once for all: some push before others have pulled.
+            self._cut = version, min(math.ceil(max(left.values()) / most), *left.values())
+        return math.ceil(left[worker] / self._cut[1])
 
     def joined(self, rows: int, epochs: int) -> None:
         """Warns before training: with one epoch, the first push would come too late."""
@@ -92,11 +109,12 @@ class Rounds:
     def _budget(self, push: Push, steps: int, share: float, planned: int) -> None:
         if not (push.train_seconds and push.exchange_seconds):
             return
-        self._step_seconds.append(push.train_seconds / steps)
+        self._step_seconds.append(max(push.train_seconds / steps, 1e-9))
         self._exchange_seconds.append(push.exchange_seconds)
         step, exchange = statistics.median(self._step_seconds), statistics.median(self._exchange_seconds)
         self._overspent += share * (push.exchange_seconds - EXCHANGE_SHARE * push.train_seconds)
-        if step and (self._affordable or self._overspent > ALLOWANCE_SECONDS + ALLOWANCE_SHARE * planned * step):
+        used_up = self._affordable or self._overspent > ALLOWANCE_SECONDS + ALLOWANCE_SHARE * planned * step
+        if used_up and len(self._step_seconds) >= FEWEST_TIMED:
             self._affordable = min(planned, exchange / (EXCHANGE_SHARE * step))
 
     def _warn_of_epoch(self, length: str) -> None:

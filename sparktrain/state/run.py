@@ -56,7 +56,7 @@ class RunState:
         self.reviews.keep(self.ledger, self.weights.current)
         self.forecast = Forecast(self.ledger)
         self.rounds = Rounds(plan.workload, plan.workers, functools.partial(self._note, "long_rounds", None))
-        self.schedule = ScheduleClock(plan.workload, self.ledger)
+        self.schedule = ScheduleClock(plan.workload, self.ledger, functools.partial(self._note, "schedule_over", None))
         self._shortfall_noted = False
 
     def join(self, join: Join) -> Record:
@@ -72,9 +72,8 @@ class RunState:
     def beat(self, beat: Beat) -> None:
         record = self.ledger.saw(beat.worker, self.ledger.identify(beat), self.clock())
         record.facts = {name: value for name, value in vars(beat).items() if name not in _NO_FACTS}
-        if beat.merged_loss is not None and beat.loss is not None and not self._shortfall_noted:
-            self._shortfall_noted = True
-            self._note("worse_merged", None, _shortfall(beat.merged_loss, beat.loss, self.plan))
+        if beat.merged_loss is not None and beat.loss is not None:
+            self._note_shortfall(beat.merged_loss, beat.loss)
         self.forecast.note(self.clock())
         self.monitor.beat(beat, record)
 
@@ -101,13 +100,16 @@ class RunState:
         self.schedule.settle()
         return current
 
-    def guidance(self) -> Guidance:
+    def guidance(self, worker: str | None) -> Guidance:
         """What goes with the weights."""
+        round_steps = self.rounds.steps
+        if self.plan.synchronous and worker is not None:
+            round_steps = self.rounds.synchronous_steps(self.ledger, worker, self.weights.current.number)
         step, tick = self.schedule.read() or (None, None)
         return Guidance(
             running=self.ledger.count_running(self.clock()),
             learning_rate=self.reviews.learning_rate,
-            round_steps=self.rounds.steps,
+            round_steps=round_steps,
             schedule_step=step,
             schedule_tick=tick,
         )
@@ -245,6 +247,18 @@ class RunState:
         """Whether one worker's rounds are the server's own choice. Cutting its training up must then not change it."""
         return self.plan.workers == 1 and self.rounds.steps is not None and self.plan.optimizer.learning_rate is None
 
+    def _note_shortfall(self, merged: float, reported: float) -> None:
+        """Only of the final weights. The last worker of a wave cannot tell that another wave is to come."""
+        if self._shortfall_noted or self.ledger.closed_epoch() < (self.plan.epochs or 0):
+            return
+        self._shortfall_noted = True
+        remedy = "fewer workers or a lower learning rate" if self.rounds.steps else 'frequency="auto"'
+        message = (
+            f"the merged model is clearly worse than the workers reported: its loss on training rows is {merged:.4g}, "
+            f"against their {reported:.4g}. Evaluate it before you use it, and try {remedy}"
+        )
+        self._note("worse_merged", None, message)
+
     def _give_up(self, code: str, why: str) -> None:
         self.failure_code, self.failure, self.closed = code, why, True
 
@@ -295,12 +309,3 @@ class RunState:
         self._rollbacks_here += 1
         self.counters["rollbacks"] += 1
         self._note("rollback", worker, message)
-
-
-def _shortfall(merged: float, reported: float, plan: Plan) -> str:
-    auto = plan.workload is None or plan.workload.frequency == "auto"
-    remedy = "fewer workers, more epochs or a lower learning rate" if auto else 'frequency="auto"'
-    return (
-        f"the merged model is clearly worse than the workers reported: its loss on training rows is {merged:.4g}, "
-        f"against their {reported:.4g}. Evaluate it before you use it, and try {remedy}"
-    )

@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from sparktrain.state.ledger import Ledger
 from sparktrain.state.workload import Workload
 
 BEYOND = 1.25  # A schedule that ends after this many times one worker's steps was written for one machine.
+IDLE_SHARE = 0.25  # More of a fit than this after a schedule has reached zero is worth a warning.
 
 
 class ScheduleClock:
     """It counts the steps of all workers, so slow workers and later waves are at the same place as the others."""
 
-    def __init__(self, workload: Workload | None, ledger: Ledger) -> None:
-        self._workload, self._ledger = workload, ledger
-        self._counts = workload.schedule_steps if workload else None
-
-    @property
-    def counts(self) -> str | None:
-        """Either "run" or "worker". None without a schedule, and for "auto" until a worker has begun to train."""
-        return None if self._counts == "auto" else self._counts
+    def __init__(self, workload: Workload | None, ledger: Ledger, warn: Callable[[str], None]) -> None:
+        self._workload, self._ledger, self._warn = workload, ledger, warn
+        self._settled = False
+        self.counts: str | None = None  # "run" or "worker", once a worker has begun to train on a schedule.
 
     def settle(self) -> None:
-        """Call when a worker begins to train. Those that have joined by then stand for all."""
-        if self._counts == "auto" and self._workload and (rows := self._known_rows()):
-            steps = self._workload.steps(round(sum(rows) / len(rows))) * (self._ledger.epochs or 0)
-            self._counts = "run" if (self._workload.schedule_end or 0) > BEYOND * steps else "worker"
+        """Call when a worker begins a round. Until all have joined, those that have stand for the rest."""
+        ledger, workload = self._ledger, self._workload
+        if self._settled or not (workload and workload.schedule_steps and (rows := self._known_rows())):
+            return
+        self._settled = sum(one.progress.rows is not None for one in ledger.records.values()) >= ledger.workers
+        steps, end = workload.steps(round(sum(rows) / len(rows))) * (ledger.epochs or 0), workload.schedule_end or 0
+        self.counts = workload.schedule_steps
+        if self.counts == "auto":
+            self.counts = "run" if end > BEYOND * steps else "worker"
+
+        counted = steps * (len(rows) if self.counts == "run" else 1)
+        idle = min(1.0, (workload.schedule_start + counted - end) / max(counted, 1))
+        if self._settled and workload.schedule_dies and idle > IDLE_SHARE:
+            remedy = ', or if it is sized for one worker, pass schedule_steps="worker"' if self.counts == "run" else ""
+            self._warn(
+                f"the learning-rate schedule reaches zero near step {end}, and this fit counts from step "
+                f"{workload.schedule_start} to {workload.schedule_start + counted}, so {idle:.0%} of it learns "
+                f"nothing. Lengthen the schedule{remedy}"
+            )
 
     def read(self) -> tuple[float, float] | None:
         """The schedule's step after all that is pushed, and how far one step of one worker takes it.

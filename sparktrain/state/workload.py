@@ -13,7 +13,9 @@ class Workload:
     batch_size: int
     frequency: str | int
     schedule_steps: str | None = None  # As the user gave it. None if the model has no learning-rate schedule.
-    schedule_end: int | None = None  # The step at which that schedule ends, if it does.
+    schedule_start: int = 0  # The step that earlier fits have taken it to.
+    schedule_end: int | None = None  # The step at which it ends, if it does.
+    schedule_dies: bool = False  # From its end on, its rate is as good as zero.
 
     def steps(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)

@@ -194,8 +194,7 @@ class Loop:
             self._course.begin(self._rows.epoch(rng, place.offset), place.epoch, place.offset)
             self._feeding = True
         self._trainer.load(base.tensors)
-        if not self._trainer.steps.begin_round(carry=self._metrics.under_way):
-            self._metrics.restart()
+        self._trainer.steps.begin_round(carry=self._metrics.under_way)
         self._first_step = self._step(place.offset) - self._trainer.steps.done
         return self._course.begin_round(place.offset, rows)
 

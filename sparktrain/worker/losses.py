@@ -37,9 +37,11 @@ class EpochMetrics:
         self._rows += rows
         pushed = dict(metrics)
         for name, value in metrics.items():
-            if name != "loss" and math.isfinite(value):
+            if math.isfinite(value):
                 before, counted = self._so_far.get(name, (value, 0))
-                pushed[name], self._so_far[name] = value + (value - before) * counted / rows, (value, counted + rows)
+                self._so_far[name] = value, counted + rows
+                if value != metrics.get("loss"):  # By value, since the loss may be logged under a second name too.
+                    pushed[name] += (value - before) * counted / rows
         return pushed
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,8 +32,7 @@ class KerasSteps:
         )
         self._chunk_steps = max(1, min(most, CHUNK_BYTES // (batch_size * max(row_bytes, 1))))
         self._shapes_vary = any(field.ragged for field in self._signature.fed)
-        self._sums: dict[str, float] = {}
-        self._rows = 0
+        self._loss_tracker: keras.Metric | None = None
         self.done = 0  # Steps so far. Another thread reads this as a sign of life.
         self.latest_loss: float | None = None
         self.total_steps = 0  # What `done` will be at the end.
@@ -40,25 +40,36 @@ class KerasSteps:
         self._gathers_ahead = True
         self._prepare(jit)
 
-    def begin_round(self, *, carry: bool = False) -> bool:
-        """With `carry`, all metrics but the loss are to run on. Returns whether they do: Keras's fit resets them."""
-        self._sums, self._rows = {}, 0
-        return False
+    def begin_round(self, *, carry: bool = False) -> None:
+        """With `carry`, all metrics but the loss run on."""
+        if not carry:
+            self._model.reset_metrics()
+        elif self._loss_tracker:
+            self._loss_tracker.reset_state()
 
     def train(self, feed: Feed, rows: int) -> dict[str, float]:
-        """Train on the next `rows` rows. Returns the metrics since the round began."""
+        """Train on the next `rows` rows. Returns the metrics since `begin_round` reset them."""
         return self.train_on(self.chunks(feed, rows, ahead=self._gathers_ahead), rows)
 
     def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
         """The same, on what `chunks` has given, or on whole batches of that."""
         steps = -(-rows // self._batch_size)
-        history = self._model.fit(self._batches(chunks), steps_per_epoch=steps, shuffle=False, verbose=0)
-        self._rows += rows
-        for name, value in scalars({name: values[0] for name, values in history.history.items()}).items():
-            self._sums[name] = self._sums.get(name, 0.0) + value * rows
-        metrics = {name: total / self._rows for name, total in self._sums.items()}
-        self.latest_loss = metrics.get("loss")
+        self._model.reset_metrics = lambda: None  # Keras's fit would, and only `begin_round` may.
+        try:
+            history = self._model.fit(self._batches(chunks), steps_per_epoch=steps, shuffle=False, verbose=0)
+        finally:
+            del vars(self._model)["reset_metrics"]
+        metrics = scalars({name: values[0] for name, values in history.history.items()})
+        self._note_loss(metrics.get("loss"))
         return metrics
+
+    def _note_loss(self, loss: float | None) -> None:
+        """A train_step of one's own may log a tracker of any name as the loss, so that is found by its value."""
+        self.latest_loss = loss
+        if loss and self._loss_tracker is None:
+            means = [one for one in self._model.metrics if type(one) is keras.metrics.Mean]
+            means.sort(key=lambda one: one.name != "loss")
+            self._loss_tracker = next((one for one in means if math.isclose(one.result(), loss, rel_tol=1e-6)), None)
 
     def loss(self, arrays: list[np.ndarray]) -> float:
         """Of one batch that has been through the feeder."""

@@ -26,12 +26,6 @@ TRIAL_CALLS = 6
 class TensorFlowSteps(KerasSteps):
     """Calls the model's own `train_step`, so metrics, loss scaling and overrides all behave as in fit."""
 
-    def begin_round(self, *, carry: bool = False) -> bool:
-        for metric in self._model.metrics:
-            if metric.name == "loss" or not carry:
-                metric.reset_state()
-        return carry
-
     def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
         logs: dict[str, Any] = {}
         for arrays in chunks:
@@ -43,7 +37,7 @@ class TensorFlowSteps(KerasSteps):
                 logs = self._run(self._forced, [tf.constant(array[None, -rest:]) for array in arrays], 0, 1)
             if not math.isfinite(logs.get("loss", 0.0)):
                 break
-            self.latest_loss = float(logs["loss"]) if "loss" in logs else None
+            self._note_loss(float(logs["loss"]) if "loss" in logs else None)
         return scalars(logs)
 
     def loss(self, arrays: list[np.ndarray]) -> float:

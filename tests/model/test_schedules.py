@@ -49,3 +49,17 @@ def test_some_schedules_have_no_end(curve):
 def test_the_peak_is_after_the_warm_up():
     assert float(WARM_COSINE(schedules.peak_step(WARM_COSINE, 0, 10_000))) > 0.00199
     assert schedules.peak_step(WARM_COSINE, 5000, 10_000) == 5000
+
+
+def test_a_schedule_gets_its_step_as_a_tensor_as_from_an_optimizer():
+    class Own(stock.LearningRateSchedule):
+        def __call__(self, step):
+            assert keras.ops.is_tensor(step)
+            return keras.ops.maximum(1 - keras.ops.cast(step, "float32") / 500, 0)
+
+    assert schedules.end_of(schedules.curve_of(Own())) == pytest.approx(500, rel=0.12)
+
+
+@pytest.mark.parametrize(("curve", "dies"), [(WARM_COSINE, True), (stock.CosineDecay(0.01, 300, alpha=0.01), False)])
+def test_a_schedule_that_ends_above_zero_still_trains(curve, dies):
+    assert schedules.dies_at(curve, schedules.end_of(curve)) == dies

@@ -109,6 +109,21 @@ def test_a_killed_server_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay
     assert "goes back" not in caplog.text
 
 
+def test_a_merged_model_that_is_worse_than_its_workers_were_is_told_of_with_what_was_chosen(spark, caplog, capsys):
+    """Each worker fits its own partition exactly, and their mean fits neither."""
+    made = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    made.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 1200, alpha=0.5)), "mse")
+    frame = spark.range(0, 1200, 1, 2).selectExpr("1.0F as features", "float(if(id < 600, -3, 3)) as label")
+    spark_model = SparkModel(made, repartition=False, frequency="epoch", mode="synchronous")
+    spark_model.fit(frame, batch_size=1, verbose=2)
+    assert 'frequency="epoch" makes rounds of 600 steps' in caplog.text
+    assert re.search(r"clearly worse than the workers reported: its loss on training rows is (9|8\.9)", caplog.text)
+    assert 'schedule_steps="run"' in capsys.readouterr().out
+    report = spark_model.report
+    assert (report.shortest_round, report.longest_round, report.schedule_steps) == (600, 600, "run")
+    assert int(made.optimizer.iterations) == 1200
+
+
 if __name__ == "__main__":  # The driver that is killed.
     keeper.INTERVAL_SECONDS = 0.0
     session = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()

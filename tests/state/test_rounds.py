@@ -5,7 +5,8 @@ import pytest
 from sparktrain.state import rounds
 from sparktrain.state.rounds import Rounds
 from sparktrain.state.workload import Workload
-from sparktrain.wire.messages import Push
+from sparktrain.wire.messages import Beat, Push
+from tests.support.server import Run
 
 BATCH = 10
 
@@ -70,7 +71,58 @@ def test_a_link_so_slow_that_accuracy_will_suffer_gets_one_warning_with_the_reme
 
 @pytest.mark.parametrize("frequency", ["epoch", 1, 32])
 def test_a_frequency_that_the_user_chose_is_left_alone(frequency):
-    assert Rounds(Workload(BATCH, frequency), 8, pytest.fail).steps is None
+    chosen = Rounds(Workload(BATCH, frequency), 8, print)
+    chosen.pushed(Push(worker="0", seq=1, base=0, rows=190), drift=0.1, share=0.5, done=19, planned=475)
+    assert (chosen.steps, chosen.longest) == (None, 19)
+
+
+@pytest.mark.parametrize(
+    ("train", "exchanges"), [(0.1, [0.001, 100]), (0.1, [0.001] * 9 + [500]), (5e-324, [1e-9] * 9)]
+)
+def test_one_stalled_exchange_does_not_lengthen_rounds(train, exchanges):
+    chosen = Rounds(Workload(BATCH, "auto"), 2, print)
+    for exchange in exchanges:
+        push = Push(worker="0", seq=1, base=0, rows=4 * BATCH, train_seconds=train, exchange_seconds=exchange)
+        chosen.pushed(push, drift=rounds.DRIFT, share=0.5, done=4, planned=10_000)
+    assert chosen.steps == 4
+
+
+@pytest.mark.parametrize("rows", [(80, 81), (160, 161, 160), (1000, 3000), (15, 900)])
+def test_synchronous_workers_end_every_epoch_together_whatever_their_rows(rows):
+    run = Run(workers=len(rows), epochs=5, synchronous=True, workload=Workload(BATCH, "auto"))
+    for worker, count in enumerate(rows):
+        run.join(str(worker), rows=count)
+    places = [record.progress for record in run.state.ledger.records.values()]
+    while run.state.ledger.closed_epoch() < 5:
+        for worker, place in enumerate(places):
+            taken = min(place.rows - place.offset, BATCH * run.state.guidance(str(worker)).round_steps)
+            run.push(str(worker), 0.01, rows=taken, epoch=place.epoch + 1, offset=(place.offset + taken) % place.rows)
+        assert len({place.epoch for place in places}) == 1
+    assert run.version > 5
+
+
+def test_a_slow_worker_that_finishes_alone_keeps_its_share_but_a_later_wave_does_not():
+    run = Run(workers=3, epochs=20)
+    run.join("fast", "slow", rows=10)
+    for epoch in range(1, 21):
+        run.push("fast", 0, epoch=epoch)
+    for epoch in range(1, 21):
+        run.push("slow", 0.01, epoch=epoch)
+    assert run.weights["0"] == pytest.approx(1.1)
+    run.join("later", rows=10)
+    run.push("later", 0.01, epoch=1)
+    assert run.weights["0"] == pytest.approx(1.11)
+
+
+def test_a_worse_merged_model_is_told_once_and_only_of_the_final_weights():
+    run = Run(workers=2, epochs=1, workload=Workload(BATCH, "epoch"))
+    for worker, told in [("0", 0), ("1", 1)]:
+        run.join(worker, rows=10)
+        run.push(worker, 0, epoch=1)
+        for _ in range(2):
+            run.state.beat(Beat(**run.caller(worker), loss=1.9, merged_loss=2.6))
+        assert [event["kind"] for event in run.state.events] == ["worse_merged"] * told
+    assert "2.6, against their 1.9" in run.state.events[0]["message"]
 
 
 @pytest.mark.parametrize(

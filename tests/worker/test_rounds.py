@@ -3,10 +3,14 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from benchmarks import tasks
 from benchmarks.simulation import Simulation
 from sparktrain import settings
+from sparktrain.worker import trainer
+from sparktrain.worker.steps import KerasSteps
+from sparktrain.worker.steps_tensorflow import TensorFlowSteps
 from tests.support.worker import Bench, blobs, take_turns
 
 pytestmark = pytest.mark.slow
@@ -48,7 +52,43 @@ def test_an_lstm_on_labels_that_are_not_scaled_does_not_collapse_to_a_constant()
         assert task.score(model) < task.test[1].std() / 2
 
 
-def test_cutting_a_lone_workers_epoch_into_rounds_changes_neither_weights_nor_metrics():
+@keras.saving.register_keras_serializable("tests")
+class OwnTracker(keras.Model):
+    """As Keras's example of a variational autoencoder logs its loss."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.dense, self.total = keras.layers.Dense(4), keras.metrics.Mean(name="total_loss")
+
+    def call(self, x):
+        return self.dense(x)
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        self.total.update_state(loss)
+        return {"loss": self.total.result(), "again": self.total.result()}
+
+
+def test_a_loss_from_a_tracker_of_another_name_has_keras_history():
+    def build():
+        keras.utils.set_random_seed(0)
+        model = OwnTracker()
+        model(x[:1])
+        model.compile(keras.optimizers.Adam(0.02), "mse")
+        return model
+
+    x = blobs(3072)[0]
+    take_turns((bench := Bench(build(), x, x, shuffle=False)).loop())
+    (loss,) = build().fit(x, x, batch_size=16, shuffle=False, verbose=0).history["loss"]
+    assert bench.state.counters["applied"] == 3
+    assert bench.state.history.between(0, 1)[0]["metrics"] == pytest.approx({"loss": loss, "again": loss}, rel=1e-4)
+
+
+@pytest.mark.parametrize("steps", [TensorFlowSteps, KerasSteps])
+def test_cutting_a_lone_workers_epoch_into_rounds_changes_neither_weights_nor_metrics(steps, monkeypatch):
+    monkeypatch.setattr(trainer, "_steps_class", lambda: steps)
     x, y = blobs(2400)
 
     def build():

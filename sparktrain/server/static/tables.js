@@ -140,6 +140,7 @@ const MILD = {
   clipped: "warn",
   rewound: "warn",
   long_rounds: "warn",
+  schedule_over: "warn",
   worse_merged: "warn",
   rolled_back: "warn",
   too_stale: "warn",

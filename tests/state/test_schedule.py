@@ -1,0 +1,36 @@
+import pytest
+
+from sparktrain.state.workload import Workload
+from tests.support.server import Run
+
+
+def started(rows, given="auto", start=0, end=1000, dies=True):
+    """Each worker joins and pulls before the next one does."""
+    run = Run(workers=len(rows), epochs=1, workload=Workload(10, "auto", given, start, end, dies))
+    for worker, count in enumerate(rows):
+        run.join(str(worker), rows=count)
+        run.pull(str(worker))
+    return run.state
+
+
+@pytest.mark.parametrize(("end", "counts"), [(4000, "run"), (3000, "run"), (1060, "worker"), (None, "worker")])
+def test_auto_goes_by_where_the_schedule_ends(end, counts):
+    state = started([10_000] * 4, end=end, dies=bool(end))
+    assert (state.schedule.counts, list(state.events)) == (counts, [])
+
+
+def test_the_choice_does_not_rest_on_a_small_partition_that_comes_first():
+    assert started([7000, 11_000, 11_000, 11_000]).schedule.counts == "worker"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"end": 2000}, "50% of it learns nothing. Lengthen the schedule, or if it is sized for one worker, pass"),
+        ({"start": 1000, "given": "worker"}, "from step 1000 to 2000, so 100% of it learns nothing"),
+    ],
+)
+def test_a_fit_that_would_train_at_a_rate_of_zero_is_warned_of(options, words):
+    (event,) = started([10_000] * 4, **options).events
+    assert words in event["message"]
+    assert not started([10_000] * 4, **options, dies=False).events

@@ -88,11 +88,11 @@ def phases(address: Address, push: Push, delta: wire.Tensors) -> list[float]:
     return [after - before for before, after in itertools.pairwise(marks)]
 
 
-def measure(width: int, rounds: int) -> None:
+def measure(width: int, rounds: int, workers: int) -> None:
     weights, delta = dense_tensors(width, 0.03, 0), dense_tensors(width, 1e-4, 1)
     size = megabytes(weights)
     pushes = (Push(worker="0", seq=seq, base=seq - 1, rows=1000) for seq in itertools.count(1))
-    with serving(weights, 1) as server, elephas(width) as theirs, bare_socket(int(size * 1e6)) as floor:
+    with serving(weights, workers) as server, elephas(width) as theirs, bare_socket(int(size * 1e6)) as floor:
         client = Client(server.local, PATIENCE)
         ours = functools.partial(timed, lambda: client.push(next(pushes), delta, {"loss": 1.0}))
         # They take turns, so that a busy moment on the machine costs all three alike.
@@ -111,9 +111,10 @@ def measure(width: int, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--workers", type=int, default=8, help="that the server merges for; 1 has no gain (default: 8)")
     options = parser.parse_args()
     for width in WIDTH_OF_MB.values():
-        measure(width, options.rounds)
+        measure(width, options.rounds, options.workers)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def lose_an_executor(spark, seen):
         relay.at_push(0, 2, hold)
         relay.at_push(1, 2, hold)
         model = task.classifier(Gain(), keras.layers.Activation(leaky))
-        spark_model = sparktrain.SparkModel(model, device="cpu", mode="synchronous", **relay.options)
+        spark_model = sparktrain.SparkModel(model, device="cpu", mode="synchronous", frequency="epoch", **relay.options)
         history = spark_model.fit(task.frame(spark), epochs=4, output="out/m.keras", checkpoint_dir="out/run")
 
     loaded = sparktrain.load("out/m.keras", custom_objects={"Gain": Gain, "leaky": leaky}).model

@@ -43,7 +43,9 @@ def drive(host):
         Path("draft").rename("orders")
         return Job()
 
-    fit = Fit(model, settings.training(), settings.Schedule(epochs=EPOCHS), None, resume=False, verbose=True)
+    fit = Fit(
+        model, settings.training(frequency="epoch"), settings.Schedule(epochs=EPOCHS), None, resume=False, verbose=True
+    )
     fit.run(WORKERS, settings.Listen(host=host), launch, None, scaled=True)
     waits = [worker.exchange_seconds for worker in fit.report.workers]
     seen = {"learned": task.has_learned(model), "pushes": fit.report.pushes_applied, "waits": waits}

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from examples import fashion_mnist
+from sparktrain.state import rounds
 from tests.support import drivers
 
 pytestmark = pytest.mark.slow
@@ -133,7 +134,7 @@ def test_the_fashion_mnist_example_leaves_its_model_on_hdfs_for_another_client(h
         cwd=tmp_path,
         env=drivers.variables(tmp_path, PYSPARK_DRIVER_PYTHON=sys.executable),
     )
-    assert "Pushes applied: 4" in printed
+    assert int(re.search(r"Pushes applied: (\d+)", printed)[1]) >= 2 * rounds.FEWEST_ROUNDS
 
     client = hdfs_client.InsecureClient(hdfs.http_url, getpass.getuser(), timeout=60)
     assert client.list(path) == ["f.keras"]

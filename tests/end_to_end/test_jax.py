@@ -13,7 +13,7 @@ from tests.support import tables, task
 
 assert keras.backend.backend() == "jax"
 spark = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
-spark_model = sparktrain.SparkModel(task.classifier(keras.layers.BatchNormalization()))
+spark_model = sparktrain.SparkModel(task.classifier(keras.layers.BatchNormalization()), frequency="epoch")
 stopping = keras.callbacks.EarlyStopping("sparse_categorical_accuracy", patience=9)
 history = spark_model.fit(task.frame(spark), epochs=4, validation_data=task.data(99, seed=3), callbacks=[stopping])
 assert task.has_learned(spark_model.model)

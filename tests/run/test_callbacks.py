@@ -48,8 +48,10 @@ def test_only_a_users_own_batch_hook_is_warned_about(caplog):
 )
 def test_the_bar_is_live_only_where_somebody_watches(verbose, terminal, live, capsys, monkeypatch):
     monkeypatch.setattr("sparktrain.run.progress._is_terminal", lambda: terminal)
-    progress, workers = Progress(verbose=verbose), [{"generation": 1, "loss": 0.25}, {"generation": 1, "loss": 0.75}]
-    progress.update({"epoch": 1, "epochs": 4, "progress": 0.4, "seconds_left": 75, "metrics": {}, "workers": workers})
+    progress, workers = Progress(verbose=verbose), [{"generation": 1}]
+    progress.update(
+        {"epoch": 1, "epochs": 4, "progress": 0.4, "seconds_left": 75, "loss": 0.5, "metrics": {}, "workers": workers}
+    )
     progress.epoch(2, 4, {"loss": 0.4})
     progress.close()
     out = capsys.readouterr().out

@@ -79,7 +79,7 @@ def test_a_failed_task_and_a_lost_reply_count_each_epoch_once(spark, relay):
 
     relay.at_push(0, 1, fail_the_task)
     relay.at_push(1, 2, lambda request: request.forward() and None)
-    spark_model = SparkModel(task.classifier(), num_workers=2, **relay.options)
+    spark_model = SparkModel(task.classifier(), num_workers=2, frequency="epoch", **relay.options)
     history = spark_model.fit(task.frame(spark), epochs=3)
 
     assert task.has_learned(spark_model.model)
@@ -118,7 +118,7 @@ def test_a_killed_server_comes_back_from_its_checkpoint(spark, relay, tmp_path, 
         kill(servers())
 
     relay.at_push(0, 3, kill_the_server)
-    spark_model = SparkModel(task.classifier(), num_workers=2, **relay.options)
+    spark_model = SparkModel(task.classifier(), num_workers=2, frequency="epoch", **relay.options)
     history = spark_model.fit(task.frame(spark), epochs=5, checkpoint_dir=tmp_path / "run")
 
     assert task.has_learned(spark_model.model)

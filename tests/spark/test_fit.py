@@ -19,6 +19,7 @@ from sparktrain import SparkModel
 from sparktrain.errors import DataError, ModelError, SettingError, StorageError
 from sparktrain.model import records
 from sparktrain.spark import frames, pairs
+from sparktrain.state import rounds
 from tests.support import task
 
 pytestmark = pytest.mark.slow
@@ -34,7 +35,7 @@ np.save(sys.argv[2], keras.saving.load_model(sys.argv[1])(np.load(sys.argv[2])))
 def test_a_dataframe_trains_the_model_and_leaves_a_plain_keras_file(spark, tmp_path, capsys):
     model, output = task.classifier(keras.layers.Dense(8, "relu")), tmp_path / "models" / "model.keras"
     assert not task.has_learned(model)
-    spark_model = SparkModel(model, num_workers=2)
+    spark_model = SparkModel(model, num_workers=2, frequency="epoch")
     history = spark_model.fit(task.frame(spark), epochs=4, batch_size=16, output=output)
 
     assert task.has_learned(model)
@@ -63,7 +64,7 @@ def test_an_rdd_of_pairs_builds_and_trains_a_model_that_has_no_input_shape(spark
     model = keras.Sequential([keras.layers.Dense(task.CLASSES, "softmax", kernel_initializer="zeros")])
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
     rows = [*zip(*task.data(), strict=True), (None, 0), (np.zeros(3), 0)]
-    spark_model = SparkModel(model, num_workers=2, handle_invalid="skip")
+    spark_model = SparkModel(model, num_workers=2, frequency="epoch", handle_invalid="skip")
     spark_model.fit(spark.sparkContext.parallelize(rows, 2), epochs=2, batch_size=16, verbose=0)
 
     assert task.has_learned(model)
@@ -112,7 +113,7 @@ def test_the_users_partitions_are_kept_and_empty_or_tiny_ones_just_work(spark):
     frame = spark.sparkContext.parallelize(parts, 4).flatMap(iter).toDF([*names, "label"])
     frame = frame.withColumn("x0", sql.col("x0").cast("decimal(10,4)"))
     model = task.classifier()
-    spark_model = SparkModel(model, features_col=names, repartition=False)
+    spark_model = SparkModel(model, features_col=names, repartition=False, frequency="epoch")
     spark_model.fit(frame, epochs=3, batch_size=16)
 
     assert task.has_learned(model)
@@ -214,5 +215,7 @@ def test_four_workers_at_once_reach_85_percent_on_fashion_mnist_with_the_default
     accuracy = np.mean(np.argmax(spark_model.model(x), axis=1) == y)
     print(f"Test accuracy: {accuracy:.2%}")
     assert accuracy >= 0.85
-    assert spark_model.report.pushes_applied == 20
+    report, steps = spark_model.report, 5 * 235
+    assert report.shortest_round <= rounds.FIRST_STEPS < report.longest_round <= round(steps / rounds.FEWEST_ROUNDS)
+    assert [one.epochs for one in report.workers] == [5] * 4
     assert [one.rows for one in spark_model.report.workers] == [15_000] * 4

@@ -75,7 +75,7 @@ def test_early_stopping_stops_workers_of_different_speeds_and_restores_the_best_
     for seq in (1, 2):
         relay.at_push(0, seq, lambda request: time.sleep(0.5) or request.forward())
     recorder, stopping = Recorder(), callbacks.EarlyStopping(patience=2, restore_best_weights=True)
-    spark_model = SparkModel(task.classifier(), num_workers=3, **relay.options)
+    spark_model = SparkModel(task.classifier(), num_workers=3, frequency="epoch", **relay.options)
     wrong = (HELD_OUT[0], (HELD_OUT[1] + 1) % task.CLASSES)  # The better it learns, the worse it validates.
     history = spark_model.fit(
         X, Y, epochs=500, validation_data=wrong, callbacks=[stopping, recorder], output=tmp_path / "m.keras"

@@ -15,14 +15,14 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "pushes"),
     [
-        pytest.param({"mode": "synchronous", "optimizer": "average"}, 2 * 2, id="synchronous"),
+        pytest.param({"mode": "synchronous", "optimizer": "average", "frequency": "epoch"}, 2 * 2, id="synchronous"),
         pytest.param({"frequency": "batch", "optimizer": "adagrad"}, 2 * 2 * 15, id="every batch"),
         pytest.param({"frequency": 4, "optimizer": "nesterov"}, 2 * 2 * 4, id="every 4 batches"),
         pytest.param(
             {"frequency": "batch", "optimizer": optimizers.GradientAdam(learning_rate=0.02)}, 2 * 2 * 15, id="gradients"
         ),
         pytest.param({"frequency": 2, "max_staleness": 0}, 2 * 2 * 8, id="bounded staleness"),
-        pytest.param({"num_workers": 5}, 5 * 2, id="waves"),
+        pytest.param({"num_workers": 5, "frequency": "epoch"}, 5 * 2, id="waves"),
     ],
 )
 def test_each_mode_learns_with_an_exact_number_of_pushes(spark, options, pushes):

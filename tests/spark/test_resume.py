@@ -16,7 +16,7 @@ def test_a_run_goes_on_from_its_checkpoints_on_hdfs(spark, hdfs):
 
     def fit(epochs, **options):
         """With a new model each time, as after a restart."""
-        spark_model = SparkModel(task.classifier(), **options)
+        spark_model = SparkModel(task.classifier(), frequency="epoch", **options)
         history = spark_model.fit(frame, epochs=epochs, checkpoint_dir=f"{folder}/run", output=f"{folder}/m.keras")
         assert task.has_learned(spark_model.model)
         return spark_model, history.history["loss"]

@@ -24,7 +24,7 @@ def frame_of(spark, x, y):
 def test_a_recommender_trains_resumes_and_predicts_from_hdfs_with_no_server(spark, hdfs, monkeypatch):
     folder, frame = f"{hdfs.uri}/tables", frame_of(spark, *ratings(ids=HUGE_IDS))
     for epochs in (1, 4):  # With a new model each time, as after a restart.
-        fitted = SparkModel(recommender(), num_workers=2)
+        fitted = SparkModel(recommender(), num_workers=2, frequency="epoch")
         fitted.fit(frame, epochs=epochs, batch_size=16, checkpoint_dir=f"{folder}/run", output=f"{folder}/m.keras")
     assert fitted.report.pushes_applied == 6
     assert error(fitted.model, HUGE_IDS) < 0.05

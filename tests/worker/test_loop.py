@@ -135,7 +135,7 @@ def test_a_rate_at_its_limit_is_not_raised_and_the_trial_leaves_no_trace():
         model.compile(keras.optimizers.SGD(0.9, momentum=0.1), "mse")
         x = np.resize(np.float32([[1], [-1]]), (2560, 1))
         y = 3 * x[:, 0] + np.random.default_rng(0).normal(0, 1, len(x))
-        bench = Bench(model, x, y, workers=2, epochs=2, frequency="epoch", scale_learning_rate=scale)
+        bench = Bench(model, x, y, workers=2, epochs=2, frequency=80, scale_learning_rate=scale)
         take_turns(bench.loop(0), bench.loop(1))
         assert not bench.state.events
         return bench.merged().get_weights()[0].item()

@@ -77,7 +77,7 @@ class Rounds:
         if self._workload and self._workload.frequency == "epoch":
             steps = self._workload.steps(rows)
             if steps > MOST_STEPS * (1 if epochs < HARMFUL_ROUNDS else 4):
-                self._warn_of_epoch(f"{steps} steps, with {epochs} in all")
+                self._warn_of_epoch(f"{steps} steps, and the run has only {epochs}")
 
     def pushed(self, push: Push, *, drift: float, share: float, done: int, planned: int) -> None:
         """`share` is the push's part of a round of all workers. `done` and `planned` count its worker's steps."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import email.utils
 import hmac
 import http.client
 import json
@@ -35,6 +36,7 @@ from sparktrain.wire.messages import (
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 60.0  # Longer than any wait that the server imposes.
 BUSY_PATIENCE = 10  # A server that says it is busy is alive, and gets this many times longer.
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)  # As gateways give them. No other status is worth a retry.
 
 Result = TypeVar("Result")
 
@@ -63,18 +65,39 @@ class Pulled:
 
 
 class UnreachableError(ServerError):
-    """The server gave no answer in time."""
+    """The server gave no usable answer. `cause` is what the last attempt met."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class WrongServerError(UnreachableError):
+    """What answers at the address is not the weight server, so waiting would not help."""
+
+
+class _StatusError(Exception):
+    """A reply that is no success. `refusal` is set if the weight server itself has said no."""
+
+    def __init__(self, reply: http.client.HTTPResponse) -> None:
+        text = reply.read(4096)
+        self.status, self.refusal = reply.status, _refusal(text)
+        self.retry_after = _seconds(reply.headers.get("Retry-After", ""))
+        gist = str(self.refusal or " ".join(text.decode(errors="replace").split())[:200])
+        super().__init__(f"HTTP {reply.status} {reply.reason}: {gist}".rstrip(": "))
 
 
 class Client:
     """Raises Refusal when the server says no, and UnreachableError after `patience` seconds of trying.
 
+    `alive` is asked after each attempt that fails. Once it is false, there is no more trying.
+
     It is built on http.client, which can send from and receive into arrays with no copy, and which ignores
     HTTP_PROXY: weights and token go nowhere but to the server.
     """
 
-    def __init__(self, address: Address, patience: float) -> None:
-        self.address, self.patience = address, patience
+    def __init__(self, address: Address, patience: float, alive: Callable[[], bool] | None = None) -> None:
+        self.address, self.patience, self.alive = address, patience, alive
         self.seconds = 0.0  # Spent in requests that were answered.
 
     def health(self) -> None:
@@ -150,25 +173,39 @@ class Client:
     ) -> Result:
         started, pause = time.monotonic(), 0.05
         target = f"{path}?{urlencode(query)}" if query else path
+        server = f"The weight server at {self.address.url}"
         while True:
-            allowed = self.patience
+            allowed, asked = self.patience, 0.0
             try:
                 result = self._attempt(method, target, read, body)
                 self.seconds += time.monotonic() - started
                 return result
-            except Refusal as refusal:
-                if refusal.code not in ("busy", "too_slow", "truncated"):
-                    raise
-                cause, allowed = str(refusal), allowed * (BUSY_PATIENCE if refusal.code == "busy" else 1)
+            except _StatusError as error:
+                self._raise_if_final(error, f"{method} {path}")
+                fault, cause, asked = "gave only errors", str(error), error.retry_after
+                if error.refusal and error.refusal.code == "busy":
+                    allowed *= BUSY_PATIENCE
             except (OSError, http.client.HTTPException, ValueError) as error:
-                cause = str(error) or type(error).__name__
+                fault, cause = "gave no answer", str(error) or type(error).__name__
+            if self.alive and not self.alive():
+                raise UnreachableError(f"{server} has died ({cause}).", cause)
             waited = time.monotonic() - started
-            if waited + pause > allowed:
-                raise UnreachableError(
-                    f"The weight server at {self.address.url} gave no answer in {waited:.0f} s ({cause})."
-                )
-            time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+            if asked > allowed:
+                raise UnreachableError(f"{server} asks for a wait of {asked:.0f} s, too long ({cause}).", cause)
+            if waited + asked + pause > allowed:
+                raise UnreachableError(f"{server} {fault} in {waited:.0f} s ({cause}).", cause)
+            time.sleep(asked + pause * random.SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, 2.0)
+
+    def _raise_if_final(self, error: _StatusError, request: str) -> None:
+        if error.refusal:
+            if error.refusal.code not in ("busy", "too_slow", "truncated"):
+                raise error.refusal from None
+        elif error.status not in PASSING_STATUSES:
+            raise WrongServerError(
+                f"The server at {self.address.url} answered {request} with {error}\n"
+                "It is not the weight server, or it runs another version of sparktrain. Check the host and the port."
+            ) from None
 
     def _attempt(
         self,
@@ -193,7 +230,7 @@ class Client:
             with connection.getresponse() as reply:
                 if reply.status < 300:
                     return read(reply)
-                raise _refusal(reply)
+                raise _StatusError(reply)
 
 
 def _tensors(reply: http.client.HTTPResponse) -> wire.Tensors:
@@ -207,12 +244,19 @@ def _pulled(reply: http.client.HTTPResponse) -> Pulled | None:
     return Pulled(version, {} if reply.status == 204 else _tensors(reply), guidance)
 
 
-def _refusal(reply: http.client.HTTPResponse) -> Exception:
-    text = reply.read(4096)
-    try:
+def _refusal(text: bytes) -> Refusal | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
         fields = json.loads(text)
         if fields["code"] in messages.STATUS_OF:
             return Refusal(fields["code"], fields["message"], fields.get("tensor"))
-    except (ValueError, KeyError, TypeError):
-        pass
-    return http.client.HTTPException(f"HTTP {reply.status}: {text[:200].decode(errors='replace').strip()}")
+    return None
+
+
+def _seconds(retry_after: str) -> float:
+    """The header holds seconds or a date. One that is missing or unreadable asks for no wait."""
+    if retry_after.strip().isdecimal():
+        return float(retry_after)
+    try:
+        return max(0.0, email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return 0.0

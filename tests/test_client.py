@@ -1,13 +1,16 @@
 import contextlib
+import email.utils
 import socket
 import socketserver
 import threading
+import time
+from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from sparktrain.client import Address, Client, UnreachableError
+from sparktrain.client import Address, Client, UnreachableError, WrongServerError
 from sparktrain.wire.messages import Failure, Join, Pull, Push
 from tests.support.server import TOKEN, model, refused, serving
 
@@ -32,8 +35,9 @@ def mock(*replies, patience=10.0):
             server.shutdown()
 
 
-def say(status, body):
-    head = b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n" % (status, len(body))
+def say(status, body, retry_after=None):
+    wait = f"Retry-After: {retry_after}\r\n".encode() if retry_after else b""
+    head = b"HTTP/1.1 %d X\r\n%sContent-Length: %d\r\n\r\n" % (status, wait, len(body))
     return lambda connection, _: connection.sendall(head + body)
 
 
@@ -98,6 +102,46 @@ def test_passing_faults_are_retried():
     faults = [say(502, b"<html>"), say(408, b'{"code": "too_slow", "message": ""}'), say(200, b"{")]
     with mock(*faults, say(200, b'{"version": 3}')) as (client, _):
         assert client.flush(final=False) == 3
+
+
+@pytest.mark.parametrize("status", [301, 403, 404, 405, 501])
+def test_a_status_that_will_not_pass_is_an_error_at_once(status):
+    with mock(say(status, b"<h1>No\nsuch page</h1>")) as (client, requests):
+        with pytest.raises(WrongServerError, match=rf"GET /v1/status with HTTP {status} X: <h1>No such page"):
+            client.status()
+        assert len(requests) == 1
+
+
+def test_a_route_that_the_server_lacks_is_an_error_at_once(http):
+    with pytest.raises(WrongServerError, match="HTTP 404"):
+        Client(http.server.local, 10).epoch_weights(-1)
+
+
+def test_a_status_that_does_not_pass_is_named_at_the_deadline():
+    with mock(say(502, b""), patience=0.3) as (client, _), pytest.raises(UnreachableError, match=r"errors.*HTTP 502"):
+        client.status()
+
+
+def test_the_wait_that_a_server_asks_for_is_kept(monkeypatch):
+    slept, date = [], email.utils.formatdate(time.time() + 500, usegmt=True)
+    monkeypatch.setattr("sparktrain.client.time", Mock(wraps=time, sleep=slept.append))
+    replies = [say(429, b"", 7), say(503, b"", date), say(504, b"", "soon"), say(200, b"{}")]
+    with mock(*replies, patience=1000) as (client, _):
+        assert client.status() == {}
+    assert slept == [pytest.approx(7.5, abs=0.5), pytest.approx(450, abs=51), pytest.approx(0.5, abs=0.5)]
+
+
+def test_a_wait_beyond_the_deadline_is_not_begun():
+    with mock(say(429, b"", 3600)) as (client, requests), pytest.raises(UnreachableError, match=r"3600 s.*HTTP 429"):
+        client.status()
+    assert len(requests) == 1
+
+
+def test_a_server_that_is_known_to_be_dead_is_not_waited_for():
+    with mock(lambda *_: None) as (client, requests):
+        with pytest.raises(UnreachableError, match="has died"):
+            Client(client.address, 60, alive=lambda: len(requests) < 2).status()
+        assert len(requests) == 2
 
 
 def test_a_busy_server_is_given_longer_than_a_silent_one():

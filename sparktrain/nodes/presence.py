@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sparktrain.client import UnreachableError
+from sparktrain.client import UnreachableError, WrongServerError
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.wire.messages import Refusal
@@ -98,11 +98,13 @@ class Presence:
             again = refusal.code in ("wrong_run", "unauthorized")
             self._tell(Restarted() if again else ServerError(f"The ps refused worker {self._call.worker}: {refusal}."))
             return None
-        except UnreachableError:
+        except UnreachableError as error:
             if self._finished():
                 self._tell(Finished())
+            elif isinstance(error, WrongServerError):
+                self._tell(error)
             elif time.monotonic() - self._answered > self._patience:
-                self._tell(gone(self._client.address.url, self._patience))
+                self._tell(gone(self._client.address.url, self._patience, error))
             return None
         self._answered = time.monotonic()
         if reply["outcome"]:
@@ -118,10 +120,10 @@ class Presence:
         self._has_news.set()
 
 
-def gone(url: str, seconds: float) -> ServerError:
+def gone(url: str, seconds: float, last: UnreachableError) -> ServerError:
     return ServerError(
-        f"The ps at {url} gave no answer in {seconds:g} s.\nUnless the run has ended, start the ps, or check its "
-        "address and the firewall. To wait longer, raise SPARKTRAIN_RETRY_SECONDS."
+        f"The ps at {url} gave no answer in {seconds:g} s ({last.cause}).\nUnless the run has ended, start the ps, or "
+        "check its address and the firewall. To wait longer, raise SPARKTRAIN_RETRY_SECONDS."
     )
 
 

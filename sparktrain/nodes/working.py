@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import keras
 
 from sparktrain import quiet, tokens
-from sparktrain.client import Address, UnreachableError
+from sparktrain.client import Address, UnreachableError, WrongServerError
 from sparktrain.errors import ModelError, ServerError, SettingError
 from sparktrain.model import inputs, ports, tables
 from sparktrain.model.arrays import Arrays
@@ -89,12 +89,14 @@ class _Worker:
                 # A file may take a moment to show on another machine.
                 if tokens.from_environment() or time.monotonic() - refused > self._deadlines.connect:
                     raise self._token_error(client.address.url, has_one=bool(token)) from None
-            except UnreachableError:
+            except UnreachableError as error:
                 refused = None
                 if self._has_finished():
                     return None
+                if isinstance(error, WrongServerError):
+                    raise
                 if time.monotonic() - began > self._deadlines.retry:
-                    raise gone(client.address.url, self._deadlines.retry) from None
+                    raise gone(client.address.url, self._deadlines.retry, error) from None
             if not told:
                 self._say(f"Waiting for the ps at {client.address.url}")
                 told = True

@@ -22,6 +22,9 @@ class Epochs:
         self._unsent: tuple[int, Verdict, dict[str, float]] | None = None
         self._done, self._has_tables = start.epoch, bool(start.tables)
         self.history = history_of(start)
+        if review:  # Its state and the server's were not saved at the same moment.
+            self._done = review.done
+            self.history |= {epoch: dict(logs) for epoch, logs in review.history.items()}
         self.stopped = False  # By a callback.
 
     @property
@@ -46,9 +49,10 @@ class Epochs:
         self._send(client)
         if closed <= self._done or self.stopped:
             return False
-        for entry in client.history(after=self._done):
-            epoch, metrics = entry["epoch"], entry["metrics"]
-            logs = metrics
+        found = {entry["epoch"]: entry["metrics"] for entry in client.history(after=self._done)}
+        # The history has no entry for an epoch without metrics, but workers wait for its review all the same.
+        for epoch in range(self._done + 1, closed + 1) if self._review else found:
+            logs = metrics = found.get(epoch, {})
             if self._review:
                 # The server keeps no earlier rows. Unless the workers wait for this review, they have moved on.
                 tables = keeper.fetch(client, slots=False).tables if self._has_tables else {}
@@ -63,7 +67,8 @@ class Epochs:
             self._send(client)
             if self.stopped:
                 break
-        return True
+        self._done = self._done if self.stopped else max(self._done, closed)
+        return self.reviewed or bool(found)
 
     def _send(self, client: Client) -> None:
         if self._unsent:

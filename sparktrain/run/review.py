@@ -16,7 +16,8 @@ from sparktrain.errors import SettingError
 from sparktrain.model import tables, weights
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.scoring import Scorer
-from sparktrain.run.callbacks import Callbacks
+from sparktrain.run.callback_state import Best, CallbackState, counters_of, stateful
+from sparktrain.run.callbacks import Callbacks, has_schedule
 from sparktrain.wire.tables import Contents
 from sparktrain.wire.tensors import Tensors
 
@@ -47,8 +48,9 @@ class Review:
         )
         self._own_rate = self._rate()
         self._logs: dict[str, Any] = {}
-        # EarlyStopping keeps the best weights, and rows are none. For each one: its weights, and the rows of then.
-        self._best: dict[keras.callbacks.Callback, tuple[Any, Mapping[str, Contents]]] = {}
+        self._stateful = stateful(callbacks.items)
+        self._best: dict[str, Best] = {}  # By the keys of `_stateful`.
+        self._state = CallbackState(0)
         self.lockstep = lockstep
         self.learning_rate: float | None = None  # For the workers, once a callback has a say in it.
 
@@ -56,16 +58,33 @@ class Review:
     def stopped(self) -> bool:
         return bool(self._model.stop_training)
 
-    def begin(self, history: Mapping[int, Mapping[str, float]], done: int) -> None:
-        """`history` holds the `done` epochs of the checkpoint that this fit resumes from."""
-        self._model.stop_training = False
-        if self._callbacks.sets_rate and "learning_rate" in history.get(done, {}):
-            self._model.optimizer.learning_rate = history[done]["learning_rate"]
+    @property
+    def done(self) -> int:
+        """The last epoch that was reviewed. A checkpoint may hold a later one, whose review is then still due."""
+        return self._state.epoch
+
+    @property
+    def history(self) -> Mapping[int, Mapping[str, Any]]:
+        return self._state.history
+
+    def saved_state(self) -> Tensors:
+        """For a checkpoint, and from there for `begin`. Any thread may call this at any time."""
+        return self._state.to_tensors()
+
+    def begin(
+        self, history: Mapping[int, Mapping[str, Any]], done: int, saved: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        """`history` holds the `done` epochs of the checkpoint that this fit resumes from, and `saved` its state."""
+        if saved:
+            state = CallbackState.from_tensors(saved)
+        else:
+            rate = history.get(done, {}).get("learning_rate") if self._callbacks.sets_rate else None
+            state = CallbackState(done, dict(history), rate)
+        self._state, self._model.stop_training = state, False
+        self._logs = dict(state.history.get(state.epoch, {}))
         self._list.on_train_begin()
-        for item in self._callbacks.items:
-            if isinstance(item, keras.callbacks.ModelCheckpoint) and item.save_best_only:
-                _recall_best(item, [logs[item.monitor] for logs in history.values() if item.monitor in logs])
-        self._begin_epoch(done + 1)
+        self._recall(state)
+        self._begin_epoch(state.epoch + 1)
 
     def epoch(
         self, epoch: int, metrics: Mapping[str, float], merged: Tensors, rows: Mapping[str, Contents]
@@ -84,33 +103,59 @@ class Review:
         try:
             for item in self._callbacks.items:
                 item.on_epoch_end(epoch - 1, logs)
-                self._keep_best_rows(item, rows)
+            reported = {name: float(value) for name, value in logs.items() if _is_number(value)}
+            self._remember(epoch, reported, rows)
             self._begin_epoch(epoch + 1)
         finally:
             _calling.now = False
-        return {name: float(value) for name, value in logs.items() if _is_number(value)}
+        return reported
 
     def end(self) -> None:
         """This is when EarlyStopping puts the best weights back."""
+        rows = {self._stateful[key]: best.rows for key, best in self._best.items()}
         for item in self._callbacks.items:  # One by one, so that a later callback finds rows and weights agreeing.
-            if item in self._best:
-                tables.write(self._model, self._best[item][1])
+            tables.write(self._model, rows.get(item, {}))
             item.on_train_end(dict(self._logs))
 
-    def _keep_best_rows(self, item: keras.callbacks.Callback, rows: Mapping[str, Contents]) -> None:
-        best = item.best_weights if rows and isinstance(item, keras.callbacks.EarlyStopping) else None
-        if best is not None and best is not self._best.get(item, [None])[0]:
-            self._best[item] = best, rows
+    def _remember(self, epoch: int, logs: Mapping[str, Any], rows: Mapping[str, Contents]) -> None:
+        """Before the next epoch begins, since a resumed fit begins that one again."""
+        for key, item in self._stateful.items():
+            best = getattr(item, "best_weights", None)
+            if best is not None and (key not in self._best or best is not self._best[key].weights):
+                self._best[key] = Best(best, rows)
+        self._state = CallbackState(
+            epoch,
+            {**self._state.history, epoch: logs},
+            self._rate() if self._rate_is_set() else None,
+            {key: counters_of(item) for key, item in self._stateful.items()},
+            dict(self._best),
+        )
+
+    def _recall(self, state: CallbackState) -> None:
+        if state.learning_rate is not None and self._callbacks.may_steer and not has_schedule(self._model):
+            self._model.optimizer.learning_rate = state.learning_rate
+        for key, item in self._stateful.items():
+            if getattr(item, "restore_best_weights", False):
+                if key not in state.best:  # A best value without its weights would pass other weights off as the best.
+                    continue
+                self._best[key], item.best_weights = state.best[key], state.best[key].weights
+            vars(item).update(state.counters.get(key, {}))
+        for item in self._callbacks.items:
+            if isinstance(item, keras.callbacks.ModelCheckpoint) and item.save_best_only:
+                _recall_best(item, [logs[item.monitor] for logs in state.history.values() if item.monitor in logs])
 
     def _begin_epoch(self, epoch: int) -> None:
         if epoch > self._epochs or self.stopped:
             return
         self._list.on_epoch_begin(epoch - 1)
-        rate = self._rate()
-        if self._callbacks.sets_rate or self.learning_rate is not None or rate != self._own_rate:
+        if self._rate_is_set():
+            rate = self._rate()
             if not 0 <= rate < 1e15:
                 raise SettingError(f"A callback set the learning rate of epoch {epoch} to {rate}.")
             self.learning_rate = rate
+
+    def _rate_is_set(self) -> bool:
+        return self._callbacks.sets_rate or self.learning_rate is not None or self._rate() != self._own_rate
 
     def _rate(self) -> float:
         return float(keras.ops.convert_to_numpy(self._model.optimizer.learning_rate))

@@ -1,0 +1,86 @@
+"""What callbacks have made of a run so far, in the form that a checkpoint keeps."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+
+from sparktrain.wire.tables import Contents, prefixed, under
+from sparktrain.wire.tensors import Tensors
+
+# The attributes in which Keras's callbacks count their patience. Their `on_train_begin` resets them.
+_COUNTERS = {
+    keras.callbacks.EarlyStopping: ("best", "wait", "best_epoch"),
+    keras.callbacks.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
+}
+
+
+@dataclass(frozen=True)
+class Best:
+    """The weights that an EarlyStopping would restore, and the tables' rows of the same epoch."""
+
+    weights: list[np.ndarray]
+    rows: Mapping[str, Contents]
+
+
+@dataclass(frozen=True)
+class CallbackState:
+    """As of the end of `epoch`. Nothing in it is ever written to, so another thread may encode it."""
+
+    epoch: int
+    history: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)  # With what validation and callbacks added.
+    learning_rate: float | None = None  # If a callback has had a say in it.
+    counters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By `stateful`'s keys, as is `best`.
+    best: Mapping[str, Best] = field(default_factory=dict)
+
+    def to_tensors(self) -> Tensors:
+        """Weights and rows are not copied."""
+        fields = {
+            "epoch": self.epoch,
+            "history": self.history,
+            "learning_rate": self.learning_rate,
+            "counters": self.counters,
+            "best": {key: {table: one.seed for table, one in best.rows.items()} for key, best in self.best.items()},
+        }
+        text = json.dumps(fields, default=lambda value: np.asarray(value).tolist())
+        tensors = {"json": np.frombuffer(text.encode(), np.uint8)}
+        for number, best in enumerate(self.best.values()):
+            for position, weight in enumerate(best.weights):
+                tensors[f"best/{number}/weights/{position}"] = np.asarray(weight, order="C")
+            for table, contents in best.rows.items():
+                tensors |= prefixed(f"best/{number}/tables/{table}", contents.without_slots().tensors)
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, np.ndarray]) -> CallbackState:
+        fields, best = json.loads(tensors["json"].tobytes()), {}
+        for number, (key, seeds) in enumerate(fields["best"].items()):
+            own = under(f"best/{number}", tensors)
+            weights = under("weights", own)
+            rows = {table: Contents.of(seed, under(f"tables/{table}", own)) for table, seed in seeds.items()}
+            best[key] = Best([weights[str(position)] for position in range(len(weights))], rows)
+        history = {int(epoch): logs for epoch, logs in fields["history"].items()}
+        return cls(fields["epoch"], history, fields["learning_rate"], fields["counters"], best)
+
+
+def stateful(callbacks: Iterable[keras.callbacks.Callback]) -> dict[str, keras.callbacks.Callback]:
+    """Those that count patience, by a key that holds in a later call with other callbacks around them."""
+    found, seen = {}, Counter[str]()
+    for item in callbacks:
+        for kind in _COUNTERS:
+            if isinstance(item, kind):
+                name = f"{kind.__name__} {item.monitor}"
+                found[f"{name} {seen[name]}"] = item
+                seen[name] += 1
+    return found
+
+
+def counters_of(item: keras.callbacks.Callback) -> dict[str, Any]:
+    names = next(names for kind, names in _COUNTERS.items() if isinstance(item, kind))
+    return {name: getattr(item, name) for name in names if hasattr(item, name)}

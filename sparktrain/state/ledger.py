@@ -193,11 +193,12 @@ class Ledger:
     def count_running(self, now: float) -> int:
         return sum(self.running(record, now) for record in self.records.values())
 
-    def peers(self, record: Record, now: float) -> list[Record]:
+    def peers(self, record: Record, now: float, *, recent: bool = False) -> list[Record]:
         """The other workers that are moving the same weights.
 
         Those that have finished count too, if that was just now or if they are of its wave. Otherwise the last pushes
-        of a run would be applied whole, and one worker's noise would replace the average of them all.
+        of a run would be applied whole, and one worker's noise would replace the average of them all. `recent` leaves
+        out those that finished long ago: a moving statistic describes the weights of now, which they have not seen.
         """
         since = record.marks[0] if record.marks else 0
         return [
@@ -207,7 +208,7 @@ class Ledger:
             and (
                 self.running(other, now)
                 or (other.round_rows > 0 and other.marks[-1] > since)
-                or self._finished_beside(other, record)
+                or (not recent and self._finished_beside(other, record))
             )
         ]
 
@@ -217,11 +218,11 @@ class Ledger:
             return False
         return other.marks[-1] - record.joined > record.joined - other.joined
 
-    def share(self, record: Record, rows: int, now: float) -> tuple[float, int]:
+    def share(self, record: Record, rows: int, now: float, *, recent: bool = False) -> tuple[float, int]:
         """The part of a round of all workers that this push of `rows` rows is, and how many they are."""
         own_rows = record.progress.rows
         others = []
-        for peer in self.peers(record, now):
+        for peer in self.peers(record, now, recent=recent):
             if own_rows and peer.progress.rows is not None:
                 others.append(peer.progress.rows / own_rows)
             else:

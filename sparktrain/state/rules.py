@@ -32,6 +32,7 @@ class Step:
     damping: float = 1.0  # Below 1 for an unusually stale push.
     last: bool = False  # It is applied as it is: no later update from this worker will correct an overshoot.
     whole_round: bool = False  # It is the mean of a synchronous round, not one worker's push.
+    recent_share: float | None = None  # Like `share`, but only among the workers that have pushed lately.
 
     @property
     def crowd(self) -> float:
@@ -41,7 +42,9 @@ class Step:
     @property
     def blend(self) -> float:
         """How far a moving statistic goes to the pushed value. It must keep up with weights that have a gain."""
-        return min(1.0, self.share * min(STATISTIC_GAIN, self.crowd**0.37)) * self.damping
+        share = self.recent_share or self.share
+        crowd = self.crowd if self.whole_round else min(self.workers, 1 / share)
+        return min(1.0, share * min(STATISTIC_GAIN, crowd**0.37)) * self.damping
 
 
 def update(

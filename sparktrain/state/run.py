@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from sparktrain import optimizers
 from sparktrain.state.forecast import Forecast
@@ -133,6 +134,8 @@ class RunState:
                 version, round_ = self._merge_round(round_, round_.mean), Round()
         else:
             step = Step(share, workers, damping=min(1.0, 2 * workers / max(staleness, 1)), last=last or self._lone)
+            if len(self.layout.merged) > len(self.layout.trainable):  # It has moving statistics.
+                step = replace(step, recent_share=self.ledger.share(record, push.rows, now, recent=True)[0])
             version = current.merged(self.layout, self.plan.optimizer, tensors, step)
 
         # Nothing above changed any state, and nothing below can fail.

@@ -3,7 +3,7 @@ import pytest
 
 from sparktrain import optimizers
 from sparktrain.state import rules
-from tests.support.server import ADAM, AVERAGE, Run, floats, model, through_bytes
+from tests.support.server import ADAM, AVERAGE, Run, floats, model, normalized, through_bytes
 
 ADAGRAD = optimizers.Adagrad(learning_rate=1.0)
 NESTEROV = optimizers.Nesterov(learning_rate=0.5, momentum=0.5)
@@ -156,3 +156,17 @@ def test_gradient_optimizers_match_keras(name, options):
         theirs.apply([keras.ops.convert_to_tensor(gradient)], [variable])
         run.push("a", gradient)
     np.testing.assert_allclose(run.weights["0"] - start, variable.numpy() - start, rtol=1e-3, atol=1e-7)
+
+
+def test_a_worker_that_finishes_alone_brings_the_moving_statistics_up_to_date():
+    """Its first push is from the starting variance of 1, long after the others have found that to be near 0."""
+    run = Run(normalized(), workers=4, epochs=12)
+    run.join(*"abcd", rows=10)
+    for epoch in range(1, 13):
+        for worker in "abc":
+            run.push(worker, 0, 0, 1e-7, epoch=epoch)
+    run.push("d", 0, 0, 1 / 16, epoch=1, base=0)
+    assert run.weights["2"].min() > 1e-3
+    for epoch in range(2, 13):
+        run.push("d", 0, 0, 1e-7, epoch=epoch)
+    np.testing.assert_allclose(run.weights["2"], 1e-7, rtol=0.01)

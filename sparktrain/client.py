@@ -18,6 +18,7 @@ from urllib.parse import urlencode
 from sparktrain.errors import ServerError
 from sparktrain.wire import messages
 from sparktrain.wire import tensors as wire
+from sparktrain.wire.endings import Ending
 from sparktrain.wire.messages import (
     Beat,
     Caller,
@@ -136,6 +137,11 @@ class Client:
     def flush(self, *, final: bool, failure: str | None = None) -> int:
         why = {"failure": failure.splitlines()[0][: messages.MAX_TEXT]} if failure else {}
         return self._call("POST", "/v1/flush", {"final": str(final), **why}, json.load)["version"]
+
+    def outcome(self, ending: Ending, *, wait: bool = False) -> None:
+        """With `wait`, it returns once those who watch the run have heard."""
+        body = wire.Encoded([memoryview((ending.reason or "").encode())])
+        self._call("POST", "/v1/outcome", {"outcome": ending.outcome, "wait": str(int(wait))}, json.load, body)
 
     def join(self, join: Join) -> dict[str, Any]:
         return self._tell("join", join)

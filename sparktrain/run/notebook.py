@@ -39,7 +39,7 @@ def report_html(data: Mapping[str, Any]) -> str:
         + "".join(f" {name.capitalize()}: {count:,}." for name, count in counts.items() if count)
         + _choices(status)
         + "</p>",
-        f'<pre style="white-space:pre-wrap">{escape(ending["error"])}</pre>' if ending["error"] else "",
+        f'<pre style="white-space:pre-wrap">{escape(ending["reason"])}</pre>' if ending["reason"] else "",
         *_charts(data["history"], data["curve"]),
         _workers(status["workers"]),
         _events(status["events"]),

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from sparktrain.client import Client, UnreachableError
-from sparktrain.errors import SparkTrainError
+from sparktrain.client import Address, Client, UnreachableError, view_token
+from sparktrain.errors import ServerError, SparkTrainError
 from sparktrain.run.progress import Progress
 from sparktrain.server import page
 from sparktrain.state.monitor import Background
+from sparktrain.wire.endings import Ending, bounded
+from sparktrain.wire.messages import Refusal
 
 COPY_SECONDS = 30.0  # Between copies of the dashboard's data, which are all that is left if the server is killed.
 COPY_PATIENCE_SECONDS = 5.0
@@ -26,7 +28,8 @@ def message_of(error: Exception) -> str:
 class Witness:
     def __init__(self, background: Background, progress: Progress, token: str) -> None:
         self._background, self._progress, self._token = background, progress, token
-        self._failure: tuple[str, str | None] | None = None
+        self._ending: Ending | None = None
+        self._ended = 0.0
         self._began = time.monotonic()
         self._copied = float("-inf")
         self._data: dict[str, Any] = {}
@@ -52,6 +55,22 @@ class Witness:
                 self._progress.event(event)
         return status
 
+    def end(self, ending: Ending, address: Address | None) -> None:
+        """Keep the ending for the report. If the server at `address` is alive, let those who watch it hear too."""
+        self._record(ending)
+        if address is None:
+            return
+        assert self._ending
+        with contextlib.suppress(ServerError, Refusal):
+            client = Client(address, COPY_PATIENCE_SECONDS)
+            client.outcome(self._ending)
+            self._copied = float("-inf")
+            self.look(client)
+            if self._data.get("watched"):
+                patient = Client(address, self._data["refresh_seconds"] + COPY_PATIENCE_SECONDS)
+                with contextlib.suppress(KeyboardInterrupt):  # The run is over, so there is only this wait to end.
+                    patient.outcome(self._ending, wait=True)
+
     def last_look(self, client: Client, *, linger: bool) -> None:
         """Take the final state, and let a dashboard that is open see it too before the server goes."""
         self._copied = float("-inf")
@@ -62,16 +81,37 @@ class Witness:
                     time.sleep(self._data["refresh_seconds"] + LINGER_SECONDS)
 
     def failed(self, error: BaseException) -> None:
-        self._failure = "failed" if isinstance(error, Exception) else "interrupted", self.shown(error)
+        self._record(Ending("failed" if isinstance(error, Exception) else "interrupted", self.shown(error)))
 
     def shown(self, error: BaseException | None) -> str | None:
-        if not isinstance(error, Exception):
-            return None
-        return message_of(error).replace(self._token, "TOKEN")  # A report gets passed around.
+        return self._redacted(message_of(error)) if isinstance(error, Exception) else None
 
-    def page_data(self, history: Mapping[int, Mapping[str, float]], *, stopped: bool) -> dict[str, Any]:
-        """The dashboard's data for a run that is over. `stopped` is by a callback."""
-        outcome, error = self._failure or ("stopped" if stopped else "finished", None)
-        ending = {"outcome": outcome, "error": error, "time": time.time()}
-        curves = page.curves(history, history.__getitem__)
+    def page_data(self, history: Mapping[int, Mapping[str, float]], *, stopped: bool = False) -> dict[str, Any]:
+        """The dashboard's data for a run that is over: the server's last, completed by the driver's `history`."""
+        assert self.status
+        ending = vars(self._ending or Ending("stopped" if stopped else "finished"))
+        told = self.status["ending"] or {}
+        ending = told if ending.items() <= told.items() else ending | {"time": self._ended or time.time()}
+        epochs = {epoch: dict(metrics) for epoch, metrics in history.items()}
+        # The server also has the epochs that no callback came to see, as when one of them failed.
+        for epoch, metrics in self._server_history().items():
+            epochs.setdefault(epoch, {}).update(metrics)
+        curves = page.curves(epochs, epochs.__getitem__)
         return self._data | {"status": self.status, "history": curves, "ending": ending}
+
+    def _server_history(self) -> dict[int, dict[str, float]]:
+        if not (self._data and self.status and self._data["status"]["run"] == self.status["run"]):
+            return {}  # The copy is of a server that has since died and been restored.
+        epochs, columns = self._data["history"]["epoch"], self._data["history"]["metrics"]
+        return {
+            epoch: {name: values[index] for name, values in columns.items() if values[index] is not None}
+            for index, epoch in enumerate(epochs)
+        }
+
+    def _record(self, ending: Ending) -> None:
+        self._ending = replace(ending, reason=bounded(self._redacted(ending.reason)) if ending.reason else None)
+        self._ended = time.time()
+
+    def _redacted(self, text: str) -> str:
+        """A report gets passed around."""
+        return text.replace(self._token, "TOKEN").replace(view_token(self._token), "TOKEN")

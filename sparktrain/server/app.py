@@ -61,6 +61,7 @@ def create_app(state: RunState, token: str) -> Flask:
     app.post("/v1/tables/updates")(rows.push_rows)
     app.post("/v1/flush")(routes.flush)
     app.post("/v1/checkpoints")(routes.checkpointed)
+    app.post("/v1/outcome")(views.outcome)
     nodes.install(app, state)
     return app
 

@@ -18,7 +18,7 @@ from sparktrain.state.monitor import Histogram
 from sparktrain.state.run import RunState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-WORKER_STATES = ("running", "waiting", "finished", "silent", "not_joined")
+WORKER_STATES = ("running", "waiting", "finished", "stopped", "silent", "not_joined")
 
 # Name, key in the status, help.
 _OF_RUN = (

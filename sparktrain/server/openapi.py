@@ -45,7 +45,7 @@ _MEANINGS = {
     "offset": "The rows of the epoch that are now done; 0 ends the epoch.",
     "once": "Any text that is new with each report, so that a repeat is not counted.",
     "order_digest": "Any text that changes with the order in which an epoch takes the worker's rows.",
-    "outcome": "`finished`, the default; `diverged`; `failed`; or `interrupted`.",
+    "outcome": "`finished`, the default; `failed`; `interrupted`; for nodes, `diverged`; for watchers, `stopped`.",
     "process": "Any text that is new with each start of the worker.",
     "reason": "Why the round was thrown away.",
     "rows": "Behind this push; or for a join, in one epoch.",
@@ -64,6 +64,7 @@ _MEANINGS = {
     "untouched": "The pulled weights fail before any training.",
     "verified": "The worker has checked that this unusually large move lowers its loss.",
     "version": "Of the weights.",
+    "wait": "Answer once those who watch the run have heard.",
     "worker": "1 to 64 letters, digits, dots, dashes or underscores.",
     "write_seconds": "How long the writing took.",
     "xla": "The steps are compiled with XLA.",
@@ -118,6 +119,8 @@ def _paths() -> dict[str, Any]:
     ids = {"description": "A safetensors file with `T/ids` for some tables T.", "required": True}
     rows = {"description": "A safetensors file with `T/ids` and `T/deltas`, and optionally more.", "required": True}
     ending: Fields = {"outcome": (str, False), "failure": (str, False)}
+    outcome: Fields = {"outcome": (str, False), "wait": (bool, False)}
+    reason = {"description": "The reason, as UTF-8 text."}
     done, worker, epoch = _json("Nothing"), "/v1/workers/{worker}", "/v1/epochs/{epoch}"
     return dict(
         [
@@ -142,6 +145,7 @@ def _paths() -> dict[str, Any]:
                 {"final": (bool, False), "failure": (str, False)},
             ),
             _route("post /v1/checkpoints", "checkpointed", "Put a checkpoint on show.", done, fields_of(Checkpoint)),
+            _route("post /v1/outcome", "outcome", "Put the run's ending on show.", done, outcome, reason),
             _route(f"post {worker}/join", "join", "Fence earlier attempts.", _json("Place"), fields_of(Join)),
             _route(f"post {worker}/beat", "beat", "A sign of life.", done, fields_of(Beat)),
             _route(f"post {worker}/failure", "failure", "Report a round thrown away.", done, fields_of(Failure)),

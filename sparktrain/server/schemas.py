@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sparktrain.state.election import STATUSES
+from sparktrain.wire import endings
 from sparktrain.wire.messages import STATUS_OF
 from sparktrain.wire.nodes import OUTCOMES
 
@@ -52,7 +53,9 @@ _OUTCOMES = _object(
 _WORKER = _object(
     {
         "worker": _of("string", "Its name."),
-        "state": _of("string", "What it is doing.", enum=["running", "waiting", "finished", "silent", "not_joined"]),
+        "state": _of(
+            "string", "What it is doing.", enum=["running", "waiting", "finished", "stopped", "silent", "not_joined"]
+        ),
         "straggler": _of("boolean", "It trains at under two thirds of the median pace."),
         "failing": _of(
             "boolean", "It has lost a round in the last 2 minutes, and nothing of its has been applied since."
@@ -96,6 +99,7 @@ _STATUS = _object(
         "metrics": _METRICS,
         "rollbacks": _of("integer", "Returns to the last good weights."),
         "closed": _of("boolean", "The run admits no more pushes."),
+        "ending": {"description": "Null until the driver has told it.", "oneOf": [ref("Ending"), {"type": "null"}]},
         "failure": _of("string", "Why the run gave up.", null=True),
         "failure_code": _of("string", "If the server itself gave up: `diverged` or `tables_full`.", null=True),
         "round_steps": _of("integer", 'The most steps that a round has now, under `frequency="auto"`.', null=True),
@@ -118,6 +122,13 @@ SCHEMAS: dict[str, Schema] = {
     "Health": _object({"status": {"const": "ok"}}),
     "Status": _STATUS,
     "Worker": _WORKER,
+    "Ending": _object(
+        {
+            "outcome": _of("string", "`stopped` is by a callback.", enum=list(endings.OUTCOMES)),
+            "reason": _of("string", "The whole error, or what stopped the run.", null=True),
+            "time": _of("number", "When, in seconds since 1970."),
+        }
+    ),
     "Table": _object(
         {
             "table": _of("string", "Its position, and its name in a safetensors body."),

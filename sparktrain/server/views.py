@@ -1,29 +1,31 @@
-"""The routes that only look. They share the one thread with pushes, so what is polled is rationed by its cost."""
+"""The routes for people who watch. They share one thread with pushes, so what is polled is rationed by its cost."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from flask import Response, g, request
+from flask import Response, after_this_request, g, request
 
 import sparktrain
-from sparktrain.server import page
+from sparktrain.server import bodies, page
 from sparktrain.server.access import Access
 from sparktrain.server.updates import UpdateQueue
+from sparktrain.server.watchers import LATE_SECONDS, Watchers
 from sparktrain.state import status
 from sparktrain.state.run import RunState
 from sparktrain.state.survey import Survey
-from sparktrain.wire.messages import WATCHING_HEADER, parse_field
+from sparktrain.wire.endings import MAX_REASON_BYTES, Ending
+from sparktrain.wire.messages import MAX_TEXT, WATCHING_HEADER, Refusal, parse_field
+from sparktrain.wire.tensors import TruncatedError, read_exactly
 
 # The shares of the server's time that go into the dashboard's data, however many are watching,
 DATA_SHARE = 0.005
 # and into reading the weights for their statistics.
 SURVEY_SHARE = 0.0025
 MIN_REFRESH_SECONDS, MAX_REFRESH_SECONDS = 1.0, 10.0
-WATCHED_SECONDS = 2.0  # A viewer that is this late for its next look has left.
 
 Value = TypeVar("Value")
 
@@ -50,10 +52,13 @@ class Views:
         self._survey = Survey(state.layout)
         self._tensors: Rationed[dict[str, Any]] = Rationed(SURVEY_SHARE)
         self._data: Rationed[str] = Rationed(DATA_SHARE, MAX_REFRESH_SECONDS)
-        self._watched = -math.inf
+        self._watchers = Watchers()
 
     def status(self) -> dict[str, Any]:
         self._note_watcher()
+        return self._status()
+
+    def _status(self) -> dict[str, Any]:
         return {**status.describe(self._state), "queue_depth": self._queue.depth}
 
     def history(self) -> dict[str, Any]:
@@ -69,7 +74,7 @@ class Views:
     def metrics(self) -> Response:
         from sparktrain.server import metrics  # Only now: most runs are never scraped, and all wait for the start.
 
-        text = metrics.exposition(self._state, self.status(), self._tensors.get(self._surveyed))
+        text = metrics.exposition(self._state, self._status(), self._tensors.get(self._surveyed))
         return Response(text, content_type=metrics.CONTENT_TYPE)
 
     def openapi(self) -> dict[str, Any]:
@@ -78,23 +83,45 @@ class Views:
         return openapi.document()
 
     def dashboard(self) -> Response:
-        response = Response(page.render(self._dashboard_json()), mimetype="text/html")
+        response = Response(page.render(self._dashboard_json(fresh=g.trusted)), mimetype="text/html")
         self._access.remember(request, response)
         return response
 
     def dashboard_data(self) -> Response:
+        if bodies.option("hold", bool, False):
+            browser = request.remote_addr, request.user_agent.string
+            return Response(self._held_json(browser, _watcher() or ""), mimetype="application/json")
         self._note_watcher()
-        return Response(self._dashboard_json(), mimetype="application/json")
+        return Response(self._dashboard_json(fresh=g.trusted), mimetype="application/json")
 
-    def _dashboard_json(self) -> str:
+    def outcome(self) -> dict[str, Any]:
+        outcome, wait = bodies.option("outcome", str, "finished"), bodies.option("wait", bool, False)
+        ending = Ending(outcome, _reason())
+        self._queue.submit(self._state.close)
+        self._state.monitor.end(ending, time.time())
+        self._watchers.end()
+        if wait:
+            self._watchers.wait_until_told(self._refresh_seconds + LATE_SECONDS)
+        return {}
+
+    def _held_json(self, browser: tuple[str | None, str], watcher: str) -> Iterator[str]:
+        """The data once the run has ended. A browser slows a hidden tab's timers, but not the reply to its request."""
+        for _ in self._watchers.hold(browser, watcher):
+            yield " "  # JSON may begin with any number of these.
+        ended = self._state.monitor.ending
+        yield self._dashboard_json(fresh=False)
+        if ended:
+            self._watchers.told(watcher)
+
+    def _dashboard_json(self, *, fresh: bool) -> str:
         # A run that has closed has no pushes to slow down, and its last state is the one that people keep.
         closed = self._state.closed
         tensors = self._tensors.get(self._surveyed, fresh=closed)
-        return self._data.get(lambda: page.to_json(self._gather(tensors)), fresh=closed or g.trusted)
+        return self._data.get(lambda: page.to_json(self._gather(tensors)), fresh=closed or fresh)
 
     def _gather(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        state, plan, now = self._state, self._state.plan, self.status()
-        means, refresh = state.history.means, min(max(self._data.rest, MIN_REFRESH_SECONDS), MAX_REFRESH_SECONDS)
+        state, plan, now = self._state, self._state.plan, self._status()
+        means = state.history.means
         return {
             "about": {
                 "release": sparktrain.__version__,
@@ -105,6 +132,7 @@ class Views:
                 "restores": plan.background.restores,
             },
             "status": now,
+            "ending": now["ending"],
             "history": page.curves(
                 (epoch for epoch in means if epoch <= now["epoch"]),
                 lambda epoch: {name: mean for name, (mean, _) in means[epoch].items()},
@@ -112,10 +140,37 @@ class Views:
             "timeline": state.monitor.timeline.columns(),
             "curve": state.monitor.curve(),
             "tensors": tensors,
-            "watched": time.monotonic() - self._watched < refresh + WATCHED_SECONDS,
-            "refresh_seconds": refresh,
+            "watched": self._watchers.present(),
+            "refresh_seconds": self._refresh_seconds,
         }
 
+    @property
+    def _refresh_seconds(self) -> float:
+        return min(max(self._data.rest, MIN_REFRESH_SECONDS), MAX_REFRESH_SECONDS)
+
     def _note_watcher(self) -> None:
-        if WATCHING_HEADER in request.headers:
-            self._watched = time.monotonic()
+        if (name := _watcher()) is None:
+            return
+        self._watchers.looked(name, self._refresh_seconds)
+
+        def told_once_sent(response: Response) -> Response:
+            response.call_on_close(lambda: self._watchers.told(name))
+            return response
+
+        if self._state.monitor.ending:
+            after_this_request(told_once_sent)
+
+
+def _watcher() -> str | None:
+    name = request.headers.get(WATCHING_HEADER)
+    return name and name[:MAX_TEXT]
+
+
+def _reason() -> str | None:
+    """The body of the request at hand."""
+    if (size := request.content_length or 0) > MAX_REASON_BYTES:
+        raise Refusal("too_large", f"a reason takes at most {MAX_REASON_BYTES} bytes, not {size}")
+    try:
+        return read_exactly(g.connection, size).decode(errors="replace") or None
+    except TruncatedError:
+        raise Refusal("truncated", "the body ends before its declared length") from None

@@ -13,6 +13,7 @@ from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.live_loss import LiveLoss
 from sparktrain.state.pace import Pace
 from sparktrain.state.timeline import MAX_POINTS, Point, Timeline
+from sparktrain.wire.endings import Ending
 from sparktrain.wire.messages import Beat, Checkpoint, Push
 
 MAX_EVENTS = 100
@@ -59,11 +60,25 @@ class Monitor:
         self.losses: defaultdict[str, LiveLoss] = defaultdict(LiveLoss)  # Of the workers that have told of one.
         self._earlier = background.curve[:: 1 + len(background.curve) // (MAX_POINTS + 1)]
         self.timeline = Timeline(self._sample)
+        self.ending: dict[str, Any] | None = None
+        self._ended_at: float | None = None
+        self._closed_at: float | None = None
         ledger.on_rewind = functools.partial(self.note, "rewound")
 
     @property
     def seconds(self) -> float:
-        return self._clock() - self._zero
+        """Since the run began, and until its ending."""
+        return (self._clock() if self._ended_at is None else self._ended_at) - self._zero
+
+    def now(self, *, closed: bool) -> float:
+        """The time by which workers are judged. It stops when the run closes, so none falls silent during the save."""
+        if closed and self._closed_at is None:
+            self._closed_at = self._clock()
+        return self._clock() if self._closed_at is None else self._closed_at
+
+    def end(self, ending: Ending, unix_time: float) -> None:
+        if not (self.ending and vars(ending).items() <= self.ending.items()):  # A request may be repeated.
+            self.ending, self._ended_at = {**vars(ending), "time": unix_time}, self._clock()
 
     @property
     def rows(self) -> float:
@@ -71,7 +86,7 @@ class Monitor:
 
     def loss(self) -> float | None:
         """The mean over the workers that are running. A loss that one left behind would hold the curve up."""
-        ledger, now = self._ledger, self._clock()
+        ledger, now = self._ledger, self.now(closed=False)
         current = [loss for name, loss in self.losses.items() if ledger.running(ledger.records[name], now)]
         losses = current or list(self.losses.values())
         return sum(loss.value / len(losses) for loss in losses) if losses else None

@@ -11,7 +11,8 @@ from sparktrain.state.run import RunState
 
 
 def describe(state: RunState) -> dict[str, Any]:
-    ledger, monitor, plan, now = state.ledger, state.monitor, state.plan, state.clock()
+    ledger, monitor, plan = state.ledger, state.monitor, state.plan
+    now = monitor.now(closed=state.closed)
     epoch = ledger.closed_epoch()
     latest = state.history.means.get(epoch) or state.history.means.get(epoch + 1, {})
     pushes = dict(state.counters)
@@ -30,6 +31,7 @@ def describe(state: RunState) -> dict[str, Any]:
         "rollbacks": pushes.pop("rollbacks"),
         "pushes": pushes,
         "closed": state.closed,
+        "ending": monitor.ending,
         "failure": state.failure,
         "failure_code": state.failure_code,
         "round_steps": state.rounds.steps,
@@ -46,7 +48,7 @@ def describe(state: RunState) -> dict[str, Any]:
 
 def _seconds_left(state: RunState, now: float) -> float | None:
     """The pace of all workers together says too little, if one of them is slow: the run waits for its last."""
-    if (left := state.forecast.seconds_left()) is None:
+    if state.closed or (left := state.forecast.seconds_left()) is None:
         return None
     for name, pace in state.monitor.paces.items():
         record = state.ledger.records[name]
@@ -64,6 +66,8 @@ def _worker(state: RunState, name: str, record: Record, now: float, slow: bool) 
     ledger, pace, loss = state.ledger, state.monitor.paces.get(name), state.monitor.losses.get(name)
     if ledger.finished(record):
         phase = "finished"
+    elif ledger.running(record, now) and state.closed:
+        phase = "stopped"
     elif ledger.running(record, now):
         phase = "waiting" if record.held or (record.base is None and state.reviews.holds(record)) else "running"
     else:
@@ -77,7 +81,7 @@ def _worker(state: RunState, name: str, record: Record, now: float, slow: bool) 
         "attempt": record.attempt,
         "host": record.host,
         "staleness": record.staleness,
-        "silent_seconds": round(now - record.seen, 3) if record.seen > float("-inf") else None,
+        "silent_seconds": round(max(now - record.seen, 0), 3) if record.seen > -math.inf else None,
         "rows_per_second": pace.rate if pace else None,
         **{key: value for key, value in vars(record.progress).items() if not key.endswith("_digest")},
         **record.facts,

@@ -128,7 +128,7 @@ def test_the_report_says_what_cut_a_run_short(error, ending, tmp_path):
     with pytest.raises(type(error)):
         (run := Scripted()).run(script)
     data = saved(run.report(), tmp_path)
-    assert (data["ending"]["outcome"], data["ending"]["error"], data["history"]["epoch"]) == (*ending, [1])
+    assert (data["ending"]["outcome"], data["ending"]["reason"], data["history"]["epoch"]) == (*ending, [1])
     assert data["status"]["failure"] == ending[1]  # Which is what a page that is open shows.
 
 

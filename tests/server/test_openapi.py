@@ -71,6 +71,7 @@ def test_real_replies_fit_their_schemas_key_for_key(document):
         schema["additionalProperties"] = False
     by_name = {one["operationId"]: (method, path, one) for method, path, one in operations(document)}
     first = ["status", "tensors", "join", "beat", "push", "pull", "epochWeights", "review", "failure", "checkpointed"]
+    first += ["prefetch", "pushRows"]  # Before an outcome closes the run.
     bodies = {"push": DELTA, "prefetch": IDS, "pushRows": ROWS}
 
     with serving(with_tables(), epochs=2, reviewing=Reviewing(lockstep=False)) as http:

@@ -60,10 +60,11 @@ def prefixed(port, prefix, *, cookies=True):
                 reply = connection.getresponse()
                 self.send_response_only(reply.status)
                 for name, value in reply.getheaders():
-                    if cookies or name != "Set-Cookie":
+                    if name != "Transfer-Encoding" and (cookies or name != "Set-Cookie"):
                         self.send_header(name, value)
                 self.end_headers()
-                self.wfile.write(reply.read())
+                with contextlib.suppress(OSError, http.client.IncompleteRead):  # A held request may be cut off.
+                    self.wfile.write(reply.read())
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()

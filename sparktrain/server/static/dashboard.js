@@ -23,27 +23,51 @@ async function follow() {
   for (const link of byId("routes").children) link.href = address.origin + base + link.dataset.route;
   byId("routes").hidden = false;
 
-  const ask = (query) =>
-    fetch(`${address.origin}${base}dashboard.json${query}`, {
-      headers: { "Sparktrain-Watching": "1" },
-      signal: AbortSignal.timeout(ANSWER_SECONDS * 1000),
-    });
-  let [query, heard] = ["", new Date()];
+  // A name of its own, so that the driver can tell when every open page has heard the ending.
+  const headers = { "Sparktrain-Watching": crypto.getRandomValues(new Uint32Array(2)).join("-") };
+  let [credentials, heard, holding] = [{}, new Date(), false];
+  const ask = (fields, signal) => {
+    const query = new URLSearchParams({ ...credentials, ...fields });
+    return fetch(`${address.origin}${base}dashboard.json?${query}`, { headers, signal });
+  };
 
-  for (;;) {
-    let reply;
+  /** The server answers this when the run ends. Timers would not do: a hidden tab's may fire only once a minute. */
+  async function holdForEnding() {
+    holding = true;
     try {
-      reply = await ask(query);
+      const last = await (await ask({ hold: 1 })).json();
+      if (last.ending) {
+        [data, trouble] = [last, null];
+        return show();
+      }
+      // Newer tabs needed the connection. This one asks again once somebody looks at it.
+      await new Promise((resume) => document.addEventListener("visibilitychange", resume, { once: true }));
+    } catch {
+      // The next look finds out what has become of the server.
+    }
+    holding = false;
+  }
+
+  while (!data.ending) {
+    let reply, fresh;
+    try {
+      const signal = AbortSignal.timeout(ANSWER_SECONDS * 1000);
+      reply = await ask({}, signal);
       // A frame, or a browser that takes no cookies, has to go on showing the token.
-      if (reply.status === 401 && token && !query) reply = await ask((query = `?token=${encodeURIComponent(token)}`));
-      if (!reply.ok) throw new Error(`HTTP ${reply.status}`);
-      [data, trouble, heard] = [await reply.json(), null, new Date()];
-      if (!query && new URLSearchParams(location.search).has("token")) {
+      if (reply.status === 401 && token && !credentials.token) reply = await ask((credentials = { token }), signal);
+      if (reply.ok) fresh = await reply.json();
+    } catch {
+      // There is no fresh data, which is handled below.
+    }
+    if (data.ending) return; // It came while this look was under way.
+    if (fresh) {
+      [data, trouble, heard] = [fresh, null, new Date()];
+      if (!holding && !data.ending) holdForEnding();
+      if (!credentials.token && new URLSearchParams(location.search).has("token")) {
         address.searchParams.delete("token"); // The cookie works, so keep the token out of screenshots.
         history.replaceState(null, "", address);
       }
-    } catch {
-      if (data.status.closed) return; // The run has ended, and the page shows how.
+    } else {
       const cause = reply?.status === 401 ? "Another run has this address now." : "The server does not answer.";
       const shown = `This is how things stood at ${heard.toLocaleTimeString()}.`;
       trouble = `${cause} ${shown} If the fit has ended, its report has the rest.`;

@@ -4,6 +4,8 @@ const PHASES = {
   starting: ["Starting", "muted"],
   training: ["Training", "busy"],
   serving: ["Serving", "busy"],
+  saving: ["Saving", "busy"],
+  closed: ["Closed", "muted"],
   finished: ["Finished", "good"],
   stopped: ["Stopped", "muted"],
   interrupted: ["Interrupted", "warn"],
@@ -14,7 +16,8 @@ const PHASES = {
 function phaseOf({ status, ending }) {
   if (ending) return ending.outcome;
   if (status.failure) return "failed";
-  if (status.closed) return status.progress >= 1 ? "finished" : "stopped";
+  // A fit's driver has yet to say how it ended. A server that runs alone stays up until it is told to stop.
+  if (status.closed) return status.epochs ? "saving" : "closed";
   if (!status.epochs) return "serving";
   return status.pushes.applied || status.workers.some((one) => one.steps) ? "training" : "starting";
 }
@@ -27,7 +30,7 @@ function showTile(id, value, detail, tone = "") {
 /** `trouble` says why the server cannot be reached, while that is so. */
 function showHeader(data, trouble) {
   const { status, about, ending } = data;
-  const [label, tone] = PHASES[trouble ? "lost" : phaseOf(data)];
+  const [label, tone] = PHASES[trouble && !status.failure ? "lost" : phaseOf(data)];
   const share = label === "Training" ? `${Math.floor(status.progress * 100)}%` : label;
   document.title = joined(share, status.model, "sparktrain");
   write(byId("model"), status.model);
@@ -42,7 +45,7 @@ function showHeader(data, trouble) {
   byId("spark-ui").hidden = !/^https?:\/\//.test(about.spark_ui ?? "");
   if (!byId("spark-ui").hidden) byId("spark-ui").href = about.spark_ui;
 
-  const failure = ending?.error ?? status.failure;
+  const failure = ending?.reason ?? status.failure;
   write(byId("notice"), failure ?? trouble ?? "", `notice ${failure ? "bad" : "warn"}`);
   byId("notice").hidden = !(failure || trouble);
 }

@@ -7,6 +7,7 @@ import contextlib
 import http.client
 import json
 import math
+import secrets
 import shutil
 import sys
 import time
@@ -56,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
                 text = "\n".join(_fitted(describe(status)) if redraw else describe(status) + [""] * options.watch)
             sys.stdout.write("\x1b[H\x1b[J" * redraw + text + "\n")
             sys.stdout.flush()
-            if not options.watch or status["closed"]:
+            if not options.watch or (status["closed"] and not _awaits_ending(status)):
                 return
             status = source.read_next()
 
@@ -77,7 +78,9 @@ class _Source:
         self._path = f"{parts.path.rstrip('/')}/v1/status"
         self._name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
         token = _token(token_file, parse_qs(parts.query).get("token", [""])[0])
-        self._headers = {"Authorization": f"Bearer {token}"} | ({WATCHING_HEADER: "1"} if watching else {})
+        self._headers = {"Authorization": f"Bearer {token}"}
+        if watching:  # Under a name of its own, so that the driver can tell when it has heard the ending.
+            self._headers[WATCHING_HEADER] = secrets.token_hex(8)
 
     def read(self) -> dict[str, Any]:
         try:
@@ -116,15 +119,16 @@ def _token(file: Path | None, in_link: str) -> str:
 
 def describe(status: dict[str, Any]) -> list[str]:
     epochs, workers, left = status["epochs"], status["workers"], status["seconds_left"]
-    phase = "failed" if status["failure"] else "ended" if status["closed"] else "running"
-    course = [f"{status['model']}: {phase}", f"{_clock(status['seconds'])} in"]
-    course += [f"{status['epoch']} of {epochs} epochs done ({int(status['progress'] * 100)}%)"] if epochs else []
+    percent = int(100 * status.get("completion", status["progress"]))
+    reason = (status.get("ending") or {}).get("reason") or status["failure"] or ""
+    course = [f"{status['model']}: {_phase(status)}", f"{_clock(status['seconds'])} in"]
+    course += [f"{status['epoch']} of {epochs} epochs done ({percent}%)"] if epochs else []
     course += [f"{_clock(left)} left"] if left is not None and not status["closed"] else []
     metrics = status["metrics"] or ({} if status["loss"] is None else {"loss": status["loss"]})
     counts = status["pushes"] | {"rollbacks": status["rollbacks"]}
     lines = [
         ", ".join(course),
-        *([status["failure"]] if status["failure"] else []),
+        *reason.splitlines(),
         f"Metrics  {', '.join(f'{name} {value:.4g}' for name, value in metrics.items()) or 'none yet'}",
         f"Pushes   {', '.join(f'{count:,} {name}' for name, count in counts.items())}",
         f"Server   version {status['version']:,}, queue depth {status['queue_depth']}, "
@@ -137,6 +141,21 @@ def describe(status: dict[str, Any]) -> list[str]:
         who = f"worker {event['worker']}" if event["worker"] else "server"
         lines.append(f"Event    {_clock(event['seconds'])} {event['kind']}, {who}: {event['message']}")
     return [*map(_plain, lines), *(["", *_table(map(_row, sorted(workers, key=_urgency)))] if workers else [])]
+
+
+def _phase(status: dict[str, Any]) -> str:
+    if ending := status.get("ending"):
+        return ending["outcome"]
+    if status["failure"]:
+        return "failed"
+    if status["closed"]:
+        return "saving" if _awaits_ending(status) else "closed"
+    return "running"
+
+
+def _awaits_ending(status: dict[str, Any]) -> bool:
+    """A fit's driver tells it once the model is saved. The servers of older releases have no such key."""
+    return bool(status["epochs"]) and "ending" in status and status["ending"] is None
 
 
 def _urgency(worker: dict[str, Any]) -> tuple[bool, bool, int, str]:

@@ -72,7 +72,7 @@ class Progress:
                 self._draw(status)
         elif now - self._said >= min(max(QUIET_SHARE * (now - self._began), FEWEST_QUIET_SECONDS), MOST_QUIET_SECONDS):
             # It does not begin with "Epoch", which is how people find the epochs' results in a log.
-            where = f"Trained {100 * status['progress']:.1f}%, in epoch {_epoch(status)}"
+            where = f"Trained {100 * status['completion']:.1f}%, in epoch {_epoch(status)}"
             elapsed = f"{tqdm.format_interval(status['seconds'])} so far"
             self.say(" - ".join([where if _has_joined(status) else "Reading rows", elapsed, *_notes(status)]))
 
@@ -82,7 +82,7 @@ class Progress:
             self._bar = tqdm(
                 desc=title, total=1.0, file=sys.stdout, bar_format=_BAR, leave=False, dynamic_ncols=_is_terminal()
             )
-        self._bar.n, self._bar.desc = status["progress"], title
+        self._bar.n, self._bar.desc = status["completion"], title
         self._bar.set_postfix_str(", ".join(_notes(status)))
 
     def close(self) -> None:

@@ -34,7 +34,7 @@ class Access:
                 return False
             raise Refusal("view_only", "the dashboard's token can only look; this route needs the run's own")
         if request.path == "/":
-            raise Refusal("unauthorized", "open the dashboard by the link that was printed, with its ?token=")
+            raise Refusal("unauthorized", _why_no_dashboard(given=bearer or offered[1], remembered=offered[2]))
         raise Refusal("unauthorized", "send the run's token as 'Authorization: Bearer TOKEN'")
 
     def remember(self, request: Request, response: Response) -> None:
@@ -48,6 +48,16 @@ class Access:
         others = [one for one in request.cookies if one.removeprefix(COOKIE_PREFIX).isdecimal() and one != name]
         for old in [one for one in others if one.startswith(COOKIE_PREFIX)][: 1 - MAX_COOKIES]:
             response.delete_cookie(old, path=None)
+
+
+def _why_no_dashboard(*, given: str, remembered: str) -> str:
+    if given:
+        cause = "The token is wrong. It may be cut short, or belong to another run."
+    elif remembered:
+        cause = "The address has no token, and the one that this browser remembers belongs to an earlier run."
+    else:
+        cause = "The address has no token."
+    return f"{cause} Open the whole link that this run printed after 'Dashboard:', with its ?token=."
 
 
 def _cookie_name(request: Request) -> str:

@@ -1,4 +1,4 @@
-"""What every request passes on its way in and out: the check of its token, and errors as JSON."""
+"""What every request passes on its way in and out: the check of its token, and the form of errors."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from sparktrain.server.access import Access
 from sparktrain.server.transfer import Connection
 from sparktrain.wire import messages
 from sparktrain.wire.messages import Refusal
+
+JSON, HTML = "application/json", "text/html"
 
 
 class _StrictJson(DefaultJSONProvider):
@@ -42,6 +44,8 @@ def install(app: Flask, access: Access, crowded: Callable[[], bool]) -> None:
     @app.errorhandler(Refusal)
     def refused(refusal: Refusal) -> Response:
         response = jsonify(code=refusal.code, message=refusal.message, tensor=refusal.tensor)
+        if request.path == "/" and request.accept_mimetypes.best_match([JSON, HTML]) == HTML:
+            response = Response(page.refusal(refusal.message), mimetype=HTML)
         response.status_code = messages.STATUS_OF[refusal.code]
         if refusal.code == "busy":
             response.headers["Retry-After"] = "1"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import functools
 import hashlib
+import html
 import importlib.resources
 import json
 import math
@@ -22,6 +23,13 @@ def render(data: str) -> str:
     """`data` is the JSON of `/dashboard.json`. It is the only way in for users' text, and no tag can form in it."""
     before, _, after = _shell().partition("$data")
     return before + data.replace("<", "\\u003c") + after
+
+
+def refusal(message: str) -> str:
+    """What a browser gets in place of the dashboard."""
+    style = _read("dashboard.css")
+    policy = f"default-src 'none'; style-src {_hash(style)}; img-src data:"
+    return string.Template(_read("refusal.html")).substitute(policy=policy, style=style, message=html.escape(message))
 
 
 def to_json(value: Any, *, sort_keys: bool = False) -> str:

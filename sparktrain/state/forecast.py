@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 
-from sparktrain.state.ledger import Ledger
+from sparktrain.state.ledger import Ledger, Record
 
 MARKS = 120
 MARK_SECONDS = 1.0
@@ -18,6 +19,7 @@ class Forecast:
         self._at_start = self.done()
         self._looked = float("-inf")
         self._rewinds = ledger.rewinds
+        self._first_joined: dict[str, int] = {}  # As `Record.joined`, which a retry moves on.
 
     def done(self) -> float:
         """From 0 to 1: the mean over workers. It stays 0 in a run with no planned end."""
@@ -29,6 +31,33 @@ class Forecast:
         return sum(
             min(record.epochs_done / ledger.epochs, 1.0) for record in records if record.progress.rows != 0
         ) / max(count, 1)
+
+    def completion(self) -> float:
+        """From 0 to 1, in step with the time: workers that train side by side are as far as the slowest of them."""
+        ledger = self._ledger
+        if not ledger.epochs:
+            return 0.0
+        records = {name: record for name, record in ledger.records.items() if not record.guest}
+        count = max(ledger.workers, len(records)) - sum(record.progress.rows == 0 for record in records.values())
+        waves = self._waves({name: record for name, record in records.items() if record.progress.rows != 0})
+        done = sum(len(wave) * min(ledger.epochs, *(record.epochs_done for record in wave)) for wave in waves)
+        return done / ledger.epochs / max(count, 1)
+
+    def _waves(self, records: dict[str, Record]) -> list[list[Record]]:
+        """With fewer slots than workers, a new wave begins when a worker takes the slot of one that has finished."""
+        for name, record in records.items():
+            if record.generation:
+                self._first_joined.setdefault(name, record.joined)
+        waves: list[list[Record]] = []
+        slot_freed = -math.inf
+        for joined, name in sorted((self._first_joined.get(name, 0), name) for name in records):
+            if joined >= slot_freed:
+                waves.append([])
+                slot_freed = math.inf
+            waves[-1].append(record := records[name])
+            if record.round_rows and self._ledger.finished(record):
+                slot_freed = min(slot_freed, record.marks[-1])
+        return waves
 
     def note(self, now: float) -> None:
         """Call when a worker has moved. The first mark waits for that, so start-up does not count as slowness."""

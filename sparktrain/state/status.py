@@ -24,6 +24,7 @@ def describe(state: RunState) -> dict[str, Any]:
         "epoch": epoch,
         "epochs": plan.epochs,
         "progress": state.forecast.done(),
+        "completion": state.forecast.completion(),
         "seconds": round(monitor.seconds, 3),
         "seconds_left": _seconds_left(state, now),
         "loss": monitor.loss(),

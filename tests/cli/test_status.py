@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -66,6 +67,23 @@ def test_a_watch_follows_the_run_and_ends_with_it():
             finally:
                 process.kill()
     assert [(one["version"], one["closed"]) for one in (first, last)] == [(0, False), (1, True)]
+
+
+def test_a_watch_of_a_fit_outlasts_the_save_and_tells_the_whole_ending(capsys, monkeypatch):
+    monkeypatch.setattr(status, "WATCH_SECONDS", 0.01)
+    with serving(epochs=2) as http:
+        http.post("/v1/workers/a/join", rows=10)
+        steps = [
+            lambda: http.post("/v1/flush", final=1),
+            lambda: http.post("/v1/outcome", b"The disk is full.\nFree \x1b[2J some.", outcome="failed"),
+        ]
+        with monkeypatch.context() as patch:
+            patch.setattr(sys.stdout, "flush", lambda: steps and steps.pop(0)())
+            assert cli.main(["status", http.server.dashboard_url, "--watch"]) == 0
+    out = capsys.readouterr().out
+    assert re.findall(r"^tiny: (\w+)", out, re.MULTILINE) == ["running", "saving", "failed"]
+    assert re.findall(r"^a +(\w+)", out, re.MULTILINE) == ["running", "stopped", "stopped"]
+    assert "\nThe disk is full.\nFree \\x1b[2J some.\n" in out
 
 
 def test_a_watch_in_a_terminal_redraws_what_fits_and_gives_up_on_a_dead_server(capsys, monkeypatch):

@@ -50,7 +50,7 @@ def test_the_bar_is_live_only_where_somebody_watches(verbose, terminal, live, ca
     monkeypatch.setattr("sparktrain.run.progress._is_terminal", lambda: terminal)
     progress, workers = Progress(verbose=verbose), [{"generation": 1}]
     progress.update(
-        {"epoch": 1, "epochs": 4, "progress": 0.4, "seconds_left": 75, "loss": 0.5, "metrics": {}, "workers": workers}
+        {"epoch": 1, "epochs": 4, "completion": 0.4, "seconds_left": 75, "loss": 0.5, "metrics": {}, "workers": workers}
     )
     progress.epoch(2, 4, {"loss": 0.4})
     progress.close()

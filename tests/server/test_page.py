@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import numpy as np
 import pytest
@@ -54,11 +55,10 @@ def test_from_before_the_first_push_until_the_server_is_gone_users_text_stays_te
         expect(page.locator("img")).to_have_count(0)
         page.select_option("#metric-name", "__proto__")
         expect(page.locator("#metric .key")).to_contain_text("training2.000")
-        page.check("#log")  # Which has no place for a loss below zero.
-        expect(page.locator("#loss .plot")).to_be_hidden()
 
         http.server.stop()
         expect(page.locator("#phase")).to_have_text("No contact")
+        expect(page.locator("#workers tbody .pill")).to_have_text("unknown")
         expect(page.locator("#tile-loss strong")).to_have_text("-0.5000")
         assert set(asked) == {f"{http.server.address.url}/{path}" for path in ("", "dashboard.json")}
 
@@ -75,7 +75,7 @@ def test_it_works_under_a_proxys_prefix_with_or_without_the_last_slash_or_cookie
                 assert (VIEW in page.url) != cookies
 
 
-def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser, tmp_path):
+def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser):
     run = Run(workers=200, epochs=5)
     run.join(*map(str, range(200)), rows=1000, host="a-long-name.some-zone.example.internal")
     for second in range(0, 50, 2):
@@ -85,12 +85,12 @@ def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser
             run.state.beat(
                 Beat(**run.caller(str(number)), steps=1, epochs_done=second / (400 if number == 77 else 100))
             )
-    with serving() as http:  # A clock that tests move gives the workers; a real server gives the rest.
-        data = http.get("/dashboard.json").json | {"status": status.describe(run.state)}
-    (saved := tmp_path / "page.html").write_text(pages.render(pages.to_json(data)), encoding="utf-8")
 
-    with tab(browser, viewport={"width": 360, "height": 740}, color_scheme="dark") as page:
-        page.goto(saved.as_uri())
+    with tab(browser, viewport={"width": 360, "height": 740}, color_scheme="dark") as page, serving() as http:
+        # A clock that tests move gives the workers; a real server gives the rest.
+        data = http.get("/dashboard.json").json | {"status": status.describe(run.state)}
+        page.route("**/dashboard.json*", lambda route: route.fulfill(body=pages.to_json(data)))
+        page.goto(http.server.dashboard_url)
         rows = page.locator("#workers tbody tr")
         expect(page.locator("#tile-workers")).to_have_text(re.compile("200 workers1 silent, 1 slowworker 131"))
         expect(rows).to_have_count(200)
@@ -103,6 +103,112 @@ def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser
         expect(rows.first).to_contain_text("77")
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 24)")
+
+
+def push(http, seq, loss, **fields):
+    body = body_of(DELTA, metadata={"metrics": json.dumps({"loss": loss})})
+    assert http.push(body, seq=seq, generation=1, **fields).status == 200
+
+
+def test_a_zoom_outlasts_a_new_line_and_the_log_scale_until_a_double_click(browser):
+    def epochs_on_show():
+        """As the key reads them out, with the pointer at either end of the chart."""
+        box, found = page.locator("#loss .u-over").bounding_box(), []
+        for x in (box["x"] + 2, box["x"] + box["width"] - 2):
+            page.mouse.move(x, box["y"] + 50)
+            found.append(float(re.search(r"at epoch ([\d.]+)", page.locator("#loss .key").text_content())[1]))
+        return found
+
+    with tab(browser) as page, serving(epochs=2) as http:
+        http.post("/v1/workers/a/join", rows=10)
+        push(http, 1, 3, epoch=1, offset=3)
+        time.sleep(1)  # Pushes within the same second share a point.
+        push(http, 2, 2, epoch=1, offset=6)
+        page.goto(http.server.dashboard_url)
+        assert epochs_on_show() == pytest.approx([0, 1], abs=0.03)
+        box = page.locator("#loss .u-over").bounding_box()
+        page.mouse.move(box["x"] + 0.25 * box["width"], box["y"] + 50)
+        page.mouse.down()
+        page.mouse.move(box["x"] + 0.75 * box["width"], box["y"] + 50, steps=3)
+        page.mouse.up()
+        assert epochs_on_show() == pytest.approx([0.25, 0.75], abs=0.03)
+
+        push(http, 3, 1, epoch=1)
+        expect(page.locator("#loss .key")).to_contain_text("training")
+        assert epochs_on_show() == pytest.approx([0.25, 0.75], abs=0.03)
+        page.check("#log")
+        assert epochs_on_show() == pytest.approx([0.25, 0.75], abs=0.03)
+        page.dblclick("#loss .u-over")
+        assert epochs_on_show() == pytest.approx([0, 2], abs=0.03)
+
+
+def test_a_log_scale_says_why_it_leaves_a_loss_out(browser):
+    with tab(browser) as page, serving(epochs=2) as http:
+        http.post("/v1/workers/a/join", rows=10)
+        push(http, 1, -0.5, epoch=1)
+        page.goto(http.server.dashboard_url)
+        page.check("#log")
+        expect(page.locator("#loss .empty")).to_have_text("A log scale cannot show these values: none is above zero.")
+        push(http, 2, 0.5, epoch=2)
+        expect(page.locator("#loss .note")).to_contain_text("Values of zero or less are left out")
+        expect(page.locator("#loss .plot")).to_have_attribute("aria-label", re.compile("training: 1 point"))
+        page.uncheck("#log")
+        expect(page.locator("#loss .note")).to_be_empty()
+        expect(page.locator("#loss .plot")).to_have_attribute("aria-label", re.compile("training: 2 points"))
+
+
+def test_the_percentage_goes_by_a_slow_worker(browser):
+    with tab(browser) as page, serving(workers=3, epochs=30) as http:
+        for name in "abc":
+            http.post(f"/v1/workers/{name}/join", rows=10)
+        for name, epoch in zip("abc", (30, 30, 15), strict=True):
+            push(http, 1, 1, worker=name, epoch=epoch)
+        page.goto(http.server.dashboard_url)
+        expect(page.locator("#tile-time p")).to_have_text("50% · epoch 16 of 30")
+        expect(page.locator("progress")).to_have_js_property("value", 0.5)
+        expect(page).to_have_title("50% · tiny · sparktrain")
+
+
+def test_a_browser_is_told_whether_its_token_is_missing_wrong_or_old(browser):
+    with tab(browser) as page, serving() as http:
+        url = http.server.address.url
+        for query, cause in (("", "has no token."), ("?token=<b>x", "token is wrong"), (f"?token={TOKEN}", "is wrong")):
+            assert page.goto(f"{url}/{query}").status == 401
+            expect(page.get_by_role("alert")).to_contain_text(cause)
+        page.context.add_cookies([{"name": f"sparktrain-{http.port}", "value": view_token("old"), "url": url}])
+        page.goto(url)
+        expect(page.get_by_role("alert")).to_contain_text("belongs to an earlier run")
+
+
+def test_a_reason_can_be_read_whole_at_any_width(browser):
+    # Of each word in a reason: whether it lies on one line, and inside the part of its table that is on show.
+    whole_words = """cells => cells.flatMap((cell) => [...cell.textContent.matchAll(/\\w+/g)].map((word) => {
+        const [range, frame] = [new Range(), cell.closest(".scroll").getBoundingClientRect()];
+        range.setStart(cell.firstChild, word.index);
+        range.setEnd(cell.firstChild, word.index + word[0].length);
+        const [box, ...more] = range.getClientRects();
+        return !more.length && frame.left <= box.left && box.right <= Math.min(frame.right, innerWidth);
+    }))"""
+    with tab(browser) as page, serving() as http:
+        http.push(body_of(DELTA * np.nan), worker="a-worker-whose-name-is-as-long-as-that-of-its-host.internal")
+        http.post("/v1/workers/a/failure", base=0, epoch=1, reason="the loss turned nan")
+        http.post("/v1/checkpoints", version=1200, epoch=1, error="There is no space left on the device")
+        page.goto(http.server.dashboard_url)
+        expect(page.locator(".prose")).to_have_count(3)
+        for width in (360, 600, 900, 1280):
+            page.set_viewport_size({"width": width, "height": 740})
+            assert set(page.locator(".prose span").evaluate_all(whole_words)) == {True}, width
+
+
+def test_a_server_that_a_client_has_closed_says_so_and_still_hears_its_ending(browser):
+    with tab(browser) as page, serving() as http:
+        http.post("/v1/workers/a/join", rows=10)
+        http.post("/v1/flush", final=1)
+        page.goto(http.server.dashboard_url)
+        expect(page.locator("#phase")).to_have_text("Closed")
+        expect(page.locator("#workers tbody .pill")).to_have_text("stopped")
+        http.post("/v1/outcome", outcome="interrupted")
+        expect(page.locator("#phase")).to_have_text("Interrupted")
 
 
 def test_tables_are_shown_only_for_a_model_that_has_some_with_a_warning_near_the_cap(browser):

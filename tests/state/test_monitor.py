@@ -46,6 +46,33 @@ def test_a_slow_worker_is_marked_before_its_first_push_and_sets_the_time_left():
     assert status.describe(run.state)["seconds_left"] == pytest.approx((10 * ROWS - 200) / 20)
 
 
+def completion(run):
+    return status.describe(run.state)["completion"]
+
+
+def test_the_percentage_fits_the_time_though_one_worker_is_slow_and_is_retried():
+    run = begin("abc")
+    for tenth in range(1, 11):
+        for name in "ab" if tenth <= 5 else "":
+            run.push(name, 0, rows=ROWS, epoch=2 * tenth)
+        if tenth == 7:
+            run.join("c", rows=ROWS)
+        run.push("c", 0, rows=ROWS, epoch=tenth)
+        assert completion(run) == pytest.approx(tenth / 10)
+
+
+def test_the_percentage_rises_evenly_through_waves_and_passes_over_a_worker_with_no_rows():
+    run, shown = Run(workers=5, epochs=2), []
+    run.join("empty", rows=0)
+    for wave in ("ab", "cd"):
+        run.join(*wave, rows=ROWS)
+        for epoch in (1, 2):
+            for name in wave:
+                run.push(name, 0, rows=ROWS, epoch=epoch)
+                shown.append(completion(run))
+    assert shown == [0, 0.25, 0.25, 0.5, 0.5, 0.75, 0.75, 1]
+
+
 def test_a_moment_is_too_short_to_brand_a_worker():
     run = begin("ab")
     train(run, 2, a=50, b=5)

@@ -3,8 +3,13 @@
 import contextlib
 import http.client
 import http.server
+import itertools
+import json
 import os
 import shutil
+import signal
+import socket
+import subprocess
 import threading
 
 import pytest
@@ -45,6 +50,36 @@ def tab(browser, **options):
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         yield page
         assert faults == []
+
+
+@contextlib.contextmanager
+def plain_chromium(folder):
+    """Yields a function that sends it a DevTools command. Under Playwright, no tab is ever hidden or throttled."""
+    ours, theirs = socket.socketpair()
+    ours.settimeout(PATIENCE_MS / 1000)
+    flags = [*FLAGS, "--headless", "--remote-debugging-pipe", f"--user-data-dir={folder}"]
+    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
+    # Chromium reads commands from descriptor 3, and answers on 4.
+    command = ["sh", "-c", 'exec "$@" 3<&0 4<&0 </dev/null >/dev/null 2>&1', "sh", CHROMIUM, *flags]
+    with theirs:
+        process = subprocess.Popen(command, stdin=theirs, start_new_session=True)
+    numbers = itertools.count(1)
+
+    def send(method, session=None, **params):
+        message = {"id": next(numbers), "method": method, "params": params}
+        ours.sendall(json.dumps(message | ({"sessionId": session} if session else {})).encode() + b"\0")
+        while True:
+            reply = json.loads(b"".join(iter(lambda: ours.recv(1) or b"\0", b"\0")))
+            if reply.get("id") == message["id"]:
+                assert "error" not in reply, reply
+                return reply["result"]
+
+    try:
+        yield send
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        ours.close()
 
 
 @contextlib.contextmanager

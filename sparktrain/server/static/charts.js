@@ -28,6 +28,7 @@ class Chart {
     this.empty = add(this.section, "p", "empty");
     this.plot = add(this.section, "div", "plot");
     this.key = add(this.section, "div", "key");
+    this.note = add(this.section, "p", "note");
     this.plot.setAttribute("role", "img");
     new ResizeObserver(() => this.chart?.setSize(this.size())).observe(this.plot);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.chart?.redraw());
@@ -36,13 +37,16 @@ class Chart {
   /** Each line has a `label`, a `colour`, and its own `x` and `y`. `axis` is "epoch" or "time". */
   show(allLines, { axis, start = 0, end, log = false, whenEmpty }) {
     const lines = allLines.map((line) => drawable(line, log)).filter((line) => line.x.length);
-    write(this.empty, whenEmpty);
+    const unfit = log && allLines.some((line) => line.y?.some((value) => known(value) && value <= 0));
+    write(this.empty, unfit ? "A log scale cannot show these values: none is above zero." : whenEmpty);
+    write(this.note, unfit && lines.length ? "Values of zero or less are left out: a log scale cannot show them." : "");
     this.plot.hidden = this.key.hidden = !lines.length;
     this.empty.hidden = !this.plot.hidden;
     if (!lines.length) return;
 
     // Not uPlot's own highest x, which is twice too high for a single point.
     end = Math.max(end, start + 1, ...lines.map(({ x }) => x.at(-1)));
+    if (axis !== this.axis) this.zoom = null;
     Object.assign(this, { lines, axis, start, end });
     const data = uPlot.join(lines.map((line) => [line.x, line.y]));
     const form = JSON.stringify([axis, log, lines.map((line) => line.label)]);
@@ -50,8 +54,7 @@ class Chart {
       this.form = form;
       this.build(data, log);
     } else {
-      this.chart.setData(data, !this.zoomed);
-      if (this.zoomed) this.chart.redraw();
+      this.chart.setData(data);
     }
     this.describe();
     const words = lines.map(({ label, y }) => `${label}: ${counted(y.length, "point")}, last ${figure(y.at(-1))}`);
@@ -60,7 +63,7 @@ class Chart {
 
   build(data, log) {
     this.chart?.destroy();
-    this.chart = this.zoomed = undefined;
+    this.chart = undefined;
     this.key.replaceChildren();
     this.readings = this.lines.map((line) => {
       const entry = add(this.key, "span");
@@ -86,7 +89,7 @@ class Chart {
       scales: {
         x: {
           time: false,
-          range: (_, low, high) => (this.zoomed ? [low, high] : [this.start, this.end]),
+          range: () => this.zoom ?? [this.start, this.end],
         },
         y: log ? { distr: 3, range: (_, low, high) => [low / 1.15, high * 1.15] } : { range: linear },
       },
@@ -114,14 +117,15 @@ class Chart {
       series: [{}, ...this.lines.map((line, index) => this.series(line, index))],
       hooks: { setCursor: [() => this.describe()] },
     };
-    // Before uPlot acts on the selection, so that the range above knows of it.
+    // The zoom is kept here, since uPlot is built anew for another line or scale. It is set before uPlot asks for it.
     options.cursor.bind = {
       mouseup: (chart, _, handle) => (event) => {
-        this.zoomed ||= chart.select.width > 0;
+        const { left, width } = chart.select;
+        if (width > 0) this.zoom = [left, left + width].map((at) => chart.posToVal(at, "x"));
         handle(event);
       },
       dblclick: (_, __, handle) => (event) => {
-        this.zoomed = false;
+        this.zoom = null;
         handle(event);
       },
     };

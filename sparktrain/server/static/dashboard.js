@@ -11,7 +11,7 @@ function show() {
   const over = Boolean(data.ending || data.status.closed);
   showHeader(data, trouble);
   for (const part of [showLossTile, showTimeTile, showWorkersTile, showRefusedTile]) part(data, over, trouble);
-  for (const part of [showCurves, showWorkers, showLoad, showEvents, showCheckpoints]) part(data, over);
+  for (const part of [showCurves, showWorkers, showLoad, showEvents, showCheckpoints]) part(data, over, trouble);
   for (const part of [showTables, showTensors]) part(data);
 }
 

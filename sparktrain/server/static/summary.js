@@ -31,7 +31,7 @@ function showTile(id, value, detail, tone = "") {
 function showHeader(data, trouble) {
   const { status, about, ending } = data;
   const [label, tone] = PHASES[trouble && !status.failure ? "lost" : phaseOf(data)];
-  const share = label === "Training" ? `${Math.floor(status.progress * 100)}%` : label;
+  const share = label === "Training" ? `${Math.floor(status.completion * 100)}%` : label;
   document.title = joined(share, status.model, "sparktrain");
   write(byId("model"), status.model);
   write(byId("phase"), label, `pill ${tone}`);
@@ -45,9 +45,9 @@ function showHeader(data, trouble) {
   byId("spark-ui").hidden = !/^https?:\/\//.test(about.spark_ui ?? "");
   if (!byId("spark-ui").hidden) byId("spark-ui").href = about.spark_ui;
 
-  const failure = ending?.reason ?? status.failure;
-  write(byId("notice"), failure ?? trouble ?? "", `notice ${failure ? "bad" : "warn"}`);
-  byId("notice").hidden = !(failure || trouble);
+  const notice = ending?.reason ?? status.failure ?? trouble;
+  write(byId("notice"), notice ?? "", `notice ${tone}`);
+  byId("notice").hidden = !notice;
 }
 
 function showLossTile({ status, history, timeline, curve }, over) {
@@ -63,13 +63,13 @@ function showLossTile({ status, history, timeline, curve }, over) {
   showTile("tile-loss", figure(last), detail || "the first value", last > first ? "warn" : "");
 }
 
-function showTimeTile({ status }, over, trouble) {
-  const { epochs, progress, seconds, seconds_left: left } = status;
+function showTimeTile({ status, ending }, over, trouble) {
+  const { epochs, completion, seconds, seconds_left: left } = status;
   const [title, bar] = ["h2", "progress"].map((tag) => byId("tile-time").querySelector(tag));
-  bar.value = progress;
+  bar.value = completion;
   bar.hidden = !epochs;
   if (over || !epochs) {
-    write(title, over ? "Took" : "Running for");
+    write(title, ending ? "Took" : "Running for");
     const done = epochs ? `${whole(status.epoch)} of ${counted(epochs, "epoch")}` : counted(status.epoch, "epoch");
     return showTile("tile-time", duration(seconds), joined(done, !epochs && "no planned end"));
   }
@@ -78,7 +78,7 @@ function showTimeTile({ status }, over, trouble) {
   const end = known(left) && !trouble && left > 60 && `ends ${timeOfDay(new Date(Date.now() + left * 1000))}`;
   // Seconds would only flicker, in a forecast of many minutes.
   const rounded = left > 300 ? Math.round(left / 60) * 60 : left;
-  showTile("tile-time", duration(rounded), joined(`${Math.floor(progress * 100)}%`, place, end));
+  showTile("tile-time", duration(rounded), joined(`${Math.floor(completion * 100)}%`, place, end));
 }
 
 function showWorkersTile({ status, timeline }, over) {

@@ -79,12 +79,14 @@ const plain = (title, key) => ({ title, value: (item) => item[key] });
 const moment = { ...plain("At", "seconds"), text: clock, hint: "Time into the run", tone: () => "muted" };
 
 /** A worker's state as [label, tone]. */
-function standing(worker, over) {
+function standing(worker, over, trouble) {
   if (worker.state === "silent") return ["silent", "bad"];
-  if (worker.straggler) return [worker.state === "finished" ? "finished, slow" : "slow", "warn"];
-  if (worker.state === "finished") return ["finished", "good"];
+  if (worker.state === "finished") return worker.straggler ? ["finished, slow", "warn"] : ["finished", "good"];
+  if (over && worker.straggler) return ["stopped, slow", "warn"];
+  if (worker.straggler) return ["slow", "warn"];
   if (worker.state === "not_joined") return ["not joined", "muted"];
   if (over) return ["stopped", "muted"];
+  if (trouble) return ["unknown", "muted"];
   if (worker.state === "waiting") return ["waiting", "muted"];
   return worker.seq || worker.steps ? ["running", "busy"] : ["starting", "muted"];
 }
@@ -119,16 +121,16 @@ const workerTable = new Table("workers", [
   { ...plain("Device", "device"), text: (device, one) => joined(device ?? NONE, one.xla && "XLA") },
 ]);
 
-function showWorkers({ status }, over) {
+function showWorkers({ status }, over, trouble) {
   const rank = (one) => (one.state === "silent" ? 0 : one.straggler ? 1 : 2);
   const workers = status.workers.map((one) => {
-    const [label, tone] = standing(one, over);
+    const [label, tone] = standing(one, over, trouble);
     return {
       ...one,
       label,
       tone,
       epochs: status.epochs,
-      silent_seconds: over && rank(one) ? null : one.silent_seconds,
+      silent_seconds: (over || trouble) && rank(one) ? null : one.silent_seconds,
     };
   });
   workers.sort((a, b) => rank(a) - rank(b) || NATURAL.compare(a.worker, b.worker));

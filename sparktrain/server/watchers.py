@@ -37,6 +37,8 @@ class Watchers:
 
     def hold(self, browser: Hashable, name: str) -> Iterator[None]:
         """Yields at once and at every tick, until the run ends or newer tabs of this browser need the connection."""
+        if sum(map(len, self._held.values())) >= MAX_WATCHERS:  # The other connections are for the workers.
+            return
         release, held = Event(), self._held[browser]
         held.append(release)
         for older in held[:-MAX_HELD_PER_BROWSER]:

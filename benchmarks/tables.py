@@ -59,7 +59,7 @@ def classifier(rows: int):
 def starting_point(rows: int) -> Snapshot:
     from sparktrain.run.fit import starting_snapshot
 
-    return starting_snapshot(classifier(rows), settings.Training(), None, resume=False)[0]
+    return starting_snapshot(classifier(rows), settings.Training(), None, contextlib.ExitStack(), resume=False)[0]
 
 
 def train(address: Address, rows: int, windows: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparktrain import settings, tokens
 from sparktrain.client import UnreachableError
-from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError
+from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
 from sparktrain.model import inputs, lambdas, ports
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.feeding import Feeder
@@ -21,12 +21,11 @@ from sparktrain.nodes.given import Given
 from sparktrain.run import export
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.fit import Fit
-from sparktrain.run.progress import Progress
 from sparktrain.run.review import Review, Validate, validator
 from sparktrain.run.server import Server
 from sparktrain.run.witness import message_of
 from sparktrain.state.seats import SEAT_SECONDS
-from sparktrain.storage import locate
+from sparktrain.storage import Location, locate
 from sparktrain.wire.messages import Refusal
 from sparktrain.worker.orders import Orders
 
@@ -41,35 +40,67 @@ def serve(given: Given, validation_data: Any, callbacks: Any, bind_host: Any) ->
     lambdas.warn_if_unloadable(model)
     token = tokens.from_environment() or tokens.kept_private(folder.token)
     listen = settings.listen(host=given.host, bind_host=bind_host, port=given.port, token=token)
-    fit = _resumed(given)
-    review = None
-    if watching.items or validate:
-        review = Review(model, watching, validate, epochs, lockstep=watching.may_steer)
-    scaled = training.scales_rate(set_by_callback=watching.sets_rate)
-    terms = given.terms | {"seed": fit.start.seed}
+    with contextlib.closing(_Ps(given)) as fit:
+        if fit.has_epochs_left:
+            folder.note_unfinished()
+        review = None
+        if watching.items or validate:
+            review = Review(model, watching, validate, epochs, lockstep=watching.may_steer)
+        scaled = training.scales_rate(set_by_callback=watching.sets_rate)
+        terms = given.terms | {"seed": fit.start.seed}
 
-    def launch(_: Orders) -> _Workers:
-        assert fit.server
-        return _Workers(NodeClient(fit.server.local, PROBE_SECONDS), fit.deadlines.retry)
+        def launch(_: Orders) -> _Workers:
+            assert fit.server
+            return _Workers(NodeClient(fit.server.local, PROBE_SECONDS, fit.server.alive), fit.deadlines.retry)
 
-    flushed: list[Server] = []  # It stays up until the model is saved, to tell the workers so.
-    try:
+        return fit.run(given.workers, listen, launch, locate(folder.model), scaled=scaled, review=review, terms=terms)
+
+
+class _Ps(Fit):
+    """Its server stays up until the model is saved, to tell the workers so."""
+
+    afresh = "give another save_dir"
+
+    def __init__(self, given: Given) -> None:
+        self._given, folder = given, locate(given.folder.checkpoints)
         try:
-            history = fit.run(
-                given.workers, listen, launch, None, scaled=scaled, review=review, terms=terms, linger=flushed.append
-            )
-        except KeyboardInterrupt:
-            if flushed and fit.moved:
-                _save(given)
-            raise
-        _save(given)
-        if epochs - 1 in history.epoch:
-            folder.note_finished(given.terms)
-    except BaseException as error:
-        _dismiss(flushed, error)
-        raise
-    _dismiss(flushed, None)
-    return history
+            super().__init__(given.model, given.training, given.schedule, folder, resume=True, verbose=given.verbose)
+        except CheckpointError as error:
+            raise CheckpointError(f"{str(error).splitlines()[0]}\nGive this run a save_dir of its own.") from None
+        # Nothing moves while a worker is awaited, and that wait has a deadline of its own.
+        self.deadlines = replace(self.deadlines, idle=max(self.deadlines.idle, 2 * self.deadlines.retry))
+
+    def save(self, error: BaseException | None) -> None:
+        super().save(error)
+        if error is None:
+            self._given.folder.note_finished(self._given.terms)
+
+    def farewell(self, server: Server, error: BaseException | None) -> None:
+        with contextlib.suppress(UnreachableError, Refusal):
+            client, began = NodeClient(server.local, PROBE_SECONDS, server.alive), time.monotonic()
+            client.end(*_outcome(error))
+            while (waited := time.monotonic() - began) < FAREWELL_SECONDS:
+                # A worker that is starting again has a moment to find that it is not needed.
+                expected = error is None and waited < SEAT_SECONDS
+                if not any(seat["occupied"] or (expected and not seat["left"]) for seat in client.seats()):
+                    break
+                time.sleep(POLL_SECONDS)
+
+    def _publish(self, output: Location) -> None:
+        """After the flush. No worker has a part in this, so it does not matter what becomes of the lease's holder."""
+        self._given.folder.fence()
+        super()._publish(output)
+
+    def _keep(self, error: BaseException) -> str:
+        """After an error, the file that workers last saved may be the better one, so that is left alone."""
+        if isinstance(error, Exception):
+            return super()._keep(error)
+        self._given.folder.fence()
+        try:
+            export.publish(self._model, locate(self._given.folder.model))
+        except StorageError as failure:
+            return f"{failure}\n{super()._keep(error)}"
+        return f"It is saved at {self._given.folder.model}"
 
 
 class _Workers:
@@ -103,22 +134,6 @@ class _Workers:
         return 0
 
 
-def _resumed(given: Given) -> Fit:
-    folder = given.folder
-    try:
-        fit = Fit(
-            given.model, given.training, given.schedule, locate(folder.checkpoints), resume=True, verbose=given.verbose
-        )
-    except CheckpointError as error:
-        raise CheckpointError(f"{str(error).splitlines()[0]}\nGive this run a save_dir of its own.") from None
-    # Nothing moves while a worker is awaited, and that wait has a deadline of its own.
-    fit.deadlines = replace(fit.deadlines, idle=max(fit.deadlines.idle, 2 * fit.deadlines.retry))
-    fit.afresh = "give another save_dir"
-    if fit.start.epoch < given.schedule.epochs:
-        folder.note_unfinished()
-    return fit
-
-
 def _validation(given: Given, data: Any) -> Validate | None:
     if data is None:
         return None
@@ -130,27 +145,6 @@ def _validation(given: Given, data: Any) -> Validate | None:
     if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):
         raise DataError(f"The validation data has no valid rows: all {arrays.count} were skipped.")
     return validator(given.model, Feeder(signature), given.schedule.batch_size, rows)
-
-
-def _save(given: Given) -> None:
-    """After the flush. No worker has a part in this, so it does not matter what becomes of the lease's holder."""
-    given.folder.fence()
-    export.publish_or_keep(given.model, locate(given.folder.model))
-    Progress(verbose=given.verbose).say(f"Saved the model to {given.folder.model}")
-
-
-def _dismiss(flushed: list[Server], error: BaseException | None) -> None:
-    for server in flushed:
-        with contextlib.ExitStack() as undo, contextlib.suppress(UnreachableError, Refusal):
-            undo.callback(server.stop)
-            client, began = NodeClient(server.local, PROBE_SECONDS), time.monotonic()
-            client.end(*_outcome(error))
-            while (waited := time.monotonic() - began) < FAREWELL_SECONDS:
-                # A worker that is starting again has a moment to find that it is not needed.
-                expected = error is None and waited < SEAT_SECONDS
-                if not any(seat["occupied"] or (expected and not seat["left"]) for seat in client.seats()):
-                    break
-                time.sleep(POLL_SECONDS)
 
 
 def _outcome(error: BaseException | None) -> tuple[str, str | None]:

@@ -8,6 +8,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import keras
+
 from sparktrain.errors import CheckpointError, ModelError, StorageError
 from sparktrain.model import files, tables
 from sparktrain.run.checkpoints import Checkpoints
@@ -19,6 +21,7 @@ from sparktrain.run.symptoms import changes, rows_suspect
 from sparktrain.run.tables import plan_for
 from sparktrain.settings import Deadlines, Listen, Training
 from sparktrain.state.plan import Plan
+from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location
 
 
@@ -31,7 +34,19 @@ def serve(source: Location, listen: Listen, training: Training, workers: int, ch
     if tables.layers_of(model):  # Its optimizer says what state the rows have.
         with contextlib.suppress(ModelError):
             model = files.load(source, custom_objects=None, safe_mode=True)
-    start, checkpoints = starting_snapshot(model, training, checkpoint_dir, resume=True)
+    with contextlib.ExitStack() as undo:
+        start, checkpoints = starting_snapshot(model, training, checkpoint_dir, undo, resume=True)
+        _serve(model, listen, training, workers, start, checkpoints)
+
+
+def _serve(
+    model: keras.Model,
+    listen: Listen,
+    training: Training,
+    workers: int,
+    start: Snapshot,
+    checkpoints: Checkpoints | None,
+) -> None:
     progress = Progress(verbose=True)
     deadlines = replace(Deadlines.from_environment(), idle=float("inf"))
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 import secrets
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sparktrain.errors import CheckpointError, StorageError
+from sparktrain.run.claim import Claim
 from sparktrain.state.snapshot import NewerFormatError, Snapshot
 from sparktrain.storage import Location
 from sparktrain.wire.layout import Layout
@@ -39,14 +41,27 @@ class Checkpoints:
         self.folder, self._layout = folder, layout
         self._series = secrets.token_hex(4)
         self._damaged: set[_File] = set()
+        self._claim: Claim | None = None
+        self.can_resume = False  # Whether this run has read or written a checkpoint.
         self._files()  # Refuses a path that is a file.
         folder.child("checkpoint").check_writable()
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[Checkpoints]:
+        """Within the block no other run uses the folder. Raises CheckpointError if one does now."""
+        self._claim = Claim(self.folder)
+        try:
+            yield self
+        finally:
+            self._claim.release()
 
     def resume(self) -> Snapshot | None:
         """The newest checkpoint in the folder, whose series this run then continues."""
         if files := self._files():
             self._series = files[-1].series
-        return self.latest()
+        found = self.latest()
+        self.can_resume = found is not None
+        return found
 
     def latest(self, wanted: Callable[[Snapshot], bool] = lambda _: True) -> Snapshot | None:
         """This run's newest whole checkpoint. A file that cannot be fetched is an error, not damage."""
@@ -78,6 +93,7 @@ class Checkpoints:
                 self.folder.child(file.name).publish(Path(staged.name))
         except OSError as error:
             raise StorageError(f"Cannot stage a checkpoint in {tempfile.gettempdir()}: {error.strerror}.") from None
+        self.can_resume = True
         try:
             if prune:
                 self._prune(file)
@@ -85,20 +101,23 @@ class Checkpoints:
             logger.warning("The checkpoint is written, but an old one could not be removed. %s", error)
 
     def _prune(self, newest: _File) -> None:
-        names = self.folder.names()
+        names = self._names()
         own = self._own(sorted(_matching(_NAME, names).values()))
         # Damaged files do not count among those kept, so they never push out a whole one.
         oldest_kept = min([one for one in own if one not in self._damaged][-KEEP:], default=newest)
         stale = [one.name for one in own if one < oldest_kept]
-        # Another run that shares the folder may be writing the same number at this moment, but not a lower one.
-        stale += [
-            name for name, one in _matching(_UNFINISHED, names).items() if one == newest or one.number < newest.number
-        ]
+        stale += [name for name, one in _matching(_UNFINISHED, names).items() if one.number <= newest.number]
         for name in stale:
             self.folder.child(name).delete()
 
     def _files(self) -> list[_File]:
-        return sorted(_matching(_NAME, self.folder.names()).values())
+        return sorted(_matching(_NAME, self._names()).values())
+
+    def _names(self) -> list[str]:
+        names = self.folder.names()
+        if self._claim:
+            self._claim.require(names)
+        return names
 
     def _own(self, files: list[_File]) -> list[_File]:
         return [file for file in files if file.series == self._series]

@@ -1,39 +1,64 @@
-"""Write the trained model, and keep it on local disk whenever it would otherwise be lost."""
+"""Write the trained model, and keep it somewhere else whenever it would otherwise be lost."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
+import secrets
+import shutil
+import socket
 import tempfile
+import time
 from pathlib import Path
 
 import keras
 
-from sparktrain.errors import StorageError
+from sparktrain.errors import SparkTrainError, StorageError
 from sparktrain.model import files, weights
 from sparktrain.storage import Location, locate
+
+logger = logging.getLogger(__name__)
+
+RETRY_PAUSES = (1.0, 4.0)  # Seconds before each further try at the final write.
 
 
 def publish(model: keras.Model, target: Location) -> None:
     files.require_keras_name(target)
     layout = weights.layout_of(model)
     weights.require_finite(layout, weights.read(model, layout.merged))
-    with files.staged(model) as path:
-        target.publish(path)
+    try:
+        with files.staged(model) as path:
+            target.publish(path)
+    except OSError as error:
+        raise StorageError(f"Cannot stage the model in {tempfile.gettempdir()}: {error.strerror}.") from None
 
 
-def publish_or_keep(model: keras.Model, target: Location) -> None:
+def publish_or_keep(model: keras.Model, target: Location, checkpoint_dir: Location | None) -> None:
+    for pause in RETRY_PAUSES:
+        try:
+            return publish(model, target)
+        except StorageError as error:
+            logger.warning("The model was not saved; trying again in %g s. %s", pause, error)
+            time.sleep(pause)
     try:
         publish(model, target)
     except StorageError as error:
-        raise StorageError(f"{error}\nTraining did finish. {keep(model)}") from error.__cause__
+        raise StorageError(f"{error}\nTraining did finish. {keep(model, checkpoint_dir)}") from error.__cause__
 
 
-def keep(model: keras.Model) -> str:
-    """Save to a new local folder, and return a sentence that says where."""
+def keep(model: keras.Model, checkpoint_dir: Location | None = None) -> str:
+    """Save to `checkpoint_dir`, or else to a new local folder. Returns a sentence that says where."""
+    host = socket.gethostname()
+    if checkpoint_dir:
+        with contextlib.suppress(SparkTrainError):
+            publish(model, target := checkpoint_dir.child(f"model-{secrets.token_hex(4)}.keras"))
+            return f"The driver, on {host}, has kept the model at {target}"
     for parent in (None, "."):
-        try:
-            path = Path(tempfile.mkdtemp(prefix="sparktrain-kept-", dir=parent), "model.keras").absolute()
-            files.write(model, path)
-            return f"The model is kept on the driver's disk, at {locate(path)}"
-        except (OSError, StorageError):
-            continue
-    return "The driver's disk could not take the model either; it is still in SparkModel.model."
+        with contextlib.suppress(OSError, SparkTrainError), contextlib.ExitStack() as undo:
+            folder = Path(tempfile.mkdtemp(prefix="sparktrain-kept-", dir=parent)).absolute()
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            files.write(model, folder / "unfinished.keras")  # So that not even a kill leaves half a model.keras.
+            path = (folder / "unfinished.keras").rename(folder / "model.keras")
+            undo.pop_all()
+            return f"The model is kept on the driver's disk, on {host}, at {locate(path)}"
+    return f"The driver's disk, on {host}, could not take the model either; it is still in SparkModel.model."

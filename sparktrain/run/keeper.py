@@ -7,16 +7,19 @@ import functools
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sparktrain.client import Address, Client
+from sparktrain.client import Client
 from sparktrain.errors import SparkTrainError
 from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.run.server import Server
 from sparktrain.run.symptoms import changes, rows_suspect
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire.layout import Layout
 from sparktrain.wire.messages import Checkpoint, Refusal
+from sparktrain.wire.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +46,7 @@ def fetch_model(client: Client, layout: Layout) -> Snapshot:
 def model_in(snapshot: Snapshot) -> Snapshot:
     """Without the optimizers' state, which is most of its memory."""
     tables = {key: contents.without_slots() for key, contents in snapshot.tables.items()}
-    return replace(snapshot, good={}, slots={}, tables=tables)
+    return replace(snapshot, good={}, slots={}, tables=tables, callbacks={})
 
 
 def interval(run_seconds: float, copy_seconds: float) -> float:
@@ -52,55 +55,63 @@ def interval(run_seconds: float, copy_seconds: float) -> float:
 
 
 class Keeper:
-    def __init__(self, checkpoints: Checkpoints | None, start: Snapshot) -> None:
-        self._checkpoints = checkpoints
+    """`latest` is the newest copy, without the optimizers' state. With checkpoints, a run can go on from it."""
+
+    def __init__(self, checkpoints: Checkpoints | None, start: Snapshot, callbacks: Callable[[], Tensors]) -> None:
+        self._checkpoints, self._callbacks = checkpoints, callbacks
         self._thread: threading.Thread | None = None
         self._began = self._last = self._not_before = time.monotonic()
         self._copy_seconds = 0.0
-        self.rewind(start)
+        self.rewind(start, stored=True)
 
-    def rewind(self, start: Snapshot) -> None:
-        self.latest = model_in(start)
-        self._written, self._epoch = start.changes, start.epoch
+    def rewind(self, start: Snapshot, *, stored: bool) -> None:
+        """`stored` tells whether a file holds `start`."""
+        self.latest, self._epoch = model_in(start), start.epoch
+        self._written = start.changes if stored else None
+        self._finished = start.finished
 
-    def consider(self, address: Address, status: dict[str, Any]) -> None:
+    def consider(self, server: Server, status: dict[str, Any]) -> None:
         now, epoch = time.monotonic(), status["epoch"]
         due = epoch > self._epoch or now - self._last > interval(now - self._began, self._copy_seconds)
         changed = changes(status) != self.latest.changes
         if due and changed and not rows_suspect(status) and now >= self._not_before and not self._busy():
             self._epoch = epoch
-            self._thread = threading.Thread(target=self._copy, args=(Client(address, PATIENCE_SECONDS),), daemon=True)
+            self._thread = threading.Thread(target=self._copy, args=(server,), daemon=True)
             self._thread.start()
 
     def settle(self) -> None:
         if self._thread:
             self._thread.join(SETTLE_SECONDS)
 
-    def write(self, snapshot: Snapshot, address: Address) -> None:
+    def write(self, snapshot: Snapshot, server: Server | None) -> None:
         """A checkpoint that fails is a warning: days of training should not end over a moment's outage."""
-        if self._checkpoints and snapshot.changes != self._written:
-            started, note = time.monotonic(), Checkpoint(version=snapshot.version, epoch=snapshot.epoch)
-            try:
-                self._checkpoints.write(snapshot)
-                self._written = snapshot.changes
-                size = sum(one.nbytes for one in snapshot.tensors.values())
-                note = replace(note, bytes=size, write_seconds=time.monotonic() - started)
-            except SparkTrainError as error:
-                logger.warning("A checkpoint was not written; earlier ones are intact. %s", error)
-                note = replace(note, error=str(error))
+        new = snapshot.changes != self._written or snapshot.finished not in (None, self._finished)
+        if not (self._checkpoints and snapshot.changes and new):
+            return
+        started, note = time.monotonic(), Checkpoint(version=snapshot.version, epoch=snapshot.epoch)
+        snapshot = replace(snapshot, callbacks=self._callbacks())
+        try:
+            self._checkpoints.write(snapshot)
+            self._written, self._finished = snapshot.changes, snapshot.finished
+            size = sum(one.nbytes for one in snapshot.tensors.values())
+            note = replace(note, bytes=size, write_seconds=time.monotonic() - started)
+        except SparkTrainError as error:
+            logger.warning("A checkpoint was not written; earlier ones are intact. %s", error)
+            note = replace(note, error=str(error))
+        if server:
             with contextlib.suppress(SparkTrainError, Refusal):  # It is only for the dashboard.
-                Client(address, TELL_SECONDS).checkpointed(note)
+                server.client(TELL_SECONDS).checkpointed(note)
 
     def _busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def _copy(self, client: Client) -> None:
-        started = time.monotonic()
+    def _copy(self, server: Server) -> None:
+        started, client = time.monotonic(), server.client(PATIENCE_SECONDS)
         try:
             if self._checkpoints:
                 snapshot = fetch(client)
                 self.latest = model_in(snapshot)
-                self.write(snapshot, client.address)
+                self.write(snapshot, server)
             else:
                 self.latest = fetch_model(client, self.latest.layout)
         except (SparkTrainError, Refusal) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
 import time
@@ -41,13 +42,14 @@ class Progress:
         logger.info(line)
         if self._verbose:
             self._clear()
-            sys.stdout.write(f"{line}\n")
-            sys.stdout.flush()
+            with _unless_stdout_fails():
+                print(line, flush=True)
 
     def link(self, label: str, url: str) -> None:
         if self._verbose and notebook.is_active():
             logger.info("%s: %s", label, url)
-            notebook.show_link(label, url)
+            with _unless_stdout_fails():
+                notebook.show_link(label, url)
         else:
             self.say(f"{label}: {url}")
 
@@ -69,7 +71,8 @@ class Progress:
         if self._live:
             if now - self._drawn >= REDRAW_SECONDS:
                 self._drawn = now
-                self._draw(status)
+                with _unless_stdout_fails():
+                    self._draw(status)
         elif now - self._said >= min(max(QUIET_SHARE * (now - self._began), FEWEST_QUIET_SECONDS), MOST_QUIET_SECONDS):
             # It does not begin with "Epoch", which is how people find the epochs' results in a log.
             where = f"Trained {100 * status['completion']:.1f}%, in epoch {_epoch(status)}"
@@ -87,12 +90,14 @@ class Progress:
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with _unless_stdout_fails():
+                self._bar.close()
             self._bar = None
 
     def _clear(self) -> None:
         if self._bar is not None:
-            self._bar.clear()
+            with _unless_stdout_fails():
+                self._bar.clear()
             self._drawn = float("-inf")
 
 
@@ -118,8 +123,15 @@ def _metric(name: str, value: float) -> str:
     return f"{name}: {value:.4f}" if abs(value) > 1e-3 else f"{name}: {value:.4g}"
 
 
+def _unless_stdout_fails() -> contextlib.suppress:
+    """A closed pipe, a full disk or a lost terminal must not end days of training. Each line is also logged."""
+    return contextlib.suppress(OSError, ValueError)
+
+
 def _is_terminal() -> bool:
-    return getattr(sys.stdout, "isatty", bool)()
+    with _unless_stdout_fails():
+        return getattr(sys.stdout, "isatty", bool)()
+    return False
 
 
 def _is_watched() -> bool:

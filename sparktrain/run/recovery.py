@@ -1,4 +1,4 @@
-"""Which checkpoint a run goes back to when its server has died or its tables are spoiled, and when it gives up."""
+"""What a run goes back to when its server has died or its tables are spoiled, and when it gives up."""
 
 from __future__ import annotations
 
@@ -25,20 +25,25 @@ class Recovery:
         self._rollbacks = 0
         self._ruled_out: set[int] = set()  # The `changes` of checkpoints that were passed over, or gone back to.
         self.start = start  # For the next server.
+        self.stored = True  # Whether a file holds `start`.
         self.restores = 0
 
     @property
     def back_off(self) -> float:
         return 0.5**self._rollbacks
 
-    def after_death(self, cause: str) -> None:
-        """Raises ServerError if there is nothing to go on from, or no point in it."""
-        snapshot = self._checkpoints.latest() if self._checkpoints else None
-        if snapshot is None:
-            remedy = (
-                "It had not written a checkpoint yet." if self._checkpoints else "With checkpoint_dir, fit would go on."
-            )
-            raise ServerError(f"The weight server died ({cause}).\n{remedy}")
+    def after_death(self, cause: str, copy: Snapshot) -> None:
+        """`copy` is the driver's latest. Raises ServerError if there is nothing to go on from, or no point in it."""
+        if not self._checkpoints:
+            raise ServerError(f"The weight server died ({cause}).\nWith checkpoint_dir, fit would go on.")
+        try:
+            snapshot = self._checkpoints.latest()
+        except StorageError as error:
+            logger.warning("The checkpoints cannot be read. %s", error)
+            snapshot = None
+        self.stored = snapshot is not None and snapshot.changes >= copy.changes
+        if snapshot is None or not self.stored:
+            snapshot = copy
         newer = snapshot.changes > self.start.changes
         self._deaths = 1 if newer else self._deaths + 1
         if self._deaths > MAX_RESTORES:
@@ -48,9 +53,8 @@ class Recovery:
                 f"{', and four times that of its tables' * bool(snapshot.tables)}."
             )
         self._go_back_to(snapshot if newer else self.start)
-        logger.warning(
-            "The weight server died (%s). Going on %s, where the checkpoint is.", cause, position(self.start)
-        )
+        source = "the checkpoint" if self.stored else "the driver's latest copy"
+        logger.warning("The weight server died (%s). Going on %s, where %s is.", cause, position(self.start), source)
 
     def after_divergence(self, status: dict[str, Any]) -> bool:
         """The server has given up, and rows that it cannot put back may be to blame. Returns whether to go on."""
@@ -66,7 +70,7 @@ class Recovery:
         if hopeless or not self._checkpoints or not (snapshot := self._checkpoints.latest(may_help)):
             return False
         self._ruled_out.update(met)
-        self._rollbacks += 1
+        self._rollbacks, self.stored = self._rollbacks + 1, True
         if len(met) > 1:  # Or a restore or a resume would go on from one that has been passed over.
             try:
                 self._checkpoints.write(snapshot, prune=False)  # The oldest may yet be the only sound one.

@@ -1,4 +1,4 @@
-"""Where a run goes on from a checkpoint, and how messages name that position."""
+"""Whether a run may go on from a checkpoint, where it does, and how messages name that position."""
 
 from __future__ import annotations
 
@@ -6,10 +6,24 @@ import logging
 import math
 from dataclasses import replace
 
+from sparktrain.errors import CheckpointError
+from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.state.ledger import Progress
 from sparktrain.state.snapshot import Snapshot
+from sparktrain.storage import Location
 
 logger = logging.getLogger(__name__)
+
+
+def require_same_rows(before: Fingerprint, now: Fingerprint, folder: Location) -> None:
+    if now != before:
+        how = f"{before.rows:,}, and these are {now.rows:,}"
+        if now.rows == before.rows:
+            how = "as many, with other values"
+        raise CheckpointError(
+            f"The checkpoints in {folder} are of a run on other rows: those were {how}.\n"
+            "Pass resume=False to train from the model's own weights, or give this run its own checkpoint_dir."
+        )
 
 
 def dealt_to(start: Snapshot, workers: int, epochs: int) -> Snapshot:

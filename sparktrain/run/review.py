@@ -52,6 +52,7 @@ class Review:
         self._best: dict[str, Best] = {}  # By the keys of `_stateful`.
         self._state = CallbackState(0)
         self.lockstep = lockstep
+        self.stopped_by: str | None = None
         self.learning_rate: float | None = None  # For the workers, once a callback has a say in it.
 
     @property
@@ -103,6 +104,7 @@ class Review:
         try:
             for item in self._callbacks.items:
                 item.on_epoch_end(epoch - 1, logs)
+                self.stopped_by = (self.stopped_by or type(item).__name__) if self.stopped else None
             reported = {name: float(value) for name, value in logs.items() if _is_number(value)}
             self._remember(epoch, reported, rows)
             self._begin_epoch(epoch + 1)
@@ -116,6 +118,12 @@ class Review:
         for item in self._callbacks.items:  # One by one, so that a later callback finds rows and weights agreeing.
             tables.write(self._model, rows.get(item, {}))
             item.on_train_end(dict(self._logs))
+
+    def restore_best(self) -> None:
+        """What `end` does to the weights, for a fit that an error keeps from getting there."""
+        for best in self._best.values():
+            self._model.set_weights(best.weights)
+            tables.write(self._model, best.rows)
 
     def _remember(self, epoch: int, logs: Mapping[str, Any], rows: Mapping[str, Contents]) -> None:
         """Before the next epoch begins, since a resumed fit begins that one again."""

@@ -83,6 +83,10 @@ class Server:
         host = socket.gethostname() if self.address.host in ("0.0.0.0", "::") else self.address.host
         return f"{replace(self.address, host=host).url}/?token={view_token(self.address.token)}"
 
+    def client(self, patience: float) -> Client:
+        """One that gives up at once if this process has died."""
+        return Client(self.local, patience, self.alive)
+
     def alive(self) -> bool:
         return self._process.poll() is None
 
@@ -117,7 +121,7 @@ class Server:
     def _feed(self, start: Snapshot) -> None:
         assert self._process.stdin
         blank = {key: Contents.empty(one.seed, one.vectors.shape[1]) for key, one in start.tables.items()}
-        encoded = replace(start, tables=blank).encode(checksum=False)
+        encoded = replace(start, tables=blank, callbacks={}).encode(checksum=False)
         pieces = [(key, piece) for key, contents in start.tables.items() for piece in _in_pieces(contents)]
         config = {"token": self.local.token, "plan": self.plan.to_json(), "size": encoded.size}
         config["pieces"] = [(key, piece.size) for key, piece in pieces]
@@ -131,7 +135,7 @@ class Server:
         deadline = time.monotonic() + START_SECONDS + table_bytes / SLOWEST_LOAD
         while self.alive() and time.monotonic() < deadline:
             with contextlib.suppress(UnreachableError):
-                Client(self.local, patience=1.0).status()
+                self.client(1.0).status()
                 self._feeder.join(STOP_SECONDS)
                 return
         raise ServerError(f"The weight server did not start: {self.last_words()}")

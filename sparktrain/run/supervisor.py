@@ -1,4 +1,4 @@
-"""The life cycle of a run: start a server and workers, watch them, restore after a crash, flush, stop."""
+"""The life cycle of a run: start a server and workers, watch them, restore after a crash, flush, save, stop."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ from sparktrain.client import Client, UnreachableError
 from sparktrain.errors import ClusterError, DivergenceError, ServerError, SparkTrainError
 from sparktrain.run import keeper, symptoms
 from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.run.ending import Result, Steps
 from sparktrain.run.epochs import Epochs
 from sparktrain.run.progress import Progress
 from sparktrain.run.recovery import Recovery
 from sparktrain.run.server import Server
-from sparktrain.run.witness import Witness
+from sparktrain.run.signals import Signals
+from sparktrain.run.witness import Witness, message_of
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
+from sparktrain.wire.endings import Ending
 from sparktrain.wire.messages import Refusal
 
 if TYPE_CHECKING:
@@ -50,10 +53,6 @@ class _ServerLostError(Exception):
     pass
 
 
-class _RolledBackError(Exception):
-    pass
-
-
 class Supervisor:
     """However `run` ends, the server is gone, and `latest` has the newest good weights and rows to be had."""
 
@@ -70,9 +69,11 @@ class Supervisor:
         self._plan, self._deadlines, self._recovery = plan, deadlines, Recovery(checkpoints, start)
         token = listen.token or secrets.token_urlsafe(32)
         self._listen = replace(listen, token=token)
-        self._checkpoints, self._progress = checkpoints, progress
-        self._keeper = keeper.Keeper(checkpoints, start)
-        self._final: Snapshot | None = None
+        self._checkpoints, self._progress, self._review = checkpoints, progress, review
+        self._keeper = keeper.Keeper(checkpoints, start, review.saved_state if review else dict)
+        self._job: Job | None = None
+        self._flushed = False
+        self._final: Snapshot | None = None  # After the flush. It has the optimizers' state until that is written.
         self.server: Server | None = None
         folder = str(checkpoints.folder) if checkpoints else None
         self.witness = Witness(replace(plan.background, checkpoint_dir=folder), progress, token)
@@ -88,69 +89,118 @@ class Supervisor:
 
     @property
     def latest(self) -> Snapshot:
-        return self._final or self._keeper.latest
+        return keeper.model_in(self._final) if self._final else self._keeper.latest
 
     @property
     def status(self) -> dict[str, Any] | None:
         return self.witness.status
 
-    def run(self, launch: Callable[[Server], Job], linger: Callable[[Server], None] = Server.stop) -> None:
-        """`linger` gets the server once that is flushed. It is then the caller's to stop."""
-        self._linger = linger
-        try:
-            self._run_with_restores(launch)
-        except BaseException as error:
-            self.witness.failed(error)
-            raise
+    @property
+    def trained(self) -> bool:
+        """Whether nothing is left to train: a callback has said so, or `latest` holds every epoch."""
+        if self.epochs.stopped:
+            return True
+        if not (self.status and self._plan.epochs) or self.status["failure_code"]:
+            return False
+        return self.status["epoch"] >= self._plan.epochs and self.latest.changes == symptoms.changes(self.status)
 
-    def _run_with_restores(self, launch: Callable[[Server], Job]) -> None:
+    def run(self, launch: Callable[[Server], Job], result: Result | None = None) -> None:
+        """Train, and then end in the one way that there is. Raises the first error that came up."""
+        result, steps = result or Result(), Steps()
+        with Signals() as signals:
+            with steps.step():
+                try:
+                    self._train(launch)
+                    result.conclude()
+                finally:
+                    signals.defer()
+            with steps.step():
+                self._cancel_job()
+            with steps.step():
+                self._salvage(steps.error)
+            with steps.step():
+                self._write_checkpoint(result)
+            with steps.step():
+                result.save(steps.error)
+            with steps.step():
+                self._tell_ending(result, steps.error)
+            with steps.step():
+                self._stop_server()
+            steps.raise_first()
+
+    def _train(self, launch: Callable[[Server], Job]) -> None:
+        """Returns with the server flushed, or else with the run stopped by a callback."""
         while True:
             try:
-                return self._run_once(launch)
-            except _RolledBackError:
-                pass
-            except _ServerLostError as lost:
-                if self.epochs.stopped:  # The model holds the weights that the callback stopped at.
-                    return
-                self._keeper.settle()
-                try:
-                    self._recovery.after_death(str(lost))
-                except ServerError as error:
-                    raise error from None
+                return self._train_on_one_server(launch)
+            except (_ServerLostError, SparkTrainError) as error:
+                self._cancel_job()
+                if not self._rolls_back(error):
+                    if not self.server or (self.server.alive() and not isinstance(error, _ServerLostError)):
+                        raise
+                    cause = self.server.last_words()
+                    self._stop_server()
+                    if self.epochs.stopped:  # The model holds the weights that the callback stopped at.
+                        return
+                    self._keeper.settle()
+                    self._restore(cause)
+            self._stop_server()
             self._final = None
-            self._keeper.rewind(self._start)
+            self._keeper.rewind(self._start, stored=self._recovery.stored)
             self.epochs.rewind(self._start)
 
-    def _run_once(self, launch: Callable[[Server], Job]) -> None:
-        server, job = self._start_server(), None
-        end: Callable[[Server], None] = Server.stop
+    def _restore(self, cause: str) -> None:
         try:
-            self.server = server
-            self._listen = replace(self._listen, ports=range(server.address.port, server.address.port + 1))
-            job = launch(server)
-            if not self.restores and self._start.epoch < (self._plan.epochs or float("inf")):
-                self._progress.link("Dashboard", server.dashboard_url)
-            self._watch(server, job)
-            if self.epochs.stopped:
-                _see_off(job)
-            self._finish(server, self._deadlines.retry)
-            end = self._linger
-        except BaseException as error:
-            if job:
-                job.cancel()
-            if self._rolls_back(error):
-                raise _RolledBackError from None
-            if isinstance(error, SparkTrainError) and not server.alive():
-                raise _ServerLostError(server.last_words()) from None
-            if not isinstance(error, _ServerLostError):
-                with contextlib.suppress(_ServerLostError, SparkTrainError, Refusal):
-                    self._finish(server, PROBE_SECONDS, error)
-                    end = self._linger
-            raise
-        finally:
-            self.server = None
-            self._progress.close()
-            end(server)
+            self._recovery.after_death(cause, self._final or self._keeper.latest)
+        except ServerError as error:
+            raise error from None
+
+    def _train_on_one_server(self, launch: Callable[[Server], Job]) -> None:
+        self.server = server = self._start_server()
+        self._listen = replace(self._listen, ports=range(server.address.port, server.address.port + 1))
+        self._job = job = launch(server)
+        if not self.restores and self._start.epoch < (self._plan.epochs or float("inf")):
+            self._progress.link("Dashboard", server.dashboard_url)
+        self._watch(server, job)
+        if self.epochs.stopped:
+            _see_off(job)
+        self._job = None
+        self._flush(server, self._deadlines.retry)
+
+    def _cancel_job(self) -> None:
+        job, self._job = self._job, None
+        self._progress.close()
+        if job:
+            job.cancel()
+
+    def _salvage(self, error: BaseException | None) -> None:
+        if self.server and not self._flushed:
+            with contextlib.suppress(_ServerLostError, SparkTrainError, Refusal):  # Then the keeper's copy must do.
+                self._flush(self.server, PROBE_SECONDS, error)
+
+    def _write_checkpoint(self, result: Result) -> None:
+        if self._checkpoints:
+            self._keeper.settle()
+            snapshot, self._final = self._final, self._final and keeper.model_in(self._final)
+            self._keeper.write(result.for_checkpoint(snapshot or self._keeper.latest), self.server)
+
+    def _tell_ending(self, result: Result, error: BaseException | None) -> None:
+        if error is not None:
+            ending = Ending("failed", message_of(error)) if isinstance(error, Exception) else Ending("interrupted")
+        elif self._review and self.epochs.stopped:
+            callback = self._review.stopped_by or "A callback"
+            ending = Ending("stopped", f"{callback} stopped the run after epoch {self._review.done}.")
+        else:
+            ending = Ending("finished")
+        server = self.server if self.server and self.server.alive() else None
+        self.witness.end(ending, server.local if server else None)
+        if server:
+            result.farewell(server, error)
+
+    def _stop_server(self) -> None:
+        server, self.server = self.server, None
+        if server:
+            server.stop()
 
     def _start_server(self) -> Server:
         # Each start has its own id, so workers of a server that died cannot disturb its successor.
@@ -167,8 +217,8 @@ class Supervisor:
             time.sleep(POLL_SECONDS)
 
     def _watch(self, server: Server, job: Job) -> None:
-        client = Client(server.local, min(PROBE_SECONDS, self._deadlines.retry))
-        patient = Client(server.local, min(keeper.PATIENCE_SECONDS, self._deadlines.retry))
+        client = server.client(min(PROBE_SECONDS, self._deadlines.retry))
+        patient = server.client(min(keeper.PATIENCE_SECONDS, self._deadlines.retry))
         answered = changed = moved = asked = time.monotonic()
         position, done = None, False
         while not (done or self.epochs.stopped):
@@ -176,7 +226,7 @@ class Supervisor:
                 REVIEW_POLL_SECONDS if self.epochs.reviewed and symptoms.is_waiting(self.status) else POLL_SECONDS
             )
             if not server.alive():
-                raise _ServerLostError(server.last_words())
+                raise _ServerLostError
             try:
                 status = self.witness.look(client)
                 answered = time.monotonic()
@@ -184,13 +234,13 @@ class Supervisor:
                     position = None  # However long the callbacks took, the run was not idle.
             except UnreachableError:
                 if time.monotonic() - answered > self._deadlines.retry:
-                    raise _ServerLostError(server.last_words()) from None
+                    raise _ServerLostError from None
                 done = False
                 continue
             answered = time.monotonic()
             if status["failure"]:
                 raise symptoms.failure(status)
-            self._keeper.consider(server.local, status)
+            self._keeper.consider(server, status)
             self._progress.update(status)
 
             before, position = position, (status["version"], [one.get("steps") for one in status["workers"]])
@@ -230,31 +280,27 @@ class Supervisor:
             )
         return found
 
-    def _finish(self, server: Server, patience: float, error: BaseException | None = None) -> None:
+    def _flush(self, server: Server, patience: float, error: BaseException | None = None) -> None:
         """Stop admitting, drain the queue, and take the weights that result."""
-        client, deadline = Client(server.local, min(PROBE_SECONDS, patience)), time.monotonic() + patience
-        layout, snapshot = self._start.layout, None
+        client, deadline = server.client(min(PROBE_SECONDS, patience)), time.monotonic() + patience
+        layout = self._start.layout
+        self._progress.close()
         if layout.tables:
             self._keeper.settle()  # Two copies at once could take more memory than the driver has.
-        while True:
+        while not self._flushed:
             try:
                 client.health()  # Quick to fail, where a flush may rightly take long.
-                patient = Client(server.local, max(patience, 60.0))
+                patient = server.client(max(patience, 60.0))
                 patient.flush(final=True, failure=self.witness.shown(error))
                 status = self.witness.look(patient)
                 if not (error and symptoms.rows_suspect(status)):  # Otherwise the keeper's copy is the better one.
-                    snapshot = keeper.fetch(patient) if self._checkpoints else None
-                    self._final = keeper.model_in(snapshot) if snapshot else keeper.fetch_model(patient, layout)
+                    self._final = keeper.fetch(patient) if self._checkpoints else keeper.fetch_model(patient, layout)
                 if not self.epochs.reviewed:  # Callbacks do not run for a fit that is failing.
                     self.epochs.catch_up(patient, status["epoch"])
-                break
+                self._flushed = True
             except UnreachableError:
                 if not server.alive() or time.monotonic() > deadline:
-                    raise _ServerLostError(server.last_words()) from None
-        if snapshot:
-            self._keeper.settle()
-            self._keeper.write(snapshot, server.local)
-        self.witness.last_look(client, linger=not isinstance(error, KeyboardInterrupt))
+                    raise _ServerLostError from None
 
     def _rolls_back(self, error: BaseException) -> bool:
         if not (isinstance(error, DivergenceError) and self._start.layout.trains_tables and self.status):

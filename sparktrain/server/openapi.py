@@ -49,6 +49,7 @@ _MEANINGS = {
     "process": "Any text that is new with each start of the worker.",
     "reason": "Why the round was thrown away.",
     "rows": "Behind this push; or for a join, in one epoch.",
+    "fingerprint": "Of the rows of all workers together. Checkpoints keep the first that is given.",
     "rows_digest": "Any text that changes with the worker's rows.",
     "rows_skipped": "Invalid rows that the worker left out.",
     "run": "From the status. With it, the request cannot reach a later start of the server.",

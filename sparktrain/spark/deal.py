@@ -12,7 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.records import as_bytes
+
+# In place of a hand's source:
+VETOED = -1  # some row was invalid, so nobody is to train;
+FINGERPRINT = -2  # it holds no rows, but the fingerprint of a whole partition.
 
 
 class Hand(NamedTuple):
@@ -33,6 +38,24 @@ class Dealer:
     workers: int
     seed: int
     keep_partitions: bool
+    fingerprints: bool = False  # Each worker also gets every partition's, so the first to join knows that of all rows.
+
+    def hands(
+        self, source: int, batches: Iterable[tuple[np.ndarray, int]]
+    ) -> Iterator[tuple[int, int, np.ndarray, int]]:
+        """All that one source partition sends, as (worker, source, records, rows skipped)."""
+        total = Fingerprint()
+
+        def counted() -> Iterator[tuple[np.ndarray, int]]:
+            nonlocal total
+            for records, skipped in batches:
+                total += Fingerprint.of(records)
+                yield records, skipped
+
+        for worker, records, skipped in self.deal(source, counted() if self.fingerprints else batches):
+            yield worker, source, records, skipped
+        for worker in range(self.workers) if total.rows else ():
+            yield worker, FINGERPRINT, total.pack(), 0
 
     def deal(self, source: int, batches: Iterable[tuple[np.ndarray, int]]) -> Iterator[tuple[int, np.ndarray, int]]:
         """For each (records, rows skipped) of one source partition, yields (worker, records, rows skipped)."""

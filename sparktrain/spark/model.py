@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from sparktrain import checks, settings
 from sparktrain.errors import ClusterError, SettingError, SparkTrainError
 from sparktrain.model import files, inputs, lambdas
 from sparktrain.model.feeding import Feeder, Transform
+from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.scoring import Scorer
 from sparktrain.optimizers import Optimizer
 from sparktrain.run import export
@@ -21,7 +23,7 @@ from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.fit import Fit
 from sparktrain.run.report import Report
 from sparktrain.run.review import Review
-from sparktrain.spark import failures, inference
+from sparktrain.spark import failures, inference, sources
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.deal import Dealer
@@ -164,17 +166,24 @@ class SparkModel:
             with failures.translated():
                 cluster.prepare()
                 signature = inputs.signature_of(self.model, source.samples, self._transform, class_weight)
-                self._fit = fit = Fit(self.model, self._training, schedule, folder, resume=resume, verbose=verbose)
+                fingerprint = functools.partial(sources.fingerprint, signature=signature, skip=self._skip)
+                all_rows = functools.partial(fingerprint, source)
+                self._fit = fit = Fit(
+                    self.model, self._training, schedule, folder, resume=resume, verbose=verbose, fingerprint=all_rows
+                )
+                undo.callback(fit.close)
                 shipment = wrapped.ship(compiled=True)[1]
                 workers = self._count_workers(source, cluster, fit)
                 lockstep = self._run_at_once(workers, cluster, fit, watching) and watching.may_steer
-                source, validate = validation.prepare(wrapped, source, fit.start.seed, schedule.batch_size, undo)
+                source, held, validate = validation.prepare(wrapped, source, fit.start.seed, schedule.batch_size, undo)
+                fingerprints = folder is not None and fit.start.fingerprint is None
+                held_out = fingerprint(held) if held and fingerprints else Fingerprint()
             if watching.items and not validate:
                 Scorer(self.model, Feeder(signature)).build_metrics()
 
             def launch(orders: Orders) -> SparkJob:
-                dealer = Dealer(workers, orders.seed, keep_partitions=not self._repartition)
-                task = Task(orders, signature, shipment, cluster.veto())
+                dealer = Dealer(workers, orders.seed, keep_partitions=not self._repartition, fingerprints=fingerprints)
+                task = Task(orders, signature, shipment, cluster.veto(), held_out)
                 with failures.translated():
                     action = source.action(task, dealer, skip=self._skip)
                 return cluster.start(

@@ -19,7 +19,7 @@ from sparktrain.model.arrays import NAMES, RAGGED_BATCH_ROWS, Arrays, Several
 from sparktrain.model.samples import SAMPLE_ROWS, Sample, by_key, keyed
 from sparktrain.model.signature import Field, Key, Kind, Signature
 from sparktrain.spark import failures, tasks
-from sparktrain.spark.deal import Dealer, Hand
+from sparktrain.spark.deal import FINGERPRINT, Dealer, Hand
 from sparktrain.spark.failures import Veto
 from sparktrain.spark.tasks import Task
 from sparktrain.worker.orders import Orders
@@ -79,14 +79,17 @@ class ArraySource(Arrays):
         edges = np.linspace(0, self.count, (dealer.workers if dealer.keep_partitions else 1) + 1).astype(int)
         for source, (start, end) in enumerate(itertools.pairwise(edges)):
             pieces = self.packed(task.signature, start, end, skip=skip)
-            for worker, rows, skipped in dealer.deal(source, pieces):
-                hands[worker].append((worker, Hand.of(source, skipped, rows)))
+            for worker, origin, rows, skipped in dealer.hands(source, pieces):
+                hands[worker].append((worker, Hand.of(origin, skipped, rows)))
 
         context, size = SparkContext.getOrCreate(), sum(len(hand.packed) for _, hand in itertools.chain(*hands))
         if size <= SLICE_BYTES * dealer.workers:
             return _training(task, context.parallelize(hands, dealer.workers).flatMap(iter))
         # Numbered, because the shuffle does not keep the order of a worker's hands.
-        flat = [(worker, hand._replace(source=n)) for n, (worker, hand) in enumerate(itertools.chain(*hands))]
+        flat = [
+            (worker, hand if hand.source == FINGERPRINT else hand._replace(source=n))
+            for n, (worker, hand) in enumerate(itertools.chain(*hands))
+        ]
         slices = math.ceil(size / (SLICE_BYTES - records.PIECE_BYTES))
         return _training(task, context.parallelize(flat, slices).partitionBy(dealer.workers, int))
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.samples import Sample
 from sparktrain.model.signature import Signature
 from sparktrain.spark.deal import Dealer
@@ -35,3 +36,8 @@ class Source(Protocol):
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         """Run `work` on each partition. Invalid rows raise DataError, unless `skip`."""
+
+
+def fingerprint(source: Source, signature: Signature, *, skip: bool) -> Fingerprint:
+    """Of the valid rows. It takes a pass over them."""
+    return sum(source.scan(signature, Fingerprint.of_pieces, skip=skip), Fingerprint())

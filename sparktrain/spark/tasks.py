@@ -9,16 +9,17 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from pyspark import TaskContext
 
 from sparktrain.errors import ClusterError, DataError, ModelError
+from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.signature import Signature
 from sparktrain.spark import failures
-from sparktrain.spark.deal import Dealer, Hand
+from sparktrain.spark.deal import FINGERPRINT, VETOED, Dealer, Hand
 from sparktrain.spark.shipping import Shipment
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
@@ -26,7 +27,6 @@ from sparktrain.worker.orders import Orders
 from sparktrain.worker.ragged_rows import rows_for
 
 TRIES = 1024  # An attempt's number also holds which try it is within its stage.
-VETOED = -1  # In place of a hand's source: some row was invalid, so nobody is to train.
 
 
 def require_backend(backend: str) -> None:
@@ -71,10 +71,8 @@ def deal(
 ) -> Iterator[tuple[int, int, np.ndarray, int]]:
     """Deal this task's partition, as (worker, source, records, rows skipped). `batches` is read lazily."""
     with _on_executor(orders) as context:
-        source = context.partitionId()
         try:
-            for worker, rows, skipped in dealer.deal(source, batches):
-                yield worker, source, rows, skipped
+            yield from dealer.hands(context.partitionId(), batches)
         except DataError as error:
             veto.cast(error)
             # The driver will cancel the job, but the next stage may start first. No worker of it may train.
@@ -88,20 +86,27 @@ class Task:
     signature: Signature
     shipment: Shipment
     veto: failures.Veto
+    held_out: Fingerprint = field(default_factory=Fingerprint)  # Of the rows that validation_split took.
 
     def train(self, hands: Iterable[Hand]) -> None:
         started, training = time.monotonic(), self.orders.training
         with _on_executor(self.orders) as context:
             claim = claim_device(context, training.device, self.orders.backend)
             index, skipped = context.partitionId(), 0
+            dealt = Fingerprint()
             with contextlib.closing(rows_for(self.signature, training.memory_budget, _scratch(index))) as rows:
                 for hand in hands:
                     if hand.source == VETOED:
                         return
+                    if hand.source == FINGERPRINT:
+                        dealt += Fingerprint.unpack(hand.packed)
+                        continue
                     rows.add(hand.source, hand.packed, hand.sizes)
                     skipped += hand.skipped
                 number = context.taskAttemptId() * TRIES + min(context.attemptNumber(), TRIES - 1)
-                attempt = Attempt(index, number, self.orders, rows, skipped, functools.partial(_is_rerun, number))
+                fingerprint = str(dealt + self.held_out) if dealt.rows else None
+                is_rerun = functools.partial(_is_rerun, number)
+                attempt = Attempt(index, number, self.orders, rows, skipped, is_rerun, fingerprint)
                 attempt.run(claim, self.shipment.open, self.signature, started)
 
 

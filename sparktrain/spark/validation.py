@@ -38,13 +38,14 @@ class Validation:
 
     def prepare(
         self, wrapped: Wrapped, source: Source, seed: int, batch_size: int, undo: ExitStack
-    ) -> tuple[Source, Validate | None]:
-        """The rows that are left to train on, and what scores the model on the others."""
+    ) -> tuple[Source, Source | None, Validate | None]:
+        """The rows that are left to train on, those that a split took from them, and what scores the model."""
         held = self.given
         if self.share:
             source, held = source.split(self.share, seed % 2**31, undo)
         if held is None:
-            return source, None
+            return source, None, None
         signature = inputs.signature_of(wrapped.model, held.samples, wrapped.transform)
         rows = evaluate.validation_rows(held, signature, seed, skip=wrapped.skip)
-        return source, validator(wrapped.model, Feeder(signature, wrapped.transform), batch_size, rows)
+        validate = validator(wrapped.model, Feeder(signature, wrapped.transform), batch_size, rows)
+        return source, held if self.share else None, validate

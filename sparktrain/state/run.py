@@ -49,7 +49,7 @@ class RunState:
         self.closed = False
         self.failure: str | None = None
         self.failure_code: str | None = None  # If it is the server that gave up: "diverged" or "tables_full".
-        self._seed = start.seed
+        self._seed, self._fingerprint = start.seed, start.fingerprint
         self._round = Round()
         self._guard = Guard(self.layout, gradients=isinstance(plan.optimizer, optimizers.GradientOptimizer))
         self._rollbacks_here = 0
@@ -63,6 +63,7 @@ class RunState:
     def join(self, join: Join) -> Record:
         self.check_open()
         record = self.ledger.join(join, self.clock())
+        self._fingerprint = self._fingerprint or join.fingerprint
         if join.rows and self.plan.epochs:
             self.rounds.joined(join.rows, self.plan.epochs)
         if self._round.complete(self.ledger, self.reviews.ahead):  # It was waiting for a worker that has no rows.
@@ -243,6 +244,7 @@ class RunState:
             counters=dict(self.counters),
             tables=self.tables.cut(held, slots=slots),
             table_version=self.tables.version,
+            fingerprint=self._fingerprint,
         )
 
     @property

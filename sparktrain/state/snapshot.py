@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from sparktrain.state.history import History
 from sparktrain.state.ledger import Progress
@@ -14,7 +15,7 @@ from sparktrain.wire.tables import Contents, prefixed, under
 from sparktrain.wire.tensors import Tensors, WireError
 
 FORMAT = "sparktrain-checkpoint"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
 
 
@@ -38,6 +39,10 @@ class Snapshot:
     counters: dict[str, int] = field(default_factory=dict)
     tables: dict[str, Contents] = field(default_factory=dict)
     table_version: int = 0
+    fingerprint: str | None = None  # Of the run's rows.
+    # The driver adds these two to a file. A server never has them.
+    callbacks: Tensors = field(default_factory=dict)  # Their patience and best weights.
+    finished: int | None = None  # The `epochs` of a fit whose callbacks saw it end. `weights` are what it returned.
 
     @property
     def changes(self) -> int:
@@ -46,7 +51,7 @@ class Snapshot:
 
     @property
     def tensors(self) -> Tensors:
-        groups = {"weights": self.weights, "good": self.good, "slots": self.slots}
+        groups = {"weights": self.weights, "good": self.good, "slots": self.slots, "callbacks": self.callbacks}
         groups |= {f"tables/{key}": contents.tensors for key, contents in self.tables.items()}
         return {name: tensor for group, some in groups.items() for name, tensor in prefixed(group, some).items()}
 
@@ -80,7 +85,7 @@ class Snapshot:
         if int(version) > FORMAT_VERSION:
             raise NewerFormatError(version)
 
-        state = {"table_seeds": {}, "table_version": 0} | json.loads(metadata["state"])  # Format 1 has no tables.
+        state = _NOT_IN_EARLIER_FORMATS | json.loads(metadata["state"])
         means = {
             int(epoch): {name: (mean, rows) for name, (mean, rows) in metrics.items()}
             for epoch, metrics in state["history"].items()
@@ -90,6 +95,7 @@ class Snapshot:
             weights=under("weights", tensors),
             good=under("good", tensors),
             slots=under("slots", tensors),
+            callbacks=under("callbacks", tensors),
             tables={
                 key: Contents.of(seed, under(f"tables/{key}", tensors)) for key, seed in state["table_seeds"].items()
             },
@@ -99,7 +105,8 @@ class Snapshot:
         )
 
 
-_PLAIN = ("optimizer", "version", "seed", "workers", "epoch", "counters", "table_version")
+_PLAIN = ("optimizer", "version", "seed", "workers", "epoch", "counters", "table_version", "fingerprint", "finished")
+_NOT_IN_EARLIER_FORMATS: dict[str, Any] = {"table_seeds": {}, "table_version": 0, "fingerprint": None, "finished": None}
 
 
 def _digest(state: str, tensors: Tensors, version: str) -> str:

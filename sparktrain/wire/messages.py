@@ -86,6 +86,7 @@ class Join(Caller):
     # An offset counts into one order of one set of rows. These change whenever the set does, or the order.
     rows_digest: str | None = None
     order_digest: str | None = None
+    fingerprint: str | None = None  # Of all workers' rows together, for the checkpoints.
 
 
 @dataclass(frozen=True, kw_only=True)

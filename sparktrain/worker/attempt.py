@@ -49,12 +49,14 @@ class Attempt:
         rows: Rows,
         rows_skipped: int,
         abandoned: Callable[[int], bool] = lambda _successor: False,
+        fingerprint: str | None = None,
     ) -> None:
         """`number` must be higher for a later attempt at the same worker.
 
         `abandoned` tells from a later attempt's number whether this one may fail without harm to the job.
+        `fingerprint` is that of all workers' rows.
         """
-        self._abandoned = abandoned
+        self._abandoned, self._fingerprint = abandoned, fingerprint
         self._index, self._number, self._orders, self._rows, self._skipped = (
             index,
             number,
@@ -107,6 +109,7 @@ class Attempt:
             host=socket.gethostname(),
             rows_digest=rows_digest,
             order_digest=order_digest,
+            fingerprint=self._fingerprint,
         )
         while True:
             with _unless("superseded"):

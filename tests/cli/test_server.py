@@ -1,6 +1,7 @@
 import _thread
 import contextlib
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -84,7 +85,7 @@ def test_the_server_fails_if_its_last_checkpoint_cannot_be_written(tmp_path, mon
     def push_and_stop():
         try:
             wait_until(lambda: "Serving" in caplog.text)
-            (tmp_path / "checkpoints").rmdir()
+            shutil.rmtree(tmp_path / "checkpoints")
             (tmp_path / "checkpoints").touch()
             Http(int(re.search(r"Serving .*:(\d+)", caplog.text)[1])).push(body_of(np.ones((3, 2), "float32")))
         finally:

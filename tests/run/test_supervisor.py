@@ -2,7 +2,6 @@
 
 import socket
 import threading
-from dataclasses import dataclass
 
 import keras
 import numpy as np
@@ -10,94 +9,13 @@ import psutil
 import pytest
 
 import sparktrain
-from sparktrain import settings
-from sparktrain.client import Client
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
 from sparktrain.run import recovery, symptoms
-from sparktrain.run.fit import Fit
-from sparktrain.storage import locate
 from sparktrain.wire import tensors as wire
-from sparktrain.wire.messages import Failure, Join, Push
+from sparktrain.wire.messages import Failure
 from tests.support import task
-from tests.support.relay import PATIENCE, is_gone, kill, servers, wait_until
-
-STEP = 0.125  # Each push adds this to every weight, from zero, so the weights count the pushes.
-
-
-@dataclass
-class Job:
-    """Its script takes one step at each wait."""
-
-    script: object
-    tasks: int = 0
-    cancelled: bool = False
-
-    def wait(self, seconds):
-        return next(self.script, True) is True
-
-    def cancel(self):
-        self.cancelled = True
-
-    def starting(self):
-        return self.tasks
-
-
-class Worker:
-    def __init__(self, orders):
-        self.client = Client(orders.address, PATIENCE)
-        self.place = self.client.join(Join(worker="0", rows=10))
-
-    def delta(self):
-        return {key: np.full_like(value, STEP) for key, value in self.client.weights().tensors.items()}
-
-    def push(self):
-        seq, generation = self.place["seq"], self.place["generation"]
-        base = self.client.weights().version
-        push = Push(worker="0", generation=generation, seq=seq, base=base, rows=10, epoch=seq)
-        self.client.push(push, self.delta(), {"loss": 1 / seq})
-        self.place["seq"] += 1
-
-
-class Run:
-    def __init__(self, folder):
-        self.model, self.jobs, self.folder, self.processes = task.classifier(), [], folder, []
-
-    def __call__(self, script, epochs=3, checkpoints=False, tasks=0):
-        def launch(orders):
-            self.processes += servers()
-            self.jobs.append(Job(script(orders), tasks))
-            return self.jobs[-1]
-
-        training, schedule = settings.training(optimizer="average"), settings.Schedule(epochs=epochs)
-        folder = locate(self.folder / "run") if checkpoints else None
-        self.fit = Fit(self.model, training, schedule, folder, resume=True, verbose=False)
-        return self.fit.run(1, settings.Listen(host="127.0.0.1"), launch, locate(self.output), scaled=False)
-
-    @property
-    def output(self):
-        return self.folder / "m.keras"
-
-    def wait_for_checkpoint(self):
-        while not list(self.folder.glob("run/checkpoint-*")):
-            yield
-
-
-def pushes_in(model):
-    (value,) = np.unique(np.concatenate([weight.ravel() for weight in model.get_weights()]))
-    return value / STEP
-
-
-def forever(_orders=None):
-    while True:
-        threading.Event().wait(0.02)
-        yield
-
-
-@pytest.fixture
-def run(tmp_path, private_tmp):
-    yield (run := Run(tmp_path))
-    assert run.processes
-    wait_until(lambda: all(map(is_gone, run.processes)), "the server to be gone", 5)
+from tests.support.relay import PATIENCE, kill, servers, wait_until
+from tests.support.scripted import STEP, Worker, forever, pushes_in
 
 
 def test_a_push_still_in_flight_when_the_flush_begins_is_in_the_saved_model(run):
@@ -190,16 +108,13 @@ def test_a_server_that_dies_comes_back_from_its_checkpoint(run, victim):
     assert (run.fit.report.restores, run.fit.report.pushes_applied, run.jobs[0].cancelled) == (1, 3, True)
 
 
-@pytest.mark.parametrize(
-    ("checkpoints", "remedy"), [(False, "With checkpoint_dir"), (True, "not written a checkpoint")]
-)
-def test_a_server_that_dies_with_no_checkpoint_is_an_error_not_a_fresh_start(run, checkpoints, remedy):
+def test_a_server_that_dies_with_no_checkpoint_dir_is_an_error_not_a_fresh_start(run):
     def script(_orders):
         kill(servers())
         yield from forever()
 
-    with pytest.raises(ServerError, match=f"(?s)The weight server died.*{remedy}"):
-        run(script, checkpoints=checkpoints)
+    with pytest.raises(ServerError, match=r"(?s)The weight server died.*With checkpoint_dir"):
+        run(script)
     assert ([job.cancelled for job in run.jobs], run.output.exists()) == ([True], False)
 
 

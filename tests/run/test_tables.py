@@ -9,13 +9,13 @@ from sparktrain.client import Client
 from sparktrain.errors import DivergenceError
 from sparktrain.run import keeper
 from sparktrain.wire.messages import Failure, Join, Push, RowPush
-from tests.run.test_supervisor import forever, run  # noqa: F401
 from tests.support.relay import PATIENCE, kill, servers
+from tests.support.scripted import forever
 from tests.support.tables import recommender, rows_of
 
 
 @pytest.fixture
-def tabled(run, monkeypatch):  # noqa: F811
+def tabled(run, monkeypatch):
     monkeypatch.setattr(keeper, "INTERVAL_SECONDS", 0.0)
     run.model = recommender(lambda name: sparktrain.layers.ServerEmbedding(None, 2, "zeros", name=name), dense=False)
     return run

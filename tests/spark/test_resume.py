@@ -5,8 +5,10 @@ import pytest
 
 import sparktrain
 from sparktrain import SparkModel
+from sparktrain.errors import CheckpointError
 from sparktrain.storage import locate
 from tests.support import task
+from tests.support.relay import kill, servers
 
 pytestmark = pytest.mark.slow
 
@@ -63,3 +65,59 @@ def test_a_resume_trains_against_the_checkpoints_frozen_weights_not_the_new_mode
     history = SparkModel(model := build(1)).fit(*task.data(), epochs=4, checkpoint_dir=tmp_path / "run")
     assert task.has_learned(model)
     assert history.history["loss"][1] < history.history["loss"][0]
+
+
+@pytest.mark.parametrize(("first", "split"), [("frame", 0.0), ("frame", 0.25), ("rdd", 0.0), ("arrays", 0.25)])
+def test_a_checkpoint_takes_its_own_rows_in_any_form_and_refuses_others(spark, tmp_path, first, split):
+    def fit(*data, output):
+        options = {"checkpoint_dir": tmp_path / "run", "output": tmp_path / output, "validation_split": split}
+        SparkModel(model, num_workers=2).fit(*data, **options)
+
+    (x, y), model = task.data(64), task.classifier()
+    frame = task.frame(spark, x, y, partitions=3)
+    fit(*{"frame": [frame], "rdd": [frame.rdd], "arrays": [x, y]}[first], output="yesterday.keras")
+    trained, files = model.get_weights(), sorted((tmp_path / "run").iterdir())
+
+    model, other = task.classifier(), x.copy()
+    other[-1, -1] += 1
+    with pytest.raises(CheckpointError, match=r"of a run on other rows: those were as many.*\n.*resume=False"):
+        fit(other, y, output="today.keras")
+    assert task.same_weights(model.get_weights(), task.classifier().get_weights())
+    assert (sorted((tmp_path / "run").iterdir()), (tmp_path / "today.keras").exists()) == (files, False)
+
+    with pytest.warns(UserWarning, match="none of the 1 is left"):
+        fit(task.frame(spark, x[::-1], y[::-1], partitions=2), output="again.keras")
+    assert task.same_weights(model.get_weights(), trained)
+
+
+def test_a_fit_on_the_folder_of_a_live_one_is_refused_and_that_one_keeps_its_own_model(spark, tmp_path):
+    def start_another_then_lose_the_server(epoch, _logs):
+        if epoch == 1:
+            for resume in (True, False):
+                with pytest.raises(CheckpointError, match="is in use by another run"):
+                    SparkModel(task.classifier()).fit(-x, y, checkpoint_dir=tmp_path / "run", resume=resume)
+            kill(servers())
+
+    x, y = task.data()
+    spark_model = SparkModel(task.classifier(), num_workers=1)
+    hook = keras.callbacks.LambdaCallback(on_epoch_end=start_another_then_lose_the_server)
+    assert spark_model.fit(x, y, epochs=3, checkpoint_dir=tmp_path / "run", callbacks=[hook]).epoch == [0, 1, 2]
+    assert (task.has_learned(spark_model.model), spark_model.report.restores) == (True, 1)
+
+
+def test_a_fit_that_stopped_early_returns_its_best_model_again(spark, tmp_path):
+    def fit():
+        stopping = keras.callbacks.EarlyStopping(patience=1, restore_best_weights=True)
+        options = {"checkpoint_dir": tmp_path / "run", "output": tmp_path / "m.keras", "callbacks": [stopping]}
+        # With the wrong labels, validation gets worse as the model learns.
+        history = SparkModel(task.classifier(), num_workers=2).fit(
+            x, y, epochs=9, validation_data=(x, (y + 1) % task.CLASSES), **options
+        )
+        saved = sparktrain.load(tmp_path / "m.keras").evaluate(x, (y + 1) % task.CLASSES)
+        return history.history["val_loss"], saved["loss"]
+
+    x, y = task.data()
+    losses, saved = fit()
+    assert (len(losses), saved) == (2, pytest.approx(losses[0], rel=1e-4))
+    with pytest.warns(UserWarning, match="A callback stopped the checkpoint's run after epoch 2"):
+        assert fit() == (losses, saved)

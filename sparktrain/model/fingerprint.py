@@ -1,0 +1,71 @@
+"""A fingerprint of a set of packed rows: their count, and the sum of a hash of each. Order plays no part in a sum.
+
+Checkpoints keep it, so the hash must never change. It tells mistakes apart, and is no defence against forgery.
+"""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+_PACKED = struct.Struct("<QQ")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    rows: int = 0
+    total: int = 0
+
+    @classmethod
+    def of(cls, records: np.ndarray) -> Fingerprint:
+        return cls(len(records), int(_hashes(records).sum(dtype=np.uint64))) if len(records) else cls()
+
+    @classmethod
+    def of_pieces(cls, _partition: int, pieces: Iterable[tuple[np.ndarray, int]]) -> Fingerprint:
+        """For `Source.scan`."""
+        return sum((cls.of(records) for records, _ in pieces), cls())
+
+    @classmethod
+    def unpack(cls, packed: bytes | memoryview) -> Fingerprint:
+        """The sum of any number that were packed."""
+        return sum((cls(*fields) for fields in _PACKED.iter_unpack(packed)), cls())
+
+    @classmethod
+    def parse(cls, text: str) -> Fingerprint:
+        rows, _, total = text.partition("-")
+        return cls(int(rows), int(total, 16))
+
+    def pack(self) -> np.ndarray:
+        return np.frombuffer(_PACKED.pack(self.rows, self.total), np.uint8)
+
+    def __add__(self, other: Fingerprint) -> Fingerprint:
+        return Fingerprint(self.rows + other.rows, (self.total + other.total) % 2**64)
+
+    def __str__(self) -> str:
+        return f"{self.rows}-{self.total:016x}"
+
+
+def _hashes(records: np.ndarray) -> np.ndarray:
+    count = len(records)
+    if records.dtype == object:
+        lengths = np.fromiter(map(len, records), np.uint64, count)
+        return _mixed(lengths << np.uint64(32) | np.fromiter(map(zlib.crc32, records), np.uint64, count))
+    hashes = np.zeros(count, np.uint64)
+    for name in records.dtype.names or ():  # One by one, since the padding between fields may hold anything.
+        raw = np.ascontiguousarray(records[name]).reshape(count, -1).view(np.uint8)
+        words = raw if raw.shape[1] % 4 else raw.view("<u4")
+        keys = _mixed(np.arange(words.shape[1], dtype=np.uint64)) | np.uint64(1)
+        hashes = _mixed(hashes + np.einsum("ij,j->i", words, keys))
+    return hashes
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """One step of SplitMix64. Without it, two rows could swap a value and leave the sum as it was."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

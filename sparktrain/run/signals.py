@@ -1,0 +1,70 @@
+"""Ctrl-C and SIGTERM during a run: either one ends the training, and neither cuts short the saving that follows."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM. As a KeyboardInterrupt it passes `except Exception`, and Py4J drops a call that it breaks into."""
+
+
+class Signals:
+    """The handlers that were there before still run: at once for Ctrl-C in training, otherwise when the block ends.
+
+    After a SIGTERM the block ends in SystemExit. Python lets only the main thread handle signals, so on any other
+    this does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._before: dict[int, Any] = {}
+        self._deferred: dict[int, FrameType | None] = {}
+        self._deferring = self._interrupted = False
+
+    def __enter__(self) -> Signals:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in ((signal.SIGINT, self._on_interrupt), (signal.SIGTERM, self._on_terminate)):
+                before = signal.getsignal(number)
+                if before not in (None, signal.SIG_IGN):  # None is a handler that Python could not put back.
+                    self._before[number] = before
+                    signal.signal(number, handler)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, before in self._before.items():
+            signal.signal(number, before)
+        if signal.SIGTERM in self._deferred:
+            if callable(before := self._before[signal.SIGTERM]):
+                before(signal.SIGTERM, self._deferred[signal.SIGTERM])
+            raise SystemExit(128 + signal.SIGTERM) from None
+        if signal.SIGINT in self._deferred:
+            self._pass_on_interrupt(self._deferred[signal.SIGINT])
+
+    def defer(self) -> None:
+        """From here on, only a second Ctrl-C raises."""
+        self._deferring = True
+
+    def _on_terminate(self, number: int, frame: FrameType | None) -> None:
+        self._deferred[number] = frame
+        if not self._deferring:
+            raise Terminated
+
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        again, self._interrupted = self._interrupted, True
+        if not self._deferring:
+            self._pass_on_interrupt(frame)
+        elif again:
+            raise KeyboardInterrupt
+        else:
+            self._deferred[number] = frame
+            logger.warning("The run is being saved. Interrupt it again to skip the step that is under way.")
+
+    def _pass_on_interrupt(self, frame: FrameType | None) -> None:
+        before = self._before[signal.SIGINT]
+        (before if callable(before) else signal.default_int_handler)(signal.SIGINT, frame)

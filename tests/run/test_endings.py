@@ -1,0 +1,243 @@
+"""However a fit ends, its work is on disk, its error reaches the caller, and nothing is left running."""
+
+import io
+import os
+import re
+import resource
+import signal
+import socket
+import sys
+import time
+
+import keras
+import pytest
+
+import sparktrain
+from sparktrain.client import Client
+from sparktrain.errors import ServerError, StorageError
+from sparktrain.run import export
+from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.storage import Location
+from tests.support import task
+from tests.support.relay import kill, servers, wait_until
+from tests.support.scripted import Worker, forever, in_lockstep, pushes_in
+
+Hooks = keras.callbacks.LambdaCallback
+
+
+def pushes_at(path):
+    return pushes_in(sparktrain.load(path).model)
+
+
+def kept(private_tmp):
+    return [pushes_at(path) for path in private_tmp.glob("sparktrain-kept-*/model.keras")]
+
+
+def ending_of(run):
+    ending = vars(run.fit.report)["_page_data"]["ending"]
+    return ending["outcome"], ending["reason"]
+
+
+def fail(*_):
+    raise ConnectionError("the tracker is down")
+
+
+def best_at_two(run, patience):
+    """Arguments under which the validation loss is lowest after the second push."""
+    stopping = keras.callbacks.EarlyStopping(patience=patience, restore_best_weights=True)
+    return {"callbacks": [stopping], "validate": lambda: {"loss": abs(pushes_in(run.model) - 2)}, "checkpoints": True}
+
+
+@pytest.fixture
+def own_handler():
+    heard = []
+    before = signal.signal(signal.SIGTERM, lambda *_: heard.append(servers()))
+    yield heard
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_a_callbacks_error_reaches_the_caller_unchanged_and_the_model_is_kept(run, private_tmp, caplog):
+    with pytest.raises(ConnectionError) as caught:
+        run(in_lockstep, epochs=6, callbacks=[Hooks(on_epoch_end=lambda epoch, _: epoch == 4 and fail())])
+    assert caught.value.args == ("the tracker is down",)
+    assert (kept(private_tmp), pushes_in(run.model), run.output.exists()) == ([5], 5, False)
+    assert f"on {socket.gethostname()}, at" in caplog.text
+    assert ending_of(run) == ("failed", "ConnectionError: the tracker is down")
+
+
+@pytest.mark.parametrize("hook", ["on_epoch_end", "on_train_end"])
+def test_once_every_epoch_is_trained_the_best_model_is_at_output_whatever_a_callback_raises(run, private_tmp, hook):
+    failing = Hooks(**{hook: lambda *given: (hook == "on_train_end" or given[0] == 3) and fail()})
+    options = best_at_two(run, patience=9)
+    with pytest.raises(ConnectionError):
+        run(in_lockstep, epochs=4, **options | {"callbacks": [failing, *options["callbacks"]]})
+    assert (pushes_at(run.output), kept(private_tmp)) == (2, [])
+
+    run.model = task.classifier()
+    with pytest.warns(UserWarning, match="none of the 4 is left"):
+        history = run(in_lockstep, epochs=4, **best_at_two(run, patience=9))
+    assert (pushes_at(run.output), history.history["val_loss"]) == (2, [1, 0, 1, 2])
+
+
+@pytest.mark.parametrize("closed", [False, True], ids=["broken_pipe", "closed"])
+def test_a_dead_stdout_ends_nothing(run, monkeypatch, closed):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb", buffering=0) as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", io.TextIOWrapper(pipe, write_through=True))
+        if closed:
+            pipe.close()
+        run(in_lockstep, verbose=1)
+    assert pushes_at(run.output) == 3
+
+
+@pytest.mark.parametrize(("patience", "trained"), [(2, 4), (9, 6)], ids=["stopped_early", "ran_out"])
+def test_the_same_call_again_leaves_the_best_weights_at_output(run, patience, trained):
+    first = run(in_lockstep, epochs=6, **best_at_two(run, patience))
+    assert (pushes_at(run.output), len(first.epoch)) == (2, trained)
+    assert ending_of(run) == (
+        ("stopped", "EarlyStopping stopped the run after epoch 4.") if trained < 6 else ("finished", None)
+    )
+
+    files, run.model = sorted(run.folder.glob("run/*")), task.classifier()
+    with pytest.warns(UserWarning, match="none of the 6 is left to train"):
+        again = run(in_lockstep, epochs=6, **best_at_two(run, patience))
+    assert (pushes_at(run.output), again.history, len(run.jobs)) == (2, first.history, 1)
+    assert sorted(run.folder.glob("run/*")) == files
+
+    # As a second fit in Keras, more epochs go on from the weights that the first returned.
+    assert len(run(in_lockstep, epochs=7, checkpoints=True).epoch) == 7
+    assert pushes_at(run.output) == 2 + 7 - trained
+
+
+def test_patience_and_the_best_weights_survive_an_interrupt(run):
+    def script(orders):
+        for _ in zip(range(3), in_lockstep(orders), strict=False):
+            yield
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(script, epochs=9, **best_at_two(run, patience=3))
+    assert (pushes_in(run.model), ending_of(run)) == (3, ("interrupted", None))
+    run.model = task.classifier()
+    history = run(in_lockstep, epochs=9, **best_at_two(run, patience=3))
+    assert (pushes_at(run.output), history.history["val_loss"]) == (2, [1, 0, 1, 2, 3])
+
+
+def test_sigterm_flushes_checkpoints_and_exits_after_the_users_own_handler(run, private_tmp, own_handler):
+    def script(orders):
+        worker = Worker(orders)
+        worker.push()
+        worker.push()
+        signal.raise_signal(signal.SIGTERM)
+        yield from forever()
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        run(script, checkpoints=True)
+    assert (own_handler, signal.getsignal(signal.SIGTERM)) == ([[]], handler)
+    assert (kept(private_tmp), ending_of(run)) == ([2], ("interrupted", None))
+
+    run.model = task.classifier()
+    run(in_lockstep, checkpoints=True)
+    assert (pushes_at(run.output), run.fit.report.pushes_applied) == (3, 1)
+
+
+@pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_during_the_ending_waits_for_the_model_to_be_saved(run, monkeypatch, own_handler, number, error):
+    publish = export.publish
+    monkeypatch.setattr(export, "publish", lambda *given: (signal.raise_signal(number), publish(*given)))
+    with pytest.raises(error):
+        run(in_lockstep)
+    assert (pushes_at(run.output), ending_of(run)) == (3, ("finished", None))
+
+
+def test_a_second_interrupt_skips_only_the_step_that_hangs(run, monkeypatch, private_tmp):
+    def script(orders):
+        Worker(orders).push()
+        signal.raise_signal(signal.SIGINT)
+        yield from forever()
+
+    monkeypatch.setattr(Checkpoints, "write", lambda *_: (signal.raise_signal(signal.SIGINT), time.sleep(600)))
+    with pytest.raises(KeyboardInterrupt):
+        run(script, checkpoints=True)
+    assert (kept(private_tmp), list(run.folder.glob("run/*"))) == ([1], [])
+
+
+@pytest.mark.parametrize("pushes", [0, 1])
+def test_a_server_that_dies_before_any_checkpoint_comes_back_from_the_drivers_copy(run, monkeypatch, caplog, pushes):
+    def script(orders):
+        if len(run.jobs) == 1:
+            for _ in range(pushes):
+                Worker(orders).push()
+                while "A checkpoint was not written" not in caplog.text:
+                    yield
+            kill(servers())
+            yield from forever()
+        trained_from.append(Client(orders.address, 60).status()["epoch"])
+        yield from in_lockstep(orders)
+
+    def refuse(*_):
+        raise StorageError("The store is down.")
+
+    trained_from = []
+    monkeypatch.setattr(Checkpoints, "write", refuse)
+    run(script, checkpoints=True)
+    assert (pushes_at(run.output), run.fit.report.restores, trained_from) == (3, 1, [pushes])
+    assert re.search("The weight server died.*the driver's latest copy", caplog.text)
+
+
+@pytest.mark.parametrize("moment", ["flush", "callback"])
+def test_the_servers_death_is_noticed_without_waiting_for_a_deadline(run, monkeypatch, moment):
+    """A client that waited out its patience would outlast the test's time limit."""
+    monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "10000")
+    monkeypatch.setattr("sparktrain.run.keeper.PATIENCE_SECONDS", 10_000)
+
+    def kill_server(*_):
+        kill(servers())
+        wait_until(lambda: not servers(), "the server to die")
+
+    flush, callbacks = Client.flush, []
+    if moment == "flush":
+        monkeypatch.setattr(Client, "flush", lambda *given, **named: (kill_server(), flush(*given, **named)))
+    else:
+        callbacks = [Hooks(on_epoch_end=kill_server)]
+    with pytest.raises(ServerError, match="The weight server died"):
+        run(in_lockstep, callbacks=callbacks)
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_final_write_is_retried_and_then_goes_to_checkpoint_dir(run, monkeypatch, failures):
+    def flaky(target, source):
+        if target.name == run.output.name and len(tries) < failures:
+            tries.append(target)
+            raise StorageError(f"Cannot write {target}: the name node is in safe mode.")
+        publish(target, source)
+
+    tries, publish = [], Location.publish
+    monkeypatch.setattr(export, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(Location, "publish", flaky)
+    if failures == 2:
+        run(in_lockstep, checkpoints=True)
+        assert pushes_at(run.output) == 3
+        return
+    with pytest.raises(StorageError, match=f"safe mode.\nTraining did finish.*on {socket.gethostname()}") as caught:
+        run(in_lockstep, checkpoints=True)
+    (spare,) = run.folder.glob("run/*.keras")
+    assert (pushes_at(spare), str(caught.value).endswith(str(spare))) == (3, True)
+    assert ending_of(run) == ("failed", str(caught.value))
+
+
+def test_a_full_disk_leaves_no_partial_model(tmp_path, private_tmp, monkeypatch):
+    model = task.classifier()
+    model.save(tmp_path / "whole.keras")
+    (working := tmp_path / "working").mkdir()
+    monkeypatch.chdir(working)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "whole.keras").stat().st_size - 100, limits[1]))
+    try:
+        sentence = export.keep(model)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "could not take the model" in sentence
+    assert [*working.iterdir(), *private_tmp.iterdir()] == []

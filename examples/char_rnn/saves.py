@@ -85,6 +85,19 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def claim(folder: Path, held: contextlib.ExitStack) -> bool:
+    """Whether no other process is running a run in the folder. If so, it is this one's until `held` closes.
+
+    The claim is a lock on a file, so it ends with a process that crashes.
+    """
+    file = held.enter_context((folder / ".lock").open("a"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # Some network disks have no locks.
+    return True
+
+
 def set_aside(folder: Path, names: list[str]) -> None:
     """A new run deletes nothing of an earlier one."""
     if present := [name for name in names if (folder / name).exists()]:

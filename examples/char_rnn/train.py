@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import command
@@ -27,20 +28,19 @@ def main() -> None:
     unsaved = options.distributed and not (options.save_dir / "checkpoints" / "finished.json").exists()
     if config.num_epochs <= (config.first_epoch if unsaved else config.epochs_done):
         print(f"{config.epochs_done} epochs are done already. Raise --num_epochs to go on.")
-    elif options.distributed:
-        as_node(options, corpus, config)
-    else:
-        as_driver(options, corpus, config)
+        return
+    with ExitStack() as held:
+        (as_node if options.distributed else as_driver)(options, corpus, config, held)
 
 
-def as_driver(options: argparse.Namespace, corpus: Corpus, config: Config) -> None:
+def as_driver(options: argparse.Namespace, corpus: Corpus, config: Config, held: ExitStack) -> None:
     x, y = corpus.rows(range(len(corpus.sizes)), config.seq_length, held_out=False)
     model, folder, done = model_for(options, config), options.save_dir, config.epochs_done
     import network
 
     fit = {"batch_size": options.batch_size, "validation_data": held_out(corpus, config)}
     boards = network.tensorboard(options.log_dir, "spark" if options.spark else "one-process")
-    take_over(options, config)
+    take_over(options, config, held)
     if options.spark:
         spark_model = sparktrain.SparkModel(
             model, num_workers=options.num_workers, frequency=PUSH_BATCHES, seed=options.seed
@@ -53,7 +53,7 @@ def as_driver(options: argparse.Namespace, corpus: Corpus, config: Config) -> No
     print(f"Saved the model to {folder / 'model.keras'}")
 
 
-def as_node(options: argparse.Namespace, corpus: Corpus, config: Config) -> None:
+def as_node(options: argparse.Namespace, corpus: Corpus, config: Config, held: ExitStack) -> None:
     workers, index, parts = len(options.worker_hosts), options.task_index, len(corpus.sizes)
     if parts < workers:
         raise sparktrain.SparkTrainError(
@@ -78,11 +78,11 @@ def as_node(options: argparse.Namespace, corpus: Corpus, config: Config) -> None
         must_match={name: getattr(config, name) for name in ("vocabulary", *flags.SHAPE)} | {"data": corpus.digests},
     )
     if options.job_name == "worker":
-        take_over(options, config)
+        take_over(options, config, held)
         node.work(index, x, y)
     else:
         validation = held_out(corpus, config)
-        take_over(options, config)
+        take_over(options, config, held)
         count = network.CountEpochs(config, options.save_dir, config.first_epoch)
         callbacks = [count, *network.tensorboard(options.log_dir, "distributed")]
         node.serve(validation_data=validation, callbacks=callbacks, bind_host=options.bind_host)
@@ -114,14 +114,24 @@ def held_out(corpus: Corpus, config: Config) -> tuple | None:
     return (x, y) if len(x) else None
 
 
-def take_over(options: argparse.Namespace, config: Config) -> None:
-    """Workers do this too, since one that is elected saves in its folder, which need not be the ps's."""
-    with saves.locked(folder := options.save_dir):
+def take_over(options: argparse.Namespace, config: Config, held: ExitStack) -> None:
+    """Workers do this too, since one that is elected saves in its folder, which need not be the ps's.
+
+    Any other process keeps the folder to itself until `held` closes.
+    """
+    is_worker = options.job_name == "worker"
+    with saves.locked(folder := options.save_dir), ExitStack() as briefly:
+        if not saves.claim(folder, briefly if is_worker else held):
+            if is_worker:  # Its ps has the folder.
+                return
+            raise sparktrain.SparkTrainError(
+                f"{folder} is in use by a run that is still going. End that run, or give another --save_dir."
+            )
         if not (options.distributed and flags.distributed_run(folder)):
             saves.set_aside(
                 folder, ["checkpoints", *([] if flags.in_place(options) else ["model.keras", "config.json"])]
             )
-        if not (options.job_name == "worker" and (folder / "checkpoints").exists()):  # There, the ps has the say.
+        if not (is_worker and (folder / "checkpoints").exists()):  # There, the ps has the say.
             config.write(folder)
 
 

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from sparktrain import checks
-from sparktrain.errors import StorageError
-from sparktrain.nodes.terms import Terms, difference, upgraded
+from sparktrain.errors import CheckpointError, StorageError
+from sparktrain.nodes.terms import Terms, difference, must_match_difference, upgraded
 from sparktrain.storage import locate
 
 logger = logging.getLogger(__name__)
 
 FINISHED_FORMAT = 1
+RUN_FORMAT = 1
 
 
 class Folder:
@@ -30,6 +31,7 @@ class Folder:
         self.checkpoints = self.path / "checkpoints"
         self._drafts = self.path / ".drafts"
         self._finished = self.checkpoints / "finished.json"  # Whoever deletes those to start again deletes this too.
+        self._run = self.checkpoints / "run.json"
 
     def draft(self, lease: str) -> Path:
         """Where the holder of a lease writes."""
@@ -71,15 +73,40 @@ class Folder:
     def note_finished(self, terms: Terms) -> None:
         """For a worker that comes when the ps has gone."""
         try:
-            with tempfile.NamedTemporaryFile("w", prefix="sparktrain-") as staged:
-                json.dump({"format_version": FINISHED_FORMAT, "terms": terms}, staged)
-                staged.flush()
-                locate(self._finished).publish(Path(staged.name))
-        except (OSError, StorageError) as error:
+            _write(self._finished, {"format_version": FINISHED_FORMAT, "terms": terms})
+        except StorageError as error:
             logger.warning("The model is saved, but a late worker will not learn that. %s", error)
 
-    def note_unfinished(self) -> None:
+    def note_unfinished(self, terms: Terms) -> None:
+        """Before the first checkpoint, so that none is ever there without the record of whose it is."""
+        _write(self._run, {"format_version": RUN_FORMAT, "must_match": terms["must_match"]})
         locate(self._finished).delete()
+
+    def require_same_run(self, terms: Terms) -> None:
+        """Settings may change from one start to the next. `must_match` says what the weights mean, so it may not."""
+        stored = self._stored_must_match() if any(self.checkpoints.glob("checkpoint-*")) else None
+        if stored is not None and (differs := must_match_difference(terms["must_match"], stored)):
+            raise CheckpointError(
+                f"The run in {self.path} has another must_match: {differs}.\n"
+                "Give the same must_match to go on with that run, or give this one a save_dir of its own."
+            )
+
+    def _stored_must_match(self) -> dict[str, Any] | None:
+        """A folder from before run.json has it only if its run has finished."""
+        if not self._run.exists():
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                return dict(json.loads(self._finished.read_bytes())["terms"]["must_match"])
+            return None
+        try:
+            note = json.loads(self._run.read_bytes())
+            if (version := note["format_version"]) > RUN_FORMAT:
+                raise CheckpointError(f"{self._run} has format version {version}. Upgrade sparktrain to read it.")
+            return dict(note["must_match"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise CheckpointError(
+                f"{self._run} cannot be read, so this may be another run's save_dir.\n"
+                "If it is this run's, delete that file."
+            ) from None
 
     def has_finished(self, terms: Terms) -> bool:
         """Whether a ps with these terms would find no epoch left to train here."""
@@ -90,3 +117,13 @@ class Folder:
             return not difference(terms, upgraded(note["terms"], terms)) and self.model.is_file()
         except (OSError, ValueError, KeyError, TypeError):
             return False
+
+
+def _write(path: Path, note: dict[str, Any]) -> None:
+    try:
+        with tempfile.NamedTemporaryFile("w", prefix="sparktrain-") as staged:
+            json.dump(note, staged)
+            staged.flush()
+            locate(path).publish(Path(staged.name))
+    except OSError as error:
+        raise StorageError(f"Cannot stage {path.name} in {tempfile.gettempdir()}: {error.strerror}.") from None

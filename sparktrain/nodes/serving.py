@@ -36,13 +36,14 @@ FAREWELL_SECONDS = 30.0  # For workers that are there to hear how the run has en
 def serve(given: Given, validation_data: Any, callbacks: Any, bind_host: Any) -> keras.callbacks.History:
     model, folder, training, epochs = given.model, given.folder, given.training, given.schedule.epochs
     watching, validate = Callbacks.checked(callbacks, model, training), _validation(given, validation_data)
+    folder.require_same_run(given.terms)
     locate(folder.model).check_writable()
     lambdas.warn_if_unloadable(model)
     token = tokens.from_environment() or tokens.kept_private(folder.token)
     listen = settings.listen(host=given.host, bind_host=bind_host, port=given.port, token=token)
     with contextlib.closing(_Ps(given)) as fit:
         if fit.has_epochs_left:
-            folder.note_unfinished()
+            folder.note_unfinished(given.terms)
         review = None
         if watching.items or validate:
             review = Review(model, watching, validate, epochs, lockstep=watching.may_steer)

@@ -59,6 +59,10 @@ def difference(here: Terms, there: Terms) -> str | None:
     return "; ".join(found[:MOST_NAMED]) or None
 
 
+def must_match_difference(here: Mapping[str, Any], there: Mapping[str, Any]) -> str | None:
+    return "; ".join(list(_differences("", here, there))[:MOST_NAMED]) or None
+
+
 def upgraded(stored: Terms, here: Terms) -> Terms:
     """Stored terms as the same script would state them now, so that a new default or term is no difference.
 

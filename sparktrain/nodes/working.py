@@ -95,6 +95,7 @@ class _Worker:
                     return None
                 if isinstance(error, WrongServerError):
                     raise
+                given.folder.require_same_run(given.terms)  # The ps would refuse it too, and so never come.
                 if time.monotonic() - began > self._deadlines.retry:
                     raise gone(client.address.url, self._deadlines.retry, error) from None
             if not told:
@@ -120,7 +121,7 @@ class _Worker:
         presence, trouble = Presence(client, call, self._deadlines.retry, self._has_finished), None
         try:
             if differs := difference(self._given.terms, offer["terms"]):
-                trouble = f"it was refused, as {differs}".replace(" there ", " on the ps ").replace(" here", " on it")
+                trouble = differs.replace(" there ", " on the ps ").replace(" here", " on it")
                 raise SettingError(
                     f"Worker {name} does not match the ps at {url}: {differs}.\nStart every node with the same."
                 )

@@ -54,7 +54,7 @@ class _Routes:
         call = from_query(Attendance, {**request.args.to_dict(), "worker": worker})
         self._state.ledger.check_run(call)
         if call.leaving and call.trouble:  # First, since the trouble may be that there is no such seat.
-            self._state.monitor.note("left", worker, f"its process on {call.host} left: {call.trouble.rstrip('.')}")
+            self._note_trouble(call, call.trouble.rstrip("."))
         status = self._seats.attend(call, now := self._state.clock())
         seat = self._seats.by_worker[worker]
         return {
@@ -64,6 +64,13 @@ class _Routes:
             "silent_seconds": round(now - seat.seen, 3) if seat else None,
             **self._ending,
         }
+
+    def _note_trouble(self, call: Attendance, trouble: str) -> None:
+        seat, note = self._seats.by_worker.get(call.worker), self._state.monitor.note
+        if seat and seat.process == call.process:
+            note("left", call.worker, f"its process on {call.host} left: {trouble}")
+        else:
+            note("refused", call.worker, f"a process on {call.host} was refused this index: {trouble}")
 
     def save_lease(self) -> dict[str, Any]:
         bid, state, now = from_query(Bid, request.args), self._state, self._state.clock()

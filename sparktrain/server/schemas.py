@@ -150,8 +150,8 @@ SCHEMAS: dict[str, Schema] = {
             "seconds": _WHEN,
             "kind": _of(
                 "string",
-                "An error code, or `clipped`, `round_failed`, `rollback`, `rewound`, `left`, `long_rounds`, "
-                "`schedule_over` or `worse_merged`.",
+                "An error code, or `clipped`, `round_failed`, `rollback`, `rewound`, `left`, `refused`, "
+                "`long_rounds`, `schedule_over` or `worse_merged`.",
             ),
             "worker": _of("string", "Whom it concerns.", null=True),
             "message": _of("string", "For people."),

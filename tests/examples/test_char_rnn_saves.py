@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import flags
@@ -119,18 +120,37 @@ def test_nodes_go_on_with_a_run_only_if_it_has_their_text_and_origin_or_has_trai
 
 def test_whichever_node_comes_first_moves_an_earlier_model_aside_and_the_ps_has_the_last_word(call):
     def take_over(line):
-        train.take_over(flags.parse(line.split()), config_for(line))
+        with ExitStack() as held:
+            train.take_over(flags.parse(line.split()), config_for(line), held)
 
     save("save")
     for line in (f"{NODE} worker --model gru", f"{NODE} ps"):
         take_over(line)
     Path("save/checkpoints").mkdir()
     take_over(f"{NODE} worker --model rnn")
-    assert sorted(path.name for path in Path("save").iterdir()) == ["checkpoints", "config.json", "earlier-1"]
+    assert sorted(path.name for path in Path("save").glob("[!.]*")) == ["checkpoints", "config.json", "earlier-1"]
     assert (Config.read(Path("save")).model, Path("save/earlier-1/model.keras").read_text()) == (
         "lstm",
         "The model of save",
     )
+
+
+def test_no_other_process_touches_the_files_of_a_run_that_is_going(call):
+    def files():
+        return {path: path.read_bytes() for path in Path("save").rglob("*")}
+
+    live, worker = f"{NODE} ps", f"{NODE} worker --model gru"
+    with ExitStack() as held:
+        train.take_over(flags.parse(live.split()), config_for(live), held)
+        before = files()
+        for second in (f"{SMALL} {NODE} ps --num_epochs 9", SMALL):
+            with pytest.raises(SparkTrainError, match="save is in use by a run that is still going"):
+                call(train, second)
+        train.take_over(flags.parse(worker.split()), config_for(worker), held)
+        assert files() == before
+    with ExitStack() as held:
+        train.take_over(flags.parse(live.split()), config_for(f"{live} --num_epochs 9"), held)
+    assert Config.read(Path("save")).num_epochs == 9
 
 
 def test_a_stored_config_of_each_format_gives_its_flags():

@@ -49,6 +49,11 @@ def test_utf_16_needs_no_mark_whatever_it_starts_with(tmp_path, encoding, line):
         (TEXT.encode("utf-16")[:-1], "not UTF-8 or UTF-16"),
         (b"text\0\1\2" * 50, "not plain text"),
         (b"some text " * 2000 + b" \0" + b"more", "not plain text"),
+        *(
+            (start + b"To be, or not to be, that is the question\0\n" * lines, "holds NUL characters")
+            for start in (b"", b"\0\n", b"I\0\n")
+            for lines in (400, 401)
+        ),
         (b"", "too short: it has 0 characters"),
         (b"To be.", "too short: it has 6 characters"),
         (b"a" * 1000, "of 1 kinds"),

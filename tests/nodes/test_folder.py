@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from sparktrain import tokens
-from sparktrain.errors import SettingError
+from sparktrain.errors import CheckpointError, SettingError
 from sparktrain.nodes import Node
 from sparktrain.nodes.folder import Folder
 from sparktrain.state.election import LEASE_SECONDS, Election
@@ -117,6 +117,29 @@ def test_a_new_note_tells_epoch_from_auto(folder):
     folder.note_finished(epoch)
     folder.model.touch()
     assert (folder.has_finished(epoch), folder.has_finished(auto)) == (True, False)
+
+
+@pytest.mark.parametrize("name", ["finished.json", "run.json"])
+def test_each_stored_note_keeps_another_must_match_from_its_checkpoints(folder, name):
+    folder.checkpoints.mkdir()
+    note = json.loads(Path(shutil.copy(STORED.with_name(name), folder.checkpoints)).read_text())
+    same, other = note.get("terms", note), {"must_match": {"fold": 2}}
+    folder.require_same_run(other)  # Nothing was trained.
+    (folder.checkpoints / "checkpoint-00000001-0badc0de.safetensors").touch()
+    folder.require_same_run(same)
+    with pytest.raises(CheckpointError, match="another must_match: fold is missing there and 2 here"):
+        folder.require_same_run(other)
+    (folder.checkpoints / name).unlink()
+    folder.require_same_run(other)
+
+
+@pytest.mark.parametrize(("text", "message"), [("[", "cannot be read"), ('{"format_version": 2}', "Upgrade")])
+def test_a_note_that_cannot_be_understood_is_not_passed_over(folder, text, message):
+    folder.checkpoints.mkdir()
+    (folder.checkpoints / "checkpoint-00000001-0badc0de.safetensors").touch()
+    (folder.checkpoints / "run.json").write_text(text)
+    with pytest.raises(CheckpointError, match=message):
+        folder.require_same_run({"must_match": {}})
 
 
 @pytest.mark.parametrize("path", ["hdfs:///models", "", None])

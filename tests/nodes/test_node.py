@@ -1,5 +1,6 @@
 """Whole runs, with the real server and each node on a thread. tests/examples kills real processes."""
 
+import http.server
 import threading
 from concurrent.futures import Future
 
@@ -102,7 +103,9 @@ def test_workers_come_first_find_a_stale_token_and_all_end_with_the_same_trained
         results(run.work(0, models[3]))
 
     history, *_ = results(ps, first, run.work(1, models[1]))
-    assert "it was refused, as batch_size is 16 on the ps and 8 on it" in caplog.text
+    assert "was refused this index: batch_size is 16 on the ps and 8 on it" in caplog.text
+    assert "was refused this index: Worker 0 is already running" in caplog.text
+    assert " left" not in caplog.text
     assert len(history.history["val_loss"]) == 3
     assert task.has_learned(run.saved())
     assert all(task.same_weights(model.get_weights(), run.saved().get_weights()) for model in models[:3])
@@ -204,6 +207,66 @@ def test_nobody_waits_for_ever_for_a_node_that_never_comes(tmp_path, monkeypatch
         results(alone)
     with pytest.raises(ServerError, match=r"The ps at http://127.0.0.1:\d+ gave no answer in 3 s"):
         results(lonely)
+
+
+def test_a_worker_that_finds_another_server_at_the_address_says_so_at_once(tmp_path):
+    class NotFound(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    run, asked = Run(tmp_path), []
+    with http.server.HTTPServer(("127.0.0.1", run.port), NotFound) as server:
+        in_background(server.serve_forever, 0.05)
+        error = run.work(0).exception(PATIENCE)
+        server.shutdown()
+    assert (isinstance(error, ServerError), "HTTP 404" in str(error), asked) == (True, True, ["/v1/terms"])
+
+
+def test_a_run_goes_on_only_with_its_own_must_match_whether_it_has_finished_or_not(tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.glob("run/**/*") if path.is_file()}
+
+    def refuses_another():
+        other, before = Run(tmp_path / "run", num_workers=1, epochs=3, must_match={"vocabulary": "ac"}), files()
+        for node in (other.serve(), other.work(0)):
+            with pytest.raises(CheckpointError, match="another must_match: vocabulary is 'ab' there and 'ac' here"):
+                results(node)
+        assert files() == before
+
+    run = Run(tmp_path / "run", num_workers=1, epochs=1, must_match={"vocabulary": "ab"})
+    results(run.serve(), run.work(0))
+    refuses_another()
+    (run.folder / "checkpoints" / "finished.json").unlink()  # As if the ps had been killed.
+    refuses_another()
+    run.options["epochs"] = 2
+    history, _ = results(run.serve(), run.work(0))
+    assert history.epoch == [0, 1]
+
+
+def test_a_worker_that_comes_back_with_other_rows_is_warned_of_and_trains_them_all(tmp_path, monkeypatch, caplog):
+    run, (x, y) = Run(tmp_path, num_workers=1, epochs=1, batch_size=10, frequency="batch"), task.data()
+    push, offsets, statuses = Client.push, [], []
+
+    def die_at_row_60(client, message, *rest):
+        reply = push(client, message, *rest)
+        offsets.append(message.offset)
+        if message.offset == 60:
+            raise SystemExit
+        return reply
+
+    def work(rows):
+        return in_background(Node(task.classifier(), **run.options).work, 0, x[rows], y[rows])
+
+    monkeypatch.setattr(Client, "push", die_at_row_60)
+    ps = run.serve(callbacks=lockstep(on_epoch_end=lambda *_: statuses.append(run.status())))
+    assert isinstance(work(slice(100)).exception(PATIENCE), SystemExit)
+    results(ps, work(slice(100, 120)))
+
+    assert "Worker 0: its rows are not the ones that it had" in caplog.text
+    assert offsets == [10, 20, 30, 40, 50, 60, 10, 0]
+    (worker,) = statuses[0]["workers"]
+    assert (worker["rows"], worker["epoch"], worker["offset"]) == (20, 1, 0)
 
 
 def test_tables_train_on_nodes_and_only_the_ps_gets_all_rows(tmp_path, capsys):

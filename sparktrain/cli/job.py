@@ -6,11 +6,10 @@ import argparse
 import codecs
 import contextlib
 import dataclasses
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sparktrain import checks, settings
+from sparktrain import advice, checks, settings
 from sparktrain.errors import SettingError
 
 Columns = str | list[str] | dict[str, str | list[str]]
@@ -132,25 +131,19 @@ def names_in(columns: Columns | None) -> list[str]:
     return [columns] if isinstance(columns, str) else list(columns or ())
 
 
-def in_flags(message: str) -> str:
+def in_flags(message: str, verbatim: Iterable[str] = ()) -> str:
     """A message of the Python API, with the arguments that it recommends written as flags."""
+    return advice.reworded(message, _as_flag, verbatim)
 
-    def rewrite(match: re.Match[str]) -> str:
-        if not match["name"]:
-            return match[0]
-        name, value = PYTHON_NAMES.get(match["name"], match["name"]), match["value"]
-        if name not in FIELDS or not (value or "_" in match["name"]):
-            return match[0]  # Alone, a word such as "model" is just a word.
-        if name == "resume":
-            return "--no-resume" if value == "False" else "--resume"
-        value = value.lower() if value in ("True", "False") else (value or "").strip('"')
-        return f"{flag(name)} {value}".strip()
 
-    message = message.replace(", or x,", "").replace(", or y,", "")  # Those are for arrays.
-    # Not within a path or a quoted value, which are the user's own words.
-    word = r"""(?<![\w/'"`.=-])(?P<name>[a-z_]+)(?:=(?P<value>"\w+"|True|False))?(?![\w/"`-]|\.\w)"""
-    listed = r"; it has .*|\d (?:in|out)puts? \(.*?\)"  # Nor within a list of their columns or their model's inputs.
-    return re.sub(f"{listed}|{word}", rewrite, message)
+def _as_flag(argument: str, value: str | None) -> str | None:
+    name = PYTHON_NAMES.get(argument, argument)
+    if name not in FIELDS or not (value or "_" in argument):
+        return None  # Alone, a word such as "model" is just a word.
+    if name == "resume":
+        return "--no-resume" if value == "False" else "--resume"
+    value = value.lower() if value in ("True", "False") else (value or "").strip('"')
+    return f"{flag(name)} {value}".strip()
 
 
 def _columns(name: str, value: Any, *, nested: bool = False) -> Any:

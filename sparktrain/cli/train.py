@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,10 +42,19 @@ def run(options: argparse.Namespace) -> None:
     flags = {name: value for name, value in vars(options).items() if name in FIELDS}
     if flags.keys() & {"validation_data", "validation_split"}:  # Either flag overrides both.
         values = {name: value for name, value in values.items() if not name.startswith("validation_")}
+    with _naming_flags():
+        job = from_values(values | flags)
+    _train(job)
+
+
+@contextlib.contextmanager
+def _naming_flags(job: Job | None = None) -> Iterator[None]:
+    """Only around calls of the Python API. The user's model file speaks of Python, and the readers of flags already."""
     try:
-        _train(from_values(values | flags))
+        yield
     except SparkTrainError as error:
-        error.args = (in_flags(str(error)),)
+        paths = [job.output, job.checkpoint_dir or "", os.getcwd()] if job else []
+        error.args = (in_flags(str(error), paths),)
         raise
 
 
@@ -70,13 +80,15 @@ def _train(job: Job) -> None:
         spark = stack.enter_context(starting) if session.is_submitted() else None
         model = models.load(job.model, job.seed)
         job = replace(job, features=models.features_for(model, job.features))
-        spark_model = _wrap(model, job, token)
+        with _naming_flags(job):
+            spark_model = _wrap(model, job, token)
         spark = spark or stack.enter_context(starting)
         for target in targets:
             if not target.is_local:
                 target.check_writable()
         text = models.text_columns(model, job.features)
         data, *validation = (_read(spark, name, job, text) for name in sources)
+        stack.enter_context(_naming_flags(job))
         spark_model.fit(
             data,
             epochs=job.epochs,
@@ -114,6 +126,7 @@ def _read(spark: SparkSession, name: str, job: Job, text: set[str]) -> DataFrame
     wanted = reading.Wanted(
         columns=list(dict.fromkeys(columns)),
         text=text,
+        labels=names_in(job.label),
         decimal=DECIMAL_MARKS.get(job.csv_decimal or ""),
         encoding=job.csv_encoding,
         skip=job.handle_invalid == "skip",

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 
+from sparktrain import advice
 from sparktrain.errors import SparkTrainError
 
 PARAMS = {
@@ -21,15 +21,20 @@ PARAMS = {
 }
 NO_PARAM = ("bind_host", "checkpoint_dir", "memory_budget")
 
-# The user's own words stay: a list of their columns or of their model's inputs, a path, or a quoted value.
-_WORD = re.compile(r"""; it has .*|\d (?:in|out)puts? \(.*?\)|(?<![\w/'"`.=-])[a-z_]+(?![\w/'"`-]|\.\w)""")
-
 
 def in_params(message: str) -> str:
-    message = message.replace(", or x,", "").replace(", or y,", "")  # Those are for arrays.
-    lacking = [name for name in NO_PARAM if name in _WORD.findall(message)]
-    note = f"\nA Spark ML stage has no {' or '.join(lacking)}; SparkModel does." if lacking else ""
-    return _WORD.sub(lambda word: PARAMS.get(word[0], word[0]), message) + note
+    named = set()
+
+    def as_param(name: str, value: str | None) -> str | None:
+        named.add(name)
+        if name not in PARAMS:
+            return None
+        return f"{PARAMS[name]}={value}" if value else PARAMS[name]
+
+    message = advice.reworded(message, as_param)
+    if lacking := [name for name in NO_PARAM if name in named]:
+        message += f"\nA Spark ML stage has no {' or '.join(lacking)}; SparkModel does."
+    return message
 
 
 @contextlib.contextmanager

@@ -76,11 +76,12 @@ def wrong_type(field: Field, found: str) -> str:
     taker = "model" if field.kind == "features" else "loss"
     if field.dtype in TEXT:
         return f"holds {found}, where the {taker} takes strings.\nCast it to string"
-    remedy = (
-        "Decode it in a transform"
-        if "binary" in found or "bytes" in found
-        else "Cast it, or encode it, as with StringIndexer"
-    )
+    if "binary" in found or "bytes" in found:
+        remedy = "Decode it in a transform"
+    elif field.kind == "label":
+        remedy = "Cast it, or replace each class's name by a number, counting from 0, as StringIndexer does"
+    else:
+        remedy = "Cast it, or encode it, as with StringIndexer"
     return f"holds {found}, where the {taker} needs numbers.\n{remedy}"
 
 

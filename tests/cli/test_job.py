@@ -165,6 +165,17 @@ def test_the_apis_advice_is_given_as_flags_but_the_users_words_are_kept():
     )
 
 
-@pytest.mark.parametrize("names", ["No 'y'; it has price, sample_weight.", "It has 2 inputs (price, batch_size)."])
-def test_a_column_or_an_input_that_is_named_like_a_setting_keeps_its_name(names):
-    assert job.in_flags(f"{names}\nSet label_col.") == f"{names}\nSet --label."
+@pytest.mark.parametrize(
+    "names",
+    [
+        "No 'y'; it has price, sample_weight.",
+        "It has 2 inputs (price, batch_size).",
+        "Column 'old batch_size (rows)' holds 'a, or x, b'.",
+        """The worker's column "Bob's num_workers here" is empty.""",
+        "Cannot write /runs/by batch_size 2/m.keras.",
+        "A task on node1 failed with Oops: batch_size=0 is too small, or resume=False.",
+        "Keras cannot save the model: get_config lacks batch_size",
+    ],
+)
+def test_the_users_words_stay_also_where_they_are_like_a_setting(names):
+    assert job.in_flags(f"{names}\nSet label_col.", ["by batch_size 2/m.keras"]) == f"{names}\nSet --label."

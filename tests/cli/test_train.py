@@ -137,12 +137,33 @@ def test_a_mistyped_column_is_named_with_the_nearest_and_the_flag(spark, capsys)
     assert "Did you mean 'class'?" in error
 
 
+def test_class_names_as_labels_get_advice_that_works(spark, capsys):
+    task.classifier().save("start.keras")
+    names, rows = ["cat", "dog", "eel", "fox"], table()
+    rows["y"] = [names[label] for label in rows.y]
+    rows.to_csv("rows.csv", index=False)
+    rows.to_parquet("rows.parquet")
+    flags = ["--model", "start.keras", "--features", ",".join(NAMES), "--epochs", "5", "--workers", "1", "--data"]
+
+    for data in (["rows.csv"], ["rows.csv", "--handle-invalid", "skip"], ["rows.parquet"]):
+        assert train(*flags, *data) == 1
+        error = capsys.readouterr().err
+        assert "eplace each class's name by a number, counting from 0" in error
+        assert "--handle-invalid" not in error
+
+    rows.assign(y=rows.y.map(names.index)).to_parquet("rows.parquet")
+    assert train(*flags, "rows.parquet") == 0
+    assert task.has_learned(sparktrain.load("out.keras").model)
+
+
 @pytest.mark.parametrize(
     ("code", "message"),
     [
         ("def built(): pass", r"has no function 'build'. Did you mean 'built'\?"),
         ("def build(): pass", "must return a Keras 3 model, and returned NoneType"),
         ("def build():\n    return 1 / 0", "m.py, line 2: ZeroDivisionError"),
+        ("def build():\n    raise ValueError('batch_size=0 is odd')", "line 2: ValueError: batch_size=0 is odd"),
+        ("import sparktrain\nraise sparktrain.SparkTrainError('Give it a batch_size')", "Give it a batch_size"),
         ("def build(:", r"SyntaxError: .*m.py, line 1"),
         ("import keras\ndef build(): return keras.Sequential()", "not compiled"),
     ],

@@ -10,6 +10,8 @@ from tests.support import task
     ("given", "shown"),
     [
         ('Pass handle_invalid="skip". Lower num_workers.', 'Pass handleInvalid="skip". Lower numWorkers.'),
+        ("No 'my batch_size col'. Set label_col.", "No 'my batch_size col'. Set labelCol."),
+        ("It failed with ValueError: bad memory_budget", "It failed with ValueError: bad memory_budget"),
         ("Make features_col, or x, a dict.", "Make featuresCol a dict."),
         (
             "No 'label_col' in /a/batch_size; it has batch_size, bind_host.\nSet label_col.",

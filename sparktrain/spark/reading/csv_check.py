@@ -17,7 +17,7 @@ from pyspark.sql import functions as sql
 
 from sparktrain.errors import DataError
 from sparktrain.spark.reading import csv_census, csv_head, csv_numbers, csv_rows, files
-from sparktrain.spark.reading.csv_census import BREAK, GARBLED, RAGGED, TOTAL, Census, Finding
+from sparktrain.spark.reading.csv_census import BREAK, GARBLED, RAGGED, ROW, TOTAL, Census, Finding
 from sparktrain.spark.reading.csv_head import Wanted
 from sparktrain.spark.reading.csv_numbers import AMBIGUOUS, EMPTY, GROUPED, INVALID, MARKS, OTHER
 from sparktrain.spark.reading.csv_rows import File
@@ -25,6 +25,11 @@ from sparktrain.spark.reading.csv_rows import File
 logger = logging.getLogger(__name__)
 
 _SKIP = "pass --handle-invalid skip to leave such rows out"
+_TEXT_LABEL = "A label must be a number. In the data, replace each class's name by a number, counting from 0."
+_TEXT_FEATURE = (
+    "Write the column as plain numbers, or leave it out. To train on text, give the model an input of dtype "
+    '"string", with a StringLookup.'
+)
 _QUOTES = 'End the cell with a quote, and write a quote inside it as "".'
 _MOST_ENDS = 5  # Looking at a file's last row takes a Spark job.
 
@@ -87,7 +92,16 @@ def _check_cells(census: Census, findings: Sequence[Finding]) -> None:
         )
     if not faults:
         return
-    first = min(faults, key=lambda finding: finding.kind != RAGGED)
+    rows = sum(finding.count for finding in findings if finding.column == ROW)
+    ragged = sum(finding.count for finding in faults if finding.kind == RAGGED)
+    lost: collections.Counter[int] = collections.Counter()  # By column, the rows that skipping would leave out.
+    for finding in faults:
+        lost[finding.column] += finding.count
+    # Where most rows have a fault, the column or the file is wrong, and skipping is no cure either.
+    worst, count = lost.most_common(1)[0]
+    is_general, is_total = count > max(1, rows / 2), count == (rows if worst == ROW else rows - ragged)
+    candidates = [finding for finding in faults if finding.column == worst] if is_general or is_total else faults
+    first = min(candidates, key=lambda finding: (finding.kind != RAGGED, is_general and finding.kind != INVALID))
     cause, remedy = {
         RAGGED: ("", "Quote each cell that holds the separator, and give every row all its cells"),
         EMPTY: ("", "Fill it in"),
@@ -95,9 +109,15 @@ def _check_cells(census: Census, findings: Sequence[Finding]) -> None:
     }[first.kind]
     others = f" The file has {first.count - 1} more like it." * (first.count > 1)
     message = f"{census.example(first)}{cause}.{others}"
-    if not census.wanted.skip:
+    if census.wanted.skip and not is_total:
+        logger.warning("%s Such rows are skipped.", message)
+    elif not (is_general or is_total):
         raise DataError(f"{message}\n{remedy}, or {_SKIP}.")
-    logger.warning("%s Such rows are skipped.", message)
+    elif first.kind == INVALID:
+        is_label = census.wanted.columns[worst] in census.wanted.labels
+        raise DataError(f"{message}\n{_TEXT_LABEL if is_label else _TEXT_FEATURE}")
+    else:
+        raise DataError(f"{message}\n{remedy}.")
 
 
 def _decimal_mark(census: Census, findings: Sequence[Finding]) -> str:

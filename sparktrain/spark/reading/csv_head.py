@@ -31,6 +31,7 @@ class Wanted:
 
     columns: Sequence[str]
     text: Collection[str] = ()  # The others are numbers.
+    labels: Collection[str] = ()  # For the advice in errors.
     decimal: str | None = None  # "." or ",". None is what each file shows.
     encoding: str | None = None  # For a file with no byte-order mark. None is UTF-8.
     skip: bool = False  # Whether an invalid row becomes nulls, rather than an error.

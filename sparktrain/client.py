@@ -130,6 +130,9 @@ class Client:
         body = wire.encode({}, {"metrics": json.dumps(metrics)})
         self._call("POST", f"/v1/epochs/{epoch}/review", to_query(verdict), json.load, body)
 
+    def set_lockstep(self, on: bool) -> None:
+        self._call("POST", "/v1/lockstep", {"on": str(on)}, json.load)
+
     def snapshot(self, decode: Callable[[wire.Source, int], Result], *, slots: bool = True) -> Result:
         query = {} if slots else {"slots": "0"}
         return self._call("GET", "/v1/snapshot", query, lambda reply: decode(reply, reply.length or 0))

@@ -16,6 +16,7 @@ from sparktrain.errors import DataError, SettingError
 from sparktrain.ml import columns, messages, outputs
 from sparktrain.ml.params import KerasParams
 from sparktrain.ml.persistence import Contents, Persistent
+from sparktrain.spark import sessions
 from sparktrain.spark.model import SparkModel
 
 
@@ -94,6 +95,7 @@ class KerasModel(Model, KerasParams, Persistent):
     def _check_free(self, dataset: DataFrame) -> None:
         if not hasattr(dataset, "sparkSession"):
             raise DataError(f"A Spark ML stage takes a DataFrame, not {type(dataset).__name__}. SparkModel takes more.")
+        sessions.require_running(dataset)
         taken = {name.lower() for name in dataset.columns}
         roles: dict[str, str] = {}
         for role, name in self._output_names().items():

@@ -56,6 +56,7 @@ def create_app(state: RunState, token: str) -> Flask:
     app.post("/v1/workers/<worker>/failure")(routes.failure)
     app.get("/v1/epochs/<int:epoch>/weights")(routes.epoch_weights)
     app.post("/v1/epochs/<int:epoch>/review")(routes.review)
+    app.post("/v1/lockstep")(routes.lockstep)
     app.post("/v1/updates")(routes.update)
     app.post("/v1/tables/prefetch")(rows.prefetch)
     app.post("/v1/tables/updates")(rows.push_rows)
@@ -106,6 +107,11 @@ class _Routes:
         limit = 8 + bodies.most_header_bytes(0)
         metrics = _metrics(bodies.read(limit, self._max_header, _no_tensors)[1]) if request.content_length else {}
         self._queue.submit(lambda: self._state.review(epoch, verdict, metrics))
+        return {}
+
+    def lockstep(self) -> dict[str, Any]:
+        on = bodies.option("on", bool, True)
+        self._queue.submit(lambda: self._state.reviews.set_lockstep(on))
         return {}
 
     def join(self, worker: str) -> dict[str, Any]:

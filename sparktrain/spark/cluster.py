@@ -7,16 +7,16 @@ import os
 import re
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sparktrain.errors import ClusterError, SettingError
 from sparktrain.settings import Listen
-from sparktrain.spark import failures, shipping
+from sparktrain.spark import broadcasts, failures, sessions, shipping
 from sparktrain.spark.job import JobTag, SparkJob
 from sparktrain.storage import Location, locate
 from sparktrain.worker.orders import Orders
@@ -28,8 +28,7 @@ SETTLE_SECONDS = 3.0  # Executors register one by one. The count is taken once i
 
 class Cluster:
     def __init__(self, context: Any) -> None:
-        if context._jsc is None:
-            raise ClusterError("The Spark session that this data belongs to has been stopped.")
+        sessions.require_running(context)
         self.context = context
         self._conf = context.getConf()
 
@@ -94,19 +93,28 @@ class Cluster:
         """What a file that is sent lasts as long as."""
         return self.context
 
-    def send_file(self, name: str, write: Callable[[Path], None]) -> None:
-        # Spark serves the file from where it is, and removes its own folder at the end.
-        write(path := Path(tempfile.mkdtemp(dir=self.context._temp_dir), name))
-        self.context.addFile(str(path))
+    def send_file(self, name: str, write: Callable[[Path], None]) -> broadcasts.SentFile:
+        return broadcasts.file_while_used(self.context, name, write)
+
+    def ship(self, shipment: shipping.Shipment, undo: ExitStack) -> broadcasts.AnyShipment:
+        """For a fit, which ends by closing `undo`."""
+        return broadcasts.until_closed(self.context, shipment, undo)
+
+    def share(self, shipment: shipping.Shipment, model: Any) -> broadcasts.AnyShipment:
+        """For results that may be computed at any later time."""
+        return broadcasts.while_used(self.context, shipment, model)
 
     def ui_url(self) -> str | None:
-        return self.context.uiWebUrl
+        with failures.translated(self.context):
+            return self.context.uiWebUrl
 
     def veto(self) -> failures.Veto:
+        sessions.require_running(self.context)
         return failures.Veto(self.context)
 
     def start(self, action: Callable[[], Any], veto: failures.Veto, orders: Orders, description: str) -> SparkJob:
-        return SparkJob(JobTag(self.context, description), action, veto)
+        with failures.translated(self.context):
+            return SparkJob(JobTag(self.context, description), action, veto)
 
     @property
     def _is_local(self) -> bool:

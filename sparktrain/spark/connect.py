@@ -20,7 +20,8 @@ from pyspark.sql import functions as sql
 from sparktrain.client import Address, Client, UnreachableError
 from sparktrain.errors import ServerError, SettingError
 from sparktrain.settings import Listen
-from sparktrain.spark import failures, shipping
+from sparktrain.spark import failures, sessions, shipping
+from sparktrain.spark.broadcasts import SentFile
 from sparktrain.spark.cluster import is_own
 from sparktrain.spark.job import SparkJob
 from sparktrain.storage import Location, locate
@@ -36,6 +37,7 @@ def is_connect(data: Any) -> bool:
 
 class ConnectCluster:
     def __init__(self, session: Any) -> None:
+        sessions.require_running(session)
         self.session = session
 
     def listen(self, asked: Listen) -> Listen:
@@ -65,10 +67,18 @@ class ConnectCluster:
     def prepare(self) -> None:
         shipping.send_package_by_connect(self.session)
 
-    def send_file(self, name: str, write: Callable[[Path], None]) -> None:
+    def send_file(self, name: str, write: Callable[[Path], None]) -> SentFile:
         with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
             write(path := Path(folder, name))
             self.session.addArtifacts(str(path), file=True)
+        return SentFile(name)
+
+    def ship(self, shipment: shipping.Shipment, undo: contextlib.ExitStack) -> shipping.Shipment:
+        """There are no broadcasts. It travels in the plan, and leaves no file."""
+        return shipment
+
+    def share(self, shipment: shipping.Shipment, model: Any) -> shipping.Shipment:
+        return shipment
 
     def ui_url(self) -> str | None:
         """A client is not told."""
@@ -116,6 +126,9 @@ class _Tags:
 
     def cancel(self) -> None:
         self.session.interruptTag(self._tag)
+
+    def is_stopped(self) -> bool:
+        return sessions.is_stopped(self.session)
 
     def running_tasks(self) -> int:
         """A client is not told. So reading and dealing the rows must fit in the idle deadline."""

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from py4j.protocol import Py4JError
-from pyspark import AccumulatorParam
+from pyspark import AccumulatorParam, SparkContext
 from pyspark.errors import PySparkException
 
 from sparktrain import errors, quiet
 from sparktrain.errors import ClusterError, DataError, ModelError, SparkTrainError
+from sparktrain.spark import sessions
 
 _MARK = "SPARKTRAIN-FAILURE "
 
@@ -120,11 +121,18 @@ def _failure(kind: type[SparkTrainError], message: str) -> TaskFailure:
 
 
 @contextlib.contextmanager
-def translated() -> Iterator[None]:
-    """For calls on the driver that may run a Spark job."""
+def translated(context: Any = None) -> Iterator[None]:
+    """For calls on the driver that may run a Spark job, in `context` or else in the active one."""
+    context = context or SparkContext._active_spark_context
     try:
         yield
-    except (Py4JError, PySparkException) as error:
+    except SparkTrainError:
+        raise
+    except Exception as error:
+        if sessions.is_stopped(context):  # PySpark then fails in any way at all.
+            raise sessions.stopped() from error
+        if not isinstance(error, Py4JError | PySparkException):
+            raise
         result = translate(error)
         raise result from result.__cause__
 
@@ -142,6 +150,8 @@ def translate(error: Exception) -> SparkTrainError:
         result.__cause__ = ExecutorTraceback(f"\n{fields['traceback']}")
         return result
 
+    if "[NO_ACTIVE_SESSION]" in text:  # From Spark Connect.
+        return sessions.stopped()
     lines = [line for line in text.splitlines() if line.strip() and not re.match(r"\s+(at |\.\.\. \d+ more)", line)]
     if match := re.search(r"ModuleNotFoundError: No module named '([\w]+)|\[PACKAGE_NOT_INSTALLED\] (\w+)", text):
         message = missing_package((match[1] or match[2]).lower(), "spark.pyspark.python")

@@ -88,4 +88,5 @@ def _prepare(data: Any) -> None:
 def _resident(wrapped: Wrapped, data: Any, *, compiled: bool) -> tuple[Resident, keras.Model]:
     parcel, shipment, copy = wrapped.ship(compiled=compiled)
     sent = {key: tables.send(contents, cluster_of(data)) for key, contents in parcel.tables.items()}
-    return Resident.of(shipment, sent, wrapped.device, keras.backend.backend(), compiled=compiled), copy
+    shared = cluster_of(data).share(shipment, wrapped.model)
+    return Resident.of(shared, sent, wrapped.device, keras.backend.backend(), compiled=compiled), copy

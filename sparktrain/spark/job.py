@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from pyspark import InheritableThread
 
 from sparktrain.errors import SparkTrainError
-from sparktrain.spark import failures
+from sparktrain.spark import failures, sessions
 
 CANCEL_SECONDS = 10.0
 
@@ -25,6 +25,8 @@ class Handle(Protocol):
     def mark(self) -> None: ...
 
     def cancel(self) -> None: ...
+
+    def is_stopped(self) -> bool: ...
 
     def running_tasks(self) -> int: ...
 
@@ -42,6 +44,8 @@ class SparkJob:
         ended = self._ended.wait(seconds)
         self._veto.check()
         if ended and self._error:
+            if self._handle.is_stopped():
+                raise sessions.stopped()
             raise self._error if isinstance(self._error, SparkTrainError) else failures.translate(self._error)
         return ended
 
@@ -85,6 +89,9 @@ class JobTag:
 
     def cancel(self) -> None:
         self._context.cancelJobsWithTag(self._tag)
+
+    def is_stopped(self) -> bool:
+        return sessions.is_stopped(self._context)
 
     def running_tasks(self) -> int:
         tracker, jobs = self._context._jsc.sc().statusTracker(), self._context.statusTracker()

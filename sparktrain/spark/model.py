@@ -12,6 +12,7 @@ from typing import Any
 import keras
 
 from sparktrain import checks, settings
+from sparktrain.client import Client
 from sparktrain.errors import ClusterError, SettingError, SparkTrainError
 from sparktrain.model import files, inputs, lambdas
 from sparktrain.model.feeding import Feeder, Transform
@@ -23,11 +24,11 @@ from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.fit import Fit
 from sparktrain.run.report import Report
 from sparktrain.run.review import Review
-from sparktrain.spark import failures, inference, sources
+from sparktrain.run.supervisor import Job
+from sparktrain.spark import failures, inference, slots, sources
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.deal import Dealer
-from sparktrain.spark.job import SparkJob
 from sparktrain.spark.sources import Source
 from sparktrain.spark.tasks import Task
 from sparktrain.spark.validation import Validation
@@ -172,23 +173,29 @@ class SparkModel:
                     self.model, self._training, schedule, folder, resume=resume, verbose=verbose, fingerprint=all_rows
                 )
                 undo.callback(fit.close)
-                shipment = wrapped.ship(compiled=True)[1]
+                shipment = cluster.ship(wrapped.ship(compiled=True)[1], undo)
                 workers = self._count_workers(source, cluster, fit)
-                lockstep = self._run_at_once(workers, cluster, fit, watching) and watching.may_steer
+                at_once = self._run_at_once(workers, cluster, fit, watching)
+                lockstep = at_once and watching.may_steer
                 source, held, validate = validation.prepare(wrapped, source, fit.start.seed, schedule.batch_size, undo)
                 fingerprints = folder is not None and fit.start.fingerprint is None
                 held_out = fingerprint(held) if held and fingerprints else Fingerprint()
             if watching.items and not validate:
                 Scorer(self.model, Feeder(signature)).build_metrics()
 
-            def launch(orders: Orders) -> SparkJob:
+            def launch(orders: Orders) -> Job:
                 dealer = Dealer(workers, orders.seed, keep_partitions=not self._repartition, fingerprints=fingerprints)
                 task = Task(orders, signature, shipment, cluster.veto(), held_out)
                 with failures.translated():
                     action = source.action(task, dealer, skip=self._skip)
-                return cluster.start(
+                job = cluster.start(
                     action, task.veto, orders, f"sparktrain: fit {self.model.name} at {orders.address.url}"
                 )
+                if not at_once:
+                    return job
+                assert fit.server
+                client = Client(fit.server.local, slots.POLL_SECONDS, fit.server.alive)
+                return slots.SlotWatch(job, client, workers, self._needy(watching), fit.deadlines.retry)
 
             review = (
                 Review(self.model, watching, validate, epochs, lockstep=lockstep)
@@ -252,14 +259,14 @@ class SparkModel:
         """Whether workers can wait for each other. Where they must and cannot, it raises."""
         if not (self._training.synchronous or watching.may_steer):
             return False
-        slots = cluster.most_slots(fit.deadlines.idle) or workers
-        if workers > slots and (needy := "Synchronous mode" if self._training.synchronous else watching.steering):
-            other = 'use mode="asynchronous"' if self._training.synchronous else "leave that callback out"
-            raise ClusterError(
-                f"{needy} needs all {workers} workers to run at once, and the cluster has {slots} task slots.\n"
-                f"Lower num_workers, add executors, or {other}."
-            )
-        return workers <= slots
+        most = cluster.most_slots(fit.deadlines.idle) or workers
+        if workers > most and (needy := self._needy(watching)):
+            raise ClusterError(slots.too_few(needy, workers, f"the cluster has {most} task slots"))
+        return workers <= most
+
+    def _needy(self, watching: Callbacks) -> str | None:
+        """The name of what needs all workers to run at once."""
+        return "Synchronous mode" if self._training.synchronous else watching.steering
 
 
 def _batch_size(value: Any) -> int | None:

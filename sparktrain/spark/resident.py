@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from pyspark import TaskContext
 from sparktrain.model.feeding import Feeder, Transform
 from sparktrain.model.signature import Signature
 from sparktrain.spark import tasks
-from sparktrain.spark.shipping import Shipment
+from sparktrain.spark.broadcasts import AnyShipment
 from sparktrain.spark.tables import Sent
 from sparktrain.worker import device
 
@@ -38,7 +37,7 @@ class Opened:
 
 @dataclass(frozen=True)
 class Resident:
-    shipment: Shipment
+    shipment: AnyShipment
     name: str
     device: str
     backend: str
@@ -46,10 +45,11 @@ class Resident:
     tables: dict[str, Sent]
 
     @classmethod
-    def of(cls, shipment: Shipment, tables: dict[str, Sent], wanted: str, backend: str, *, compiled: bool) -> Resident:
-        name = hashlib.sha256(shipment.parcel + shipment.custom_objects).hexdigest()
+    def of(
+        cls, shipment: AnyShipment, tables: dict[str, Sent], wanted: str, backend: str, *, compiled: bool
+    ) -> Resident:
         rows = [one.name for one in tables.values()]
-        return cls(shipment, f"{name} {rows} {compiled}", wanted, backend, compiled, tables)
+        return cls(shipment, f"{shipment.digest} {rows} {compiled}", wanted, backend, compiled, tables)
 
     def open(self) -> Opened:
         """On an executor."""

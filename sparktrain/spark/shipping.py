@@ -40,6 +40,7 @@ class Shipment:
     parcel: bytes
     custom_objects: bytes  # With the transform. Those of importable modules go by name.
     custom_code: bytes | None  # The same with their code, for executors that lack the user's modules.
+    digest: str  # The same for two shipments of a model that has not changed.
 
     @classmethod
     def of(cls, parcel: Parcel) -> Shipment:
@@ -58,7 +59,12 @@ class Shipment:
                 # A module that cannot be pickled can still be installed on the executors.
                 with contextlib.suppress(Exception), _by_value(_users_modules()):
                     code = cloudpickle.dumps(objects)
-        return cls(pickle.dumps(replace(parcel, custom_objects={}, transform=None, tables={})), by_name, code)
+        bare = replace(parcel, custom_objects={}, transform=None, tables={})
+        return cls(pickle.dumps(bare), by_name, code, _digest(bare, by_name + (code or b"")))
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.parcel) + len(self.custom_objects) + len(self.custom_code or b"")
 
     def open(self) -> Parcel:
         try:
@@ -97,6 +103,16 @@ def _write_package(folder: str) -> Path:
     path = Path(folder, f"sparktrain-{hashlib.sha256(archive).hexdigest()[:12]}.zip")
     path.write_bytes(archive)
     return path
+
+
+def _digest(parcel: Parcel, code: bytes) -> str:
+    digest = hashlib.sha256(pickle.dumps(replace(parcel, archive=b"")) + code)
+    with zipfile.ZipFile(io.BytesIO(parcel.archive)) as archive:
+        for name in archive.namelist():
+            if name != "metadata.json":  # It holds the time of saving, as do the zip's own headers.
+                digest.update(name.encode())
+                digest.update(archive.read(name))
+    return digest.hexdigest()
 
 
 def _can_travel(item: Any) -> bool:

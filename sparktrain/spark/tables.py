@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark import SparkFiles
 
 from sparktrain.errors import StorageError
 from sparktrain.spark import failures
+from sparktrain.spark.broadcasts import INLINE_BYTES, SentFile
 from sparktrain.wire.tables import Contents, Table
 from sparktrain.wire.tensors import raw
 
@@ -28,10 +28,9 @@ if TYPE_CHECKING:
     from sparktrain.spark.cluster import Cluster
     from sparktrain.spark.connect import ConnectCluster
 
-INLINE_BYTES = 1 << 20  # A table up to this size goes with the task.
 PIECE_BYTES = 16 << 20
 
-# Spark keeps a file for as long as the session lives, so the same rows must not be sent twice.
+# The same rows are sent once in a session.
 _sent: weakref.WeakKeyDictionary[Contents, weakref.WeakKeyDictionary[Any, Sent]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
@@ -41,13 +40,13 @@ class Sent:
     name: str  # It differs whenever the rows do.
     seed: int
     shape: tuple[int, ...]
-    inline: Contents | None = None
+    source: Contents | SentFile
 
     def open(self) -> Contents:
         """On an executor."""
-        if self.inline:
-            return self.inline
-        path = SparkFiles.get(self.name)
+        if isinstance(self.source, Contents):
+            return self.source
+        path = self.source.open()
         ids = np.memmap(path, np.int64, "r", shape=self.shape[:1])
         return Contents(self.seed, ids, np.memmap(path, np.float32, "r", ids.nbytes, self.shape))
 
@@ -60,8 +59,8 @@ def send(contents: Contents, cluster: Cluster | ConnectCluster) -> Sent:
         by_session = _sent.setdefault(contents, weakref.WeakKeyDictionary())
         if cluster.session not in by_session:
             name = f"sparktrain-table-{secrets.token_hex(8)}"
-            cluster.send_file(name, functools.partial(_write, contents))
-            by_session[cluster.session] = Sent(name, contents.seed, contents.vectors.shape)
+            file = cluster.send_file(name, functools.partial(_write, contents))
+            by_session[cluster.session] = Sent(name, contents.seed, contents.vectors.shape, file)
         return by_session[cluster.session]
 
 

@@ -19,8 +19,8 @@ from sparktrain.errors import ClusterError, DataError, ModelError
 from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.signature import Signature
 from sparktrain.spark import failures
+from sparktrain.spark.broadcasts import AnyShipment
 from sparktrain.spark.deal import FINGERPRINT, VETOED, Dealer, Hand
-from sparktrain.spark.shipping import Shipment
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
 from sparktrain.worker.orders import Orders
@@ -84,7 +84,7 @@ def deal(
 class Task:
     orders: Orders
     signature: Signature
-    shipment: Shipment
+    shipment: AnyShipment
     veto: failures.Veto
     held_out: Fingerprint = field(default_factory=Fingerprint)  # Of the rows that validation_split took.
 

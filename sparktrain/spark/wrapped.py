@@ -16,6 +16,7 @@ from sparktrain.model.arrays import Several
 from sparktrain.model.feeding import Transform
 from sparktrain.model.parcel import Parcel
 from sparktrain.settings import Columns
+from sparktrain.spark import sessions
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster, is_connect
 from sparktrain.spark.frames import FrameSource
@@ -69,6 +70,7 @@ class Wrapped:
         return {**several, "features": None} if self.transform else several
 
     def source(self, data: Any, y: Any = None, sample_weight: Any = None) -> Source:
+        sessions.require_running(data)
         if is_distributed(data) and y is not None:
             raise DataError("y is for arrays. A DataFrame has its labels in label_col, and an RDD in its pairs.")
         if is_frame(data):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.weights import Version
@@ -48,6 +48,10 @@ class Reviews:
         if learning_rate is not None:
             self.learning_rate = learning_rate
         return True
+
+    def set_lockstep(self, on: bool) -> None:
+        if self._reviewing:
+            self._reviewing = replace(self._reviewing, lockstep=on)
 
     def ahead(self, record: Record) -> bool:
         """Whether the worker must wait for an epoch to close. Others must then not wait for it."""

@@ -13,8 +13,9 @@ from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
 import sparktrain
+from sparktrain.ml import KerasEstimator, KerasModel
 from tests.support import task
-from tests.support.relay import Relay, descendants, kill, servers
+from tests.support.relay import Relay, descendants, kill, servers, wait_until
 
 FOLDER = Path.cwd()
 
@@ -79,6 +80,31 @@ def read_the_ui(context):
     return "".join(direct.open(f"{context.uiWebUrl}/{page}", timeout=120).read().decode() for page in pages)
 
 
+def stop_during_a_fit(spark):
+    """Returns the errors of that fit, and of later calls on the stopped session's data."""
+
+    def error_of(call, *arguments, **options):
+        try:
+            call(*arguments, **options)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+
+    def stop():
+        wait_until(spark.sparkContext.statusTracker().getActiveJobsIds)
+        spark.stop()
+
+    spark_model, frame = sparktrain.SparkModel(task.classifier(), num_workers=1, device="cpu"), task.frame(spark)
+    old = [frame, spark.sparkContext.parallelize(zip(*task.data(8), strict=True))]
+    (stopper := threading.Thread(target=stop)).start()
+    errors = [error_of(spark_model.fit, frame, epochs=10_000)]
+    stopper.join()
+    errors += [
+        error_of(call, data) for call in (spark_model.fit, spark_model.predict, spark_model.evaluate) for data in old
+    ]
+    stages = KerasEstimator(model=spark_model.model).fit, KerasModel(model=spark_model.model).transform
+    return errors + [error_of(call, frame) for call in stages]
+
+
 def main():
     spark, seen = SparkSession.builder.getOrCreate(), {}
     context = spark.sparkContext
@@ -86,10 +112,11 @@ def main():
     seen["unusable_gpu"] = failure()
     Path("gpus").rename("gpus-at-start")
     lose_an_executor(spark, seen)
-    context.pythonExec = sys.argv[1]
+    python, context.pythonExec = context.pythonExec, sys.argv[1]
     seen["no_tensorflow"] = failure(num_workers=1)
     seen["ui"] = read_the_ui(context)
-    spark.stop()
+    context.pythonExec = python
+    seen["stopped"] = stop_during_a_fit(spark)
     Path("seen.json").write_text(json.dumps(seen))
 
 

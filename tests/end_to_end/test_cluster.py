@@ -101,6 +101,11 @@ def test_executors_without_tensorflow_are_told_how_to_ship_it(seen):
     assert re.match(r"(?s)ClusterError: .*bare/bin/python.* has no tensorflow\..*--archives", seen["no_tensorflow"])
 
 
+def test_a_session_that_is_stopped_during_a_fit_is_named_then_and_by_every_later_call(seen):
+    firsts = [str(error).splitlines()[0] for error in seen["stopped"]]
+    assert firsts == ["ClusterError: The Spark session that this data belongs to was stopped."] * 9
+
+
 def test_the_token_is_in_no_log_page_process_model_or_checkpoint(seen, folder):
     log = (folder / "driver.log").read_text()
     application = re.search(r"app-\d{14}-\d+", log)[0]

@@ -1,0 +1,153 @@
+"""Send large things to the executors, and remove them once nothing can use them.
+
+PySpark makes a broadcast of any closure over 1 MB. Its file stays until the JVM happens to collect its garbage.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pyspark import SparkFiles
+
+from sparktrain.spark import failures
+from sparktrain.spark.shipping import Shipment
+
+if TYPE_CHECKING:
+    from sparktrain.model.parcel import Parcel
+
+INLINE_BYTES = 256 << 10  # Up to this size, a thing goes with the task. A few of them stay under PySpark's 1 MB.
+COLLECT_BYTES = 8 << 20  # From this size, the driver's spent copies of a model are worth a garbage collection.
+
+
+@dataclass(frozen=True)
+class BroadcastShipment:
+    digest: str
+    broadcast: Any
+
+    def open(self) -> Parcel:
+        return self.broadcast.value.open()
+
+
+AnyShipment = Shipment | BroadcastShipment
+
+
+@dataclass(frozen=True)
+class SentFile:
+    name: str
+    anchor: Any = None  # An empty broadcast. The file stays for as long as a plan refers to it.
+    obsolete: tuple[str, ...] = ()  # Earlier files that nothing uses. Spark has no way to remove one from executors.
+
+    def open(self) -> str:
+        """On an executor. Returns the file's path."""
+        for name in self.obsolete:
+            Path(SparkFiles.get(name)).unlink(missing_ok=True)
+        return SparkFiles.get(self.name)
+
+
+class _Tracked:
+    """A broadcast that lazy results use. A derived DataFrame refers to it only in the JVM, so both sides are asked."""
+
+    def __init__(self, context: Any, broadcast: Any, file: Path | None) -> None:
+        self.path, self.file = Path(broadcast._path), file
+        self._gateway, self._handle = context._gateway, broadcast._jbroadcast
+        self._in_python = weakref.ref(broadcast)
+        self._in_jvm = context._jvm.java.lang.ref.WeakReference(self._handle)
+
+    def leave_to_jvm(self) -> bool:
+        """Whether Python has let go of it."""
+        if self._in_python() is None and self._handle is not None:
+            self._gateway.detach(self._handle)  # Left alone, Py4J would tell the JVM only a second later.
+            self._handle = None
+        return self._handle is None
+
+    def is_collected(self) -> bool:
+        return self._in_jvm.get() is None
+
+
+@dataclass
+class _Sent:
+    """What one SparkContext has sent."""
+
+    by_model: weakref.WeakKeyDictionary[Any, BroadcastShipment] = field(default_factory=weakref.WeakKeyDictionary)
+    tracked: list[_Tracked] = field(default_factory=list)
+    obsolete: list[str] = field(default_factory=list)
+
+
+_by_context: weakref.WeakKeyDictionary[Any, _Sent] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def until_closed(context: Any, shipment: Shipment, undo: contextlib.ExitStack) -> AnyShipment:
+    """For jobs that have ended when `undo` is closed."""
+    if shipment.nbytes <= INLINE_BYTES:
+        return shipment
+    with _lock:
+        _remove_unused(context, _sent_by(context))
+    broadcast = context.broadcast(shipment)
+    undo.callback(failures.harmless(broadcast.destroy))
+    return BroadcastShipment(shipment.digest, broadcast)
+
+
+def while_used(context: Any, shipment: Shipment, model: Any) -> AnyShipment:
+    """For lazy results. They share one copy for as long as `model` does not change."""
+    if shipment.nbytes <= INLINE_BYTES:
+        return shipment
+    with _lock:
+        sent = _sent_by(context)
+        if model not in sent.by_model or sent.by_model[model].digest != shipment.digest:
+            sent.by_model.pop(model, None)
+            _remove_unused(context, sent)
+            broadcast = context.broadcast(shipment)
+            sent.tracked.append(_Tracked(context, broadcast, None))
+            sent.by_model[model] = BroadcastShipment(shipment.digest, broadcast)
+        elif shipment.nbytes > COLLECT_BYTES:
+            gc.collect()
+        return sent.by_model[model]
+
+
+def file_while_used(context: Any, name: str, write: Callable[[Path], None]) -> SentFile:
+    with _lock:
+        _remove_unused(context, sent := _sent_by(context))
+        # Spark serves the file from where it is, and removes its own folder at the end.
+        write(path := Path(tempfile.mkdtemp(dir=context._temp_dir), name))
+        context.addFile(str(path))
+        anchor = context.broadcast(None)
+        sent.tracked.append(_Tracked(context, anchor, path))
+        return SentFile(name, anchor, tuple(sent.obsolete))
+
+
+def _sent_by(context: Any) -> _Sent:
+    for stopped in [other for other in _by_context if other._jsc is None]:  # Its broadcasts refer back to it.
+        del _by_context[stopped]
+    return _by_context.setdefault(context, _Sent())
+
+
+def _remove_unused(context: Any, sent: _Sent) -> None:
+    gc.collect()  # Keras's models and PySpark's functions are cycles of references.
+    if not (released := [one for one in sent.tracked if one.leave_to_jvm()]):
+        return
+    context._jvm.java.lang.System.gc()  # Spark's cleaner then drops the broadcasts' blocks, on all executors.
+    for one in released:
+        if one.is_collected():
+            sent.tracked.remove(one)
+            one.path.unlink(missing_ok=True)
+            if one.file:
+                _empty(one.file)
+                sent.obsolete.append(one.file.name)
+
+
+def _empty(file: Path) -> None:
+    """The file cannot go, since every new executor fetches all files that were ever added."""
+    with contextlib.suppress(OSError):
+        (blank := file.with_name("blank")).touch()
+        os.replace(blank, file)
+        Path(SparkFiles.get(file.name)).unlink()  # The driver fetches a copy too.

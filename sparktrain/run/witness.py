@@ -18,7 +18,6 @@ from sparktrain.wire.messages import Refusal
 
 COPY_SECONDS = 30.0  # Between copies of the dashboard's data, which are all that is left if the server is killed.
 COPY_PATIENCE_SECONDS = 5.0
-LINGER_SECONDS = 1.5  # Beyond a viewer's pause between two looks.
 
 
 def message_of(error: Exception) -> str:
@@ -28,8 +27,7 @@ def message_of(error: Exception) -> str:
 class Witness:
     def __init__(self, background: Background, progress: Progress, token: str) -> None:
         self._background, self._progress, self._token = background, progress, token
-        self._ending: Ending | None = None
-        self._ended = 0.0
+        self._ending, self._ended = Ending("finished"), time.time()  # Until `end` says otherwise.
         self._began = time.monotonic()
         self._copied = float("-inf")
         self._data: dict[str, Any] = {}
@@ -47,7 +45,9 @@ class Witness:
         if time.monotonic() - self._copied > COPY_SECONDS:
             self._copied = time.monotonic()
             with contextlib.suppress(UnreachableError):  # The run must not depend on its dashboard.
-                self._data = Client(client.address, min(client.patience, COPY_PATIENCE_SECONDS)).dashboard()
+                self._data = Client(
+                    client.address, min(client.patience, COPY_PATIENCE_SECONDS), client.alive
+                ).dashboard()
         self.status = status = client.status()
         for event in status["events"]:
             if event["number"] > self._events_seen:
@@ -57,10 +57,10 @@ class Witness:
 
     def end(self, ending: Ending, address: Address | None) -> None:
         """Keep the ending for the report. If the server at `address` is alive, let those who watch it hear too."""
-        self._record(ending)
+        self._ending = replace(ending, reason=bounded(self._redacted(ending.reason)) if ending.reason else None)
+        self._ended = time.time()
         if address is None:
             return
-        assert self._ending
         with contextlib.suppress(ServerError, Refusal):
             client = Client(address, COPY_PATIENCE_SECONDS)
             client.outcome(self._ending)
@@ -71,27 +71,14 @@ class Witness:
                 with contextlib.suppress(KeyboardInterrupt):  # The run is over, so there is only this wait to end.
                     patient.outcome(self._ending, wait=True)
 
-    def last_look(self, client: Client, *, linger: bool) -> None:
-        """Take the final state, and let a dashboard that is open see it too before the server goes."""
-        self._copied = float("-inf")
-        with contextlib.suppress(UnreachableError):
-            self.look(client)
-            if linger and self._data.get("watched"):
-                with contextlib.suppress(KeyboardInterrupt):  # The run is over, and its model has yet to be saved.
-                    time.sleep(self._data["refresh_seconds"] + LINGER_SECONDS)
-
-    def failed(self, error: BaseException) -> None:
-        self._record(Ending("failed" if isinstance(error, Exception) else "interrupted", self.shown(error)))
-
     def shown(self, error: BaseException | None) -> str | None:
         return self._redacted(message_of(error)) if isinstance(error, Exception) else None
 
-    def page_data(self, history: Mapping[int, Mapping[str, float]], *, stopped: bool = False) -> dict[str, Any]:
+    def page_data(self, history: Mapping[int, Mapping[str, float]]) -> dict[str, Any]:
         """The dashboard's data for a run that is over: the server's last, completed by the driver's `history`."""
         assert self.status
-        ending = vars(self._ending or Ending("stopped" if stopped else "finished"))
-        told = self.status["ending"] or {}
-        ending = told if ending.items() <= told.items() else ending | {"time": self._ended or time.time()}
+        # The server's has the time that an open page shows. It has none if it was dead by then.
+        ending = self.status["ending"] or {**vars(self._ending), "time": self._ended}
         epochs = {epoch: dict(metrics) for epoch, metrics in history.items()}
         # The server also has the epochs that no callback came to see, as when one of them failed.
         for epoch, metrics in self._server_history().items():
@@ -107,10 +94,6 @@ class Witness:
             epoch: {name: values[index] for name, values in columns.items() if values[index] is not None}
             for index, epoch in enumerate(epochs)
         }
-
-    def _record(self, ending: Ending) -> None:
-        self._ending = replace(ending, reason=bounded(self._redacted(ending.reason)) if ending.reason else None)
-        self._ended = time.time()
 
     def _redacted(self, text: str) -> str:
         """A report gets passed around."""

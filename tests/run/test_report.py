@@ -7,7 +7,6 @@ import pickle
 import re
 import time
 from pathlib import Path
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import nbclient
@@ -18,7 +17,6 @@ import pytest
 
 from sparktrain.client import Client, view_token
 from sparktrain.errors import ClusterError, ServerError, StorageError
-from sparktrain.run import witness
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.progress import Progress
 from sparktrain.run.report import report_from
@@ -66,7 +64,7 @@ class Scripted:
 
     def report(self):
         supervisor = self.supervisor
-        data = supervisor.witness.page_data(supervisor.epochs.history, stopped=False)
+        data = supervisor.witness.page_data(supervisor.epochs.history)
         return report_from(data, restores=supervisor.restores, seconds=1.0)
 
 
@@ -135,18 +133,19 @@ def test_the_report_says_what_cut_a_run_short(error, ending, tmp_path):
 def test_ctrl_c_during_the_wait_for_an_open_page_only_ends_that_wait(monkeypatch):
     def script():
         run.push(1), run.push(2)
-        dashboard = Client.dashboard
-        monkeypatch.setattr(Client, "dashboard", lambda client: dashboard(client) | {"watched": True})
-        monkeypatch.setattr(witness, "time", SimpleNamespace(monotonic=time.monotonic, time=time.time, sleep=interrupt))
         yield
 
-    def interrupt(seconds):
-        waits.append(seconds)
-        raise KeyboardInterrupt
+    def interrupted(client, ending, *, wait=False):
+        waits.append(wait)
+        if wait:
+            raise KeyboardInterrupt
+        outcome(client, ending)
 
-    waits = []
+    waits, outcome, dashboard = [], Client.outcome, Client.dashboard
+    monkeypatch.setattr(Client, "dashboard", lambda client: dashboard(client) | {"watched": True})
+    monkeypatch.setattr(Client, "outcome", interrupted)
     (run := Scripted()).run(script)
-    assert (len(waits), run.report().pushes_applied) == (1, 2)
+    assert (waits, run.report().pushes_applied) == ([False, True], 2)
 
 
 def test_a_server_that_was_killed_leaves_a_report_too(tmp_path):
@@ -160,6 +159,21 @@ def test_a_server_that_was_killed_leaves_a_report_too(tmp_path):
     data = saved(run.report(), tmp_path)
     assert (data["status"]["version"], data["history"]["metrics"]["loss"]) == (1, [1])
     assert "The weight server died" in run.report()._repr_html_()
+
+
+def test_a_server_that_dies_just_before_it_is_told_the_ending_costs_neither_the_run_nor_the_report(monkeypatch):
+    def script():
+        run.push(1), run.push(2)
+        yield
+
+    def too_late(client, ending):
+        list(run.kill())
+        outcome(Client(client.address, 0.1), ending)
+
+    outcome = Client.outcome
+    monkeypatch.setattr(Client, "outcome", too_late)
+    (run := Scripted()).run(script)
+    assert re.search(r": finished after \d+ s, at epoch 2 of 2", run.report()._repr_html_())
 
 
 def test_events_checkpoints_and_the_link_outlast_a_restore(tmp_path, capsys, caplog):

@@ -1,0 +1,206 @@
+"""One seed: make the same call of fit until it succeeds, and once more. Each call is checked as it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import itertools
+import logging
+import re
+import signal
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import keras
+import numpy as np
+
+from benchmarks.faults import parts
+from benchmarks.faults.workers import MARKS, ROUNDS, Job, Marks
+from benchmarks.faults.world import Killed, World
+from sparktrain import optimizers, settings
+from sparktrain.errors import SparkTrainError
+from sparktrain.run.callbacks import Callbacks
+from sparktrain.run.fit import Fit
+from sparktrain.run.review import Review
+from sparktrain.state.snapshot import Snapshot
+from sparktrain.storage import locate
+
+OUTPUT, FOLDER = "/store/model.keras", "/store/checkpoints"
+MOST_CALLS = 12  # More than the faults of a seed.
+STORE_FAULTS = {"store down", "write unconfirmed"}
+SERVER_FAULTS = {"server killed", "server stalled"}
+
+
+def simulate(world: World) -> None:
+    """Raises AssertionError. `world.log` then says what led to it."""
+    scenario = _Scenario(world)
+    with parts.installed(world):
+        for _ in range(MOST_CALLS):
+            if scenario.call():
+                return scenario.call_again()
+    raise AssertionError("the run never finished")
+
+
+@contextlib.contextmanager
+def surroundings() -> Iterator[None]:
+    """For any number of seeds, on the main thread."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*is left to train")
+        undo.callback(logging.disable, logging.NOTSET)
+        logging.disable(logging.WARNING)
+        for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, lambda *_: None)):
+            undo.callback(signal.signal, number, signal.signal(number, handler))
+        undo.enter_context(mock.patch.object(tempfile, "tempdir", undo.enter_context(tempfile.TemporaryDirectory())))
+        yield
+
+
+@functools.cache
+def _model() -> keras.Model:
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(MARKS, use_bias=False)])
+    model.compile("sgd", "mse")
+    return model
+
+
+class _Scenario:
+    def __init__(self, world: World) -> None:
+        rng, self._world, self._marks = world.rng, world, Marks()
+        self._workers, self._epochs = rng.randint(1, 3), rng.randint(1, 3)
+        self._checkpoints, self._reviewed = rng.random() < 0.8, rng.random() < 0.5
+        self._stop_at = rng.choice([1, 2, 9, 9])
+        mode = rng.choice(["asynchronous"] * 3 + ["synchronous"])
+        self._training = settings.training(
+            optimizer=optimizers.Average(learning_rate=1.0), mode=mode, frequency=1, seed=0
+        )
+        world.log.append(f"{self._workers} workers, {self._epochs} epochs, {mode}, checkpoints: {self._checkpoints}")
+
+    def call(self) -> bool:
+        """Returns whether it succeeded."""
+        world, self._fit, self._history, error = self._world, None, None, None
+        world.new_driver()
+        before = world.files.get(OUTPUT)
+        try:
+            self._run()
+        except (Killed, KeyboardInterrupt, SystemExit, SparkTrainError, ConnectionError) as caught:
+            error = caught
+        world.log.append(f"{world.now:8.2f}  the call ends with {error!r}")
+        assert not world.hung, "the call never ended"
+        if (saved := world.files.get(OUTPUT)) != before:
+            self._check_whole(parts.weights_in(saved))
+        checkpoint = self._checkpoint()
+        if "driver killed" not in world.struck:
+            self._check_ending(error, checkpoint)
+        kept_folders = Path(tempfile.gettempdir()).glob("sparktrain-kept-*/model.keras")
+        for path in list(kept_folders):
+            path.unlink()
+            path.parent.rmdir()
+        return error is None and "driver killed" not in world.struck
+
+    def call_again(self) -> None:
+        world, history = self._world, self._history
+        if self._checkpoints and not world.struck & STORE_FAULTS:
+            saved, world.faults_left = world.files[OUTPUT], 0
+            assert self.call(), "the same call failed with no fault"
+            assert world.files[OUTPUT] == saved, "the same call changed a finished run's model"
+            assert self._history == history, "the same call changed a finished run's history"
+
+    def _run(self) -> None:
+        model, world = _model(), self._world
+        model.set_weights([np.zeros((1, MARKS), np.float32)])
+        schedule = settings.Schedule(epochs=self._epochs, batch_size=1)
+        folder = locate(FOLDER) if self._checkpoints else None
+        self._fit = fit = Fit(model, self._training, schedule, folder, resume=True, verbose=0)
+        fit.deadlines = replace(fit.deadlines, retry=60.0, idle=200.0)
+        review = None
+        if self._reviewed:
+            hook = keras.callbacks.LambdaCallback(on_epoch_end=self._on_epoch_end, on_train_end=self._may_fail)
+            review = Review(model, Callbacks((hook,)), None, self._epochs, lockstep=True)
+        listen, output = settings.Listen(host="server"), locate(OUTPUT)
+        history = fit.run(self._workers, listen, lambda _: Job(world, self._marks), output, scaled=False, review=review)
+        self._history = history.history
+
+    def _on_epoch_end(self, epoch: int, _logs: Any) -> None:
+        self._may_fail()
+        _model().stop_training = epoch + 1 >= self._stop_at
+
+    def _may_fail(self, _logs: Any = None) -> None:
+        world = self._world
+        world.step(1.0)
+        if world.faults_left and world.rng.random() < 0.1:
+            world.faults_left -= 1
+            world.note("callback failed")
+            raise ConnectionError("a callback's own")
+
+    def _check_ending(self, error: BaseException | None, checkpoint: Snapshot | None) -> None:
+        world, weights = self._world, _model().get_weights()[0][0]
+        self._rounds_in(weights)
+        assert not any(server.alive() for server in world.servers), "a server was left running"
+        assert not world.job or not world.job.starting(), "workers were left running"
+        if not world.struck & (STORE_FAULTS | {"Ctrl-C"}):  # Ctrl-C may strike while the claim is being removed.
+            assert not [name for name in world.files if "/.claim-" in name], "the claim was left"
+        for fault, kind in (("SIGTERM", SystemExit), ("Ctrl-C", KeyboardInterrupt)):
+            assert fault not in world.struck or isinstance(error, kind), f"{fault} was swallowed"
+        assert error or "callback failed" not in world.struck, "a callback's error was swallowed"
+        assert not error or world.struck, f"the call failed with no fault: {error!r}"
+        if "The same call resumes" in str(error):
+            assert checkpoint, "it promised a resume, and there is no checkpoint"
+
+        if world.servers and not world.struck & SERVER_FAULTS:
+            merged = world.servers[-1].state.weights.current.tensors["0"][0]
+            assert np.array_equal(weights, merged), "the model lacks pushes that the server took"
+        if self._fit and self._fit.moved:
+            assert weights.tobytes() in self._stored_models(), "the model is stored nowhere"
+            if self._checkpoints and not world.struck & STORE_FAULTS:
+                assert checkpoint, "no checkpoint was written"
+                assert np.array_equal(checkpoint.weights["0"][0], weights), "the checkpoint is not the model"
+        if error is None:
+            self._check_success(weights)
+
+    def _check_success(self, weights: np.ndarray) -> None:
+        assert self._world.files[OUTPUT] == weights.tobytes(), "output is not the model that was returned"
+        epochs = self._check_whole(weights)
+        losses = [1 / epoch for epoch in range(1, epochs + 1)]
+        assert np.allclose(self._history["loss"], losses), "the history is not that of the model"
+        if not (self._fit.start.changes or self._world.struck & SERVER_FAULTS):
+            assert self._fit.report.pushes_applied == np.count_nonzero(weights), "the report miscounts the pushes"
+
+    def _check_whole(self, weights: np.ndarray) -> int:
+        """Every round of every epoch is in it, unless the callback has stopped the run. Returns its epochs."""
+        rounds = self._rounds_in(weights)
+        epochs = max((epoch for _, epoch, _ in rounds), default=0)
+        assert epochs >= min(self._epochs, self._stop_at if self._reviewed else self._epochs), "epochs are missing"
+        wanted = itertools.product(range(self._workers), range(1, epochs + 1), range(ROUNDS))
+        assert set(rounds) == set(wanted), "a push is missing"
+        return epochs
+
+    def _rounds_in(self, weights: np.ndarray) -> Counter[tuple[int, int, int]]:
+        marks = np.flatnonzero(weights)
+        rounds = Counter(self._marks.rounds[mark] for mark in marks)
+        assert max(rounds.values(), default=1) == 1, "a round was trained twice"
+        assert all(self._marks.moved.get(mark, weights[mark]) == weights[mark] for mark in marks), (
+            "a push counted twice"
+        )
+        return rounds
+
+    def _checkpoint(self) -> Snapshot | None:
+        """The newest. Every file with a checkpoint's name must be whole."""
+        snapshot = None
+        for name, data in sorted(self._world.files.items()):
+            if re.fullmatch(rf"{FOLDER}/checkpoint-.*\.safetensors", name):
+                snapshot = Snapshot.decode(io.BytesIO(data), len(data), checksum=True)
+                pushes = sum(ROUNDS * one.epoch + one.offset for one in snapshot.progress.values())
+                held = len(self._rounds_in(snapshot.weights["0"][0]))
+                assert not snapshot.progress or held == pushes, "a checkpoint's weights and progress disagree"
+        return snapshot
+
+    def _stored_models(self) -> list[bytes]:
+        kept = Path(tempfile.gettempdir()).glob("sparktrain-kept-*/model.keras")
+        stored = [data for name, data in self._world.files.items() if name.endswith(".keras")]
+        return stored + [path.read_bytes() for path in kept]

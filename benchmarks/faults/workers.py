@@ -1,0 +1,124 @@
+"""Workers that keep to the protocol and train nothing. Each push moves a weight of its own, so the weights tell all."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from benchmarks.faults.world import STALLS, World
+from sparktrain.errors import ClusterError
+from sparktrain.wire.messages import Join, Pull, Push, Refusal
+
+MARKS = 512
+ROUNDS = 2  # An epoch has this many, of one row each.
+
+Round = tuple[int, int, int]  # Worker, epoch, row.
+
+
+@dataclass
+class Marks:
+    rounds: list[Round] = field(default_factory=list)  # By weight.
+    moved: dict[int, float] = field(default_factory=dict)  # How far its push moved a weight when it was first taken.
+
+
+@dataclass
+class _Attempt:
+    index: int
+    steps: Iterator[None]
+    stalled_until: float = 0.0
+
+
+class Job:
+    def __init__(self, world: World, marks: Marks) -> None:
+        self._world, self._marks, self._server = world, marks, world.servers[-1]
+        self._state, self._numbers = self._server.state, itertools.count()
+        self._in_transit: list[Callable[[], Any]] = []
+        self._attempts = [self._start(index) for index in range(self._server.plan.workers)]
+        self._failed = self.cancelled = False
+        world.job = self
+
+    def wait(self, seconds: float) -> bool:
+        self._world.step(seconds + self._world.rng.uniform(0, 4))
+        if self._failed:
+            raise ClusterError("The job has failed.")
+        return not self._attempts
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._attempts.clear()
+
+    def starting(self) -> int:
+        return len(self._attempts)
+
+    def advance(self, seconds: float) -> None:
+        world, rng = self._world, self._world.rng
+        if not self._server.alive() or world.now < self._server.stalled_until:
+            return
+        if self._in_transit and rng.random() < 0.2:
+            world.met["late repeat"] += 1
+            with contextlib.suppress(Refusal):
+                self._in_transit.pop(rng.randrange(len(self._in_transit)))()
+        for _ in range(6 if seconds > 0.1 else 1):
+            if awake := [one for one in self._attempts if one.stalled_until <= world.now]:
+                attempt = rng.choice(awake)
+                if next(attempt.steps, True):
+                    self._attempts.remove(attempt)
+
+    def strike(self, fault: str) -> None:
+        rng = self._world.rng
+        if fault == "job failed":
+            self._failed = True
+        elif self._attempts:
+            victim = rng.choice(self._attempts)
+            if fault == "worker killed":
+                self._attempts.remove(victim)
+            else:
+                victim.stalled_until = self._world.now + rng.choice(STALLS)
+            if fault == "worker killed" or rng.random() < 0.5:  # A retry, or a speculative twin.
+                self._attempts.append(self._start(victim.index))
+
+    def _start(self, index: int) -> _Attempt:
+        return _Attempt(index, self._work(index, next(self._numbers)))
+
+    def _work(self, index: int, number: int) -> Iterator[None]:
+        state, caller = self._state, {"worker": str(index), "run": self._server.plan.run}
+        try:
+            place = yield from self._call(lambda: state.join(Join(**caller, attempt=number, rows=ROUNDS)).place())
+            caller["generation"] = place["generation"]
+            left = range(place["epoch"] * ROUNDS + place["offset"], self._server.plan.epochs * ROUNDS)
+            for seq, done in enumerate(left, place["seq"]):
+                while (base := (yield from self._call(lambda: state.pull(Pull(**caller))))) is None:
+                    pass
+                epoch, row = done // ROUNDS + 1, done % ROUNDS
+                self._marks.rounds.append((index, epoch, row))
+                push = Push(**caller, seq=seq, base=base.number, rows=1, epoch=epoch, offset=(row + 1) % ROUNDS)
+                yield from self._call(functools.partial(self._push, push, len(self._marks.rounds) - 1))
+        except Refusal as refusal:
+            if refusal.code not in ("superseded", "run_closed"):
+                raise AssertionError(f"a worker was refused: {refusal}") from None
+            self._world.met[refusal.code] += 1
+
+    def _call(self, request: Callable[[], Any]) -> Generator[None, None, Any]:
+        """Until it is answered. A request that seems lost may yet arrive, at any later time."""
+        while True:
+            yield
+            if self._world.loses("request lost"):
+                self._in_transit.append(request)
+                continue
+            reply = request()
+            if not self._world.loses("reply lost"):
+                return reply
+
+    def _push(self, push: Push, mark: int) -> None:
+        delta = np.zeros((1, MARKS), np.float32)
+        delta[0, mark] = 1
+        self._state.check_open()
+        self._state.push(push, {"0": delta}, {"loss": 1 / push.epoch})
+        if not self._server.plan.synchronous:
+            self._marks.moved.setdefault(mark, self._state.weights.current.tensors["0"][0, mark])

@@ -1,0 +1,53 @@
+"""A few seconds of `benchmarks/faults`, and proof that it finds what it looks for."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.faults.scenario import simulate, surroundings
+from benchmarks.faults.world import FAULTS, World
+from sparktrain.run.fit import Fit
+from sparktrain.run.supervisor import Supervisor
+from sparktrain.state.run import RunState
+
+SEEDS = range(60)
+
+
+def worlds(seeds):
+    with surroundings():
+        for seed in seeds:
+            simulate(world := World(seed))
+            yield world
+
+
+def test_every_run_ends_with_each_push_counted_once_and_stores_what_it_reports():
+    met = sum((world.met for world in worlds(SEEDS)), Counter())
+    assert met.keys() >= {*FAULTS, "request lost", "reply lost", "late repeat", "callback failed"}
+
+
+def test_a_seed_replays():
+    logs = [[line[:10] for line in world.log] for world in worlds([3, 4, 3, 4])]
+    assert logs[:2] == logs[2:]
+    assert logs[0] != logs[1]
+
+
+def take_repeats(state, message, *rest, push=RunState.push):
+    push(state, replace(message, seq=state.ledger.identify(message).progress.seq + 1), *rest)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "planted", "finding"),
+    [
+        (RunState, "push", take_repeats, "twice|disagree|refused"),
+        (Supervisor, "_salvage", lambda *_: None, "lacks pushes"),
+        (Supervisor, "_write_checkpoint", lambda *_: None, "checkpoint|changed a finished run"),
+        (Supervisor, "_cancel_job", lambda *_: None, "workers were left running"),
+        (Fit, "_keep", lambda *_: "", "stored nowhere"),
+        (Fit, "for_checkpoint", lambda _, snapshot: snapshot, "changed a finished run"),
+    ],
+)
+def test_it_finds_a_planted_fault(monkeypatch, owner, name, planted, finding):
+    monkeypatch.setattr(owner, name, planted)
+    with pytest.raises(AssertionError, match=finding):
+        list(worlds(range(1000)))

@@ -38,7 +38,7 @@ class DirectClient:
         version = self.state.pull(pull)
         if version is None:
             return None
-        tensors = {weight.key: version.tensors[weight.key] for weight in self.state.layout.merged}
+        tensors = {weight.key: version.tensors[weight.key] for weight in self.state.changing}
         return Pulled(version.number, {} if version.number == pull.base else tensors, self.state.guidance(pull.worker))
 
     def push(self, push, tensors, metrics):

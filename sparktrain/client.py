@@ -126,12 +126,21 @@ class Client:
         assert pulled is not None
         return pulled
 
-    def review(self, epoch: int, verdict: Verdict, metrics: Mapping[str, float]) -> None:
-        body = wire.encode({}, {"metrics": json.dumps(metrics)})
+    def review(
+        self, epoch: int, verdict: Verdict, metrics: Mapping[str, float], assigned: wire.Tensors | None = None
+    ) -> None:
+        body = wire.encode(assigned or {}, {"metrics": json.dumps(metrics)})
         self._call("POST", f"/v1/epochs/{epoch}/review", to_query(verdict), json.load, body)
 
     def set_lockstep(self, on: bool) -> None:
         self._call("POST", "/v1/lockstep", {"on": str(on)}, json.load)
+
+    def metric_state(self, epoch: int) -> wire.Tensors:
+        """Empty if the epoch has none, or already has its results."""
+        return self._call("GET", f"/v1/epochs/{epoch}/metric-state", {}, _tensors)
+
+    def set_metrics(self, epoch: int, results: wire.Tensors) -> None:
+        self._call("POST", f"/v1/epochs/{epoch}/metrics", {}, json.load, wire.encode(results))
 
     def snapshot(self, decode: Callable[[wire.Source, int], Result], *, slots: bool = True) -> Result:
         query = {} if slots else {"slots": "0"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,11 @@ import numpy as np
 from sparktrain.errors import ModelError
 from sparktrain.model import tables
 from sparktrain.model.feeding import Feeder
-from sparktrain.model.signature import TEXT
+from sparktrain.model.signature import TEXT, Field, Signature
 
 BATCH_ROWS = 512
 BATCH_BYTES = 2 << 20
+PROBE_ROWS = 16
 
 
 def batch_rows(feeder: Feeder) -> int:
@@ -37,7 +38,44 @@ def to_tensor(array: np.ndarray) -> Any:
 
 def scalars(logs: Mapping[str, Any]) -> dict[str, float]:
     """Metrics with several values, such as an F1 score per class, are reduced to their mean."""
-    return {name: float(np.mean(value)) for name, value in _flat(logs).items()}
+    return {name: float(np.mean(value)) for name, value in flat(logs).items()}
+
+
+def row_shape(signature: Signature, field: Field) -> tuple[int, ...]:
+    """For made-up rows. Where the length varies, it is one that the model can be called on."""
+    steps = max(16, *(one.shortest for one in signature.fed))
+    return tuple(length or steps for length in field.shape)
+
+
+def states_of(model: keras.Model) -> list[np.ndarray]:
+    return [_value(variable) for variable in model.metrics_variables]
+
+
+def set_states(model: keras.Model, sums: Sequence[np.ndarray]) -> None:
+    """`sums` are what rows have added to the metrics' variables since a reset."""
+    model.reset_metrics()
+    for variable, added in zip(model.metrics_variables, sums, strict=True):
+        variable.assign((_value(variable) + added).astype(variable.dtype))
+
+
+def test_step(model: keras.Model, batch: tuple[Any, ...]) -> None:
+    """For its effect on the metrics. On TensorFlow, a single step is not worth a trace."""
+    if keras.backend.backend() == "tensorflow":
+        model.test_step(batch[0] if len(batch) == 1 and not isinstance(batch[0], list | tuple) else batch)
+    else:
+        model.test_on_batch(*batch)
+
+
+def require_additive_metrics(model: keras.Model, signature: Signature) -> None:
+    """Before a fit, on made-up rows. A model that cannot take those goes unchecked."""
+    if all(_is_stock(metric) for metric in _metrics_of(model)):
+        return
+    rng, fault = np.random.default_rng(0), None
+    with contextlib.suppress(Exception):
+        batch = [_random_rows(rng, (PROBE_ROWS, *row_shape(signature, one)), one) for one in signature.fed]
+        fault = Scorer(model, Feeder(signature), PROBE_ROWS).additive_fault(batch, "workers")
+    if fault:
+        raise ModelError(f"{fault}\nCompile the model without it, and work it out in a callback or after the fit.")
 
 
 @dataclass(frozen=True)
@@ -66,64 +104,71 @@ class Scorer:
             # Keras's own evaluate would take every batch to be as long as its first two.
             self._step = model.test_step if model.run_eagerly else tf.function(model.test_step, reduce_retracing=True)
 
-    def score(self, records: np.ndarray) -> dict[str, float]:
-        return scalars(self._run(self._batches(records), len(records)))
-
     def build_metrics(self) -> None:
         """A callback asks the model's metrics whether more is better, and those come into being at first use."""
-        steps = max(16, *(field.shortest for field in self._feeder.signature.fed))
-        shapes = [(2, *(length or steps for length in field.shape)) for field in self._feeder.signature.fed]
-        fed = zip(self._feeder.signature.fed, shapes, strict=True)
+        signature = self._feeder.signature
+        shapes = [(2, *row_shape(signature, one)) for one in signature.fed]
+        batch = [
+            np.full(shape, b"", object) if one.dtype in TEXT else np.zeros(shape, one.dtype)
+            for one, shape in zip(signature.fed, shapes, strict=True)
+        ]
         with contextlib.suppress(Exception):  # Blank rows need not be valid. The callback will then ask for a mode.
-            self._run(
-                iter(
-                    [
-                        [
-                            np.full(shape, b"", object) if one.dtype in TEXT else np.zeros(shape, one.dtype)
-                            for one, shape in fed
-                        ]
-                    ]
-                ),
-                1,
-            )
+            self._run(iter([batch]), 1)
 
     def tally(self, records: np.ndarray) -> Tally:
-        logs = _flat(self._run(self._batches(records), len(records)))
+        logs = flat(self._run(self._batches(records), len(records)))
         row = self._feeder.from_records(records[:1])
         example = [array if array.dtype == object else array.shape for array in row]
         sums = {name: np.asarray(value, np.float64) * len(records) for name, value in logs.items()}
-        results = _flat(self._model.get_metrics_result())
+        results = flat(self._model.get_metrics_result())
         held = [name for name in logs.keys() & results.keys() if _same(logs[name], results[name])]
-        return Tally(len(records), self._states(), sums, frozenset(held), example)
+        return Tally(len(records), self._added(), sums, frozenset(held), example)
 
     def require_additive(self, records: np.ndarray) -> None:
+        if fault := self.additive_fault(self._feeder.from_records(records[: self._batch_size]), "partitions"):
+            raise ModelError(f"{fault}\nEvaluate on arrays, or compile the model without it.")
+
+    def additive_fault(self, batch: list[np.ndarray], parts: str) -> str | None:
         """Keras's own metrics keep sums. One that keeps a maximum, say, would come out wrong without a sign."""
-        batch = self._feeder.from_records(records[: self._batch_size])
-        states = []
+        sums = []
         for times in (1, 2):
-            self._run(iter([batch] * times), times * self._batch_size)
-            states.append({id(one): _value(one) for metric in self._metrics() for one in metric.variables})
-        for metric in self._metrics():
-            for one in () if type(metric).__module__.startswith("keras.") else metric.variables:
-                if not np.allclose(2 * states[0][id(one)], states[1][id(one)], rtol=0.1, equal_nan=True):
-                    raise ModelError(
-                        f"The metric {metric.name!r} cannot be added up over partitions: its variable {one.name!r} "
-                        "is not a sum over rows.\nEvaluate on arrays, or compile the model without it."
-                    )
+            self._run(self._repeated(batch, times), times * self._batch_size)
+            results = {id(metric): flat({"": metric.result()}) for metric in _metrics_of(self._model)}
+            sums.append(self._added())
+        set_states(self._model, sums[1])
+        once, twice = (dict(zip(map(id, self._model.metrics_variables), some, strict=True)) for some in sums)
+        for metric in _metrics_of(self._model):
+            if _is_stock(metric):
+                continue
+            start = f"The metric {metric.name!r} cannot be added up over {parts}"
+            for one in metric.variables:
+                if not np.allclose(2 * once[id(one)], twice[id(one)], rtol=0.1, equal_nan=True):
+                    return f"{start}: its variable {one.name!r} is not a sum over rows."
+            if not all(map(_same, results[id(metric)].values(), flat({"": metric.result()}).values())):
+                return f"{start}: it keeps its state outside its variables."
+        return None
 
     def result(self, tally: Tally) -> dict[str, Any]:
         """As Keras's evaluate gives it."""
         fed = zip(self._feeder.signature.fed, tally.example, strict=True)
         self._run(iter([[np.zeros(one, field.dtype) if isinstance(one, tuple) else one for field, one in fed]]), 1)
-        for variable, state in zip(self._model.metrics_variables, tally.states, strict=True):
-            variable.assign(state.astype(variable.dtype))
-        results = _flat(self._model.get_metrics_result())
+        set_states(self._model, tally.states)
+        results = flat(self._model.get_metrics_result())
         return _plain(
             {name: results[name] if name in tally.held else total / tally.rows for name, total in tally.sums.items()}
         )
 
     def whole_result(self, records: np.ndarray) -> dict[str, Any]:
-        return _plain(_flat(self._run(self._batches(records), len(records))))
+        return _plain(flat(self._run(self._batches(records), len(records))))
+
+    def _repeated(self, batch: list[np.ndarray], times: int) -> Iterator[list[np.ndarray]]:
+        """With the same random draws each time, as of a layer that samples."""
+        seeds = [one for one in self._model.non_trainable_variables if one.name == "seed_generator_state"]
+        before = [np.array(one.numpy()) for one in seeds]
+        for _ in range(times):
+            yield batch
+            for one, value in zip(seeds, before, strict=True) if self._step else ():
+                one.assign(value)
 
     def _batches(self, records: np.ndarray) -> Iterator[list[np.ndarray]]:
         for start in range(0, len(records), self._batch_size):
@@ -143,11 +188,35 @@ class Scorer:
             logs = self._step(keras.tree.map_structure(_on_backend, batch))
         return logs
 
-    def _states(self) -> list[np.ndarray]:
-        return [_value(variable) for variable in self._model.metrics_variables]
+    def _added(self) -> list[np.ndarray]:
+        """What rows have added to the metrics' variables, which need not start at zero. It resets them."""
+        states = states_of(self._model)
+        self._model.reset_metrics()
+        return [state - blank for state, blank in zip(states, states_of(self._model), strict=True)]
 
-    def _metrics(self) -> list[keras.Metric]:
-        return [one for metric in self._model.metrics for one in getattr(metric, "metrics", None) or [metric]]
+
+def _metrics_of(model: keras.Model) -> list[keras.Metric]:
+    """Before their first use, the compiled metrics are only in the arguments of compile."""
+    compiled = getattr(model, "_compile_metrics", None)
+    given = keras.tree.flatten([getattr(compiled, name, None) for name in ("_user_metrics", "_user_weighted_metrics")])
+    built = [one for metric in model.metrics for one in getattr(metric, "metrics", None) or [metric]]
+    return (
+        built
+        if getattr(compiled, "built", True)
+        else [*built, *(one for one in given if isinstance(one, keras.Metric))]
+    )
+
+
+def _is_stock(metric: keras.Metric) -> bool:
+    return type(metric).__module__.startswith("keras.")
+
+
+def _random_rows(rng: np.random.Generator, shape: tuple[int, ...], field: Field) -> np.ndarray:
+    if field.dtype in TEXT:
+        return np.full(shape, b"a", object)
+    if field.classes or field.exact or "float" not in field.dtype:
+        return rng.integers(0, field.classes or 2, shape).astype(field.dtype)
+    return rng.random(shape).astype(field.dtype)
 
 
 def _on_backend(value: Any) -> Any:
@@ -162,11 +231,11 @@ def _value(variable: Any) -> np.ndarray:
     return np.array(variable.numpy(), np.float64)
 
 
-def _flat(logs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    flat: dict[str, np.ndarray] = {}
+def flat(logs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    found: dict[str, np.ndarray] = {}
     for name, value in logs.items():
-        flat.update(_flat(value) if isinstance(value, Mapping) else {name: keras.ops.convert_to_numpy(value)})
-    return flat
+        found.update(flat(value) if isinstance(value, Mapping) else {name: keras.ops.convert_to_numpy(value)})
+    return found
 
 
 def _plain(logs: Mapping[str, np.ndarray]) -> dict[str, Any]:

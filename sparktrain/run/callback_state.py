@@ -38,6 +38,7 @@ class CallbackState:
     learning_rate: float | None = None  # If a callback has had a say in it.
     counters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By `stateful`'s keys, as is `best`.
     best: Mapping[str, Best] = field(default_factory=dict)
+    assigned: Tensors = field(default_factory=dict)  # The weights that callbacks set and training does not.
 
     def to_tensors(self) -> Tensors:
         """Weights and rows are not copied."""
@@ -49,7 +50,7 @@ class CallbackState:
             "best": {key: {table: one.seed for table, one in best.rows.items()} for key, best in self.best.items()},
         }
         text = json.dumps(fields, default=lambda value: np.asarray(value).tolist())
-        tensors = {"json": np.frombuffer(text.encode(), np.uint8)}
+        tensors = {"json": np.frombuffer(text.encode(), np.uint8)} | prefixed("assigned", self.assigned)
         for number, best in enumerate(self.best.values()):
             for position, weight in enumerate(best.weights):
                 tensors[f"best/{number}/weights/{position}"] = np.asarray(weight, order="C")
@@ -65,8 +66,13 @@ class CallbackState:
             weights = under("weights", own)
             rows = {table: Contents.of(seed, under(f"tables/{table}", own)) for table, seed in seeds.items()}
             best[key] = Best([weights[str(position)] for position in range(len(weights))], rows)
-        history = {int(epoch): logs for epoch, logs in fields["history"].items()}
-        return cls(fields["epoch"], history, fields["learning_rate"], fields["counters"], best)
+        history = {
+            int(epoch): {name: np.array(value) if isinstance(value, list) else value for name, value in logs.items()}
+            for epoch, logs in fields["history"].items()
+        }
+        return cls(
+            fields["epoch"], history, fields["learning_rate"], fields["counters"], best, under("assigned", tensors)
+        )
 
 
 def stateful(callbacks: Iterable[keras.callbacks.Callback]) -> dict[str, keras.callbacks.Callback]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -12,31 +14,56 @@ from keras import callbacks as stock
 from sparktrain import checks
 from sparktrain.errors import SettingError
 from sparktrain.model.parcel import unwrapped
+from sparktrain.run.model_watch import names_in
 from sparktrain.settings import Training
 
 logger = logging.getLogger(__name__)
 
 _RATES = (stock.LearningRateScheduler, stock.ReduceLROnPlateau)
 _STEERING = (stock.EarlyStopping, *_RATES)
-_WATCHING = (stock.CSVLogger, stock.ModelCheckpoint, stock.RemoteMonitor, stock.TensorBoard, stock.TerminateOnNaN)
-_REPLACED = (stock.History, stock.ProgbarLogger)
+_WATCHING = (
+    stock.CSVLogger,
+    stock.History,
+    stock.ModelCheckpoint,
+    stock.RemoteMonitor,
+    stock.TensorBoard,
+    stock.TerminateOnNaN,
+)
+# These fail on a metric with several values, so they get its mean.
+NEED_NUMBERS = (
+    stock.EarlyStopping,
+    stock.ModelCheckpoint,
+    stock.ReduceLROnPlateau,
+    stock.RemoteMonitor,
+    stock.TensorBoard,
+)
+_SAVING = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelCheckpoint))  # Not in older Keras.
 _REFUSED = {
     stock.BackupAndRestore: "Pass checkpoint_dir, which keeps the whole run's state.",
     stock.SwapEMAWeights: "The moving average is in the workers' optimizers, which the driver does not have.",
 }
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
+_WRITES = {"assign", "assign_add", "assign_sub", "set_value", "set_weights", "load_weights"}
 
 
 @dataclass(frozen=True)
 class Callbacks:
     items: tuple[stock.Callback, ...] = ()
+    rate_unused_under: str | None = None  # The server's optimizer, if it takes the place of the model's.
 
     @classmethod
     def checked(cls, given: Any, model: keras.Model, training: Training) -> Callbacks:
         items = given.callbacks if isinstance(given, stock.CallbackList) else keras.tree.flatten(given or [])
         for item in items:
             _check(item, model, training)
-        return cls(tuple(item for item in items if type(item) not in _REPLACED))
+        rule = type(training.optimizer).__name__ if training.gradients else None
+        return cls(tuple(item for item in items if type(item) is not stock.ProgbarLogger), rule)
+
+    @property
+    def own(self) -> list[stock.Callback]:
+        """The user's, and subclasses of Keras's. Nobody knows what they will do to the model."""
+        return [item for item in self.items if type(item) not in (*_STEERING, *_WATCHING)]
 
     @property
     def sets_rate(self) -> bool:
@@ -49,8 +76,7 @@ class Callbacks:
 
     @property
     def may_steer(self) -> bool:
-        """Nobody knows what a user's own callback will do."""
-        return any(not isinstance(item, _WATCHING) for item in self.items)
+        return any(type(item) not in _WATCHING for item in self.items)
 
 
 def _check(item: Any, model: keras.Model, training: Training) -> None:
@@ -60,18 +86,37 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
     for kind, remedy in _REFUSED.items():
         if isinstance(item, kind):
             raise SettingError(f"{name} cannot work on the driver. {remedy}")
-    if isinstance(item, stock.ModelCheckpoint) and item.save_freq != "epoch":
+    if isinstance(item, _SAVING) and item.save_freq != "epoch":
         raise SettingError(f'Callbacks run once per epoch, so {name} needs save_freq="epoch".')
     if isinstance(item, _RATES) and training.gradients:
         optimizer = type(training.optimizer).__name__
         raise SettingError(f"{name} sets the rate of the model's optimizer, which is not used under {optimizer}.")
     if isinstance(item, _RATES) and has_schedule(model):
         raise SettingError(f"{name} cannot set the rate of an optimizer that has a schedule. Use one or the other.")
-    for hook in _BATCH_HOOKS:
+    for hook in (*_BATCH_HOOKS, *_TEST_BATCH_HOOKS):
         # LambdaCallback keeps its hooks on the instance.
         owner = next(kind for kind in type(item).__mro__ if hook in vars(kind))
         if hook in vars(item) or not owner.__module__.startswith("keras."):
+            if hook in _BATCH_HOOKS and _changes_training(item, getattr(item, hook), set()):
+                raise SettingError(
+                    f"{name}.{hook} sets a weight or the learning rate, and callbacks run once per epoch.\n"
+                    "Do it in an epoch hook, or give the optimizer a LearningRateSchedule and the weight a constraint."
+                )
             logger.warning("%s.%s will not be called: callbacks run on the driver, once per epoch.", name, hook)
+
+
+def _changes_training(item: stock.Callback, hook: Any, seen: set[str]) -> bool:
+    """By the hook's code, and that of the callback's methods which it calls. A hook that only watches can be spared."""
+    code = getattr(hook, "__code__", None)
+    if code is None or (hook.__module__ or "").startswith("keras."):
+        return False
+    names = names_in(code) - seen
+    stored = {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_ATTR"}
+    if names & _WRITES or ("learning_rate" in stored and "optimizer" in code.co_names):
+        return True
+    seen |= names
+    methods = [inspect.getattr_static(item, name, None) for name in names]
+    return any(_changes_training(item, method, seen) for method in methods)
 
 
 def has_schedule(model: keras.Model) -> bool:

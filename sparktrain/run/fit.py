@@ -19,6 +19,7 @@ import numpy as np
 from sparktrain.errors import ClusterError, DataError, DivergenceError, SettingError
 from sparktrain.model import tables, weights
 from sparktrain.model.fingerprint import Fingerprint
+from sparktrain.model.metric_state import Results
 from sparktrain.model.parcel import unwrapped
 from sparktrain.run import export, resuming
 from sparktrain.run.callback_state import CallbackState
@@ -145,7 +146,14 @@ class Fit(Result):
             if self._review:
                 self._review.begin(history_of(start), start.epoch, start.callbacks)
             self._supervisor = supervisor = Supervisor(
-                plan, start, listen, self.deadlines, self._checkpoints, self._progress, self._review
+                plan,
+                start,
+                listen,
+                self.deadlines,
+                self._checkpoints,
+                self._progress,
+                self._review,
+                Results(self._model),
             )
             if start.callbacks and not self._review:  # It has what validation and callbacks added.
                 known = CallbackState.from_tensors(start.callbacks).history

@@ -7,6 +7,7 @@ import math
 import numbers
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -17,17 +18,19 @@ from sparktrain.model import tables, weights
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.scoring import Scorer
 from sparktrain.run.callback_state import Best, CallbackState, counters_of, stateful
-from sparktrain.run.callbacks import Callbacks, has_schedule
+from sparktrain.run.callbacks import NEED_NUMBERS, Callbacks, has_schedule
+from sparktrain.run.model_watch import ModelWatch
+from sparktrain.state.history import Logs, scalars
 from sparktrain.wire.tables import Contents
 from sparktrain.wire.tensors import Tensors
 
-Validate = Callable[[], dict[str, float]]  # The model's metrics on the validation rows.
+Validate = Callable[[], Logs]  # The model's metrics on the validation rows.
 
 
 def validator(model: keras.Model, feeder: Feeder, batch_size: int, rows: np.ndarray) -> Validate:
     scorer = Scorer(model, feeder, batch_size)
-    scorer.score(rows[:2])  # If this fails, it should not wait for the end of the first epoch.
-    return functools.partial(scorer.score, rows)
+    scorer.whole_result(rows[:2])  # If this fails, it should not wait for the end of the first epoch.
+    return functools.partial(scorer.whole_result, rows)
 
 
 _calling = threading.local()
@@ -51,9 +54,14 @@ class Review:
         self._stateful = stateful(callbacks.items)
         self._best: dict[str, Best] = {}  # By the keys of `_stateful`.
         self._state = CallbackState(0)
+        self._history = keras.callbacks.History()  # Callbacks read it as `model.history`.
+        self._layout = weights.layout_of(model)
+        self._watch = ModelWatch(model) if callbacks.own else None
         self.lockstep = lockstep
         self.stopped_by: str | None = None
         self.learning_rate: float | None = None  # For the workers, once a callback has a say in it.
+        self.just_assigned: Tensors = {}  # The weights that callbacks set in `begin`, or in the latest `epoch`.
+        self.ever_assigned: Tensors = {}  # All that they have set and that are not trainable, with the latest values.
 
     @property
     def stopped(self) -> bool:
@@ -81,35 +89,60 @@ class Review:
         else:
             rate = history.get(done, {}).get("learning_rate") if self._callbacks.sets_rate else None
             state = CallbackState(done, dict(history), rate)
-        self._state, self._model.stop_training = state, False
+        self._model.stop_training = False
         self._logs = dict(state.history.get(state.epoch, {}))
-        self._list.on_train_begin()
+        before = self._read_weights()
+        for item in self._callbacks.items:
+            item.on_train_begin({})
+            self._check(item, state.epoch)
+        if saved or done:  # The run began earlier, so what it has trained since must stand.
+            weights.write(self._model, {one.key: before[one.key] for one in self._layout.merged if before})
         self._recall(state)
-        self._begin_epoch(state.epoch + 1)
+        self._begin_epoch(state, before)
 
     def epoch(
-        self, epoch: int, metrics: Mapping[str, float], merged: Tensors, rows: Mapping[str, Contents]
-    ) -> dict[str, float]:
-        """Returns the epoch's metrics, with those of validation and any that callbacks add."""
+        self,
+        epoch: int,
+        metrics: Mapping[str, Any],
+        merged: Tensors,
+        rows: Mapping[str, Contents],
+        *,
+        waited_for: bool = True,
+    ) -> Logs:
+        """Returns the epoch's metrics, with those of validation and any that callbacks add.
+
+        Unless all workers have `waited_for` this review, it is too late for a callback to change the next epoch.
+        """
         weights.write_merged(self._model, merged)
         tables.write(self._model, rows)
+        if self._watch:
+            self._watch.note_tables()
+        before, rate = self._read_weights(), self._rate()
         self._logs = logs = dict(metrics)
         if self._validate:
             self._list.on_test_begin()
             found = self._validate()
-            self._list.on_test_end(dict(found))
+            for item in self._callbacks.items:
+                item.on_test_end(scalars(found) if type(item) in NEED_NUMBERS else dict(found))
             logs.update({f"val_{name}": value for name, value in found.items()})
         # One by one, because the list would hand them a copy, and what they add would be lost.
         _calling.now = True
         try:
             for item in self._callbacks.items:
-                item.on_epoch_end(epoch - 1, logs)
+                _end_epoch(item, epoch, logs)
                 self.stopped_by = (self.stopped_by or type(item).__name__) if self.stopped else None
-            reported = {name: float(value) for name, value in logs.items() if _is_number(value)}
-            self._remember(epoch, reported, rows)
-            self._begin_epoch(epoch + 1)
+                self._check(item, epoch)
+            reported = _numbers(logs)
+            self._history.on_epoch_end(epoch - 1, reported)
+            self._begin_epoch(self._state_after(epoch, reported, rows), before)
         finally:
             _calling.now = False
+        if not waited_for and self._goes_on(epoch) and (self.just_assigned or self._rate() != rate):
+            what = self._layout.by_key[min(self.just_assigned)].path if self.just_assigned else "the learning rate"
+            raise SettingError(
+                f"{self._suspects()} set {what}, which needs all workers to run at once, and the cluster has too few "
+                "task slots.\nLower num_workers, or add executors."
+            )
         return reported
 
     def end(self) -> None:
@@ -125,13 +158,12 @@ class Review:
             self._model.set_weights(best.weights)
             tables.write(self._model, best.rows)
 
-    def _remember(self, epoch: int, logs: Mapping[str, Any], rows: Mapping[str, Contents]) -> None:
-        """Before the next epoch begins, since a resumed fit begins that one again."""
+    def _state_after(self, epoch: int, logs: Logs, rows: Mapping[str, Contents]) -> CallbackState:
         for key, item in self._stateful.items():
             best = getattr(item, "best_weights", None)
             if best is not None and (key not in self._best or best is not self._best[key].weights):
                 self._best[key] = Best(best, rows)
-        self._state = CallbackState(
+        return CallbackState(
             epoch,
             {**self._state.history, epoch: logs},
             self._rate() if self._rate_is_set() else None,
@@ -140,6 +172,14 @@ class Review:
         )
 
     def _recall(self, state: CallbackState) -> None:
+        self._history.set_model(self._model)
+        self._history.on_train_begin()
+        self._model.history = self._history
+        for epoch, logs in sorted(state.history.items()):
+            self._history.on_epoch_end(epoch - 1, dict(logs))
+        if self._watch:
+            weights.write(self._model, state.assigned)
+            self.ever_assigned = dict(state.assigned)
         if state.learning_rate is not None and self._callbacks.may_steer and not has_schedule(self._model):
             self._model.optimizer.learning_rate = state.learning_rate
         for key, item in self._stateful.items():
@@ -150,17 +190,48 @@ class Review:
             vars(item).update(state.counters.get(key, {}))
         for item in self._callbacks.items:
             if isinstance(item, keras.callbacks.ModelCheckpoint) and item.save_best_only:
-                _recall_best(item, [logs[item.monitor] for logs in state.history.values() if item.monitor in logs])
+                _recall_best(
+                    item, [scalars(logs)[item.monitor] for logs in state.history.values() if item.monitor in logs]
+                )
 
-    def _begin_epoch(self, epoch: int) -> None:
-        if epoch > self._epochs or self.stopped:
+    def _begin_epoch(self, state: CallbackState, before: Tensors) -> None:
+        """The one after `state`'s. `before` has the weights as they were before the callbacks got at them."""
+        untrained = [one for one in self._layout.weights if one.role != "trainable" and self._watch]
+        at_end = weights.read(self._model, untrained)  # A resumed fit begins this epoch again, from these.
+        if self._goes_on(state.epoch):
+            for item in self._callbacks.items:
+                item.on_epoch_begin(state.epoch, {})
+                self._check(item, state.epoch)
+            if self._rate_is_set():
+                rate = self._rate()
+                if not 0 <= rate < 1e15:
+                    raise SettingError(f"A callback set the learning rate of epoch {state.epoch + 1} to {rate}.")
+                self.learning_rate = rate
+        now = self._read_weights()
+        self.just_assigned = {key: value for key, value in now.items() if value.tobytes() != before[key].tobytes()}
+        if self.just_assigned and (bad := self._layout.first_non_finite(now)):
+            raise SettingError(f"{self._suspects()} set {bad.path} to NaN or infinity.")
+        keys = (self.ever_assigned.keys() | self.just_assigned.keys()) & at_end.keys()
+        self.ever_assigned = {key: now[key] for key in keys}
+        self._state = replace(state, assigned={key: at_end[key] for key in keys})
+
+    def _goes_on(self, done: int) -> bool:
+        return done < self._epochs and not self.stopped
+
+    def _read_weights(self) -> Tensors:
+        """Keras's own callbacks leave them alone until the end, and so need no copy."""
+        return weights.read(self._model, self._layout.weights) if self._watch else {}
+
+    def _check(self, item: keras.callbacks.Callback, done: int) -> None:
+        if not (self._watch and item in self._callbacks.own and self._goes_on(done)):
             return
-        self._list.on_epoch_begin(epoch - 1)
-        if self._rate_is_set():
-            rate = self._rate()
-            if not 0 <= rate < 1e15:
-                raise SettingError(f"A callback set the learning rate of epoch {epoch} to {rate}.")
-            self.learning_rate = rate
+        self._watch.check(type(item).__name__, traced=done > 0)
+        if (rule := self._callbacks.rate_unused_under) and self._rate() != self._own_rate:
+            name = type(item).__name__
+            raise SettingError(f"{name} set the rate of the model's optimizer, which is not used under {rule}.")
+
+    def _suspects(self) -> str:
+        return " or ".join(dict.fromkeys(type(item).__name__ for item in self._callbacks.own))
 
     def _rate_is_set(self) -> bool:
         return self._callbacks.sets_rate or self.learning_rate is not None or self._rate() != self._own_rate
@@ -180,5 +251,23 @@ def _recall_best(item: keras.callbacks.ModelCheckpoint, earlier: list[float]) ->
             item.best = value
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or (getattr(value, "shape", None) == () and hasattr(value, "__float__"))
+def _end_epoch(item: keras.callbacks.Callback, epoch: int, logs: Logs) -> None:
+    if type(item) not in NEED_NUMBERS:
+        item.on_epoch_end(epoch - 1, logs)
+        return
+    means = scalars({name: value for name, value in _numbers(logs).items() if np.ndim(value)})
+    given = logs | means
+    item.on_epoch_end(epoch - 1, given)
+    logs.update({name: value for name, value in given.items() if name not in means})
+
+
+def _numbers(logs: Mapping[str, Any]) -> Logs:
+    """A callback may log anything, and a checkpoint keeps numbers and arrays of them."""
+    found: Logs = {}
+    for name, value in logs.items():
+        array = keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else value
+        if isinstance(array, numbers.Real) or (getattr(array, "shape", None) == () and hasattr(array, "__float__")):
+            found[name] = float(array)
+        elif isinstance(array, np.ndarray) and array.size and array.dtype.kind in "iuf":
+            found[name] = array.copy()
+    return found

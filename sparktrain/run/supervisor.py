@@ -28,6 +28,7 @@ from sparktrain.wire.endings import Ending
 from sparktrain.wire.messages import Refusal
 
 if TYPE_CHECKING:
+    from sparktrain.model.metric_state import Results
     from sparktrain.run.review import Review
 
 POLL_SECONDS = 0.2
@@ -65,6 +66,7 @@ class Supervisor:
         checkpoints: Checkpoints | None,
         progress: Progress,
         review: Review | None = None,
+        results: Results | None = None,
     ) -> None:
         self._plan, self._deadlines, self._recovery = plan, deadlines, Recovery(checkpoints, start)
         token = listen.token or secrets.token_urlsafe(32)
@@ -77,7 +79,7 @@ class Supervisor:
         self.server: Server | None = None
         folder = str(checkpoints.folder) if checkpoints else None
         self.witness = Witness(replace(plan.background, checkpoint_dir=folder), progress, token)
-        self.epochs = Epochs(start, plan.epochs, progress, review)
+        self.epochs = Epochs(start, plan.epochs, progress, review, results)
 
     @property
     def restores(self) -> int:

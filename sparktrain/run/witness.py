@@ -12,6 +12,7 @@ from sparktrain.client import Address, Client, UnreachableError, view_token
 from sparktrain.errors import ServerError, SparkTrainError
 from sparktrain.run.progress import Progress
 from sparktrain.server import page
+from sparktrain.state.history import scalars
 from sparktrain.state.monitor import Background
 from sparktrain.wire.endings import Ending, bounded
 from sparktrain.wire.messages import Refusal
@@ -79,7 +80,7 @@ class Witness:
         assert self.status
         # The server's has the time that an open page shows. It has none if it was dead by then.
         ending = self.status["ending"] or {**vars(self._ending), "time": self._ended}
-        epochs = {epoch: dict(metrics) for epoch, metrics in history.items()}
+        epochs = {epoch: scalars(logs) for epoch, logs in history.items()}
         # The server also has the epochs that no callback came to see, as when one of them failed.
         for epoch, metrics in self._server_history().items():
             epochs.setdefault(epoch, {}).update(metrics)

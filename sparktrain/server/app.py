@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from flask import Flask, Response, g, request
 
 from sparktrain.server import bodies, gate, nodes
@@ -19,6 +21,7 @@ from sparktrain.state import guards
 from sparktrain.state.run import RunState
 from sparktrain.state.weights import Version
 from sparktrain.wire import messages
+from sparktrain.wire import metrics as metric_state
 from sparktrain.wire import tensors as wire
 from sparktrain.wire.messages import (
     Beat,
@@ -57,6 +60,8 @@ def create_app(state: RunState, token: str) -> Flask:
     app.get("/v1/epochs/<int:epoch>/weights")(routes.epoch_weights)
     app.post("/v1/epochs/<int:epoch>/review")(routes.review)
     app.post("/v1/lockstep")(routes.lockstep)
+    app.get("/v1/epochs/<int:epoch>/metric-state")(routes.epoch_metric_state)
+    app.post("/v1/epochs/<int:epoch>/metrics")(routes.epoch_metrics)
     app.post("/v1/updates")(routes.update)
     app.post("/v1/tables/prefetch")(rows.prefetch)
     app.post("/v1/tables/updates")(rows.push_rows)
@@ -104,9 +109,21 @@ class _Routes:
 
     def review(self, epoch: int) -> dict[str, Any]:
         verdict = from_query(Verdict, request.args)
-        limit = 8 + bodies.most_header_bytes(0)
-        metrics = _metrics(bodies.read(limit, self._max_header, _no_tensors)[1]) if request.content_length else {}
-        self._queue.submit(lambda: self._state.review(epoch, verdict, metrics))
+        assigned, metadata = self._read_optional(self._state.layout.nbytes, self._check_assigned)
+        for weight in self._state.layout.merged:
+            if weight.key in assigned and not np.isfinite(assigned[weight.key]).all():
+                raise Refusal("not_finite", f"{weight} holds NaN or infinity", str(weight))
+        self._queue.submit(partial(self._state.review, epoch, verdict, _metrics(metadata), assigned))
+        return {}
+
+    def epoch_metric_state(self, epoch: int) -> Response:
+        state = self._state.history.states.get(epoch)
+        return bodies.stream(wire.encode(state.tensors if state else {}), {})
+
+    def epoch_metrics(self, epoch: int) -> dict[str, Any]:
+        results, _ = self._read_optional(metric_state.MAX_BYTES, _check_results)
+        named = {_name(name): value for name, value in results.items()}
+        self._queue.submit(partial(self._state.history.set_results, epoch, named))
         return {}
 
     def lockstep(self) -> dict[str, Any]:
@@ -170,16 +187,27 @@ class _Routes:
     def _receive(self) -> tuple[wire.Tensors, dict[str, str]]:
         def admit(entries: list[wire.Entry]) -> None:
             # Only now, so that junk and uploads that never get going cost no place.
-            guards.check_entries(self._state.layout, entries)
+            guards.check_entries(self._state.layout, metric_state.other_entries(entries))
             g.held.enter_context(self._places.take())
 
-        return bodies.read(8 + self._max_header + self._state.layout.nbytes, self._max_header, admit)
+        size = self._state.layout.nbytes + (metric_state.MAX_BYTES if self._state.plan.workload else 0)
+        return bodies.read(8 + self._max_header + size, self._max_header, admit)
+
+    def _read_optional(
+        self, size: int, admit: Callable[[list[wire.Entry]], None]
+    ) -> tuple[wire.Tensors, dict[str, str]]:
+        return bodies.read(8 + self._max_header + size, self._max_header, admit) if request.content_length else ({}, {})
+
+    def _check_assigned(self, entries: list[wire.Entry]) -> None:
+        for entry in entries:
+            weight = self._state.layout.by_key.get(entry.name)
+            if weight is None or (entry.shape, entry.dtype.name) != (weight.shape, weight.dtype):
+                raise Refusal("wrong_tensors", f"the model has no tensor {entry.name[:80]!r} of that type and shape")
 
     def _send(self, version: Version | None, fixed: bool) -> Response:
         if version is None:
             return Response('{"waiting":true}\n', 202, mimetype="application/json")
-        layout = self._state.layout
-        chosen = layout.weights if fixed else layout.merged
+        chosen = self._state.layout.weights if fixed else self._state.changing
         encoded = wire.encode({weight.key: version.tensors[weight.key] for weight in chosen})
         return bodies.stream(encoded, self._headers(version))
 
@@ -188,15 +216,24 @@ class _Routes:
         return {messages.VERSION_HEADER: str(version.number), **guidance.to_headers()}
 
 
-def _no_tensors(entries: list[wire.Entry]) -> None:
-    if entries:
-        raise Refusal("wrong_tensors", "a review holds metrics, and no tensors")
+def _check_results(entries: list[wire.Entry]) -> None:
+    if any(entry.dtype.name != "float64" for entry in entries):
+        raise Refusal("wrong_tensors", "the results of metrics must be float64")
+
+
+def _name(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no terminal, file or page can take."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Refusal("malformed", f"the name of the metric {text[:80]!a} is not valid Unicode") from None
+    return text[: messages.MAX_TEXT]
 
 
 def _metrics(metadata: dict[str, str]) -> dict[str, float]:
     """A metric may be NaN in a healthy run, such as a ratio over no rows. Those are left out."""
     try:
-        metrics = {name[: messages.MAX_TEXT]: float(v) for name, v in json.loads(metadata.get("metrics", "{}")).items()}
+        metrics = {_name(name): float(v) for name, v in json.loads(metadata.get("metrics", "{}")).items()}
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         raise Refusal("malformed", "the metadata's metrics must be a JSON object of numbers") from None
     if not math.isfinite(metrics.get("loss", 0.0)):

@@ -116,7 +116,8 @@ def _paths() -> dict[str, Any]:
     fixed: Fields = {"fixed": (bool, False)}
     pull = {name: (type_, False) for name, (type_, _) in fields_of(Pull).items()}
     delta = {"description": "A safetensors file: deltas, and values for statistics.", "required": True}
-    metrics = {"description": "A safetensors file with no tensors, and `metrics` in its metadata."}
+    metrics = {"description": "A safetensors file with any weights to set, and `metrics` in its metadata."}
+    results = {"description": "A safetensors file with a float64 tensor for each metric."}
     slots: Fields = {"slots": (bool, False)}
     ids = {"description": "A safetensors file with `T/ids` for some tables T.", "required": True}
     rows = {"description": "A safetensors file with `T/ids` and `T/deltas`, and optionally more.", "required": True}
@@ -154,6 +155,10 @@ def _paths() -> dict[str, Any]:
             _route(f"post {worker}/failure", "failure", "Report a round thrown away.", done, fields_of(Failure)),
             _route(f"get {epoch}/weights", "epochWeights", "The weights of an epoch under review.", weights, fixed),
             _route(f"post {epoch}/review", "review", "End an epoch's review.", done, fields_of(Verdict), metrics),
+            _route(f"get {epoch}/metric-state", "metricState", "The sums of the metrics' variables.", _raw(*_FILE)),
+            _route(
+                f"post {epoch}/metrics", "setMetrics", "Put results in place of an epoch's means.", done, None, results
+            ),
             _route("get /v1/terms", "terms", "What the nodes of this run must agree on.", _json("Terms")),
             _route("get /v1/seats", "seats", "Which workers have a process.", _json("Seats")),
             _route(f"post {worker}/seat", "seat", "Take or leave a seat.", _json("Seated"), fields_of(Attendance)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sparktrain.state.ledger import Ledger, Record
@@ -18,6 +19,7 @@ class Reviewing:
     lockstep: bool  # No worker starts an epoch before the one before it has been reviewed.
     done: int = 0  # The last epoch that was reviewed.
     learning_rate: float | None = None  # In place of the model's own.
+    assigned: Sequence[str] = ()  # The keys of weights that callbacks have set since the model was sent to workers.
 
 
 class Reviews:
@@ -26,6 +28,7 @@ class Reviews:
         self._waiting: dict[int, Version] = {}
         self.done = reviewing.done if reviewing else 0
         self.learning_rate = reviewing.learning_rate if reviewing else None
+        self.assigned = set(reviewing.assigned if reviewing else ())
 
     def keep(self, ledger: Ledger, current: Version) -> None:
         """Call after anything that can close an epoch."""

@@ -22,7 +22,9 @@ from sparktrain.state.schedule import ScheduleClock
 from sparktrain.state.snapshot import COUNTERS, Snapshot
 from sparktrain.state.tables import Tables
 from sparktrain.state.weights import Version, Weights
+from sparktrain.wire.layout import Weight
 from sparktrain.wire.messages import Beat, Caller, Failure, Guidance, Join, Pull, Push, Refusal, RowPush, Verdict
+from sparktrain.wire.metrics import DESCRIPTION, STATE
 from sparktrain.wire.tensors import Tensors
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
@@ -59,6 +61,11 @@ class RunState:
         self.rounds = Rounds(plan.workload, plan.workers, functools.partial(self._note, "long_rounds", None))
         self.schedule = ScheduleClock(plan.workload, self.ledger, functools.partial(self._note, "schedule_over", None))
         self._shortfall_noted = False
+
+    @property
+    def changing(self) -> list[Weight]:
+        """The weights that a worker cannot take from its own copy of the model."""
+        return [one for one in self.layout.weights if one.role != "fixed" or one.key in self.reviews.assigned]
 
     def join(self, join: Join) -> Record:
         self.check_open()
@@ -122,7 +129,8 @@ class RunState:
         if 1 <= push.seq <= record.progress.seq:
             self.counters["duplicate"] += 1
             return
-        staleness = self._check_turn(push, record)
+        staleness, first = self._check_turn(push, record), not record.progress.offset
+        metric_state = {name: tensors.pop(name) for name in (STATE, DESCRIPTION) if name in tensors}
         current, now = self.weights.current, self.clock()
         norm, clip = self._guard.inspect(push, tensors, current.tensors, current.square)
 
@@ -153,6 +161,8 @@ class RunState:
             done, drift = workload.steps_done(record.progress), drift_of(norm, current.square)
             self.rounds.pushed(push, drift=drift, share=share, done=done, planned=planned)
         if push.epoch is not None:
+            if self.plan.workload and push.epoch <= (self.plan.epochs or 0):  # Otherwise no driver will ask for it.
+                self.history.add_state(push.epoch, push.worker, metric_state, first=first)
             self.history.add_within(self.plan.epochs, push.epoch, metrics, push.rows)
         self.reviews.keep(self.ledger, self.weights.current)
         self.forecast.note(now)
@@ -180,10 +190,15 @@ class RunState:
         if clip < 1:
             self._note("clipped", push.worker, f"its rows were scaled by {clip:.2g}: far larger than recent ones")
 
-    def review(self, epoch: int, verdict: Verdict, metrics: Mapping[str, float]) -> None:
-        """The driver is done with an epoch. `metrics` are those that it adds, such as the validation loss."""
+    def review(
+        self, epoch: int, verdict: Verdict, metrics: Mapping[str, float], assigned: Tensors | None = None
+    ) -> None:
+        """The driver is done with an epoch. It adds `metrics`, such as the validation loss, and callbacks' weights."""
         if self.reviews.accept(epoch, verdict.learning_rate):
             self.history.add(epoch, metrics, 1)
+            if assigned:
+                self.weights.assign(self.layout, assigned)
+                self.reviews.assigned |= assigned.keys()
             self.closed |= verdict.stop
 
     def reject(self, worker: str | None, refusal: Refusal, *, rows: bool = False) -> None:

@@ -52,6 +52,7 @@ class Snapshot:
     @property
     def tensors(self) -> Tensors:
         groups = {"weights": self.weights, "good": self.good, "slots": self.slots, "callbacks": self.callbacks}
+        groups["history"] = self.history.tensors
         groups |= {f"tables/{key}": contents.tensors for key, contents in self.tables.items()}
         return {name: tensor for group, some in groups.items() for name, tensor in prefixed(group, some).items()}
 
@@ -100,7 +101,7 @@ class Snapshot:
                 key: Contents.of(seed, under(f"tables/{key}", tensors)) for key, seed in state["table_seeds"].items()
             },
             progress={name: Progress(**fields) for name, fields in state["progress"].items()},
-            history=History(means),
+            history=History.of(means, under("history", tensors)),
             **{name: state[name] for name in _PLAIN},
         )
 

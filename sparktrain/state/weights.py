@@ -60,6 +60,12 @@ class Version:
                 changes[weight.key] = self.number + 1, math.sqrt(moved)
         return Version(self.number + 1, tensors, slots, total, changes, math.sqrt(total_moved))
 
+    def assigned(self, layout: Layout, values: Tensors, number: int) -> Version:
+        """With `values` in place of its own. As in Keras, the optimizer's state stays as it is."""
+        version = Version.of(layout, number, self.tensors | values, self.slots)
+        moves = {key: math.sqrt(square(widen(value) - widen(self.tensors[key]))) for key, value in values.items()}
+        return replace(version, changes=self.changes | {key: (number, move) for key, move in moves.items() if move})
+
 
 class Weights:
     """Keeps two earlier versions: `good`, from which a worker has trained well, and the next one on trial."""
@@ -73,6 +79,14 @@ class Weights:
     def commit(self, version: Version) -> None:
         self.current = version
         self._on_trial = self._on_trial or _bare(version)
+
+    def assign(self, layout: Layout, values: Tensors) -> None:
+        """For a callback. A rollback undoes training, so it leaves the weights that are not trained as it set them."""
+        untrained = {key: value for key, value in values.items() if layout.by_key[key].role != "trainable"}
+        self.good = replace(self.good, tensors=self.good.tensors | untrained)
+        if self._on_trial:
+            self._on_trial = replace(self._on_trial, tensors=self._on_trial.tensors | untrained)
+        self.commit(self.current.assigned(layout, values, self.current.number + 1))
 
     def trained_well_from(self, base: int) -> bool:
         """Returns whether `good` moved on."""

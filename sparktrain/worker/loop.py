@@ -17,7 +17,7 @@ from sparktrain.state.guards import square
 from sparktrain.state.rounds import drift_of
 from sparktrain.wire.messages import GUARD_CODES, Caller, Failure, Pull, Push, Refusal
 from sparktrain.worker.course import Course, RoundFailedError
-from sparktrain.worker.losses import CHECKED_BATCHES, EpochMetrics, ReportedLoss
+from sparktrain.worker.losses import CHECKED_BATCHES, ReportedLoss
 from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.prefetch import Prefetching
 from sparktrain.worker.rate import Rate, Trial
@@ -59,7 +59,7 @@ class Loop:
         self._epoch_steps = math.ceil(rows.count / self._batch)
         self._total_steps = self._epoch_steps * orders.schedule.epochs
         self._rate = Rate(self._epoch_steps, orders.schedule.epochs, scale=trainer.scales, back_off=place.back_off)
-        self._position, self._metrics, self._reported = SchedulePosition(), EpochMetrics(), ReportedLoss()
+        self._position, self._reported = SchedulePosition(), ReportedLoss()
         self._clock, self._exchange_seconds = clock, 0.0
         self._sample = rows.epoch(None).take(min(self._batch, rows.count))
         self._course = Course(trainer)
@@ -117,7 +117,6 @@ class Loop:
 
     def _start_over(self) -> None:
         self._base, self._first_step, self._feeding = None, None, False
-        self._metrics.restart()
 
     def _weights(self) -> Generator[int, None, Pulled]:
         while self._base is None:
@@ -158,14 +157,13 @@ class Loop:
             exchange_seconds=self._exchange_seconds,
         )
         started = self._clock()
-        self._base = self._push(push, base, self._metrics.for_push(metrics, rows))
+        self._base = self._push(push, base, metrics)
         self._exchange_seconds = self._clock() - started
         self._place = replace(place, seq=place.seq + 1, epoch=place.epoch + (not offset), offset=offset)
         self._rate.round_done(metrics.get("loss", 0.0), steps)
         self._reported.add(metrics.get("loss"), steps)
         if not offset:
             self._feeding = False
-            self._metrics.restart()
 
     def _choose_rate(self, base: Pulled) -> int:
         """Returns the steps that it spent on trials."""
@@ -194,7 +192,7 @@ class Loop:
             self._course.begin(self._rows.epoch(rng, place.offset), place.epoch, place.offset)
             self._feeding = True
         self._trainer.load(base.tensors)
-        self._trainer.steps.begin_round(carry=self._metrics.under_way)
+        self._trainer.steps.begin_round()
         self._first_step = self._step(place.offset) - self._trainer.steps.done
         return self._course.begin_round(place.offset, rows)
 
@@ -228,7 +226,6 @@ class Loop:
         """A few steps at `factor` times the rate that a schedule has at `position`. They leave no trace."""
         trainer, rng = self._trainer, np.random.default_rng((self._orders.seed, self._index))
         self._feeding = False  # Rows serve one feed at a time. The next finds its place again by the offset.
-        self._metrics.restart()
         feed, left = self._rows.epoch(rng), self._rows.count
         trainer.load(base.tensors)
         with trainer.optimizer_restored():
@@ -249,7 +246,7 @@ class Loop:
         return Trial(loss, drift_of(norm, sum(square(base.tensors[key]) for key in keys)))
 
     def _push(self, push: Push, base: Pulled, metrics: dict[str, float]) -> Pulled | None:
-        update = self._trainer.update_since(base.tensors)
+        update = self._trainer.update_since(base.tensors) | self._trainer.metric_state.read(metrics)
         while True:
             try:
                 return self._client.push(push, update, metrics)
@@ -262,7 +259,6 @@ class Loop:
 
     def _improves_on(self, base: Pulled) -> bool:
         """A huge move can be right, as towards labels in the millions. The loss tells that from divergence."""
-        self._metrics.restart()  # Evaluating resets them.
         after = self._course.loss(self._sample)
         self._trainer.load(base.tensors)
         before = self._course.loss(self._sample)

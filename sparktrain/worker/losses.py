@@ -1,4 +1,4 @@
-"""What a worker reports of its rounds, and whether the merged model lives up to that."""
+"""The loss that a worker has reported, and whether the merged model lives up to that."""
 
 from __future__ import annotations
 
@@ -11,38 +11,6 @@ CHECKED_BATCHES = 16
 # The merged model is clearly worse if its loss is above the reported one by all three of: a share of that loss, a
 # share of how far it has fallen in the run, and a number of standard errors.
 WORSE_SHARE, FALL_SHARE, STANDARD_ERRORS = 0.15, 0.05, 3.0
-
-
-class EpochMetrics:
-    """The server's history is a mean of pushes by rows, but a mean of AUCs over a few batches each is not their AUC.
-
-    So metrics run on through an epoch, and each push has the value that brings that mean to the epoch's value so far.
-    The loss is left alone: it is a mean already, and starts afresh with each round.
-    """
-
-    def __init__(self) -> None:
-        self.restart()
-
-    @property
-    def under_way(self) -> bool:
-        return self._rows > 0
-
-    def restart(self) -> None:
-        self._rows = 0
-        self._so_far: dict[
-            str, tuple[float, int]
-        ] = {}  # The last finite value, and the rows that were pushed with one.
-
-    def for_push(self, metrics: dict[str, float], rows: int) -> dict[str, float]:
-        self._rows += rows
-        pushed = dict(metrics)
-        for name, value in metrics.items():
-            if math.isfinite(value):
-                before, counted = self._so_far.get(name, (value, 0))
-                self._so_far[name] = value, counted + rows
-                if value != metrics.get("loss"):  # By value, since the loss may be logged under a second name too.
-                    pushed[name] += (value - before) * counted / rows
-        return pushed
 
 
 class ReportedLoss:

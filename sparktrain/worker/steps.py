@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +31,6 @@ class KerasSteps:
         )
         self._chunk_steps = max(1, min(most, CHUNK_BYTES // (batch_size * max(row_bytes, 1))))
         self._shapes_vary = any(field.ragged for field in self._signature.fed)
-        self._loss_tracker: keras.Metric | None = None
         self.done = 0  # Steps so far. Another thread reads this as a sign of life.
         self.latest_loss: float | None = None
         self.total_steps = 0  # What `done` will be at the end.
@@ -40,12 +38,8 @@ class KerasSteps:
         self._gathers_ahead = True
         self._prepare(jit)
 
-    def begin_round(self, *, carry: bool = False) -> None:
-        """With `carry`, all metrics but the loss run on."""
-        if not carry:
-            self._model.reset_metrics()
-        elif self._loss_tracker:
-            self._loss_tracker.reset_state()
+    def begin_round(self) -> None:
+        self._model.reset_metrics()
 
     def train(self, feed: Feed, rows: int) -> dict[str, float]:
         """Train on the next `rows` rows. Returns the metrics since `begin_round` reset them."""
@@ -60,16 +54,8 @@ class KerasSteps:
         finally:
             del vars(self._model)["reset_metrics"]
         metrics = scalars({name: values[0] for name, values in history.history.items()})
-        self._note_loss(metrics.get("loss"))
+        self.latest_loss = metrics.get("loss")
         return metrics
-
-    def _note_loss(self, loss: float | None) -> None:
-        """A train_step of one's own may log a tracker of any name as the loss, so that is found by its value."""
-        self.latest_loss = loss
-        if loss and self._loss_tracker is None:
-            means = [one for one in self._model.metrics if type(one) is keras.metrics.Mean]
-            means.sort(key=lambda one: one.name != "loss")
-            self._loss_tracker = next((one for one in means if math.isclose(one.result(), loss, rel_tol=1e-6)), None)
 
     def loss(self, arrays: list[np.ndarray]) -> float:
         """Of one batch that has been through the feeder."""

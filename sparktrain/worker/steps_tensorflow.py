@@ -37,7 +37,7 @@ class TensorFlowSteps(KerasSteps):
                 logs = self._run(self._forced, [tf.constant(array[None, -rest:]) for array in arrays], 0, 1)
             if not math.isfinite(logs.get("loss", 0.0)):
                 break
-            self._note_loss(float(logs["loss"]) if "loss" in logs else None)
+            self.latest_loss = float(logs["loss"]) if "loss" in logs else None
         return scalars(logs)
 
     def loss(self, arrays: list[np.ndarray]) -> float:

@@ -14,6 +14,7 @@ import numpy as np
 
 from sparktrain.model import schedules, tables, weights
 from sparktrain.model.feeding import Feeder
+from sparktrain.model.metric_state import StateReader
 from sparktrain.model.parcel import Parcel, innermost, unwrapped
 from sparktrain.model.signature import Signature
 from sparktrain.settings import Training
@@ -38,6 +39,7 @@ class Trainer:
         self._schedule_is_intact = parcel.has_schedule  # Whether the optimizer follows it by its own count of steps.
         self._factor: float | None = None
         self.feeder, self.windows = Feeder(signature, parcel.transform), Windows(self.model, signature, batch_size)
+        self.metric_state = StateReader(self.model, signature)
         self._blank: dict[str, float] = {}
         if self.layout.trains_tables and not self._gradients:
             self._blank = tables.slots_of(unwrapped(self.model.optimizer))

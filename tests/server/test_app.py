@@ -145,6 +145,7 @@ def with_metrics(text):
         pytest.param(body_of(KERNEL, floats(3, 3), floats(2, -2)), (422, "negative_variance"), id="variance"),
         pytest.param(with_metrics("[1]"), (400, "malformed"), id="metrics not an object"),
         pytest.param(with_metrics('{"loss": null}'), (400, "malformed"), id="metrics not numbers"),
+        pytest.param(with_metrics(r'{"\ud83d": 1}'), (400, "malformed"), id="half a character"),
         pytest.param(with_metrics('{"loss": NaN}'), (422, "not_finite"), id="loss"),
         pytest.param(bytes(20 << 20), (413, "too_large"), id="oversized"),
     ],

@@ -1,17 +1,6 @@
-import math
-
 import pytest
 
-from sparktrain.state.history import History
-from sparktrain.worker.losses import EpochMetrics, ReportedLoss
-
-
-def test_the_history_has_the_epochs_value_and_not_the_mean_of_its_rounds():
-    metrics, history = EpochMetrics(), History()
-    for rows, loss, so_far in [(10, 4.0, math.nan), (10, 3.0, 0.5), (20, 2.0, 0.9), (40, 1.0, 0.8)]:
-        pushed = metrics.for_push({"loss": loss, "auc": so_far}, rows)
-        history.add(1, {name: value for name, value in pushed.items() if math.isfinite(value)}, rows)
-    assert history.between(0, 1)[0]["metrics"] == pytest.approx({"loss": 150 / 80, "auc": 0.8})
+from sparktrain.worker.losses import ReportedLoss
 
 
 @pytest.mark.parametrize(

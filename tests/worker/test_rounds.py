@@ -8,6 +8,7 @@ import tensorflow as tf
 from benchmarks import tasks
 from benchmarks.simulation import Simulation
 from sparktrain import settings
+from sparktrain.model.metric_state import Results
 from sparktrain.worker import trainer
 from sparktrain.worker.steps import KerasSteps
 from sparktrain.worker.steps_tensorflow import TensorFlowSteps
@@ -101,7 +102,8 @@ def test_cutting_a_lone_workers_epoch_into_rounds_changes_neither_weights_nor_me
     take_turns(bench.loop())
     history = reference.fit(x, y == 1, epochs=2, batch_size=16, shuffle=False, verbose=0).history
     assert bench.state.counters["applied"] == 6
+    results = [Results(bench.model)(state.tensors) for state in bench.state.history.states.values()]
     for name, values in history.items():
-        assert [one["metrics"][name] for one in bench.state.history.between(0, 2)] == pytest.approx(values, rel=1e-4)
+        assert [float(one[name]) for one in results] == pytest.approx(values, rel=1e-4)
     for ours, theirs in zip(bench.merged().get_weights(), reference.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)

@@ -1,0 +1,131 @@
+"""Reads a round's metric variables on a worker, and gives the results of an epoch's sums on the driver."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from sparktrain.model import scoring
+from sparktrain.model.signature import TEXT, Signature
+from sparktrain.wire.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
+from sparktrain.wire.tensors import Tensors
+
+logger = logging.getLogger(__name__)
+
+
+class StateReader:
+    def __init__(self, model: keras.Model, signature: Signature) -> None:
+        self._model = model
+        self._blank: np.ndarray | None = None  # The variables after a reset, which must not be counted once a push.
+        # For each logged name, the positions of the results that it has always equalled. Names would not do: Keras
+        # numbers those of unnamed metrics anew in each process.
+        self._sources: dict[str, list[int]] = {}
+        self._logs_results = all(
+            getattr(getattr(model, name), "__module__", "").startswith("keras.")
+            for name in ("train_step", "compute_metrics")
+        )
+        # Metrics make their variables at first use, and the driver may never see a row.
+        forms = [f"{one.dtype} {' '.join(map(str, scoring.row_shape(signature, one)))}" for one in signature.fed]
+        self._batch = signature.batch(forms)
+
+    def read(self, logs: Mapping[str, float]) -> Tensors:
+        """At the end of a round whose last step gave `logs`. It may reset the metrics."""
+        self._find_sources(logs)
+        values = self._flat_values()
+        if self._blank is None:
+            self._model.reset_metrics()
+            self._blank = self._flat_values()
+        description = {
+            "shapes": _shapes(self._model),
+            "sources": {name: found[0] for name, found in self._sources.items() if found},
+            "batch": self._batch,
+        }
+        return {
+            STATE: values - self._blank if values.size <= MAX_STATE_VALUES else np.zeros(0),
+            DESCRIPTION: np.frombuffer(json.dumps(description).encode(), np.uint8),
+        }
+
+    def _find_sources(self, logs: Mapping[str, float]) -> None:
+        """A step of one's own may log a metric under any name, or a value that no metric holds."""
+        if self._logs_results and self._sources:
+            return
+        results = scoring.scalars(self._model.get_metrics_result())
+        names, values = list(results), list(results.values())
+        for name, value in logs.items():
+            candidates = self._sources.get(name, sorted(range(len(names)), key=lambda one: names[one] != name))
+            self._sources[name] = [one for one in candidates if np.isclose(values[one], value, 1e-4, equal_nan=True)]
+            if self._logs_results and name in names:
+                self._sources[name] = [names.index(name)]
+
+    def _flat_values(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0), *(one.ravel() for one in scoring.states_of(self._model))])
+
+
+class Results:
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._failed = False
+
+    def __call__(self, state: Tensors) -> Tensors:
+        """By the names that the steps logged. Empty if they cannot be had, which is no reason to lose a run."""
+        if self._failed:
+            return {}
+        try:
+            return self._results(state[STATE], json.loads(state[DESCRIPTION].tobytes()))
+        except Exception as error:
+            self._failed = True
+            logger.warning(
+                "The training metrics are means over pushes, so a count or an AUC is off; evaluate gives the true "
+                "values. The driver could not work out the epochs' own: %s",
+                str(error)[:300],
+            )
+            return {}
+
+    def _results(self, values: np.ndarray, description: Mapping[str, Any]) -> Tensors:
+        model, shapes = self._model, description["shapes"]
+        sizes = [math.prod(shape) for shape in shapes]
+        if sum(sizes) != values.size:
+            raise ValueError(f"their variables hold more than {MAX_STATE_VALUES} values.")
+        if not description["sources"]:
+            return {}
+        if _shapes(model) != shapes:
+            self._build(description["batch"], shapes)
+        scoring.set_states(model, list(map(np.reshape, np.split(values, np.cumsum(sizes)[:-1]), shapes)))
+        results = list(scoring.flat(model.get_metrics_result()).values())
+        return {name: np.asarray(results[source], np.float64) for name, source in description["sources"].items()}
+
+    def _build(self, forms: Sequence[Any], shapes: list[list[int]]) -> None:
+        model, batch = self._model, tuple(keras.tree.map_structure(_blank_tensor, forms))
+        with contextlib.suppress(Exception):  # This way spares the driver a call of the model.
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+            symbolic = keras.tree.map_structure(lambda one: keras.KerasTensor(one.shape, one.dtype), x)
+            outputs = model.compute_output_spec(symbolic)
+            y_pred = keras.tree.map_structure(lambda one: keras.ops.zeros(one.shape, one.dtype), outputs)
+            model.compute_metrics(x, y, y_pred, weight)
+            if _shapes(model) != shapes:  # The loss of each output has a metric too.
+                model._compile_loss(y, y_pred, weight)
+        if _shapes(model) != shapes:  # A step of one's own may give its metrics anything.
+            scoring.test_step(model, batch)
+        if _shapes(model) != shapes:
+            raise ValueError("test_step does not use the metrics that train_step does.")
+
+
+def _shapes(model: keras.Model) -> list[list[int]]:
+    return [list(map(int, variable.shape)) for variable in model.metrics_variables]
+
+
+def _blank_tensor(form: str | None) -> Any:
+    if form is None:
+        return None
+    dtype, *lengths = form.split()
+    shape = (2, *map(int, lengths))
+    if dtype in TEXT:
+        return scoring.to_tensor(np.full(shape, b"", object))
+    return keras.ops.convert_to_tensor(np.zeros(shape, dtype))

@@ -1,0 +1,107 @@
+"""A whole fit in this process: the product's workers, server state, review and history, without Spark or HTTP."""
+
+from dataclasses import replace
+
+from benchmarks.simulation import DirectClient, SharedTrainer
+from sparktrain.client import Pulled
+from sparktrain.model import inputs
+from sparktrain.model.feeding import Feeder
+from sparktrain.model.metric_state import Results
+from sparktrain.model.scoring import Scorer, require_additive_metrics
+from sparktrain.run.callbacks import Callbacks
+from sparktrain.run.epochs import Epochs, history_of
+from sparktrain.run.progress import Progress
+from sparktrain.run.review import Review, validator
+from sparktrain.spark.evaluate import all_rows
+from sparktrain.spark.wrapped import Wrapped
+from sparktrain.state import status
+from sparktrain.state.run import RunState
+from sparktrain.wire.messages import Refusal
+from tests.support.worker import Bench
+
+
+class DriverClient(DirectClient):
+    def status(self):
+        return status.describe(self.state)
+
+    def history(self, after):
+        return self.state.history.between(after, self.state.ledger.closed_epoch())
+
+    def epoch_weights(self, epoch):
+        version = self.state.reviews.weights(epoch)
+        return Pulled(version.number, {one.key: version.tensors[one.key] for one in self.state.changing}, None)
+
+    def review(self, *parts):
+        self.state.review(*parts)
+
+    def metric_state(self, epoch):
+        state = self.state.history.states.get(epoch)
+        return state.tensors if state else {}
+
+    def set_metrics(self, epoch, results):
+        self.state.history.set_results(epoch, results)
+
+
+class Rehearsal(Bench):
+    """The workers take turns on one copy of the model, so that it is compiled once."""
+
+    def __init__(self, model, x, y, *, callbacks=(), validation=None, **options):
+        super().__init__(
+            model, x, y, **{"shuffle": False, "scale_learning_rate": False, "jit_compile": False} | options
+        )
+        require_additive_metrics(model, self.signature)
+        self._trainer, self._validation = None, validation
+        self.begin(self.start, callbacks)
+
+    def begin(self, start, callbacks=(), saved=None):
+        """Again for a resume, with a checkpoint's snapshot and the state of its callbacks."""
+        watching, validate = Callbacks.checked(callbacks, self.model, self.training), None
+        if self._validation:
+            source = Wrapped(self.model, {}, None, {}, False, "auto").source(*self._validation)
+            signature = inputs.signature_of(self.model, source.samples, None)
+            rows = all_rows(source, signature, skip=False)
+            validate = validator(self.model, Feeder(signature), self.orders.schedule.batch_size, rows)
+        elif watching.items:
+            Scorer(self.model, Feeder(self.signature)).build_metrics()
+        self.review = None
+        if watching.items or validate:
+            self.review = Review(self.model, watching, validate, self.plan.epochs, lockstep=watching.may_steer)
+            self.review.begin(history_of(start), start.epoch, saved)
+        self.epochs = Epochs(start, self.plan.epochs, Progress(verbose=0), self.review, Results(self.model))
+        self._serve(start)
+
+    def restore(self, start):
+        """As after the death of the server."""
+        self.epochs.rewind(start)
+        self._serve(start)
+
+    def _serve(self, start):
+        self.state = RunState(replace(self.plan, reviewing=self.epochs.reviewing()), start, lambda: 0.0)
+
+    def train(self, until=lambda: False):
+        """With new attempts for all workers. If `until` cuts them off, their rounds under way are lost."""
+        batch = self.orders.schedule.batch_size
+        trainer = self._trainer = self._trainer or SharedTrainer(self.parcel, self.signature, self.training, batch, 0)
+        loops, suspended = [self.loop(index, trainer) for index in range(self.plan.workers)], {}
+        while loops and not until():
+            loop = loops.pop(0)
+            if loop in suspended:
+                trainer.resume(suspended[loop])
+            try:
+                if next(loop, None) is not None:
+                    suspended[loop] = trainer.suspend()
+                    loops.append(loop)
+            except Refusal:
+                assert self.epochs.stopped
+            if not until():
+                self.epochs.catch_up(DriverClient(self.state), self.state.ledger.closed_epoch())
+
+    def fit(self):
+        """Returns what Keras has in `History.history`."""
+        self.train()
+        if not self.epochs.stopped:
+            self.merged()
+        if self.review:
+            self.review.end()
+        epochs = [logs for _, logs in sorted(self.epochs.history.items())]
+        return {name: [logs[name] for logs in epochs] for name in epochs[0]}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from sparktrain.wire.messages import Push, Refusal
 from sparktrain.wire.tensors import Entry, Tensors
 
 ABSURD_NORM = 30.0  # A delta this many times the size of the model is refused, unless its worker verified it.
-ABSURD_STATISTIC = 1e6  # Likewise a statistic this many times the largest value that it replaces.
+ABSURD_STATISTIC = (
+    1e6  # Likewise a statistic this many times the largest value that it replaces, once that is measured.
+)
 CEILING = 1e15  # Refused even if verified: the optimizers square these numbers in float32.
 CLIP_NORM = 10.0  # A push this many times the usual size is scaled down to that,
 NEVER_CLIPPED = 0.1  # unless it is below this share of the model's size.
@@ -32,7 +34,7 @@ class Guard:
     def inspect(self, push: Push, pushed: Tensors, current: Tensors, current_square: float) -> tuple[float, float]:
         """Refuse the push, or clip it within `pushed`. Returns its norm after that, and the clip's factor."""
         layout = self._layout
-        size = math.sqrt(max(current_square, SMALLEST_SCALE**2 * sum(w.size for w in layout.trainable)))
+        size = _size(layout, current_square)
         # A gradient's size has nothing to do with the model's, and the textbook rules bound their own steps.
         limit = math.inf if self._gradients else ABSURD_NORM * size
         norm = _check_values(layout, pushed, current, limit=limit, verified=push.verified)
@@ -45,6 +47,23 @@ class Guard:
 
     def remember(self, norm: float, rows: int) -> None:
         self._recent.append((norm, rows))
+
+
+def verify(layout: Layout, pushed: Tensors, base: Tensors, improves: Callable[[], bool], *, gradients: bool) -> bool:
+    """On a worker: whether a push is so large that the server would refuse it, and is sound all the same.
+
+    Only the worker has the data, whose scale may be anything. `improves` says whether the move lowers the loss.
+    """
+    jumped = any(_largest(pushed[w.key]) > _statistic_limit(w, base[w.key]) for w in layout.statistics if w.size)
+    if gradients:
+        return jumped
+    norm = math.sqrt(sum(square(pushed[weight.key]) for weight in layout.trainable))
+    if not jumped and not norm > ABSURD_NORM * _size(layout, 0.0):  # Nearly always, which saves a pass over `base`.
+        return False
+    size = _size(layout, sum(square(base[weight.key]) for weight in layout.trainable))
+    if jumped and norm <= size:  # The weights have not blown up, so it is the data that moved the statistic.
+        return True
+    return (jumped or norm > ABSURD_NORM * size) and improves()
 
 
 def check_entries(layout: Layout, entries: Iterable[Entry]) -> None:
@@ -119,12 +138,25 @@ def clip_factor(norm: float, rows: int, recent: Sequence[tuple[float, int]], flo
 def _check_statistic(weight: Weight, values: np.ndarray, current: np.ndarray, verified: bool) -> None:
     if weight.role == "variance" and values.min() < 0:
         raise _refusal("negative_variance", weight, "is a variance, and holds a negative value")
-    largest = float(np.abs(values).max())
+    # No optimizer squares a statistic, so a verified one may be any finite number.
+    if not verified and (largest := _largest(values)) > (limit := _statistic_limit(weight, current)):
+        raise _refusal("absurd", weight, f"holds {largest:.3g}, where {limit:.3g} is the limit")
+
+
+def _statistic_limit(weight: Weight, current: np.ndarray) -> float:
     # A variance is a square, so its ceiling is too.
     ceiling = CEILING**2 / 10 if weight.role == "variance" else CEILING
-    limit = ceiling if verified else min(ceiling, ABSURD_STATISTIC * max(1.0, float(np.abs(current).max())))
-    if largest > limit:
-        raise _refusal("absurd", weight, f"holds {largest:.3g}, where {limit:.3g} is the limit")
+    if not current.any() or (current == 1).all():  # As it was initialized, which says nothing of the data's scale.
+        return ceiling
+    return min(ceiling, ABSURD_STATISTIC * max(1.0, _largest(current)))
+
+
+def _largest(tensor: np.ndarray) -> float:
+    return float(np.abs(widen(tensor)).max())
+
+
+def _size(layout: Layout, weights_square: float) -> float:
+    return math.sqrt(max(weights_square, SMALLEST_SCALE**2 * sum(weight.size for weight in layout.trainable)))
 
 
 def _refusal(code: str, weight: Weight, fault: str) -> Refusal:

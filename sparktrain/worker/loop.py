@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sparktrain.client import Client, Pulled
-from sparktrain.state.guards import square
+from sparktrain.state.guards import square, verify
 from sparktrain.state.rounds import drift_of
 from sparktrain.wire.messages import GUARD_CODES, Caller, Failure, Pull, Push, Refusal
 from sparktrain.worker.course import Course, RoundFailedError
@@ -247,13 +247,16 @@ class Loop:
 
     def _push(self, push: Push, base: Pulled, metrics: dict[str, float]) -> Pulled | None:
         update = self._trainer.update_since(base.tensors) | self._trainer.metric_state.read(metrics)
+        improves = functools.cache(lambda: self._improves_on(base))
+        layout, gradients = self._trainer.layout, self._orders.training.gradients
+        push = replace(push, verified=verify(layout, update, base.tensors, improves, gradients=gradients))
         while True:
             try:
                 return self._client.push(push, update, metrics)
             except Refusal as refusal:
                 if refusal.code not in GUARD_CODES:
                     raise
-                if refusal.code != "absurd" or push.verified or not self._improves_on(base):
+                if refusal.code != "absurd" or push.verified or not improves():
                     raise RoundFailedError(str(refusal), refusal.tensor) from None
                 push = replace(push, verified=True)
 

@@ -164,3 +164,33 @@ def test_tensors_that_are_not_the_models_are_refused(entries, fault):
     with refused("wrong_tensors") as caught:
         guards.check_entries(model(floats(1, 1)).layout, [Entry(n, np.dtype(d), s) for n, d, s in entries])
     assert fault in str(caught.value)
+
+
+@pytest.mark.parametrize("synchronous", [False, True])
+def test_the_first_statistics_may_have_any_scale_and_later_ones_are_held_to_it(synchronous):
+    run = Run(normalized(), workers=2, synchronous=synchronous)
+    run.join("a", "b")
+    for worker in "ab":
+        run.push(worker, 0.01, [3e7, 0], [6.49e14, 1], base=0)
+    assert run.weights["2"][0] > 1e14
+    with refused("absurd"):
+        run.push("a", 0.01, [3e7, 0], [1e22, 1])
+    run.push("a", 0.01, [1.7e18, 0], [1e32, 1], verified=True)
+
+
+@pytest.mark.parametrize(
+    ("delta", "variance", "improves", "verified"),
+    [
+        (0.1, 3, True, False),  # Nothing unusual, so it stays subject to clipping.
+        (0.1, 1e9, False, True),
+        (5, 1e9, False, False),
+        (5, 1e9, True, True),
+        (1e4, 3, False, False),
+        (1e4, 3, True, True),
+        (np.nan, 3, True, False),
+    ],
+)
+def test_a_worker_verifies_a_huge_push_only_if_it_is_no_blow_up(delta, variance, improves, verified):
+    base = {**normalized().weights, "2": floats(2, 2)}
+    pushed = {"0": np.full((2, 2), delta, np.float32), "1": floats(0, 0), "2": floats(variance, 1)}
+    assert guards.verify(normalized().layout, pushed, base, lambda: improves, gradients=False) is verified

@@ -76,7 +76,7 @@ def test_a_huge_move_that_lowers_the_loss_is_applied():
     y = 1e6 * (X @ np.array([1.0, -2, 3, 0.5], "float32"))
     bench = Bench(regressor(0.05), X, y, workers=2, epochs=8)
     take_turns(bench.loop(0), bench.loop(1))
-    assert bench.events("absurd")
+    assert not bench.state.counters["rejected"]
     assert not bench.events("round_failed")
     assert np.abs(np.ravel(bench.merged()(X)) - y).mean() < 0.01 * np.abs(y).mean()
 

@@ -11,7 +11,7 @@ import keras
 
 from sparktrain import quiet
 from sparktrain.errors import ModelError
-from sparktrain.model import inputs
+from sparktrain.model import support
 from sparktrain.model.parcel import Parcel, unwrapped
 
 # CrossValidator's threads all copy the same model, and Keras does not promise that saving is thread-safe.
@@ -19,7 +19,7 @@ _copying = threading.Lock()
 
 
 def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
-    inputs.require_compiled(model)
+    support.require_scorable(model)
     with _copying, quiet.ignoring("You are saving a model that has not yet been built"):  # The fit builds it.
         parcel = Parcel.pack(model, custom_objects)
         copy = parcel.unpack()

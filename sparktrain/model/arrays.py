@@ -28,7 +28,9 @@ class Arrays:
         self.samples = []
         for (kind, name), value in zip(NAMES.items(), tensors, strict=False):
             if value is not None or kind == "features":
-                arrays = by_key(value, several.get(kind, False))
+                arrays = by_key(
+                    value, _is_several(value, several.get("label" if kind == "weight" else kind, False), kind)
+                )
                 arrays = {key: _checked(keyed(name, key), array, self.accepted) for key, array in arrays.items()}
                 self._arrays |= {(kind, key): array for key, array in arrays.items()}
                 self.samples += samples_of(kind, name, arrays)
@@ -63,6 +65,17 @@ class Arrays:
             yield [
                 [objects.to_part(array[first : min(first + size, end)], name, field)] for field, name, array in columns
             ]
+
+
+def _is_several(value: Any, told: bool | None, kind: Kind) -> bool | None:
+    """Whether a list is several tensors, and not the rows of one. None leaves it to the types in the list."""
+    if kind == "weight" and told:  # One list of numbers may serve all outputs.
+        return None
+    if told is None and isinstance(value, list | tuple):
+        lengths = {part.shape[:1] for part in value if isinstance(part, np.ndarray)}
+        if len(lengths) > 1:  # Tensors would agree in their number of rows.
+            return False
+    return told
 
 
 def _checked(name: str, value: Any, accepted: str) -> np.ndarray:

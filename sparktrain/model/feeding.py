@@ -38,14 +38,44 @@ class Feeder:
 
         stored, fed, features = of("features")
         if self.transform:
-            result = by_key(transformed(self.transform, stored, features, training=training), fed[0].key is not None)
-            features = [_fitted(field, result.get(field.key), len(arrays[0])) for field in fed]
+            features = _through(self.transform, stored, fed, features, training=training)
         labels = list(map(_encoded, *of("label")))
         _, weight, weights = of("weight")
         if signature.class_weight:
             by_class = _class_weights(signature, labels[0]).astype(weight[0].dtype)
-            weights = [(by_class.T * weights[0]).T if weights else by_class]
+            weights = [(by_class.T * weights[0].T).T if weights else by_class]
         return [*features, *labels, *weights]
+
+
+def _through(
+    transform: Transform, stored: Sequence[Field], fed: Sequence[Field], arrays: Sequence[np.ndarray], *, training: bool
+) -> list[np.ndarray]:
+    """Rows that differ in length go to the transform in one call for each length, so that it sees no padding."""
+
+    def call(some: Sequence[np.ndarray]) -> list[np.ndarray]:
+        result = by_key(transformed(transform, stored, some, training=training), fed[0].key is not None)
+        return [_fitted(field, result.get(field.key), len(some[0])) for field in fed]
+
+    columns = list(zip(stored, arrays, strict=True))
+    lengths = [list(map(len, array)) for field, array in columns if field.unpadded]
+    if not lengths:
+        return call(arrays)
+    groups = ragged.of_one_length(lengths)
+    results = [
+        call([np.stack(array[rows]) if field.unpadded else array[rows] for field, array in columns]) for rows in groups
+    ]
+    return [_joined(field, groups, parts) for field, parts in zip(fed, zip(*results, strict=True), strict=True)]
+
+
+def _joined(field: Field, groups: Sequence[np.ndarray], parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Each group's results, back at the places of its rows. Where their length still varies, they are padded."""
+    shape = field.shape
+    if field.varies:
+        shape = (max(field.shortest, *(part.shape[1] for part in parts)), *shape[1:])
+    joined = np.full((sum(map(len, groups)), *shape), "" if field.dtype in TEXT else 0, parts[0].dtype)
+    for rows, part in zip(groups, parts, strict=True):
+        joined[(rows, *map(slice, part.shape[1:]))] = part
+    return joined
 
 
 def transformed(transform: Transform, fields: Sequence[Field], arrays: Sequence[np.ndarray], *, training: bool) -> Any:

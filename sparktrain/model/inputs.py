@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from sparktrain.errors import DataError, ModelError
-from sparktrain.model import feeding, labels, lengths, ports, scoring, tables
+from sparktrain.model import batches, feeding, labels, lengths, ports, scoring, tables
 from sparktrain.model.feeding import Transform
 from sparktrain.model.ports import Port, Ports
 from sparktrain.model.samples import Sample, by_key, nest_of, samples_of
@@ -29,11 +29,6 @@ def require_model(model: Any) -> None:
         raise ModelError(f"SparkModel needs a Keras 3 model, not a {kind}. To open a file, use sparktrain.load.")
 
 
-def require_compiled(model: keras.Model) -> None:
-    if not getattr(model, "compiled", False) or getattr(model, "optimizer", None) is None:
-        raise ModelError("The model is not compiled. Call model.compile(optimizer=..., loss=...) first.")
-
-
 def signature_of(
     model: keras.Model,
     samples: Sequence[Sample],
@@ -41,18 +36,24 @@ def signature_of(
     class_weight: Mapping[int, float] | None = None,
 ) -> Signature:
     """For training and evaluation. It builds the model if that is not built yet."""
-    features, given = _features(model, samples, transform)
-    outputs = _outputs(model, features, given, predicting=False)
+    with batches.states_restored(model):
+        features, given = _features(model, samples, transform)
+        outputs = _outputs(model, features, given, predicting=False)
     stored, fed, nest = labels.fields(model, outputs, [one for one in samples if one.kind == "label"], features.fed)
-    weight = Field("weight", (), keras.config.floatx())
-    weighted = any(one.kind == "weight" for one in samples)
+    if transform:
+        _require_labels_in_step(features, samples, given)
+    weights, weight_nest = labels.weight_fields(outputs, [one for one in samples if one.kind == "weight"], stored)
+    fed_weights = weights
     if class_weight:
         labels.check_class_weight(class_weight, fed)
+        fed_weights = weights or [Field("weight", (), keras.config.floatx())]
     return Signature(
-        (*features.fields, *stored, *[weight] * weighted),
-        (*features.fed, *fed, *[weight] * bool(weighted or class_weight)),
-        {**features.nests, "label": nest},
+        (*features.fields, *stored, *weights),
+        (*features.fed, *fed, *fed_weights),
+        {**features.nests, "label": nest, "weight": weight_nest},
         class_weight,
+        features.batch_size,
+        features.stateful,
     )
 
 
@@ -63,10 +64,19 @@ def for_arrays(model: keras.Model, x: np.ndarray, y: np.ndarray) -> Signature:
 def for_prediction(
     model: keras.Model, samples: Sequence[Sample], transform: Transform | None
 ) -> tuple[Signature, Ports]:
-    features, given = _features(model, samples, transform)
-    outputs = _outputs(model, features, given, predicting=True)
+    with batches.states_restored(model):
+        features, given = _features(model, samples, transform)
+        outputs = _outputs(model, features, given, predicting=True)
     assert outputs
     return features, outputs
+
+
+def as_input(features: Signature, arrays: Sequence[np.ndarray]) -> Any:
+    """The model's x. Strings must be tensors, and Keras takes no mix of tensors and arrays."""
+    tensors = list(map(scoring.to_tensor, arrays))
+    if any(array.dtype == object for array in arrays):
+        tensors = list(map(keras.ops.convert_to_tensor, tensors))
+    return features.batch(tensors)[0]
 
 
 def _features(
@@ -74,13 +84,11 @@ def _features(
 ) -> tuple[Signature, list[Sample]]:
     """Also gives the sample behind each fed field."""
     given, declared = [one for one in samples if one.kind == "features"], ports.inputs_of(model)
-    stored = None
+    stored, batch_size = None, batches.declared_size(model)
     if transform:
         stored = [replace(labels.as_found(one), dtype=one.text_type() or one.rows()[0].dtype.name) for one in given]
-        tried = feeding.transformed(transform, stored, list(map(_example, stored, given)), training=False)
-        given = samples_of(
-            "features", "The transform's result", by_key(tried, len(declared.items) > 1 if declared else None)
-        )
+        stored = [replace(field, unpadded=field.varies) for field in stored]
+        given = _tried(transform, stored, given, len(declared.items) > 1 if declared else None)
     if not declared and isinstance(model, keras.Sequential) and [one.key for one in given] == [None]:
         declared = _give_input(model, labels.as_found(given[0]))
     if declared:
@@ -92,7 +100,7 @@ def _features(
         nest = nest_of(given)
     if any(field.dtype in TEXT for field in fed) and keras.backend.backend() != "tensorflow":
         raise ModelError("Keras takes strings only on TensorFlow. Turn them into numbers in a transform.")
-    if not transform and not any(map(ports.masks_zeros, all_layers(model))):
+    if not any(map(ports.masks_zeros, all_layers(model))):
         for field, one in zip(fed, given, strict=True):
             if field.varies and one.varies():
                 logger.warning(
@@ -100,8 +108,53 @@ def _features(
                     "Use mask_zero=True or a Masking layer.",
                     one.name,
                 )
-    signature = Signature(tuple(stored or fed), tuple(fed), {"features": nest})
-    return signature if transform else _with_shortest(model, signature, given), given
+    stateful = batches.stateful_layer(model)
+    signature = Signature(tuple(stored or fed), tuple(fed), {"features": nest}, None, batch_size, stateful)
+    if not transform or any(field.unpadded for field in signature.fields):
+        signature = _with_shortest(model, signature, given)
+        signature = signature if transform else replace(signature, fields=signature.fed)
+    if batch_size and not stateful and _takes_other_batches(model, signature, given):
+        signature = replace(signature, batch_size=None)
+    return signature, given
+
+
+def _tried(
+    transform: Transform, stored: Sequence[Field], given: Sequence[Sample], several: bool | None
+) -> list[Sample]:
+    """What the transform makes of the longest of the first rows. Then, where lengths vary, of the shortest."""
+    results = []
+    for pick in (max, min) if any(field.varies for field in stored) else (max,):
+        examples = [_example(field, one, pick=pick) for field, one in zip(stored, given, strict=True)]
+        results.append(by_key(feeding.transformed(transform, stored, examples, training=False), several))
+    if len(results) > 1:
+        results[0] = {key: [row for result in results for row in result[key]] for key in results[0]}
+    return samples_of("features", "The transform's result", results[0])
+
+
+def _require_labels_in_step(features: Signature, samples: Sequence[Sample], results: Sequence[Sample]) -> None:
+    """Labels with a value for each step are padded at the end, so the transform must not pad their rows in front."""
+    if not any(field.unpadded for field in features.fields):
+        return
+    for field, result in zip(features.fed, results, strict=True):
+        longest, shortest = result.rows()[0], result.rows()[-1]
+        in_front = field.padded and longest.shape == shortest.shape and not shortest[0].any() and shortest[-1].any()
+        for label in samples if in_front else ():
+            if label.kind == "label" and label.varies():
+                raise DataError(
+                    f"The transform pads rows in front, and the rows of {label.name} would be padded at the end.\n"
+                    "Pad both at the end, or give the labels at their full length."
+                )
+
+
+def _takes_other_batches(model: keras.Model, features: Signature, given: Sequence[Sample]) -> bool:
+    """Keras does not hold a model to the batch size of its Input. Only a layer that relies on the size does."""
+    rows = (features.batch_size or 1) + 1
+    examples = [_ones(field, one, rows) for field, one in zip(features.fed, given, strict=True)]
+    try:
+        outputs = model(as_input(features, examples))
+    except Exception:
+        return False
+    return all(tuple(output.shape)[:1] == (rows,) for output in keras.tree.flatten(outputs))
 
 
 def _give_input(model: keras.Sequential, found: Field) -> Ports | None:
@@ -121,20 +174,16 @@ def _with_shortest(model: keras.Model, features: Signature, given: Sequence[Samp
     """A convolution or a pooling window fails on a batch of sequences that are all shorter than it is."""
     if not (any(field.varies for field in features.fed) and lengths.has_windows(model)):
         return features
-    # Ones in place of the rows' numbers, which may hold an invalid id. Zeros would be masked.
-    examples = [
-        one if field.dtype in TEXT else np.ones_like(one)
-        for field, one in zip(features.fed, map(_example, features.fed, given), strict=True)
-    ]
+    rows = features.batch_size or 2
+    examples = [_ones(field, one, rows) for field, one in zip(features.fed, given, strict=True)]
 
     def batch_of(length: int) -> Any:
         pairs = zip(features.fed, examples, strict=True)
-        tensors = [np.resize(one, (2, length, *field.shape[1:])) if field.varies else one for field, one in pairs]
-        return features.batch(list(map(scoring.to_tensor, tensors)))[0]
+        tensors = [np.resize(one, (rows, length, *field.shape[1:])) if field.varies else one for field, one in pairs]
+        return as_input(features, tensors)
 
     shortest = lengths.shortest(model, batch_of)
-    fields = tuple(replace(field, shortest=shortest) for field in features.fed)
-    return replace(features, fields=fields, fed=fields)
+    return replace(features, fed=tuple(replace(field, shortest=shortest) for field in features.fed))
 
 
 def _as_declared(port: Port, sample: Sample, use: ports.Use) -> Field:
@@ -177,9 +226,10 @@ def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *
         call = model
 
     def outputs(longer: int) -> Ports:
-        tensors = [_example(field, one, longer) for field, one in zip(features.fed, given, strict=True)]
+        fed = zip(features.fed, given, strict=True)
+        tensors = [_example(field, one, longer, features.batch_size or 2) for field, one in fed]
         try:
-            x = features.batch([scoring.to_tensor(tensor) for tensor in tensors])[0]
+            x = as_input(features, tensors)
             with tables.own_errors():
                 return Ports.of(call(x), declared.names if declared else ())
         except DataError:
@@ -202,14 +252,22 @@ def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *
     return replace(found, items=tuple(opened))
 
 
-def _example(field: Field, sample: Sample, longer: int = 0) -> np.ndarray:
-    """A batch of two like rows: one row alone would hide a squeeze of the wrong axis."""
+def _ones(field: Field, sample: Sample, count: int) -> np.ndarray:
+    """An example with ones in place of the rows' numbers, which may hold an invalid id. Zeros would be masked."""
+    example = _example(field, sample, count=count)
+    return example if field.dtype in TEXT else np.ones_like(example)
+
+
+def _example(
+    field: Field, sample: Sample, longer: int = 0, count: int = 2, pick: Callable[..., np.ndarray] = max
+) -> np.ndarray:
+    """A batch of like rows. Two by default: one row alone would hide a squeeze of the wrong axis."""
     rows = [row for row in sample.rows() if field.takes(row.shape)]
     if not rows:
         raise DataError(f"{sample.name} has shape {sample.shape()}, where the model takes {field.shape}.")
     if (field.dtype in TEXT) != (sample.text_type() is not None):
         raise DataError(f"{sample.name} holds {sample.text_type() or 'numbers'}, where the model takes {field.dtype}.")
-    row = max(rows, key=np.size)
+    row = pick(rows, key=np.size)
     shape = (max(row.size // field.size, field.shortest) + longer, *field.shape[1:]) if field.varies else field.shape
     with np.errstate(all="ignore"):
-        return np.resize(row if field.dtype in TEXT else np.nan_to_num(row).astype(field.dtype), (2, *shape))
+        return np.resize(row if field.dtype in TEXT else np.nan_to_num(row).astype(field.dtype), (count, *shape))

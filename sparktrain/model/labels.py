@@ -51,6 +51,30 @@ def fields(
     return [stored for stored, _ in pairs], [fed for _, fed in pairs], nest
 
 
+def weight_fields(outputs: Ports | None, samples: Sequence[Sample], labels: Sequence[Field]) -> tuple[list[Field], Any]:
+    """The sample weights, and their nest. As in Keras, there may be one for each output, and one for each step."""
+    if not samples:
+        return [], 0
+    if outputs is None or samples[0].key is None or not labels:
+        return [_weight_field(one, labels[0] if labels else None) for one in samples], nest_of(samples)
+    if len(samples) != len(outputs.items) or not {one.key for one in samples} <= {*outputs.names, *range(len(samples))}:
+        raise DataError(f"sample_weight must be one array, or have one for each output: {', '.join(outputs.names)}.")
+    matched = [one for one in ports.match(outputs, samples, "output") if one]
+    own_labels = labels if len(labels) == len(matched) else [None] * len(matched)
+    return list(map(_weight_field, matched, own_labels)), outputs.nest
+
+
+def _weight_field(sample: Sample, label: Field | None) -> Field:
+    field = Field("weight", (), keras.config.floatx(), key=sample.key)
+    if sample.scalar or all(row.size == 1 for row in sample.rows()):
+        return field
+    if label and (label.varies or label.padded):  # Steps that only fill up a row get no weight.
+        return replace(field, shape=label.shape[:1], padded=label.padded)
+    if label and sample.shape()[:1] != label.shape[:1]:
+        return field  # Its rows will be refused as not being one number.
+    return replace(field, shape=sample.shape())
+
+
 def check_class_weight(class_weight: Mapping[int, float], fed: Sequence[Field]) -> None:
     if len(fed) != 1:
         raise SettingError(f"class_weight needs one label, and there are {len(fed)}. Use sample_weight_col.")

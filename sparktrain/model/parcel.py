@@ -9,13 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
+import numpy as np
 
+from sparktrain import quiet
 from sparktrain.errors import ModelError
-from sparktrain.model import attributes, embedding, files, lambdas, tables
+from sparktrain.model import attributes, batches, compiling, embedding, files, lambdas, tables
 from sparktrain.model.feeding import Transform
 from sparktrain.model.weights import all_layers, layout_of
 from sparktrain.wire.layout import Layout
 from sparktrain.wire.tables import Contents
+
+_NOT_COMPILED = r"`compile\(\)` was not called"  # Keras's warning. Where that matters, it is an error here.
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Parcel:
     transform: Transform | None = None
     tables_undecayed: bool = False
     tables: dict[str, Contents] = field(default_factory=dict)  # A worker needs none of these.
+    compiled_with: compiling.Description = field(default_factory=dict)
+    states: list[np.ndarray] = field(default_factory=list)  # Of stateful layers.
+    # Each layer's flag. Loading hands a parent's down to its layers, and BatchNormalization acts on its own.
+    trainable_layers: tuple[bool, ...] = ()
 
     @classmethod
     def pack(
@@ -40,7 +48,7 @@ class Parcel:
     ) -> Parcel:
         """A model that is not compiled travels too, to predict."""
         with lambdas.named(model):
-            layout, owned = layout_of(model), _users_code_in(model)
+            layout, owned = layout_of(model), users_code_in(model)
             with _told_apart(owned), embedding.rowless(), files.staged(model) as path:
                 archive = path.read_bytes()
                 found = {name: one for one in owned for name in (keras.saving.get_registered_name(one), one.__name__)}
@@ -58,6 +66,9 @@ class Parcel:
             transform,
             bool((pattern := _undecayed_names(model)) and pattern.search("embeddings")),
             tables.read(model),
+            compiling.describe(model),
+            batches.read_states(model),
+            tuple(layer.trainable for layer in all_layers(model)),
         )
 
     @property
@@ -66,21 +77,24 @@ class Parcel:
 
     def unpack(self, *, compiled: bool = True) -> keras.Model:
         keras.config.set_floatx(self.floatx)
-        with files.staging_path() as path:
+        with files.staging_path() as path, quiet.ignoring(_NOT_COMPILED):
             path.write_bytes(self.archive)
             # Safe mode guards against strangers' files. This one came from the user's own driver.
             model = files.read(
                 path, "the model's copy", custom_objects=self.custom_objects, safe_mode=False, compile=compiled
             )
-        if compiled and not model.compiled:
-            raise ModelError("The model overrides compile(), so its copy on a worker would not be compiled.")
         rebuilt = layout_of(model)
         if difference := self.layout.difference(rebuilt):
             raise ModelError(f"The model changes when it is saved and loaded: {difference}. Check its get_config.")
+        for layer, trainable in zip(all_layers(model), self.trainable_layers, strict=True):
+            layer._trainable = trainable
         for weight, variable in zip(self.layout.weights, model.weights, strict=True):
             variable.trainable = weight.role == "trainable"  # A .keras file forgets variables frozen singly.
         attributes.write(model, self.attributes)
+        if compiled:
+            compiling.require_same(self.compiled_with, model)
         tables.write(model, self.tables)
+        batches.write_states(model, self.states)
         return model
 
 
@@ -123,7 +137,7 @@ def _told_apart(owned: list[Any]) -> Iterator[None]:
         yield
 
 
-def _users_code_in(model: keras.Model) -> list[Any]:
+def users_code_in(model: keras.Model) -> list[Any]:
     """The classes and functions that the model uses and Keras does not own."""
     found, seen = {}, set()
     compiled = getattr(model, "_compile_metrics", None)

@@ -58,6 +58,11 @@ def outputs_of(model: keras.Model) -> Ports | None:
     return graph and Ports.of(graph.output, graph.output_names)
 
 
+def batch_size_of(model: keras.Model) -> int | None:
+    graph = _graph(model)
+    return next((tensor.shape[0] for tensor in graph.inputs if tensor.shape[0]), None) if graph else None
+
+
 def match(ports: Ports, samples: Sequence[Sample], side: str, optional: Sequence[str] = ()) -> list[Sample | None]:
     """The sample for each port. `side` is "input" or "output"."""
     by_key, names = {sample.key: sample for sample in samples}, ports.names

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
 import keras
 import numpy as np
 
-from sparktrain.model import ragged, scoring, tables
+from sparktrain.model import batches, inputs, ragged, scoring, tables
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.signature import SEPARATOR, TEXT
 
@@ -16,23 +17,25 @@ Group = tuple[np.ndarray, list[np.ndarray]]  # Which rows, and each output for t
 
 def predict(model: keras.Model, feeder: Feeder, records: np.ndarray, batch_size: int | None) -> Iterator[Group]:
     """Sequences are batched with those of their own length. With padding, a result could depend on other rows."""
-    size, check_ids = batch_size or scoring.batch_rows(feeder), tables.check_of(model)
+    fixed = feeder.signature.batch_size
+    size, check_ids = fixed or batch_size or scoring.batch_rows(feeder), tables.check_of(model)
     for rows in _of_one_length(feeder, records):
         for start in range(0, len(rows), size):
             chosen = rows[start : start + size]
             batch = records[chosen] if records.dtype == object else records[start : start + size]
-            arrays = feeder.from_records(batch)
+            short = bool(fixed) and len(batch) < size
+            arrays = feeder.from_records(batch[np.arange(size) % len(batch)] if short else batch)
             check_ids(arrays)
-            x = feeder.signature.batch([scoring.to_tensor(array) for array in arrays])[0]
-            with tables.own_errors():
-                outputs = keras.tree.flatten(model.predict_on_batch(x))
-            yield chosen, [np.asarray(output) for output in outputs]
+            x = inputs.as_input(feeder.signature, arrays)
+            with tables.own_errors(), batches.short_batch(model, len(batch)) if short else contextlib.nullcontext():
+                outputs = list(map(np.asarray, keras.tree.flatten(model.predict_on_batch(x))))
+            yield chosen, [output[: len(batch)] for output in outputs] if short else outputs
 
 
 def _of_one_length(feeder: Feeder, records: np.ndarray) -> list[np.ndarray]:
     signature = feeder.signature
     varying = [position for position, field in enumerate(signature.fields) if field.varies]
-    if not varying or not len(records):
+    if not varying or signature.stateful or not len(records):
         return [np.arange(len(records))]
     rows = records.tolist()
     heads = ragged.records_of(signature, rows)
@@ -46,6 +49,4 @@ def _of_one_length(feeder: Feeder, records: np.ndarray) -> list[np.ndarray]:
             elif field.varies:
                 lengths.append(sizes)
             starts = starts + sizes
-    groups = np.unique(np.stack(lengths, axis=1), axis=0, return_inverse=True)[1].reshape(-1)
-    order = np.argsort(groups, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    return ragged.of_one_length(lengths)

@@ -24,7 +24,10 @@ def records_of(signature: Signature, rows: Sequence[bytes]) -> np.ndarray:
 
 
 def split(signature: Signature, rows: Sequence[bytes]) -> list[np.ndarray]:
-    """One array per field. Sequences are filled up to the longest, at their end, with zeros or empty strings."""
+    """One array per field. Sequences are filled up to the longest, at their end, with zeros or empty strings.
+
+    An `unpadded` field gives an array of objects instead, each of which is one row.
+    """
     records = records_of(signature, rows)
     starts, arrays = np.full(len(rows), records.itemsize), []
     for position, field in enumerate(signature.fields):
@@ -44,6 +47,13 @@ def padded(values: np.ndarray, lengths: np.ndarray, length: int, filler: object 
     result = np.full((len(lengths), length), filler, values.dtype)
     result[np.arange(length) < lengths[:, None]] = values
     return result
+
+
+def of_one_length(lengths: Sequence[Sequence[int] | np.ndarray]) -> list[np.ndarray]:
+    """The numbers of the rows, in groups that agree in all lengths. `lengths` has each row's for each field."""
+    groups = np.unique(np.stack(lengths, axis=1), axis=0, return_inverse=True)[1].reshape(-1)
+    order = np.argsort(groups, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
 
 
 def objects(items: Sequence[object]) -> np.ndarray:
@@ -66,5 +76,7 @@ def _texts(field: Field, tails: list[bytes]) -> np.ndarray:
 
 
 def _to_longest(field: Field, values: np.ndarray, counts: np.ndarray, filler: object) -> np.ndarray:
+    if field.unpadded:
+        return objects([row.reshape(-1, *field.shape[1:]) for row in np.split(values, np.cumsum(counts)[:-1])])
     longest = max(int(counts.max()), field.shortest * field.size)
     return padded(values, counts, longest, filler).reshape(len(counts), -1, *field.shape[1:])

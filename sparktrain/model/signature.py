@@ -10,6 +10,8 @@ from typing import Any, Literal
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 
+from sparktrain.errors import DataError
+
 Kind = Literal["features", "label", "weight"]
 Key = str | int | None  # Which of several features or labels, as the data names them. None is the only one.
 TEXT = ("string", "bytes")
@@ -29,6 +31,7 @@ class Field:
     one_hot: bool = False
     unit: bool = False  # Values lie from 0 to 1.
     shortest: int = 1  # Where the length varies: the least that the model can be called on.
+    unpadded: bool = False  # Where the length varies: a transform is to get each row at its own length.
 
     @property
     def size(self) -> int:
@@ -62,6 +65,8 @@ class Signature:
     # Where a model takes several tensors of a kind: its dict or list, holding their positions among those.
     nests: Mapping[str, Any] = field(default_factory=dict)
     class_weight: Mapping[int, float] | None = None
+    batch_size: int | None = None  # The only one that the model takes, if there is such a one.
+    stateful: str | None = None  # The name of a layer that carries state from one batch to the next.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fed", self.fed or self.fields)
@@ -78,6 +83,13 @@ class Signature:
         """
         types = [("int64", ()) if item.ragged else (item.dtype, item.shape) for item in self.fields]
         return np.dtype([(str(index), *type_) for index, type_ in enumerate(types)], align=True)
+
+    def require_whole_batches(self, rows: int, whose: str) -> None:
+        if self.batch_size and rows % self.batch_size:
+            raise DataError(
+                f"The model takes only batches of {self.batch_size} rows, and {whose} has {rows} rows.\n"
+                f"Leave out the last {rows % self.batch_size}."
+            )
 
     def batch(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         """One tensor per fed field, as the (x, y, sample_weight) that Keras takes, less trailing Nones."""

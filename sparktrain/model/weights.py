@@ -38,6 +38,9 @@ def layout_of(model: keras.Model) -> Layout:
         if not layer.trainable or isinstance(layer, keras.layers.Normalization)
         for variable in layer.non_trainable_weights
     }
+    # BatchNormalization goes by its own flag, also within a frozen model.
+    normalizing = [one for one in layers if isinstance(one, keras.layers.BatchNormalization) and one.trainable]
+    fixed -= {id(variable) for layer in normalizing for variable in layer.non_trainable_weights}
     # Made trainable, and perhaps frozen singly since: never a statistic.
     fixed |= {id(variable) for layer in layers for variable in layer._trainable_variables}
     weights = []

@@ -11,7 +11,7 @@ import keras
 
 from sparktrain import checks, settings
 from sparktrain.errors import ModelError
-from sparktrain.model import inputs
+from sparktrain.model import support
 from sparktrain.nodes import serving, working
 from sparktrain.nodes.folder import Folder
 from sparktrain.nodes.given import Given, host_and_port
@@ -49,7 +49,7 @@ class Node:
     ) -> None:
         if not isinstance(model, keras.Model):
             raise ModelError(f"Node needs a Keras 3 model, not a {type(model).__module__}.{type(model).__name__}.")
-        inputs.require_compiled(model)
+        support.require_trainable(model)
         workers = checks.whole("num_workers", num_workers, 1)
         schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
         training = settings.training(

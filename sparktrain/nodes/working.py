@@ -14,7 +14,7 @@ import keras
 from sparktrain import quiet, tokens
 from sparktrain.client import Address, UnreachableError, WrongServerError
 from sparktrain.errors import ModelError, ServerError, SettingError
-from sparktrain.model import inputs, ports, tables
+from sparktrain.model import batches, inputs, ports, tables
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.parcel import Parcel
 from sparktrain.model.records import as_bytes
@@ -43,6 +43,7 @@ def work(given: Given, index: int, tensors: Sequence[Any]) -> None:
     arrays, skipped = Arrays(tensors, ports.several(given.model)), 0
     signature = inputs.signature_of(given.model, arrays.samples)
     require_additive_metrics(given.model, signature)
+    batches.check_schedule(signature, given.schedule)
     locate(given.folder.model).check_writable()
     with contextlib.closing(rows_for(signature, given.training.memory_budget)) as rows:
         for records, invalid in arrays.packed(signature, skip=given.skip):

@@ -313,9 +313,6 @@ def _check_optimizer(model: keras.Model, training: Training) -> None:
     if training.gradients and (found := weights.constrained(model)):
         name = type(training.optimizer).__name__
         raise SettingError(f"The server cannot apply the constraint of {found[0].path}, so {name} will not do for it.")
-    optimizer = getattr(model, "optimizer", None)
-    if getattr(unwrapped(optimizer), "use_ema", False):
-        logger.warning("The trained weights will not be the optimizer's moving average: use_ema stays on the workers.")
 
 
 class _Done:

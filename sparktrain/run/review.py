@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from sparktrain.errors import SettingError
-from sparktrain.model import tables, weights
+from sparktrain.model import batches, tables, weights
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.scoring import Scorer
 from sparktrain.run.callback_state import Best, CallbackState, counters_of, stateful
@@ -29,7 +29,9 @@ Validate = Callable[[], Logs]  # The model's metrics on the validation rows.
 
 def validator(model: keras.Model, feeder: Feeder, batch_size: int, rows: np.ndarray) -> Validate:
     scorer = Scorer(model, feeder, batch_size)
-    scorer.whole_result(rows[:2])  # If this fails, it should not wait for the end of the first epoch.
+    # If this fails, it should not wait for the end of the first epoch.
+    with batches.states_restored(model):
+        scorer.whole_result(rows[: feeder.signature.batch_size or 2])
     return functools.partial(scorer.whole_result, rows)
 
 

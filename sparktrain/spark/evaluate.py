@@ -39,6 +39,7 @@ def all_rows(source: Source, signature: Signature, *, skip: bool) -> np.ndarray:
     """Of arrays."""
     ((pieces, skipped),) = source.scan(signature, functools.partial(_take, 1.0, 0), skip=skip)
     _account(any(map(len, pieces)), skipped, "The data")
+    signature.require_whole_batches(sum(map(len, pieces)), "the data")
     return np.concatenate(pieces, dtype=pieces[0].dtype)
 
 
@@ -50,11 +51,18 @@ def validation_rows(source: Source, signature: Signature, seed: int, *, skip: bo
     )
     kept, rows, size, skipped = zip(*results, strict=True) if results else [()] * 4
     _account(bool(sum(rows)), sum(skipped), "The validation data")
+    signature.require_whole_batches(sum(rows), "the validation data")
     if any(pieces is None for pieces in kept):
         share = min(1.0, VALIDATION_ROWS / sum(rows), VALIDATION_BYTES / sum(size))
+        if share < 1 and signature.stateful:
+            raise DataError(
+                f"The driver validates on {int(share * sum(rows))} of these rows at most, and the stateful layer "
+                f"{signature.stateful!r} cannot take a random part of the {sum(rows)}.\nPass fewer validation rows."
+            )
         kept = tuple(pieces for pieces, _ in source.scan(signature, functools.partial(_take, share, seed), skip=skip))
     pieces = [piece for some in kept for piece in some]
     records = np.concatenate(pieces, dtype=pieces[0].dtype)
+    records = records[: len(records) - len(records) % (signature.batch_size or 1)]
     if len(records) < sum(rows):
         logger.warning(
             "Validating on a random %d of the %d validation rows; evaluate takes all.", len(records), sum(rows)

@@ -9,8 +9,8 @@ import keras
 from pyspark import RDD
 
 from sparktrain import checks
-from sparktrain.errors import ClusterError, SettingError
-from sparktrain.model import embedding, inputs
+from sparktrain.errors import ClusterError, ModelError, SettingError
+from sparktrain.model import batches, embedding, inputs, support
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.samples import SAMPLE_ROWS, Sample
 from sparktrain.model.scoring import Scorer
@@ -29,12 +29,15 @@ def predict(wrapped: Wrapped, data: Any, output_col: str, batch_size: int | None
     def described(samples: list[Sample]) -> tuple[Predictor, list[str]]:
         signature, outputs = inputs.for_prediction(wrapped.model, samples, wrapped.transform)
         names = [output_col] if len(outputs.items) == 1 else [f"{output_col}_{name}" for name in outputs.names]
-        return Predictor(signature, Output.all_of(outputs), outputs.nest, batch_size, wrapped.skip), names
+        states = batches.read_states(wrapped.model)
+        return Predictor(signature, Output.all_of(outputs), outputs.nest, batch_size, wrapped.skip, states), names
 
     if not is_distributed(data):
         source = pairs.ArraySource([wrapped.features_in(data)], wrapped.several)
         return predicting.on_arrays(source, Opened(wrapped.model, wrapped.transform), described(source.samples)[0])
     _prepare(data)
+    if batches.stateful_layer(wrapped.model):  # Each batch needs the state that the one before has left.
+        data = data.coalesce(1)
     if is_frame(data):
         features = {place: names for place, names in wrapped.columns_of(data).items() if place[0] == "features"}
         selection = Selection(data, features)
@@ -47,7 +50,7 @@ def predict(wrapped: Wrapped, data: Any, output_col: str, batch_size: int | None
 
 
 def evaluate(wrapped: Wrapped, data: Any, y: Any, batch_size: int | None) -> dict[str, Any]:
-    inputs.require_compiled(wrapped.model)
+    support.require_scorable(wrapped.model)
     if is_distributed(data):
         _prepare(data)
     source = wrapped.source(data, y)
@@ -55,7 +58,13 @@ def evaluate(wrapped: Wrapped, data: Any, y: Any, batch_size: int | None) -> dic
     feeder = Feeder(signature, wrapped.transform)
     if not is_distributed(data):
         rows = evaluating.all_rows(source, signature, skip=wrapped.skip)
-        return Scorer(wrapped.model, feeder, batch_size).whole_result(rows)
+        return Scorer(wrapped.model, feeder, signature.batch_size or batch_size).whole_result(rows)
+    if signature.stateful or (signature.batch_size or 1) > 1:
+        need = f"whole batches of {signature.batch_size} rows"
+        if signature.stateful:
+            need = f"its rows in order, for the stateful layer {signature.stateful!r}"
+        raise ModelError(f"The model needs {need}, so partitions cannot be scored apart.\nEvaluate on arrays.")
+    batch_size = signature.batch_size or batch_size
     resident, copy = _resident(wrapped, data, compiled=True)
     return Scorer(copy, feeder).result(evaluating.tally(source, signature, resident, batch_size, skip=wrapped.skip))
 

@@ -14,7 +14,7 @@ import keras
 from sparktrain import checks, settings
 from sparktrain.client import Client
 from sparktrain.errors import ClusterError, SettingError, SparkTrainError
-from sparktrain.model import files, inputs, lambdas
+from sparktrain.model import batches, files, inputs, lambdas, support
 from sparktrain.model.feeding import Feeder, Transform
 from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.scoring import Scorer, require_additive_metrics
@@ -32,7 +32,7 @@ from sparktrain.spark.deal import Dealer
 from sparktrain.spark.sources import Source
 from sparktrain.spark.tasks import Task
 from sparktrain.spark.validation import Validation
-from sparktrain.spark.wrapped import Wrapped, cluster_of, is_frame
+from sparktrain.spark.wrapped import Wrapped, cluster_of, is_distributed, is_frame
 from sparktrain.storage import locate
 from sparktrain.worker.orders import Orders
 
@@ -148,9 +148,10 @@ class SparkModel:
         schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
         checks.one_of("resume", resume, [True, False])
         checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True])
-        inputs.require_compiled(self.model)
+        support.require_trainable(self.model)
         wrapped, class_weight = self._wrapped(), settings.class_weight(class_weight)
         watching = Callbacks.checked(callbacks, self.model, self._training)
+        batches.check_callbacks(self.model, watching.items)
         if not is_frame(data):
             wrapped.require_no_weight_column()
         with self._one_fit(), contextlib.ExitStack() as undo:
@@ -176,6 +177,8 @@ class SparkModel:
                 undo.callback(fit.close)
                 shipment = cluster.ship(wrapped.ship(compiled=True)[1], undo)
                 workers = self._count_workers(source, cluster, fit)
+                dealt, drawn = self._repartition and workers > 1, bool(validation.share) and is_distributed(data)
+                batches.check_dealing(signature, schedule, dealt=dealt, random_split=drawn)
                 at_once = self._run_at_once(workers, cluster, fit, watching)
                 lockstep = at_once and watching.may_steer
                 source, held, validate = validation.prepare(wrapped, source, fit.start.seed, schedule.batch_size, undo)

@@ -76,7 +76,9 @@ class ArraySource(Arrays):
     def action(self, task: Task, dealer: Dealer, *, skip: bool) -> Callable[[], Any]:
         hands: list[list[tuple[int, Hand]]] = [[] for _ in range(dealer.workers)]
         # Without dealing, each worker gets one stretch of the rows.
-        edges = np.linspace(0, self.count, (dealer.workers if dealer.keep_partitions else 1) + 1).astype(int)
+        task.signature.require_whole_batches(self.count, "the data")
+        stretches, unit = dealer.workers if dealer.keep_partitions else 1, task.signature.batch_size or 1
+        edges = np.linspace(0, self.count // unit, stretches + 1).astype(int) * unit
         for source, (start, end) in enumerate(itertools.pairwise(edges)):
             pieces = self.packed(task.signature, start, end, skip=skip)
             for worker, origin, rows, skipped in dealer.hands(source, pieces):

@@ -66,11 +66,16 @@ class Predictor:
     nest: Any
     batch_size: int | None
     skip: bool
+    # Of stateful layers, after the rows so far. Each task unpickles its own, while tasks share the opened model.
+    states: list[np.ndarray]
 
     def groups(self, opened: Opened, parts: Sequence[Sequence[records.Part]]) -> list[Group]:
         """The outputs of the valid rows, by their places in the batch."""
-        from sparktrain.model.predicting import predict  # It imports Keras, which must wait for the device.
+        from sparktrain.model import batches  # These import Keras, which must wait for the device.
+        from sparktrain.model.predicting import predict
 
+        if self.states:
+            batches.write_states(opened.model, self.states)
         packed, bad = records.pack_and_flag(self.signature, parts, skip=self.skip)
         places, groups = np.flatnonzero(~bad), []
         for rows, outputs in predict(opened.model, opened.feeder(self.signature), packed, self.batch_size):
@@ -78,6 +83,8 @@ class Predictor:
                 shapes = [output.shape for output in outputs]
                 raise ModelError(f"For {len(rows)} rows the model gave shapes {shapes}, not one result per row.")
             groups.append((places[rows], outputs))
+        if self.states:
+            self.states[:] = batches.read_states(opened.model)
         return groups
 
     def to_arrow(self, opened: Opened, pack: Packer, batch: pa.RecordBatch) -> list[pa.Array]:

@@ -14,7 +14,9 @@ from sparktrain.worker.rows import INDEX_BYTES, Feed, Rows
 
 
 def rows_for(signature: Signature, budget: int, folder: str | None = None) -> Rows:
-    return RaggedRows(signature, budget, folder) if signature.ragged else Rows(signature.record, budget, folder)
+    rows = RaggedRows(signature, budget, folder) if signature.ragged else Rows(signature.record, budget, folder)
+    rows.signature = signature
+    return rows
 
 
 class RaggedRows(Rows):
@@ -30,7 +32,7 @@ class RaggedRows(Rows):
         self._count(source, len(sizes), packed)
         self._store(packed, fits=self._bounds[-1] + self.count * INDEX_BYTES <= self._room)
 
-    def epoch(self, rng: np.random.Generator | None, skip: int = 0) -> Feed:
+    def _feed(self, rng: np.random.Generator | None, skip: int) -> Feed:
         """A whole shuffle also on disk, where each row is read by itself."""
         return RaggedFeed(self, self._order(rng)[skip:])
 

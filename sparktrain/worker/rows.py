@@ -11,6 +11,7 @@ from typing import IO, Protocol
 import numpy as np
 
 from sparktrain.errors import StorageError
+from sparktrain.model.signature import Signature
 
 INDEX_BYTES = 16  # Per row, for the order of an epoch.
 TRANSIT_BYTES = 128 << 20
@@ -22,6 +23,8 @@ Window = tuple[np.ndarray, np.ndarray]  # Records, and the order to take them in
 
 class Rows:
     """Packed records. Their order depends on the sources' numbers, not on which source arrived first."""
+
+    signature: Signature | None = None  # Says whether the model needs whole batches, or its rows in order.
 
     def __init__(self, record: np.dtype, budget: int, folder: str | None = None) -> None:
         self.record, self.count = record, 0
@@ -94,6 +97,13 @@ class Rows:
 
     def epoch(self, rng: np.random.Generator | None, skip: int = 0) -> Feed:
         """Every row once, shuffled by `rng`, less the first `skip`. One feed is good at a time."""
+        if self.signature:
+            self.signature.require_whole_batches(self.count, "a worker's share of the data")
+            if self.signature.stateful:  # Trials of the rate and checks of the loss would otherwise draw at random.
+                rng = None
+        return self._feed(rng, skip)
+
+    def _feed(self, rng: np.random.Generator | None, skip: int) -> Feed:
         return _WindowFeed(self._from_disk(rng) if self._file else self._from_memory(rng), skip)
 
     def close(self) -> None:

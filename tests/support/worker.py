@@ -23,6 +23,8 @@ from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.ragged_rows import rows_for
 from sparktrain.worker.trainer import Trainer
 
+COLUMNS = settings.columns(features="features", label="label", weight=None)
+
 
 def blobs(count, seed=0):
     """Three classes in four dimensions, which a linear model tells apart."""
@@ -56,7 +58,7 @@ class Bench:
         **options,
     ):
         self.model, self.budget = model, budget
-        source = Wrapped(model, {}, transform, {}, False, "auto").source(x, y, sample_weight)
+        source = Wrapped(model, COLUMNS, transform, {}, False, "auto").source(x, y, sample_weight)
         self.signature = inputs.signature_of(model, source.samples, transform, class_weight)
         self.records = all_rows(source, self.signature, skip=False)
         self.parcel = Parcel.pack(model, None, transform)

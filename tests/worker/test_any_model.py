@@ -239,3 +239,34 @@ def test_what_a_test_step_returns_wins_over_an_idle_metric_of_that_name():
     scorer = Scorer(model, Feeder(signature := inputs.for_arrays(model, X, X)))
     rows = all_rows(ArraySource([X, X], {}), signature, skip=False)
     assert scorer.result(scorer.tally(rows[:40]) + scorer.tally(rows[40:])) == pytest.approx({"loss": X.mean()})
+
+
+def test_a_transform_never_sees_padding_in_training_or_evaluation():
+    def lengths(batch):
+        assert batch["ids"].all()
+        assert all(word for row in batch["words"] for word in row)
+        return np.tile([batch["ids"].shape[1], batch["words"].shape[1]], (len(batch["ids"]), 1))
+
+    ids = [[7] * (number % 3) for number in range(12)]
+    words = [["a"] * (1 + number % 2) for number in range(12)]
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(2, kernel_initializer="identity")])
+    model.compile("sgd", "mse")
+    y = [[len(some), len(others)] for some, others in zip(ids, words, strict=True)]
+    spark_model = trained(model, x := {"ids": ids, "words": words}, y, epochs=1, transform=lengths)
+    assert spark_model.evaluate(x, y) == {"loss": 0}
+    assert spark_model.predict(x).tolist() == y
+
+
+def test_a_transform_that_pads_in_front_of_labels_for_each_step_is_refused():
+    x = sequences()
+    model = compiled(keras.Input((6,), dtype="int32"), layers.Embedding(9, 8, mask_zero=True))
+    with pytest.raises(DataError, match="pads rows in front, and the rows of y would be padded at the end"):
+        Bench(model, x, [row % 3 for row in x], transform=lambda batch: keras.utils.pad_sequences(batch, 6))
+
+
+def test_a_feature_that_turns_huge_in_mid_run_is_not_refused():
+    x = np.concatenate([X[:120], X[120:] * [1e7, 1, 1, 1]])
+    model = compiled(keras.Input((4,)), layers.BatchNormalization())
+    model.optimizer.learning_rate = 0.01
+    found = trained(model, x, Y, epochs=1, shuffle=False, frequency=2).model
+    assert found.layers[0].moving_variance[0] > 1e12

@@ -1,0 +1,121 @@
+"""Models that take one batch size only, and stateful layers, which carry each row's state to the next batch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import keras
+import numpy as np
+
+from sparktrain.errors import ModelError, SettingError
+from sparktrain.model import ports
+from sparktrain.model.signature import Signature
+from sparktrain.model.weights import all_layers
+from sparktrain.settings import Schedule
+
+
+def stateful_layer(model: keras.Model) -> str | None:
+    """The name of the first one."""
+    return next((layer.name for layer in all_layers(model) if getattr(layer, "stateful", False)), None)
+
+
+def declared_size(model: keras.Model) -> int | None:
+    """The batch size that the model was built for. One with no stateful layer may take others all the same."""
+    if size := ports.batch_size_of(model):
+        return size
+    if states := _state_variables(model):
+        return int(states[0].shape[0])
+    if any(isinstance(layer, keras.layers.RNN) and layer.stateful for layer in all_layers(model)):
+        raise ModelError(
+            f"The stateful layer {stateful_layer(model)!r} does not know its batch size yet.\n"
+            "Start the model with keras.Input(batch_shape=...), or call it on one batch first."
+        )
+    return None
+
+
+def read_states(model: keras.Model) -> list[np.ndarray]:
+    """These are not among the model's weights, and a `.keras` file does not keep them."""
+    return [np.array(variable.numpy()) for variable in _state_variables(model)]
+
+
+def write_states(model: keras.Model, states: Sequence[np.ndarray]) -> None:
+    for variable, state in zip(_state_variables(model), states, strict=False):
+        variable.assign(state)
+
+
+@contextlib.contextmanager
+def states_restored(model: keras.Model) -> Iterator[None]:
+    """For calls that only examine the model."""
+    before = read_states(model)
+    try:
+        yield
+    finally:
+        write_states(model, before)
+
+
+@contextlib.contextmanager
+def short_batch(model: keras.Model, rows: int) -> Iterator[None]:
+    """For a batch of which only the first `rows` are real, and the rest is filler.
+
+    Row n of the data continues row n - batch_size. So the states that the filler would have spoiled are kept, and
+    move to the front: the rows that come next are the ones that continue them.
+    """
+    before = read_states(model)
+    yield
+    pairs = zip(before, read_states(model), strict=True)
+    write_states(model, [np.concatenate([old[rows:], new[:rows]]) for old, new in pairs])
+
+
+def check_schedule(signature: Signature, schedule: Schedule) -> None:
+    if signature.batch_size not in (None, schedule.batch_size):
+        raise SettingError(
+            f"The model takes only batches of {signature.batch_size} rows, and batch_size is {schedule.batch_size}. "
+            f"Pass batch_size={signature.batch_size}."
+        )
+    if signature.stateful and schedule.shuffle:
+        raise SettingError(f"{_needs_order(signature)}\nPass shuffle=False.")
+
+
+def check_dealing(signature: Signature, schedule: Schedule, *, dealt: bool, random_split: bool) -> None:
+    """`dealt` is whether rows go to several workers at random, and `random_split` whether validation takes some so."""
+    if not (signature.batch_size or signature.stateful):
+        return
+    if signature.stateful:
+        need = _needs_order(signature)
+    elif signature.batch_size == 1:
+        return check_schedule(signature, schedule)
+    else:
+        need = f"The model takes only batches of {signature.batch_size} rows, so each worker needs whole batches."
+    if dealt:
+        unshuffled = " and shuffle=False" if signature.stateful and schedule.shuffle else ""
+        raise SettingError(
+            f"{need}\nPass repartition=False{unshuffled}, so that each worker trains one stretch of the rows."
+        )
+    if random_split:
+        raise SettingError(f"{need}\nvalidation_split takes rows at random, so pass validation_data instead.")
+    check_schedule(signature, schedule)
+
+
+def check_callbacks(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+    """The usual callback of a stateful model resets its state. That would reset the driver's, and no worker's."""
+    layer = stateful_layer(model)
+    for callback in callbacks if layer else ():
+        if isinstance(callback, keras.callbacks.LambdaCallback) or not type(callback).__module__.startswith("keras."):
+            raise SettingError(
+                f"{type(callback).__name__} runs on the driver, so it cannot read or reset the workers' state of the "
+                f"stateful layer {layer!r}.\nLeave it out, or call fit once for each epoch, after reset_state()."
+            )
+
+
+def _needs_order(signature: Signature) -> str:
+    return (
+        f"The stateful layer {signature.stateful!r} carries its state from batch to batch, so rows must stay in order."
+    )
+
+
+def _state_variables(model: keras.Model) -> list[keras.Variable]:
+    stateful = [layer for layer in all_layers(model) if getattr(layer, "stateful", False)]
+    found = keras.tree.flatten([getattr(layer, "states", None) for layer in stateful])
+    # Bidirectional gives the states of its two layers as its own.
+    return list({id(one): one for one in found if isinstance(one, keras.Variable)}.values())

@@ -1,0 +1,147 @@
+"""What a model was compiled with, in a form that shows whether its copy has the same.
+
+Keras does not compile a loaded model whose class overrides `compile`. If the constructor compiles, as that of a
+keras-hub task does, the copy has the class's default loss in place of the user's, and nothing else would show it.
+"""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from sparktrain.errors import ModelError
+
+# By a path such as "loss.from_logits": the value there, in words.
+Description = dict[str, str]
+
+_DEPTH = 6  # Objects may refer to each other.
+_PLAIN = (numbers.Number, str, np.bool_, type(None))
+
+
+def describe(model: keras.Model) -> Description:
+    """All but the optimizer, which travels apart from the model."""
+    if not getattr(model, "compiled", False):
+        return {}
+    # The arguments of the last compile(). Keras keeps the metrics of an earlier one too, but does not save those.
+    given = getattr(getattr(model, "_compile_config", None), "config", {})
+    parts = {name: given.get(name) for name in ("loss", "loss_weights", "metrics", "weighted_metrics")}
+    if type(model).compile is not keras.Model.compile:
+        parts |= {
+            name: value
+            for name, value in vars(model).items()
+            if not name.startswith("_") and name not in ("loss", "optimizer") and _is_for_compile(value)
+        }
+    return {path: words for name, value in parts.items() for path, words in _walk(name, value)}
+
+
+def require_same(original: Description, copy: keras.Model) -> None:
+    difference = _difference(original, describe(copy))
+    if type(copy).compile is keras.Model.compile:
+        if difference:
+            raise ModelError(
+                f"The model's copy on a worker would not be compiled as the model is: {difference}.\n"
+                "Give the loss or metric a get_config that holds every argument."
+            )
+    elif difference or not copy.compiled:
+        how = f" as the model is: {difference}" if copy.compiled else ""
+        raise ModelError(
+            f"{type(copy).__name__} overrides compile(), so its copy on a worker would not be compiled{how}.\n"
+            "Give the class a get_compile_config and a compile_from_config, or put its layers in a plain keras.Model."
+        )
+
+
+def require_same_optimizer(original: keras.Optimizer, copy: keras.Optimizer) -> None:
+    if difference := _difference(dict(_walk("optimizer", original)), dict(_walk("optimizer", copy))):
+        raise ModelError(
+            f"A worker's {type(original).__name__} would not be the model's: {difference}.\n"
+            "Give the optimizer, or its schedule, a get_config that holds every argument."
+        )
+
+
+def _difference(original: Description, copy: Description) -> str | None:
+    for path, words in original.items():
+        # An attribute that the copy lacks is one that is set on first use.
+        if copy.get(path, words if "." in path else "missing") != words:
+            return f"{path} is {words} here and {copy.get(path, 'missing')} there"
+    return None
+
+
+def _is_for_compile(value: Any) -> bool:
+    if inspect.isfunction(value):  # Keras's losses count, but not the wrappers and steps that it keeps on a model.
+        home = value.__globals__.get("__name__", "")
+        return home.startswith("keras.src.losses") or not home.startswith("keras.")
+    return isinstance(value, keras.Loss | keras.Metric | keras.Optimizer)
+
+
+def _walk(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, str]]:
+    if depth > _DEPTH:
+        return
+    parts: dict[str, Any] = {}
+    if isinstance(value, _PLAIN):
+        # As float32, since a number comes back from JSON as a Python float, whatever it was.
+        yield path, f"{np.float32(value):g}" if isinstance(value, numbers.Real) else str(value)
+    elif inspect.isfunction(value):
+        yield path, value.__code__.co_name
+    elif isinstance(value, np.ndarray) or keras.ops.is_tensor(value) or _is_numbers(value):
+        yield from _numbers(path, value)
+    elif isinstance(value, Mapping):
+        yield path, f"a dict of {', '.join(sorted(map(str, value)))}"
+        parts = {f"{path}[{key!r}]": part for key, part in value.items()}
+    elif isinstance(value, list | tuple):
+        yield path, f"a list of {len(value)}"
+        parts = {f"{path}[{number}]": part for number, part in enumerate(value)}
+    elif not isinstance(value, keras.Variable):
+        yield path, type(value).__name__
+        parts = {f"{path}.{name}": part for name, part in _options(value).items()}
+    for name, part in parts.items():
+        yield from _walk(name, part, depth + 1)
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(one, numbers.Real) for one in value)
+
+
+def _numbers(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    try:
+        array = np.asarray(keras.ops.convert_to_numpy(value), np.float32)
+    except (TypeError, ValueError, NotImplementedError):  # Not numbers, or a tensor that a trace left behind.
+        return
+    if array.size <= 8:
+        yield path, ", ".join(f"{one:g}" for one in array.flat)
+    else:
+        yield path, f"{array.size} numbers with checksum {zlib.crc32(array.tobytes()):08x}"
+
+
+def _options(value: Any) -> dict[str, Any]:
+    """The attributes of a loss, metric, optimizer or schedule that say what it computes."""
+    kinds = (keras.Loss, keras.Metric, keras.Optimizer, keras.optimizers.schedules.LearningRateSchedule)
+    if not isinstance(value, kinds):
+        return {}
+    found = {
+        name: part
+        for name, part in vars(value).items()
+        if name in ("_fn", "_fn_kwargs", "_learning_rate") or not (name.startswith("_") or name == "built")
+    }
+    if not isinstance(value, keras.Metric):
+        found.pop("name", None)  # Only a metric's name shows in the history.
+    elif type(value).__module__.startswith("keras."):
+        # Some work out more attributes from their first batch.
+        found = {
+            name: part for name, part in found.items() if name in ("name", "_fn", "_fn_kwargs", *_arguments(value))
+        }
+    # What holds variables is state, and may not have been made yet.
+    return {
+        name: part
+        for name, part in found.items()
+        if not any(isinstance(one, keras.Variable) for one in keras.tree.flatten(part))
+    }
+
+
+def _arguments(value: Any) -> list[str]:
+    return list(inspect.signature(type(value).__init__).parameters)

@@ -1,0 +1,77 @@
+"""Models that workers would train otherwise than Keras does. Each is refused by name, before any job."""
+
+from __future__ import annotations
+
+import keras
+
+from sparktrain.errors import ModelError
+from sparktrain.model import compiling
+from sparktrain.model.parcel import unwrapped, users_code_in
+
+
+def require_scorable(model: keras.Model) -> None:
+    """For evaluation."""
+    if not getattr(model, "compiled", False) or getattr(model, "optimizer", None) is None:
+        _require_one_optimizer(model)
+        raise ModelError("The model is not compiled. Call model.compile(optimizer=..., loss=...) first.")
+    # A keras-hub task preprocesses in its own fit and evaluate, outside the steps that are run here.
+    if _is_task(model) and getattr(model, "preprocessor", True) is not None:
+        raise ModelError(
+            f"{type(model).__name__} has a preprocessor, which training and evaluation on Spark would skip.\n"
+            "Set model.preprocessor = None, and apply it to the data first or in a transform."
+        )
+
+
+def require_trainable(model: keras.Model) -> None:
+    require_scorable(model)
+    _require_one_optimizer(model)
+    if overrides(model, "fit") and not _is_task(model):
+        raise ModelError(
+            f"{type(model).__name__} overrides fit(), which workers do not call.\n"
+            "Move that work into train_step, a transform or a callback."
+        )
+    optimizer = unwrapped(model.optimizer)
+    if isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ())):
+        raise ModelError("A worker has one optimizer with one learning rate, so compile without MultiOptimizer.")
+    if optimizer.use_ema:
+        raise ModelError(
+            "With use_ema=True, Keras ends on the optimizer's moving average of the weights, and the merged weights "
+            "have none.\nCompile the model without use_ema."
+        )
+    _require_rebuildable(model)
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return not getattr(type(model), method).__module__.startswith("keras.")
+
+
+def _require_rebuildable(model: keras.Model) -> None:
+    """A worker makes its optimizer from the config of the model's."""
+    owned = {
+        name: one for one in users_code_in(model) for name in (keras.saving.get_registered_name(one), one.__name__)
+    }
+    try:
+        copy = keras.saving.deserialize_keras_object(keras.optimizers.serialize(model.optimizer), owned, False)
+    except Exception:  # It may need the user's custom_objects. If not, packing the model fails too, and says why.
+        return
+    compiling.require_same_optimizer(model.optimizer, copy)
+
+
+def _is_task(model: keras.Model) -> bool:
+    return hasattr(model, "preprocess_samples")
+
+
+def _require_one_optimizer(model: keras.Model) -> None:
+    """What else an overridden compile() sets is checked on the model's copy."""
+    if not overrides(model, "compile") or overrides(model, "compile_from_config"):
+        return
+    others = [
+        name
+        for name, value in vars(model).items()
+        if isinstance(value, keras.Optimizer) and value is not getattr(model, "optimizer", None)
+    ]
+    if others:
+        raise ModelError(
+            f"{type(model).__name__} overrides compile(), and has optimizers of its own ({', '.join(others)}).\n"
+            "A worker has only model.optimizer, so a model such as a GAN must be trained with Keras's own fit."
+        )

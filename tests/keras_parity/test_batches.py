@@ -1,0 +1,103 @@
+"""Stateful layers, and models that take one batch size only."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from sparktrain import SparkModel, settings
+from sparktrain.errors import DataError, ModelError, SettingError
+from sparktrain.model import batches, inputs
+from tests.support.twins import BATCH, Case, compiled, normal
+from tests.support.worker import Bench
+
+X, Y = normal(1, 2, rows=3 * BATCH), normal(1, rows=3 * BATCH)
+
+
+def stateful():
+    start = keras.Input(batch_shape=(BATCH, 1, 2))
+    body = [
+        layers.LSTM(2, stateful=True, unroll=True, return_sequences=True),
+        layers.SimpleRNN(2, stateful=True, unroll=True),
+    ]
+    return compiled(keras.Sequential([start, *body, layers.Dense(1)]))
+
+
+class Remembering(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.both = layers.Bidirectional(layers.SimpleRNN(1, stateful=True, unroll=True), merge_mode="sum")
+
+    def build(self, shape):
+        self.both.build(shape)
+
+    def call(self, x):
+        return self.both(x)
+
+
+def subclassed():
+    (model := Remembering())(X[:BATCH])  # Which also leaves a state to start from.
+    return compiled(model)
+
+
+def reshaping():
+    start = keras.Input(batch_shape=(BATCH, 1, 2))
+    return compiled(keras.Model(start, layers.Dense(1)(keras.ops.reshape(start, (BATCH, 2)))))
+
+
+@pytest.mark.parametrize("build", [stateful, subclassed, reshaping])
+def test_models_with_one_batch_size_train_as_in_keras(build):
+    Case(build, X, Y).check()
+
+
+@pytest.mark.parametrize("build", [stateful, reshaping])
+def test_predict_takes_any_number_of_rows_and_goes_on_from_the_last_call(build):
+    ours, theirs = (Case(build, X).model() for _ in range(2))
+    ours.run_eagerly = True
+    expected = np.concatenate([theirs(batch) for batch in np.split(X, 3)])
+    found = [SparkModel(ours).predict(rows, batch_size=5) for rows in np.split(X, [3, 14])]
+    np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-6)
+
+
+def test_evaluate_takes_whole_batches():
+    ours, theirs = (Case(stateful, X).model() for _ in range(2))
+    ours.run_eagerly = theirs.run_eagerly = True
+    expected = theirs.evaluate(X, Y, batch_size=BATCH, verbose=0, return_dict=True)
+    assert SparkModel(ours).evaluate(X, Y) == pytest.approx(expected)
+    with pytest.raises(DataError, match="only batches of 8 rows, and the data has 21 rows"):
+        SparkModel(ours).evaluate(X[:21], Y[:21])
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "words"),
+    [
+        (stateful, {"dealt": True, "shuffle": True}, "(?s)'lstm.*in order.*repartition=False and shuffle=False"),
+        (stateful, {"shuffle": True}, "Pass shuffle=False"),
+        (stateful, {"random_split": True}, "pass validation_data"),
+        (stateful, {"batch_size": 32}, "Pass batch_size=8"),
+        (reshaping, {"dealt": True}, "(?s)whole batches.*repartition=False, so"),
+        (reshaping, {"batch_size": 32, "shuffle": True}, "Pass batch_size=8"),
+    ],
+)
+def test_a_fit_that_would_break_up_the_batches_is_refused(build, options, words):
+    options = {"dealt": False, "random_split": False, "shuffle": False, "batch_size": BATCH} | options
+    schedule = settings.schedule(epochs=1, batch_size=options.pop("batch_size"), shuffle=options.pop("shuffle"))
+    with pytest.raises(SettingError, match=words):
+        batches.check_dealing(inputs.for_arrays(build(), X, Y), schedule, **options)
+
+
+def test_a_worker_whose_rows_end_in_a_short_batch_stops_before_it_trains():
+    with pytest.raises(DataError, match="a worker's share of the data has 12 rows"):
+        Bench(reshaping(), X, Y, workers=2, batch_size=BATCH).loop()
+
+
+def test_a_callback_that_might_reset_the_state_is_refused():
+    model = stateful()
+    reset = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.layers[0].reset_state())
+    with pytest.raises(SettingError, match="LambdaCallback runs on the driver, so it cannot read or reset"):
+        SparkModel(model, repartition=False).fit(X, Y, batch_size=BATCH, shuffle=False, callbacks=[reset])
+
+
+def test_a_stateful_layer_does_not_take_its_batch_size_from_a_probe():
+    with pytest.raises(ModelError, match="does not know its batch size"):
+        SparkModel(Remembering()).predict(X)

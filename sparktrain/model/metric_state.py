@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 class StateReader:
     def __init__(self, model: keras.Model, signature: Signature) -> None:
         self._model = model
+        self._variables: list[keras.Variable] = []
         self._blank: np.ndarray | None = None  # The variables after a reset, which must not be counted once a push.
         # For each logged name, the positions of the results that it has always equalled. Names would not do: Keras
         # numbers those of unnamed metrics anew in each process.
@@ -38,12 +39,13 @@ class StateReader:
     def read(self, logs: Mapping[str, float]) -> Tensors:
         """At the end of a round whose last step gave `logs`. It may reset the metrics."""
         self._find_sources(logs)
+        self._variables = self._variables or self._model.metrics_variables  # Finding them takes a walk over all layers.
         values = self._flat_values()
         if self._blank is None:
             self._model.reset_metrics()
             self._blank = self._flat_values()
         description = {
-            "shapes": _shapes(self._model),
+            "shapes": [list(map(int, variable.shape)) for variable in self._variables],
             "sources": {name: found[0] for name, found in self._sources.items() if found},
             "batch": self._batch,
         }
@@ -65,7 +67,7 @@ class StateReader:
                 self._sources[name] = [names.index(name)]
 
     def _flat_values(self) -> np.ndarray:
-        return np.concatenate([np.zeros(0), *(one.ravel() for one in scoring.states_of(self._model))])
+        return np.concatenate([np.zeros(0), *(np.ravel(variable.numpy()) for variable in self._variables)])
 
 
 class Results:

@@ -47,7 +47,7 @@ def row_shape(signature: Signature, field: Field) -> tuple[int, ...]:
     return tuple(length or steps for length in field.shape)
 
 
-def states_of(model: keras.Model) -> list[np.ndarray]:
+def _states_of(model: keras.Model) -> list[np.ndarray]:
     return [_value(variable) for variable in model.metrics_variables]
 
 
@@ -130,11 +130,12 @@ class Scorer:
 
     def additive_fault(self, batch: list[np.ndarray], parts: str) -> str | None:
         """Keras's own metrics keep sums. One that keeps a maximum, say, would come out wrong without a sign."""
-        sums = []
+        sums, blanks = [], []
         for times in (1, 2):
             self._run(self._repeated(batch, times), times * self._batch_size)
             results = {id(metric): flat({"": metric.result()}) for metric in _metrics_of(self._model)}
             sums.append(self._added())
+            blanks.append({id(one): _value(one) for one in self._model.metrics_variables})
         set_states(self._model, sums[1])
         once, twice = (dict(zip(map(id, self._model.metrics_variables), some, strict=True)) for some in sums)
         for metric in _metrics_of(self._model):
@@ -142,6 +143,8 @@ class Scorer:
                 continue
             start = f"The metric {metric.name!r} cannot be added up over {parts}"
             for one in metric.variables:
+                if not _same(blanks[0][id(one)], blanks[1][id(one)]):
+                    return f"{start}: its reset_state does not reset its variable {one.name!r}."
                 if not np.allclose(2 * once[id(one)], twice[id(one)], rtol=0.1, equal_nan=True):
                     return f"{start}: its variable {one.name!r} is not a sum over rows."
             if not all(map(_same, results[id(metric)].values(), flat({"": metric.result()}).values())):
@@ -190,9 +193,9 @@ class Scorer:
 
     def _added(self) -> list[np.ndarray]:
         """What rows have added to the metrics' variables, which need not start at zero. It resets them."""
-        states = states_of(self._model)
+        states = _states_of(self._model)
         self._model.reset_metrics()
-        return [state - blank for state, blank in zip(states, states_of(self._model), strict=True)]
+        return [state - blank for state, blank in zip(states, _states_of(self._model), strict=True)]
 
 
 def _metrics_of(model: keras.Model) -> list[keras.Metric]:

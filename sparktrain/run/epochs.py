@@ -99,8 +99,9 @@ class Epochs:
     def _prepare(self, start: Snapshot) -> None:
         """Bring `start` up to date in place, before a server starts from it."""
         self._settled = start.epoch
-        for epoch in [epoch for epoch in start.history.states if epoch <= start.epoch] if self._results else ():
-            start.history.set_results(epoch, self._results(start.history.states[epoch].tensors))
+        for epoch, state in list(start.history.states.items()):
+            if self._results and epoch <= start.epoch:
+                start.history.set_results(epoch, self._results(state.tensors))
         self._exact = {epoch: dict(vectors) for epoch, vectors in start.history.vectors.items()}
         if self._review:
             start.weights.update(self._review.ever_assigned)

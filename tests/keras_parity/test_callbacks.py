@@ -11,8 +11,10 @@ from keras import callbacks, layers, ops
 
 from sparktrain import SparkModel
 from sparktrain.errors import SettingError
-from sparktrain.model import weights
+from sparktrain.layers import ServerEmbedding
+from sparktrain.model import tables, weights
 from sparktrain.optimizers import GradientAdam
+from sparktrain.wire.tables import Contents
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes
 
@@ -34,10 +36,12 @@ class Penalty(layers.Layer):
         return x
 
 
-def build(loss="mse"):
+def build(loss="mse", *, eager=True):
+    """For so few steps, eager is faster than a trace."""
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((3,)), layers.Dense(2), Penalty(), Penalty(trainable=False)])
-    model.compile(keras.optimizers.SGD(0.1, momentum=0.1), loss, metrics=[keras.metrics.R2Score(None, name="r2")])
+    r2 = keras.metrics.R2Score(None, name="r2")
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.1), loss, metrics=[r2], run_eagerly=eager)
     return model
 
 
@@ -116,7 +120,6 @@ def by_us(items, model=None, **options):
 
 def by_keras(items, **options):
     model = build()
-    model.run_eagerly = True  # For so few steps, that is faster than a trace.
     options = {"batch_size": 16, "validation_data": HELD_OUT} | options
     return model, model.fit(X, Y, epochs=EPOCHS, shuffle=False, verbose=0, callbacks=items, **options).history
 
@@ -202,7 +205,7 @@ def scaled_by(variable):
 def test_a_change_that_cannot_reach_the_workers_is_an_error_that_names_the_callback(change, words):
     variable = keras.Variable(1.0, name="scale", trainable=False)
     with pytest.raises(SettingError, match=f"^Own {words}"):
-        by_us([Own(on_epoch_begin=lambda model, *_: change(model, variable))], build(scaled_by(variable)))
+        by_us([Own(on_epoch_begin=lambda model, *_: change(model, variable))], build(scaled_by(variable), eager=False))
 
 
 def test_an_attribute_that_keras_would_not_heed_is_a_warning_and_a_note_on_the_model_is_nothing(caplog):
@@ -210,10 +213,23 @@ def test_an_attribute_that_keras_would_not_heed_is_a_warning_and_a_note_on_the_m
         model.latest_note, model.layers[1].power = epoch, 1.0
         model.evaluate(X, Y, verbose=0)
 
-    model = build()
+    model = build(eager=False)
     model.latest_note = None
     by_us([Own(on_epoch_end=hook)], model, epochs=3, validation=None).fit()
     assert [record.message.partition(". ")[0] for record in caplog.records] == ["Own changed Penalty.power"]
+
+
+def test_a_model_with_a_table_gets_assigned_weights_and_counts_but_no_assigned_rows():
+    def fit(hook):
+        model = keras.Sequential([keras.Input((), dtype="int64"), ServerEmbedding(8, 2), Penalty()])
+        model.compile(keras.optimizers.SGD(0.1), "mse", metrics=[keras.metrics.TruePositives(0.0, name="hits")])
+        x, y = np.arange(32) % 8, np.ones((32, 2), "float32")
+        return model, Rehearsal(model, x, y, epochs=3, workers=1, frequency=1, callbacks=[Own(**hook)]).fit()
+
+    model, history = fit({"on_epoch_end": lambda model, *_: model.layers[1].beta.assign_add(1.0)})
+    assert (history["hits"][-1], model.layers[1].beta.numpy()) == (64, 3)
+    with pytest.raises(SettingError, match="Own set the rows of a ServerEmbedding"):
+        fit({"on_train_begin": lambda model, *_: tables.write(model, {"0": Contents.empty(1, 2)})})
 
 
 def test_workers_that_do_not_wait_cannot_be_given_weights():

@@ -264,7 +264,12 @@ class Largest(keras.Metric):
         self.value.assign(ops.maximum(self.value, ops.max(y_pred)))
 
     def result(self):
-        return self.value
+        return self.value + 0
+
+
+class Lifelong(Odds):
+    def reset_state(self):
+        pass
 
 
 class Median(keras.Metric):
@@ -281,7 +286,12 @@ class Median(keras.Metric):
 
 
 @pytest.mark.parametrize(
-    ("metric", "words"), [(Largest, "'odd'.*'value' is not a sum"), (Median, "'odd'.*outside its variables")]
+    ("metric", "words"),
+    [
+        (Largest, "'odd'.*'value' is not a sum"),
+        (Lifelong, "'odd'.*does not reset"),
+        (Median, "'odd'.*outside its variables"),
+    ],
 )
 def test_a_metric_that_does_not_add_up_is_refused_by_name(metric, words):
     model = counting(metric(name="odd"))

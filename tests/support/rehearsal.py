@@ -1,5 +1,6 @@
 """A whole fit in this process: the product's workers, server state, review and history, without Spark or HTTP."""
 
+import io
 from dataclasses import replace
 
 from benchmarks.simulation import DirectClient, SharedTrainer
@@ -23,6 +24,10 @@ from tests.support.worker import Bench
 class DriverClient(DirectClient):
     def status(self):
         return status.describe(self.state)
+
+    def snapshot(self, decode, *, slots):
+        data = bytes(self.state.snapshot(slots=slots).encode(checksum=False))
+        return decode(io.BytesIO(data), len(data))
 
     def history(self, after):
         return self.state.history.between(after, self.state.ledger.closed_epoch())

@@ -38,4 +38,4 @@ class StorageError(SparkTrainError):
 
 
 class CheckpointError(StorageError):
-    """The checkpoints are damaged, or belong to another model."""
+    """The checkpoints are damaged, belong to another model or to other rows, or are in use by another run."""

@@ -1,6 +1,8 @@
 import os
 import re
+import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,11 @@ import sparktrain
 from sparktrain import cli
 from sparktrain.cli import models
 from sparktrain.errors import SettingError
+from sparktrain.model import weights
+from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.storage import locate
 from tests.support import drivers, task
+from tests.support.relay import BACK, FRONT, PATIENCE, Relay
 
 pytestmark = pytest.mark.slow
 
@@ -84,6 +90,25 @@ def test_a_keras_file_trains_on_a_table_and_validates_on_parquet(spark, capsys):
     assert task.has_learned(sparktrain.load("out.keras").model)
     assert float(re.findall(r"val_sparse_categorical_accuracy:? ([\d.]+)", "".join(capsys.readouterr()))[-1]) > 0.9
     assert os.listdir("checkpoints")
+
+
+def test_sigterm_ends_the_command_with_a_checkpoint_of_every_push(spark):
+    def terminate(_request):
+        os.kill(os.getpid(), signal.SIGTERM)
+        over.wait(PATIENCE)
+
+    (model := task.classifier()).save("start.keras")
+    spark.createDataFrame(table()).createOrReplaceTempView("cli_rows")
+    flags = ["--model", "start.keras", "--data", "table:cli_rows", "--features", ",".join(NAMES), "--workers", "1"]
+    flags += ["--frequency", "batch", "--epochs", "9", "--checkpoint-dir", "checkpoints"]
+    over = threading.Event()
+    with Relay() as relay:
+        relay.at_push(0, 46, terminate)
+        with pytest.raises(SystemExit, match="143"):
+            train(*flags, "--host", FRONT, "--bind-host", BACK, "--port", str(relay.port))
+        over.set()
+    assert Checkpoints(locate("checkpoints"), weights.layout_of(model)).resume().version == 45
+    assert not os.path.exists("out.keras")
 
 
 INPUTS = """

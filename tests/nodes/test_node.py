@@ -1,6 +1,7 @@
 """Whole runs, with the real server and each node on a thread. tests/examples kills real processes."""
 
 import http.server
+import signal
 import threading
 from concurrent.futures import Future
 
@@ -19,8 +20,11 @@ from sparktrain.errors import (
     SettingError,
     StorageError,
 )
+from sparktrain.model import weights
 from sparktrain.nodes import Node, presence, saver, serving
 from sparktrain.run import keeper
+from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.storage import locate
 from tests.support import tables, task
 from tests.support.nodes import free_port
 from tests.support.relay import PATIENCE, kill, servers, wait_until
@@ -198,6 +202,19 @@ def test_ctrl_c_on_the_ps_saves_the_flushed_model_and_breaks_off_the_workers(tmp
     assert isinstance(ps.exception(PATIENCE), KeyboardInterrupt)
     assert task.has_learned(run.saved())
     assert task.same_weights(model.get_weights(), run.saved().get_weights())
+
+
+def test_sigterm_to_the_ps_leaves_a_checkpoint_and_the_flushed_model(tmp_path):
+    run, model = Run(tmp_path, epochs=1000, num_workers=1), task.classifier()
+    worker = run.work(0)
+    hooks = lockstep(on_epoch_end=lambda epoch, _: epoch == 2 and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        Node(model, **run.options).serve(callbacks=hooks)
+    with pytest.raises(ServerError, match="The ps was interrupted"):
+        results(worker)
+    assert task.has_learned(run.saved())
+    assert task.same_weights(model.get_weights(), run.saved().get_weights())
+    assert Checkpoints(locate(tmp_path / "checkpoints"), weights.layout_of(model)).resume().epoch == 3
 
 
 def test_nobody_waits_for_ever_for_a_node_that_never_comes(tmp_path, monkeypatch):

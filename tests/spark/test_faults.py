@@ -151,6 +151,21 @@ def test_an_interrupt_cancels_the_job_and_leaves_good_weights(spark, relay, tmp_
     assert not (tmp_path / "m.keras").exists()
 
 
+@pytest.mark.parametrize("at", [1, 2], ids=["in_mid_run", "after_the_last_epoch"])
+def test_a_callbacks_own_error_leaves_the_model_on_disk(spark, tmp_path, private_tmp, at):
+    def report(epoch, _logs):
+        if epoch == at:
+            raise ConnectionError("the tracker is down")
+
+    hook, output = keras.callbacks.LambdaCallback(on_epoch_end=report), tmp_path / "m.keras"
+    with pytest.raises(ConnectionError, match="the tracker is down"):
+        SparkModel(task.classifier(), num_workers=2).fit(task.frame(spark), epochs=3, callbacks=[hook], output=output)
+    (path,) = tmp_path.rglob("*.keras")
+    assert (path == output) == (at == 2)
+    assert task.has_learned(keras.saving.load_model(path, compile=False))
+    wait_until(lambda: no_job_is_running(spark), "the job to end")
+
+
 def test_a_model_that_always_turns_nan_is_an_error_naming_worker_epoch_and_tensor(spark, tmp_path):
     def hopeless(y_true, y_pred):
         return keras.ops.sqrt(-keras.ops.sum(y_pred**2, axis=-1))

@@ -33,7 +33,7 @@ import keras, numpy as np, pytest
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
 import sparktrain
-from sparktrain.errors import DataError, ServerError
+from sparktrain.errors import ClusterError, DataError, ServerError
 from tests.support import task
 
 spark = SparkSession.builder.remote(f"sc://127.0.0.1:{sys.argv[1]}").getOrCreate()
@@ -59,6 +59,10 @@ with pytest.raises(DataError, match="Column 'label' holds class"):
 sparktrain.spark.connect.PROBE_SECONDS = 1
 with pytest.raises(ServerError, match="(?s)cannot reach this Spark Connect client.*127.0.0.2.*host"):
     sparktrain.SparkModel(task.classifier(), host="127.0.0.2", bind_host="127.0.0.1").fit(frame)
+spark.stop()
+for call in (spark_model.fit, spark_model.predict, spark_model.evaluate):
+    with pytest.raises(ClusterError, match="session that this data belongs to was stopped"):
+        call(frame)
 assert SparkContext._gateway is None
 print("All is well")
 """

@@ -272,18 +272,20 @@ def test_a_worker_that_comes_back_with_other_rows_is_warned_of_and_trains_them_a
             raise SystemExit
         return reply
 
-    def work(rows):
-        return in_background(Node(task.classifier(), **run.options).work, 0, x[rows], y[rows])
+    def work(rows, weight):
+        node = Node(task.classifier(), **run.options)
+        return in_background(node.work, 0, x[rows], y[rows], sample_weight=np.full(len(y[rows]), weight))
 
     monkeypatch.setattr(Client, "push", die_at_row_60)
     ps = run.serve(callbacks=lockstep(on_epoch_end=lambda *_: statuses.append(run.status())))
-    assert isinstance(work(slice(100)).exception(PATIENCE), SystemExit)
-    results(ps, work(slice(100, 120)))
+    assert isinstance(work(slice(100), 100.0).exception(PATIENCE), SystemExit)
+    history, _ = results(ps, work(slice(100, 120), 1.0))
 
     assert "Worker 0: its rows are not the ones that it had" in caplog.text
     assert offsets == [10, 20, 30, 40, 50, 60, 10, 0]
     (worker,) = statuses[0]["workers"]
     assert (worker["rows"], worker["epoch"], worker["offset"]) == (20, 1, 0)
+    assert history.history["loss"][0] < 2  # Of these 20 rows alone. The 60 before them had losses of about 100.
 
 
 def test_tables_train_on_nodes_and_only_the_ps_gets_all_rows(tmp_path, capsys):

@@ -124,7 +124,7 @@ def test_callbacks_outlive_a_dead_server_and_a_resume_keeps_the_rate_and_the_bes
     assert first["learning_rate"] == pytest.approx([0.02, 0.02, 0.01, 0.005])
 
     second, _ = fit(5)
-    assert second["learning_rate"][4] == pytest.approx(0.005)
+    assert second["learning_rate"][4] == pytest.approx(0.0025)  # Halved at the end of the first fit, as in Keras.
     assert second["val_loss"][0] == first["val_loss"][0]
     assert task.same_weights(recorder.weights[0], keras.saving.load_model(tmp_path / "best.keras").get_weights())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import posixpath
 import time
 from collections.abc import Callable, Iterator
@@ -181,7 +182,10 @@ def installed(world: World) -> Iterator[None]:
         path.write_bytes(model.get_weights()[0].tobytes())
 
     clock = SimpleNamespace(monotonic=lambda: world.now, sleep=world.step, time=time.time)
+    serial = itertools.count()  # Names decide the order of a listing, and so of the steps that follow it.
+    tokens = SimpleNamespace(token_hex=lambda size: f"{next(serial):0{2 * size}x}")
     patches = [
+        *((module, "secrets", tokens) for module in (claim, location)),
         *((module, "time", clock) for module in (claim, client, export, keeper, supervisor, witness)),
         *((module, "random", SimpleNamespace(SystemRandom=lambda: world.rng)) for module in (claim, client)),
         (claim, "BEAT_SECONDS", 1e6),  # Its thread is a real one.

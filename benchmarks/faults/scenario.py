@@ -8,6 +8,7 @@ import io
 import itertools
 import logging
 import re
+import shutil
 import signal
 import tempfile
 import warnings
@@ -41,7 +42,7 @@ SERVER_FAULTS = {"server killed", "server stalled"}
 def simulate(world: World) -> None:
     """Raises AssertionError. `world.log` then says what led to it."""
     scenario = _Scenario(world)
-    with parts.installed(world):
+    with tempfile.TemporaryDirectory() as own, mock.patch.object(tempfile, "tempdir", own), parts.installed(world):
         for _ in range(MOST_CALLS):
             if scenario.call():
                 return scenario.call_again()
@@ -55,10 +56,9 @@ def surroundings() -> Iterator[None]:
         undo.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*is left to train")
         undo.callback(logging.disable, logging.NOTSET)
-        logging.disable(logging.WARNING)
+        logging.disable(logging.ERROR)
         for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, lambda *_: None)):
             undo.callback(signal.signal, number, signal.signal(number, handler))
-        undo.enter_context(mock.patch.object(tempfile, "tempdir", undo.enter_context(tempfile.TemporaryDirectory())))
         yield
 
 
@@ -74,6 +74,7 @@ class _Scenario:
         rng, self._world, self._marks = world.rng, world, Marks()
         self._workers, self._epochs = rng.randint(1, 3), rng.randint(1, 3)
         self._checkpoints, self._reviewed = rng.random() < 0.8, rng.random() < 0.5
+        self._finished = False  # Whether `output` and the last checkpoint have both been written.
         self._stop_at = rng.choice([1, 2, 9, 9])
         mode = rng.choice(["asynchronous"] * 3 + ["synchronous"])
         self._training = settings.training(
@@ -93,14 +94,14 @@ class _Scenario:
         world.log.append(f"{world.now:8.2f}  the call ends with {error!r}")
         assert not world.hung, "the call never ended"
         if (saved := world.files.get(OUTPUT)) != before:
+            assert not self._finished, "the same call changed a finished run's model"
             self._check_whole(parts.weights_in(saved))
+            self._finished = self._checkpoints and not world.struck & STORE_FAULTS
         checkpoint = self._checkpoint()
         if "driver killed" not in world.struck:
             self._check_ending(error, checkpoint)
-        kept_folders = Path(tempfile.gettempdir()).glob("sparktrain-kept-*/model.keras")
-        for path in list(kept_folders):
-            path.unlink()
-            path.parent.rmdir()
+        for folder in list(Path(tempfile.gettempdir()).glob("sparktrain-kept-*")):
+            shutil.rmtree(folder)
         return error is None and "driver killed" not in world.struck
 
     def call_again(self) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import logging
+import os
 import random
 import re
 import secrets
@@ -17,8 +18,10 @@ import socket
 import tempfile
 import threading
 import time
+import weakref
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.storage import Location
@@ -29,6 +32,17 @@ BEAT_SECONDS = 10.0
 DEAD_SECONDS = 35.0  # A claim whose count has stood this long is that of a run that has crashed.
 POLL_SECONDS = 0.5
 TRIES = 20
+
+_locks: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+
+
+def _close_locks() -> None:
+    """A forked child, such as a callback's, would keep the lock of a run that has crashed."""
+    for lock in _locks:
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_close_locks)
 
 
 @dataclass(frozen=True)
@@ -57,13 +71,14 @@ class Claim:
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._mark = _Mark(secrets.token_hex(8), 0, re.sub(r"[^\w.-]", "_", socket.gethostname()))
-        self._released = threading.Event()
+        self._released, self._lost = threading.Event(), False
         self._renewing = threading.Lock()
         self._lock_path = self._mark.lock
         try:
             self._lock = self._lock_path.open("x")
         except OSError as error:
             raise _no_room(error) from None
+        _locks.add(self._lock)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
         except OSError:  # A mount without locks. The count alone will tell.
@@ -76,10 +91,15 @@ class Claim:
         threading.Thread(target=self._beat, name="sparktrain-claim", daemon=True).start()
 
     def require(self, names: list[str]) -> None:
-        """Given a listing of the folder, raises CheckpointError if another run has taken this one for dead."""
+        """Given a listing of the folder, raises CheckpointError once another run has taken this one for dead."""
         marks = _marks(names)
-        if (others := self._others(marks)) and len(others) == len(marks):
-            raise CheckpointError(f"Another run, on {others[0].host}, has taken {self._folder} over.")
+        if len(self._others(marks)) == len(marks):
+            # That run may have ended since. Only a folder that somebody has emptied is sure to be nobody's.
+            self._lost |= bool(marks) or any(name.startswith("checkpoint-") for name in names)
+            if not (self._lost or self._released.is_set()):
+                self._write(self._mark)
+        if self._lost:
+            raise CheckpointError(f"Another run has taken {self._folder} over, or this run's claim was deleted there.")
 
     def release(self) -> None:
         if self._released.is_set():
@@ -122,12 +142,13 @@ class Claim:
                     )
                 if locked is False or overdue:
                     self._remove(mark.run)
-                    mark.lock.unlink(missing_ok=True)
+                    with contextlib.suppress(OSError):  # It may be another user's, or on another machine.
+                        mark.lock.unlink()
                 else:
                     time.sleep(POLL_SECONDS)
 
     def _beat(self) -> None:
-        while not self._released.wait(BEAT_SECONDS):
+        while not self._released.wait(BEAT_SECONDS) and not self._lost:
             with self._renewing:
                 try:
                     if not self._released.is_set():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sparktrain.client import Client
 from sparktrain.run import keeper
@@ -78,10 +78,12 @@ class Epochs:
             if self._review:
                 # The server keeps no earlier rows. Unless the workers wait for this review, they have moved on.
                 tables = keeper.fetch(client, slots=False).tables if self._has_tables else {}
-                waited_for = self._review.lockstep and not _has_gone_on(client.status(), epoch)
+                waited_for = self._review.lockstep and not self._has_gone_on(client, epoch)
                 merged = client.epoch_weights(epoch).tensors
-                logs = self._review.epoch(epoch, metrics, merged, tables, waited_for=waited_for)
-                self.stopped = self._review.stopped
+                try:
+                    logs = self._review.epoch(epoch, metrics, merged, tables, waited_for=waited_for)
+                finally:
+                    self.stopped = self._review.stopped and self._review.done == epoch
                 verdict = Verdict(learning_rate=self._review.learning_rate, stop=self.stopped)
                 added = scalars({name: value for name, value in logs.items() if name not in metrics})
                 self._unsent = epoch, verdict, added, self._review.just_assigned
@@ -99,6 +101,7 @@ class Epochs:
     def _prepare(self, start: Snapshot) -> None:
         """Bring `start` up to date in place, before a server starts from it."""
         self._settled = start.epoch
+        self._furthest = max((one.epochs_done for one in start.progress.values() if one.rows), default=0)
         for epoch, state in list(start.history.states.items()):
             if self._results and epoch <= start.epoch:
                 start.history.set_results(epoch, self._results(state.tensors))
@@ -116,15 +119,17 @@ class Epochs:
                 client.set_metrics(epoch, results)
             self._settled = epoch
 
+    def _has_gone_on(self, client: Client, epoch: int) -> bool:
+        """Whether a worker has begun the next epoch. Lockstep is lifted while Spark has too few task slots."""
+        if self._furthest > epoch:  # It had before this fit, in one that had no callback to wait for.
+            return False
+        workers = client.status()["workers"]
+        return any(one["state"] == "running" or (one["epoch"], one["offset"]) > (epoch, 0) for one in workers)
+
     def _send(self, client: Client) -> None:
         if self._unsent:
             client.review(*self._unsent)
             self._unsent = None
-
-
-def _has_gone_on(status: dict[str, Any], epoch: int) -> bool:
-    """Whether a worker has begun the next epoch. Lockstep is lifted while Spark has too few task slots."""
-    return any(one["state"] == "running" or (one["epoch"], one["offset"]) > (epoch, 0) for one in status["workers"])
 
 
 def history_of(start: Snapshot) -> dict[int, Logs]:

@@ -186,8 +186,9 @@ class Fit(Result):
         assert self._supervisor
         if not self._review:
             return snapshot if self.has_epochs_left else self.start
-        if not self._concluded:
+        if not (self._concluded or self._supervisor.epochs.stopped):
             return snapshot
+        self._settle_model()
         returned, rows = weights.read(self._model, snapshot.layout.weights), tables.read(self._model)
         same_weights = all(np.array_equal(returned[key], snapshot.weights[key]) for key in returned)
         if not (same_weights and all(rows[key].vectors is snapshot.tables[key].vectors for key in rows)):
@@ -197,12 +198,7 @@ class Fit(Result):
         return replace(snapshot, finished=self._schedule.epochs)
 
     def save(self, error: BaseException | None) -> None:
-        assert self._supervisor
-        self._collect()
-        whole = self._concluded or (self._supervisor.trained and not self._rolled_back_to_start())
-        if whole and self._review and not self._concluded:
-            self._review.restore_best()
-        if whole and self._output:
+        if self._settle_model() and self._output:
             self._publish(self._output)
             if error:
                 add_note(error, f"Training did finish, and the model is at {self._output}")
@@ -223,6 +219,15 @@ class Fit(Result):
             f"{cause}, so none of the {epochs} is left to train. {remedy} to go on, or {self.afresh} to start again.",
             stacklevel=4,  # The line that called SparkModel.fit.
         )
+
+    def _settle_model(self) -> bool:
+        """Give the model the weights that the fit leaves in it. Returns whether they are fully trained."""
+        assert self._supervisor
+        self._collect()
+        whole = self._concluded or (self._supervisor.trained and not self._rolled_back_to_start())
+        if whole and self._review and not self._concluded:
+            self._review.restore_best()
+        return whole
 
     def _collect(self) -> None:
         """Put the run's weights in the model, once: callbacks may change them afterwards."""

@@ -137,6 +137,12 @@ class Review:
             reported = _numbers(logs)
             self._history.on_epoch_end(epoch - 1, reported)
             self._begin_epoch(self._state_after(epoch, reported, rows), before)
+        except BaseException:
+            # What earlier callbacks made of this epoch stands: its weights may be the best, and it may be the last.
+            state = self._state_after(epoch, _numbers(logs), rows)
+            if self.stopped:
+                self._state = replace(state, assigned=self._state.assigned)
+            raise
         finally:
             _calling.now = False
         if not waited_for and self._goes_on(epoch) and (self.just_assigned or self._rate() != rate):

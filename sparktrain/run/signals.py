@@ -36,9 +36,12 @@ class Signals:
                     signal.signal(number, handler)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         for number, before in self._before.items():
             signal.signal(number, before)
+        if self._deferred and isinstance(error, Exception):
+            # The signal takes its place, and it may be all that says where the model is.
+            logger.error("%s: %s", type(error).__name__, error)
         if signal.SIGTERM in self._deferred:
             if callable(before := self._before[signal.SIGTERM]):
                 before(signal.SIGTERM, self._deferred[signal.SIGTERM])

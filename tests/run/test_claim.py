@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 import threading
@@ -83,3 +84,18 @@ def test_a_run_that_was_taken_for_dead_neither_reads_nor_prunes_its_successors_f
                 with pytest.raises(CheckpointError, match=r"has taken .* over"):
                     attempt()
             assert folder.names() == names
+            successor.write(snapshot)
+        with pytest.raises(CheckpointError, match=r"has taken .* over"):
+            stalled.write(snapshot)
+
+
+def test_a_run_whose_folder_was_emptied_claims_it_again(folder, tmp_path):
+    run = Run(normalized())
+    run.push("a", 1, 0, 1)
+    with Checkpoints(folder, run.state.layout).claimed() as checkpoints:
+        shutil.rmtree(tmp_path / "run")
+        for _ in range(2):
+            checkpoints.write(run.state.snapshot())
+        assert checkpoints.latest().version == 1
+        with pytest.raises(CheckpointError, match="in use by another run"):
+            Claim(folder)

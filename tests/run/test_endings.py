@@ -79,6 +79,36 @@ def test_once_every_epoch_is_trained_the_best_model_is_at_output_whatever_a_call
     assert (pushes_at(run.output), history.history["val_loss"]) == (2, [1, 0, 1, 2])
 
 
+@pytest.mark.parametrize(
+    ("epochs", "hook", "at"),
+    [(2, "on_epoch_end", 2), (9, "on_epoch_end", 3), (9, "on_train_end", 3)],
+    ids=["best", "stop", "end"],
+)
+def test_what_early_stopping_has_decided_stands_if_a_later_callback_raises(run, epochs, hook, at):
+    failing = Hooks(**{hook: lambda *given: (hook == "on_train_end" or given[0] + 1 == at) and fail()})
+    options = best_at_two(run, patience=1)
+    with pytest.raises(ConnectionError):
+        run(in_lockstep, epochs=epochs, **options | {"callbacks": [*options["callbacks"], failing]})
+    assert pushes_at(run.output) == 2
+
+    run.model = task.classifier()
+    with pytest.warns(UserWarning, match="is left to train"):
+        assert len(run(in_lockstep, epochs=epochs, **best_at_two(run, patience=1)).epoch) == at
+    assert pushes_at(run.output) == 2
+
+
+def test_an_error_that_sigterm_takes_the_place_of_is_logged(run, monkeypatch, own_handler, caplog):
+    def publish(*_):
+        signal.raise_signal(signal.SIGTERM)
+        raise StorageError("The store is down.")
+
+    monkeypatch.setattr(export, "RETRY_PAUSES", ())
+    monkeypatch.setattr(export, "publish", publish)
+    with pytest.raises(SystemExit):
+        run(in_lockstep, epochs=1)
+    assert pushes_at(re.search(r"The store is down.\nTraining did finish.* at (\S+)", caplog.text)[1]) == 1
+
+
 @pytest.mark.parametrize("closed", [False, True], ids=["broken_pipe", "closed"])
 def test_a_dead_stdout_ends_nothing(run, monkeypatch, closed):
     reading, writing = os.pipe()

@@ -39,7 +39,7 @@ def take_repeats(state, message, *rest, push=RunState.push):
 @pytest.mark.parametrize(
     ("owner", "name", "planted", "finding"),
     [
-        (RunState, "push", take_repeats, "twice|disagree|refused"),
+        (RunState, "push", take_repeats, "twice|disagree|lacks pushes"),
         (Supervisor, "_salvage", lambda *_: None, "lacks pushes"),
         (Supervisor, "_write_checkpoint", lambda *_: None, "checkpoint|changed a finished run"),
         (Supervisor, "_cancel_job", lambda *_: None, "workers were left running"),

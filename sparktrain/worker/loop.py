@@ -86,7 +86,8 @@ class Loop:
         It yields the steps trained, or 0 while it waits for other workers, before each time it turns to the
         server. That lets a simulated clock interleave many workers in one process.
         """
-        guidance = (yield from self._weights()).guidance
+        guidance = (first := (yield from self._weights())).guidance
+        self._trainer.load(first.tensors)  # An optimizer may keep a copy of the weights that it is built on.
         self._trainer.share_with(guidance.running)
         steered = guidance.schedule_step is not None or guidance.running > 1
         self._trainer.start(self._step(self._place.offset), self._total_steps, steered=steered)

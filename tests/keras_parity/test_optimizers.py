@@ -3,6 +3,7 @@
 import inspect
 
 import keras
+import numpy as np
 import pytest
 from keras import layers, optimizers
 from keras.optimizers import schedules
@@ -10,6 +11,7 @@ from keras.optimizers import schedules
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
 from tests.support.twins import Case, compiled, normal
+from tests.support.worker import Bench, take_turns
 
 
 def sgd(rate=0.05, **options):
@@ -106,3 +108,13 @@ def test_every_optimizer_and_schedule_of_keras_is_compared_or_refused():
     made = [make() for make in (*COMPARED.values(), *(make for make, _ in REFUSED.values()))]
     met = {type(part).__name__ for one in made for part in (one, one._learning_rate)}
     assert known - met == BASE_CLASSES
+
+
+def test_a_late_worker_whose_optimizer_keeps_a_copy_of_the_weights_does_not_undo_the_training():
+    x = normal(4, rows=128)
+    y = x[:, :2] * 3
+    model = case(lambda: optimizers.ScheduleFreeAdamW(0.2)).model()
+    bench = Bench(model, x, y, workers=2, epochs=8, batch_size=8, scale_learning_rate=False)
+    take_turns(bench.loop(0))
+    errors = [np.mean(np.square(bench.merged()(x) - y)) for _ in bench.loop(1)]
+    assert max(errors) < 1  # The untrained model's is about 9.

@@ -74,7 +74,10 @@ def _joined(field: Field, groups: Sequence[np.ndarray], parts: Sequence[np.ndarr
         shape = (max(field.shortest, *(part.shape[1] for part in parts)), *shape[1:])
     joined = np.full((sum(map(len, groups)), *shape), "" if field.dtype in TEXT else 0, parts[0].dtype)
     for rows, part in zip(groups, parts, strict=True):
-        joined[(rows, *map(slice, part.shape[1:]))] = part
+        if field.varies:
+            joined[rows, : part.shape[1]] = part
+        else:
+            joined[rows] = part
     return joined
 
 

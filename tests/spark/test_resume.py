@@ -6,6 +6,9 @@ import pytest
 import sparktrain
 from sparktrain import SparkModel
 from sparktrain.errors import CheckpointError
+from sparktrain.model import weights
+from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate
 from tests.support import task
 from tests.support.relay import kill, servers
@@ -121,3 +124,15 @@ def test_a_fit_that_stopped_early_returns_its_best_model_again(spark, tmp_path):
     assert (len(losses), saved) == (2, pytest.approx(losses[0], rel=1e-4))
     with pytest.warns(UserWarning, match="A callback stopped the checkpoint's run after epoch 2"):
         assert fit() == (losses, saved)
+
+
+def test_a_checkpoint_with_no_fingerprint_resumes_and_gets_one(spark, tmp_path):
+    """As those of formats 1 to 3 are read."""
+    (x, y), model, folder = task.data(64), task.classifier(), tmp_path / "run"
+    layout, tensors = weights.starting_point(model)
+    Checkpoints(locate(folder), layout).write(
+        Snapshot(layout, tensors, optimizer="Adam", version=1, workers=1, epoch=1)
+    )
+    assert SparkModel(model).fit(x, y, epochs=2, checkpoint_dir=folder).epoch == [1]
+    with pytest.raises(CheckpointError, match="those were 64, and these are 60"):
+        SparkModel(model).fit(x[:60], y[:60], epochs=3, checkpoint_dir=folder)

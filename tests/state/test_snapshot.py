@@ -14,6 +14,7 @@ def test_a_file_of_format_version_1_still_resumes(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "data" / "format-1", tmp_path / "checkpoints")
     start = Checkpoints(locate(folder), normalized().layout).resume()
     assert (start.version, start.epoch, start.optimizer) == (2, 2, "Adam")
+    assert (start.fingerprint, start.finished, start.callbacks) == (None, None, {})
     assert start.weights["0"] == pytest.approx(1.5)
     assert start.good["0"] == pytest.approx(1.25)
     assert [start.weights[key].tolist() for key in "123"] == [[2, 2], [2, 2], 7]
@@ -45,3 +46,18 @@ def test_a_file_of_format_version_3_resumes_in_mid_epoch_with_the_same_rows(tmp_
     place = run.state.ledger.records["0"].place()
     assert [place[name] for name in ("seq", "epoch", "offset")] == [2, 0, offset]
     assert run.weights["0"] == pytest.approx(1.25)
+
+
+def test_a_file_of_format_version_4_still_knows_its_rows_its_ending_and_its_callbacks(tmp_path):
+    from sparktrain.run.callback_state import CallbackState  # It imports Keras.
+
+    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "format-4", tmp_path / "checkpoints")
+    start = Checkpoints(locate(folder), normalized().layout).resume()
+    assert (start.fingerprint, start.epoch, start.finished) == ("10-0123456789abcdef", 2, 9)
+    assert start.history.logs(1)[1]["f1"].tolist() == [0.25, 0.75]
+    assert start.history.states[2].parts["0"].tolist() == [3, 4]
+
+    state, key = CallbackState.from_tensors(start.callbacks), "EarlyStopping val_loss 0"
+    assert (state.epoch, state.learning_rate, state.history[2]["val_loss"], state.assigned["3"]) == (2, 0.125, 0.75, 7)
+    assert state.counters[key] == {"best": 0.25, "wait": 1, "best_epoch": 0}
+    assert state.best[key].weights[0] == pytest.approx(1.25)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -135,6 +136,8 @@ def _options(value: Any) -> dict[str, Any]:
         found = {
             name: part for name, part in found.items() if name in ("name", "_fn", "_fn_kwargs", *_arguments(value))
         }
+    if "name" in found:  # Keras numbers an unnamed one anew in each copy.
+        found["name"] = re.sub(r"_\d+$", "", str(found["name"]))
     # What holds variables is state, and may not have been made yet.
     return {
         name: part

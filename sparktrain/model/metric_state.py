@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.model import scoring
+from sparktrain.model import batches, scoring
 from sparktrain.model.signature import TEXT, Signature
 from sparktrain.wire.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
 from sparktrain.wire.tensors import Tensors
@@ -33,7 +33,7 @@ class StateReader:
             for name in ("train_step", "compute_metrics")
         )
         # Metrics make their variables at first use, and the driver may never see a row.
-        forms = [f"{one.dtype} {' '.join(map(str, scoring.row_shape(signature, one)))}" for one in signature.fed]
+        forms = [f"{one.dtype} {' '.join(map(str, scoring.batch_shape(signature, one)))}" for one in signature.fed]
         self._batch = signature.batch(forms)
 
     def read(self, logs: Mapping[str, float]) -> Tensors:
@@ -98,7 +98,8 @@ class Results:
         if not description["sources"]:
             return {}
         if _shapes(model) != shapes:
-            self._build(description["batch"], shapes)
+            with batches.states_restored(model):
+                self._build(description["batch"], shapes)
         scoring.set_states(model, list(map(np.reshape, np.split(values, np.cumsum(sizes)[:-1]), shapes)))
         results = list(scoring.flat(model.get_metrics_result()).values())
         return {name: np.asarray(results[source], np.float64) for name, source in description["sources"].items()}
@@ -127,7 +128,7 @@ def _blank_tensor(form: str | None) -> Any:
     if form is None:
         return None
     dtype, *lengths = form.split()
-    shape = (2, *map(int, lengths))
+    shape = tuple(map(int, lengths))
     if dtype in TEXT:
         return scoring.to_tensor(np.full(shape, b"", object))
     return keras.ops.convert_to_tensor(np.zeros(shape, dtype))

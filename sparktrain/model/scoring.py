@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,11 @@ import keras
 import numpy as np
 
 from sparktrain.errors import ModelError
-from sparktrain.model import tables
+from sparktrain.model import batches, tables
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.signature import TEXT, Field, Signature
+
+logger = logging.getLogger(__name__)
 
 BATCH_ROWS = 512
 BATCH_BYTES = 2 << 20
@@ -41,10 +44,15 @@ def scalars(logs: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(np.mean(value)) for name, value in flat(logs).items()}
 
 
-def row_shape(signature: Signature, field: Field) -> tuple[int, ...]:
-    """For made-up rows. Where the length varies, it is one that the model can be called on."""
+def batch_shape(signature: Signature, field: Field, rows: int = 2) -> tuple[int, ...]:
+    """For made-up rows. Their number, and a length that varies, are ones that the model can be called on."""
     steps = max(16, *(one.shortest for one in signature.fed))
-    return tuple(length or steps for length in field.shape)
+    return (signature.batch_size or rows, *(length or steps for length in field.shape))
+
+
+def made_up_batch(signature: Signature) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [_random_rows(rng, batch_shape(signature, one, PROBE_ROWS), one) for one in signature.fed]
 
 
 def _states_of(model: keras.Model) -> list[np.ndarray]:
@@ -67,15 +75,22 @@ def test_step(model: keras.Model, batch: tuple[Any, ...]) -> None:
 
 
 def require_additive_metrics(model: keras.Model, signature: Signature) -> None:
-    """Before a fit, on made-up rows. A model that cannot take those goes unchecked."""
-    if all(_is_stock(metric) for metric in _metrics_of(model)):
+    """Before a fit, on made-up rows. It warns of a metric about which those can tell nothing."""
+    if not (own := [metric.name for metric in _metrics_of(model) if not _is_stock(metric)]):
         return
-    rng, fault = np.random.default_rng(0), None
-    with contextlib.suppress(Exception):
-        batch = [_random_rows(rng, (PROBE_ROWS, *row_shape(signature, one)), one) for one in signature.fed]
-        fault = Scorer(model, Feeder(signature), PROBE_ROWS).additive_fault(batch, "workers")
+    fault, unchecked = None, set(own)
+    with contextlib.suppress(Exception), batches.states_restored(model):
+        batch = made_up_batch(signature)
+        fault, unchecked = Scorer(model, Feeder(signature), len(batch[0])).additive_fault(batch, "workers")
     if fault:
-        raise ModelError(f"{fault}\nCompile the model without it, and work it out in a callback or after the fit.")
+        raise ModelError(
+            f"{fault}\nLet it keep only sums, and do the rest in result(); or compile the model without it."
+        )
+    for name in sorted(unchecked):
+        logger.warning(
+            "The metric %r could not be tried. Its training values are right only if its variables are sums over rows.",
+            name,
+        )
 
 
 @dataclass(frozen=True)
@@ -107,12 +122,13 @@ class Scorer:
     def build_metrics(self) -> None:
         """A callback asks the model's metrics whether more is better, and those come into being at first use."""
         signature = self._feeder.signature
-        shapes = [(2, *row_shape(signature, one)) for one in signature.fed]
+        shapes = [batch_shape(signature, one) for one in signature.fed]
         batch = [
             np.full(shape, b"", object) if one.dtype in TEXT else np.zeros(shape, one.dtype)
             for one, shape in zip(signature.fed, shapes, strict=True)
         ]
-        with contextlib.suppress(Exception):  # Blank rows need not be valid. The callback will then ask for a mode.
+        # Blank rows need not be valid. The callback will then ask for a mode.
+        with contextlib.suppress(Exception), batches.states_restored(self._model):
             self._run(iter([batch]), 1)
 
     def tally(self, records: np.ndarray) -> Tally:
@@ -125,31 +141,41 @@ class Scorer:
         return Tally(len(records), self._added(), sums, frozenset(held), example)
 
     def require_additive(self, records: np.ndarray) -> None:
-        if fault := self.additive_fault(self._feeder.from_records(records[: self._batch_size]), "partitions"):
+        fault, _ = self.additive_fault(self._feeder.from_records(records[: self._batch_size]), "partitions")
+        if fault:
             raise ModelError(f"{fault}\nEvaluate on arrays, or compile the model without it.")
 
-    def additive_fault(self, batch: list[np.ndarray], parts: str) -> str | None:
-        """Keras's own metrics keep sums. One that keeps a maximum, say, would come out wrong without a sign."""
-        sums, blanks = [], []
-        for times in (1, 2):
-            self._run(self._repeated(batch, times), times * self._batch_size)
+    def additive_fault(self, batch: list[np.ndarray], parts: str) -> tuple[str | None, set[str]]:
+        """Keras's own metrics keep sums. One that keeps a maximum, say, would come out wrong without a sign.
+
+        Also gives the names of those that this batch cannot judge: it leaves them blank, or sets them at random.
+        """
+        sums, blanks, losses, unchecked = [], [], [], set()
+        for times in (1, 1, 2):
+            losses.append(flat(self._run(self._repeated(batch, times), times * self._batch_size)).get("loss"))
             results = {id(metric): flat({"": metric.result()}) for metric in _metrics_of(self._model)}
             sums.append(self._added())
             blanks.append({id(one): _value(one) for one in self._model.metrics_variables})
-        set_states(self._model, sums[1])
-        once, twice = (dict(zip(map(id, self._model.metrics_variables), some, strict=True)) for some in sums)
+        set_states(self._model, sums[-1])
+        # A count can come out the same twice by chance, and a loss hardly.
+        steady = losses[0] is None or np.array_equal(losses[0], losses[1], equal_nan=True)
+        once, again, twice = (dict(zip(map(id, self._model.metrics_variables), some, strict=True)) for some in sums)
         for metric in _metrics_of(self._model):
             if _is_stock(metric):
                 continue
             start = f"The metric {metric.name!r} cannot be added up over {parts}"
             for one in metric.variables:
-                if not _same(blanks[0][id(one)], blanks[1][id(one)]):
-                    return f"{start}: its reset_state does not reset its variable {one.name!r}."
-                if not np.allclose(2 * once[id(one)], twice[id(one)], rtol=0.1, equal_nan=True):
-                    return f"{start}: its variable {one.name!r} is not a sum over rows."
+                if not _same(blanks[0][id(one)], blanks[-1][id(one)]):
+                    return f"{start}: its reset_state does not reset its variable {one.name!r}.", set()
+                if not (steady and _same(once[id(one)], again[id(one)])):
+                    unchecked.add(metric.name)
+                elif not np.allclose(2 * once[id(one)], twice[id(one)], rtol=0.1, equal_nan=True):
+                    return f"{start}: its variable {one.name!r} is not a sum over rows.", set()
             if not all(map(_same, results[id(metric)].values(), flat({"": metric.result()}).values())):
-                return f"{start}: it keeps its state outside its variables."
-        return None
+                return f"{start}: it keeps its state outside its variables.", set()
+            if metric.variables and not any(once[id(one)].any() for one in metric.variables):
+                unchecked.add(metric.name)
+        return None, unchecked
 
     def result(self, tally: Tally) -> dict[str, Any]:
         """As Keras's evaluate gives it."""
@@ -165,11 +191,13 @@ class Scorer:
         return _plain(flat(self._run(self._batches(records), len(records))))
 
     def _repeated(self, batch: list[np.ndarray], times: int) -> Iterator[list[np.ndarray]]:
-        """With the same random draws each time, as of a layer that samples."""
+        """With the same random draws and recurrent states each time."""
         seeds = [one for one in self._model.non_trainable_variables if one.name == "seed_generator_state"]
         before = [np.array(one.numpy()) for one in seeds]
+        states = batches.read_states(self._model)
         for _ in range(times):
             yield batch
+            batches.write_states(self._model, states)
             for one, value in zip(seeds, before, strict=True) if self._step else ():
                 one.assign(value)
 
@@ -180,9 +208,9 @@ class Scorer:
             yield arrays
 
     @tables.own_errors()
-    def _run(self, batches: Iterator[list[np.ndarray]], rows: int) -> Mapping[str, Any]:
+    def _run(self, fed: Iterator[list[np.ndarray]], rows: int) -> Mapping[str, Any]:
         shape = self._feeder.signature.data if self._step else self._feeder.signature.batch
-        shaped = (shape([to_tensor(array) for array in arrays]) for arrays in batches)
+        shaped = (shape([to_tensor(array) for array in arrays]) for arrays in fed)
         if self._step is None:
             return self._model.evaluate(shaped, steps=-(-rows // self._batch_size), verbose=0, return_dict=True)
         self._model.reset_metrics()
@@ -219,7 +247,10 @@ def _random_rows(rng: np.random.Generator, shape: tuple[int, ...], field: Field)
         return np.full(shape, b"a", object)
     if field.classes or field.exact or "float" not in field.dtype:
         return rng.integers(0, field.classes or 2, shape).astype(field.dtype)
-    return rng.random(shape).astype(field.dtype)
+    values = rng.random(shape)
+    if field.kind == "label" and not (field.unit or field.one_hot):  # A metric may count only large ones.
+        values[1::2] *= 1000
+    return values.astype(field.dtype)
 
 
 def _on_backend(value: Any) -> Any:

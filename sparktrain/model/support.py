@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import keras
+import numpy as np
 
 from sparktrain.errors import ModelError
-from sparktrain.model import compiling
+from sparktrain.model import batches, compiling, scoring, weights
 from sparktrain.model.parcel import unwrapped, users_code_in
+from sparktrain.model.signature import Signature
 
 
 def require_scorable(model: keras.Model) -> None:
@@ -39,6 +43,31 @@ def require_trainable(model: keras.Model) -> None:
             "have none.\nCompile the model without use_ema."
         )
     _require_rebuildable(model)
+
+
+def require_mergeable(model: keras.Model, signature: Signature) -> None:
+    """What training changes must add up over workers. It is tried on made-up rows, if there is any doubt."""
+    scoring.require_additive_metrics(model, signature)
+    counters = [
+        one
+        for layer in weights.all_layers(model)
+        if not type(layer).__module__.startswith(("keras.", "sparktrain."))
+        for one in layer._non_trainable_variables
+        if "float" not in one.dtype
+    ]
+    if not counters:
+        return
+    before = {id(one): (one, np.array(one.numpy())) for one in model.non_trainable_variables}
+    with contextlib.suppress(Exception), batches.states_restored(model):
+        model(signature.batch([scoring.to_tensor(one) for one in scoring.made_up_batch(signature)])[0], training=True)
+    changed = [one for one in counters if not np.array_equal(one.numpy(), before[id(one)][1])]
+    for variable, value in before.values():
+        variable.assign(value)
+    if changed:
+        raise ModelError(
+            f"Training changes the {changed[0].dtype} weight {changed[0].path}, and only floats are merged.\n"
+            "Give it a float type, or set it from a callback."
+        )
 
 
 def overrides(model: keras.Model, method: str) -> bool:

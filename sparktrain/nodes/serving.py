@@ -13,7 +13,7 @@ import numpy as np
 from sparktrain import settings, tokens
 from sparktrain.client import UnreachableError
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
-from sparktrain.model import inputs, lambdas, ports
+from sparktrain.model import batches, inputs, lambdas, ports
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.feeding import Feeder
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
@@ -36,6 +36,7 @@ FAREWELL_SECONDS = 30.0  # For workers that are there to hear how the run has en
 def serve(given: Given, validation_data: Any, callbacks: Any, bind_host: Any) -> keras.callbacks.History:
     model, folder, training, epochs = given.model, given.folder, given.training, given.schedule.epochs
     watching, validate = Callbacks.checked(callbacks, model, training), _validation(given, validation_data)
+    batches.check_callbacks(model, watching.items)
     folder.require_same_run(given.terms)
     locate(folder.model).check_writable()
     lambdas.warn_if_unloadable(model)

@@ -18,8 +18,8 @@ from sparktrain.model import batches, inputs, ports, tables
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.parcel import Parcel
 from sparktrain.model.records import as_bytes
-from sparktrain.model.scoring import require_additive_metrics
 from sparktrain.model.signature import Signature
+from sparktrain.model.support import require_mergeable
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.nodes.given import Given, checked_token
 from sparktrain.nodes.presence import Finished, Presence, Restarted, gone, replaced
@@ -42,7 +42,7 @@ POLL_SECONDS = 0.5
 def work(given: Given, index: int, tensors: Sequence[Any]) -> None:
     arrays, skipped = Arrays(tensors, ports.several(given.model)), 0
     signature = inputs.signature_of(given.model, arrays.samples)
-    require_additive_metrics(given.model, signature)
+    require_mergeable(given.model, signature)
     batches.check_schedule(signature, given.schedule)
     locate(given.folder.model).check_writable()
     with contextlib.closing(rows_for(signature, given.training.memory_budget)) as rows:

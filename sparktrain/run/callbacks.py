@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import itertools
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from keras import callbacks as stock
 from sparktrain import checks
 from sparktrain.errors import SettingError
 from sparktrain.model.parcel import unwrapped
-from sparktrain.run.model_watch import names_in
+from sparktrain.run.model_watch import is_users, names_in
 from sparktrain.settings import Training
 
 logger = logging.getLogger(__name__)
@@ -106,17 +107,20 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
 
 
 def _changes_training(item: stock.Callback, hook: Any, seen: set[str]) -> bool:
-    """By the hook's code, and that of the callback's methods which it calls. A hook that only watches can be spared."""
-    code = getattr(hook, "__code__", None)
-    if code is None or (hook.__module__ or "").startswith("keras."):
+    """By the hook's code, and that of the methods and functions that it calls. A hook that only watches is spared."""
+    if not inspect.isfunction(getattr(hook, "__func__", hook)) or not is_users(hook.__module__):
         return False
+    code = hook.__code__
     names = names_in(code) - seen
-    stored = {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_ATTR"}
-    if names & _WRITES or ("learning_rate" in stored and "optimizer" in code.co_names):
+    sets_rate = any(
+        one.opname == "STORE_ATTR" and one.argval == "learning_rate" and owner.argval != "self"
+        for owner, one in itertools.pairwise(dis.get_instructions(code))
+    )
+    if sets_rate or names & _WRITES:
         return True
     seen |= names
-    methods = [inspect.getattr_static(item, name, None) for name in names]
-    return any(_changes_training(item, method, seen) for method in methods)
+    called = [inspect.getattr_static(item, name, hook.__globals__.get(name)) for name in names]
+    return any(_changes_training(item, function, seen) for function in called)
 
 
 def has_schedule(model: keras.Model) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import logging
@@ -95,12 +96,12 @@ def _held_by(item: Any) -> Iterator[Any]:
     elif isinstance(item, functools.partial):
         yield from (item.func, item.args, item.keywords)
     elif inspect.isfunction(item):
-        if _is_users(item.__globals__.get("__name__")):
+        if is_users(item.__globals__.get("__name__")):
             yield from (item.__globals__.get(name) for name in names_in(item.__code__))
             yield from (item.__defaults__, *map(_contents, item.__closure__ or ()))
-    elif hasattr(type(item), "get_config") or (callable(item) and _is_users(type(item).__module__)):
+    elif hasattr(type(item), "get_config") or (callable(item) and is_users(type(item).__module__)):
         yield from getattr(item, "__dict__", {}).values()
-        yield from (one for kind in type(item).__mro__ if _is_users(kind.__module__) for one in vars(kind).values())
+        yield from (one for kind in type(item).__mro__ if is_users(kind.__module__) for one in vars(kind).values())
 
 
 def _contents(cell: Any) -> Any:
@@ -110,7 +111,7 @@ def _contents(cell: Any) -> Any:
         return None
 
 
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     return (module or "").partition(".")[0] not in _LIBRARIES
 
 
@@ -129,11 +130,17 @@ def _plain_attributes(item: Any) -> dict[str, str]:
 
 
 def _names_used_by(kind: type) -> set[str]:
-    """An attribute that no method mentions is only a note that a callback keeps on the model."""
-    methods = [
-        inspect.unwrap(one)
+    """Of the attributes that training may depend on.
+
+    One that no method mentions is only a note that a callback keeps on the model. One that `call` sets has
+    changed because the callback ran the model, and will on the workers too.
+    """
+    codes = [
+        (name, method.__code__)
         for base in kind.__mro__
         for name, one in vars(base).items()
-        if name != "__init__" and inspect.isfunction(one)
+        if name != "__init__" and inspect.isfunction(one) and inspect.isfunction(method := inspect.unwrap(one))
     ]
-    return set().union(*(names_in(one.__code__) for one in methods if inspect.isfunction(one)))
+    running = (one for name, code in codes if name == "call" for one in dis.get_instructions(code))
+    stored = {one.argval for one in running if one.opname == "STORE_ATTR"}
+    return set().union(*(names_in(code) for _, code in codes)) - stored

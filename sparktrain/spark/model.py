@@ -17,7 +17,7 @@ from sparktrain.errors import ClusterError, SettingError, SparkTrainError
 from sparktrain.model import batches, files, inputs, lambdas, support
 from sparktrain.model.feeding import Feeder, Transform
 from sparktrain.model.fingerprint import Fingerprint
-from sparktrain.model.scoring import Scorer, require_additive_metrics
+from sparktrain.model.scoring import Scorer
 from sparktrain.optimizers import Optimizer
 from sparktrain.run import export
 from sparktrain.run.callbacks import Callbacks
@@ -168,7 +168,7 @@ class SparkModel:
             with failures.translated():
                 cluster.prepare()
                 signature = inputs.signature_of(self.model, source.samples, self._transform, class_weight)
-                require_additive_metrics(self.model, signature)
+                support.require_mergeable(self.model, signature)
                 fingerprint = functools.partial(sources.fingerprint, signature=signature, skip=self._skip)
                 all_rows = functools.partial(fingerprint, source)
                 self._fit = fit = Fit(

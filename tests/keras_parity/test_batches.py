@@ -8,6 +8,7 @@ from keras import layers
 from sparktrain import SparkModel, settings
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model import batches, inputs
+from sparktrain.model.metric_state import Results
 from tests.support.twins import BATCH, Case, compiled, normal
 from tests.support.worker import Bench
 
@@ -57,6 +58,15 @@ def test_predict_takes_any_number_of_rows_and_goes_on_from_the_last_call(build):
     expected = np.concatenate([theirs(batch) for batch in np.split(X, 3)])
     found = [SparkModel(ours).predict(rows, batch_size=5) for rows in np.split(X, [3, 14])]
     np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("build", [subclassed, reshaping])
+def test_the_driver_works_out_an_epochs_metrics_for_a_model_with_one_batch_size(build):
+    model = compiled(build(), metrics=[keras.metrics.RootMeanSquaredError(name="rmse")], run_eagerly=True)
+    bench = Bench(model, X, Y, batch_size=BATCH, shuffle=False)
+    (trainer := bench.trainer()).start(0, 3)
+    logs = trainer.train(bench.rows().epoch(None), len(X))
+    assert Results(model)(trainer.metric_state.read(logs)) == pytest.approx(logs)
 
 
 def test_evaluate_takes_whole_batches():

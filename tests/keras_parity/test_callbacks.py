@@ -258,7 +258,38 @@ class Clip(callbacks.Callback):
         [one.assign(ops.clip(one, -1, 1)) for one in self.model.weights]
 
 
-@pytest.mark.parametrize("kind", [OneCycle, Clip])
+def lower_rate(optimizer):
+    optimizer.learning_rate = 0.01
+
+
+class ThroughHelper(callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        lower_rate(self.model.optimizer)
+
+
+class RateLog(callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        self.learning_rate = float(self.model.optimizer.learning_rate)
+
+
+class Measuring(keras.layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.rows = None
+
+    def call(self, x):
+        self.rows = x.shape[0]
+        return x
+
+
+def test_callbacks_that_only_read_the_rate_or_run_the_model_are_not_refused():
+    model = keras.Sequential([keras.Input(X.shape[1:]), Measuring(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    running = callbacks.LambdaCallback(on_train_begin=lambda _: model(X[:3]))
+    assert len(Rehearsal(model, X, X[:, 0], callbacks=[RateLog(), running]).fit()["loss"]) == 1
+
+
+@pytest.mark.parametrize("kind", [OneCycle, Clip, ThroughHelper])
 def test_a_batch_hook_that_changes_the_training_is_refused_by_name(kind):
     with pytest.raises(SettingError, match=rf"{kind.__name__}\.on_\w+ sets a weight or the learning rate"):
         SparkModel(build()).fit(X, Y, callbacks=[kind()])

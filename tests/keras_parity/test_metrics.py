@@ -5,6 +5,7 @@ import inspect
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, losses, metrics, ops
 
 from sparktrain import SparkModel
@@ -298,6 +299,95 @@ def test_a_metric_that_does_not_add_up_is_refused_by_name(metric, words):
     model.run_eagerly = True
     with pytest.raises(ModelError, match=words):
         Rehearsal(model, X, KINDS["binary"][2])
+
+
+class Above(Largest):
+    """The largest label, of those above a limit."""
+
+    limit = 5.0
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.value.assign(ops.maximum(self.value, ops.max(ops.where(y_true > self.limit, y_true, 0.0))))
+
+
+class FarAbove(Above):
+    limit = 1e9
+
+
+class Positives(Largest):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.value.assign_add(ops.sum(ops.cast(y_pred > 0, "float32")))
+
+
+class Balance(keras.Metric):
+    """As hand-written F1 scores do, it holds metrics that Keras names."""
+
+    def __init__(self, name="balance", **options):
+        super().__init__(name=name, **options)
+        self.labels, self.outputs = keras.metrics.Mean(), keras.metrics.Mean()
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.labels.update_state(y_true)
+        self.outputs.update_state(y_pred)
+
+    def reset_state(self):
+        self.labels.reset_state()
+        self.outputs.reset_state()
+
+    def result(self):
+        return self.labels.result() - self.outputs.result()
+
+
+class Sampling(layers.Layer):
+    def call(self, x):
+        return x + tf.random.normal(tf.shape(x))
+
+
+def regressor(metric, *hidden, batch_size=None):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((4,), batch_size), *hidden, layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(1e-9), "mse", metrics=[metric], run_eagerly=True)
+    return model
+
+
+def test_a_metric_may_hold_unnamed_metrics():
+    model = regressor(Balance())
+    wanted = float(X[:, 0].mean() - np.mean(model(X)))
+    assert Rehearsal(model, X, X[:, 0], workers=2).fit()["balance"] == [pytest.approx(wanted, abs=1e-4)]
+
+
+def test_a_maximum_is_found_also_of_large_labels_and_in_a_stateful_model_whose_state_stays():
+    with pytest.raises(ModelError, match="'value' is not a sum"):
+        Rehearsal(regressor(Above()), X, X[:, 0])
+    recurrent = layers.SimpleRNN(2, stateful=True)
+    model = regressor(Above(), layers.Reshape((4, 1)), recurrent, batch_size=8)
+    with pytest.raises(ModelError, match="'value' is not a sum"):
+        Rehearsal(model, X[:16], X[:16, 0], batch_size=8)
+    assert not np.any(recurrent.states[0].numpy())
+
+
+@pytest.mark.parametrize(("metric", "hidden"), [(FarAbove, []), (Positives, [Sampling])], ids=["blank", "random"])
+def test_a_metric_that_made_up_rows_cannot_judge_is_named_in_a_warning(metric, hidden, caplog):
+    Rehearsal(regressor(metric(name="odd"), *(kind() for kind in hidden)), X, X[:, 0])
+    assert "The metric 'odd' could not be tried" in caplog.text
+
+
+class Counter(layers.Layer):
+    def __init__(self, step=1, **options):
+        super().__init__(**options)
+        self.step, self.count = step, self.add_weight((), "zeros", "int32", trainable=False, name="count")
+
+    def call(self, x, training=False):
+        if training:
+            self.count.assign_add(self.step)
+        return x
+
+
+def test_an_integer_weight_is_refused_only_if_training_changes_it():
+    Rehearsal(regressor("mae", Counter(step=0)), X, X[:, 0])
+    with pytest.raises(ModelError, match=r"Training changes the int32 weight .*count"):
+        Rehearsal(regressor("mae", counter := Counter()), X, X[:, 0])
+    assert counter.count.numpy() == 0
 
 
 def test_results_that_the_driver_cannot_work_out_are_a_warning_and_not_the_end(caplog):

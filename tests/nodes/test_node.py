@@ -217,6 +217,13 @@ def test_sigterm_to_the_ps_leaves_a_checkpoint_and_the_flushed_model(tmp_path):
     assert Checkpoints(locate(tmp_path / "checkpoints"), weights.layout_of(model)).resume().epoch == 3
 
 
+def test_a_ps_refuses_a_callback_that_could_not_reach_the_workers_recurrent_state(tmp_path):
+    model = keras.Sequential([keras.Input((3, 1), batch_size=16), keras.layers.SimpleRNN(1, stateful=True)])
+    model.compile("sgd", "mse")
+    with pytest.raises(SettingError, match="cannot read or reset the workers' state"):
+        results(Run(tmp_path, shuffle=False).serve(model, callbacks=lockstep()))
+
+
 def test_nobody_waits_for_ever_for_a_node_that_never_comes(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "3")
     alone, lonely = Run(tmp_path / "ps").serve(), Run(tmp_path / "worker").work(0)

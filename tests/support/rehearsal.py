@@ -8,7 +8,8 @@ from sparktrain.client import Pulled
 from sparktrain.model import inputs
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.metric_state import Results
-from sparktrain.model.scoring import Scorer, require_additive_metrics
+from sparktrain.model.scoring import Scorer
+from sparktrain.model.support import require_mergeable
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.epochs import Epochs, history_of
 from sparktrain.run.progress import Progress
@@ -54,7 +55,7 @@ class Rehearsal(Bench):
         super().__init__(
             model, x, y, **{"shuffle": False, "scale_learning_rate": False, "jit_compile": False} | options
         )
-        require_additive_metrics(model, self.signature)
+        require_mergeable(model, self.signature)
         self._trainer, self._validation = None, validation
         self.begin(self.start, callbacks)
 

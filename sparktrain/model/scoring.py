@@ -152,13 +152,13 @@ class Scorer:
         """
         sums, blanks, losses, unchecked = [], [], [], set()
         for times in (1, 1, 2):
-            losses.append(flat(self._run(self._repeated(batch, times), times * self._batch_size)).get("loss"))
+            losses.append(flat(self._run(self._repeated(batch, times), times * self._batch_size)).get("loss", 0.0))
             results = {id(metric): flat({"": metric.result()}) for metric in _metrics_of(self._model)}
             sums.append(self._added())
             blanks.append({id(one): _value(one) for one in self._model.metrics_variables})
         set_states(self._model, sums[-1])
         # A count can come out the same twice by chance, and a loss hardly.
-        steady = losses[0] is None or np.array_equal(losses[0], losses[1], equal_nan=True)
+        steady = np.array_equal(losses[0], losses[1], equal_nan=True)
         once, again, twice = (dict(zip(map(id, self._model.metrics_variables), some, strict=True)) for some in sums)
         for metric in _metrics_of(self._model):
             if _is_stock(metric):

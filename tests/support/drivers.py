@@ -62,6 +62,6 @@ def started(command, log, **options):
 def run(command, log, **options):
     """Returns what the command printed."""
     with started(command, log, **options) as process:
-        process.wait(360)
+        process.wait(840)  # Only against a hang: the longest takes a few minutes on two busy cores.
     assert process.returncode == 0, log.read_text()[-6000:]
     return log.read_text()

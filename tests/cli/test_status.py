@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import socket
 import subprocess
@@ -90,7 +89,8 @@ def test_a_watch_in_a_terminal_redraws_what_fits_and_gives_up_on_a_dead_server(c
     monkeypatch.setattr(status, "OUTAGE_SECONDS", 0.05)
     monkeypatch.setattr(status, "WATCH_SECONDS", 0.01)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    monkeypatch.setattr(status.shutil, "get_terminal_size", lambda: os.terminal_size((30, 10)))
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.setenv("LINES", "10")
     with serving() as http:
         for name in range(20):
             http.post(f"/v1/workers/{name}/join")

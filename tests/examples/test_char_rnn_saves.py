@@ -18,7 +18,7 @@ from saves import Config
 from sparktrain import SparkTrainError
 from tests.support.nodes import small_text
 
-STORED = Path(__file__).parents[1] / "data" / "char-rnn-save-format-1"
+STORED = Path(__file__).parents[1] / "stored" / "char-rnn-save-format-1"
 SMALL = "--data_dir text --rnn_size 24 --num_layers 1 --seq_length 16 --batch_size 16 --learning_rate 0.02 --seed 1"
 NODE = "--distributed --ps_hosts 127.0.0.1:8000 --worker_hosts a:1,b:2 --job_name"
 

@@ -17,7 +17,7 @@ from sparktrain import SparkTrainError
 from tests.support.nodes import free_port, small_text
 
 TEXT = small_text() + "茶 🫖\n"
-STORED = Path(__file__).parents[1] / "data" / "char-rnn-parts-format-1"
+STORED = Path(__file__).parents[1] / "stored" / "char-rnn-parts-format-1"
 
 
 def folder_with(tmp_path, raw):

@@ -7,7 +7,7 @@ import numpy as np
 from sparktrain.ml import KerasEstimator, KerasModel, outputs
 
 # Written once, with Keras 3.6. Never write it again: users have folders like it.
-FORMAT_1 = Path(__file__).parents[1] / "data" / "ml-format-1"
+FORMAT_1 = Path(__file__).parents[1] / "stored" / "ml-format-1"
 
 
 def test_a_stage_in_format_1_still_loads():

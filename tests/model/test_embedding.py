@@ -18,7 +18,7 @@ from sparktrain.spark.shipping import Shipment
 from sparktrain.wire.tables import Contents
 
 MATRIX = np.arange(12, dtype="float32").reshape(6, 2)
-STORED = Path(__file__).parents[1] / "data" / "table-format-1" / "model.keras"
+STORED = Path(__file__).parents[1] / "stored" / "table-format-1" / "model.keras"
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipping variable loading")
 

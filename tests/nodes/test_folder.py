@@ -15,7 +15,7 @@ from sparktrain.state.election import LEASE_SECONDS, Election
 from sparktrain.wire.nodes import Bid
 from tests.support import task
 
-STORED = Path(__file__).parents[1] / "data" / "nodes-format-1" / "finished.json"
+STORED = Path(__file__).parents[1] / "stored" / "nodes-format-1" / "finished.json"
 
 
 class Holder:

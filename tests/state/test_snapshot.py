@@ -11,7 +11,7 @@ from tests.support.tables import TableRun, rows_of, with_tables
 
 def test_a_file_of_format_version_1_still_resumes(tmp_path):
     """Never write that file again: users hold files just like it. A new format gets a file of its own."""
-    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "format-1", tmp_path / "checkpoints")
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path / "checkpoints")
     start = Checkpoints(locate(folder), normalized().layout).resume()
     assert (start.version, start.epoch, start.optimizer) == (2, 2, "Adam")
     assert (start.fingerprint, start.finished, start.callbacks) == (None, None, {})
@@ -28,7 +28,7 @@ def test_a_file_of_format_version_1_still_resumes(tmp_path):
 
 
 def test_a_file_of_format_version_2_still_resumes_with_its_table(tmp_path):
-    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "format-2", tmp_path / "checkpoints")
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-2", tmp_path / "checkpoints")
     run = TableRun(Checkpoints(locate(folder), with_tables().layout).resume())
     run.push_rows("0", rows_of([8], 0.5), seq=1)
     found = run.fetch([-5, 8, 9])
@@ -40,7 +40,7 @@ def test_a_file_of_format_version_2_still_resumes_with_its_table(tmp_path):
 
 @pytest.mark.parametrize(("rows_digest", "offset"), [("0123456789abcdef", 40), ("another", 0)])
 def test_a_file_of_format_version_3_resumes_in_mid_epoch_with_the_same_rows(tmp_path, rows_digest, offset):
-    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "format-3", tmp_path / "checkpoints")
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-3", tmp_path / "checkpoints")
     run = Run(Checkpoints(locate(folder), normalized().layout).resume(), optimizer=ADAM, epochs=1)
     run.join("0", rows=100, rows_digest=rows_digest, order_digest="fedcba9876543210")
     place = run.state.ledger.records["0"].place()
@@ -51,7 +51,7 @@ def test_a_file_of_format_version_3_resumes_in_mid_epoch_with_the_same_rows(tmp_
 def test_a_file_of_format_version_4_still_knows_its_rows_its_ending_and_its_callbacks(tmp_path):
     from sparktrain.run.callback_state import CallbackState  # It imports Keras.
 
-    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "format-4", tmp_path / "checkpoints")
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-4", tmp_path / "checkpoints")
     start = Checkpoints(locate(folder), normalized().layout).resume()
     assert (start.fingerprint, start.epoch, start.finished) == ("10-0123456789abcdef", 2, 9)
     assert start.history.logs(1)[1]["f1"].tolist() == [0.25, 0.75]

@@ -14,7 +14,6 @@ import keras
 
 from sparktrain import quiet
 from sparktrain.errors import ModelError, SettingError, StorageError
-from sparktrain.model import embedding  # noqa: F401  It registers the layer with Keras.
 from sparktrain.storage import Location
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import DataError, ModelError
-from sparktrain.model import batches, feeding, labels, lengths, ports, scoring, tables
+from sparktrain.model import batches, feeding, labels, lengths, ports, scoring
 from sparktrain.model.feeding import Transform
 from sparktrain.model.ports import Port, Ports
 from sparktrain.model.samples import Sample, by_key, nest_of, samples_of

@@ -12,12 +12,14 @@ import keras
 import numpy as np
 
 from sparktrain import quiet
+from sparktrain.embeddings import layer as embedding
+from sparktrain.embeddings import model as tables
+from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ModelError
-from sparktrain.model import attributes, batches, compiling, embedding, files, lambdas, tables
+from sparktrain.model import attributes, batches, compiling, files, lambdas
 from sparktrain.model.feeding import Transform
 from sparktrain.model.weights import all_layers, layout_of
 from sparktrain.wire.layout import Layout
-from sparktrain.wire.tables import Contents
 
 _NOT_COMPILED = r"`compile\(\)` was not called"  # Keras's warning. Where that matters, it is an error here.
 

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 
 from sparktrain import checks
+from sparktrain.embeddings.layer import ServerEmbedding
 from sparktrain.errors import DataError
-from sparktrain.model.embedding import ServerEmbedding
 from sparktrain.model.samples import Sample
 from sparktrain.model.weights import all_layers
 

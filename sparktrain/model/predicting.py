@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from sparktrain.model import batches, inputs, ragged, scoring, tables
+from sparktrain.embeddings import model as tables
+from sparktrain.model import batches, inputs, ragged, scoring
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.signature import SEPARATOR, TEXT
 

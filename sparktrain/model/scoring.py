@@ -11,8 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
-from sparktrain.model import batches, tables
+from sparktrain.model import batches
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.signature import TEXT, Field, Signature
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import keras
 import numpy as np
 
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
-from sparktrain.model import tables
 from sparktrain.wire.layout import Layout, Role, Weight
 from sparktrain.wire.tensors import DTYPE_NAMES, Tensors
 

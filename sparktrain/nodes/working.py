@@ -13,8 +13,9 @@ import keras
 
 from sparktrain import quiet, tokens
 from sparktrain.client import Address, UnreachableError, WrongServerError
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError, ServerError, SettingError
-from sparktrain.model import batches, inputs, ports, tables
+from sparktrain.model import batches, inputs, ports
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.parcel import Parcel
 from sparktrain.model.records import as_bytes

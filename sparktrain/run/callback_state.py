@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.wire.tables import Contents, prefixed, under
+from sparktrain.embeddings.contents import Contents, prefixed, under
 from sparktrain.wire.tensors import Tensors
 
 # The attributes in which Keras's callbacks count their patience. Their `on_train_begin` resets them.

@@ -16,8 +16,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.embeddings import model as tables
+from sparktrain.embeddings.driver import plan_for
 from sparktrain.errors import ClusterError, DataError, DivergenceError, SettingError
-from sparktrain.model import tables, weights
+from sparktrain.model import weights
 from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.metric_state import Results
 from sparktrain.model.parcel import unwrapped
@@ -33,7 +35,6 @@ from sparktrain.run.report import Report, report_from
 from sparktrain.run.review import Review
 from sparktrain.run.server import Server
 from sparktrain.run.supervisor import Job, Supervisor
-from sparktrain.run.tables import plan_for
 from sparktrain.run.workload import workload_of
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.monitor import Background

@@ -14,8 +14,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import SettingError
-from sparktrain.model import tables, weights
+from sparktrain.model import weights
 from sparktrain.model.parcel import unwrapped
 
 logger = logging.getLogger(__name__)

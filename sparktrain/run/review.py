@@ -13,15 +13,16 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.embeddings import model as tables
+from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
-from sparktrain.model import batches, tables, weights
+from sparktrain.model import batches, weights
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.scoring import Scorer
 from sparktrain.run.callback_state import Best, CallbackState, counters_of, stateful
 from sparktrain.run.callbacks import NEED_NUMBERS, Callbacks, has_schedule
 from sparktrain.run.model_watch import ModelWatch
 from sparktrain.state.history import Logs, scalars
-from sparktrain.wire.tables import Contents
 from sparktrain.wire.tensors import Tensors
 
 Validate = Callable[[], Logs]  # The model's metrics on the validation rows.

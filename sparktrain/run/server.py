@@ -19,12 +19,12 @@ from pathlib import Path
 
 import sparktrain
 from sparktrain.client import Address, Client, UnreachableError, view_token
+from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ServerError
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.wire import tensors as wire
-from sparktrain.wire.tables import Contents
 
 START_SECONDS = 120.0
 STOP_SECONDS = 3.0

@@ -46,11 +46,11 @@ class _Application(BaseApplication):
         # This runs in gunicorn's worker, after gevent has patched it. The arbiter never holds the weights.
         import gevent
 
+        from sparktrain.embeddings.contents import Contents
         from sparktrain.server.app import create_app
         from sparktrain.state.plan import Plan
         from sparktrain.state.run import RunState
         from sparktrain.state.snapshot import Snapshot
-        from sparktrain.wire.tables import Contents
         from sparktrain.wire.tensors import decode
 
         config = json.loads(sys.stdin.buffer.readline())

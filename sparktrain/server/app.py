@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from flask import Flask, Response, g, request
 
+from sparktrain.embeddings.server.routes import RowRoutes
 from sparktrain.server import bodies, gate, nodes
 from sparktrain.server.access import Access
-from sparktrain.server.rows import RowRoutes
 from sparktrain.server.updates import Places, UpdateQueue
 from sparktrain.server.views import Views
 from sparktrain.state import guards

@@ -9,15 +9,17 @@ import keras
 from pyspark import RDD
 
 from sparktrain import checks
+from sparktrain.embeddings import layer as embedding
+from sparktrain.embeddings import spark as tables
+from sparktrain.embeddings.model import layers_of
 from sparktrain.errors import ClusterError, ModelError, SettingError
-from sparktrain.model import batches, embedding, inputs, support
+from sparktrain.model import batches, inputs, support
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.samples import SAMPLE_ROWS, Sample
 from sparktrain.model.scoring import Scorer
-from sparktrain.model.tables import layers_of
 from sparktrain.run.review import is_in_callback
 from sparktrain.spark import evaluate as evaluating
-from sparktrain.spark import pairs, tables
+from sparktrain.spark import pairs
 from sparktrain.spark import predict as predicting
 from sparktrain.spark.columns import Selection
 from sparktrain.spark.predict import Output, Predictor

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from pyspark import TaskContext
 
+from sparktrain.embeddings.spark import Sent
 from sparktrain.model.feeding import Feeder, Transform
 from sparktrain.model.signature import Signature
 from sparktrain.spark import tasks
 from sparktrain.spark.broadcasts import AnyShipment
-from sparktrain.spark.tables import Sent
 from sparktrain.worker import device
 
 if TYPE_CHECKING:

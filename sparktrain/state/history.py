@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.embeddings.contents import prefixed, under
 from sparktrain.wire.metrics import DESCRIPTION, STATE
-from sparktrain.wire.tables import prefixed, under
 from sparktrain.wire.tensors import Tensors
 
 MAX_METRICS = 256

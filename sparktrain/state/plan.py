@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sparktrain import optimizers
+from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.state.monitor import Background
 from sparktrain.state.reviews import Reviewing
-from sparktrain.state.tables import TablePlan
 from sparktrain.state.workload import Workload
 
 

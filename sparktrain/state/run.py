@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from sparktrain import optimizers
+from sparktrain.embeddings.server.tables import Tables
 from sparktrain.state.forecast import Forecast
 from sparktrain.state.guards import Guard
 from sparktrain.state.ledger import Ledger, Record
@@ -20,7 +21,6 @@ from sparktrain.state.rounds import Rounds, drift_of
 from sparktrain.state.rules import Step
 from sparktrain.state.schedule import ScheduleClock
 from sparktrain.state.snapshot import COUNTERS, Snapshot
-from sparktrain.state.tables import Tables
 from sparktrain.state.weights import Version, Weights
 from sparktrain.wire.layout import Weight
 from sparktrain.wire.messages import Beat, Caller, Failure, Guidance, Join, Pull, Push, Refusal, RowPush, Verdict

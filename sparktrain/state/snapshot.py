@@ -7,11 +7,11 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from sparktrain.embeddings.contents import Contents, prefixed, under
 from sparktrain.state.history import History
 from sparktrain.state.ledger import Progress
 from sparktrain.wire import tensors as wire
 from sparktrain.wire.layout import Layout
-from sparktrain.wire.tables import Contents, prefixed, under
 from sparktrain.wire.tensors import Tensors, WireError
 
 FORMAT = "sparktrain-checkpoint"

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sparktrain.wire.tables import Table
+from sparktrain.embeddings.contents import Table
 from sparktrain.wire.tensors import Tensors, dtype_named
 
 # trainable: pushed as a delta or a gradient.

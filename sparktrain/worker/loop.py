@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sparktrain.client import Client, Pulled
+from sparktrain.embeddings.worker.prefetch import Prefetching
 from sparktrain.state.guards import square, verify
 from sparktrain.state.rounds import drift_of
 from sparktrain.wire.messages import GUARD_CODES, Caller, Failure, Pull, Push, Refusal
 from sparktrain.worker.course import Course, RoundFailedError
 from sparktrain.worker.losses import CHECKED_BATCHES, ReportedLoss
 from sparktrain.worker.orders import Orders, Place
-from sparktrain.worker.prefetch import Prefetching
 from sparktrain.worker.rate import Rate, Trial
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.schedule import SchedulePosition

@@ -12,17 +12,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.model import schedules, tables, weights
+from sparktrain.embeddings import model as tables
+from sparktrain.embeddings.contents import prefixed, under
+from sparktrain.embeddings.worker.cache import Window, Windows
+from sparktrain.model import schedules, weights
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.metric_state import StateReader
 from sparktrain.model.parcel import Parcel, innermost, unwrapped
 from sparktrain.model.signature import Signature
 from sparktrain.settings import Training
-from sparktrain.wire.tables import prefixed, under
 from sparktrain.wire.tensors import Tensors
 from sparktrain.worker.rows import Feed
 from sparktrain.worker.steps import CHUNK_STEPS, KerasSteps
-from sparktrain.worker.windows import Window, Windows
 
 logger = logging.getLogger(__name__)
 

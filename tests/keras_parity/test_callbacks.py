@@ -10,11 +10,12 @@ import pytest
 from keras import callbacks, layers, ops
 
 from sparktrain import SparkModel
+from sparktrain.embeddings import model as tables
+from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model import tables, weights
+from sparktrain.model import weights
 from sparktrain.optimizers import GradientAdam
-from sparktrain.wire.tables import Contents
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes
 

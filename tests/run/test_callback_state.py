@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from keras import callbacks
 
+from sparktrain.embeddings import model as tables
+from sparktrain.embeddings.contents import Contents
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model import tables, weights
+from sparktrain.model import weights
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.review import Review
 from sparktrain.wire import tensors as wire
-from sparktrain.wire.tables import Contents
 
 LOSSES = [0.9, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 0.1, 0.1]
 

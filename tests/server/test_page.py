@@ -10,10 +10,10 @@ import safetensors.numpy
 from playwright.sync_api import expect
 
 from sparktrain.client import view_token
+from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.server import page as pages
 from sparktrain.state import status
 from sparktrain.state.monitor import Background
-from sparktrain.state.tables import TablePlan
 from sparktrain.wire.messages import Beat
 from tests.support.browser import chromium, needs_chromium, prefixed, tab
 from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparktrain.state.tables import TablePlan
+from sparktrain.embeddings.contents import Contents, Start, Table, prefixed, under
+from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.wire import tensors as wire
 from sparktrain.wire.messages import RowPush
-from sparktrain.wire.tables import Contents, Start, Table, prefixed, under
 from tests.support.server import Run, ones
 
 WIDTH = 2

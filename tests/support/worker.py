@@ -7,9 +7,10 @@ import numpy as np
 from benchmarks.simulation import DirectClient
 from sparktrain import settings
 from sparktrain.client import Address
-from sparktrain.model import inputs, tables, weights
+from sparktrain.embeddings import model as tables
+from sparktrain.embeddings.driver import plan_for
+from sparktrain.model import inputs, weights
 from sparktrain.model.parcel import Parcel
-from sparktrain.run.tables import plan_for
 from sparktrain.run.workload import workload_of
 from sparktrain.spark.deal import Hand
 from sparktrain.spark.evaluate import all_rows

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from sparktrain.embeddings.contents import Table
+from sparktrain.embeddings.server.store import Store
 from sparktrain.state import guards
-from sparktrain.state.store import Store
 from sparktrain.wire.messages import Refusal, RowPush
-from sparktrain.wire.tables import Table
 from sparktrain.wire.tensors import Entry, Tensors
 
 # The optimizer state, by Keras's names, that is a sum of squares. A worker takes its root.

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from keras import initializers
 
+from sparktrain.embeddings.contents import Start
 from sparktrain.errors import SettingError
-from sparktrain.wire.tables import Start
 
 TRUNCATED_DEVIATION = 0.87962566103423978  # Of a standard normal that is cut off at 2.
 

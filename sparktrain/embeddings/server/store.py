@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain.state.columns import INDEX_BYTES, Column, Index
-from sparktrain.wire.tables import Contents, Table, prefixed
+from sparktrain.embeddings.contents import Contents, Table, prefixed
+from sparktrain.embeddings.server.columns import INDEX_BYTES, Column, Index
 from sparktrain.wire.tensors import Streamed, Tensors
 
 # What a cut may keep of rows that have changed since: this share of the table, or else this much.

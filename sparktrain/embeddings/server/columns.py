@@ -8,7 +8,7 @@ import mmap
 
 import numpy as np
 
-from sparktrain.wire.tables import scramble
+from sparktrain.embeddings.contents import scramble
 
 GROWTH = 1.25
 INDEX_BYTES = 8 + 16  # Per row: its id, and at most four cells.

@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.errors import StorageError
 from sparktrain.spark import failures
 from sparktrain.spark.broadcasts import INLINE_BYTES, SentFile
-from sparktrain.wire.tables import Contents, Table
 from sparktrain.wire.tensors import raw
 
 if TYPE_CHECKING:

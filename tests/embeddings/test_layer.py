@@ -10,12 +10,13 @@ import pytest
 
 import sparktrain
 from sparktrain import SparkModel
+from sparktrain.embeddings import layer as embedding
+from sparktrain.embeddings import model as tables
+from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model import embedding, tables
 from sparktrain.model.parcel import Parcel
 from sparktrain.spark.shipping import Shipment
-from sparktrain.wire.tables import Contents
 
 MATRIX = np.arange(12, dtype="float32").reshape(6, 2)
 STORED = Path(__file__).parents[1] / "stored" / "table-format-1" / "model.keras"

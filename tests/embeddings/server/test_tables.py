@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from sparktrain import optimizers
-from sparktrain.state import store
+from sparktrain.embeddings.contents import Start
+from sparktrain.embeddings.server import store
+from sparktrain.embeddings.server.tables import gradient_slots
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.state.tables import gradient_slots
-from sparktrain.wire.tables import Start
 from tests.support.server import refused, through_bytes
 from tests.support.tables import TableRun, entries, rows_of, with_tables
 

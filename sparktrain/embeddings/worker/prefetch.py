@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from sparktrain.client import Client
+from sparktrain.embeddings.contents import prefixed, under
+from sparktrain.embeddings.worker.staleness import Fitting
 from sparktrain.state import guards
 from sparktrain.wire.messages import GUARD_CODES, Refusal, RowPush
-from sparktrain.wire.tables import prefixed, under
 from sparktrain.wire.tensors import Tensors
 from sparktrain.worker.course import Course, RoundFailedError
-from sparktrain.worker.fitting import Fitting
 from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Feed
 
 if TYPE_CHECKING:
+    from sparktrain.embeddings.worker.cache import Fed
     from sparktrain.worker.trainer import Trainer
-    from sparktrain.worker.windows import Fed
 
 WINDOW_STEPS = 32
 # A window has fewer batches if the vectors that they look up, with repeats, and their data would take more than this.

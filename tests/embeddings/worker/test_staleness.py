@@ -3,7 +3,7 @@ from collections import deque
 import numpy as np
 import pytest
 
-from sparktrain.worker.fitting import Fitting
+from sparktrain.embeddings.worker.staleness import Fitting
 from tests.support.tables import TableRun, rows_of
 
 IDS = np.arange(50)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sparktrain.wire.tables import Contents, Start, Table
+from sparktrain.embeddings.contents import Contents, Start, Table
 
 IDS = np.array([0, 1, -1, 2**63 - 1, -(2**63), 2**32, 12345])
 

@@ -7,13 +7,13 @@ import logging
 import keras
 
 from sparktrain import optimizers
+from sparktrain.embeddings import model as tables
+from sparktrain.embeddings.server.store import row_bytes
+from sparktrain.embeddings.server.tables import TablePlan, gradient_slots, size_text
 from sparktrain.errors import SettingError
-from sparktrain.model import tables
 from sparktrain.model.parcel import unwrapped
 from sparktrain.settings import Training
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.state.store import row_bytes
-from sparktrain.state.tables import TablePlan, gradient_slots, size_text
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from flask import Response, g, request
 
+from sparktrain.embeddings.server.tables import MAX_REQUEST_BYTES
 from sparktrain.server import bodies
 from sparktrain.server.updates import Places, UpdateQueue
 from sparktrain.state.run import RunState
-from sparktrain.state.tables import MAX_REQUEST_BYTES
 from sparktrain.wire import tensors as wire
 from sparktrain.wire.messages import Refusal, RowPush, from_query
 

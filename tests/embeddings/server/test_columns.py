@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparktrain.state.columns import Column, Index
+from sparktrain.embeddings.server.columns import Column, Index
 
 IDS = st.one_of(st.integers(-(2**63), 2**63 - 1), st.integers(-20, 20))
 

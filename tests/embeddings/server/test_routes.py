@@ -9,10 +9,10 @@ import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 from sparktrain.client import Client, view_token
+from sparktrain.embeddings.contents import Contents
+from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.run import server
-from sparktrain.state.tables import TablePlan
 from sparktrain.wire.messages import RowPush
-from sparktrain.wire.tables import Contents
 from tests.support.server import TOKEN, reply_on, serving
 from tests.support.tables import SLOTS, rows_of, with_tables
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import keras
 import numpy as np
 
+from sparktrain.embeddings.contents import Contents, Table
+from sparktrain.embeddings.layer import ServerEmbedding, described, holder_of, id_dtype
 from sparktrain.errors import DataError, ModelError
-from sparktrain.model.embedding import ServerEmbedding, described, holder_of, id_dtype
-from sparktrain.wire.tables import Contents, Table
 
 
 def layers_of(model: keras.Model) -> dict[str, ServerEmbedding]:

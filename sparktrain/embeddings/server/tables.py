@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from sparktrain import optimizers
-from sparktrain.state import guards, row_guards, rules
-from sparktrain.state.store import Change, Store
+from sparktrain.embeddings.contents import Contents, Table, prefixed, under
+from sparktrain.embeddings.server import guards as row_guards
+from sparktrain.embeddings.server.store import Change, Store
+from sparktrain.state import guards, rules
 from sparktrain.wire.messages import Refusal, RowPush
-from sparktrain.wire.tables import Contents, Table, prefixed, under
 from sparktrain.wire.tensors import Entry, Tensors
 
 OUTCOMES = ("applied", "duplicate", "rejected", "clipped")

@@ -1,0 +1,1 @@
+"""The tables in the weight server: their store, their guards and their routes."""

@@ -1,0 +1,1 @@
+"""The tables on a worker: its cache of vectors, and the training that prefetches into it."""

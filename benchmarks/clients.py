@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.serving import PATIENCE, WIDTH_OF_MB, dense_tensors, megabytes, processes, serving, verdict
-from sparktrain.client import Client
-from sparktrain.wire.messages import Push
-from sparktrain.wire.tensors import Tensors
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.messages import Push
+from sparktrain.protocol.tensors import Tensors
 
 FEW, MANY = 4, 64
 LEAST_THROUGHPUT, MOST_MODELS = 0.8, 15

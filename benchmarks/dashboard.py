@@ -17,9 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.serving import PATIENCE, WIDTH_OF_MB, dense_tensors, megabytes, serving, verdict
-from sparktrain.client import Address, Client, view_token
-from sparktrain.wire.messages import WATCHING_HEADER, Beat, Join, Push
-from sparktrain.wire.tensors import Tensors
+from sparktrain.protocol.client import Address, Client, view_token
+from sparktrain.protocol.messages import WATCHING_HEADER, Beat, Join, Push
+from sparktrain.protocol.tensors import Tensors
 
 WIDTHS = {"small": 64, "large": WIDTH_OF_MB[25]}
 CLIENTS = 4

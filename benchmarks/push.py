@@ -16,9 +16,9 @@ from pathlib import Path
 
 from benchmarks.elephas_env import python
 from benchmarks.serving import LAYERS, PATIENCE, WIDTH_OF_MB, dense_tensors, megabytes, serving, verdict
-from sparktrain.client import Address, Client
-from sparktrain.wire import tensors as wire
-from sparktrain.wire.messages import Push
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.client import Address, Client
+from sparktrain.protocol.messages import Push
 
 WARM_UP = 4
 TARGET = 2.0

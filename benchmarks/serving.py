@@ -9,12 +9,12 @@ import numpy as np
 import psutil
 
 from sparktrain import optimizers
+from sparktrain.protocol.layout import Layout, Weight
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.run.server import Server
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire.layout import Layout, Weight
-from sparktrain.wire.tensors import Tensors
 
 LAYERS = 6
 WIDTH_OF_MB = {25: 1024, 100: 2048}

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 import keras
 import numpy as np
 
-from sparktrain.client import Address, Pulled
 from sparktrain.model import inputs, records, weights
 from sparktrain.model.parcel import Parcel
+from sparktrain.protocol.client import Address, Pulled
+from sparktrain.protocol.messages import Join, Pull, Refusal, Verdict
 from sparktrain.run.workload import workload_of
 from sparktrain.settings import Deadlines, Schedule, Training
 from sparktrain.spark.deal import Dealer
@@ -20,7 +21,6 @@ from sparktrain.state.plan import Plan
 from sparktrain.state.reviews import Reviewing
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire.messages import Join, Pull, Refusal, Verdict
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Rows
@@ -28,7 +28,7 @@ from sparktrain.worker.trainer import Trainer
 
 
 class DirectClient:
-    """What `sparktrain.client.Client` does, less the HTTP."""
+    """What `sparktrain.protocol.client.Client` does, less the HTTP."""
 
     def __init__(self, state: RunState) -> None:
         self.state = state

@@ -19,13 +19,13 @@ import numpy as np
 
 from benchmarks.serving import PATIENCE, processes, verdict
 from sparktrain import optimizers, settings
-from sparktrain.client import Address, Client
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.embeddings.worker.prefetch import WINDOW_STEPS
+from sparktrain.protocol.client import Address, Client
+from sparktrain.protocol.messages import RowPush
 from sparktrain.run.server import Server
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire.messages import RowPush
 
 WIDTH, IDS_PER_EXAMPLE, BATCH, SMALL_TABLE = 32, 8, 512, 100_000
 SLOTS = {"momentum": 0.0, "velocity": 0.0}

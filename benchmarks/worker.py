@@ -20,15 +20,15 @@ import keras
 import numpy as np
 
 from benchmarks.simulation import DirectClient
-from sparktrain.client import Address, Client
 from sparktrain.model import inputs, records, weights
 from sparktrain.model.parcel import Parcel
+from sparktrain.protocol.client import Address, Client
+from sparktrain.protocol.messages import Join
 from sparktrain.run.server import Server
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire.messages import Join
 from sparktrain.worker import device
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.orders import Orders, Place

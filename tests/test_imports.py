@@ -16,5 +16,5 @@ def test_the_package_loads_nothing_heavy():
 
 
 def test_the_server_its_client_and_the_command_line_load_no_keras_or_spark():
-    modules = "sparktrain.server.__main__, sparktrain.server.app, sparktrain.client, sparktrain.cli"
+    modules = "sparktrain.server.__main__, sparktrain.server.app, sparktrain.protocol.client, sparktrain.cli"
     assert loaded_by(modules) & {*HEAVY, "ml_dtypes", "flask"} == {"flask"}

@@ -18,8 +18,9 @@ from werkzeug.datastructures import Headers
 from werkzeug.routing import Rule
 
 from benchmarks.faults.world import Killed, World
-from sparktrain import client
 from sparktrain.model import files
+from sparktrain.protocol import client
+from sparktrain.protocol.tensors import Encoded
 from sparktrain.run import claim, export, keeper, supervisor, witness
 from sparktrain.server.app import create_app
 from sparktrain.settings import Listen
@@ -30,7 +31,6 @@ from sparktrain.storage import location
 from sparktrain.storage.deadline import Watch
 from sparktrain.storage.faults import Fault
 from sparktrain.storage.store import Entry
-from sparktrain.wire.tensors import Encoded
 
 
 class Server:

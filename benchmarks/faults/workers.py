@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.faults.world import STALLS, World
 from sparktrain.errors import ClusterError
-from sparktrain.wire.messages import Join, Pull, Push, Refusal
+from sparktrain.protocol.messages import Join, Pull, Push, Refusal
 
 MARKS = 512
 ROUNDS = 2  # An epoch has this many, of one row each.

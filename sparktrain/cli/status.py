@@ -19,7 +19,7 @@ from urllib.parse import parse_qs, urlsplit
 from sparktrain import tokens
 from sparktrain.cli.parser import Commands
 from sparktrain.errors import ServerError, SettingError
-from sparktrain.wire.messages import WATCHING_HEADER
+from sparktrain.protocol.messages import WATCHING_HEADER
 
 ANSWER_SECONDS = 10.0
 WATCH_SECONDS = 1.0

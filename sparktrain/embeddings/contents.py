@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sparktrain.wire.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _PIECE = 1 << 15  # Values that are drawn at a time. They stay in the CPU's cache.

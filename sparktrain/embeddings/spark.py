@@ -20,9 +20,9 @@ import pyarrow as pa
 
 from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.errors import StorageError
+from sparktrain.protocol.tensors import raw
 from sparktrain.spark import failures
 from sparktrain.spark.broadcasts import INLINE_BYTES, SentFile
-from sparktrain.wire.tensors import raw
 
 if TYPE_CHECKING:
     from sparktrain.spark.cluster import Cluster

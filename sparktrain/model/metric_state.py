@@ -14,8 +14,8 @@ import numpy as np
 
 from sparktrain.model import batches, scoring
 from sparktrain.model.signature import TEXT, Signature
-from sparktrain.wire.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
-from sparktrain.wire.tensors import Tensors
+from sparktrain.protocol.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
+from sparktrain.protocol.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from sparktrain.errors import ModelError
 from sparktrain.model import attributes, batches, compiling, files, lambdas
 from sparktrain.model.feeding import Transform
 from sparktrain.model.weights import all_layers, layout_of
-from sparktrain.wire.layout import Layout
+from sparktrain.protocol.layout import Layout
 
 _NOT_COMPILED = r"`compile\(\)` was not called"  # Keras's warning. Where that matters, it is an error here.
 

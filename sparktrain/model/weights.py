@@ -9,8 +9,8 @@ import numpy as np
 
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
-from sparktrain.wire.layout import Layout, Role, Weight
-from sparktrain.wire.tensors import DTYPE_NAMES, Tensors
+from sparktrain.protocol.layout import Layout, Role, Weight
+from sparktrain.protocol.tensors import DTYPE_NAMES, Tensors
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from sparktrain.client import Client
-from sparktrain.wire.messages import MAX_TEXT, to_query
-from sparktrain.wire.nodes import Attendance, Bid
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.messages import MAX_TEXT, to_query
+from sparktrain.protocol.nodes import Attendance, Bid
 
 PROBE_SECONDS = 3.0  # For a request that is made again and again anyway.
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sparktrain.client import UnreachableError, WrongServerError
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
-from sparktrain.wire.messages import Refusal
-from sparktrain.wire.nodes import Attendance
+from sparktrain.protocol.client import UnreachableError, WrongServerError
+from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.nodes import Attendance
 
 ATTEND_SECONDS = 1.0
 

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import keras
 
-from sparktrain.client import Client, UnreachableError
 from sparktrain.errors import SparkTrainError
 from sparktrain.model import weights
 from sparktrain.nodes.calls import NodeClient
 from sparktrain.nodes.folder import Folder
+from sparktrain.protocol.client import Client, UnreachableError
+from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.nodes import Bid
 from sparktrain.run import export
 from sparktrain.storage import locate
-from sparktrain.wire.messages import Refusal
-from sparktrain.wire.nodes import Bid
 
 logger = logging.getLogger(__name__)
 

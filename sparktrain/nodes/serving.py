@@ -11,13 +11,14 @@ import keras
 import numpy as np
 
 from sparktrain import settings, tokens
-from sparktrain.client import UnreachableError
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
 from sparktrain.model import batches, inputs, lambdas, ports
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.feeding import Feeder
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.nodes.given import Given
+from sparktrain.protocol.client import UnreachableError
+from sparktrain.protocol.messages import Refusal
 from sparktrain.run import export
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.fit import Fit
@@ -26,7 +27,6 @@ from sparktrain.run.server import Server
 from sparktrain.run.witness import message_of
 from sparktrain.state.seats import SEAT_SECONDS
 from sparktrain.storage import Location, locate
-from sparktrain.wire.messages import Refusal
 from sparktrain.worker.orders import Orders
 
 POLL_SECONDS = 0.2

@@ -12,8 +12,8 @@ import keras
 from sparktrain import checks
 from sparktrain.errors import ModelError, SettingError
 from sparktrain.model import weights
+from sparktrain.protocol.layout import Layout
 from sparktrain.settings import Schedule, Training
-from sparktrain.wire.layout import Layout
 
 Terms = dict[str, Any]
 

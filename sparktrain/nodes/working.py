@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import keras
 
 from sparktrain import quiet, tokens
-from sparktrain.client import Address, UnreachableError, WrongServerError
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError, ServerError, SettingError
 from sparktrain.model import batches, inputs, ports
@@ -26,11 +25,12 @@ from sparktrain.nodes.given import Given, checked_token
 from sparktrain.nodes.presence import Finished, Presence, Restarted, gone, replaced
 from sparktrain.nodes.saver import Saver, copy_from_server
 from sparktrain.nodes.terms import difference
+from sparktrain.protocol.client import Address, UnreachableError, WrongServerError
+from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.nodes import Attendance, Bid
 from sparktrain.run.progress import Progress
 from sparktrain.settings import Deadlines, Schedule
 from sparktrain.storage import locate
-from sparktrain.wire.messages import Refusal
-from sparktrain.wire.nodes import Attendance, Bid
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt
 from sparktrain.worker.orders import Orders

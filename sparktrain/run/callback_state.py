@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from sparktrain.embeddings.contents import Contents, prefixed, under
-from sparktrain.wire.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors
 
 # The attributes in which Keras's callbacks count their patience. Their `on_train_begin` resets them.
 _COUNTERS = {

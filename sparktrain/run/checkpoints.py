@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sparktrain.errors import CheckpointError, StorageError
+from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.tensors import WireError
 from sparktrain.run.claim import Claim
 from sparktrain.state.snapshot import NewerFormatError, Snapshot
 from sparktrain.storage import Location
-from sparktrain.wire.layout import Layout
-from sparktrain.wire.tensors import WireError
 
 logger = logging.getLogger(__name__)
 

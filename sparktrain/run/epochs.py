@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from sparktrain.client import Client
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.messages import Verdict
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.run import keeper
 from sparktrain.run.progress import Progress
 from sparktrain.state.history import MAX_EPOCHS, Logs, scalars
 from sparktrain.state.reviews import Reviewing
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire.messages import Verdict
-from sparktrain.wire.tensors import Tensors
 
 if TYPE_CHECKING:
     from sparktrain.run.review import Review

@@ -11,15 +11,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from sparktrain.client import Client
 from sparktrain.errors import SparkTrainError
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.messages import Checkpoint, Refusal
+from sparktrain.protocol.symptoms import changes, rows_suspect
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.server import Server
-from sparktrain.run.symptoms import changes, rows_suspect
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire.layout import Layout
-from sparktrain.wire.messages import Checkpoint, Refusal
-from sparktrain.wire.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 

@@ -19,11 +19,11 @@ from sparktrain.errors import SettingError
 from sparktrain.model import batches, weights
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.scoring import Scorer
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.run.callback_state import Best, CallbackState, counters_of, stateful
 from sparktrain.run.callbacks import NEED_NUMBERS, Callbacks, has_schedule
 from sparktrain.run.model_watch import ModelWatch
 from sparktrain.state.history import Logs, scalars
-from sparktrain.wire.tensors import Tensors
 
 Validate = Callable[[], Logs]  # The model's metrics on the validation rows.
 

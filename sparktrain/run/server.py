@@ -18,13 +18,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import sparktrain
-from sparktrain.client import Address, Client, UnreachableError, view_token
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ServerError
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire import tensors as wire
 
 START_SECONDS = 120.0
 STOP_SECONDS = 3.0

@@ -10,9 +10,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from sparktrain.client import Client, UnreachableError
 from sparktrain.errors import ClusterError, DivergenceError, ServerError, SparkTrainError
-from sparktrain.run import keeper, symptoms
+from sparktrain.protocol import symptoms
+from sparktrain.protocol.client import Client, UnreachableError
+from sparktrain.protocol.endings import Ending
+from sparktrain.protocol.messages import Refusal
+from sparktrain.run import keeper
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.ending import Result, Steps
 from sparktrain.run.epochs import Epochs
@@ -24,8 +27,6 @@ from sparktrain.run.witness import Witness, message_of
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire.endings import Ending
-from sparktrain.wire.messages import Refusal
 
 if TYPE_CHECKING:
     from sparktrain.model.metric_state import Results

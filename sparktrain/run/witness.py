@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from sparktrain.client import Address, Client, UnreachableError, view_token
 from sparktrain.errors import ServerError, SparkTrainError
+from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
+from sparktrain.protocol.endings import Ending, bounded
+from sparktrain.protocol.messages import Refusal
 from sparktrain.run.progress import Progress
 from sparktrain.server import page
 from sparktrain.state.history import scalars
 from sparktrain.state.monitor import Background
-from sparktrain.wire.endings import Ending, bounded
-from sparktrain.wire.messages import Refusal
 
 COPY_SECONDS = 30.0  # Between copies of the dashboard's data, which are all that is left if the server is killed.
 COPY_PATIENCE_SECONDS = 5.0

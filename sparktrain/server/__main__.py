@@ -47,11 +47,11 @@ class _Application(BaseApplication):
         import gevent
 
         from sparktrain.embeddings.contents import Contents
+        from sparktrain.protocol.tensors import decode
         from sparktrain.server.app import create_app
         from sparktrain.state.plan import Plan
         from sparktrain.state.run import RunState
         from sparktrain.state.snapshot import Snapshot
-        from sparktrain.wire.tensors import decode
 
         config = json.loads(sys.stdin.buffer.readline())
         start = Snapshot.decode(sys.stdin.buffer, config["size"], checksum=False)  # type: ignore[arg-type]

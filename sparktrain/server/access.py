@@ -6,8 +6,8 @@ import hmac
 
 from flask import Request, Response
 
-from sparktrain.client import view_token
-from sparktrain.wire.messages import Refusal
+from sparktrain.protocol.client import view_token
+from sparktrain.protocol.messages import Refusal
 
 OPEN = frozenset({"/health"})
 VIEWABLE = frozenset({"/", "/dashboard.json", "/metrics", "/openapi.json", "/v1/history", "/v1/status", "/v1/tensors"})

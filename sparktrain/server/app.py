@@ -13,17 +13,10 @@ import numpy as np
 from flask import Flask, Response, g, request
 
 from sparktrain.embeddings.server.routes import RowRoutes
-from sparktrain.server import bodies, gate, nodes
-from sparktrain.server.access import Access
-from sparktrain.server.updates import Places, UpdateQueue
-from sparktrain.server.views import Views
-from sparktrain.state import guards
-from sparktrain.state.run import RunState
-from sparktrain.state.weights import Version
-from sparktrain.wire import messages
-from sparktrain.wire import metrics as metric_state
-from sparktrain.wire import tensors as wire
-from sparktrain.wire.messages import (
+from sparktrain.protocol import messages
+from sparktrain.protocol import metrics as metric_state
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.messages import (
     Beat,
     Checkpoint,
     Failure,
@@ -34,6 +27,13 @@ from sparktrain.wire.messages import (
     Verdict,
     from_query,
 )
+from sparktrain.server import bodies, gate, nodes
+from sparktrain.server.access import Access
+from sparktrain.server.updates import Places, UpdateQueue
+from sparktrain.server.views import Views
+from sparktrain.state import guards
+from sparktrain.state.run import RunState
+from sparktrain.state.weights import Version
 
 HOLD_SECONDS = 5.0  # How long a pull waits for the other workers before it answers 202.
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from flask import Response, g, request
 
-from sparktrain.wire import tensors as wire
-from sparktrain.wire.messages import Refusal, parse_field
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.messages import Refusal, parse_field
 
 HEADER_BYTES, HEADER_BYTES_PER_TENSOR = 64 << 10, 512
 

@@ -10,11 +10,11 @@ from flask import Flask, Response, g, jsonify, request
 from flask.json.provider import DefaultJSONProvider
 from werkzeug.exceptions import HTTPException
 
+from sparktrain.protocol import messages
+from sparktrain.protocol.messages import Refusal
 from sparktrain.server import page
 from sparktrain.server.access import Access
 from sparktrain.server.transfer import Connection
-from sparktrain.wire import messages
-from sparktrain.wire.messages import Refusal
 
 JSON, HTML = "application/json", "text/html"
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from flask import Flask, request
 
+from sparktrain.protocol.messages import Refusal, from_query
+from sparktrain.protocol.nodes import OUTCOMES, Attendance, Bid
 from sparktrain.server import bodies
 from sparktrain.state.election import Election
 from sparktrain.state.run import RunState
 from sparktrain.state.seats import Seats
-from sparktrain.wire.messages import Refusal, from_query
-from sparktrain.wire.nodes import OUTCOMES, Attendance, Bid
 
 
 def install(app: Flask, state: RunState) -> None:

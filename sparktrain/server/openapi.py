@@ -6,11 +6,11 @@ import re
 from typing import Any
 
 import sparktrain
+from sparktrain.protocol import messages
+from sparktrain.protocol.messages import Beat, Checkpoint, Failure, Join, Pull, Push, RowPush, Verdict, fields_of
+from sparktrain.protocol.nodes import Attendance, Bid
 from sparktrain.server import access
 from sparktrain.server.schemas import SCHEMAS, Schema, ref
-from sparktrain.wire import messages
-from sparktrain.wire.messages import Beat, Checkpoint, Failure, Join, Pull, Push, RowPush, Verdict, fields_of
-from sparktrain.wire.nodes import Attendance, Bid
 
 Fields = dict[str, tuple[type, bool]]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from sparktrain.protocol import endings
+from sparktrain.protocol.messages import STATUS_OF
+from sparktrain.protocol.nodes import OUTCOMES
 from sparktrain.state.election import STATUSES
-from sparktrain.wire import endings
-from sparktrain.wire.messages import STATUS_OF
-from sparktrain.wire.nodes import OUTCOMES
 
 Schema = dict[str, Any]
 

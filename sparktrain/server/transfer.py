@@ -12,8 +12,8 @@ from typing import Any
 
 import gevent
 
-from sparktrain.wire.messages import Refusal
-from sparktrain.wire.tensors import Encoded
+from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.tensors import Encoded
 
 MIB = 1 << 20
 MIB_SECONDS = 10.0  # Each MiB, in either direction, must pass within this time.

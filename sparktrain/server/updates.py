@@ -12,7 +12,7 @@ from gevent.event import AsyncResult, Event
 from gevent.lock import RLock
 from gevent.queue import Queue
 
-from sparktrain.wire.messages import Refusal
+from sparktrain.protocol.messages import Refusal
 
 PLACE_WAIT_SECONDS = 20.0
 FLUSH_SECONDS = 30.0

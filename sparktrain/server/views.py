@@ -10,6 +10,9 @@ from typing import Any, Generic, TypeVar
 from flask import Response, after_this_request, g, request
 
 import sparktrain
+from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending
+from sparktrain.protocol.messages import MAX_TEXT, WATCHING_HEADER, Refusal, parse_field
+from sparktrain.protocol.tensors import TruncatedError, read_exactly
 from sparktrain.server import bodies, page
 from sparktrain.server.access import Access
 from sparktrain.server.updates import UpdateQueue
@@ -17,9 +20,6 @@ from sparktrain.server.watchers import LATE_SECONDS, Watchers
 from sparktrain.state import status
 from sparktrain.state.run import RunState
 from sparktrain.state.survey import Survey
-from sparktrain.wire.endings import MAX_REASON_BYTES, Ending
-from sparktrain.wire.messages import MAX_TEXT, WATCHING_HEADER, Refusal, parse_field
-from sparktrain.wire.tensors import TruncatedError, read_exactly
 
 # The shares of the server's time that go into the dashboard's data, however many are watching,
 DATA_SHARE = 0.005

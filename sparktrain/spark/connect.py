@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 import pyarrow as pa
 from pyspark.sql import functions as sql
 
-from sparktrain.client import Address, Client, UnreachableError
 from sparktrain.errors import ServerError, SettingError
+from sparktrain.protocol.client import Address, Client, UnreachableError
 from sparktrain.settings import Listen
 from sparktrain.spark import failures, sessions, shipping
 from sparktrain.spark.broadcasts import SentFile

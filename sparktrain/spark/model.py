@@ -12,13 +12,13 @@ from typing import Any
 import keras
 
 from sparktrain import checks, settings
-from sparktrain.client import Client
 from sparktrain.errors import ClusterError, SettingError, SparkTrainError
 from sparktrain.model import batches, files, inputs, lambdas, support
 from sparktrain.model.feeding import Feeder, Transform
 from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.scoring import Scorer
 from sparktrain.optimizers import Optimizer
+from sparktrain.protocol.client import Client
 from sparktrain.run import export
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.fit import Fit

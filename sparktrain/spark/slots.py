@@ -11,8 +11,8 @@ import contextlib
 import logging
 import time
 
-from sparktrain.client import Client, UnreachableError
 from sparktrain.errors import ClusterError
+from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.run.supervisor import Job
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from sparktrain.wire.nodes import Bid
+from sparktrain.protocol.nodes import Bid
 
 LEASE_SECONDS = 15.0  # A holder renews every few seconds.
 STATUSES = {

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from sparktrain.wire.layout import Layout, Weight
-from sparktrain.wire.messages import Push, Refusal
-from sparktrain.wire.tensors import Entry, Tensors
+from sparktrain.protocol.layout import Layout, Weight
+from sparktrain.protocol.messages import Push, Refusal
+from sparktrain.protocol.tensors import Entry, Tensors
 
 ABSURD_NORM = 30.0  # A delta this many times the size of the model is refused, unless its worker verified it.
 ABSURD_STATISTIC = (

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from sparktrain.embeddings.contents import prefixed, under
-from sparktrain.wire.metrics import DESCRIPTION, STATE
-from sparktrain.wire.tensors import Tensors
+from sparktrain.protocol.metrics import DESCRIPTION, STATE
+from sparktrain.protocol.tensors import Tensors
 
 MAX_METRICS = 256
 MAX_EPOCHS = 5000  # Of a run with no planned end. One with a plan keeps what was planned: a fit returns it all.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from sparktrain.wire.messages import Caller, Join, Push, Refusal, RowPush
+from sparktrain.protocol.messages import Caller, Join, Push, Refusal, RowPush
 
 MAX_WORKERS = 10_000
 SILENT_SECONDS = 30.0  # A worker sends a beat every few seconds. After this long without one, it is not running.

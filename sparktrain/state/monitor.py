@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sparktrain.protocol.endings import Ending
+from sparktrain.protocol.messages import Beat, Checkpoint, Push
 from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.live_loss import LiveLoss
 from sparktrain.state.pace import Pace
 from sparktrain.state.timeline import MAX_POINTS, Point, Timeline
-from sparktrain.wire.endings import Ending
-from sparktrain.wire.messages import Beat, Checkpoint, Push
 
 MAX_EVENTS = 100
 MAX_CHECKPOINTS = 20

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.guards import widen
 from sparktrain.state.ledger import Ledger, Record
-from sparktrain.wire.layout import Layout
-from sparktrain.wire.tensors import Tensors
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from sparktrain.protocol.messages import Refusal
 from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.weights import Version
-from sparktrain.wire.messages import Refusal
 
 BACKLOG = 2  # With this many epochs waiting for the driver, workers pause. That bounds the server's memory.
 

@@ -11,9 +11,9 @@ import statistics
 from collections import deque
 from collections.abc import Callable
 
+from sparktrain.protocol.messages import Push
 from sparktrain.state.ledger import Ledger
 from sparktrain.state.workload import Workload
-from sparktrain.wire.messages import Push
 
 DRIFT = 0.15
 FIRST_STEPS, FEWEST_STEPS, MOST_STEPS = 4, 2, 512

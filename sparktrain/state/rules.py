@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import optimizers
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.state import gain
 from sparktrain.state.guards import square
-from sparktrain.wire.tensors import Tensors
 
 PIECE = 32_768
 STATISTIC_GAIN = 2.2

@@ -10,6 +10,10 @@ from dataclasses import replace
 
 from sparktrain import optimizers
 from sparktrain.embeddings.server.tables import Tables
+from sparktrain.protocol.layout import Weight
+from sparktrain.protocol.messages import Beat, Caller, Failure, Guidance, Join, Pull, Push, Refusal, RowPush, Verdict
+from sparktrain.protocol.metrics import DESCRIPTION, STATE
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.forecast import Forecast
 from sparktrain.state.guards import Guard
 from sparktrain.state.ledger import Ledger, Record
@@ -22,10 +26,6 @@ from sparktrain.state.rules import Step
 from sparktrain.state.schedule import ScheduleClock
 from sparktrain.state.snapshot import COUNTERS, Snapshot
 from sparktrain.state.weights import Version, Weights
-from sparktrain.wire.layout import Weight
-from sparktrain.wire.messages import Beat, Caller, Failure, Guidance, Join, Pull, Push, Refusal, RowPush, Verdict
-from sparktrain.wire.metrics import DESCRIPTION, STATE
-from sparktrain.wire.tensors import Tensors
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
 MAX_ROLLBACKS = 5  # Returns to the same weights that end the run.

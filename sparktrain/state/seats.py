@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sparktrain.wire.messages import Refusal
-from sparktrain.wire.nodes import Attendance
+from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.nodes import Attendance
 
 SEAT_SECONDS = 10.0  # A process attends every few seconds. After this long without a word, its seat is free.
 

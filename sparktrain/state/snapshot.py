@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sparktrain.embeddings.contents import Contents, prefixed, under
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.tensors import Tensors, WireError
 from sparktrain.state.history import History
 from sparktrain.state.ledger import Progress
-from sparktrain.wire import tensors as wire
-from sparktrain.wire.layout import Layout
-from sparktrain.wire.tensors import Tensors, WireError
 
 FORMAT = "sparktrain-checkpoint"
 FORMAT_VERSION = 4

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.state.guards import square, widen
 from sparktrain.state.rules import PIECE
 from sparktrain.state.weights import Version
-from sparktrain.wire.layout import Layout, Weight
 
 
 class Survey:

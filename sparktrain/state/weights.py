@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from sparktrain.optimizers import Optimizer
+from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.state import rules
 from sparktrain.state.guards import square, widen
-from sparktrain.wire.layout import Layout
-from sparktrain.wire.messages import Refusal
-from sparktrain.wire.tensors import Tensors
 
 
 @dataclass(frozen=True)

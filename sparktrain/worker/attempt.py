@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sparktrain.client import Client, UnreachableError
 from sparktrain.errors import ClusterError, ServerError
 from sparktrain.model.signature import Signature
-from sparktrain.wire.messages import Beat, Join, Refusal
+from sparktrain.protocol.client import Client, UnreachableError
+from sparktrain.protocol.messages import Beat, Join, Refusal
 from sparktrain.worker import device
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.orders import Orders, Place

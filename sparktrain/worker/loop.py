@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sparktrain.client import Client, Pulled
 from sparktrain.embeddings.worker.prefetch import Prefetching
+from sparktrain.protocol.client import Client, Pulled
+from sparktrain.protocol.messages import GUARD_CODES, Caller, Failure, Pull, Push, Refusal
 from sparktrain.state.guards import square, verify
 from sparktrain.state.rounds import drift_of
-from sparktrain.wire.messages import GUARD_CODES, Caller, Failure, Pull, Push, Refusal
 from sparktrain.worker.course import Course, RoundFailedError
 from sparktrain.worker.losses import CHECKED_BATCHES, ReportedLoss
 from sparktrain.worker.orders import Orders, Place

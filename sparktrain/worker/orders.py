@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sparktrain.client import Address
+from sparktrain.protocol.client import Address
 from sparktrain.settings import Deadlines, Schedule, Training
 
 

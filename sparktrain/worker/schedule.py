@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sparktrain.wire.messages import Guidance
+from sparktrain.protocol.messages import Guidance
 
 
 class SchedulePosition:

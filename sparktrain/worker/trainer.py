@@ -20,8 +20,8 @@ from sparktrain.model.feeding import Feeder
 from sparktrain.model.metric_state import StateReader
 from sparktrain.model.parcel import Parcel, innermost, unwrapped
 from sparktrain.model.signature import Signature
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
-from sparktrain.wire.tensors import Tensors
 from sparktrain.worker.rows import Feed
 from sparktrain.worker.steps import CHUNK_STEPS, KerasSteps
 

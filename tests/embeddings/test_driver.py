@@ -5,10 +5,10 @@ import pytest
 import safetensors.numpy
 
 import sparktrain
-from sparktrain.client import Client
 from sparktrain.errors import DivergenceError
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.messages import Failure, Join, Push, RowPush
 from sparktrain.run import keeper
-from sparktrain.wire.messages import Failure, Join, Push, RowPush
 from tests.support.relay import PATIENCE, kill, servers
 from tests.support.scripted import forever
 from tests.support.tables import recommender, rows_of

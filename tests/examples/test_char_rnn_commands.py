@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.graph.keras_util import keras_model_to_graph_def
 from tensorboard.util.tensor_util import make_ndarray
 
-from sparktrain.client import Address, Client
+from sparktrain.protocol.client import Address, Client
 from tests.support import drivers
 from tests.support.nodes import WORDS, free_port, small_text
 from tests.support.relay import PATIENCE, is_gone, wait_until

@@ -11,7 +11,7 @@ from keras import layers, losses, metrics, ops
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
 from sparktrain.model.metric_state import Results
-from sparktrain.wire.messages import Join
+from sparktrain.protocol.messages import Join
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes
 

@@ -11,8 +11,8 @@ from sparktrain import tokens
 from sparktrain.errors import CheckpointError, SettingError
 from sparktrain.nodes import Node
 from sparktrain.nodes.folder import Folder
+from sparktrain.protocol.nodes import Bid
 from sparktrain.state.election import LEASE_SECONDS, Election
-from sparktrain.wire.nodes import Bid
 from tests.support import task
 
 STORED = Path(__file__).parents[1] / "stored" / "nodes-format-1" / "finished.json"

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from sparktrain import tokens
-from sparktrain.client import Address, Client
 from sparktrain.errors import (
     CheckpointError,
     ClusterError,
@@ -22,6 +21,7 @@ from sparktrain.errors import (
 )
 from sparktrain.model import weights
 from sparktrain.nodes import Node, presence, saver, serving
+from sparktrain.protocol.client import Address, Client
 from sparktrain.run import keeper
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.storage import locate

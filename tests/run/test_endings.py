@@ -13,8 +13,8 @@ import keras
 import pytest
 
 import sparktrain
-from sparktrain.client import Client
 from sparktrain.errors import ServerError, StorageError
+from sparktrain.protocol.client import Client
 from sparktrain.run import export
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.storage import Location

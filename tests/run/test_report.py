@@ -15,8 +15,8 @@ import numpy as np
 import psutil
 import pytest
 
-from sparktrain.client import Client, view_token
 from sparktrain.errors import ClusterError, ServerError, StorageError
+from sparktrain.protocol.client import Client, view_token
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.progress import Progress
 from sparktrain.run.report import report_from

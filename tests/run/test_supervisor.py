@@ -10,9 +10,10 @@ import pytest
 
 import sparktrain
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
-from sparktrain.run import recovery, symptoms
-from sparktrain.wire import tensors as wire
-from sparktrain.wire.messages import Failure
+from sparktrain.protocol import symptoms
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.messages import Failure
+from sparktrain.run import recovery
 from tests.support import task
 from tests.support.relay import PATIENCE, kill, servers, wait_until
 from tests.support.scripted import STEP, Worker, forever, pushes_in

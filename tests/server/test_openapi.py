@@ -11,7 +11,7 @@ import openapi_spec_validator
 import pytest
 import safetensors.numpy
 
-from sparktrain.client import view_token
+from sparktrain.protocol.client import view_token
 from sparktrain.server.app import create_app
 from sparktrain.state.reviews import Reviewing
 from tests.support.server import TOKEN, Run, body_of, floats, serving

@@ -2,11 +2,11 @@
 
 import socket
 
-from sparktrain.client import Client, view_token
+from sparktrain.protocol.client import Client, view_token
+from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending, bounded
 from sparktrain.server.watchers import MAX_HELD_PER_BROWSER
 from sparktrain.state import status
 from sparktrain.state.ledger import SILENT_SECONDS
-from sparktrain.wire.endings import MAX_REASON_BYTES, Ending, bounded
 from tests.support.server import NASTY, TOKEN, Run, reply_on, serving
 
 

@@ -9,12 +9,12 @@ import pytest
 import safetensors.numpy
 from playwright.sync_api import expect
 
-from sparktrain.client import view_token
 from sparktrain.embeddings.server.tables import TablePlan
+from sparktrain.protocol.client import view_token
+from sparktrain.protocol.messages import Beat
 from sparktrain.server import page as pages
 from sparktrain.state import status
 from sparktrain.state.monitor import Background
-from sparktrain.wire.messages import Beat
 from tests.support.browser import chromium, needs_chromium, prefixed, tab
 from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving
 from tests.support.tables import SLOTS, rows_of, with_tables

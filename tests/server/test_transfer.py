@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from sparktrain.protocol import tensors as wire
 from sparktrain.server import transfer
-from sparktrain.wire import tensors as wire
 from tests.support.server import body_of
 
 BODY = body_of(np.arange(4, dtype=np.float32))

@@ -14,8 +14,8 @@ import pytest
 from pyspark import TaskContext
 
 from sparktrain import SparkModel, SparkTrainError
-from sparktrain.client import Client
 from sparktrain.errors import DataError, DeviceError, DivergenceError, ModelError, ServerError
+from sparktrain.protocol.client import Client
 from sparktrain.spark import failures
 from sparktrain.spark import model as model_module
 from sparktrain.spark.job import SparkJob

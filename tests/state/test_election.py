@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sparktrain.protocol.nodes import ACTIONS, Bid
 from sparktrain.state.election import LEASE_SECONDS, Election
-from sparktrain.wire.nodes import ACTIONS, Bid
 from tests.support.server import refused
 
 

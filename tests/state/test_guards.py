@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from sparktrain import optimizers
+from sparktrain.protocol.tensors import Entry
 from sparktrain.state import guards
-from sparktrain.wire.tensors import Entry
 from tests.support.server import ADAM, Run, floats, model, normalized, refused
 
 HALF = ["float16", "bfloat16"]

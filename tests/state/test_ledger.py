@@ -1,7 +1,7 @@
 import pytest
 
+from sparktrain.protocol.messages import Beat
 from sparktrain.state import ledger, status
-from sparktrain.wire.messages import Beat
 from tests.support.server import Run, refused, through_bytes
 
 SILENT = ledger.SILENT_SECONDS + 1

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
+from sparktrain.protocol.messages import Beat, Checkpoint, Refusal
 from sparktrain.state import history, monitor, status, timeline
 from sparktrain.state.ledger import SILENT_SECONDS
 from sparktrain.state.survey import Survey
-from sparktrain.wire.messages import Beat, Checkpoint, Refusal
 from tests.support.server import ADAM, Run, floats, model, normalized
 
 ROWS = 1000

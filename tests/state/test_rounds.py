@@ -2,10 +2,10 @@ import math
 
 import pytest
 
+from sparktrain.protocol.messages import Beat, Push
 from sparktrain.state import rounds
 from sparktrain.state.rounds import Rounds
 from sparktrain.state.workload import Workload
-from sparktrain.wire.messages import Beat, Push
 from tests.support.server import Run
 
 BATCH = 10

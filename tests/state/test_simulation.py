@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
+from sparktrain.protocol.messages import Join, Push, Refusal
 from sparktrain.state import ledger
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
-from sparktrain.wire.messages import Join, Push, Refusal
 from tests.support.server import ADAM, AVERAGE, model, through_bytes
 
 WORKERS, STEPS, MOVE = "abc", 500, 2.0**-4

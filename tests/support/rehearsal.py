@@ -4,12 +4,13 @@ import io
 from dataclasses import replace
 
 from benchmarks.simulation import DirectClient, SharedTrainer
-from sparktrain.client import Pulled
 from sparktrain.model import inputs
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.metric_state import Results
 from sparktrain.model.scoring import Scorer
 from sparktrain.model.support import require_mergeable
+from sparktrain.protocol.client import Pulled
+from sparktrain.protocol.messages import Refusal
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.epochs import Epochs, history_of
 from sparktrain.run.progress import Progress
@@ -18,7 +19,6 @@ from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.wrapped import Wrapped
 from sparktrain.state import status
 from sparktrain.state.run import RunState
-from sparktrain.wire.messages import Refusal
 from tests.support.worker import Bench
 
 

@@ -16,13 +16,13 @@ import pytest
 import safetensors.numpy
 
 from sparktrain import optimizers
+from sparktrain.protocol.layout import Layout, Weight
+from sparktrain.protocol.messages import Failure, Join, Pull, Push, Refusal
 from sparktrain.run.server import Server
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire.layout import Layout, Weight
-from sparktrain.wire.messages import Failure, Join, Pull, Push, Refusal
 
 TOKEN = "test-token-5f0c9a"
 # Text that would break out of HTML, a script, a template or a Prometheus label.

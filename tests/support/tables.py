@@ -6,8 +6,8 @@ import numpy as np
 
 from sparktrain.embeddings.contents import Contents, Start, Table, prefixed, under
 from sparktrain.embeddings.server.tables import TablePlan
-from sparktrain.wire import tensors as wire
-from sparktrain.wire.messages import RowPush
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.messages import RowPush
 from tests.support.server import Run, ones
 
 WIDTH = 2

@@ -6,11 +6,12 @@ import numpy as np
 
 from benchmarks.simulation import DirectClient
 from sparktrain import settings
-from sparktrain.client import Address
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.model import inputs, weights
 from sparktrain.model.parcel import Parcel
+from sparktrain.protocol.client import Address
+from sparktrain.protocol.messages import Join
 from sparktrain.run.workload import workload_of
 from sparktrain.spark.deal import Hand
 from sparktrain.spark.evaluate import all_rows
@@ -18,7 +19,6 @@ from sparktrain.spark.wrapped import Wrapped
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.wire.messages import Join
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.ragged_rows import rows_for

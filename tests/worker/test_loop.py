@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.simulation import Simulation
 from sparktrain import settings
-from sparktrain.wire.messages import Push, Refusal
+from sparktrain.protocol.messages import Push, Refusal
 from tests.support.worker import Bench, accuracy, blobs, take_turns
 
 pytestmark = pytest.mark.slow

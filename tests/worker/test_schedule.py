@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from sparktrain.wire.messages import Guidance
+from sparktrain.protocol.messages import Guidance
 from sparktrain.worker.schedule import SchedulePosition
 from tests.support.worker import Bench, take_turns
 

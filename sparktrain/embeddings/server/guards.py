@@ -10,9 +10,9 @@ import numpy as np
 
 from sparktrain.embeddings.contents import Table
 from sparktrain.embeddings.server.store import Store
+from sparktrain.protocol.messages import Refusal, RowPush
+from sparktrain.protocol.tensors import Entry, Tensors
 from sparktrain.state import guards
-from sparktrain.wire.messages import Refusal, RowPush
-from sparktrain.wire.tensors import Entry, Tensors
 
 # The optimizer state, by Keras's names, that is a sum of squares. A worker takes its root.
 _SQUARES = {"accumulated_delta_var", "accumulated_grad", "accumulator", "velocity", "velocity_hat"}

@@ -9,11 +9,11 @@ from typing import Any
 from flask import Response, g, request
 
 from sparktrain.embeddings.server.tables import MAX_REQUEST_BYTES
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.messages import Refusal, RowPush, from_query
 from sparktrain.server import bodies
 from sparktrain.server.updates import Places, UpdateQueue
 from sparktrain.state.run import RunState
-from sparktrain.wire import tensors as wire
-from sparktrain.wire.messages import Refusal, RowPush, from_query
 
 USUAL_BYTES = 12 << 20  # Of a window's rows with their state. It sets how many are in transit at once.
 

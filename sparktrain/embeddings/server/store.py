@@ -10,7 +10,7 @@ import numpy as np
 
 from sparktrain.embeddings.contents import Contents, Table, prefixed
 from sparktrain.embeddings.server.columns import INDEX_BYTES, Column, Index
-from sparktrain.wire.tensors import Streamed, Tensors
+from sparktrain.protocol.tensors import Streamed, Tensors
 
 # What a cut may keep of rows that have changed since: this share of the table, or else this much.
 CUT_SHARE, CUT_BYTES = 0.25, 64 << 20

@@ -15,9 +15,9 @@ from sparktrain import optimizers
 from sparktrain.embeddings.contents import Contents, Table, prefixed, under
 from sparktrain.embeddings.server import guards as row_guards
 from sparktrain.embeddings.server.store import Change, Store
+from sparktrain.protocol.messages import Refusal, RowPush
+from sparktrain.protocol.tensors import Entry, Tensors
 from sparktrain.state import guards, rules
-from sparktrain.wire.messages import Refusal, RowPush
-from sparktrain.wire.tensors import Entry, Tensors
 
 OUTCOMES = ("applied", "duplicate", "rejected", "clipped")
 MAX_REQUEST_BYTES = 1 << 30  # For a push, and for the reply to a prefetch.

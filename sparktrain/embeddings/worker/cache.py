@@ -15,7 +15,7 @@ from sparktrain.embeddings.layer import ServerEmbedding, described, flat_ids, ho
 from sparktrain.errors import ModelError
 from sparktrain.model import scoring, weights
 from sparktrain.model.signature import Signature
-from sparktrain.wire.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 

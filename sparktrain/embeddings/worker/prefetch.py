@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from sparktrain.client import Client
 from sparktrain.embeddings.contents import prefixed, under
 from sparktrain.embeddings.worker.staleness import Fitting
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.messages import GUARD_CODES, Refusal, RowPush
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.state import guards
-from sparktrain.wire.messages import GUARD_CODES, Refusal, RowPush
-from sparktrain.wire.tensors import Tensors
 from sparktrain.worker.course import Course, RoundFailedError
 from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Feed

@@ -8,11 +8,11 @@ import pytest
 import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
-from sparktrain.client import Client, view_token
 from sparktrain.embeddings.contents import Contents
 from sparktrain.embeddings.server.tables import TablePlan
+from sparktrain.protocol.client import Client, view_token
+from sparktrain.protocol.messages import RowPush
 from sparktrain.run import server
-from sparktrain.wire.messages import RowPush
 from tests.support.server import TOKEN, reply_on, serving
 from tests.support.tables import SLOTS, rows_of, with_tables
 

@@ -13,7 +13,7 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.worker import prefetch
 from sparktrain.errors import DataError, ModelError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.wire.messages import Refusal
+from sparktrain.protocol.messages import Refusal
 from tests.support.tables import HUGE_IDS, error, ratings, recommender
 from tests.support.worker import Bench, take_turns
 

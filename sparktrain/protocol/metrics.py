@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from sparktrain.wire.messages import Refusal
-from sparktrain.wire.tensors import Entry
+from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.tensors import Entry
 
 STATE = "metrics/state"  # All variables in one flat array.
 DESCRIPTION = "metrics/description"  # What the driver needs to read that, as JSON. The server only keeps it.

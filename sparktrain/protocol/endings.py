@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sparktrain.wire.messages import Refusal
+from sparktrain.protocol.messages import Refusal
 
 OUTCOMES = ("finished", "stopped", "interrupted", "failed")
 MAX_REASON_BYTES = 32 << 10

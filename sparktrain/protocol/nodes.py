@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sparktrain.wire.messages import Caller, Refusal
+from sparktrain.protocol.messages import Caller, Refusal
 
 ACTIONS = ("acquire", "publish", "release")
 OUTCOMES = ("finished", "diverged", "failed", "interrupted")

@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 
-from sparktrain.wire.messages import Beat, Failure, Join, Pull, Push, Refusal, from_query, to_query
+from sparktrain.protocol.messages import Beat, Failure, Join, Pull, Push, Refusal, from_query, to_query
 from tests.support.server import refused
 
 PUSH = {"worker": "a", "seq": "1", "base": "0", "rows": "5"}

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from sparktrain.embeddings.contents import Table
-from sparktrain.wire.tensors import Tensors, dtype_named
+from sparktrain.protocol.tensors import Tensors, dtype_named
 
 # trainable: pushed as a delta or a gradient.
 # statistic, variance: pushed and blended as values; a variance is never negative.

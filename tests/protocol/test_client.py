@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from sparktrain.client import Address, Client, UnreachableError, WrongServerError
-from sparktrain.wire.messages import Failure, Join, Pull, Push
+from sparktrain.protocol.client import Address, Client, UnreachableError, WrongServerError
+from sparktrain.protocol.messages import Failure, Join, Pull, Push
 from tests.support.server import TOKEN, model, refused, serving
 
 
@@ -124,7 +124,7 @@ def test_a_status_that_does_not_pass_is_named_at_the_deadline():
 
 def test_the_wait_that_a_server_asks_for_is_kept(monkeypatch):
     slept, date = [], email.utils.formatdate(time.time() + 500, usegmt=True)
-    monkeypatch.setattr("sparktrain.client.time", Mock(wraps=time, sleep=slept.append))
+    monkeypatch.setattr("sparktrain.protocol.client.time", Mock(wraps=time, sleep=slept.append))
     replies = [say(429, b"", 7), say(503, b"", date), say(504, b"", "soon"), say(200, b"{}")]
     with mock(*replies, patience=1000) as (client, _):
         assert client.status() == {}

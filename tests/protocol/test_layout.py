@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from sparktrain.wire.layout import Layout
+from sparktrain.protocol.layout import Layout
 from tests.support.server import floats, model, normalized
 
 LAYOUT = model(floats(1, 2)).layout

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from sparktrain.wire import tensors as wire
+from sparktrain.protocol import tensors as wire
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from sparktrain.errors import ServerError
-from sparktrain.wire import messages
-from sparktrain.wire import tensors as wire
-from sparktrain.wire.endings import Ending
-from sparktrain.wire.messages import (
+from sparktrain.protocol import messages
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.endings import Ending
+from sparktrain.protocol.messages import (
     Beat,
     Caller,
     Checkpoint,

@@ -10,7 +10,7 @@ import pytest
 
 import sparktrain
 from sparktrain import cli
-from sparktrain.run.report import Report, WorkerReport
+from sparktrain.monitoring.report import Report, WorkerReport
 from tests.support.server import serving
 
 LISTED = Path(__file__).parent / "stored" / "public-surface.txt"

@@ -15,6 +15,7 @@ from sparktrain.errors import CheckpointError, ClusterError, DataError, Divergen
 from sparktrain.model import batches, inputs, lambdas, ports
 from sparktrain.model.arrays import Arrays
 from sparktrain.model.feeding import Feeder
+from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.nodes.given import Given
 from sparktrain.protocol.client import UnreachableError
@@ -24,7 +25,6 @@ from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.fit import Fit
 from sparktrain.run.review import Review, Validate, validator
 from sparktrain.run.server import Server
-from sparktrain.run.witness import message_of
 from sparktrain.state.seats import SEAT_SECONDS
 from sparktrain.storage import Location, locate
 from sparktrain.worker.orders import Orders

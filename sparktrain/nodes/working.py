@@ -20,6 +20,7 @@ from sparktrain.model.parcel import Parcel
 from sparktrain.model.records import as_bytes
 from sparktrain.model.signature import Signature
 from sparktrain.model.support import require_mergeable
+from sparktrain.monitoring.progress import Progress
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.nodes.given import Given, checked_token
 from sparktrain.nodes.presence import Finished, Presence, Restarted, gone, replaced
@@ -28,7 +29,6 @@ from sparktrain.nodes.terms import difference
 from sparktrain.protocol.client import Address, UnreachableError, WrongServerError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import Attendance, Bid
-from sparktrain.run.progress import Progress
 from sparktrain.settings import Deadlines, Schedule
 from sparktrain.storage import locate
 from sparktrain.worker import device

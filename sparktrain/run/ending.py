@@ -7,8 +7,8 @@ import logging
 from collections.abc import Iterator
 
 from sparktrain.errors import SparkTrainError
+from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.run.server import Server
-from sparktrain.run.witness import message_of
 from sparktrain.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)

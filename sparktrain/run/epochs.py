@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Verdict
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.run import keeper
-from sparktrain.run.progress import Progress
 from sparktrain.state.history import MAX_EPOCHS, Logs, scalars
 from sparktrain.state.reviews import Reviewing
 from sparktrain.state.snapshot import Snapshot

@@ -23,21 +23,21 @@ from sparktrain.model import weights
 from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.metric_state import Results
 from sparktrain.model.parcel import unwrapped
+from sparktrain.monitoring.monitor import Background
+from sparktrain.monitoring.notebook import round_lengths
+from sparktrain.monitoring.progress import Progress
+from sparktrain.monitoring.report import Report, report_from
 from sparktrain.run import export, resuming
 from sparktrain.run.callback_state import CallbackState
 from sparktrain.run.callbacks import has_schedule
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.ending import Result, add_note
 from sparktrain.run.epochs import history_of
-from sparktrain.run.notebook import round_lengths
-from sparktrain.run.progress import Progress
-from sparktrain.run.report import Report, report_from
 from sparktrain.run.review import Review
 from sparktrain.run.server import Server
 from sparktrain.run.supervisor import Job, Supervisor
 from sparktrain.run.workload import workload_of
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
-from sparktrain.state.monitor import Background
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location

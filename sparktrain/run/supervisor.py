@@ -11,6 +11,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sparktrain.errors import ClusterError, DivergenceError, ServerError, SparkTrainError
+from sparktrain.monitoring.progress import Progress
+from sparktrain.monitoring.status_monitor import Witness, message_of
 from sparktrain.protocol import symptoms
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.endings import Ending
@@ -19,11 +21,9 @@ from sparktrain.run import keeper
 from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.run.ending import Result, Steps
 from sparktrain.run.epochs import Epochs
-from sparktrain.run.progress import Progress
 from sparktrain.run.recovery import Recovery
 from sparktrain.run.server import Server
 from sparktrain.run.signals import Signals
-from sparktrain.run.witness import Witness, message_of
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot

@@ -10,9 +10,9 @@ from flask import Flask, Response, g, jsonify, request
 from flask.json.provider import DefaultJSONProvider
 from werkzeug.exceptions import HTTPException
 
+from sparktrain.monitoring import dashboard
 from sparktrain.protocol import messages
 from sparktrain.protocol.messages import Refusal
-from sparktrain.server import page
 from sparktrain.server.access import Access
 from sparktrain.server.transfer import Connection
 
@@ -21,7 +21,7 @@ JSON, HTML = "application/json", "text/html"
 
 class _StrictJson(DefaultJSONProvider):
     def dumps(self, obj: Any, **kwargs: Any) -> str:
-        return page.to_json(obj, sort_keys=True)
+        return dashboard.to_json(obj, sort_keys=True)
 
 
 def install(app: Flask, access: Access, crowded: Callable[[], bool]) -> None:
@@ -45,7 +45,7 @@ def install(app: Flask, access: Access, crowded: Callable[[], bool]) -> None:
     def refused(refusal: Refusal) -> Response:
         response = jsonify(code=refusal.code, message=refusal.message, tensor=refusal.tensor)
         if request.path == "/" and request.accept_mimetypes.best_match([JSON, HTML]) == HTML:
-            response = Response(page.refusal(refusal.message), mimetype=HTML)
+            response = Response(dashboard.refusal(refusal.message), mimetype=HTML)
         response.status_code = messages.STATUS_OF[refusal.code]
         if refusal.code == "busy":
             response.headers["Retry-After"] = "1"

@@ -10,16 +10,16 @@ from typing import Any, Generic, TypeVar
 from flask import Response, after_this_request, g, request
 
 import sparktrain
+from sparktrain.monitoring import dashboard, status
+from sparktrain.monitoring.tensor_statistics import Survey
+from sparktrain.monitoring.watchers import LATE_SECONDS, Watchers
 from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending
 from sparktrain.protocol.messages import MAX_TEXT, WATCHING_HEADER, Refusal, parse_field
 from sparktrain.protocol.tensors import TruncatedError, read_exactly
-from sparktrain.server import bodies, page
+from sparktrain.server import bodies
 from sparktrain.server.access import Access
 from sparktrain.server.updates import UpdateQueue
-from sparktrain.server.watchers import LATE_SECONDS, Watchers
-from sparktrain.state import status
 from sparktrain.state.run import RunState
-from sparktrain.state.survey import Survey
 
 # The shares of the server's time that go into the dashboard's data, however many are watching,
 DATA_SHARE = 0.005
@@ -72,10 +72,10 @@ class Views:
         return self._survey.of(self._state.weights.current)
 
     def metrics(self) -> Response:
-        from sparktrain.server import metrics  # Only now: most runs are never scraped, and all wait for the start.
+        from sparktrain.monitoring import prometheus
 
-        text = metrics.exposition(self._state, self._status(), self._tensors.get(self._surveyed))
-        return Response(text, content_type=metrics.CONTENT_TYPE)
+        text = prometheus.exposition(self._state, self._status(), self._tensors.get(self._surveyed))
+        return Response(text, content_type=prometheus.CONTENT_TYPE)
 
     def openapi(self) -> dict[str, Any]:
         from sparktrain.server import openapi
@@ -83,7 +83,7 @@ class Views:
         return openapi.document()
 
     def dashboard(self) -> Response:
-        response = Response(page.render(self._dashboard_json(fresh=g.trusted)), mimetype="text/html")
+        response = Response(dashboard.render(self._dashboard_json(fresh=g.trusted)), mimetype="text/html")
         self._access.remember(request, response)
         return response
 
@@ -117,7 +117,7 @@ class Views:
         # A run that has closed has no pushes to slow down, and its last state is the one that people keep.
         closed = self._state.closed
         tensors = self._tensors.get(self._surveyed, fresh=closed)
-        return self._data.get(lambda: page.to_json(self._gather(tensors)), fresh=closed or fresh)
+        return self._data.get(lambda: dashboard.to_json(self._gather(tensors)), fresh=closed or fresh)
 
     def _gather(self, tensors: dict[str, Any]) -> dict[str, Any]:
         state, plan, now = self._state, self._state.plan, self._status()
@@ -133,7 +133,7 @@ class Views:
             },
             "status": now,
             "ending": now["ending"],
-            "history": page.curves(
+            "history": dashboard.curves(
                 (epoch for epoch in means if epoch <= now["epoch"]),
                 lambda epoch: {name: mean for name, (mean, _) in means[epoch].items()},
             ),

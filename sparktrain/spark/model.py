@@ -17,12 +17,12 @@ from sparktrain.model import batches, files, inputs, lambdas, support
 from sparktrain.model.feeding import Feeder, Transform
 from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.scoring import Scorer
+from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
 from sparktrain.protocol.client import Client
 from sparktrain.run import export
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.fit import Fit
-from sparktrain.run.report import Report
 from sparktrain.run.review import Review
 from sparktrain.run.supervisor import Job
 from sparktrain.spark import failures, inference, slots, sources

@@ -10,14 +10,14 @@ from dataclasses import replace
 
 from sparktrain import optimizers
 from sparktrain.embeddings.server.tables import Tables
+from sparktrain.monitoring.forecast import Forecast
+from sparktrain.monitoring.monitor import Monitor
 from sparktrain.protocol.layout import Weight
 from sparktrain.protocol.messages import Beat, Caller, Failure, Guidance, Join, Pull, Push, Refusal, RowPush, Verdict
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.state.forecast import Forecast
 from sparktrain.state.guards import Guard
 from sparktrain.state.ledger import Ledger, Record
-from sparktrain.state.monitor import Monitor
 from sparktrain.state.pacing import Round, within_bound
 from sparktrain.state.plan import Plan
 from sparktrain.state.reviews import Reviews

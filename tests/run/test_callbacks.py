@@ -4,8 +4,8 @@ from keras import callbacks
 
 from sparktrain import SparkModel, optimizers, settings
 from sparktrain.errors import SettingError
+from sparktrain.monitoring.progress import Progress
 from sparktrain.run.callbacks import Callbacks
-from sparktrain.run.progress import Progress
 from tests.support import task
 
 
@@ -47,7 +47,7 @@ def test_only_a_users_own_batch_hook_is_warned_about(caplog):
     ("verbose", "terminal", "live"), [("auto", True, True), ("auto", False, False), (1, False, True), (2, True, False)]
 )
 def test_the_bar_is_live_only_where_somebody_watches(verbose, terminal, live, capsys, monkeypatch):
-    monkeypatch.setattr("sparktrain.run.progress._is_terminal", lambda: terminal)
+    monkeypatch.setattr("sparktrain.monitoring.progress._is_terminal", lambda: terminal)
     progress, workers = Progress(verbose=verbose), [{"generation": 1}]
     progress.update(
         {"epoch": 1, "epochs": 4, "completion": 0.4, "seconds_left": 75, "loss": 0.5, "metrics": {}, "workers": workers}

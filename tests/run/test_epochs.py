@@ -1,9 +1,9 @@
 import keras
 
 from sparktrain.model.weights import starting_point
+from sparktrain.monitoring.progress import Progress
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.epochs import Epochs
-from sparktrain.run.progress import Progress
 from sparktrain.run.review import Review
 from sparktrain.state.snapshot import Snapshot
 from tests.support import task

@@ -2,10 +2,10 @@
 
 import socket
 
+from sparktrain.monitoring import status
+from sparktrain.monitoring.watchers import MAX_HELD_PER_BROWSER
 from sparktrain.protocol.client import Client, view_token
 from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending, bounded
-from sparktrain.server.watchers import MAX_HELD_PER_BROWSER
-from sparktrain.state import status
 from sparktrain.state.ledger import SILENT_SECONDS
 from tests.support.server import NASTY, TOKEN, Run, reply_on, serving
 

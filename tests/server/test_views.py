@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from sparktrain.server import page, views
+from sparktrain.monitoring import dashboard
+from sparktrain.server import views
 from tests.support.server import NASTY, body_of, floats, model, serving
 
 ROOT = Path(__file__).parents[2]
@@ -82,15 +83,15 @@ def test_users_text_cannot_leave_the_pages_data(http):
 
 
 def test_what_json_cannot_hold_becomes_null():
-    assert page.to_json({"a": [float("nan"), -float("inf"), 1.5], "b": "NaN"}) == '{"a":[null,null,1.5],"b":"NaN"}'
+    assert dashboard.to_json({"a": [float("nan"), -float("inf"), 1.5], "b": "NaN"}) == '{"a":[null,null,1.5],"b":"NaN"}'
 
 
 def test_a_long_history_is_drawn_from_few_epochs_and_loss_is_never_crowded_out():
     others = {f"class_{number}": 0.0 for number in range(100)}
-    curves = page.curves(range(1, 10_001), lambda epoch: others | {"val_loss": 0.0, "loss": epoch})
-    assert page.MAX_EPOCH_POINTS / 2 <= len(curves["epoch"]) <= page.MAX_EPOCH_POINTS + 1
+    curves = dashboard.curves(range(1, 10_001), lambda epoch: others | {"val_loss": 0.0, "loss": epoch})
+    assert dashboard.MAX_EPOCH_POINTS / 2 <= len(curves["epoch"]) <= dashboard.MAX_EPOCH_POINTS + 1
     assert (curves["epoch"][0], curves["epoch"][-1], curves["metrics"]["loss"]) == (1, 10_000, curves["epoch"])
-    assert (list(curves["metrics"])[:2], len(curves["metrics"])) == (["loss", "val_loss"], page.MAX_CURVES)
+    assert (list(curves["metrics"])[:2], len(curves["metrics"])) == (["loss", "val_loss"], dashboard.MAX_CURVES)
 
 
 def test_costly_work_is_shared_until_it_has_been_paid_for():
@@ -109,8 +110,11 @@ def test_costly_work_is_shared_until_it_has_been_paid_for():
 def test_the_page_is_whole_when_the_package_is_in_a_zip(tmp_path):
     zipper = [sys.executable, ROOT / "scripts" / "lib" / "zip_package.py", ROOT / "sparktrain"]
     (archive := tmp_path / "package.zip").write_bytes(subprocess.run(zipper, capture_output=True, check=True).stdout)
-    script = "from sparktrain.server import page; print(page.__file__); print(ascii(page.render('{}')))"
+    script = "from sparktrain.monitoring import dashboard as d; print(d.__file__); print(ascii(d.render('{}')))"
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env={"PYTHONPATH": str(archive)}, capture_output=True, text=True
     )
-    assert done.stdout.splitlines() == [f"{archive}/sparktrain/server/page.py", ascii(page.render("{}"))], done.stderr
+    assert done.stdout.splitlines() == [
+        f"{archive}/sparktrain/monitoring/dashboard.py",
+        ascii(dashboard.render("{}")),
+    ], done.stderr

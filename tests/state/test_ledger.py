@@ -1,7 +1,8 @@
 import pytest
 
+from sparktrain.monitoring import status
 from sparktrain.protocol.messages import Beat
-from sparktrain.state import ledger, status
+from sparktrain.state import ledger
 from tests.support.server import Run, refused, through_bytes
 
 SILENT = ledger.SILENT_SECONDS + 1

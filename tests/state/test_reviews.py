@@ -1,8 +1,8 @@
 import pytest
 
+from sparktrain.monitoring.status import describe
 from sparktrain.protocol.messages import Beat, Verdict
 from sparktrain.state.reviews import Reviewing
-from sparktrain.state.status import describe
 from tests.support.server import Run, refused
 
 

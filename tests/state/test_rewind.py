@@ -2,9 +2,9 @@
 
 import pytest
 
+from sparktrain.monitoring import status
 from sparktrain.protocol.messages import RowPush
 from sparktrain.run import resuming
-from sparktrain.state import status
 from tests.support.server import Run, through_bytes
 
 SAME = {"rows": 100, "rows_digest": "rows", "order_digest": "order"}

@@ -9,15 +9,15 @@ from sparktrain.model.feeding import Feeder
 from sparktrain.model.metric_state import Results
 from sparktrain.model.scoring import Scorer
 from sparktrain.model.support import require_mergeable
+from sparktrain.monitoring import status
+from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal
 from sparktrain.run.callbacks import Callbacks
 from sparktrain.run.epochs import Epochs, history_of
-from sparktrain.run.progress import Progress
 from sparktrain.run.review import Review, validator
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.wrapped import Wrapped
-from sparktrain.state import status
 from sparktrain.state.run import RunState
 from tests.support.worker import Bench
 

@@ -10,11 +10,11 @@ import safetensors.numpy
 from playwright.sync_api import expect
 
 from sparktrain.embeddings.server.tables import TablePlan
+from sparktrain.monitoring import dashboard as pages
+from sparktrain.monitoring import status
+from sparktrain.monitoring.monitor import Background
 from sparktrain.protocol.client import view_token
 from sparktrain.protocol.messages import Beat
-from sparktrain.server import page as pages
-from sparktrain.state import status
-from sparktrain.state.monitor import Background
 from tests.support.browser import chromium, needs_chromium, prefixed, tab
 from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving
 from tests.support.tables import SLOTS, rows_of, with_tables

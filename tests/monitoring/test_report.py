@@ -16,10 +16,10 @@ import psutil
 import pytest
 
 from sparktrain.errors import ClusterError, ServerError, StorageError
+from sparktrain.monitoring.progress import Progress
+from sparktrain.monitoring.report import report_from
 from sparktrain.protocol.client import Client, view_token
 from sparktrain.run.checkpoints import Checkpoints
-from sparktrain.run.progress import Progress
-from sparktrain.run.report import report_from
 from sparktrain.run.supervisor import Supervisor
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.state.plan import Plan
@@ -214,7 +214,7 @@ def test_in_a_notebook_the_link_is_a_link_and_the_report_is_html(report, tmp_pat
     code = f"""
 import pickle, sys
 sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-from sparktrain.run.progress import Progress
+from sparktrain.monitoring.progress import Progress
 Progress(verbose=0).link("Quiet", "http://driver:1/")
 Progress(verbose="auto").link("Dashboard", "http://driver:1/?token=abc")
 pickle.loads(open({str(tmp_path / "report")!r}, "rb").read())

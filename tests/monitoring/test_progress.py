@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sparktrain.run import keeper, progress
-from sparktrain.state import status
+from sparktrain.monitoring import progress, status
+from sparktrain.run import keeper
 from tests.support.server import Run
 
 

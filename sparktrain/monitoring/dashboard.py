@@ -71,7 +71,7 @@ def _shell() -> str:
 
 def _read(name: str) -> str:
     # Through importlib, because the package may be in a zip file, as with spark-submit --py-files.
-    file = importlib.resources.files("sparktrain.server").joinpath(f"static/{name}")
+    file = importlib.resources.files("sparktrain.monitoring").joinpath(f"static/{name}")
     return file.read_text(encoding="utf-8")
 
 

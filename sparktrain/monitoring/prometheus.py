@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 import sparktrain
-from sparktrain.state.monitor import Histogram
+from sparktrain.monitoring.monitor import Histogram
 from sparktrain.state.run import RunState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

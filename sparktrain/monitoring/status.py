@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from sparktrain.monitoring.throughput import SURE_SECONDS, stragglers
 from sparktrain.state.ledger import FAILING_SECONDS, SILENT_SECONDS, Record
-from sparktrain.state.pace import SURE_SECONDS, stragglers
 from sparktrain.state.run import RunState
 
 

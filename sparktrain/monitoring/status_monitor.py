@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from sparktrain.errors import ServerError, SparkTrainError
+from sparktrain.monitoring import dashboard
+from sparktrain.monitoring.monitor import Background
+from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
 from sparktrain.protocol.endings import Ending, bounded
 from sparktrain.protocol.messages import Refusal
-from sparktrain.run.progress import Progress
-from sparktrain.server import page
 from sparktrain.state.history import scalars
-from sparktrain.state.monitor import Background
 
 COPY_SECONDS = 30.0  # Between copies of the dashboard's data, which are all that is left if the server is killed.
 COPY_PATIENCE_SECONDS = 5.0
@@ -84,7 +84,7 @@ class Witness:
         # The server also has the epochs that no callback came to see, as when one of them failed.
         for epoch, metrics in self._server_history().items():
             epochs.setdefault(epoch, {}).update(metrics)
-        curves = page.curves(epochs, epochs.__getitem__)
+        curves = dashboard.curves(epochs, epochs.__getitem__)
         return self._data | {"status": self.status, "history": curves, "ending": ending}
 
     def _server_history(self) -> dict[int, dict[str, float]]:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sparktrain.monitoring.live_loss import LiveLoss
+from sparktrain.monitoring.throughput import Pace
+from sparktrain.monitoring.timeline import MAX_POINTS, Point, Timeline
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Beat, Checkpoint, Push
 from sparktrain.state.ledger import Ledger, Record
-from sparktrain.state.live_loss import LiveLoss
-from sparktrain.state.pace import Pace
-from sparktrain.state.timeline import MAX_POINTS, Point, Timeline
 
 MAX_EVENTS = 100
 MAX_CHECKPOINTS = 20

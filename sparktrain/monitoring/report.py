@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sparktrain.errors import StorageError
-from sparktrain.run import notebook
-from sparktrain.server import page
+from sparktrain.monitoring import dashboard, notebook
 from sparktrain.storage import locate
 
 
@@ -54,7 +53,7 @@ class Report:
 
         `uri` is a path, or any URI that `save` takes. A file that is there is replaced atomically.
         """
-        target, html = locate(uri), page.render(page.to_json(vars(self)["_page_data"]))
+        target, html = locate(uri), dashboard.render(dashboard.to_json(vars(self)["_page_data"]))
         try:
             with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
                 (staged := Path(folder, "report.html")).write_bytes(html.encode())

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from sparktrain.run import notebook
+from sparktrain.monitoring import notebook
 
 logger = logging.getLogger(__name__)
 

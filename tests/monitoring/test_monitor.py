@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pytest
 
+from sparktrain.monitoring import monitor, status, timeline
+from sparktrain.monitoring.tensor_statistics import Survey
 from sparktrain.protocol.messages import Beat, Checkpoint, Refusal
-from sparktrain.state import history, monitor, status, timeline
+from sparktrain.state import history
 from sparktrain.state.ledger import SILENT_SECONDS
-from sparktrain.state.survey import Survey
 from tests.support.server import ADAM, Run, floats, model, normalized
 
 ROWS = 1000

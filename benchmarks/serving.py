@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 
 from sparktrain import optimizers
+from sparktrain.driver.server_process import Server
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.run.server import Server
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import keras
 import numpy as np
 
+from sparktrain.driver.workload import workload_of
 from sparktrain.model import inputs, records, weights
 from sparktrain.model.parcel import Parcel
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import Join, Pull, Refusal, Verdict
-from sparktrain.run.workload import workload_of
 from sparktrain.settings import Deadlines, Schedule, Training
 from sparktrain.spark.deal import Dealer
 from sparktrain.state.plan import Plan

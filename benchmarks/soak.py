@@ -13,9 +13,9 @@ from collections import Counter
 import numpy as np
 
 from benchmarks.serving import PATIENCE, dense_tensors, processes, serving, verdict
+from sparktrain.driver.checkpointer import fetch
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Join, Push, Refusal
-from sparktrain.run.keeper import fetch
 
 CLIENTS, WIDTH = 8, 32
 TENSORS = 2  # One layer: the soak is about the number of requests, not their size.

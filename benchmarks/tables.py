@@ -19,11 +19,11 @@ import numpy as np
 
 from benchmarks.serving import PATIENCE, processes, verdict
 from sparktrain import optimizers, settings
+from sparktrain.driver.server_process import Server
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.embeddings.worker.prefetch import WINDOW_STEPS
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import RowPush
-from sparktrain.run.server import Server
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 
@@ -57,7 +57,7 @@ def classifier(rows: int):
 
 
 def starting_point(rows: int) -> Snapshot:
-    from sparktrain.run.fit import starting_snapshot
+    from sparktrain.driver.fit import starting_snapshot
 
     return starting_snapshot(classifier(rows), settings.Training(), None, contextlib.ExitStack(), resume=False)[0]
 

@@ -20,11 +20,11 @@ import keras
 import numpy as np
 
 from benchmarks.simulation import DirectClient
+from sparktrain.driver.server_process import Server
 from sparktrain.model import inputs, records, weights
 from sparktrain.model.parcel import Parcel
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Join
-from sparktrain.run.server import Server
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState

@@ -18,11 +18,11 @@ from werkzeug.datastructures import Headers
 from werkzeug.routing import Rule
 
 from benchmarks.faults.world import Killed, World
+from sparktrain.driver import checkpointer, claim, export, supervisor
 from sparktrain.model import files
 from sparktrain.monitoring import status_monitor
 from sparktrain.protocol import client
 from sparktrain.protocol.tensors import Encoded
-from sparktrain.run import claim, export, keeper, supervisor
 from sparktrain.server.app import create_app
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
@@ -187,12 +187,12 @@ def installed(world: World) -> Iterator[None]:
     tokens = SimpleNamespace(token_hex=lambda size: f"{next(serial):0{2 * size}x}")
     patches = [
         *((module, "secrets", tokens) for module in (claim, location)),
-        *((module, "time", clock) for module in (claim, client, export, keeper, supervisor, status_monitor)),
+        *((module, "time", clock) for module in (claim, client, export, checkpointer, supervisor, status_monitor)),
         *((module, "random", SimpleNamespace(SystemRandom=lambda: world.rng)) for module in (claim, client)),
         (claim, "BEAT_SECONDS", 1e6),  # Its thread is a real one.
         (client.Client, "_attempt", attempt),
         (supervisor, "Server", lambda *given: Server(world, *given)),
-        (keeper, "threading", SimpleNamespace(Thread=lambda **given: _Thread(world, **given))),
+        (checkpointer, "threading", SimpleNamespace(Thread=lambda **given: _Thread(world, **given))),
         (location, "_open_store", lambda *_: _Store(world)),
         (Watch, "run", lambda _, work: work()),
         (files, "write", write),

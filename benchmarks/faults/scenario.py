@@ -26,10 +26,10 @@ from benchmarks.faults import parts
 from benchmarks.faults.workers import MARKS, ROUNDS, Job, Marks
 from benchmarks.faults.world import Killed, World
 from sparktrain import optimizers, settings
+from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.fit import Fit
 from sparktrain.errors import SparkTrainError
-from sparktrain.run.callbacks import Callbacks
-from sparktrain.run.fit import Fit
-from sparktrain.run.review import Review
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate
 

@@ -38,6 +38,6 @@ def run(options: argparse.Namespace) -> None:
     # Keras is needed only to read the file. It should be quiet about that, and take no GPU for it.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-    from sparktrain.run.alone import serve
+    from sparktrain.driver.standalone import serve
 
     serve(model, listen, settings.training(optimizer=options.optimizer), workers, folder)

@@ -19,8 +19,8 @@ from typing import Any
 
 import keras
 
+from sparktrain.driver import export
 from sparktrain.errors import StorageError
-from sparktrain.run import export
 from sparktrain.storage import Location, locate
 
 logger = logging.getLogger(__name__)

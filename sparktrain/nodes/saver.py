@@ -13,6 +13,7 @@ from pathlib import Path
 
 import keras
 
+from sparktrain.driver import export
 from sparktrain.errors import SparkTrainError
 from sparktrain.model import weights
 from sparktrain.nodes.calls import NodeClient
@@ -20,7 +21,6 @@ from sparktrain.nodes.folder import Folder
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import Bid
-from sparktrain.run import export
 from sparktrain.storage import locate
 
 logger = logging.getLogger(__name__)

@@ -11,6 +11,11 @@ import keras
 import numpy as np
 
 from sparktrain import settings, tokens
+from sparktrain.driver import export
+from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.epoch_hooks import Review, Validate, validator
+from sparktrain.driver.fit import Fit
+from sparktrain.driver.server_process import Server
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
 from sparktrain.model import batches, inputs, lambdas, ports
 from sparktrain.model.arrays import Arrays
@@ -20,11 +25,6 @@ from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.nodes.given import Given
 from sparktrain.protocol.client import UnreachableError
 from sparktrain.protocol.messages import Refusal
-from sparktrain.run import export
-from sparktrain.run.callbacks import Callbacks
-from sparktrain.run.fit import Fit
-from sparktrain.run.review import Review, Validate, validator
-from sparktrain.run.server import Server
 from sparktrain.state.seats import SEAT_SECONDS
 from sparktrain.storage import Location, locate
 from sparktrain.worker.orders import Orders

@@ -12,6 +12,11 @@ from typing import Any
 import keras
 
 from sparktrain import checks, settings
+from sparktrain.driver import export
+from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.fit import Fit
+from sparktrain.driver.supervisor import Job
 from sparktrain.errors import ClusterError, SettingError, SparkTrainError
 from sparktrain.model import batches, files, inputs, lambdas, support
 from sparktrain.model.feeding import Feeder, Transform
@@ -20,11 +25,6 @@ from sparktrain.model.scoring import Scorer
 from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
 from sparktrain.protocol.client import Client
-from sparktrain.run import export
-from sparktrain.run.callbacks import Callbacks
-from sparktrain.run.fit import Fit
-from sparktrain.run.review import Review
-from sparktrain.run.supervisor import Job
 from sparktrain.spark import failures, inference, slots, sources
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster

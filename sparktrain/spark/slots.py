@@ -11,9 +11,9 @@ import contextlib
 import logging
 import time
 
+from sparktrain.driver.supervisor import Job
 from sparktrain.errors import ClusterError
 from sparktrain.protocol.client import Client, UnreachableError
-from sparktrain.run.supervisor import Job
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ import pytest
 import sparktrain
 from sparktrain import cli
 from sparktrain.cli import models
+from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import SettingError
 from sparktrain.model import weights
-from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.storage import locate
 from tests.support import drivers, task
 from tests.support.relay import BACK, FRONT, PATIENCE, Relay

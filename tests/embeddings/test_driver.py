@@ -5,10 +5,10 @@ import pytest
 import safetensors.numpy
 
 import sparktrain
+from sparktrain.driver import checkpointer
 from sparktrain.errors import DivergenceError
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Failure, Join, Push, RowPush
-from sparktrain.run import keeper
 from tests.support.relay import PATIENCE, kill, servers
 from tests.support.scripted import forever
 from tests.support.tables import recommender, rows_of
@@ -16,7 +16,7 @@ from tests.support.tables import recommender, rows_of
 
 @pytest.fixture
 def tabled(run, monkeypatch):
-    monkeypatch.setattr(keeper, "INTERVAL_SECONDS", 0.0)
+    monkeypatch.setattr(checkpointer, "INTERVAL_SECONDS", 0.0)
     run.model = recommender(lambda name: sparktrain.layers.ServerEmbedding(None, 2, "zeros", name=name), dense=False)
     return run
 

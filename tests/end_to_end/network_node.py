@@ -31,9 +31,9 @@ class Job:
 
 
 def drive(host):
+    from sparktrain.driver.fit import Fit
     from sparktrain.model import inputs
     from sparktrain.model.parcel import Parcel
-    from sparktrain.run.fit import Fit
 
     model = task.classifier()
     signature = inputs.for_arrays(model, *task.data())

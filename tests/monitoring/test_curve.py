@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 from playwright.sync_api import expect
 
+from sparktrain.driver import checkpointer
 from sparktrain.monitoring import status_monitor
-from sparktrain.run import keeper
 from tests.monitoring.test_report import Scripted
 from tests.support.browser import chromium, needs_chromium, tab
 from tests.support.server import body_of, floats
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, needs_chromium]
 
 
 def test_the_curve_grows_within_an_epoch_and_outlasts_a_restore_and_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "INTERVAL_SECONDS", 0.0)
+    monkeypatch.setattr(checkpointer, "INTERVAL_SECONDS", 0.0)
     monkeypatch.setattr(status_monitor, "COPY_SECONDS", 0.0)
 
     def push(seq):

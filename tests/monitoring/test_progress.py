@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from sparktrain.driver import checkpointer
 from sparktrain.monitoring import progress, status
-from sparktrain.run import keeper
 from tests.support.server import Run
 
 
@@ -49,4 +49,4 @@ def test_the_bar_moves_with_its_forecast_and_its_loss(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("age", "cost", "seconds"), [(30, 0.01, 10), (600, 0.01, 30), (30, 2, 40), (9000, 30, 60)])
 def test_a_young_run_with_cheap_checkpoints_gets_them_more_often(age, cost, seconds):
-    assert keeper.interval(age, cost) == pytest.approx(seconds)
+    assert checkpointer.interval(age, cost) == pytest.approx(seconds)

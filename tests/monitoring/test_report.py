@@ -15,12 +15,12 @@ import numpy as np
 import psutil
 import pytest
 
+from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.supervisor import Supervisor
 from sparktrain.errors import ClusterError, ServerError, StorageError
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import report_from
 from sparktrain.protocol.client import Client, view_token
-from sparktrain.run.checkpoints import Checkpoints
-from sparktrain.run.supervisor import Supervisor
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.state.plan import Plan
 from sparktrain.storage import locate

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from sparktrain import tokens
+from sparktrain.driver import checkpointer
+from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import (
     CheckpointError,
     ClusterError,
@@ -22,8 +24,6 @@ from sparktrain.errors import (
 from sparktrain.model import weights
 from sparktrain.nodes import Node, presence, saver, serving
 from sparktrain.protocol.client import Address, Client
-from sparktrain.run import keeper
-from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.storage import locate
 from tests.support import tables, task
 from tests.support.nodes import free_port
@@ -139,7 +139,9 @@ def test_nodes_that_share_no_folder_outlive_the_server_and_a_saver_whose_disk_is
             kill(servers())
 
     monkeypatch.setattr(saver.Folder, "publish", unless_full)
-    monkeypatch.setattr(keeper, "PATIENCE_SECONDS", 3.0)  # For which the ps goes on calling a server that has died.
+    monkeypatch.setattr(
+        checkpointer, "PATIENCE_SECONDS", 3.0
+    )  # For which the ps goes on calling a server that has died.
     ps = run.serve(callbacks=lockstep(on_epoch_end=strike))
     first = run.work(0, save_dir=tmp_path / "full")
     wait_until(lambda: "another worker gets the turn" in caplog.text)

@@ -15,7 +15,7 @@ import pytest
 from pyspark.sql import SparkSession
 
 from sparktrain import SparkModel
-from sparktrain.run import keeper
+from sparktrain.driver import checkpointer
 from sparktrain.state.snapshot import Snapshot
 from tests.support import drivers
 from tests.support.relay import BACK, FRONT, PATIENCE, is_gone, kill, servers, wait_until
@@ -100,7 +100,7 @@ def test_a_killed_server_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay
         wait_until(lambda: has_checkpoint(folder, STRIKE - 1), "a checkpoint")
         kill(servers())
 
-    monkeypatch.setattr(keeper, "INTERVAL_SECONDS", 0.0)
+    monkeypatch.setattr(checkpointer, "INTERVAL_SECONDS", 0.0)
     folder, spark_model = tmp_path / "run", wrapped(**relay.options)
     relay.at_push(0, STRIKE, kill_the_server)
     fit(spark, spark_model, folder)
@@ -125,6 +125,6 @@ def test_a_merged_model_that_is_worse_than_its_workers_were_is_told_of_with_what
 
 
 if __name__ == "__main__":  # The driver that is killed.
-    keeper.INTERVAL_SECONDS = 0.0
+    checkpointer.INTERVAL_SECONDS = 0.0
     session = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
     fit(session, wrapped(host=FRONT, bind_host=BACK, port=int(sys.argv[1])), sys.argv[2])

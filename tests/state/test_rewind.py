@@ -2,9 +2,9 @@
 
 import pytest
 
+from sparktrain.driver import resuming
 from sparktrain.monitoring import status
 from sparktrain.protocol.messages import RowPush
-from sparktrain.run import resuming
 from tests.support.server import Run, through_bytes
 
 SAME = {"rows": 100, "rows_digest": "rows", "order_digest": "order"}

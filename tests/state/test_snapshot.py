@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from sparktrain.run.checkpoints import Checkpoints
+from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.storage import locate
 from tests.support.server import ADAM, Run, normalized
 from tests.support.tables import TableRun, rows_of, with_tables
@@ -49,7 +49,7 @@ def test_a_file_of_format_version_3_resumes_in_mid_epoch_with_the_same_rows(tmp_
 
 
 def test_a_file_of_format_version_4_still_knows_its_rows_its_ending_and_its_callbacks(tmp_path):
-    from sparktrain.run.callback_state import CallbackState  # It imports Keras.
+    from sparktrain.driver.callback_state import CallbackState  # It imports Keras.
 
     folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-4", tmp_path / "checkpoints")
     start = Checkpoints(locate(folder), normalized().layout).resume()

@@ -4,6 +4,9 @@ import io
 from dataclasses import replace
 
 from benchmarks.simulation import DirectClient, SharedTrainer
+from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.epoch_hooks import Review, validator
+from sparktrain.driver.epochs import Epochs, history_of
 from sparktrain.model import inputs
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.metric_state import Results
@@ -13,9 +16,6 @@ from sparktrain.monitoring import status
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal
-from sparktrain.run.callbacks import Callbacks
-from sparktrain.run.epochs import Epochs, history_of
-from sparktrain.run.review import Review, validator
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.wrapped import Wrapped
 from sparktrain.state.run import RunState

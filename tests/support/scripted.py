@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain import settings
+from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.fit import Fit
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Join, Push
-from sparktrain.run.callbacks import Callbacks
-from sparktrain.run.fit import Fit
-from sparktrain.run.review import Review
 from sparktrain.storage import locate
 from tests.support import task
 from tests.support.relay import PATIENCE, servers

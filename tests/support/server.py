@@ -16,9 +16,9 @@ import pytest
 import safetensors.numpy
 
 from sparktrain import optimizers
+from sparktrain.driver.server_process import Server
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.messages import Failure, Join, Pull, Push, Refusal
-from sparktrain.run.server import Server
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState

@@ -6,13 +6,13 @@ import numpy as np
 
 from benchmarks.simulation import DirectClient
 from sparktrain import settings
+from sparktrain.driver.workload import workload_of
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.model import inputs, weights
 from sparktrain.model.parcel import Parcel
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
-from sparktrain.run.workload import workload_of
 from sparktrain.spark.deal import Hand
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.wrapped import Wrapped

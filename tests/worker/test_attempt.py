@@ -7,11 +7,11 @@ from dataclasses import replace
 import keras
 import pytest
 
+from sparktrain.driver.server_process import Server
 from sparktrain.errors import ServerError
 from sparktrain.model import weights
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Join
-from sparktrain.run.server import Server
 from sparktrain.settings import Listen
 from sparktrain.worker import attempt, device
 from tests.support.worker import Bench, accuracy, blobs

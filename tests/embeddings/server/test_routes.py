@@ -8,11 +8,11 @@ import pytest
 import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
+from sparktrain.driver import server_process
 from sparktrain.embeddings.contents import Contents
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.protocol.client import Client, view_token
 from sparktrain.protocol.messages import RowPush
-from sparktrain.run import server
 from tests.support.server import TOKEN, reply_on, serving
 from tests.support.tables import SLOTS, rows_of, with_tables
 
@@ -25,7 +25,7 @@ def ids_body(*ids):
 
 
 def test_an_outside_client_prefetches_pushes_and_is_told_what_is_wrong(monkeypatch):
-    monkeypatch.setattr(server, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(server_process, "PIECE_BYTES", 1000)
     held = Contents(7, np.arange(500)[::-1].copy(), np.arange(1000, dtype=np.float32).reshape(500, 2))
     with serving(replace(with_tables({"input_dim": 600}), tables={"0": held}), tables=PLAN) as http:
         body = safetensors.numpy.save(rows_of([0, 550], 0.5))

@@ -9,11 +9,11 @@ import psutil
 import pytest
 
 import sparktrain
+from sparktrain.driver import recovery
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
 from sparktrain.protocol import symptoms
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import Failure
-from sparktrain.run import recovery
 from tests.support import task
 from tests.support.relay import PATIENCE, kill, servers, wait_until
 from tests.support.scripted import STEP, Worker, forever, pushes_in

@@ -3,9 +3,9 @@ import pytest
 from keras import callbacks
 
 from sparktrain import SparkModel, optimizers, settings
+from sparktrain.driver.callbacks import Callbacks
 from sparktrain.errors import SettingError
 from sparktrain.monitoring.progress import Progress
-from sparktrain.run.callbacks import Callbacks
 from tests.support import task
 
 

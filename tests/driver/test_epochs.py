@@ -1,10 +1,10 @@
 import keras
 
+from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.epochs import Epochs
 from sparktrain.model.weights import starting_point
 from sparktrain.monitoring.progress import Progress
-from sparktrain.run.callbacks import Callbacks
-from sparktrain.run.epochs import Epochs
-from sparktrain.run.review import Review
 from sparktrain.state.snapshot import Snapshot
 from tests.support import task
 from tests.support.rehearsal import DriverClient

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sparktrain.driver.claim import Claim
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import WireError
-from sparktrain.run.claim import Claim
 from sparktrain.state.snapshot import NewerFormatError, Snapshot
 from sparktrain.storage import Location
 

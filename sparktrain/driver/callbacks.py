@@ -13,9 +13,9 @@ import keras
 from keras import callbacks as stock
 
 from sparktrain import checks
+from sparktrain.driver.model_watch import is_users, names_in
 from sparktrain.errors import SettingError
 from sparktrain.model.parcel import unwrapped
-from sparktrain.run.model_watch import is_users, names_in
 from sparktrain.settings import Training
 
 logger = logging.getLogger(__name__)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import keras
 
+from sparktrain.driver.callbacks import has_schedule
 from sparktrain.model import schedules
 from sparktrain.model.parcel import unwrapped
-from sparktrain.run.callbacks import has_schedule
 from sparktrain.settings import Training
 from sparktrain.state.workload import Workload
 

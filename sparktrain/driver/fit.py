@@ -16,6 +16,16 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.driver import export, resuming
+from sparktrain.driver.callback_state import CallbackState
+from sparktrain.driver.callbacks import has_schedule
+from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.ending import Result, add_note
+from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.epochs import history_of
+from sparktrain.driver.server_process import Server
+from sparktrain.driver.supervisor import Job, Supervisor
+from sparktrain.driver.workload import workload_of
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.errors import ClusterError, DataError, DivergenceError, SettingError
@@ -27,16 +37,6 @@ from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.notebook import round_lengths
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report, report_from
-from sparktrain.run import export, resuming
-from sparktrain.run.callback_state import CallbackState
-from sparktrain.run.callbacks import has_schedule
-from sparktrain.run.checkpoints import Checkpoints
-from sparktrain.run.ending import Result, add_note
-from sparktrain.run.epochs import history_of
-from sparktrain.run.review import Review
-from sparktrain.run.server import Server
-from sparktrain.run.supervisor import Job, Supervisor
-from sparktrain.run.workload import workload_of
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.server_process import Server
 from sparktrain.errors import SparkTrainError
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.messages import Checkpoint, Refusal
 from sparktrain.protocol.symptoms import changes, rows_suspect
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.run.checkpoints import Checkpoints
-from sparktrain.run.server import Server
 from sparktrain.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
+from sparktrain.driver.server_process import Server
 from sparktrain.errors import ServerError
-from sparktrain.run.server import Server
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from tests.support.server import (

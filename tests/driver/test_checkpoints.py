@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import safetensors
 
+from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import CheckpointError, StorageError
-from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.state import snapshot as snapshot_module
 from sparktrain.storage import Location, locate
 from tests.support.server import ADAM, Run, floats, model, normalized
@@ -127,7 +127,7 @@ def test_a_run_started_afresh_neither_uses_nor_removes_an_earlier_runs_files(fol
 def test_what_a_killed_writer_leaves_is_ignored_and_then_removed(folder, tmp_path, tmp_path_factory, monkeypatch):
     written(folder, 1)
     script = (
-        "import os, sys; from sparktrain.run.checkpoints import *; from sparktrain.storage import locate\n"
+        "import os, sys; from sparktrain.driver.checkpoints import *; from sparktrain.storage import locate\n"
         "from tests.support.server import normalized\n"
         "checkpoints = Checkpoints(locate(sys.argv[1]), normalized().layout); start = checkpoints.resume()\n"
         "os.replace = lambda *_: os.kill(os.getpid(), 9); checkpoints.write(start)"

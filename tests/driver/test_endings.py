@@ -13,10 +13,10 @@ import keras
 import pytest
 
 import sparktrain
+from sparktrain.driver import export
+from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import ServerError, StorageError
 from sparktrain.protocol.client import Client
-from sparktrain.run import export
-from sparktrain.run.checkpoints import Checkpoints
 from sparktrain.storage import Location
 from tests.support import task
 from tests.support.relay import kill, servers, wait_until
@@ -221,7 +221,7 @@ def test_a_server_that_dies_before_any_checkpoint_comes_back_from_the_drivers_co
 def test_the_servers_death_is_noticed_without_waiting_for_a_deadline(run, monkeypatch, moment):
     """A client that waited out its patience would outlast the test's time limit."""
     monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "10000")
-    monkeypatch.setattr("sparktrain.run.keeper.PATIENCE_SECONDS", 10_000)
+    monkeypatch.setattr("sparktrain.driver.checkpointer.PATIENCE_SECONDS", 10_000)
 
     def kill_server(*_):
         kill(servers())

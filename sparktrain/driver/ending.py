@@ -6,9 +6,9 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from sparktrain.driver.server_process import Server
 from sparktrain.errors import SparkTrainError
 from sparktrain.monitoring.status_monitor import message_of
-from sparktrain.run.server import Server
 from sparktrain.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)

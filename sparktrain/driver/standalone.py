@@ -10,16 +10,16 @@ from typing import Any
 
 import keras
 
+from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.fit import starting_snapshot
+from sparktrain.driver.server_process import Server
+from sparktrain.driver.supervisor import Supervisor
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.errors import CheckpointError, ModelError, StorageError
 from sparktrain.model import files
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.symptoms import changes, rows_suspect
-from sparktrain.run.checkpoints import Checkpoints
-from sparktrain.run.fit import starting_snapshot
-from sparktrain.run.server import Server
-from sparktrain.run.supervisor import Supervisor
 from sparktrain.settings import Deadlines, Listen, Training
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot

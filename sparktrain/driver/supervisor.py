@@ -10,6 +10,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
+from sparktrain.driver import checkpointer
+from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.ending import Result, Steps
+from sparktrain.driver.epochs import Epochs
+from sparktrain.driver.recovery import Recovery
+from sparktrain.driver.server_process import Server
+from sparktrain.driver.signals import Signals
 from sparktrain.errors import ClusterError, DivergenceError, ServerError, SparkTrainError
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.status_monitor import Witness, message_of
@@ -17,20 +24,13 @@ from sparktrain.protocol import symptoms
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Refusal
-from sparktrain.run import keeper
-from sparktrain.run.checkpoints import Checkpoints
-from sparktrain.run.ending import Result, Steps
-from sparktrain.run.epochs import Epochs
-from sparktrain.run.recovery import Recovery
-from sparktrain.run.server import Server
-from sparktrain.run.signals import Signals
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
+    from sparktrain.driver.epoch_hooks import Review
     from sparktrain.model.metric_state import Results
-    from sparktrain.run.review import Review
 
 POLL_SECONDS = 0.2
 REVIEW_POLL_SECONDS = 0.05  # Workers may be waiting for the driver to notice that an epoch has closed.
@@ -73,7 +73,7 @@ class Supervisor:
         token = listen.token or secrets.token_urlsafe(32)
         self._listen = replace(listen, token=token)
         self._checkpoints, self._progress, self._review = checkpoints, progress, review
-        self._keeper = keeper.Keeper(checkpoints, start, review.saved_state if review else dict)
+        self._keeper = checkpointer.Keeper(checkpoints, start, review.saved_state if review else dict)
         self._job: Job | None = None
         self._flushed = False
         self._final: Snapshot | None = None  # After the flush. It has the optimizers' state until that is written.
@@ -92,7 +92,7 @@ class Supervisor:
 
     @property
     def latest(self) -> Snapshot:
-        return keeper.model_in(self._final) if self._final else self._keeper.latest
+        return checkpointer.model_in(self._final) if self._final else self._keeper.latest
 
     @property
     def status(self) -> dict[str, Any] | None:
@@ -184,7 +184,7 @@ class Supervisor:
     def _write_checkpoint(self, result: Result) -> None:
         if self._checkpoints:
             self._keeper.settle()
-            snapshot, self._final = self._final, self._final and keeper.model_in(self._final)
+            snapshot, self._final = self._final, self._final and checkpointer.model_in(self._final)
             self._keeper.write(result.for_checkpoint(snapshot or self._keeper.latest), self.server)
 
     def _tell_ending(self, result: Result, error: BaseException | None) -> None:
@@ -221,7 +221,7 @@ class Supervisor:
 
     def _watch(self, server: Server, job: Job) -> None:
         client = server.client(min(PROBE_SECONDS, self._deadlines.retry))
-        patient = server.client(min(keeper.PATIENCE_SECONDS, self._deadlines.retry))
+        patient = server.client(min(checkpointer.PATIENCE_SECONDS, self._deadlines.retry))
         answered = changed = moved = asked = time.monotonic()
         position, done = None, False
         while not (done or self.epochs.stopped):
@@ -297,7 +297,9 @@ class Supervisor:
                 patient.flush(final=True, failure=self.witness.shown(error))
                 status = self.witness.look(patient)
                 if not (error and symptoms.rows_suspect(status)):  # Otherwise the keeper's copy is the better one.
-                    self._final = keeper.fetch(patient) if self._checkpoints else keeper.fetch_model(patient, layout)
+                    self._final = (
+                        checkpointer.fetch(patient) if self._checkpoints else checkpointer.fetch_model(patient, layout)
+                    )
                 if not self.epochs.reviewed:  # Callbacks do not run for a fit that is failing.
                     self.epochs.catch_up(patient, status["epoch"])
                 self._flushed = True

@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.faults.scenario import simulate, surroundings
 from benchmarks.faults.world import FAULTS, World
-from sparktrain.run.fit import Fit
-from sparktrain.run.supervisor import Supervisor
+from sparktrain.driver.fit import Fit
+from sparktrain.driver.supervisor import Supervisor
 from sparktrain.state.run import RunState
 
 SEEDS = range(60)

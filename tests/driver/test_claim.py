@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from sparktrain.driver import claim
+from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.claim import Claim
 from sparktrain.errors import CheckpointError
-from sparktrain.run import claim
-from sparktrain.run.checkpoints import Checkpoints
-from sparktrain.run.claim import Claim
 from sparktrain.storage import locate
 from tests.support.server import Run, normalized
 
 HOLDER = (
-    "import sys; from sparktrain.run import claim; from sparktrain.storage import locate\n"
+    "import sys; from sparktrain.driver import claim; from sparktrain.storage import locate\n"
     "claim.BEAT_SECONDS = 0.1; claim.Claim(locate(sys.argv[1])); print(flush=True); input()"
 )
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.resuming import position
 from sparktrain.errors import ServerError, StorageError
-from sparktrain.run.checkpoints import Checkpoints
-from sparktrain.run.resuming import position
 from sparktrain.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)

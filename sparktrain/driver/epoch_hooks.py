@@ -13,6 +13,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.driver.callback_state import Best, CallbackState, counters_of, stateful
+from sparktrain.driver.callbacks import NEED_NUMBERS, Callbacks, has_schedule
+from sparktrain.driver.model_watch import ModelWatch
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
@@ -20,9 +23,6 @@ from sparktrain.model import batches, weights
 from sparktrain.model.feeding import Feeder
 from sparktrain.model.scoring import Scorer
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.run.callback_state import Best, CallbackState, counters_of, stateful
-from sparktrain.run.callbacks import NEED_NUMBERS, Callbacks, has_schedule
-from sparktrain.run.model_watch import ModelWatch
 from sparktrain.state.history import Logs, scalars
 
 Validate = Callable[[], Logs]  # The model's metrics on the validation rows.

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from keras import callbacks
 
+from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.epoch_hooks import Review
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.layers import ServerEmbedding
 from sparktrain.model import weights
 from sparktrain.protocol import tensors as wire
-from sparktrain.run.callbacks import Callbacks
-from sparktrain.run.review import Review
 
 LOSSES = [0.9, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 0.1, 0.1]
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from sparktrain.driver import checkpointer
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Verdict
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.run import keeper
 from sparktrain.state.history import MAX_EPOCHS, Logs, scalars
 from sparktrain.state.reviews import Reviewing
 from sparktrain.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from sparktrain.run.review import Review
+    from sparktrain.driver.epoch_hooks import Review
 
 
 class Epochs:
@@ -77,7 +77,7 @@ class Epochs:
             logs = metrics = found.get(epoch, {}) | self._exact.get(epoch, {})
             if self._review:
                 # The server keeps no earlier rows. Unless the workers wait for this review, they have moved on.
-                tables = keeper.fetch(client, slots=False).tables if self._has_tables else {}
+                tables = checkpointer.fetch(client, slots=False).tables if self._has_tables else {}
                 waited_for = self._review.lockstep and not self._has_gone_on(client, epoch)
                 merged = client.epoch_weights(epoch).tensors
                 try:

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 import keras
 import numpy as np
 
+from sparktrain.data import records
 from sparktrain.driver.workload import workload_of
-from sparktrain.model import inputs, records, weights
-from sparktrain.model.parcel import Parcel
+from sparktrain.model import inputs, weights
+from sparktrain.model.serialized import Parcel
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import Join, Pull, Refusal, Verdict
 from sparktrain.settings import Deadlines, Schedule, Training

@@ -65,7 +65,7 @@ def starting_point(rows: int) -> Snapshot:
 def train(address: Address, rows: int, windows: int) -> tuple[int, int]:
     """One worker's epoch. Returns the peak memory of its process, and the bytes through its sockets."""
     from sparktrain.model import inputs
-    from sparktrain.model.parcel import Parcel
+    from sparktrain.model.serialized import Parcel
     from sparktrain.worker import device
     from sparktrain.worker.attempt import Attempt
     from sparktrain.worker.orders import Orders

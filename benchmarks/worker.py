@@ -20,9 +20,10 @@ import keras
 import numpy as np
 
 from benchmarks.simulation import DirectClient
+from sparktrain.data import records
 from sparktrain.driver.server_process import Server
-from sparktrain.model import inputs, records, weights
-from sparktrain.model.parcel import Parcel
+from sparktrain.model import inputs, weights
+from sparktrain.model.serialized import Parcel
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Join
 from sparktrain.settings import Deadlines, Listen, Schedule, Training

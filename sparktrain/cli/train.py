@@ -118,7 +118,7 @@ def _wrap(model: keras.Model, job: Job, token: str | None) -> sparktrain.SparkMo
 
 
 def _read(spark: SparkSession, name: str, job: Job, text: set[str]) -> DataFrame:
-    from sparktrain.spark import reading
+    from sparktrain.cli import reading
 
     if name.startswith(TABLE):
         return reading.read_table(spark, name.removeprefix(TABLE))

@@ -15,7 +15,7 @@ from keras import callbacks as stock
 from sparktrain import checks
 from sparktrain.driver.model_watch import is_users, names_in
 from sparktrain.errors import SettingError
-from sparktrain.model.parcel import unwrapped
+from sparktrain.model.serialized import unwrapped
 from sparktrain.settings import Training
 
 logger = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.data.feeding import Feeder
 from sparktrain.driver.callback_state import Best, CallbackState, counters_of, stateful
 from sparktrain.driver.callbacks import NEED_NUMBERS, Callbacks, has_schedule
 from sparktrain.driver.model_watch import ModelWatch
@@ -20,7 +21,6 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
 from sparktrain.model import batches, weights
-from sparktrain.model.feeding import Feeder
 from sparktrain.model.scoring import Scorer
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.history import Logs, scalars

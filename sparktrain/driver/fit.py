@@ -16,6 +16,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.driver import export, resuming
 from sparktrain.driver.callback_state import CallbackState
 from sparktrain.driver.callbacks import has_schedule
@@ -30,9 +31,8 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.errors import ClusterError, DataError, DivergenceError, SettingError
 from sparktrain.model import weights
-from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.metric_state import Results
-from sparktrain.model.parcel import unwrapped
+from sparktrain.model.serialized import unwrapped
 from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.notebook import round_lengths
 from sparktrain.monitoring.progress import Progress

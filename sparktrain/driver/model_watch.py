@@ -17,7 +17,7 @@ import numpy as np
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import SettingError
 from sparktrain.model import weights
-from sparktrain.model.parcel import unwrapped
+from sparktrain.model.serialized import unwrapped
 
 logger = logging.getLogger(__name__)
 

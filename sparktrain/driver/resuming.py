@@ -6,8 +6,8 @@ import logging
 import math
 from dataclasses import replace
 
+from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.errors import CheckpointError
-from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.state.ledger import Progress
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location

@@ -6,7 +6,7 @@ import keras
 
 from sparktrain.driver.callbacks import has_schedule
 from sparktrain.model import schedules
-from sparktrain.model.parcel import unwrapped
+from sparktrain.model.serialized import unwrapped
 from sparktrain.settings import Training
 from sparktrain.state.workload import Workload
 

@@ -11,7 +11,7 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.server.store import row_bytes
 from sparktrain.embeddings.server.tables import TablePlan, gradient_slots, size_text
 from sparktrain.errors import SettingError
-from sparktrain.model.parcel import unwrapped
+from sparktrain.model.serialized import unwrapped
 from sparktrain.settings import Training
 from sparktrain.state.snapshot import Snapshot
 

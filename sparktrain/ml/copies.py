@@ -12,7 +12,7 @@ import keras
 from sparktrain import quiet
 from sparktrain.errors import ModelError
 from sparktrain.model import support
-from sparktrain.model.parcel import Parcel, unwrapped
+from sparktrain.model.serialized import Parcel, unwrapped
 
 # CrossValidator's threads all copy the same model, and Keras does not promise that saving is thread-safe.
 _copying = threading.Lock()

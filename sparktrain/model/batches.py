@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import keras
 import numpy as np
 
+from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SettingError
-from sparktrain.model import ports
-from sparktrain.model.signature import Signature
+from sparktrain.model import specs
 from sparktrain.model.weights import all_layers
 from sparktrain.settings import Schedule
 
@@ -22,7 +22,7 @@ def stateful_layer(model: keras.Model) -> str | None:
 
 def declared_size(model: keras.Model) -> int | None:
     """The batch size that the model was built for. One with no stateful layer may take others all the same."""
-    if size := ports.batch_size_of(model):
+    if size := specs.batch_size_of(model):
         return size
     if states := _state_variables(model):
         return int(states[0].shape[0])

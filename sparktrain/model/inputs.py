@@ -12,13 +12,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.data import feeding
+from sparktrain.data.feeding import Transform
+from sparktrain.data.samples import Sample, by_key, nest_of, samples_of
+from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import DataError, ModelError
-from sparktrain.model import batches, feeding, labels, lengths, ports, scoring
-from sparktrain.model.feeding import Transform
-from sparktrain.model.ports import Port, Ports
-from sparktrain.model.samples import Sample, by_key, nest_of, samples_of
-from sparktrain.model.signature import TEXT, Field, Signature
+from sparktrain.model import batches, labels, lengths, scoring, specs
+from sparktrain.model.specs import Port, Ports
 from sparktrain.model.weights import all_layers
 
 logger = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def _features(
     model: keras.Model, samples: Sequence[Sample], transform: Transform | None
 ) -> tuple[Signature, list[Sample]]:
     """Also gives the sample behind each fed field."""
-    given, declared = [one for one in samples if one.kind == "features"], ports.inputs_of(model)
+    given, declared = [one for one in samples if one.kind == "features"], specs.inputs_of(model)
     stored, batch_size = None, batches.declared_size(model)
     if transform:
         stored = [replace(labels.as_found(one), dtype=one.text_type() or one.rows()[0].dtype.name) for one in given]
@@ -93,15 +94,15 @@ def _features(
     if not declared and isinstance(model, keras.Sequential) and [one.key for one in given] == [None]:
         declared = _give_input(model, labels.as_found(given[0]))
     if declared:
-        given = [one for one in ports.match(declared, given, "input") if one]
-        fed = [_as_declared(port, given[n], ports.use_of(model, n)) for n, port in enumerate(declared.items)]
+        given = [one for one in specs.match(declared, given, "input") if one]
+        fed = [_as_declared(port, given[n], specs.use_of(model, n)) for n, port in enumerate(declared.items)]
         nest = declared.nest
     else:
         fed = [replace(field, shape=field.shape or (1,)) for field in map(labels.as_found, given)]
         nest = nest_of(given)
     if any(field.dtype in TEXT for field in fed) and keras.backend.backend() != "tensorflow":
         raise ModelError("Keras takes strings only on TensorFlow. Turn them into numbers in a transform.")
-    if not any(map(ports.masks_zeros, all_layers(model))):
+    if not any(map(specs.masks_zeros, all_layers(model))):
         for field, one in zip(fed, given, strict=True):
             if field.varies and one.varies():
                 logger.warning(
@@ -160,13 +161,13 @@ def _takes_other_batches(model: keras.Model, features: Signature, given: Sequenc
 
 def _give_input(model: keras.Sequential, found: Field) -> Ports | None:
     """Keras would build it for floats, and for sequences of just the length of the first that it meets."""
-    ids = bool(model.layers) and ports.looks_up(model.layers[0])
+    ids = bool(model.layers) and specs.looks_up(model.layers[0])
     dtype = "string" if found.dtype in TEXT else found.dtype if ids else keras.config.floatx()
     shape = found.shape or (1,)
     model._layers.insert(0, keras.layers.InputLayer(shape, dtype=dtype))
     with contextlib.suppress(Exception):  # Calling it will fail too, and say more.
         model.build((None, *shape))
-    if not (declared := ports.inputs_of(model)):
+    if not (declared := specs.inputs_of(model)):
         del model._layers[0]
     return declared
 
@@ -187,7 +188,7 @@ def _with_shortest(model: keras.Model, features: Signature, given: Sequence[Samp
     return replace(features, fed=tuple(replace(field, shortest=shortest) for field in features.fed))
 
 
-def _as_declared(port: Port, sample: Sample, use: ports.Use) -> Field:
+def _as_declared(port: Port, sample: Sample, use: specs.Use) -> Field:
     shape = port.shape
     if None in shape[1:]:
         shape = _fill_in(shape, sample)
@@ -214,7 +215,7 @@ def _fill_in(declared: tuple[Any, ...], sample: Sample) -> tuple[int, ...]:
 
 
 def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *, predicting: bool) -> Ports | None:
-    declared = ports.outputs_of(model)
+    declared = specs.outputs_of(model)
     varies = any(field.varies for field in features.fed)
     if predicting and type(model).predict_step is not keras.Model.predict_step:
         declared, call = None, model.predict_on_batch

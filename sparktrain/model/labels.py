@@ -10,11 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.data.samples import Sample, nest_of
+from sparktrain.data.signature import Field
 from sparktrain.errors import DataError, SettingError
-from sparktrain.model import ports
-from sparktrain.model.ports import Port, Ports
-from sparktrain.model.samples import Sample, nest_of
-from sparktrain.model.signature import Field
+from sparktrain.model import specs
+from sparktrain.model.specs import Port, Ports
 
 _ONE_HOT = ("categoricalcrossentropy", "categoricalfocalcrossentropy", "categoricalhinge")
 _BINARY = ("binarycrossentropy", "binaryfocalcrossentropy")
@@ -36,7 +36,7 @@ def fields(
         return found, found, nest
 
     losses = _losses(model, outputs)
-    matched = ports.match(outputs, samples, "output", [name for name, loss in losses.items() if loss is None])
+    matched = specs.match(outputs, samples, "output", [name for name, loss in losses.items() if loss is None])
     pairs: list[tuple[Field, Field]] = []
     positions = []
     for port, sample in zip(outputs.items, matched, strict=True):
@@ -59,7 +59,7 @@ def weight_fields(outputs: Ports | None, samples: Sequence[Sample], labels: Sequ
         return [_weight_field(one, labels[0] if labels else None) for one in samples], nest_of(samples)
     if len(samples) != len(outputs.items) or not {one.key for one in samples} <= {*outputs.names, *range(len(samples))}:
         raise DataError(f"sample_weight must be one array, or have one for each output: {', '.join(outputs.names)}.")
-    matched = [one for one in ports.match(outputs, samples, "output") if one]
+    matched = [one for one in specs.match(outputs, samples, "output") if one]
     own_labels = labels if len(labels) == len(matched) else [None] * len(matched)
     return list(map(_weight_field, matched, own_labels)), outputs.nest
 

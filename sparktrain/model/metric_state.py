@@ -12,8 +12,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.data.signature import TEXT, Signature
 from sparktrain.model import batches, scoring
-from sparktrain.model.signature import TEXT, Signature
 from sparktrain.protocol.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
 from sparktrain.protocol.tensors import Tensors
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
+from sparktrain.data import ragged
+from sparktrain.data.feeding import Feeder
+from sparktrain.data.signature import SEPARATOR, TEXT
 from sparktrain.embeddings import model as tables
-from sparktrain.model import batches, inputs, ragged, scoring
-from sparktrain.model.feeding import Feeder
-from sparktrain.model.signature import SEPARATOR, TEXT
+from sparktrain.model import batches, inputs, scoring
 
 Group = tuple[np.ndarray, list[np.ndarray]]  # Which rows, and each output for them.
 

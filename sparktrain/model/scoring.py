@@ -11,11 +11,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.data.feeding import Feeder
+from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
 from sparktrain.model import batches
-from sparktrain.model.feeding import Feeder
-from sparktrain.model.signature import TEXT, Field, Signature
 
 logger = logging.getLogger(__name__)
 

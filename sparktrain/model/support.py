@@ -7,10 +7,10 @@ import contextlib
 import keras
 import numpy as np
 
+from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError
 from sparktrain.model import batches, compiling, scoring, weights
-from sparktrain.model.parcel import unwrapped, users_code_in
-from sparktrain.model.signature import Signature
+from sparktrain.model.serialized import unwrapped, users_code_in
 
 
 def require_scorable(model: keras.Model) -> None:

@@ -11,15 +11,15 @@ import keras
 import numpy as np
 
 from sparktrain import settings, tokens
+from sparktrain.data.arrays import Arrays
+from sparktrain.data.feeding import Feeder
 from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.epoch_hooks import Review, Validate, validator
 from sparktrain.driver.fit import Fit
 from sparktrain.driver.server_process import Server
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
-from sparktrain.model import batches, inputs, lambdas, ports
-from sparktrain.model.arrays import Arrays
-from sparktrain.model.feeding import Feeder
+from sparktrain.model import batches, inputs, lambdas, specs
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.nodes.given import Given
@@ -141,7 +141,7 @@ def _validation(given: Given, data: Any) -> Validate | None:
         return None
     if not (isinstance(data, tuple | list) and 1 <= len(data) <= 3):
         raise SettingError(f"validation_data must be (x, y) or (x, y, sample_weight), not a {type(data).__name__}.")
-    arrays = Arrays(data, ports.several(given.model))
+    arrays = Arrays(data, specs.several(given.model))
     signature = inputs.signature_of(given.model, arrays.samples)
     pieces = [piece for piece, _ in arrays.packed(signature, skip=given.skip)]
     if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):

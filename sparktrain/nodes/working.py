@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 import keras
 
 from sparktrain import quiet, tokens
+from sparktrain.data.arrays import Arrays
+from sparktrain.data.records import as_bytes
+from sparktrain.data.signature import Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError, ServerError, SettingError
-from sparktrain.model import batches, inputs, ports
-from sparktrain.model.arrays import Arrays
-from sparktrain.model.parcel import Parcel
-from sparktrain.model.records import as_bytes
-from sparktrain.model.signature import Signature
+from sparktrain.model import batches, inputs, specs
+from sparktrain.model.serialized import Parcel
 from sparktrain.model.support import require_mergeable
 from sparktrain.monitoring.progress import Progress
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
@@ -41,7 +41,7 @@ POLL_SECONDS = 0.5
 
 
 def work(given: Given, index: int, tensors: Sequence[Any]) -> None:
-    arrays, skipped = Arrays(tensors, ports.several(given.model)), 0
+    arrays, skipped = Arrays(tensors, specs.several(given.model)), 0
     signature = inputs.signature_of(given.model, arrays.samples)
     require_mergeable(given.model, signature)
     batches.check_schedule(signature, given.schedule)

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain.model.records import NULL, Fault, Part, misfit, rows_with
-from sparktrain.model.signature import SEPARATOR, TEXT, Field
+from sparktrain.data.records import NULL, Fault, Part, misfit, rows_with
+from sparktrain.data.signature import SEPARATOR, TEXT, Field
 
 DENSE = 1  # The `type` of a dense ML vector.
 

@@ -22,7 +22,7 @@ from sparktrain.spark import failures
 from sparktrain.spark.shipping import Shipment
 
 if TYPE_CHECKING:
-    from sparktrain.model.parcel import Parcel
+    from sparktrain.model.serialized import Parcel
 
 INLINE_BYTES = 256 << 10  # Up to this size, a thing goes with the task. A few of them stay under PySpark's 1 MB.
 COLLECT_BYTES = 8 << 20  # From this size, the driver's spent copies of a model are worth a garbage collection.

@@ -13,10 +13,10 @@ from pyspark.sql import functions as sql
 from pyspark.sql import types
 
 from sparktrain import checks
+from sparktrain.data import records
+from sparktrain.data.samples import SAMPLE_ROWS, Sample, as_array, is_numeric, keyed
+from sparktrain.data.signature import TEXT, Field, Key, Signature
 from sparktrain.errors import DataError
-from sparktrain.model import records
-from sparktrain.model.samples import SAMPLE_ROWS, Sample, as_array, is_numeric, keyed
-from sparktrain.model.signature import TEXT, Field, Key, Signature
 from sparktrain.settings import Columns
 from sparktrain.spark import arrow
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain.model.fingerprint import Fingerprint
-from sparktrain.model.records import as_bytes
+from sparktrain.data.fingerprint import Fingerprint
+from sparktrain.data.records import as_bytes
 
 # In place of a hand's source:
 VETOED = -1  # some row was invalid, so nobody is to train;

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
-from sparktrain.model.signature import Signature
 from sparktrain.spark.resident import Resident
 from sparktrain.spark.sources import Source
 

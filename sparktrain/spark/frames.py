@@ -15,9 +15,9 @@ import pyarrow as pa
 from pyspark import StorageLevel
 from pyspark.sql import functions as sql
 
+from sparktrain.data import records
+from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
-from sparktrain.model import records
-from sparktrain.model.signature import Signature
 from sparktrain.settings import Columns
 from sparktrain.spark import failures, tasks
 from sparktrain.spark.columns import Packer, Selection

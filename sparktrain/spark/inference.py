@@ -9,14 +9,14 @@ import keras
 from pyspark import RDD
 
 from sparktrain import checks
+from sparktrain.data.feeding import Feeder
+from sparktrain.data.samples import SAMPLE_ROWS, Sample
 from sparktrain.driver.epoch_hooks import is_in_callback
 from sparktrain.embeddings import layer as embedding
 from sparktrain.embeddings import spark as tables
 from sparktrain.embeddings.model import layers_of
 from sparktrain.errors import ClusterError, ModelError, SettingError
 from sparktrain.model import batches, inputs, support
-from sparktrain.model.feeding import Feeder
-from sparktrain.model.samples import SAMPLE_ROWS, Sample
 from sparktrain.model.scoring import Scorer
 from sparktrain.spark import evaluate as evaluating
 from sparktrain.spark import pairs

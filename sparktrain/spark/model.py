@@ -12,6 +12,8 @@ from typing import Any
 import keras
 
 from sparktrain import checks, settings
+from sparktrain.data.feeding import Feeder, Transform
+from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.epoch_hooks import Review
@@ -19,8 +21,6 @@ from sparktrain.driver.fit import Fit
 from sparktrain.driver.supervisor import Job
 from sparktrain.errors import ClusterError, SettingError, SparkTrainError
 from sparktrain.model import batches, files, inputs, lambdas, support
-from sparktrain.model.feeding import Feeder, Transform
-from sparktrain.model.fingerprint import Fingerprint
 from sparktrain.model.scoring import Scorer
 from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pyspark import RDD, SparkContext, StorageLevel
 
+from sparktrain.data import objects, records
+from sparktrain.data.arrays import NAMES, RAGGED_BATCH_ROWS, Arrays, Several
+from sparktrain.data.samples import SAMPLE_ROWS, Sample, by_key, keyed
+from sparktrain.data.signature import Field, Key, Kind, Signature
 from sparktrain.errors import DataError
-from sparktrain.model import objects, records
-from sparktrain.model.arrays import NAMES, RAGGED_BATCH_ROWS, Arrays, Several
-from sparktrain.model.samples import SAMPLE_ROWS, Sample, by_key, keyed
-from sparktrain.model.signature import Field, Key, Kind, Signature
 from sparktrain.spark import failures, tasks
 from sparktrain.spark.deal import FINGERPRINT, Dealer, Hand
 from sparktrain.spark.failures import Veto

@@ -12,16 +12,16 @@ import pyarrow as pa
 from pyspark.sql import functions as sql
 from pyspark.sql import types
 
+from sparktrain.data import ragged, records
+from sparktrain.data.signature import Signature, fill
 from sparktrain.errors import DataError, ModelError
-from sparktrain.model import ragged, records
-from sparktrain.model.signature import Signature, fill
 from sparktrain.spark import failures, pairs
 from sparktrain.spark.columns import Packer, Selection, quoted
 from sparktrain.spark.resident import Opened, Resident
 
 if TYPE_CHECKING:
-    from sparktrain.model.ports import Ports
     from sparktrain.model.predicting import Group
+    from sparktrain.model.specs import Ports
 
 _SPARK = {
     "float32": types.FloatType(),

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from pyspark import TaskContext
 
+from sparktrain.data.feeding import Feeder, Transform
+from sparktrain.data.signature import Signature
 from sparktrain.embeddings.spark import Sent
-from sparktrain.model.feeding import Feeder, Transform
-from sparktrain.model.signature import Signature
 from sparktrain.spark import tasks
 from sparktrain.spark.broadcasts import AnyShipment
 from sparktrain.worker import device

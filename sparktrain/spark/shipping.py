@@ -24,7 +24,7 @@ from pyspark import cloudpickle
 from sparktrain.errors import ModelError
 
 if TYPE_CHECKING:
-    from sparktrain.model.parcel import Parcel
+    from sparktrain.model.serialized import Parcel
 
 # Executors have these, wherever the driver has them from.
 _EVERYWHERE = {"__main__", "sparktrain", "pyspark", "py4j", "keras", "tensorflow", "jax", "torch", "numpy"}

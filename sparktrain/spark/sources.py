@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sparktrain.model.fingerprint import Fingerprint
-from sparktrain.model.samples import Sample
-from sparktrain.model.signature import Signature
+from sparktrain.data.fingerprint import Fingerprint
+from sparktrain.data.samples import Sample
+from sparktrain.data.signature import Signature
 from sparktrain.spark.deal import Dealer
 from sparktrain.spark.tasks import Task
 

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from pyspark import TaskContext
 
+from sparktrain.data.fingerprint import Fingerprint
+from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, DataError, ModelError
-from sparktrain.model.fingerprint import Fingerprint
-from sparktrain.model.signature import Signature
 from sparktrain.spark import failures
 from sparktrain.spark.broadcasts import AnyShipment
 from sparktrain.spark.deal import FINGERPRINT, VETOED, Dealer, Hand

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparktrain import checks
+from sparktrain.data.feeding import Feeder
 from sparktrain.driver.epoch_hooks import Validate, validator
 from sparktrain.errors import SettingError
 from sparktrain.model import inputs
-from sparktrain.model.feeding import Feeder
 from sparktrain.spark import evaluate
 from sparktrain.spark.sources import Source
 from sparktrain.spark.wrapped import Wrapped, is_distributed

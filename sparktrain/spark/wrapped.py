@@ -10,11 +10,11 @@ import keras
 from pyspark import RDD, SparkContext
 from pyspark.sql import DataFrame, SparkSession
 
+from sparktrain.data.arrays import Several
+from sparktrain.data.feeding import Transform
 from sparktrain.errors import DataError, SettingError
-from sparktrain.model import ports
-from sparktrain.model.arrays import Several
-from sparktrain.model.feeding import Transform
-from sparktrain.model.parcel import Parcel
+from sparktrain.model import specs
+from sparktrain.model.serialized import Parcel
 from sparktrain.settings import Columns
 from sparktrain.spark import sessions
 from sparktrain.spark.cluster import Cluster
@@ -24,7 +24,7 @@ from sparktrain.spark.pairs import ArraySource, RddSource
 from sparktrain.spark.shipping import Shipment
 from sparktrain.spark.sources import Source
 
-_DEFAULTS = {"features": ports.inputs_of, "label": ports.outputs_of}  # Each is also its column's default name.
+_DEFAULTS = {"features": specs.inputs_of, "label": specs.outputs_of}  # Each is also its column's default name.
 
 
 def is_frame(data: Any) -> bool:
@@ -66,7 +66,7 @@ class Wrapped:
 
     @property
     def several(self) -> Several:
-        several = ports.several(self.model)
+        several = specs.several(self.model)
         return {**several, "features": None} if self.transform else several
 
     def source(self, data: Any, y: Any = None, sample_weight: Any = None) -> Source:

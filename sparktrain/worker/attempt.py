@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, ServerError
-from sparktrain.model.signature import Signature
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Beat, Join, Refusal
 from sparktrain.worker import device
@@ -22,7 +22,7 @@ from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Rows
 
 if TYPE_CHECKING:
-    from sparktrain.model.parcel import Parcel
+    from sparktrain.model.serialized import Parcel
     from sparktrain.worker.trainer import Trainer
 
 BEAT_SECONDS = 2.0

@@ -8,8 +8,8 @@ import zlib
 
 import numpy as np
 
-from sparktrain.model import ragged
-from sparktrain.model.signature import Signature
+from sparktrain.data import ragged
+from sparktrain.data.signature import Signature
 from sparktrain.worker.rows import INDEX_BYTES, Feed, Rows
 
 

@@ -10,8 +10,8 @@ from typing import IO, Protocol
 
 import numpy as np
 
+from sparktrain.data.signature import Signature
 from sparktrain.errors import StorageError
-from sparktrain.model.signature import Signature
 
 INDEX_BYTES = 16  # Per row, for the order of an epoch.
 TRANSIT_BYTES = 128 << 20

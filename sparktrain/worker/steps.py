@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.model.feeding import Feeder
+from sparktrain.data.feeding import Feeder
 from sparktrain.model.scoring import scalars
 from sparktrain.worker.rows import Feed
 

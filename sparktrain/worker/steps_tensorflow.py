@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from sparktrain.data.signature import TEXT, Signature
 from sparktrain.model.scoring import scalars
-from sparktrain.model.signature import TEXT, Signature
 from sparktrain.model.weights import all_layers
 from sparktrain.worker.steps import KerasSteps
 

@@ -12,14 +12,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.data.feeding import Feeder
+from sparktrain.data.signature import Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import prefixed, under
 from sparktrain.embeddings.worker.cache import Window, Windows
 from sparktrain.model import schedules, weights
-from sparktrain.model.feeding import Feeder
 from sparktrain.model.metric_state import StateReader
-from sparktrain.model.parcel import Parcel, innermost, unwrapped
-from sparktrain.model.signature import Signature
+from sparktrain.model.serialized import Parcel, innermost, unwrapped
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 from sparktrain.worker.rows import Feed

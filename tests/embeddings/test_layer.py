@@ -15,7 +15,7 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model.parcel import Parcel
+from sparktrain.model.serialized import Parcel
 from sparktrain.spark.shipping import Shipment
 
 MATRIX = np.arange(12, dtype="float32").reshape(6, 2)

@@ -33,7 +33,7 @@ class Job:
 def drive(host):
     from sparktrain.driver.fit import Fit
     from sparktrain.model import inputs
-    from sparktrain.model.parcel import Parcel
+    from sparktrain.model.serialized import Parcel
 
     model = task.classifier()
     signature = inputs.for_arrays(model, *task.data())

@@ -8,7 +8,7 @@ from keras import layers
 
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
-from sparktrain.model.parcel import Parcel
+from sparktrain.model.serialized import Parcel
 from tests.support.twins import ROWS, Case, compiled, integers, normal
 
 X, Y, CLASSES = normal(4), normal(1), integers(3)

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 from keras import layers
 
+from sparktrain.data.samples import Sample
+from sparktrain.data.signature import Field
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model import inputs
-from sparktrain.model.samples import Sample
-from sparktrain.model.signature import Field
 
 
 def sample(kind, *rows, key=None):

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from keras import layers
 
+from sparktrain.data.feeding import Feeder
+from sparktrain.data.samples import Sample
 from sparktrain.model import inputs
-from sparktrain.model.feeding import Feeder
-from sparktrain.model.samples import Sample
 from sparktrain.model.scoring import Scorer
 from sparktrain.model.weights import all_layers
 

@@ -16,8 +16,8 @@ from pyspark.sql import functions as sql
 import sparktrain
 from examples import fashion_mnist
 from sparktrain import SparkModel
+from sparktrain.data import records
 from sparktrain.errors import DataError, ModelError, SettingError, StorageError
-from sparktrain.model import records
 from sparktrain.spark import frames, pairs
 from sparktrain.state import rounds
 from tests.support import task

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sparktrain.data import records
+from sparktrain.data.feeding import Feeder
+from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import DataError
-from sparktrain.model import records
-from sparktrain.model.feeding import Feeder
-from sparktrain.model.signature import Field, Signature
 from sparktrain.spark import arrow, pairs
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -4,11 +4,11 @@ import io
 from dataclasses import replace
 
 from benchmarks.simulation import DirectClient, SharedTrainer
+from sparktrain.data.feeding import Feeder
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.epoch_hooks import Review, validator
 from sparktrain.driver.epochs import Epochs, history_of
 from sparktrain.model import inputs
-from sparktrain.model.feeding import Feeder
 from sparktrain.model.metric_state import Results
 from sparktrain.model.scoring import Scorer
 from sparktrain.model.support import require_mergeable

@@ -10,7 +10,7 @@ from sparktrain.driver.workload import workload_of
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.model import inputs, weights
-from sparktrain.model.parcel import Parcel
+from sparktrain.model.serialized import Parcel
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
 from sparktrain.spark.deal import Hand

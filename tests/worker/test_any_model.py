@@ -9,9 +9,9 @@ import pytest
 from keras import layers
 
 from sparktrain import SparkModel
+from sparktrain.data.feeding import Feeder
 from sparktrain.errors import DataError
 from sparktrain.model import inputs
-from sparktrain.model.feeding import Feeder
 from sparktrain.model.scoring import Scorer
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.pairs import ArraySource

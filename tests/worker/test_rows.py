@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import StorageError
-from sparktrain.model.signature import Field, Signature
 from sparktrain.worker.rows import Rows
 
 RECORD = Signature((Field("features", (50,), "float32"), Field("label", (), "int64"))).record

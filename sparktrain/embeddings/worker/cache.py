@@ -9,12 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.data.signature import Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import prefixed
 from sparktrain.embeddings.layer import ServerEmbedding, described, flat_ids, holder_of, id_dtype
 from sparktrain.errors import ModelError
 from sparktrain.model import scoring, weights
-from sparktrain.model.signature import Signature
 from sparktrain.protocol.tensors import Tensors
 
 logger = logging.getLogger(__name__)

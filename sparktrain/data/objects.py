@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.model import ragged
-from sparktrain.model.records import NULL, Fault, Part, misfit
-from sparktrain.model.samples import as_array, is_numeric
-from sparktrain.model.signature import SEPARATOR, TEXT, Field
+from sparktrain.data import ragged
+from sparktrain.data.records import NULL, Fault, Part, misfit
+from sparktrain.data.samples import as_array, is_numeric
+from sparktrain.data.signature import SEPARATOR, TEXT, Field
 
 
 def to_part(column: Sequence[Any] | np.ndarray, name: str, field: Field) -> Part:

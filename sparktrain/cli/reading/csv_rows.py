@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as sql
 
-from sparktrain.spark.reading import files
-from sparktrain.spark.reading.csv_head import NOISE, Head, Layout
+from sparktrain.cli.reading import files
+from sparktrain.cli.reading.csv_head import NOISE, Head, Layout
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
-from sparktrain.spark.reading import csv_head, csv_numbers, csv_rows, files
-from sparktrain.spark.reading.csv_head import Wanted
-from sparktrain.spark.reading.csv_rows import File
+from sparktrain.cli.reading import csv_head, csv_numbers, csv_rows, files
+from sparktrain.cli.reading.csv_head import Wanted
+from sparktrain.cli.reading.csv_rows import File
 
 SEARCH_BYTES = 16 << 20  # Spark does not know line numbers. The driver looks this far into a file for one.
 

@@ -10,7 +10,7 @@ from keras import layers
 
 from sparktrain.errors import ModelError
 from sparktrain.model import lambdas
-from sparktrain.model.parcel import Parcel
+from sparktrain.model.serialized import Parcel
 from sparktrain.spark.shipping import Shipment
 
 USERS_MODULE = """

@@ -9,8 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from sparktrain.data.signature import Key, Kind
 from sparktrain.errors import DataError
-from sparktrain.model.signature import Key, Kind
 
 SAMPLE_ROWS = 100
 

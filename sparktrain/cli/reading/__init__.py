@@ -11,9 +11,9 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain import checks
+from sparktrain.cli.reading import csv_check, files
+from sparktrain.cli.reading.csv_head import Wanted
 from sparktrain.errors import DataError
-from sparktrain.spark.reading import csv_check, files
-from sparktrain.spark.reading.csv_head import Wanted
 from sparktrain.storage import locate
 
 __all__ = ["Wanted", "read_files", "read_table"]

@@ -1,7 +1,7 @@
 import pytest
 
+from sparktrain.cli.reading.csv_head import Wanted, examine
 from sparktrain.errors import DataError
-from sparktrain.spark.reading.csv_head import Wanted, examine
 
 WANTED = Wanted(columns=["size", "Größe"])
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from sparktrain.model import ragged
-from sparktrain.model.fingerprint import Fingerprint
+from sparktrain.data import ragged
+from sparktrain.data.fingerprint import Fingerprint
 
 RECORD = np.dtype([("0", "uint8", (3,)), ("1", "float32", (2,)), ("2", "int64")], align=True)
 

@@ -15,12 +15,12 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
+from sparktrain.cli.reading import csv_census, csv_head, csv_numbers, csv_rows, files
+from sparktrain.cli.reading.csv_census import BREAK, GARBLED, RAGGED, ROW, TOTAL, Census, Finding
+from sparktrain.cli.reading.csv_head import Wanted
+from sparktrain.cli.reading.csv_numbers import AMBIGUOUS, EMPTY, GROUPED, INVALID, MARKS, OTHER
+from sparktrain.cli.reading.csv_rows import File
 from sparktrain.errors import DataError
-from sparktrain.spark.reading import csv_census, csv_head, csv_numbers, csv_rows, files
-from sparktrain.spark.reading.csv_census import BREAK, GARBLED, RAGGED, ROW, TOTAL, Census, Finding
-from sparktrain.spark.reading.csv_head import Wanted
-from sparktrain.spark.reading.csv_numbers import AMBIGUOUS, EMPTY, GROUPED, INVALID, MARKS, OTHER
-from sparktrain.spark.reading.csv_rows import File
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from sparktrain.data import ragged
+from sparktrain.data.signature import SEPARATOR, TEXT, Field, Signature
 from sparktrain.errors import DataError
-from sparktrain.model import ragged
-from sparktrain.model.signature import SEPARATOR, TEXT, Field, Signature
 
 PIECE_BYTES = 8 << 20
 NULL = "holds a null"

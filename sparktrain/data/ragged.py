@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sparktrain.model.signature import SEPARATOR, TEXT, Field, Signature
+from sparktrain.data.signature import SEPARATOR, TEXT, Field, Signature
 
 
 def join(records: np.ndarray, tails: Mapping[int, Sequence[bytes]]) -> np.ndarray:

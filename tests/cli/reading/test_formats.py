@@ -5,8 +5,8 @@ import pyarrow.orc
 import pyarrow.parquet
 import pytest
 
+from sparktrain.cli.reading import Wanted, read_files, read_table
 from sparktrain.errors import DataError
-from sparktrain.spark.reading import Wanted, read_files, read_table
 from sparktrain.storage import locate
 
 pytestmark = pytest.mark.slow

@@ -12,12 +12,12 @@ import keras
 import numpy as np
 
 from sparktrain import quiet
+from sparktrain.data.feeding import Transform
 from sparktrain.embeddings import layer as embedding
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ModelError
 from sparktrain.model import attributes, batches, compiling, files, lambdas
-from sparktrain.model.feeding import Transform
 from sparktrain.model.weights import all_layers, layout_of
 from sparktrain.protocol.layout import Layout
 

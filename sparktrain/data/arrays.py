@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.data import objects, ragged, records
+from sparktrain.data.samples import as_array, by_key, is_numeric, keyed, samples_of
+from sparktrain.data.signature import TEXT, Key, Kind, Signature
 from sparktrain.errors import DataError
-from sparktrain.model import objects, ragged, records
-from sparktrain.model.samples import as_array, by_key, is_numeric, keyed, samples_of
-from sparktrain.model.signature import TEXT, Key, Kind, Signature
 
 RAGGED_BATCH_ROWS = 256  # Each may be an image.
 NAMES: dict[Kind, str] = {"features": "x", "label": "y", "weight": "sample_weight"}

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 from sparktrain import checks
+from sparktrain.data.samples import Sample
 from sparktrain.embeddings.layer import ServerEmbedding
 from sparktrain.errors import DataError
-from sparktrain.model.samples import Sample
 from sparktrain.model.weights import all_layers
 
 # They pass values on as they are, so what follows them still sees ids.

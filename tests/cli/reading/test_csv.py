@@ -4,8 +4,8 @@ import gzip
 
 import pytest
 
+from sparktrain.cli.reading import Wanted, csv_census, csv_numbers, read_files
 from sparktrain.errors import DataError
-from sparktrain.spark.reading import Wanted, csv_census, csv_numbers, read_files
 
 pytestmark = pytest.mark.slow
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.data import ragged
+from sparktrain.data.samples import by_key, is_numeric, keyed
+from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError
-from sparktrain.model import ragged
-from sparktrain.model.samples import by_key, is_numeric, keyed
-from sparktrain.model.signature import TEXT, Field, Signature
 
 Transform = Callable[..., Any]
 

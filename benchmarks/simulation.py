@@ -17,13 +17,13 @@ from sparktrain.model.serialized import Parcel
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import Join, Pull, Refusal, Verdict
 from sparktrain.settings import Deadlines, Schedule, Training
-from sparktrain.spark.deal import Dealer
+from sparktrain.spark.partitioning import Dealer
+from sparktrain.state.epoch_barrier import Reviewing
 from sparktrain.state.plan import Plan
-from sparktrain.state.reviews import Reviewing
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
+from sparktrain.worker.config import Orders, Place
 from sparktrain.worker.loop import Loop
-from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
 

@@ -68,7 +68,7 @@ def train(address: Address, rows: int, windows: int) -> tuple[int, int]:
     from sparktrain.model.serialized import Parcel
     from sparktrain.worker import device
     from sparktrain.worker.attempt import Attempt
-    from sparktrain.worker.orders import Orders
+    from sparktrain.worker.config import Orders
     from sparktrain.worker.rows import Rows
 
     moved, send, receive = [], socket.socket.sendall, socket.socket.recv_into

@@ -31,8 +31,8 @@ from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker import device
+from sparktrain.worker.config import Orders, Place
 from sparktrain.worker.loop import Loop
-from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
 

@@ -10,8 +10,8 @@ from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Verdict
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.state.epoch_barrier import Reviewing
 from sparktrain.state.history import MAX_EPOCHS, Logs, scalars
-from sparktrain.state.reviews import Reviewing
 from sparktrain.state.snapshot import Snapshot
 
 if TYPE_CHECKING:

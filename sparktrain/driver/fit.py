@@ -41,7 +41,7 @@ from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.config import Orders
 from sparktrain.worker.rate import most_boost
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from typing import Any
 
 from sparktrain import checks
 from sparktrain.errors import CheckpointError, StorageError
-from sparktrain.nodes.terms import Terms, difference, must_match_difference, upgraded
+from sparktrain.nodes.handshake import Terms, difference, must_match_difference, upgraded
 from sparktrain.storage import locate
 
 logger = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ import keras
 from sparktrain import checks, settings
 from sparktrain.errors import ModelError
 from sparktrain.model import support
-from sparktrain.nodes import serving, working
+from sparktrain.nodes import ps_node, worker_node
+from sparktrain.nodes.config import Given, host_and_port
 from sparktrain.nodes.folder import Folder
-from sparktrain.nodes.given import Given, host_and_port
-from sparktrain.nodes.terms import terms_of
+from sparktrain.nodes.handshake import terms_of
 from sparktrain.optimizers import Optimizer
 
 
@@ -87,7 +87,7 @@ class Node:
         Returns once every worker has pushed every epoch, and the result is in the model and in `save_dir`.
         """
         training = replace(self._given.training, table_memory=settings.size("table_memory", table_memory))
-        return serving.serve(replace(self._given, training=training), validation_data, callbacks, bind_host)
+        return ps_node.serve(replace(self._given, training=training), validation_data, callbacks, bind_host)
 
     def work(self, index: int, x: Any, y: Any = None, *, sample_weight: Any = None) -> None:
         """Be worker `index`, from 0, and train on these arrays: its own share of the rows.
@@ -95,4 +95,4 @@ class Node:
         Returns once the whole run has finished, with the final weights in the model. If the run ends in any other
         way, it raises.
         """
-        working.work(self._given, checks.whole("index", index, 0, self._given.workers - 1), [x, y, sample_weight])
+        worker_node.work(self._given, checks.whole("index", index, 0, self._given.workers - 1), [x, y, sample_weight])

@@ -10,8 +10,8 @@ from sparktrain.protocol.messages import Refusal, from_query
 from sparktrain.protocol.nodes import OUTCOMES, Attendance, Bid
 from sparktrain.server import bodies
 from sparktrain.state.election import Election
+from sparktrain.state.membership import Seats
 from sparktrain.state.run import RunState
-from sparktrain.state.seats import Seats
 
 
 def install(app: Flask, state: RunState) -> None:

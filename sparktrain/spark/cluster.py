@@ -19,7 +19,7 @@ from sparktrain.settings import Listen
 from sparktrain.spark import broadcasts, failures, sessions, shipping
 from sparktrain.spark.job import JobTag, SparkJob
 from sparktrain.storage import Location, locate
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.config import Orders
 
 logger = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ from sparktrain.spark.broadcasts import SentFile
 from sparktrain.spark.cluster import is_own
 from sparktrain.spark.job import SparkJob
 from sparktrain.storage import Location, locate
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.config import Orders
 
 PROBE_SECONDS = 5.0
 _REMEDY = "Give SparkModel a host, and if need be a port, at which the executors reach this machine."

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
-from sparktrain.spark.resident import Resident
+from sparktrain.spark.model_cache import Resident
 from sparktrain.spark.sources import Source
 
 if TYPE_CHECKING:

@@ -22,10 +22,10 @@ from sparktrain.settings import Columns
 from sparktrain.spark import failures, tasks
 from sparktrain.spark.columns import Packer, Selection
 from sparktrain.spark.connect import is_connect
-from sparktrain.spark.deal import Dealer, Hand
 from sparktrain.spark.failures import Veto
+from sparktrain.spark.partitioning import Dealer, Hand
 from sparktrain.spark.tasks import Task
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.config import Orders
 
 if TYPE_CHECKING:
     from sparktrain.spark.sources import Work

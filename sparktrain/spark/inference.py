@@ -21,10 +21,10 @@ from sparktrain.model.scoring import Scorer
 from sparktrain.spark import evaluate as evaluating
 from sparktrain.spark import pairs
 from sparktrain.spark import predict as predicting
+from sparktrain.spark.bundle import Wrapped, active_session, cluster_of, is_distributed, is_frame
 from sparktrain.spark.columns import Selection
+from sparktrain.spark.model_cache import Opened, Resident
 from sparktrain.spark.predict import Output, Predictor
-from sparktrain.spark.resident import Opened, Resident
-from sparktrain.spark.wrapped import Wrapped, active_session, cluster_of, is_distributed, is_frame
 
 
 def predict(wrapped: Wrapped, data: Any, output_col: str, batch_size: int | None) -> Any:

@@ -26,15 +26,15 @@ from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
 from sparktrain.protocol.client import Client
 from sparktrain.spark import failures, inference, slots, sources
+from sparktrain.spark.bundle import Wrapped, cluster_of, is_distributed, is_frame
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
-from sparktrain.spark.deal import Dealer
+from sparktrain.spark.partitioning import Dealer
 from sparktrain.spark.sources import Source
 from sparktrain.spark.tasks import Task
 from sparktrain.spark.validation import Validation
-from sparktrain.spark.wrapped import Wrapped, cluster_of, is_distributed, is_frame
 from sparktrain.storage import locate
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.config import Orders
 
 Uri = str | os.PathLike[str]
 ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]

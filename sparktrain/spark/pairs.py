@@ -19,10 +19,10 @@ from sparktrain.data.samples import SAMPLE_ROWS, Sample, by_key, keyed
 from sparktrain.data.signature import Field, Key, Kind, Signature
 from sparktrain.errors import DataError
 from sparktrain.spark import failures, tasks
-from sparktrain.spark.deal import FINGERPRINT, Dealer, Hand
 from sparktrain.spark.failures import Veto
+from sparktrain.spark.partitioning import FINGERPRINT, Dealer, Hand
 from sparktrain.spark.tasks import Task
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.config import Orders
 
 if TYPE_CHECKING:
     from sparktrain.spark.sources import Work

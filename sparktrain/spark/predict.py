@@ -17,7 +17,7 @@ from sparktrain.data.signature import Signature, fill
 from sparktrain.errors import DataError, ModelError
 from sparktrain.spark import failures, pairs
 from sparktrain.spark.columns import Packer, Selection, quoted
-from sparktrain.spark.resident import Opened, Resident
+from sparktrain.spark.model_cache import Opened, Resident
 
 if TYPE_CHECKING:
     from sparktrain.model.predicting import Group

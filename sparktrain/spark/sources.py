@@ -11,7 +11,7 @@ import numpy as np
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
-from sparktrain.spark.deal import Dealer
+from sparktrain.spark.partitioning import Dealer
 from sparktrain.spark.tasks import Task
 
 # Takes a partition's number and its (records, rows skipped), and returns something that can be pickled.

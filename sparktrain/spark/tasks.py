@@ -20,10 +20,10 @@ from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, DataError, ModelError
 from sparktrain.spark import failures
 from sparktrain.spark.broadcasts import AnyShipment
-from sparktrain.spark.deal import FINGERPRINT, VETOED, Dealer, Hand
+from sparktrain.spark.partitioning import FINGERPRINT, VETOED, Dealer, Hand
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.config import Orders
 from sparktrain.worker.ragged_rows import rows_for
 
 TRIES = 1024  # An attempt's number also holds which try it is within its stage.

@@ -12,8 +12,8 @@ from sparktrain.driver.epoch_hooks import Validate, validator
 from sparktrain.errors import SettingError
 from sparktrain.model import inputs
 from sparktrain.spark import evaluate
+from sparktrain.spark.bundle import Wrapped, is_distributed
 from sparktrain.spark.sources import Source
-from sparktrain.spark.wrapped import Wrapped, is_distributed
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from sparktrain import optimizers
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.monitoring.monitor import Background
-from sparktrain.state.reviews import Reviewing
+from sparktrain.state.epoch_barrier import Reviewing
 from sparktrain.state.workload import Workload
 
 

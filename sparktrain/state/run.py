@@ -16,11 +16,11 @@ from sparktrain.protocol.layout import Weight
 from sparktrain.protocol.messages import Beat, Caller, Failure, Guidance, Join, Pull, Push, Refusal, RowPush, Verdict
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.state.barriers import Round, within_bound
+from sparktrain.state.epoch_barrier import Reviews
 from sparktrain.state.guards import Guard
 from sparktrain.state.ledger import Ledger, Record
-from sparktrain.state.pacing import Round, within_bound
 from sparktrain.state.plan import Plan
-from sparktrain.state.reviews import Reviews
 from sparktrain.state.rounds import Rounds, drift_of
 from sparktrain.state.rules import Step
 from sparktrain.state.schedule import ScheduleClock

@@ -17,8 +17,8 @@ from sparktrain.errors import ClusterError, ServerError
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Beat, Join, Refusal
 from sparktrain.worker import device
+from sparktrain.worker.config import Orders, Place
 from sparktrain.worker.loop import Loop
-from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rows import Rows
 
 if TYPE_CHECKING:

@@ -17,12 +17,12 @@ from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Caller, Failure, Pull, Push, Refusal
 from sparktrain.state.guards import square, verify
 from sparktrain.state.rounds import drift_of
-from sparktrain.worker.course import Course, RoundFailedError
+from sparktrain.worker.config import Orders, Place
 from sparktrain.worker.losses import CHECKED_BATCHES, ReportedLoss
-from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.rate import Rate, Trial
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.schedule import SchedulePosition
+from sparktrain.worker.strategy import Course, RoundFailedError
 
 if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer

@@ -22,7 +22,7 @@ from sparktrain.errors import (
     StorageError,
 )
 from sparktrain.model import weights
-from sparktrain.nodes import Node, presence, saver, serving
+from sparktrain.nodes import Node, ps_node, saver, session
 from sparktrain.protocol.client import Address, Client
 from sparktrain.storage import locate
 from tests.support import tables, task
@@ -83,8 +83,8 @@ def lockstep(**hooks):
 @pytest.fixture(autouse=True)
 def surroundings(monkeypatch, private_tmp):
     monkeypatch.delenv("SPARKTRAIN_TOKEN", raising=False)
-    monkeypatch.setattr(presence, "ATTEND_SECONDS", 0.2)
-    monkeypatch.setattr(serving, "SEAT_SECONDS", 0.5)
+    monkeypatch.setattr(session, "ATTEND_SECONDS", 0.2)
+    monkeypatch.setattr(ps_node, "SEAT_SECONDS", 0.5)
     yield
     assert not servers()
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from sparktrain.protocol.client import view_token
 from sparktrain.server.app import create_app
-from sparktrain.state.reviews import Reviewing
+from sparktrain.state.epoch_barrier import Reviewing
 from tests.support.server import TOKEN, Run, body_of, floats, serving
 from tests.support.tables import rows_of, with_tables
 

@@ -16,8 +16,8 @@ from sparktrain.monitoring import status
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal
+from sparktrain.spark.bundle import Wrapped
 from sparktrain.spark.evaluate import all_rows
-from sparktrain.spark.wrapped import Wrapped
 from sparktrain.state.run import RunState
 from tests.support.worker import Bench
 

@@ -13,14 +13,14 @@ from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import Parcel
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
-from sparktrain.spark.deal import Hand
+from sparktrain.spark.bundle import Wrapped
 from sparktrain.spark.evaluate import all_rows
-from sparktrain.spark.wrapped import Wrapped
+from sparktrain.spark.partitioning import Hand
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
+from sparktrain.worker.config import Orders, Place
 from sparktrain.worker.loop import Loop
-from sparktrain.worker.orders import Orders, Place
 from sparktrain.worker.ragged_rows import rows_for
 from sparktrain.worker.trainer import Trainer
 

@@ -18,9 +18,9 @@ from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import GUARD_CODES, Refusal, RowPush
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state import guards
-from sparktrain.worker.course import Course, RoundFailedError
-from sparktrain.worker.orders import Orders, Place
+from sparktrain.worker.config import Orders, Place
 from sparktrain.worker.rows import Feed
+from sparktrain.worker.strategy import Course, RoundFailedError
 
 if TYPE_CHECKING:
     from sparktrain.embeddings.worker.cache import Fed

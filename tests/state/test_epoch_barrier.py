@@ -2,7 +2,7 @@ import pytest
 
 from sparktrain.monitoring.status import describe
 from sparktrain.protocol.messages import Beat, Verdict
-from sparktrain.state.reviews import Reviewing
+from sparktrain.state.epoch_barrier import Reviewing
 from tests.support.server import Run, refused
 
 

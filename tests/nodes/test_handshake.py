@@ -6,7 +6,7 @@ from keras import layers
 from sparktrain import settings
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.nodes import Node
-from sparktrain.nodes.terms import difference, terms_of
+from sparktrain.nodes.handshake import difference, terms_of
 from tests.support import task
 
 

@@ -10,7 +10,7 @@ import keras
 from sparktrain import checks, settings
 from sparktrain.errors import SettingError
 from sparktrain.nodes.folder import Folder
-from sparktrain.nodes.terms import Terms
+from sparktrain.nodes.handshake import Terms
 from sparktrain.settings import Schedule, Training
 
 

@@ -1,5 +1,5 @@
 from sparktrain.protocol.nodes import Attendance
-from sparktrain.state.seats import SEAT_SECONDS, Seats
+from sparktrain.state.membership import SEAT_SECONDS, Seats
 from tests.support.server import refused
 
 

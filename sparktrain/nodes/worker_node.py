@@ -22,10 +22,10 @@ from sparktrain.model.serialized import Parcel
 from sparktrain.model.support import require_mergeable
 from sparktrain.monitoring.progress import Progress
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
-from sparktrain.nodes.given import Given, checked_token
-from sparktrain.nodes.presence import Finished, Presence, Restarted, gone, replaced
+from sparktrain.nodes.config import Given, checked_token
+from sparktrain.nodes.handshake import difference
 from sparktrain.nodes.saver import Saver, copy_from_server
-from sparktrain.nodes.terms import difference
+from sparktrain.nodes.session import Finished, Presence, Restarted, gone, replaced
 from sparktrain.protocol.client import Address, UnreachableError, WrongServerError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import Attendance, Bid
@@ -33,7 +33,7 @@ from sparktrain.settings import Deadlines, Schedule
 from sparktrain.storage import locate
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.config import Orders
 from sparktrain.worker.ragged_rows import rows_for
 from sparktrain.worker.rows import Interruptible, Rows
 

@@ -22,12 +22,12 @@ from sparktrain.errors import CheckpointError, ClusterError, DataError, Divergen
 from sparktrain.model import batches, inputs, lambdas, specs
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
-from sparktrain.nodes.given import Given
+from sparktrain.nodes.config import Given
 from sparktrain.protocol.client import UnreachableError
 from sparktrain.protocol.messages import Refusal
-from sparktrain.state.seats import SEAT_SECONDS
+from sparktrain.state.membership import SEAT_SECONDS
 from sparktrain.storage import Location, locate
-from sparktrain.worker.orders import Orders
+from sparktrain.worker.config import Orders
 
 POLL_SECONDS = 0.2
 FAREWELL_SECONDS = 30.0  # For workers that are there to hear how the run has ended.

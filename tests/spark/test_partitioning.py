@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sparktrain.spark.deal import Dealer
+from sparktrain.spark.partitioning import Dealer
 
 RECORD = np.dtype([("0", "int64")])
 

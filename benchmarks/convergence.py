@@ -44,8 +44,8 @@ SETTINGS = {
 def simulated(task: Task, build, setting: str, workers: int, epochs: int, seeds: range, spread: float):
     simulation, training = Simulation(build, *task.train, task.batch_size), settings.training(**SETTINGS[setting])
     for seed in seeds:
-        paces = np.random.default_rng(seed).uniform(1 - spread, 1 + spread, workers)
-        model, state = simulation.run(training, paces, epochs, seed, lockstep=setting == "lockstep")
+        throughputs = np.random.default_rng(seed).uniform(1 - spread, 1 + spread, workers)
+        model, state = simulation.run(training, throughputs, epochs, seed, lockstep=setting == "lockstep")
         yield task.score(model), (state.rounds.shortest, state.rounds.longest)
 
 

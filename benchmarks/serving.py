@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from sparktrain import optimizers
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Listen
@@ -33,17 +33,19 @@ def megabytes(tensors: Tensors) -> float:
 
 
 @contextlib.contextmanager
-def serving(tensors: Tensors, workers: int) -> Iterator[Server]:
+def serving(tensors: Tensors, workers: int) -> Iterator[ServerProcess]:
     weights = tuple(Weight(key, key, tensor.shape, "float32", "trainable") for key, tensor in tensors.items())
     start = Snapshot(Layout("dense", ("Dense",) * LAYERS, weights), tensors)
-    server = Server(Listen(host="127.0.0.1", token=secrets.token_hex()), Plan("", workers, optimizers.Adam()), start)
+    server = ServerProcess(
+        Listen(host="127.0.0.1", token=secrets.token_hex()), Plan("", workers, optimizers.Adam()), start
+    )
     try:
         yield server
     finally:
         server.stop()
 
 
-def processes(server: Server) -> list[psutil.Process]:
+def processes(server: ServerProcess) -> list[psutil.Process]:
     """gunicorn's arbiter and its worker."""
     arbiter = psutil.Process(server.pid)
     return [arbiter, *arbiter.children()]

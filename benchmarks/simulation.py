@@ -13,16 +13,16 @@ import numpy as np
 from sparktrain.data import records
 from sparktrain.driver.workload import workload_of
 from sparktrain.model import inputs, weights
-from sparktrain.model.serialized import Parcel
+from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Pulled
-from sparktrain.protocol.messages import Join, Pull, Refusal, Verdict
+from sparktrain.protocol.messages import EpochDecision, Join, Pull, Refusal
 from sparktrain.settings import Deadlines, Schedule, Training
-from sparktrain.spark.partitioning import Dealer
-from sparktrain.state.epoch_barrier import Reviewing
+from sparktrain.spark.partitioning import Partitioner
+from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.worker.config import Orders, Place
+from sparktrain.worker.config import ResumePosition, WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
@@ -91,7 +91,7 @@ class SharedTrainer(Trainer):
 
 def _waits(state: RunState, worker: int) -> bool:
     record = state.ledger.records[str(worker)]
-    return bool(record.held) or state.reviews.holds(record)
+    return bool(record.held) or state.epoch_barrier.holds(record)
 
 
 class Simulation:
@@ -99,7 +99,7 @@ class Simulation:
         self._build, self._batch_size = build, batch_size
         model = build()
         self._signature = inputs.for_arrays(model, x, y)
-        self._parcel = Parcel.pack(model)
+        self._serialized = SerializedModel.pack(model)
         parts = [[records.Part("", array.reshape(len(array), -1))] for array in (x, y)]
         self._records = records.pack(self._signature, parts, skip=False)
         self._trainers = {}
@@ -107,7 +107,7 @@ class Simulation:
     def run(
         self,
         training: Training,
-        paces: Sequence[float],
+        throughputs: Sequence[float],
         epochs: int,
         seed: int,
         watch: Callable[[float, keras.Model], bool] | None = None,
@@ -122,19 +122,19 @@ class Simulation:
         model, rng = self._build(), np.random.default_rng(seed)
         plan = Plan(
             "run",
-            len(paces),
+            len(throughputs),
             training.optimizer,
             epochs,
             training.synchronous,
             training.max_staleness,
-            Reviewing(True) if lockstep else None,
+            BarrierPlan(True) if lockstep else None,
             workload=workload_of(model, training, self._batch_size),
         )
         state = RunState(plan, Snapshot(*weights.starting_point(model)), clock=lambda: 0.0)
-        trainer = self._trainer(training, len(paces))
+        trainer = self._trainer(training, len(throughputs))
         loops = self._loops(state, trainer, training, seed)
 
-        events, suspended, seen = [(0.0, index) for index in range(len(paces))], {}, 0
+        events, suspended, seen = [(0.0, index) for index in range(len(throughputs))], {}, 0
         while events and not state.closed:
             now, index = heapq.heappop(events)
             if index in suspended:
@@ -146,12 +146,12 @@ class Simulation:
                     raise
                 break
             if lockstep:
-                state.review(state.ledger.closed_epoch(), Verdict(), {})
+                state.review(state.ledger.closed_epoch(), EpochDecision(), {})
             if steps is not None:
                 suspended[index] = trainer.suspend()
                 # A worker that must wait looks again just after the next one that is training has had its turn.
                 busy = [at for at, other in events if not _waits(state, other)]
-                then = now + steps * paces[index] * rng.uniform(0.97, 1.03) if steps else min(busy, default=now)
+                then = now + steps * throughputs[index] * rng.uniform(0.97, 1.03) if steps else min(busy, default=now)
                 heapq.heappush(events, (max(now, then) + 1e-6, index))
             if watch and state.weights.current.number > seen:
                 seen = state.weights.current.number
@@ -165,16 +165,16 @@ class Simulation:
     def _trainer(self, training: Training, workers: int) -> SharedTrainer:
         key = (training.gradients, training.scale_learning_rate, training.jit_compile, workers)
         if key not in self._trainers:
-            self._trainers[key] = SharedTrainer(self._parcel, self._signature, training, self._batch_size, 0)
+            self._trainers[key] = SharedTrainer(self._serialized, self._signature, training, self._batch_size, 0)
         return self._trainers[key]
 
     def _loops(self, state: RunState, trainer: Trainer, training: Training, seed: int) -> list:
         workers, schedule = state.plan.workers, Schedule(epochs=state.plan.epochs, batch_size=self._batch_size)
-        orders = Orders(Address("", 0, ""), "run", seed, keras.backend.backend(), training, schedule, Deadlines())
+        config = WorkerConfig(Address("", 0, ""), "run", seed, keras.backend.backend(), training, schedule, Deadlines())
         loops = {}
-        for index, dealt, _ in Dealer(workers, seed, keep_partitions=False).deal(0, [self._records]):
+        for index, dealt, _ in Partitioner(workers, seed, keep_partitions=False).partition(0, [self._records]):
             rows = Rows(self._signature.record, training.memory_budget)
             rows.add(0, dealt.tobytes())
-            place = Place(state.join(Join(worker=str(index), rows=rows.count)).generation, 1, 0, 0)
-            loops[index] = Loop(index, orders, DirectClient(state), trainer, rows, place, clock=state.clock).run()
+            place = ResumePosition(state.join(Join(worker=str(index), rows=rows.count)).generation, 1, 0, 0)
+            loops[index] = Loop(index, config, DirectClient(state), trainer, rows, place, clock=state.clock).run()
         return [loops[index] for index in range(workers)]

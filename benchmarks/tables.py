@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.serving import PATIENCE, processes, verdict
 from sparktrain import optimizers, settings
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.embeddings.worker.prefetch import WINDOW_STEPS
 from sparktrain.protocol.client import Address, Client
@@ -65,10 +65,10 @@ def starting_point(rows: int) -> Snapshot:
 def train(address: Address, rows: int, windows: int) -> tuple[int, int]:
     """One worker's epoch. Returns the peak memory of its process, and the bytes through its sockets."""
     from sparktrain.model import inputs
-    from sparktrain.model.serialized import Parcel
+    from sparktrain.model.serialized import SerializedModel
     from sparktrain.worker import device
     from sparktrain.worker.attempt import Attempt
-    from sparktrain.worker.config import Orders
+    from sparktrain.worker.config import WorkerConfig
     from sparktrain.worker.rows import Rows
 
     moved, send, receive = [], socket.socket.sendall, socket.socket.recv_into
@@ -82,10 +82,10 @@ def train(address: Address, rows: int, windows: int) -> tuple[int, int]:
     records["0"], records["1"] = x, y[:, None]
     held.add(0, records.tobytes())
     schedule = settings.Schedule(batch_size=BATCH)
-    orders = Orders(
+    config = WorkerConfig(
         address, "tables", 0, "tensorflow", settings.Training(jit_compile=False), schedule, settings.Deadlines()
     )
-    Attempt(0, 1, orders, held, 0).run(claim, lambda: Parcel.pack(model), signature, time.monotonic())
+    Attempt(0, 1, config, held, 0).run(claim, lambda: SerializedModel.pack(model), signature, time.monotonic())
     return peak_bytes("self"), sum(moved)
 
 
@@ -95,10 +95,12 @@ def apart(work: Callable, *arguments: object):
 
 
 @contextlib.contextmanager
-def filled(rows: int) -> Iterator[Server]:
+def filled(rows: int) -> Iterator[ServerProcess]:
     """A server on which every row has been pushed, with its optimizer state."""
     plan = Plan("tables", 1, optimizers.Adam(), 1, tables=TablePlan(8 << 30, SLOTS))
-    server = Server(settings.Listen(host="127.0.0.1", token=secrets.token_hex()), plan, apart(starting_point, rows))
+    server = ServerProcess(
+        settings.Listen(host="127.0.0.1", token=secrets.token_hex()), plan, apart(starting_point, rows)
+    )
     try:
         client, values = Client(server.address, PATIENCE), np.full((50_000, WIDTH), 1e-4, np.float32)
         for seq, first in enumerate(range(0, rows, len(values)), 1):
@@ -111,7 +113,7 @@ def filled(rows: int) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
-def snapshots_meanwhile(server: Server) -> Iterator[list[int]]:
+def snapshots_meanwhile(server: ServerProcess) -> Iterator[list[int]]:
     """What checkpoints ask of the server, back to back. The bytes are thrown away."""
     stop, taken, client = threading.Event(), [], Client(server.address, PATIENCE)
 
@@ -161,7 +163,7 @@ def bare(rows: int) -> Iterator[Callable[[np.ndarray, int], None]]:
         process.join()
 
 
-def time_prefetch(server: Server, rows: int, repeats: int) -> None:
+def time_prefetch(server: ServerProcess, rows: int, repeats: int) -> None:
     client = Client(server.address, PATIENCE)
     with bare(rows) as fetch:
         ways = {

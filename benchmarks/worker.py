@@ -21,9 +21,9 @@ import numpy as np
 
 from benchmarks.simulation import DirectClient
 from sparktrain.data import records
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.model import inputs, weights
-from sparktrain.model.serialized import Parcel
+from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Join
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
@@ -31,7 +31,7 @@ from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker import device
-from sparktrain.worker.config import Orders, Place
+from sparktrain.worker.config import ResumePosition, WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
@@ -61,7 +61,7 @@ def worker_epochs(model: keras.Model, x: np.ndarray, y: np.ndarray, schedule: Sc
     training, start = Training(), Snapshot(*weights.starting_point(model))
     plan, join = Plan("run", 1, training.optimizer, schedule.epochs), Join(worker="0", rows=rows.count)
     if all(importlib.util.find_spec(name) for name in ("gunicorn", "gevent", "flask")):
-        server = Server(Listen(host="127.0.0.1", token=os.urandom(16).hex()), plan, start)
+        server = ServerProcess(Listen(host="127.0.0.1", token=os.urandom(16).hex()), plan, start)
         stack.callback(server.stop)
         client = Client(server.address, 60)
         client.join(join)
@@ -70,10 +70,10 @@ def worker_epochs(model: keras.Model, x: np.ndarray, y: np.ndarray, schedule: Sc
         client = DirectClient(RunState(plan, start, lambda: 0.0))
         client.state.join(join)
 
-    orders = Orders(Address("", 0, ""), "run", 0, keras.backend.backend(), training, schedule, Deadlines())
-    trainer = Trainer(Parcel.pack(model), signature, training, schedule.batch_size, 0)
+    config = WorkerConfig(Address("", 0, ""), "run", 0, keras.backend.backend(), training, schedule, Deadlines())
+    trainer = Trainer(SerializedModel.pack(model), signature, training, schedule.batch_size, 0)
     epoch_steps = -(-len(x) // schedule.batch_size)
-    for steps in itertools.accumulate(Loop(0, orders, client, trainer, rows, Place(1, 1, 0, 0)).run()):
+    for steps in itertools.accumulate(Loop(0, config, client, trainer, rows, ResumePosition(1, 1, 0, 0)).run()):
         if steps % epoch_steps == 0:
             yield
 

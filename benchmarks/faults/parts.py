@@ -191,7 +191,7 @@ def installed(world: World) -> Iterator[None]:
         *((module, "random", SimpleNamespace(SystemRandom=lambda: world.rng)) for module in (claim, client)),
         (claim, "BEAT_SECONDS", 1e6),  # Its thread is a real one.
         (client.Client, "_attempt", attempt),
-        (supervisor, "Server", lambda *given: Server(world, *given)),
+        (supervisor, "ServerProcess", lambda *given: Server(world, *given)),
         (checkpointer, "threading", SimpleNamespace(Thread=lambda **given: _Thread(world, **given))),
         (location, "_open_store", lambda *_: _Store(world)),
         (Watch, "run", lambda _, work: work()),

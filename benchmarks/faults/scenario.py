@@ -27,7 +27,7 @@ from benchmarks.faults.workers import MARKS, ROUNDS, Job, Marks
 from benchmarks.faults.world import Killed, World
 from sparktrain import optimizers, settings
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.fit import Fit
 from sparktrain.errors import SparkTrainError
 from sparktrain.state.snapshot import Snapshot
@@ -122,7 +122,7 @@ class _Scenario:
         review = None
         if self._reviewed:
             hook = keras.callbacks.LambdaCallback(on_epoch_end=self._on_epoch_end, on_train_end=self._may_fail)
-            review = Review(model, Callbacks((hook,)), None, self._epochs, lockstep=True)
+            review = EpochHooks(model, Callbacks((hook,)), None, self._epochs, lockstep=True)
         listen, output = settings.Listen(host="server"), locate(OUTPUT)
         history = fit.run(self._workers, listen, lambda _: Job(world, self._marks), output, scaled=False, review=review)
         self._history = history.history

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparktrain.driver.checkpoints import Checkpoints
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import SparkTrainError
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.layout import Layout
@@ -54,7 +54,7 @@ def interval(run_seconds: float, copy_seconds: float) -> float:
     return min(INTERVAL_SECONDS, max(SHORTEST_INTERVAL_SECONDS, SHARE * run_seconds, copy_seconds / SHARE))
 
 
-class Keeper:
+class Checkpointer:
     """`latest` is the newest copy, without the optimizers' state. With checkpoints, a run can go on from it."""
 
     def __init__(self, checkpoints: Checkpoints | None, start: Snapshot, callbacks: Callable[[], Tensors]) -> None:
@@ -70,7 +70,7 @@ class Keeper:
         self._written = start.changes if stored else None
         self._finished = start.finished
 
-    def consider(self, server: Server, status: dict[str, Any]) -> None:
+    def consider(self, server: ServerProcess, status: dict[str, Any]) -> None:
         now, epoch = time.monotonic(), status["epoch"]
         due = epoch > self._epoch or now - self._last > interval(now - self._began, self._copy_seconds)
         changed = changes(status) != self.latest.changes
@@ -83,7 +83,7 @@ class Keeper:
         if self._thread:
             self._thread.join(SETTLE_SECONDS)
 
-    def write(self, snapshot: Snapshot, server: Server | None) -> None:
+    def write(self, snapshot: Snapshot, server: ServerProcess | None) -> None:
         """A checkpoint that fails is a warning: days of training should not end over a moment's outage."""
         new = snapshot.changes != self._written or snapshot.finished not in (None, self._finished)
         if not (self._checkpoints and snapshot.changes and new):
@@ -105,7 +105,7 @@ class Keeper:
     def _busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def _copy(self, server: Server) -> None:
+    def _copy(self, server: ServerProcess) -> None:
         started, client = time.monotonic(), server.client(PATIENCE_SECONDS)
         try:
             if self._checkpoints:

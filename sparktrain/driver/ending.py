@@ -6,7 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import SparkTrainError
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.state.snapshot import Snapshot
@@ -27,7 +27,7 @@ class Result:
     def save(self, error: BaseException | None) -> None:
         """Put the model somewhere that outlasts the process."""
 
-    def farewell(self, server: Server, error: BaseException | None) -> None:
+    def farewell(self, server: ServerProcess, error: BaseException | None) -> None:
         """Just before a server that is still alive is stopped."""
 
 

@@ -44,7 +44,7 @@ def is_in_callback() -> bool:
     return getattr(_calling, "now", False)
 
 
-class Review:
+class EpochHooks:
     def __init__(
         self, model: keras.Model, callbacks: Callbacks, validate: Validate | None, epochs: int, *, lockstep: bool
     ) -> None:

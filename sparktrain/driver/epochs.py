@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from sparktrain.driver import checkpointer
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Client
-from sparktrain.protocol.messages import Verdict
+from sparktrain.protocol.messages import EpochDecision
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.state.epoch_barrier import Reviewing
+from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.history import MAX_EPOCHS, Logs, scalars
 from sparktrain.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from sparktrain.driver.epoch_hooks import Review
+    from sparktrain.driver.epoch_hooks import EpochHooks
 
 
 class Epochs:
@@ -24,14 +24,14 @@ class Epochs:
         start: Snapshot,
         total: int | None,
         progress: Progress,
-        review: Review | None,
+        review: EpochHooks | None,
         results: Callable[[Tensors], Tensors] | None = None,
     ) -> None:
         """`results` gives an epoch's metrics from the sums of their variables."""
         self._results = results
         self._exact: dict[int, Logs] = {}  # What it gave, for epochs that are yet to be recorded.
         self._total, self._progress, self._review = total, progress, review
-        self._unsent: tuple[int, Verdict, dict[str, float], Tensors] | None = None
+        self._unsent: tuple[int, EpochDecision, dict[str, float], Tensors] | None = None
         self._done, self._has_tables = start.epoch, bool(start.tables)
         self._prepare(start)
         self.history = history_of(start)
@@ -48,11 +48,11 @@ class Epochs:
     def has_review_due(self, closed: int) -> bool:
         return self.reviewed and closed > self._done
 
-    def reviewing(self) -> Reviewing | None:
+    def barrier_plan(self) -> BarrierPlan | None:
         """What a server that starts now must be told."""
         if not (review := self._review):
             return None
-        return Reviewing(review.lockstep, self._done, review.learning_rate, sorted(review.ever_assigned))
+        return BarrierPlan(review.lockstep, self._done, review.learning_rate, sorted(review.ever_assigned))
 
     def rewind(self, start: Snapshot) -> None:
         """After a restore. What callbacks have seen stands: epochs that are trained again are not reviewed again."""
@@ -84,9 +84,9 @@ class Epochs:
                     logs = self._review.epoch(epoch, metrics, merged, tables, waited_for=waited_for)
                 finally:
                     self.stopped = self._review.stopped and self._review.done == epoch
-                verdict = Verdict(learning_rate=self._review.learning_rate, stop=self.stopped)
+                decision = EpochDecision(learning_rate=self._review.learning_rate, stop=self.stopped)
                 added = scalars({name: value for name, value in logs.items() if name not in metrics})
-                self._unsent = epoch, verdict, added, self._review.just_assigned
+                self._unsent = epoch, decision, added, self._review.just_assigned
             self._done, self.history[epoch] = epoch, logs
             if self._total is None and len(self.history) > MAX_EPOCHS:  # A server that runs alone may do so for good.
                 del self.history[next(iter(self.history))]

@@ -22,9 +22,9 @@ from sparktrain.driver.callback_state import CallbackState
 from sparktrain.driver.callbacks import has_schedule
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.ending import Result, add_note
-from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.epochs import history_of
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.driver.supervisor import Job, Supervisor
 from sparktrain.driver.workload import workload_of
 from sparktrain.embeddings import model as tables
@@ -41,7 +41,7 @@ from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location
-from sparktrain.worker.config import Orders
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rate import most_boost
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Fit(Result):
         self._began = time.monotonic()
         self._progress = Progress(verbose=verbose)
         self._supervisor: Supervisor | None = None
-        self._review: Review | None = None
+        self._review: EpochHooks | None = None
         self._output: Location | None = None
         self._collected = self._concluded = False
         self.deadlines = Deadlines.from_environment()
@@ -103,14 +103,14 @@ class Fit(Result):
         return self._schedule.epochs > max(self.start.epoch, self.start.finished or 0)
 
     @property
-    def server(self) -> Server | None:
+    def server(self) -> ServerProcess | None:
         return self._supervisor.server if self._supervisor else None
 
     @property
     def report(self) -> Report | None:
         if not (self._supervisor and self._supervisor.status):
             return None
-        data = self._supervisor.witness.page_data(self._supervisor.epochs.history)
+        data = self._supervisor.status_monitor.page_data(self._supervisor.epochs.history)
         return report_from(data, restores=self._supervisor.restores, seconds=time.monotonic() - self._began)
 
     @property
@@ -126,13 +126,13 @@ class Fit(Result):
         self,
         workers: int,
         listen: Listen,
-        launch: Callable[[Orders], Job],
+        launch: Callable[[WorkerConfig], Job],
         output: Location | None,
         *,
         scaled: bool,
-        review: Review | None = None,
+        review: EpochHooks | None = None,
         spark_ui: str | None = None,
-        terms: dict[str, Any] | None = None,
+        handshake: dict[str, Any] | None = None,
     ) -> keras.callbacks.History:
         with contextlib.closing(self):
             training, epochs = self._training, self._schedule.epochs
@@ -140,9 +140,9 @@ class Fit(Result):
             if not self.has_epochs_left:
                 epochs = min(epochs, self.start.epoch)
                 self._skip_training()
-            start = resuming.dealt_to(self.start, workers, epochs)
+            start = resuming.assigned_to(self.start, workers, epochs)
             plan = Plan("", workers, training.optimizer, epochs, training.synchronous, training.max_staleness)
-            plan = replace(plan, background=Background(spark_ui=spark_ui), tables=self._tables, terms=terms)
+            plan = replace(plan, background=Background(spark_ui=spark_ui), tables=self._tables, handshake=handshake)
             plan = replace(plan, workload=workload_of(self._model, training, self._schedule.batch_size))
             if self._review:
                 self._review.begin(history_of(start), start.epoch, start.callbacks)
@@ -160,13 +160,13 @@ class Fit(Result):
                 known = CallbackState.from_tensors(start.callbacks).history
                 supervisor.epochs.history |= {epoch: dict(known[epoch]) for epoch in known if epoch <= start.epoch}
 
-            def begin(server: Server) -> Job:
+            def begin(server: ServerProcess) -> Job:
                 if not self.has_epochs_left:
                     return _Done()
                 if not supervisor.restores:
                     self._announce(server, start, workers, scaled=scaled)
                 address, run, backend = server.address, server.plan.run, keras.backend.backend()
-                return launch(Orders(address, run, start.seed, backend, training, self._schedule, self.deadlines))
+                return launch(WorkerConfig(address, run, start.seed, backend, training, self._schedule, self.deadlines))
 
             supervisor.run(begin, self)
             return self._history(supervisor.epochs.history)
@@ -254,7 +254,7 @@ class Fit(Result):
             return f"The same call resumes from {self._checkpoints.folder}. "
         return ""
 
-    def _announce(self, server: Server, start: Snapshot, workers: int, *, scaled: bool) -> None:
+    def _announce(self, server: ServerProcess, start: Snapshot, workers: int, *, scaled: bool) -> None:
         resumed = f", going on {resuming.position(start)}" if start.changes else ""
         self._progress.say(f"Training with {workers} worker{'s' * (workers > 1)} through {server.address.url}{resumed}")
         if scaled and workers > 1:

@@ -26,7 +26,7 @@ def require_same_rows(before: Fingerprint, now: Fingerprint, folder: Location) -
         )
 
 
-def dealt_to(start: Snapshot, workers: int, epochs: int) -> Snapshot:
+def assigned_to(start: Snapshot, workers: int, epochs: int) -> Snapshot:
     """Workers' places carry over only if they are the same workers. Others start from the last closed epoch."""
     if not start.changes:
         return replace(start, workers=workers)

@@ -43,7 +43,7 @@ _NOT_INHERITED = (
 )
 
 
-class Server:
+class ServerProcess:
     """A running server. `address` is for workers; `local` is how this process reaches it."""
 
     def __init__(self, listen: Listen, plan: Plan, start: Snapshot) -> None:

@@ -12,7 +12,7 @@ import keras
 
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.fit import starting_snapshot
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.driver.supervisor import Supervisor
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
@@ -51,7 +51,7 @@ def _serve(
     progress = Progress(verbose=True)
     deadlines = replace(Deadlines.from_environment(), idle=float("inf"))
 
-    def announce(server: Server) -> _Outsiders:
+    def announce(server: ServerProcess) -> _Outsiders:
         progress.say(f"Serving {model.name!r} for {workers} worker{'s' * (workers > 1)} at {server.address.url}")
         return _Outsiders()
 

@@ -15,11 +15,11 @@ from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.ending import Result, Steps
 from sparktrain.driver.epochs import Epochs
 from sparktrain.driver.recovery import Recovery
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.driver.signals import Signals
 from sparktrain.errors import ClusterError, DivergenceError, ServerError, SparkTrainError
 from sparktrain.monitoring.progress import Progress
-from sparktrain.monitoring.status_monitor import Witness, message_of
+from sparktrain.monitoring.status_monitor import StatusMonitor, message_of
 from sparktrain.protocol import symptoms
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.endings import Ending
@@ -29,7 +29,7 @@ from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from sparktrain.driver.epoch_hooks import Review
+    from sparktrain.driver.epoch_hooks import EpochHooks
     from sparktrain.model.metric_state import Results
 
 POLL_SECONDS = 0.2
@@ -66,20 +66,20 @@ class Supervisor:
         deadlines: Deadlines,
         checkpoints: Checkpoints | None,
         progress: Progress,
-        review: Review | None = None,
+        review: EpochHooks | None = None,
         results: Results | None = None,
     ) -> None:
         self._plan, self._deadlines, self._recovery = plan, deadlines, Recovery(checkpoints, start)
         token = listen.token or secrets.token_urlsafe(32)
         self._listen = replace(listen, token=token)
         self._checkpoints, self._progress, self._review = checkpoints, progress, review
-        self._keeper = checkpointer.Keeper(checkpoints, start, review.saved_state if review else dict)
+        self._checkpointer = checkpointer.Checkpointer(checkpoints, start, review.saved_state if review else dict)
         self._job: Job | None = None
         self._flushed = False
         self._final: Snapshot | None = None  # After the flush. It has the optimizers' state until that is written.
-        self.server: Server | None = None
+        self.server: ServerProcess | None = None
         folder = str(checkpoints.folder) if checkpoints else None
-        self.witness = Witness(replace(plan.background, checkpoint_dir=folder), progress, token)
+        self.status_monitor = StatusMonitor(replace(plan.background, checkpoint_dir=folder), progress, token)
         self.epochs = Epochs(start, plan.epochs, progress, review, results)
 
     @property
@@ -92,11 +92,11 @@ class Supervisor:
 
     @property
     def latest(self) -> Snapshot:
-        return checkpointer.model_in(self._final) if self._final else self._keeper.latest
+        return checkpointer.model_in(self._final) if self._final else self._checkpointer.latest
 
     @property
     def status(self) -> dict[str, Any] | None:
-        return self.witness.status
+        return self.status_monitor.status
 
     @property
     def trained(self) -> bool:
@@ -107,7 +107,7 @@ class Supervisor:
             return False
         return self.status["epoch"] >= self._plan.epochs and self.latest.changes == symptoms.changes(self.status)
 
-    def run(self, launch: Callable[[Server], Job], result: Result | None = None) -> None:
+    def run(self, launch: Callable[[ServerProcess], Job], result: Result | None = None) -> None:
         """Train, and then end in the one way that there is. Raises the first error that came up."""
         result, steps = result or Result(), Steps()
         with Signals() as signals:
@@ -131,7 +131,7 @@ class Supervisor:
                 self._stop_server()
             steps.raise_first()
 
-    def _train(self, launch: Callable[[Server], Job]) -> None:
+    def _train(self, launch: Callable[[ServerProcess], Job]) -> None:
         """Returns with the server flushed, or else with the run stopped by a callback."""
         while True:
             try:
@@ -145,20 +145,20 @@ class Supervisor:
                     self._stop_server()
                     if self.epochs.stopped:  # The model holds the weights that the callback stopped at.
                         return
-                    self._keeper.settle()
+                    self._checkpointer.settle()
                     self._restore(cause)
             self._stop_server()
             self._final = None
-            self._keeper.rewind(self._start, stored=self._recovery.stored)
+            self._checkpointer.rewind(self._start, stored=self._recovery.stored)
             self.epochs.rewind(self._start)
 
     def _restore(self, cause: str) -> None:
         try:
-            self._recovery.after_death(cause, self._final or self._keeper.latest)
+            self._recovery.after_death(cause, self._final or self._checkpointer.latest)
         except ServerError as error:
             raise error from None
 
-    def _train_on_one_server(self, launch: Callable[[Server], Job]) -> None:
+    def _train_on_one_server(self, launch: Callable[[ServerProcess], Job]) -> None:
         self.server = server = self._start_server()
         self._listen = replace(self._listen, ports=range(server.address.port, server.address.port + 1))
         self._job = job = launch(server)
@@ -183,9 +183,9 @@ class Supervisor:
 
     def _write_checkpoint(self, result: Result) -> None:
         if self._checkpoints:
-            self._keeper.settle()
+            self._checkpointer.settle()
             snapshot, self._final = self._final, self._final and checkpointer.model_in(self._final)
-            self._keeper.write(result.for_checkpoint(snapshot or self._keeper.latest), self.server)
+            self._checkpointer.write(result.for_checkpoint(snapshot or self._checkpointer.latest), self.server)
 
     def _tell_ending(self, result: Result, error: BaseException | None) -> None:
         if error is not None:
@@ -196,7 +196,7 @@ class Supervisor:
         else:
             ending = Ending("finished")
         server = self.server if self.server and self.server.alive() else None
-        self.witness.end(ending, server.local if server else None)
+        self.status_monitor.end(ending, server.local if server else None)
         if server:
             result.farewell(server, error)
 
@@ -205,21 +205,21 @@ class Supervisor:
         if server:
             server.stop()
 
-    def _start_server(self) -> Server:
+    def _start_server(self) -> ServerProcess:
         # Each start has its own id, so workers of a server that died cannot disturb its successor.
-        plan = replace(self._plan, run=secrets.token_hex(8), reviewing=self.epochs.reviewing())
-        plan = replace(plan, background=self.witness.background(self.restores), back_off=self._recovery.back_off)
+        plan = replace(self._plan, run=secrets.token_hex(8), barrier_plan=self.epochs.barrier_plan())
+        plan = replace(plan, background=self.status_monitor.background(self.restores), back_off=self._recovery.back_off)
         # A killed process holds its port until the kernel has freed its memory.
         deadline = time.monotonic() + (RELEASE_SECONDS if self.restores else 0)
         while True:
             try:
-                return Server(self._listen, plan, self._start)
+                return ServerProcess(self._listen, plan, self._start)
             except ServerError:
                 if time.monotonic() >= deadline:
                     raise
             time.sleep(POLL_SECONDS)
 
-    def _watch(self, server: Server, job: Job) -> None:
+    def _watch(self, server: ServerProcess, job: Job) -> None:
         client = server.client(min(PROBE_SECONDS, self._deadlines.retry))
         patient = server.client(min(checkpointer.PATIENCE_SECONDS, self._deadlines.retry))
         answered = changed = moved = asked = time.monotonic()
@@ -231,7 +231,7 @@ class Supervisor:
             if not server.alive():
                 raise _ServerLostError
             try:
-                status = self.witness.look(client)
+                status = self.status_monitor.look(client)
                 answered = time.monotonic()
                 if not status["failure"] and self._catch_up(patient, status["epoch"], job):
                     position = None  # However long the callbacks took, the run was not idle.
@@ -243,7 +243,7 @@ class Supervisor:
             answered = time.monotonic()
             if status["failure"]:
                 raise symptoms.failure(status)
-            self._keeper.consider(server, status)
+            self._checkpointer.consider(server, status)
             self._progress.update(status)
 
             before, position = position, (status["version"], [one.get("steps") for one in status["workers"]])
@@ -283,19 +283,19 @@ class Supervisor:
             )
         return found
 
-    def _flush(self, server: Server, patience: float, error: BaseException | None = None) -> None:
+    def _flush(self, server: ServerProcess, patience: float, error: BaseException | None = None) -> None:
         """Stop admitting, drain the queue, and take the weights that result."""
         client, deadline = server.client(min(PROBE_SECONDS, patience)), time.monotonic() + patience
         layout = self._start.layout
         self._progress.close()
         if layout.tables:
-            self._keeper.settle()  # Two copies at once could take more memory than the driver has.
+            self._checkpointer.settle()  # Two copies at once could take more memory than the driver has.
         while not self._flushed:
             try:
                 client.health()  # Quick to fail, where a flush may rightly take long.
                 patient = server.client(max(patience, 60.0))
-                patient.flush(final=True, failure=self.witness.shown(error))
-                status = self.witness.look(patient)
+                patient.flush(final=True, failure=self.status_monitor.shown(error))
+                status = self.status_monitor.look(patient)
                 if not (error and symptoms.rows_suspect(status)):  # Otherwise the keeper's copy is the better one.
                     self._final = (
                         checkpointer.fetch(patient) if self._checkpoints else checkpointer.fetch_model(patient, layout)
@@ -310,7 +310,7 @@ class Supervisor:
     def _rolls_back(self, error: BaseException) -> bool:
         if not (isinstance(error, DivergenceError) and self._start.layout.trains_tables and self.status):
             return False
-        self._keeper.settle()
+        self._checkpointer.settle()
         return self._recovery.after_divergence(self.status)
 
 

@@ -12,7 +12,7 @@ import keras
 from sparktrain import quiet
 from sparktrain.errors import ModelError
 from sparktrain.model import support
-from sparktrain.model.serialized import Parcel, unwrapped
+from sparktrain.model.serialized import SerializedModel, unwrapped
 
 # CrossValidator's threads all copy the same model, and Keras does not promise that saving is thread-safe.
 _copying = threading.Lock()
@@ -21,13 +21,13 @@ _copying = threading.Lock()
 def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
     support.require_scorable(model)
     with _copying, quiet.ignoring("You are saving a model that has not yet been built"):  # The fit builds it.
-        parcel = Parcel.pack(model, custom_objects)
-        copy = parcel.unpack()
+        serialized = SerializedModel.pack(model, custom_objects)
+        copy = serialized.unpack()
         # Safe mode guards against strangers' files. This is the user's own model.
-        restore(copy, training_state(model), parcel.custom_objects, safe_mode=False)
-    if parcel.undecayed:
-        unwrapped(copy.optimizer).exclude_from_weight_decay([copy.weights[index] for index in parcel.undecayed])
-    for name, item in parcel.custom_objects.items():
+        restore(copy, training_state(model), serialized.custom_objects, safe_mode=False)
+    if serialized.undecayed:
+        unwrapped(copy.optimizer).exclude_from_weight_decay([copy.weights[index] for index in serialized.undecayed])
+    for name, item in serialized.custom_objects.items():
         # The parcel holds named copies of the model's lambdas. Left so, they would be saved as names that nobody has.
         if name.startswith("lambda_") and inspect.isfunction(item) and item.__code__.co_name == "<lambda>":
             item.__name__ = "<lambda>"

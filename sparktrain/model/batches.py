@@ -77,7 +77,7 @@ def check_schedule(signature: Signature, schedule: Schedule) -> None:
         raise SettingError(f"{_needs_order(signature)}\nPass shuffle=False.")
 
 
-def check_dealing(signature: Signature, schedule: Schedule, *, dealt: bool, random_split: bool) -> None:
+def check_partitioning(signature: Signature, schedule: Schedule, *, dealt: bool, random_split: bool) -> None:
     """`dealt` is whether rows go to several workers at random, and `random_split` whether validation takes some so."""
     if not (signature.batch_size or signature.stateful):
         return

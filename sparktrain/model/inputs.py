@@ -19,7 +19,7 @@ from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import DataError, ModelError
 from sparktrain.model import batches, labels, lengths, scoring, specs
-from sparktrain.model.specs import Port, Ports
+from sparktrain.model.specs import Spec, Specs
 from sparktrain.model.weights import all_layers
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def for_arrays(model: keras.Model, x: np.ndarray, y: np.ndarray) -> Signature:
 
 def for_prediction(
     model: keras.Model, samples: Sequence[Sample], transform: Transform | None
-) -> tuple[Signature, Ports]:
+) -> tuple[Signature, Specs]:
     with batches.states_restored(model):
         features, given = _features(model, samples, transform)
         outputs = _outputs(model, features, given, predicting=True)
@@ -159,7 +159,7 @@ def _takes_other_batches(model: keras.Model, features: Signature, given: Sequenc
     return all(tuple(output.shape)[:1] == (rows,) for output in keras.tree.flatten(outputs))
 
 
-def _give_input(model: keras.Sequential, found: Field) -> Ports | None:
+def _give_input(model: keras.Sequential, found: Field) -> Specs | None:
     """Keras would build it for floats, and for sequences of just the length of the first that it meets."""
     ids = bool(model.layers) and specs.looks_up(model.layers[0])
     dtype = "string" if found.dtype in TEXT else found.dtype if ids else keras.config.floatx()
@@ -188,7 +188,7 @@ def _with_shortest(model: keras.Model, features: Signature, given: Sequence[Samp
     return replace(features, fed=tuple(replace(field, shortest=shortest) for field in features.fed))
 
 
-def _as_declared(port: Port, sample: Sample, use: specs.Use) -> Field:
+def _as_declared(port: Spec, sample: Sample, use: specs.Use) -> Field:
     shape = port.shape
     if None in shape[1:]:
         shape = _fill_in(shape, sample)
@@ -214,7 +214,7 @@ def _fill_in(declared: tuple[Any, ...], sample: Sample) -> tuple[int, ...]:
     return tuple(want or length for want in declared)
 
 
-def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *, predicting: bool) -> Ports | None:
+def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *, predicting: bool) -> Specs | None:
     declared = specs.outputs_of(model)
     varies = any(field.varies for field in features.fed)
     if predicting and type(model).predict_step is not keras.Model.predict_step:
@@ -227,13 +227,13 @@ def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *
     else:
         call = model
 
-    def outputs(longer: int) -> Ports:
+    def outputs(longer: int) -> Specs:
         fed = zip(features.fed, given, strict=True)
         tensors = [_example(field, one, longer, features.batch_size or 2) for field, one in fed]
         try:
             x = as_input(features, tensors)
             with tables.own_errors():
-                return Ports.of(call(x), declared.names if declared else ())
+                return Specs.of(call(x), declared.names if declared else ())
         except DataError:
             raise
         except Exception as error:

@@ -14,7 +14,7 @@ from sparktrain.data.samples import Sample, nest_of
 from sparktrain.data.signature import Field
 from sparktrain.errors import DataError, SettingError
 from sparktrain.model import specs
-from sparktrain.model.specs import Port, Ports
+from sparktrain.model.specs import Spec, Specs
 
 _ONE_HOT = ("categoricalcrossentropy", "categoricalfocalcrossentropy", "categoricalhinge")
 _BINARY = ("binarycrossentropy", "binaryfocalcrossentropy")
@@ -22,7 +22,7 @@ _OWN_SHAPE = ("sparse", "ctc", "circle", "categoricalgeneralized")  # Their labe
 
 
 def fields(
-    model: keras.Model, outputs: Ports | None, samples: Sequence[Sample], features: Sequence[Field]
+    model: keras.Model, outputs: Specs | None, samples: Sequence[Sample], features: Sequence[Field]
 ) -> tuple[list[Field], list[Field], Any]:
     """The labels as they are stored, as they are fed, and their nest."""
     if not samples:
@@ -51,7 +51,7 @@ def fields(
     return [stored for stored, _ in pairs], [fed for _, fed in pairs], nest
 
 
-def weight_fields(outputs: Ports | None, samples: Sequence[Sample], labels: Sequence[Field]) -> tuple[list[Field], Any]:
+def weight_fields(outputs: Specs | None, samples: Sequence[Sample], labels: Sequence[Field]) -> tuple[list[Field], Any]:
     """The sample weights, and their nest. As in Keras, there may be one for each output, and one for each step."""
     if not samples:
         return [], 0
@@ -108,7 +108,7 @@ def held_as(dtype: str) -> str:
     return dtype
 
 
-def _losses(model: keras.Model, outputs: Ports) -> dict[str, Any]:
+def _losses(model: keras.Model, outputs: Specs) -> dict[str, Any]:
     if isinstance(model.loss, Mapping):
         return {name: model.loss.get(name) for name in outputs.names}
     flat = keras.tree.flatten(model.loss)
@@ -117,7 +117,7 @@ def _losses(model: keras.Model, outputs: Ports) -> dict[str, Any]:
     )
 
 
-def _for_loss(loss: Any, output: Port, sample: Sample) -> tuple[Field, Field]:
+def _for_loss(loss: Any, output: Spec, sample: Sample) -> tuple[Field, Field]:
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     name = getattr(loss, "__name__", type(loss).__name__).lower().replace("_", "")
     if callable(loss) and loss.__module__.startswith("keras.") and None not in output.shape[1:]:
@@ -139,12 +139,12 @@ def _for_loss(loss: Any, output: Port, sample: Sample) -> tuple[Field, Field]:
     return found, found
 
 
-def _in_shape_of(output: Port, label: Field) -> Field:
+def _in_shape_of(output: Spec, label: Field) -> Field:
     """One number for an output of one unit. A user's loss would broadcast (batch,) with (batch, 1) to a square."""
     return replace(label, shape=(1,)) if output.shape == (1,) and not label.shape else label
 
 
-def _is_one_hot(sample: Sample, output: Port) -> bool:
+def _is_one_hot(sample: Sample, output: Spec) -> bool:
     shape = sample.shape()
     if len(output.shape) == 1:
         return math.prod(shape) > 1 or sample.vector

@@ -25,7 +25,7 @@ _NOT_COMPILED = r"`compile\(\)` was not called"  # Keras's warning. Where that m
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SerializedModel:
     archive: bytes  # A .keras file, without the rows of its tables.
     custom_objects: dict[str, Any]
     layout: Layout
@@ -47,7 +47,7 @@ class Parcel:
     @classmethod
     def pack(
         cls, model: keras.Model, custom_objects: Mapping[str, Any] | None = None, transform: Transform | None = None
-    ) -> Parcel:
+    ) -> SerializedModel:
         """A model that is not compiled travels too, to predict."""
         with lambdas.named(model):
             layout, owned = layout_of(model), users_code_in(model)

@@ -21,41 +21,41 @@ _LOOKING_UP = (*_TABLES, keras.layers.Hashing, keras.layers.IntegerLookup, keras
 
 
 @dataclass(frozen=True)
-class Port:
+class Spec:
     name: str
     shape: tuple[Any, ...]  # Of one row.
     dtype: str
 
 
 @dataclass(frozen=True)
-class Ports:
-    items: tuple[Port, ...]  # In the order of keras.tree.flatten.
+class Specs:
+    items: tuple[Spec, ...]  # In the order of keras.tree.flatten.
     nest: Any  # The model's dict or list with each tensor's position in it, or 0 for a bare tensor.
 
     @classmethod
-    def of(cls, tensors: Any, names: Sequence[str] = ()) -> Ports:
+    def of(cls, tensors: Any, names: Sequence[str] = ()) -> Specs:
         flat = keras.tree.flatten(tensors)
         nest = _plain(keras.tree.pack_sequence_as(tensors, list(range(len(flat)))))
         found = dict(enumerate(names or [f"output_{number + 1}" for number in range(len(flat))]))
         if isinstance(nest, dict):
             found |= {position: name for name, position in nest.items() if isinstance(position, int)}
         dtypes = [keras.backend.standardize_dtype(tensor.dtype) for tensor in flat]
-        return cls(tuple(Port(found[n], tuple(flat[n].shape)[1:], dtypes[n]) for n in range(len(flat))), nest)
+        return cls(tuple(Spec(found[n], tuple(flat[n].shape)[1:], dtypes[n]) for n in range(len(flat))), nest)
 
     @property
     def names(self) -> list[str]:
         return [port.name for port in self.items]
 
 
-def inputs_of(model: keras.Model) -> Ports | None:
+def inputs_of(model: keras.Model) -> Specs | None:
     """None for a subclassed model, or a Sequential one that is not built."""
     graph = _graph(model)
-    return graph and Ports.of(graph.input, [tensor.name for tensor in graph.inputs])
+    return graph and Specs.of(graph.input, [tensor.name for tensor in graph.inputs])
 
 
-def outputs_of(model: keras.Model) -> Ports | None:
+def outputs_of(model: keras.Model) -> Specs | None:
     graph = _graph(model)
-    return graph and Ports.of(graph.output, graph.output_names)
+    return graph and Specs.of(graph.output, graph.output_names)
 
 
 def batch_size_of(model: keras.Model) -> int | None:
@@ -63,7 +63,7 @@ def batch_size_of(model: keras.Model) -> int | None:
     return next((tensor.shape[0] for tensor in graph.inputs if tensor.shape[0]), None) if graph else None
 
 
-def match(ports: Ports, samples: Sequence[Sample], side: str, optional: Sequence[str] = ()) -> list[Sample | None]:
+def match(ports: Specs, samples: Sequence[Sample], side: str, optional: Sequence[str] = ()) -> list[Sample | None]:
     """The sample for each port. `side` is "input" or "output"."""
     by_key, names = {sample.key: sample for sample in samples}, ports.names
     argument = "features_col, or x," if side == "input" else "label_col, or y,"
@@ -153,7 +153,7 @@ def several(model: keras.Model) -> dict[str, bool | None]:
     return {kind: _is_several(some) for kind, some in found.items()}
 
 
-def _is_several(found: Ports | None) -> bool | None:
+def _is_several(found: Specs | None) -> bool | None:
     """A model that was built from a list or dict of one tensor may be given that tensor either way."""
     if found is None or (len(found.items) == 1 and found.nest != 0):
         return None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sparktrain.monitoring.live_loss import LiveLoss
-from sparktrain.monitoring.throughput import Pace
+from sparktrain.monitoring.throughput import Throughput
 from sparktrain.monitoring.timeline import MAX_POINTS, Point, Timeline
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Beat, Checkpoint, Push
@@ -56,7 +56,7 @@ class Monitor:
         self.checkpoint_written = max((one["seconds"] for one in self.checkpoints if not one["error"]), default=None)
         self.refusals: Counter[str] = Counter()
         self.apply_seconds, self.staleness = Histogram(APPLY_SECONDS), Histogram(STALENESS)
-        self.paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self.throughputs: defaultdict[str, Throughput] = defaultdict(Throughput)
         self.losses: defaultdict[str, LiveLoss] = defaultdict(LiveLoss)  # Of the workers that have told of one.
         self._earlier = background.curve[:: 1 + len(background.curve) // (MAX_POINTS + 1)]
         self.timeline = Timeline(self._sample)
@@ -82,7 +82,7 @@ class Monitor:
 
     @property
     def rows(self) -> float:
-        return sum(pace.rows for pace in self.paces.values())
+        return sum(pace.rows for pace in self.throughputs.values())
 
     def loss(self) -> float | None:
         """The mean over the workers that are running. A loss that one left behind would hold the curve up."""
@@ -142,7 +142,7 @@ class Monitor:
                 self.checkpoint_written = self.checkpoints[-1]["seconds"]
 
     def _moved(self, name: str, record: Record, rows: int) -> Point:
-        self.paces[name].note(record, rows)
+        self.throughputs[name].note(record, rows)
         return self.timeline.at(self.seconds, moved=True)
 
     def _sample(self, seconds: float) -> Point:

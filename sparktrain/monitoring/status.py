@@ -16,7 +16,7 @@ def describe(state: RunState) -> dict[str, Any]:
     epoch = ledger.closed_epoch()
     latest = state.history.means.get(epoch) or state.history.means.get(epoch + 1, {})
     pushes = dict(state.counters)
-    slow = stragglers(monitor.paces)
+    slow = stragglers(monitor.throughputs)
     return {
         "run": plan.run,
         "model": state.layout.name,
@@ -51,7 +51,7 @@ def _seconds_left(state: RunState, now: float) -> float | None:
     """The pace of all workers together says too little, if one of them is slow: the run waits for its last."""
     if state.closed or (left := state.forecast.seconds_left()) is None:
         return None
-    for name, pace in state.monitor.paces.items():
+    for name, pace in state.monitor.throughputs.items():
         record = state.ledger.records[name]
         if state.ledger.finished(record) or record.guest:
             continue
@@ -64,13 +64,13 @@ def _seconds_left(state: RunState, now: float) -> float | None:
 
 
 def _worker(state: RunState, name: str, record: Record, now: float, slow: bool) -> dict[str, Any]:
-    ledger, pace, loss = state.ledger, state.monitor.paces.get(name), state.monitor.losses.get(name)
+    ledger, pace, loss = state.ledger, state.monitor.throughputs.get(name), state.monitor.losses.get(name)
     if ledger.finished(record):
         phase = "finished"
     elif ledger.running(record, now) and state.closed:
         phase = "stopped"
     elif ledger.running(record, now):
-        phase = "waiting" if record.held or (record.base is None and state.reviews.holds(record)) else "running"
+        phase = "waiting" if record.held or (record.base is None and state.epoch_barrier.holds(record)) else "running"
     else:
         phase = "silent" if record.generation or SILENT_SECONDS < now - record.seen < math.inf else "not_joined"
     return {

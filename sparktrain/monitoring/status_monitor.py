@@ -25,7 +25,7 @@ def message_of(error: Exception) -> str:
     return str(error) if isinstance(error, SparkTrainError) else f"{type(error).__name__}: {error}"
 
 
-class Witness:
+class StatusMonitor:
     def __init__(self, background: Background, progress: Progress, token: str) -> None:
         self._background, self._progress, self._token = background, progress, token
         self._ending, self._ended = Ending("finished"), time.time()  # Until `end` says otherwise.

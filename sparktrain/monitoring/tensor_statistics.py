@@ -13,7 +13,7 @@ from sparktrain.state.rules import PIECE
 from sparktrain.state.weights import Version
 
 
-class Survey:
+class TensorStatistics:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._known: dict[str, dict[str, Any]] = {}

@@ -14,7 +14,7 @@ SLOW = 2 / 3  # Of the median pace.
 SURE_SECONDS = 3.0  # A pace that was measured for less than this brands nobody.
 
 
-class Pace:
+class Throughput:
     """One worker's recent rows per second of training.
 
     Time spent waiting for other workers is left out. By the wall clock, everybody in a synchronous run is as slow
@@ -53,10 +53,12 @@ class Pace:
         return self.rows / self._seconds if self.rows and self._seconds else None
 
 
-def stragglers(paces: Mapping[str, Pace]) -> set[str]:
-    rates = {name: pace.rate or 0.0 for name, pace in paces.items() if pace.measured_seconds > 0}
+def stragglers(throughputs: Mapping[str, Throughput]) -> set[str]:
+    rates = {name: pace.rate or 0.0 for name, pace in throughputs.items() if pace.measured_seconds > 0}
     # The high median, so that of two workers the slow one is compared with the other.
     usual = statistics.median_high(rates.values()) if rates else 0.0
     return {
-        name for name, rate in rates.items() if rate < SLOW * usual and paces[name].measured_seconds >= SURE_SECONDS
+        name
+        for name, rate in rates.items()
+        if rate < SLOW * usual and throughputs[name].measured_seconds >= SURE_SECONDS
     }

@@ -7,22 +7,22 @@ from typing import Any
 
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import MAX_TEXT, to_query
-from sparktrain.protocol.nodes import Attendance, Bid
+from sparktrain.protocol.nodes import LeaseRequest, SessionRequest
 
 PROBE_SECONDS = 3.0  # For a request that is made again and again anyway.
 
 
 class NodeClient(Client):
-    def terms(self) -> dict[str, Any]:
+    def handshake(self) -> dict[str, Any]:
         return self._call("GET", "/v1/terms", {}, json.load)
 
     def seats(self) -> list[dict[str, Any]]:
         return self._call("GET", "/v1/seats", {}, json.load)["seats"]
 
-    def attend(self, attendance: Attendance) -> dict[str, Any]:
+    def attend(self, attendance: SessionRequest) -> dict[str, Any]:
         return self._tell("seat", attendance)
 
-    def bid(self, bid: Bid) -> dict[str, Any]:
+    def bid(self, bid: LeaseRequest) -> dict[str, Any]:
         return self._call("POST", "/v1/save-lease", to_query(bid), json.load)
 
     def end(self, outcome: str, failure: str | None) -> None:

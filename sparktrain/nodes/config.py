@@ -10,12 +10,12 @@ import keras
 from sparktrain import checks, settings
 from sparktrain.errors import SettingError
 from sparktrain.nodes.folder import Folder
-from sparktrain.nodes.handshake import Terms
+from sparktrain.nodes.handshake import Handshake
 from sparktrain.settings import Schedule, Training
 
 
 @dataclass(frozen=True)
-class Given:
+class NodeConfig:
     model: keras.Model
     host: str
     port: int
@@ -23,7 +23,7 @@ class Given:
     folder: Folder
     training: Training
     schedule: Schedule
-    terms: Terms
+    handshake: Handshake
     skip: bool
     verbose: int | str
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from sparktrain import checks
 from sparktrain.errors import CheckpointError, StorageError
-from sparktrain.nodes.handshake import Terms, difference, must_match_difference, upgraded
+from sparktrain.nodes.handshake import Handshake, difference, must_match_difference, upgraded
 from sparktrain.storage import locate
 
 logger = logging.getLogger(__name__)
@@ -70,22 +70,22 @@ class Folder:
         except OSError as error:
             logger.warning("Could not clear %s: %s.", self._drafts, error.strerror)
 
-    def note_finished(self, terms: Terms) -> None:
+    def note_finished(self, handshake: Handshake) -> None:
         """For a worker that comes when the ps has gone."""
         try:
-            _write(self._finished, {"format_version": FINISHED_FORMAT, "terms": terms})
+            _write(self._finished, {"format_version": FINISHED_FORMAT, "terms": handshake})
         except StorageError as error:
             logger.warning("The model is saved, but a late worker will not learn that. %s", error)
 
-    def note_unfinished(self, terms: Terms) -> None:
+    def note_unfinished(self, handshake: Handshake) -> None:
         """Before the first checkpoint, so that none is ever there without the record of whose it is."""
-        _write(self._run, {"format_version": RUN_FORMAT, "must_match": terms["must_match"]})
+        _write(self._run, {"format_version": RUN_FORMAT, "must_match": handshake["must_match"]})
         locate(self._finished).delete()
 
-    def require_same_run(self, terms: Terms) -> None:
+    def require_same_run(self, handshake: Handshake) -> None:
         """Settings may change from one start to the next. `must_match` says what the weights mean, so it may not."""
         stored = self._stored_must_match() if any(self.checkpoints.glob("checkpoint-*")) else None
-        if stored is not None and (differs := must_match_difference(terms["must_match"], stored)):
+        if stored is not None and (differs := must_match_difference(handshake["must_match"], stored)):
             raise CheckpointError(
                 f"The run in {self.path} has another must_match: {differs}.\n"
                 "Give the same must_match to go on with that run, or give this one a save_dir of its own."
@@ -108,13 +108,13 @@ class Folder:
                 "If it is this run's, delete that file."
             ) from None
 
-    def has_finished(self, terms: Terms) -> bool:
+    def has_finished(self, handshake: Handshake) -> bool:
         """Whether a ps with these terms would find no epoch left to train here."""
         try:
             note = json.loads(self._finished.read_bytes())
             if note["format_version"] != FINISHED_FORMAT:
                 return False
-            return not difference(terms, upgraded(note["terms"], terms)) and self.model.is_file()
+            return not difference(handshake, upgraded(note["terms"], handshake)) and self.model.is_file()
         except (OSError, ValueError, KeyError, TypeError):
             return False
 

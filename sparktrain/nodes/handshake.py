@@ -15,7 +15,7 @@ from sparktrain.model import weights
 from sparktrain.protocol.layout import Layout
 from sparktrain.settings import Schedule, Training
 
-Terms = dict[str, Any]
+Handshake = dict[str, Any]
 
 MOST_NAMED = 3
 # These differ between two builds of one model: names are numbered, seeds are drawn, and code knows its own path.
@@ -23,7 +23,9 @@ _INCIDENTAL = frozenset({"name", "seed", "shared_object_id", "module", "build_co
 _MISSING = object()
 
 
-def terms_of(model: keras.Model, workers: int, training: Training, schedule: Schedule, must_match: Any) -> Terms:
+def handshake_of(
+    model: keras.Model, workers: int, training: Training, schedule: Schedule, must_match: Any
+) -> Handshake:
     if not model.built:
         raise ModelError("The model is not built. Start it with keras.Input, or call model.build(input_shape).")
     settings = {
@@ -45,11 +47,11 @@ def terms_of(model: keras.Model, workers: int, training: Training, schedule: Sch
         **{f"layer {index}": _config(layer) for index, layer in enumerate(weights.all_layers(model)[1:])},
         "frozen weights": [weight.key for weight in layout.weights if weight.role == "fixed"],
     }
-    terms = {"must_match": _checked(must_match), "settings": settings, "layout": layout.to_json()}
-    return json.loads(json.dumps(terms | {"model": _essence(described)}))
+    handshake = {"must_match": _checked(must_match), "settings": settings, "layout": layout.to_json()}
+    return json.loads(json.dumps(handshake | {"model": _essence(described)}))
 
 
-def difference(here: Terms, there: Terms) -> str | None:
+def difference(here: Handshake, there: Handshake) -> str | None:
     """The most telling ways in which two nodes differ, or None."""
     found = [text for part in ("must_match", "settings") for text in _differences("", here[part], there[part])]
     if not found:  # Otherwise that is likely to be why the models differ.
@@ -63,7 +65,7 @@ def must_match_difference(here: Mapping[str, Any], there: Mapping[str, Any]) -> 
     return "; ".join(list(_differences("", here, there))[:MOST_NAMED]) or None
 
 
-def upgraded(stored: Terms, here: Terms) -> Terms:
+def upgraded(stored: Handshake, here: Handshake) -> Handshake:
     """Stored terms as the same script would state them now, so that a new default or term is no difference.
 
     Terms with no schedule_steps are from when the default frequency was "epoch" and schedules counted a worker's steps.

@@ -13,9 +13,9 @@ from sparktrain import checks, settings
 from sparktrain.errors import ModelError
 from sparktrain.model import support
 from sparktrain.nodes import ps_node, worker_node
-from sparktrain.nodes.config import Given, host_and_port
+from sparktrain.nodes.config import NodeConfig, host_and_port
 from sparktrain.nodes.folder import Folder
-from sparktrain.nodes.handshake import terms_of
+from sparktrain.nodes.handshake import handshake_of
 from sparktrain.optimizers import Optimizer
 
 
@@ -62,14 +62,14 @@ class Node:
             jit_compile=jit_compile,
             seed=seed,
         )
-        self._given = Given(
+        self._config = NodeConfig(
             model,
             *host_and_port(ps),
             workers,
             Folder(save_dir),
             training,
             schedule,
-            terms_of(model, workers, training, schedule, must_match),
+            handshake_of(model, workers, training, schedule, must_match),
             skip=checks.one_of("handle_invalid", handle_invalid, ["error", "skip"]) == "skip",
             verbose=checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True]),
         )
@@ -86,8 +86,8 @@ class Node:
 
         Returns once every worker has pushed every epoch, and the result is in the model and in `save_dir`.
         """
-        training = replace(self._given.training, table_memory=settings.size("table_memory", table_memory))
-        return ps_node.serve(replace(self._given, training=training), validation_data, callbacks, bind_host)
+        training = replace(self._config.training, table_memory=settings.size("table_memory", table_memory))
+        return ps_node.serve(replace(self._config, training=training), validation_data, callbacks, bind_host)
 
     def work(self, index: int, x: Any, y: Any = None, *, sample_weight: Any = None) -> None:
         """Be worker `index`, from 0, and train on these arrays: its own share of the rows.
@@ -95,4 +95,4 @@ class Node:
         Returns once the whole run has finished, with the final weights in the model. If the run ends in any other
         way, it raises.
         """
-        worker_node.work(self._given, checks.whole("index", index, 0, self._given.workers - 1), [x, y, sample_weight])
+        worker_node.work(self._config, checks.whole("index", index, 0, self._config.workers - 1), [x, y, sample_weight])

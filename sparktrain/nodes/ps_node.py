@@ -15,47 +15,49 @@ from sparktrain.data.arrays import Arrays
 from sparktrain.data.feeding import Feeder
 from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import Review, Validate, validator
+from sparktrain.driver.epoch_hooks import EpochHooks, Validate, validator
 from sparktrain.driver.fit import Fit
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
 from sparktrain.model import batches, inputs, lambdas, specs
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
-from sparktrain.nodes.config import Given
+from sparktrain.nodes.config import NodeConfig
 from sparktrain.protocol.client import UnreachableError
 from sparktrain.protocol.messages import Refusal
-from sparktrain.state.membership import SEAT_SECONDS
+from sparktrain.state.membership import SESSION_SECONDS
 from sparktrain.storage import Location, locate
-from sparktrain.worker.config import Orders
+from sparktrain.worker.config import WorkerConfig
 
 POLL_SECONDS = 0.2
 FAREWELL_SECONDS = 30.0  # For workers that are there to hear how the run has ended.
 
 
-def serve(given: Given, validation_data: Any, callbacks: Any, bind_host: Any) -> keras.callbacks.History:
-    model, folder, training, epochs = given.model, given.folder, given.training, given.schedule.epochs
-    watching, validate = Callbacks.checked(callbacks, model, training), _validation(given, validation_data)
+def serve(config: NodeConfig, validation_data: Any, callbacks: Any, bind_host: Any) -> keras.callbacks.History:
+    model, folder, training, epochs = config.model, config.folder, config.training, config.schedule.epochs
+    watching, validate = Callbacks.checked(callbacks, model, training), _validation(config, validation_data)
     batches.check_callbacks(model, watching.items)
-    folder.require_same_run(given.terms)
+    folder.require_same_run(config.handshake)
     locate(folder.model).check_writable()
     lambdas.warn_if_unloadable(model)
     token = tokens.from_environment() or tokens.kept_private(folder.token)
-    listen = settings.listen(host=given.host, bind_host=bind_host, port=given.port, token=token)
-    with contextlib.closing(_Ps(given)) as fit:
+    listen = settings.listen(host=config.host, bind_host=bind_host, port=config.port, token=token)
+    with contextlib.closing(_Ps(config)) as fit:
         if fit.has_epochs_left:
-            folder.note_unfinished(given.terms)
+            folder.note_unfinished(config.handshake)
         review = None
         if watching.items or validate:
-            review = Review(model, watching, validate, epochs, lockstep=watching.may_steer)
+            review = EpochHooks(model, watching, validate, epochs, lockstep=watching.may_steer)
         scaled = training.scales_rate(set_by_callback=watching.sets_rate)
-        terms = given.terms | {"seed": fit.start.seed}
+        handshake = config.handshake | {"seed": fit.start.seed}
 
-        def launch(_: Orders) -> _Workers:
+        def launch(_: WorkerConfig) -> _Workers:
             assert fit.server
             return _Workers(NodeClient(fit.server.local, PROBE_SECONDS, fit.server.alive), fit.deadlines.retry)
 
-        return fit.run(given.workers, listen, launch, locate(folder.model), scaled=scaled, review=review, terms=terms)
+        return fit.run(
+            config.workers, listen, launch, locate(folder.model), scaled=scaled, review=review, handshake=handshake
+        )
 
 
 class _Ps(Fit):
@@ -63,10 +65,12 @@ class _Ps(Fit):
 
     afresh = "give another save_dir"
 
-    def __init__(self, given: Given) -> None:
-        self._given, folder = given, locate(given.folder.checkpoints)
+    def __init__(self, config: NodeConfig) -> None:
+        self._config, folder = config, locate(config.folder.checkpoints)
         try:
-            super().__init__(given.model, given.training, given.schedule, folder, resume=True, verbose=given.verbose)
+            super().__init__(
+                config.model, config.training, config.schedule, folder, resume=True, verbose=config.verbose
+            )
         except CheckpointError as error:
             raise CheckpointError(f"{str(error).splitlines()[0]}\nGive this run a save_dir of its own.") from None
         # Nothing moves while a worker is awaited, and that wait has a deadline of its own.
@@ -75,34 +79,34 @@ class _Ps(Fit):
     def save(self, error: BaseException | None) -> None:
         super().save(error)
         if error is None:
-            self._given.folder.note_finished(self._given.terms)
+            self._config.folder.note_finished(self._config.handshake)
 
-    def farewell(self, server: Server, error: BaseException | None) -> None:
+    def farewell(self, server: ServerProcess, error: BaseException | None) -> None:
         with contextlib.suppress(UnreachableError, Refusal):
             client, began = NodeClient(server.local, PROBE_SECONDS, server.alive), time.monotonic()
             client.end(*_outcome(error))
             while (waited := time.monotonic() - began) < FAREWELL_SECONDS:
                 # A worker that is starting again has a moment to find that it is not needed.
-                expected = error is None and waited < SEAT_SECONDS
+                expected = error is None and waited < SESSION_SECONDS
                 if not any(seat["occupied"] or (expected and not seat["left"]) for seat in client.seats()):
                     break
                 time.sleep(POLL_SECONDS)
 
     def _publish(self, output: Location) -> None:
         """After the flush. No worker has a part in this, so it does not matter what becomes of the lease's holder."""
-        self._given.folder.fence()
+        self._config.folder.fence()
         super()._publish(output)
 
     def _keep(self, error: BaseException) -> str:
         """After an error, the file that workers last saved may be the better one, so that is left alone."""
         if isinstance(error, Exception):
             return super()._keep(error)
-        self._given.folder.fence()
+        self._config.folder.fence()
         try:
-            export.publish(self._model, locate(self._given.folder.model))
+            export.publish(self._model, locate(self._config.folder.model))
         except StorageError as failure:
             return f"{failure}\n{super()._keep(error)}"
-        return f"It is saved at {self._given.folder.model}"
+        return f"It is saved at {self._config.folder.model}"
 
 
 class _Workers:
@@ -136,17 +140,17 @@ class _Workers:
         return 0
 
 
-def _validation(given: Given, data: Any) -> Validate | None:
+def _validation(config: NodeConfig, data: Any) -> Validate | None:
     if data is None:
         return None
     if not (isinstance(data, tuple | list) and 1 <= len(data) <= 3):
         raise SettingError(f"validation_data must be (x, y) or (x, y, sample_weight), not a {type(data).__name__}.")
-    arrays = Arrays(data, specs.several(given.model))
-    signature = inputs.signature_of(given.model, arrays.samples)
-    pieces = [piece for piece, _ in arrays.packed(signature, skip=given.skip)]
+    arrays = Arrays(data, specs.several(config.model))
+    signature = inputs.signature_of(config.model, arrays.samples)
+    pieces = [piece for piece, _ in arrays.packed(signature, skip=config.skip)]
     if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):
         raise DataError(f"The validation data has no valid rows: all {arrays.count} were skipped.")
-    return validator(given.model, Feeder(signature), given.schedule.batch_size, rows)
+    return validator(config.model, Feeder(signature), config.schedule.batch_size, rows)
 
 
 def _outcome(error: BaseException | None) -> tuple[str, str | None]:

@@ -20,7 +20,7 @@ from sparktrain.nodes.calls import NodeClient
 from sparktrain.nodes.folder import Folder
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
-from sparktrain.protocol.nodes import Bid
+from sparktrain.protocol.nodes import LeaseRequest
 from sparktrain.storage import locate
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Saver:
     """`model` is not the copy that trains, so a save holds up no step."""
 
     def __init__(
-        self, model: keras.Model, folder: Folder, client: NodeClient, bid: Bid, say: Callable[[str], None]
+        self, model: keras.Model, folder: Folder, client: NodeClient, bid: LeaseRequest, say: Callable[[str], None]
     ) -> None:
         self._model, self._folder, self._client, self._bid, self._say = model, folder, client, bid, say
         self._thread: threading.Thread | None = None
@@ -78,7 +78,7 @@ class Saver:
             self._client.bid(replace(self._bid, action="release"))
             self._bid = replace(self._bid, lease=None)
 
-    def _save(self, bid: Bid) -> None:
+    def _save(self, bid: LeaseRequest) -> None:
         assert bid.lease
         client = NodeClient(self._client.address, PATIENCE_SECONDS)
 

@@ -13,7 +13,7 @@ from sparktrain.errors import ClusterError, DivergenceError, ServerError
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.protocol.client import UnreachableError, WrongServerError
 from sparktrain.protocol.messages import Refusal
-from sparktrain.protocol.nodes import Attendance
+from sparktrain.protocol.nodes import SessionRequest
 
 ATTEND_SECONDS = 1.0
 
@@ -26,8 +26,8 @@ class Restarted(Exception):
     """Another start of the ps answers now."""
 
 
-class Presence:
-    def __init__(self, client: NodeClient, call: Attendance, patience: float, finished: Callable[[], bool]) -> None:
+class NodeSession:
+    def __init__(self, client: NodeClient, call: SessionRequest, patience: float, finished: Callable[[], bool]) -> None:
         """`finished` tells, of a ps that does not answer, whether it has gone for that reason."""
         self._client, self._call, self._patience, self._finished = client, call, patience, finished
         self._news: Exception | None = None

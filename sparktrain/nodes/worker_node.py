@@ -18,29 +18,29 @@ from sparktrain.data.signature import Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError, ServerError, SettingError
 from sparktrain.model import batches, inputs, specs
-from sparktrain.model.serialized import Parcel
+from sparktrain.model.serialized import SerializedModel
 from sparktrain.model.support import require_mergeable
 from sparktrain.monitoring.progress import Progress
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
-from sparktrain.nodes.config import Given, checked_token
+from sparktrain.nodes.config import NodeConfig, checked_token
 from sparktrain.nodes.handshake import difference
 from sparktrain.nodes.saver import Saver, copy_from_server
-from sparktrain.nodes.session import Finished, Presence, Restarted, gone, replaced
+from sparktrain.nodes.session import Finished, NodeSession, Restarted, gone, replaced
 from sparktrain.protocol.client import Address, UnreachableError, WrongServerError
 from sparktrain.protocol.messages import Refusal
-from sparktrain.protocol.nodes import Attendance, Bid
+from sparktrain.protocol.nodes import LeaseRequest, SessionRequest
 from sparktrain.settings import Deadlines, Schedule
 from sparktrain.storage import locate
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt
-from sparktrain.worker.config import Orders
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.ragged_rows import rows_for
 from sparktrain.worker.rows import Interruptible, Rows
 
 POLL_SECONDS = 0.5
 
 
-def work(given: Given, index: int, tensors: Sequence[Any]) -> None:
+def work(given: NodeConfig, index: int, tensors: Sequence[Any]) -> None:
     arrays, skipped = Arrays(tensors, specs.several(given.model)), 0
     signature = inputs.signature_of(given.model, arrays.samples)
     require_mergeable(given.model, signature)
@@ -54,7 +54,7 @@ def work(given: Given, index: int, tensors: Sequence[Any]) -> None:
 
 
 class _Worker:
-    def __init__(self, given: Given, index: int, signature: Signature, rows: Rows, skipped: int) -> None:
+    def __init__(self, given: NodeConfig, index: int, signature: Signature, rows: Rows, skipped: int) -> None:
         self._given, self._index, self._signature, self._rows, self._skipped = given, index, signature, rows, skipped
         self._deadlines, self._say = Deadlines.from_environment(), Progress(verbose=given.verbose).say
 
@@ -68,7 +68,7 @@ class _Worker:
         self._say(f"The run has already finished; its model is {self._given.folder.model}")
 
     def _has_finished(self) -> bool:
-        return self._given.folder.has_finished(self._given.terms)
+        return self._given.folder.has_finished(self._given.handshake)
 
     def _load_final(self) -> None:
         path = self._given.folder.model
@@ -85,7 +85,7 @@ class _Worker:
             token = tokens.from_environment() or (given.folder.token.exists() and tokens.read(given.folder.token))
             client = NodeClient(Address(given.host, given.port, checked_token(token or "none")), PROBE_SECONDS)
             try:
-                return client, client.terms()
+                return client, client.handshake()
             except Refusal as refusal:
                 if refusal.code not in ("unauthorized", "view_only"):
                     raise ServerError(f"The server at {client.address.url} refused the worker: {refusal}.") from None
@@ -99,7 +99,7 @@ class _Worker:
                     return None
                 if isinstance(error, WrongServerError):
                     raise
-                given.folder.require_same_run(given.terms)  # The ps would refuse it too, and so never come.
+                given.folder.require_same_run(given.handshake)  # The ps would refuse it too, and so never come.
                 if time.monotonic() - began > self._deadlines.retry:
                     raise gone(client.address.url, self._deadlines.retry, error) from None
             if not told:
@@ -121,16 +121,16 @@ class _Worker:
         name, run, url = str(self._index), offer["run"], client.address.url
         if not offer["terms"]:
             raise ServerError(f"The weight server at {url} is not the ps of a Node. Check the address.")
-        call = Attendance(worker=name, run=run, process=secrets.token_hex(8), host=socket.gethostname())
-        presence, trouble = Presence(client, call, self._deadlines.retry, self._has_finished), None
+        call = SessionRequest(worker=name, run=run, process=secrets.token_hex(8), host=socket.gethostname())
+        session, trouble = NodeSession(client, call, self._deadlines.retry, self._has_finished), None
         try:
-            if differs := difference(self._given.terms, offer["terms"]):
+            if differs := difference(self._given.handshake, offer["terms"]):
                 trouble = differs.replace(" there ", " on the ps ").replace(" here", " on it")
                 raise SettingError(
                     f"Worker {name} does not match the ps at {url}: {differs}.\nStart every node with the same."
                 )
             with contextlib.suppress(Finished):
-                self._attend(client, presence, run, offer["terms"])
+                self._attend(client, session, run, offer["terms"])
             try:
                 copy_from_server(self._given.model, client)
                 tables.withhold(
@@ -142,40 +142,42 @@ class _Worker:
                 self._load_final()
             self._say("The run has finished, and the ps has saved the model")
         except BaseException as error:
-            if trouble is None and not presence.told(error):
+            if trouble is None and not session.told(error):
                 trouble = str(error).partition("\n")[0] or "it was interrupted"
             raise
         finally:
-            presence.leave(trouble)
+            session.leave(trouble)
 
-    def _attend(self, client: NodeClient, presence: Presence, run: str, terms: dict[str, Any]) -> None:
+    def _attend(self, client: NodeClient, session: NodeSession, run: str, handshake: dict[str, Any]) -> None:
         given, name = self._given, str(self._index)
-        schedule = Schedule(**{key: terms["settings"][key] for key in vars(given.schedule)})
+        schedule = Schedule(**{key: handshake["settings"][key] for key in vars(given.schedule)})
         backend = keras.backend.backend()
-        orders = Orders(client.address, run, terms["seed"], backend, given.training, schedule, self._deadlines)
-        saver, ready = Saver(given.model, given.folder, client, Bid(worker=name, run=run), self._say), False
+        config = WorkerConfig(
+            client.address, run, handshake["seed"], backend, given.training, schedule, self._deadlines
+        )
+        saver, ready = Saver(given.model, given.folder, client, LeaseRequest(worker=name, run=run), self._say), False
 
         def is_replaced(_: int) -> NoReturn:
             raise replaced(name)
 
-        presence.sit()
+        session.sit()
         started = time.monotonic()
-        presence.keep(lambda: saver.tick() if ready else None)
+        session.keep(lambda: saver.tick() if ready else None)
         try:
             patient = NodeClient(client.address, self._deadlines.retry)
             copy_from_server(given.model, patient)  # Frozen weights reach the trainer only through this copy.
             # A worker never holds whole tables, so it cannot save a model that has any.
-            parcel, ready = Parcel.pack(given.model), not tables.layers_of(given.model)
+            serialized, ready = SerializedModel.pack(given.model), not tables.layers_of(given.model)
             self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_place(patient.status(), name)}")
-            rows = Interruptible(self._rows, presence.check)
-            attempt = Attempt(self._index, presence.attempt, orders, rows, self._skipped, is_replaced)
-            attempt.run(device.Claim("auto", None), lambda: parcel, self._signature, started)
-            presence.wait_for_end()
+            rows = Interruptible(self._rows, session.check)
+            attempt = Attempt(self._index, session.attempt, config, rows, self._skipped, is_replaced)
+            attempt.run(device.Claim("auto", None), lambda: serialized, self._signature, started)
+            session.wait_for_end()
         except (ServerError, Refusal) as error:
-            presence.check(ask=True)  # It knows better why a request failed.
+            session.check(ask=True)  # It knows better why a request failed.
             raise ServerError(str(error)) from None
         finally:
-            presence.stop()
+            session.stop()
             saver.close()
 
 

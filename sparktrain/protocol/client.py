@@ -23,6 +23,7 @@ from sparktrain.protocol.messages import (
     Beat,
     Caller,
     Checkpoint,
+    EpochDecision,
     Failure,
     Guidance,
     Join,
@@ -30,7 +31,6 @@ from sparktrain.protocol.messages import (
     Push,
     Refusal,
     RowPush,
-    Verdict,
     to_query,
 )
 
@@ -127,10 +127,10 @@ class Client:
         return pulled
 
     def review(
-        self, epoch: int, verdict: Verdict, metrics: Mapping[str, float], assigned: wire.Tensors | None = None
+        self, epoch: int, decision: EpochDecision, metrics: Mapping[str, float], assigned: wire.Tensors | None = None
     ) -> None:
         body = wire.encode(assigned or {}, {"metrics": json.dumps(metrics)})
-        self._call("POST", f"/v1/epochs/{epoch}/review", to_query(verdict), json.load, body)
+        self._call("POST", f"/v1/epochs/{epoch}/review", to_query(decision), json.load, body)
 
     def set_lockstep(self, on: bool) -> None:
         self._call("POST", "/v1/lockstep", {"on": str(on)}, json.load)

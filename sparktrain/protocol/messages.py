@@ -146,7 +146,7 @@ class Failure(Caller):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verdict:
+class EpochDecision:
     """What the driver's callbacks made of an epoch."""
 
     learning_rate: float | None = None
@@ -187,10 +187,10 @@ class Guidance:
         return cls(**values)
 
 
-Message = TypeVar("Message", bound=Caller | Verdict | Checkpoint)
+Message = TypeVar("Message", bound=Caller | EpochDecision | Checkpoint)
 
 
-def to_query(message: Caller | Verdict | Checkpoint) -> dict[str, str]:
+def to_query(message: Caller | EpochDecision | Checkpoint) -> dict[str, str]:
     return {
         name: _encodable(str(int(value) if isinstance(value, bool) else value))[:MAX_TEXT]
         for name, value in vars(message).items()

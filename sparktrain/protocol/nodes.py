@@ -11,7 +11,7 @@ OUTCOMES = ("finished", "diverged", "failed", "interrupted")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attendance(Caller):
+class SessionRequest(Caller):
     """A process asks for a worker's seat, or shows that it is still in it."""
 
     process: str  # Random, and new with each start.
@@ -22,7 +22,7 @@ class Attendance(Caller):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bid(Caller):
+class LeaseRequest(Caller):
     """A request in the save election."""
 
     action: str = "acquire"

@@ -19,17 +19,17 @@ from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import (
     Beat,
     Checkpoint,
+    EpochDecision,
     Failure,
     Join,
     Pull,
     Push,
     Refusal,
-    Verdict,
     from_query,
 )
 from sparktrain.server import bodies, gate, nodes
 from sparktrain.server.access import Access
-from sparktrain.server.updates import Places, UpdateQueue
+from sparktrain.server.updates import Permits, UpdateQueue
 from sparktrain.server.views import Views
 from sparktrain.state import guards
 from sparktrain.state.run import RunState
@@ -41,7 +41,7 @@ HOLD_SECONDS = 5.0  # How long a pull waits for the other workers before it answ
 def create_app(state: RunState, token: str) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.debug = False  # Whatever FLASK_DEBUG says.
-    places, queue, access = Places(state.layout.nbytes), UpdateQueue(), Access(token)
+    places, queue, access = Permits(state.layout.nbytes), UpdateQueue(), Access(token)
     routes, rows, views = _Routes(state, queue, places), RowRoutes(state, queue), Views(state, queue, access)
     gate.install(app, access, lambda: places.crowded() or rows.places.crowded())
     app.get("/health")(routes.health)
@@ -73,7 +73,7 @@ def create_app(state: RunState, token: str) -> Flask:
 
 
 class _Routes:
-    def __init__(self, state: RunState, queue: UpdateQueue, places: Places) -> None:
+    def __init__(self, state: RunState, queue: UpdateQueue, places: Permits) -> None:
         self._state = state
         self._queue = queue
         self._places = places
@@ -105,15 +105,15 @@ class _Routes:
 
     def epoch_weights(self, epoch: int) -> Response:
         g.held.enter_context(self._places.take(first=True))  # Workers may be waiting for this epoch's review.
-        return self._send(self._state.reviews.weights(epoch), bodies.option("fixed", bool, True))
+        return self._send(self._state.epoch_barrier.weights(epoch), bodies.option("fixed", bool, True))
 
     def review(self, epoch: int) -> dict[str, Any]:
-        verdict = from_query(Verdict, request.args)
+        decision = from_query(EpochDecision, request.args)
         assigned, metadata = self._read_optional(self._state.layout.nbytes, self._check_assigned)
         for weight in self._state.layout.merged:
             if weight.key in assigned and not np.isfinite(assigned[weight.key]).all():
                 raise Refusal("not_finite", f"{weight} holds NaN or infinity", str(weight))
-        self._queue.submit(partial(self._state.review, epoch, verdict, _metrics(metadata), assigned))
+        self._queue.submit(partial(self._state.review, epoch, decision, _metrics(metadata), assigned))
         return {}
 
     def epoch_metric_state(self, epoch: int) -> Response:
@@ -128,7 +128,7 @@ class _Routes:
 
     def lockstep(self) -> dict[str, Any]:
         on = bodies.option("on", bool, True)
-        self._queue.submit(lambda: self._state.reviews.set_lockstep(on))
+        self._queue.submit(lambda: self._state.epoch_barrier.set_lockstep(on))
         return {}
 
     def join(self, worker: str) -> dict[str, Any]:

@@ -7,16 +7,16 @@ from typing import Any
 from flask import Flask, request
 
 from sparktrain.protocol.messages import Refusal, from_query
-from sparktrain.protocol.nodes import OUTCOMES, Attendance, Bid
+from sparktrain.protocol.nodes import OUTCOMES, LeaseRequest, SessionRequest
 from sparktrain.server import bodies
 from sparktrain.state.election import Election
-from sparktrain.state.membership import Seats
+from sparktrain.state.membership import Membership
 from sparktrain.state.run import RunState
 
 
 def install(app: Flask, state: RunState) -> None:
     routes = _Routes(state)
-    app.get("/v1/terms")(routes.terms)
+    app.get("/v1/terms")(routes.handshake)
     app.get("/v1/seats")(routes.seats)
     app.post("/v1/workers/<worker>/seat")(routes.seat)
     app.post("/v1/save-lease")(routes.save_lease)
@@ -28,11 +28,11 @@ class _Routes:
 
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._seats, self._election = Seats(state.plan.workers), Election(state.plan.run)
+        self._seats, self._election = Membership(state.plan.workers), Election(state.plan.run)
         self._ending: dict[str, str | None] = {"outcome": None, "failure": None}
 
-    def terms(self) -> dict[str, Any]:
-        return {"run": self._state.plan.run, "terms": self._state.plan.terms}
+    def handshake(self) -> dict[str, Any]:
+        return {"run": self._state.plan.run, "terms": self._state.plan.handshake}
 
     def seats(self) -> dict[str, Any]:
         ledger, now = self._state.ledger, self._state.clock()
@@ -51,7 +51,7 @@ class _Routes:
         }
 
     def seat(self, worker: str) -> dict[str, Any]:
-        call = from_query(Attendance, {**request.args.to_dict(), "worker": worker})
+        call = from_query(SessionRequest, {**request.args.to_dict(), "worker": worker})
         self._state.ledger.check_run(call)
         if call.leaving and call.trouble:  # First, since the trouble may be that there is no such seat.
             self._note_trouble(call, call.trouble.rstrip("."))
@@ -65,7 +65,7 @@ class _Routes:
             **self._ending,
         }
 
-    def _note_trouble(self, call: Attendance, trouble: str) -> None:
+    def _note_trouble(self, call: SessionRequest, trouble: str) -> None:
         seat, note = self._seats.by_worker.get(call.worker), self._state.monitor.note
         if seat and seat.process == call.process:
             note("left", call.worker, f"its process on {call.host} left: {trouble}")
@@ -73,7 +73,7 @@ class _Routes:
             note("refused", call.worker, f"a process on {call.host} was refused this index: {trouble}")
 
     def save_lease(self) -> dict[str, Any]:
-        bid, state, now = from_query(Bid, request.args), self._state, self._state.clock()
+        bid, state, now = from_query(LeaseRequest, request.args), self._state, self._state.clock()
         state.ledger.check_run(bid)
         status = self._election.decide(bid, now, closed=state.closed)
         lease = self._election.current(now)

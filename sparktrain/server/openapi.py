@@ -7,8 +7,8 @@ from typing import Any
 
 import sparktrain
 from sparktrain.protocol import messages
-from sparktrain.protocol.messages import Beat, Checkpoint, Failure, Join, Pull, Push, RowPush, Verdict, fields_of
-from sparktrain.protocol.nodes import Attendance, Bid
+from sparktrain.protocol.messages import Beat, Checkpoint, EpochDecision, Failure, Join, Pull, Push, RowPush, fields_of
+from sparktrain.protocol.nodes import LeaseRequest, SessionRequest
 from sparktrain.server import access
 from sparktrain.server.schemas import SCHEMAS, Schema, ref
 
@@ -154,15 +154,15 @@ def _paths() -> dict[str, Any]:
             _route(f"post {worker}/beat", "beat", "A sign of life.", done, fields_of(Beat)),
             _route(f"post {worker}/failure", "failure", "Report a round thrown away.", done, fields_of(Failure)),
             _route(f"get {epoch}/weights", "epochWeights", "The weights of an epoch under review.", weights, fixed),
-            _route(f"post {epoch}/review", "review", "End an epoch's review.", done, fields_of(Verdict), metrics),
+            _route(f"post {epoch}/review", "review", "End an epoch's review.", done, fields_of(EpochDecision), metrics),
             _route(f"get {epoch}/metric-state", "metricState", "The sums of the metrics' variables.", _raw(*_FILE)),
             _route(
                 f"post {epoch}/metrics", "setMetrics", "Put results in place of an epoch's means.", done, None, results
             ),
             _route("get /v1/terms", "terms", "What the nodes of this run must agree on.", _json("Terms")),
             _route("get /v1/seats", "seats", "Which workers have a process.", _json("Seats")),
-            _route(f"post {worker}/seat", "seat", "Take or leave a seat.", _json("Seated"), fields_of(Attendance)),
-            _route("post /v1/save-lease", "saveLease", "The save election.", _json("Lease"), fields_of(Bid)),
+            _route(f"post {worker}/seat", "seat", "Take or leave a seat.", _json("Seated"), fields_of(SessionRequest)),
+            _route("post /v1/save-lease", "saveLease", "The save election.", _json("Lease"), fields_of(LeaseRequest)),
             _route("post /v1/ending", "ending", "Tell the seated how the run has ended.", done, ending),
         ]
     )

@@ -22,7 +22,7 @@ FEWEST_PLACES, MOST_PLACES = 4, 64
 Result = TypeVar("Result")
 
 
-class Places:
+class Permits:
     """A place is the right to hold one copy of the model: from before its tensors are read until its reply is sent.
 
     That is what bounds the server's memory. Places are handed out in order of arrival, unless `first`.

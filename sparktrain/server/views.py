@@ -11,7 +11,7 @@ from flask import Response, after_this_request, g, request
 
 import sparktrain
 from sparktrain.monitoring import dashboard, status
-from sparktrain.monitoring.tensor_statistics import Survey
+from sparktrain.monitoring.tensor_statistics import TensorStatistics
 from sparktrain.monitoring.watchers import LATE_SECONDS, Watchers
 from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending
 from sparktrain.protocol.messages import MAX_TEXT, WATCHING_HEADER, Refusal, parse_field
@@ -49,7 +49,7 @@ class Rationed(Generic[Value]):
 class Views:
     def __init__(self, state: RunState, queue: UpdateQueue, access: Access) -> None:
         self._state, self._queue, self._access = state, queue, access
-        self._survey = Survey(state.layout)
+        self._survey = TensorStatistics(state.layout)
         self._tensors: Rationed[dict[str, Any]] = Rationed(SURVEY_SHARE)
         self._data: Rationed[str] = Rationed(DATA_SHARE, MAX_REFRESH_SECONDS)
         self._watchers = Watchers()

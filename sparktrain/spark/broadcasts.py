@@ -19,25 +19,25 @@ from typing import TYPE_CHECKING, Any
 from pyspark import SparkFiles
 
 from sparktrain.spark import failures
-from sparktrain.spark.shipping import Shipment
+from sparktrain.spark.shipping import PickledModel
 
 if TYPE_CHECKING:
-    from sparktrain.model.serialized import Parcel
+    from sparktrain.model.serialized import SerializedModel
 
 INLINE_BYTES = 256 << 10  # Up to this size, a thing goes with the task. A few of them stay under PySpark's 1 MB.
 COLLECT_BYTES = 8 << 20  # From this size, the driver's spent copies of a model are worth a garbage collection.
 
 
 @dataclass(frozen=True)
-class BroadcastShipment:
+class BroadcastModel:
     digest: str
     broadcast: Any
 
-    def open(self) -> Parcel:
+    def open(self) -> SerializedModel:
         return self.broadcast.value.open()
 
 
-AnyShipment = Shipment | BroadcastShipment
+ShippedModel = PickledModel | BroadcastModel
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _Tracked:
 class _Sent:
     """What one SparkContext has sent."""
 
-    by_model: weakref.WeakKeyDictionary[Any, BroadcastShipment] = field(default_factory=weakref.WeakKeyDictionary)
+    by_model: weakref.WeakKeyDictionary[Any, BroadcastModel] = field(default_factory=weakref.WeakKeyDictionary)
     tracked: list[_Tracked] = field(default_factory=list)
     obsolete: list[str] = field(default_factory=list)
 
@@ -86,30 +86,30 @@ _by_context: weakref.WeakKeyDictionary[Any, _Sent] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def until_closed(context: Any, shipment: Shipment, undo: contextlib.ExitStack) -> AnyShipment:
+def until_closed(context: Any, shipped: PickledModel, undo: contextlib.ExitStack) -> ShippedModel:
     """For jobs that have ended when `undo` is closed."""
-    if shipment.nbytes <= INLINE_BYTES:
-        return shipment
+    if shipped.nbytes <= INLINE_BYTES:
+        return shipped
     with _lock:
         _remove_unused(context, _sent_by(context))
-    broadcast = context.broadcast(shipment)
+    broadcast = context.broadcast(shipped)
     undo.callback(failures.harmless(broadcast.destroy))
-    return BroadcastShipment(shipment.digest, broadcast)
+    return BroadcastModel(shipped.digest, broadcast)
 
 
-def while_used(context: Any, shipment: Shipment, model: Any) -> AnyShipment:
+def while_used(context: Any, shipped: PickledModel, model: Any) -> ShippedModel:
     """For lazy results. They share one copy for as long as `model` does not change."""
-    if shipment.nbytes <= INLINE_BYTES:
-        return shipment
+    if shipped.nbytes <= INLINE_BYTES:
+        return shipped
     with _lock:
         sent = _sent_by(context)
-        if model not in sent.by_model or sent.by_model[model].digest != shipment.digest:
+        if model not in sent.by_model or sent.by_model[model].digest != shipped.digest:
             sent.by_model.pop(model, None)
             _remove_unused(context, sent)
-            broadcast = context.broadcast(shipment)
+            broadcast = context.broadcast(shipped)
             sent.tracked.append(_Tracked(context, broadcast, None))
-            sent.by_model[model] = BroadcastShipment(shipment.digest, broadcast)
-        elif shipment.nbytes > COLLECT_BYTES:
+            sent.by_model[model] = BroadcastModel(shipped.digest, broadcast)
+        elif shipped.nbytes > COLLECT_BYTES:
             gc.collect()
         return sent.by_model[model]
 

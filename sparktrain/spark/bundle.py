@@ -14,14 +14,14 @@ from sparktrain.data.arrays import Several
 from sparktrain.data.feeding import Transform
 from sparktrain.errors import DataError, SettingError
 from sparktrain.model import specs
-from sparktrain.model.serialized import Parcel
+from sparktrain.model.serialized import SerializedModel
 from sparktrain.settings import Columns
 from sparktrain.spark import sessions
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster, is_connect
 from sparktrain.spark.frames import FrameSource
 from sparktrain.spark.pairs import ArraySource, RddSource
-from sparktrain.spark.shipping import Shipment
+from sparktrain.spark.shipping import PickledModel
 from sparktrain.spark.sources import Source
 
 _DEFAULTS = {"features": specs.inputs_of, "label": specs.outputs_of}  # Each is also its column's default name.
@@ -56,7 +56,7 @@ def _is_pandas(data: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Wrapped:
+class ModelBundle:
     model: keras.Model
     columns: Columns
     transform: Transform | None
@@ -115,7 +115,7 @@ class Wrapped:
                 found[kind, key] = names
         return found
 
-    def ship(self, *, compiled: bool) -> tuple[Parcel, Shipment, keras.Model]:
+    def ship(self, *, compiled: bool) -> tuple[SerializedModel, PickledModel, keras.Model]:
         """Also gives a copy, made as executors will make theirs. What cannot travel fails here, before any job."""
-        parcel = Parcel.pack(self.model, self.custom_objects, self.transform)
-        return parcel, Shipment.of(parcel), parcel.unpack(compiled=compiled)
+        serialized = SerializedModel.pack(self.model, self.custom_objects, self.transform)
+        return serialized, PickledModel.of(serialized), serialized.unpack(compiled=compiled)

@@ -19,7 +19,7 @@ from sparktrain.settings import Listen
 from sparktrain.spark import broadcasts, failures, sessions, shipping
 from sparktrain.spark.job import JobTag, SparkJob
 from sparktrain.storage import Location, locate
-from sparktrain.worker.config import Orders
+from sparktrain.worker.config import WorkerConfig
 
 logger = logging.getLogger(__name__)
 
@@ -96,25 +96,27 @@ class Cluster:
     def send_file(self, name: str, write: Callable[[Path], None]) -> broadcasts.SentFile:
         return broadcasts.file_while_used(self.context, name, write)
 
-    def ship(self, shipment: shipping.Shipment, undo: ExitStack) -> broadcasts.AnyShipment:
+    def ship(self, shipped: shipping.PickledModel, undo: ExitStack) -> broadcasts.ShippedModel:
         """For a fit, which ends by closing `undo`."""
-        return broadcasts.until_closed(self.context, shipment, undo)
+        return broadcasts.until_closed(self.context, shipped, undo)
 
-    def share(self, shipment: shipping.Shipment, model: Any) -> broadcasts.AnyShipment:
+    def share(self, shipped: shipping.PickledModel, model: Any) -> broadcasts.ShippedModel:
         """For results that may be computed at any later time."""
-        return broadcasts.while_used(self.context, shipment, model)
+        return broadcasts.while_used(self.context, shipped, model)
 
     def ui_url(self) -> str | None:
         with failures.translated(self.context):
             return self.context.uiWebUrl
 
-    def veto(self) -> failures.Veto:
+    def abort(self) -> failures.AbortSignal:
         sessions.require_running(self.context)
-        return failures.Veto(self.context)
+        return failures.AbortSignal(self.context)
 
-    def start(self, action: Callable[[], Any], veto: failures.Veto, orders: Orders, description: str) -> SparkJob:
+    def start(
+        self, action: Callable[[], Any], abort: failures.AbortSignal, config: WorkerConfig, description: str
+    ) -> SparkJob:
         with failures.translated(self.context):
-            return SparkJob(JobTag(self.context, description), action, veto)
+            return SparkJob(JobTag(self.context, description), action, abort)
 
     @property
     def _is_local(self) -> bool:

@@ -25,7 +25,7 @@ from sparktrain.spark.broadcasts import SentFile
 from sparktrain.spark.cluster import is_own
 from sparktrain.spark.job import SparkJob
 from sparktrain.storage import Location, locate
-from sparktrain.worker.config import Orders
+from sparktrain.worker.config import WorkerConfig
 
 PROBE_SECONDS = 5.0
 _REMEDY = "Give SparkModel a host, and if need be a port, at which the executors reach this machine."
@@ -73,26 +73,28 @@ class ConnectCluster:
             self.session.addArtifacts(str(path), file=True)
         return SentFile(name)
 
-    def ship(self, shipment: shipping.Shipment, undo: contextlib.ExitStack) -> shipping.Shipment:
+    def ship(self, shipped: shipping.PickledModel, undo: contextlib.ExitStack) -> shipping.PickledModel:
         """There are no broadcasts. It travels in the plan, and leaves no file."""
-        return shipment
+        return shipped
 
-    def share(self, shipment: shipping.Shipment, model: Any) -> shipping.Shipment:
-        return shipment
+    def share(self, shipped: shipping.PickledModel, model: Any) -> shipping.PickledModel:
+        return shipped
 
     def ui_url(self) -> str | None:
         """A client is not told."""
         return None
 
-    def veto(self) -> failures.Veto:
-        return failures.Veto(None)
+    def abort(self) -> failures.AbortSignal:
+        return failures.AbortSignal(None)
 
-    def start(self, action: Callable[[], Any], veto: failures.Veto, orders: Orders, description: str) -> SparkJob:
+    def start(
+        self, action: Callable[[], Any], abort: failures.AbortSignal, config: WorkerConfig, description: str
+    ) -> SparkJob:
         def run() -> None:
-            self._probe(orders.address)
+            self._probe(config.address)
             action()
 
-        return SparkJob(_Tags(self.session), run, veto)
+        return SparkJob(_Tags(self.session), run, abort)
 
     def _probe(self, address: Address) -> None:
         """In one task that does not fail, which Spark would retry."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
-from sparktrain.spark.model_cache import Resident
+from sparktrain.spark.model_cache import CachedModel
 from sparktrain.spark.sources import Source
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ VALIDATION_BYTES = 256 << 20
 Pieces = Iterator[tuple[np.ndarray, int]]
 
 
-def tally(source: Source, signature: Signature, resident: Resident, batch_size: int | None, *, skip: bool) -> Tally:
+def tally(source: Source, signature: Signature, cached: CachedModel, batch_size: int | None, *, skip: bool) -> Tally:
     """Each partition sends back the state of the metrics. Those add up, where their results, such as AUC, do not."""
-    work = functools.partial(_tally, signature, resident, batch_size)
+    work = functools.partial(_tally, signature, cached, batch_size)
     results = source.scan(signature, work, skip=skip)
     tallies = [one for one, _ in results if one]
     _account(bool(tallies), sum(skipped for _, skipped in results), "The data")
@@ -77,12 +77,14 @@ def _account(any_valid: bool, skipped: int, name: str) -> None:
         logger.warning("%s has %d invalid row%s, skipped.", name, skipped, "s" * (skipped > 1))
 
 
-def _tally(signature: Signature, resident: Resident, batch_size: int | None, _: int, pieces: Pieces) -> tuple[Any, int]:
+def _tally(
+    signature: Signature, cached: CachedModel, batch_size: int | None, _: int, pieces: Pieces
+) -> tuple[Any, int]:
     total, skipped = None, 0
     for records, invalid in pieces:
         skipped += invalid
         if len(records):
-            opened, name = resident.open(), f"{signature} {batch_size}"
+            opened, name = cached.open(), f"{signature} {batch_size}"
             from sparktrain.model.scoring import Scorer  # It imports Keras, which must wait for the device.
 
             if name not in opened.made:

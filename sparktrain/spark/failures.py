@@ -30,7 +30,7 @@ class TaskFailure(Exception):
     """Spark hands the driver only an error's text, so the text holds all that is needed to raise it again."""
 
 
-class Veto:
+class AbortSignal:
     """Ends a run over invalid rows without failing a task, which Spark would log at length, and retry in vain."""
 
     def __init__(self, context: Any) -> None:

@@ -22,10 +22,10 @@ from sparktrain.settings import Columns
 from sparktrain.spark import failures, tasks
 from sparktrain.spark.columns import Packer, Selection
 from sparktrain.spark.connect import is_connect
-from sparktrain.spark.failures import Veto
-from sparktrain.spark.partitioning import Dealer, Hand
+from sparktrain.spark.failures import AbortSignal
+from sparktrain.spark.partitioning import Partitioner, Shard
 from sparktrain.spark.tasks import Task
-from sparktrain.worker.config import Orders
+from sparktrain.worker.config import WorkerConfig
 
 if TYPE_CHECKING:
     from sparktrain.spark.sources import Work
@@ -56,15 +56,15 @@ class FrameSource:
         first._frame, second._frame = (marked.where(sql.col("held") == held).drop("held") for held in (False, True))
         return first, second
 
-    def action(self, task: Task, dealer: Dealer, *, skip: bool) -> Callable[[], Any]:
-        keys = _keys(dealer.workers)
+    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
+        keys = _keys(partitioner.workers)
         pack = Packer(task.signature, self._columns, skip)
-        deal = functools.partial(_deal, pack, dealer, keys, task.orders, task.veto)
+        partition = functools.partial(_partition, pack, partitioner, keys, task.config, task.abort)
         with failures.quietly():
             cells = self._frame.mapInArrow(
-                lambda batches: deal(batches), "key int, source int, skipped int, cell binary"
+                lambda batches: partition(batches), "key int, source int, skipped int, cell binary"
             )
-            dealt = cells.repartition(dealer.workers, "key").drop("key")
+            dealt = cells.repartition(partitioner.workers, "key").drop("key")
             return dealt.mapInArrow(lambda batches: _train(task, batches), "done int").collect
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
@@ -79,11 +79,16 @@ class FrameSource:
         return tasks.unless_invalid([pickle.loads(row.result) for row in results.collect()])
 
 
-def _deal(
-    pack: Packer, dealer: Dealer, keys: list[int], orders: Orders, veto: Veto, batches: Iterator[pa.RecordBatch]
+def _partition(
+    pack: Packer,
+    partitioner: Partitioner,
+    keys: list[int],
+    config: WorkerConfig,
+    abort: AbortSignal,
+    batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     pieces = map(pack, records.in_pieces(batches, pack.signature))
-    for worker, source, rows, skipped in tasks.deal(orders, veto, dealer, pieces):
+    for worker, source, rows, skipped in tasks.partition(config, abort, partitioner, pieces):
         cells = _cells(rows)
         columns = np.zeros((3, len(cells)), np.int32)
         columns[0], columns[1], columns[2, 0] = keys[worker], source, skipped
@@ -101,11 +106,11 @@ def _cells(rows: np.ndarray) -> pa.Array:
 
 
 def _train(task: Task, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    task.train(itertools.chain.from_iterable(map(_hands, batches)))
+    task.train(itertools.chain.from_iterable(map(_shards, batches)))
     yield from ()
 
 
-def _hands(batch: pa.RecordBatch) -> Iterator[Hand]:
+def _shards(batch: pa.RecordBatch) -> Iterator[Shard]:
     sources, skipped, cells = (batch.column(name) for name in ("source", "skipped", "cell"))
     sources, skipped = sources.to_numpy(), skipped.to_numpy()
     _, offsets, data = cells.buffers()
@@ -113,7 +118,7 @@ def _hands(batch: pa.RecordBatch) -> Iterator[Hand]:
     edges = [0, *(np.flatnonzero(np.diff(sources)) + 1), len(sources)] if len(sources) else []
     for start, end in itertools.pairwise(edges):
         packed = memoryview(data or b"").cast("B")[offsets[start] : offsets[end]]
-        yield Hand(int(sources[start]), int(skipped[start:end].sum()), packed, np.diff(offsets[start : end + 1]))
+        yield Shard(int(sources[start]), int(skipped[start:end].sum()), packed, np.diff(offsets[start : end + 1]))
 
 
 def _keys(workers: int) -> list[int]:

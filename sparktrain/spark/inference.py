@@ -21,54 +21,54 @@ from sparktrain.model.scoring import Scorer
 from sparktrain.spark import evaluate as evaluating
 from sparktrain.spark import pairs
 from sparktrain.spark import predict as predicting
-from sparktrain.spark.bundle import Wrapped, active_session, cluster_of, is_distributed, is_frame
+from sparktrain.spark.bundle import ModelBundle, active_session, cluster_of, is_distributed, is_frame
 from sparktrain.spark.columns import Selection
-from sparktrain.spark.model_cache import Opened, Resident
+from sparktrain.spark.model_cache import CachedModel, Opened
 from sparktrain.spark.predict import Output, Predictor
 
 
-def predict(wrapped: Wrapped, data: Any, output_col: str, batch_size: int | None) -> Any:
+def predict(bundle: ModelBundle, data: Any, output_col: str, batch_size: int | None) -> Any:
     def described(samples: list[Sample]) -> tuple[Predictor, list[str]]:
-        signature, outputs = inputs.for_prediction(wrapped.model, samples, wrapped.transform)
+        signature, outputs = inputs.for_prediction(bundle.model, samples, bundle.transform)
         names = [output_col] if len(outputs.items) == 1 else [f"{output_col}_{name}" for name in outputs.names]
-        states = batches.read_states(wrapped.model)
-        return Predictor(signature, Output.all_of(outputs), outputs.nest, batch_size, wrapped.skip, states), names
+        states = batches.read_states(bundle.model)
+        return Predictor(signature, Output.all_of(outputs), outputs.nest, batch_size, bundle.skip, states), names
 
     if not is_distributed(data):
-        source = pairs.ArraySource([wrapped.features_in(data)], wrapped.several)
-        return predicting.on_arrays(source, Opened(wrapped.model, wrapped.transform), described(source.samples)[0])
+        source = pairs.ArraySource([bundle.features_in(data)], bundle.several)
+        return predicting.on_arrays(source, Opened(bundle.model, bundle.transform), described(source.samples)[0])
     _prepare(data)
-    if batches.stateful_layer(wrapped.model):  # Each batch needs the state that the one before has left.
+    if batches.stateful_layer(bundle.model):  # Each batch needs the state that the one before has left.
         data = data.coalesce(1)
     if is_frame(data):
-        features = {place: names for place, names in wrapped.columns_of(data).items() if place[0] == "features"}
+        features = {place: names for place, names in bundle.columns_of(data).items() if place[0] == "features"}
         selection = Selection(data, features)
         predictor, names = described(selection.samples)
-        return predicting.on_frame(data, selection, _resident(wrapped, data, compiled=False)[0], predictor, names)
+        return predicting.on_frame(data, selection, _cached(bundle, data, compiled=False)[0], predictor, names)
     assert isinstance(data, RDD)
     head = functools.cache(lambda: data.take(SAMPLE_ROWS))
-    predictor, _ = described(pairs.rdd_samples("features", head, wrapped.several["features"]))
-    return predicting.on_rdd(data, _resident(wrapped, data, compiled=False)[0], predictor)
+    predictor, _ = described(pairs.rdd_samples("features", head, bundle.several["features"]))
+    return predicting.on_rdd(data, _cached(bundle, data, compiled=False)[0], predictor)
 
 
-def evaluate(wrapped: Wrapped, data: Any, y: Any, batch_size: int | None) -> dict[str, Any]:
-    support.require_scorable(wrapped.model)
+def evaluate(bundle: ModelBundle, data: Any, y: Any, batch_size: int | None) -> dict[str, Any]:
+    support.require_scorable(bundle.model)
     if is_distributed(data):
         _prepare(data)
-    source = wrapped.source(data, y)
-    signature = inputs.signature_of(wrapped.model, source.samples, wrapped.transform)
-    feeder = Feeder(signature, wrapped.transform)
+    source = bundle.source(data, y)
+    signature = inputs.signature_of(bundle.model, source.samples, bundle.transform)
+    feeder = Feeder(signature, bundle.transform)
     if not is_distributed(data):
-        rows = evaluating.all_rows(source, signature, skip=wrapped.skip)
-        return Scorer(wrapped.model, feeder, signature.batch_size or batch_size).whole_result(rows)
+        rows = evaluating.all_rows(source, signature, skip=bundle.skip)
+        return Scorer(bundle.model, feeder, signature.batch_size or batch_size).whole_result(rows)
     if signature.stateful or (signature.batch_size or 1) > 1:
         need = f"whole batches of {signature.batch_size} rows"
         if signature.stateful:
             need = f"its rows in order, for the stateful layer {signature.stateful!r}"
         raise ModelError(f"The model needs {need}, so partitions cannot be scored apart.\nEvaluate on arrays.")
     batch_size = signature.batch_size or batch_size
-    resident, copy = _resident(wrapped, data, compiled=True)
-    return Scorer(copy, feeder).result(evaluating.tally(source, signature, resident, batch_size, skip=wrapped.skip))
+    cached, copy = _cached(bundle, data, compiled=True)
+    return Scorer(copy, feeder).result(evaluating.tally(source, signature, cached, batch_size, skip=bundle.skip))
 
 
 def table(model: keras.Model, layer: Any) -> Any:
@@ -96,8 +96,8 @@ def _prepare(data: Any) -> None:
     cluster_of(data).prepare()
 
 
-def _resident(wrapped: Wrapped, data: Any, *, compiled: bool) -> tuple[Resident, keras.Model]:
-    parcel, shipment, copy = wrapped.ship(compiled=compiled)
-    sent = {key: tables.send(contents, cluster_of(data)) for key, contents in parcel.tables.items()}
-    shared = cluster_of(data).share(shipment, wrapped.model)
-    return Resident.of(shared, sent, wrapped.device, keras.backend.backend(), compiled=compiled), copy
+def _cached(bundle: ModelBundle, data: Any, *, compiled: bool) -> tuple[CachedModel, keras.Model]:
+    serialized, shipped, copy = bundle.ship(compiled=compiled)
+    sent = {key: tables.send(contents, cluster_of(data)) for key, contents in serialized.tables.items()}
+    shared = cluster_of(data).share(shipped, bundle.model)
+    return CachedModel.of(shared, sent, bundle.device, keras.backend.backend(), compiled=compiled), copy

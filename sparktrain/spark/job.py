@@ -32,8 +32,8 @@ class Handle(Protocol):
 
 
 class SparkJob:
-    def __init__(self, handle: Handle, action: Callable[[], Any], veto: failures.Veto) -> None:
-        self._handle, self._action, self._veto = handle, action, veto
+    def __init__(self, handle: Handle, action: Callable[[], Any], abort: failures.AbortSignal) -> None:
+        self._handle, self._action, self._abort = handle, action, abort
         self._error: Exception | None = None
         self._ended = threading.Event()
         thread = handle.thread(self._run)
@@ -42,7 +42,7 @@ class SparkJob:
 
     def wait(self, seconds: float) -> bool:
         ended = self._ended.wait(seconds)
-        self._veto.check()
+        self._abort.check()
         if ended and self._error:
             if self._handle.is_stopped():
                 raise sessions.stopped()

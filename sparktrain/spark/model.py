@@ -16,7 +16,7 @@ from sparktrain.data.feeding import Feeder, Transform
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.fit import Fit
 from sparktrain.driver.supervisor import Job
 from sparktrain.errors import ClusterError, SettingError, SparkTrainError
@@ -26,15 +26,15 @@ from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
 from sparktrain.protocol.client import Client
 from sparktrain.spark import failures, inference, slots, sources
-from sparktrain.spark.bundle import Wrapped, cluster_of, is_distributed, is_frame
+from sparktrain.spark.bundle import ModelBundle, cluster_of, is_distributed, is_frame
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
-from sparktrain.spark.partitioning import Dealer
+from sparktrain.spark.partitioning import Partitioner
 from sparktrain.spark.sources import Source
 from sparktrain.spark.tasks import Task
 from sparktrain.spark.validation import Validation
 from sparktrain.storage import locate
-from sparktrain.worker.config import Orders
+from sparktrain.worker.config import WorkerConfig
 
 Uri = str | os.PathLike[str]
 ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
@@ -149,15 +149,15 @@ class SparkModel:
         checks.one_of("resume", resume, [True, False])
         checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True])
         support.require_trainable(self.model)
-        wrapped, class_weight = self._wrapped(), settings.class_weight(class_weight)
+        bundle, class_weight = self._bundle(), settings.class_weight(class_weight)
         watching = Callbacks.checked(callbacks, self.model, self._training)
         batches.check_callbacks(self.model, watching.items)
         if not is_frame(data):
-            wrapped.require_no_weight_column()
+            bundle.require_no_weight_column()
         with self._one_fit(), contextlib.ExitStack() as undo:
             with failures.translated():
-                source, cluster = wrapped.source(data, y), cluster_of(data)
-                validation = Validation.checked(wrapped, validation_data, validation_split)
+                source, cluster = bundle.source(data, y), cluster_of(data)
+                validation = Validation.checked(bundle, validation_data, validation_split)
                 listen = cluster.listen(self._listen)
             target = None if output is None else cluster.lasting("output", output)
             folder = None if checkpoint_dir is None else cluster.lasting("checkpoint_dir", checkpoint_dir)
@@ -175,25 +175,27 @@ class SparkModel:
                     self.model, self._training, schedule, folder, resume=resume, verbose=verbose, fingerprint=all_rows
                 )
                 undo.callback(fit.close)
-                shipment = cluster.ship(wrapped.ship(compiled=True)[1], undo)
+                shipped = cluster.ship(bundle.ship(compiled=True)[1], undo)
                 workers = self._count_workers(source, cluster, fit)
                 dealt, drawn = self._repartition and workers > 1, bool(validation.share) and is_distributed(data)
-                batches.check_dealing(signature, schedule, dealt=dealt, random_split=drawn)
+                batches.check_partitioning(signature, schedule, dealt=dealt, random_split=drawn)
                 at_once = self._run_at_once(workers, cluster, fit, watching)
                 lockstep = at_once and watching.may_steer
-                source, held, validate = validation.prepare(wrapped, source, fit.start.seed, schedule.batch_size, undo)
+                source, held, validate = validation.prepare(bundle, source, fit.start.seed, schedule.batch_size, undo)
                 fingerprints = folder is not None and fit.start.fingerprint is None
                 held_out = fingerprint(held) if held and fingerprints else Fingerprint()
             if watching.items and not validate:
                 Scorer(self.model, Feeder(signature)).build_metrics()
 
-            def launch(orders: Orders) -> Job:
-                dealer = Dealer(workers, orders.seed, keep_partitions=not self._repartition, fingerprints=fingerprints)
-                task = Task(orders, signature, shipment, cluster.veto(), held_out)
+            def launch(config: WorkerConfig) -> Job:
+                partitioner = Partitioner(
+                    workers, config.seed, keep_partitions=not self._repartition, fingerprints=fingerprints
+                )
+                task = Task(config, signature, shipped, cluster.abort(), held_out)
                 with failures.translated():
-                    action = source.action(task, dealer, skip=self._skip)
+                    action = source.action(task, partitioner, skip=self._skip)
                 job = cluster.start(
-                    action, task.veto, orders, f"sparktrain: fit {self.model.name} at {orders.address.url}"
+                    action, task.abort, config, f"sparktrain: fit {self.model.name} at {config.address.url}"
                 )
                 if not at_once:
                     return job
@@ -202,7 +204,7 @@ class SparkModel:
                 return slots.SlotWatch(job, client, workers, self._needy(watching), fit.deadlines.retry)
 
             review = (
-                Review(self.model, watching, validate, epochs, lockstep=lockstep)
+                EpochHooks(self.model, watching, validate, epochs, lockstep=lockstep)
                 if watching.items or validate
                 else None
             )
@@ -216,12 +218,12 @@ class SparkModel:
         and computed on the executors. Arrays give arrays, computed here.
         """
         with failures.translated():
-            return inference.predict(self._wrapped(), data, self._output_col, _batch_size(batch_size))
+            return inference.predict(self._bundle(), data, self._output_col, _batch_size(batch_size))
 
     def evaluate(self, data: Any, y: Any = None, *, batch_size: int | None = None) -> dict[str, Any]:
         """The loss and the metrics on all of `data`, as Keras's evaluate gives them with return_dict=True."""
         with failures.translated():
-            return inference.evaluate(self._wrapped(), data, y, _batch_size(batch_size))
+            return inference.evaluate(self._bundle(), data, y, _batch_size(batch_size))
 
     def table(self, layer: str | keras.Layer) -> Any:
         """A ServerEmbedding's rows as they are now, as a lazy DataFrame of `id` and `vector`. Give it or its name."""
@@ -244,8 +246,8 @@ class SparkModel:
             self._report, self._fit = self._fit.report if self._fit else None, None
             self._fitting.release()
 
-    def _wrapped(self) -> Wrapped:
-        return Wrapped(
+    def _bundle(self) -> ModelBundle:
+        return ModelBundle(
             self.model, self._columns, self._transform, self._custom_objects, self._skip, self._training.device
         )
 

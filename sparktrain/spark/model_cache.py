@@ -13,7 +13,7 @@ from sparktrain.data.feeding import Feeder, Transform
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.spark import Sent
 from sparktrain.spark import tasks
-from sparktrain.spark.broadcasts import AnyShipment
+from sparktrain.spark.broadcasts import ShippedModel
 from sparktrain.worker import device
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ class Opened:
 
 
 @dataclass(frozen=True)
-class Resident:
-    shipment: AnyShipment
+class CachedModel:
+    shipped: ShippedModel
     name: str
     device: str
     backend: str
@@ -46,10 +46,10 @@ class Resident:
 
     @classmethod
     def of(
-        cls, shipment: AnyShipment, tables: dict[str, Sent], wanted: str, backend: str, *, compiled: bool
-    ) -> Resident:
+        cls, shipped: ShippedModel, tables: dict[str, Sent], wanted: str, backend: str, *, compiled: bool
+    ) -> CachedModel:
         rows = [one.name for one in tables.values()]
-        return cls(shipment, f"{shipment.digest} {rows} {compiled}", wanted, backend, compiled, tables)
+        return cls(shipped, f"{shipped.digest} {rows} {compiled}", wanted, backend, compiled, tables)
 
     def open(self) -> Opened:
         """On an executor."""
@@ -59,9 +59,9 @@ class Resident:
         with _lock:
             if self.name not in _opened:
                 device.start(claim, context.partitionId())
-                parcel = replace(self.shipment.open(), tables={key: one.open() for key, one in self.tables.items()})
+                serialized = replace(self.shipped.open(), tables={key: one.open() for key, one in self.tables.items()})
                 while len(_opened) >= KEPT:
                     _opened.popitem(last=False)
-                _opened[self.name] = Opened(parcel.unpack(compiled=self.compiled), parcel.transform)
+                _opened[self.name] = Opened(serialized.unpack(compiled=self.compiled), serialized.transform)
             _opened.move_to_end(self.name)
             return _opened[self.name]

@@ -19,10 +19,10 @@ from sparktrain.data.samples import SAMPLE_ROWS, Sample, by_key, keyed
 from sparktrain.data.signature import Field, Key, Kind, Signature
 from sparktrain.errors import DataError
 from sparktrain.spark import failures, tasks
-from sparktrain.spark.failures import Veto
-from sparktrain.spark.partitioning import FINGERPRINT, Dealer, Hand
+from sparktrain.spark.failures import AbortSignal
+from sparktrain.spark.partitioning import FINGERPRINT, Partitioner, Shard
 from sparktrain.spark.tasks import Task
-from sparktrain.worker.config import Orders
+from sparktrain.worker.config import WorkerConfig
 
 if TYPE_CHECKING:
     from sparktrain.spark.sources import Work
@@ -50,9 +50,9 @@ class RddSource:
         first._rdd, second._rdd = kept.randomSplit([1 - share, share], seed)
         return first, second
 
-    def action(self, task: Task, dealer: Dealer, *, skip: bool) -> Callable[[], Any]:
-        deal = functools.partial(_deal_pairs, task.orders, task.veto, task.signature, dealer, skip)
-        return _training(task, self._rdd.mapPartitions(deal).partitionBy(dealer.workers, int))
+    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
+        partition = functools.partial(_partition_pairs, task.config, task.abort, task.signature, partitioner, skip)
+        return _training(task, self._rdd.mapPartitions(partition).partitionBy(partitioner.workers, int))
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         results = self._rdd.mapPartitions(lambda pairs: [tasks.scan(work, _packed_pairs(signature, skip, pairs))])
@@ -73,27 +73,27 @@ class ArraySource(Arrays):
             half.count = len(range(self.count)[span])
         return first, second
 
-    def action(self, task: Task, dealer: Dealer, *, skip: bool) -> Callable[[], Any]:
-        hands: list[list[tuple[int, Hand]]] = [[] for _ in range(dealer.workers)]
+    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
+        shards: list[list[tuple[int, Shard]]] = [[] for _ in range(partitioner.workers)]
         # Without dealing, each worker gets one stretch of the rows.
         task.signature.require_whole_batches(self.count, "the data")
-        stretches, unit = dealer.workers if dealer.keep_partitions else 1, task.signature.batch_size or 1
+        stretches, unit = partitioner.workers if partitioner.keep_partitions else 1, task.signature.batch_size or 1
         edges = np.linspace(0, self.count // unit, stretches + 1).astype(int) * unit
         for source, (start, end) in enumerate(itertools.pairwise(edges)):
             pieces = self.packed(task.signature, start, end, skip=skip)
-            for worker, origin, rows, skipped in dealer.hands(source, pieces):
-                hands[worker].append((worker, Hand.of(origin, skipped, rows)))
+            for worker, origin, rows, skipped in partitioner.shards(source, pieces):
+                shards[worker].append((worker, Shard.of(origin, skipped, rows)))
 
-        context, size = SparkContext.getOrCreate(), sum(len(hand.packed) for _, hand in itertools.chain(*hands))
-        if size <= SLICE_BYTES * dealer.workers:
-            return _training(task, context.parallelize(hands, dealer.workers).flatMap(iter))
+        context, size = SparkContext.getOrCreate(), sum(len(shard.packed) for _, shard in itertools.chain(*shards))
+        if size <= SLICE_BYTES * partitioner.workers:
+            return _training(task, context.parallelize(shards, partitioner.workers).flatMap(iter))
         # Numbered, because the shuffle does not keep the order of a worker's hands.
         flat = [
-            (worker, hand if hand.source == FINGERPRINT else hand._replace(source=n))
-            for n, (worker, hand) in enumerate(itertools.chain(*hands))
+            (worker, shard if shard.source == FINGERPRINT else shard._replace(source=n))
+            for n, (worker, shard) in enumerate(itertools.chain(*shards))
         ]
         slices = math.ceil(size / (SLICE_BYTES - records.PIECE_BYTES))
-        return _training(task, context.parallelize(flat, slices).partitionBy(dealer.workers, int))
+        return _training(task, context.parallelize(flat, slices).partitionBy(partitioner.workers, int))
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         """On the driver, which has the rows."""
@@ -134,12 +134,12 @@ def _column(values: Sequence[Any], key: Key) -> Sequence[Any]:
     return values if key is None else list(map(pick, values))
 
 
-def _training(task: Task, hands: RDD) -> Callable[[], Any]:
-    def train(keyed_hands: Iterator[tuple[int, Hand]]) -> list[None]:
-        task.train(hand for _, hand in keyed_hands)
+def _training(task: Task, shards: RDD) -> Callable[[], Any]:
+    def train(keyed_shards: Iterator[tuple[int, Shard]]) -> list[None]:
+        task.train(shard for _, shard in keyed_shards)
         return []
 
-    return hands.mapPartitions(train).collect
+    return shards.mapPartitions(train).collect
 
 
 def _pair(item: Any) -> Any:
@@ -155,8 +155,15 @@ def _packed_pairs(signature: Signature, skip: bool, pairs: Iterator[Any]) -> Ite
         yield records.pack(signature, parts, skip=skip)
 
 
-def _deal_pairs(
-    orders: Orders, veto: Veto, signature: Signature, dealer: Dealer, skip: bool, pairs: Iterator[Any]
-) -> Iterator[tuple[int, Hand]]:
-    for worker, source, rows, skipped in tasks.deal(orders, veto, dealer, _packed_pairs(signature, skip, pairs)):
-        yield worker, Hand.of(source, skipped, rows)
+def _partition_pairs(
+    config: WorkerConfig,
+    abort: AbortSignal,
+    signature: Signature,
+    partitioner: Partitioner,
+    skip: bool,
+    pairs: Iterator[Any],
+) -> Iterator[tuple[int, Shard]]:
+    for worker, source, rows, skipped in tasks.partition(
+        config, abort, partitioner, _packed_pairs(signature, skip, pairs)
+    ):
+        yield worker, Shard.of(source, skipped, rows)

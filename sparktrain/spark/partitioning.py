@@ -16,11 +16,11 @@ from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.records import as_bytes
 
 # In place of a hand's source:
-VETOED = -1  # some row was invalid, so nobody is to train;
+ABORTED = -1  # some row was invalid, so nobody is to train;
 FINGERPRINT = -2  # it holds no rows, but the fingerprint of a whole partition.
 
 
-class Hand(NamedTuple):
+class Shard(NamedTuple):
     """Some of one source partition's rows, for one worker."""
 
     source: int
@@ -29,18 +29,18 @@ class Hand(NamedTuple):
     sizes: np.ndarray | None = None  # Of each row in bytes, where those vary.
 
     @classmethod
-    def of(cls, source: int, skipped: int, records: np.ndarray) -> Hand:
+    def of(cls, source: int, skipped: int, records: np.ndarray) -> Shard:
         return cls(source, skipped, *as_bytes(records))
 
 
 @dataclass(frozen=True)
-class Dealer:
+class Partitioner:
     workers: int
     seed: int
     keep_partitions: bool
     fingerprints: bool = False  # Each worker also gets every partition's, so the first to join knows that of all rows.
 
-    def hands(
+    def shards(
         self, source: int, batches: Iterable[tuple[np.ndarray, int]]
     ) -> Iterator[tuple[int, int, np.ndarray, int]]:
         """All that one source partition sends, as (worker, source, records, rows skipped)."""
@@ -52,12 +52,14 @@ class Dealer:
                 total += Fingerprint.of(records)
                 yield records, skipped
 
-        for worker, records, skipped in self.deal(source, counted() if self.fingerprints else batches):
+        for worker, records, skipped in self.partition(source, counted() if self.fingerprints else batches):
             yield worker, source, records, skipped
         for worker in range(self.workers) if total.rows else ():
             yield worker, FINGERPRINT, total.pack(), 0
 
-    def deal(self, source: int, batches: Iterable[tuple[np.ndarray, int]]) -> Iterator[tuple[int, np.ndarray, int]]:
+    def partition(
+        self, source: int, batches: Iterable[tuple[np.ndarray, int]]
+    ) -> Iterator[tuple[int, np.ndarray, int]]:
         """For each (records, rows skipped) of one source partition, yields (worker, records, rows skipped)."""
         rng = np.random.default_rng((self.seed, source))
         turn = source  # So that small partitions do not all favour the first worker.

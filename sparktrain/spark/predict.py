@@ -17,11 +17,11 @@ from sparktrain.data.signature import Signature, fill
 from sparktrain.errors import DataError, ModelError
 from sparktrain.spark import failures, pairs
 from sparktrain.spark.columns import Packer, Selection, quoted
-from sparktrain.spark.model_cache import Opened, Resident
+from sparktrain.spark.model_cache import CachedModel, Opened
 
 if TYPE_CHECKING:
     from sparktrain.model.predicting import Group
-    from sparktrain.model.specs import Ports
+    from sparktrain.model.specs import Specs
 
 _SPARK = {
     "float32": types.FloatType(),
@@ -38,7 +38,7 @@ class Output:
     dtype: str  # A key of _SPARK.
 
     @classmethod
-    def all_of(cls, ports: Ports) -> tuple[Output, ...]:
+    def all_of(cls, ports: Specs) -> tuple[Output, ...]:
         wide = [
             port.dtype if port.dtype in _SPARK else "int64" if "int" in port.dtype else "float32"
             for port in ports.items
@@ -111,7 +111,7 @@ class Predictor:
         return results
 
 
-def on_frame(frame: Any, selection: Selection, resident: Resident, predictor: Predictor, names: Sequence[str]) -> Any:
+def on_frame(frame: Any, selection: Selection, cached: CachedModel, predictor: Predictor, names: Sequence[str]) -> Any:
     taken = {column.lower() for column in frame.columns}
     if clashes := [name for name in names if name.lower() in taken]:
         raise DataError(f"The DataFrame already has a column {clashes[0]!r}. Drop it, or set output_col.")
@@ -120,7 +120,7 @@ def on_frame(frame: Any, selection: Selection, resident: Resident, predictor: Pr
 
     def run(batch: pa.RecordBatch) -> list[pa.Array]:
         with failures.readable():
-            return predictor.to_arrow(resident.open(), pack, batch)
+            return predictor.to_arrow(cached.open(), pack, batch)
 
     with failures.quietly():
         attach = _by_function if has_arrow_functions(frame) else _by_mapping
@@ -167,12 +167,12 @@ def _by_mapping(frame: Any, selection: Selection, run: Any, fields: list[Any], n
     return mapped.select(*(sql.col(quoted(field.name)).alias(name) for field, name in renamed))
 
 
-def on_rdd(rdd: Any, resident: Resident, predictor: Predictor) -> Any:
+def on_rdd(rdd: Any, cached: CachedModel, predictor: Predictor) -> Any:
     def run(items: Iterator[Any]) -> Iterator[Any]:
         for batch in pairs.in_batches(predictor.signature, items):
             with failures.readable():
                 parts = [pairs.rdd_part(field, batch) for field in predictor.signature.fields]
-                rows = predictor.to_rows(predictor.groups(resident.open(), parts), len(batch))
+                rows = predictor.to_rows(predictor.groups(cached.open(), parts), len(batch))
             yield from rows
 
     return rdd.mapPartitions(run)

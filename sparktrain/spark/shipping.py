@@ -24,7 +24,7 @@ from pyspark import cloudpickle
 from sparktrain.errors import ModelError
 
 if TYPE_CHECKING:
-    from sparktrain.model.serialized import Parcel
+    from sparktrain.model.serialized import SerializedModel
 
 # Executors have these, wherever the driver has them from.
 _EVERYWHERE = {"__main__", "sparktrain", "pyspark", "py4j", "keras", "tensorflow", "jax", "torch", "numpy"}
@@ -34,22 +34,22 @@ _lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Shipment:
+class PickledModel:
     """A parcel that stays pickled until it is opened, since opening it imports Keras. It has no table rows."""
 
-    parcel: bytes
+    serialized: bytes
     custom_objects: bytes  # With the transform. Those of importable modules go by name.
     custom_code: bytes | None  # The same with their code, for executors that lack the user's modules.
     digest: str  # The same for two shipments of a model that has not changed.
 
     @classmethod
-    def of(cls, parcel: Parcel) -> Shipment:
-        objects, code = (parcel.custom_objects, parcel.transform), None
+    def of(cls, serialized: SerializedModel) -> PickledModel:
+        objects, code = (serialized.custom_objects, serialized.transform), None
         with _lock:
             try:
                 by_name = cloudpickle.dumps(objects)
             except Exception as error:
-                named = {**parcel.custom_objects, "transform": parcel.transform}
+                named = {**serialized.custom_objects, "transform": serialized.transform}
                 culprits = ", ".join(name for name, item in named.items() if not _can_travel(item))
                 raise ModelError(
                     f"The model's own code ({culprits}) cannot be sent to the executors: {error}.\n"
@@ -59,21 +59,21 @@ class Shipment:
                 # A module that cannot be pickled can still be installed on the executors.
                 with contextlib.suppress(Exception), _by_value(_users_modules()):
                     code = cloudpickle.dumps(objects)
-        bare = replace(parcel, custom_objects={}, transform=None, tables={})
+        bare = replace(serialized, custom_objects={}, transform=None, tables={})
         return cls(pickle.dumps(bare), by_name, code, _digest(bare, by_name + (code or b"")))
 
     @property
     def nbytes(self) -> int:
-        return len(self.parcel) + len(self.custom_objects) + len(self.custom_code or b"")
+        return len(self.serialized) + len(self.custom_objects) + len(self.custom_code or b"")
 
-    def open(self) -> Parcel:
+    def open(self) -> SerializedModel:
         try:
             objects = pickle.loads(self.custom_objects)
         except (ImportError, AttributeError):  # No such module, or another one by that name.
             if self.custom_code is None:
                 raise
             objects = pickle.loads(self.custom_code)
-        return replace(pickle.loads(self.parcel), custom_objects=objects[0], transform=objects[1])
+        return replace(pickle.loads(self.serialized), custom_objects=objects[0], transform=objects[1])
 
 
 def send_package(context: Any) -> None:
@@ -105,9 +105,9 @@ def _write_package(folder: str) -> Path:
     return path
 
 
-def _digest(parcel: Parcel, code: bytes) -> str:
-    digest = hashlib.sha256(pickle.dumps(replace(parcel, archive=b"")) + code)
-    with zipfile.ZipFile(io.BytesIO(parcel.archive)) as archive:
+def _digest(serialized: SerializedModel, code: bytes) -> str:
+    digest = hashlib.sha256(pickle.dumps(replace(serialized, archive=b"")) + code)
+    with zipfile.ZipFile(io.BytesIO(serialized.archive)) as archive:
         for name in archive.namelist():
             if name != "metadata.json":  # It holds the time of saving, as do the zip's own headers.
                 digest.update(name.encode())

@@ -11,7 +11,7 @@ import numpy as np
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
-from sparktrain.spark.partitioning import Dealer
+from sparktrain.spark.partitioning import Partitioner
 from sparktrain.spark.tasks import Task
 
 # Takes a partition's number and its (records, rows skipped), and returns something that can be pickled.
@@ -31,7 +31,7 @@ class Source(Protocol):
         one arrangement on disk, until `undo` is closed.
         """
 
-    def action(self, task: Task, dealer: Dealer, *, skip: bool) -> Callable[[], Any]:
+    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
         """What deals the rows to the workers and runs those."""
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:

@@ -19,11 +19,11 @@ from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, DataError, ModelError
 from sparktrain.spark import failures
-from sparktrain.spark.broadcasts import AnyShipment
-from sparktrain.spark.partitioning import FINGERPRINT, VETOED, Dealer, Hand
+from sparktrain.spark.broadcasts import ShippedModel
+from sparktrain.spark.partitioning import ABORTED, FINGERPRINT, Partitioner, Shard
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
-from sparktrain.worker.config import Orders
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.ragged_rows import rows_for
 
 TRIES = 1024  # An attempt's number also holds which try it is within its stage.
@@ -58,56 +58,59 @@ def unless_invalid(results: list[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _on_executor(orders: Orders) -> Iterator[TaskContext]:
+def _on_executor(config: WorkerConfig) -> Iterator[TaskContext]:
     """Every task checks these first, so that a bad set-up shows in seconds, not after hours of shuffling."""
     with failures.reported():
-        require_backend(orders.backend)
-        check_reachable(orders)
+        require_backend(config.backend)
+        check_reachable(config)
         yield TaskContext.get()
 
 
-def deal(
-    orders: Orders, veto: failures.Veto, dealer: Dealer, batches: Iterable[tuple[np.ndarray, int]]
+def partition(
+    config: WorkerConfig,
+    abort: failures.AbortSignal,
+    partitioner: Partitioner,
+    batches: Iterable[tuple[np.ndarray, int]],
 ) -> Iterator[tuple[int, int, np.ndarray, int]]:
     """Deal this task's partition, as (worker, source, records, rows skipped). `batches` is read lazily."""
-    with _on_executor(orders) as context:
+    with _on_executor(config) as context:
         try:
-            yield from dealer.hands(context.partitionId(), batches)
+            yield from partitioner.shards(context.partitionId(), batches)
         except DataError as error:
-            veto.cast(error)
+            abort.cast(error)
             # The driver will cancel the job, but the next stage may start first. No worker of it may train.
-            for worker in range(dealer.workers):
-                yield worker, VETOED, np.zeros(0, np.uint8), 0
+            for worker in range(partitioner.workers):
+                yield worker, ABORTED, np.zeros(0, np.uint8), 0
 
 
 @dataclass(frozen=True)
 class Task:
-    orders: Orders
+    config: WorkerConfig
     signature: Signature
-    shipment: AnyShipment
-    veto: failures.Veto
+    shipped: ShippedModel
+    abort: failures.AbortSignal
     held_out: Fingerprint = field(default_factory=Fingerprint)  # Of the rows that validation_split took.
 
-    def train(self, hands: Iterable[Hand]) -> None:
-        started, training = time.monotonic(), self.orders.training
-        with _on_executor(self.orders) as context:
-            claim = claim_device(context, training.device, self.orders.backend)
+    def train(self, shards: Iterable[Shard]) -> None:
+        started, training = time.monotonic(), self.config.training
+        with _on_executor(self.config) as context:
+            claim = claim_device(context, training.device, self.config.backend)
             index, skipped = context.partitionId(), 0
             dealt = Fingerprint()
             with contextlib.closing(rows_for(self.signature, training.memory_budget, _scratch(index))) as rows:
-                for hand in hands:
-                    if hand.source == VETOED:
+                for shard in shards:
+                    if shard.source == ABORTED:
                         return
-                    if hand.source == FINGERPRINT:
-                        dealt += Fingerprint.unpack(hand.packed)
+                    if shard.source == FINGERPRINT:
+                        dealt += Fingerprint.unpack(shard.packed)
                         continue
-                    rows.add(hand.source, hand.packed, hand.sizes)
-                    skipped += hand.skipped
+                    rows.add(shard.source, shard.packed, shard.sizes)
+                    skipped += shard.skipped
                 number = context.taskAttemptId() * TRIES + min(context.attemptNumber(), TRIES - 1)
                 fingerprint = str(dealt + self.held_out) if dealt.rows else None
                 is_rerun = functools.partial(_is_rerun, number)
-                attempt = Attempt(index, number, self.orders, rows, skipped, is_rerun, fingerprint)
-                attempt.run(claim, self.shipment.open, self.signature, started)
+                attempt = Attempt(index, number, self.config, rows, skipped, is_rerun, fingerprint)
+                attempt.run(claim, self.shipped.open, self.signature, started)
 
 
 def _is_rerun(number: int, successor: int) -> bool:

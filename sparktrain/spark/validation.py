@@ -12,7 +12,7 @@ from sparktrain.driver.epoch_hooks import Validate, validator
 from sparktrain.errors import SettingError
 from sparktrain.model import inputs
 from sparktrain.spark import evaluate
-from sparktrain.spark.bundle import Wrapped, is_distributed
+from sparktrain.spark.bundle import ModelBundle, is_distributed
 from sparktrain.spark.sources import Source
 
 
@@ -22,22 +22,22 @@ class Validation:
     share: float
 
     @classmethod
-    def checked(cls, wrapped: Wrapped, data: Any, split: Any) -> Validation:
+    def checked(cls, bundle: ModelBundle, data: Any, split: Any) -> Validation:
         """As in Keras, `data` wins over `split`."""
         share = checks.fraction("validation_split", split)
         if data is None:
             return cls(None, share)
         if is_distributed(data):
-            return cls(wrapped.source(data), 0.0)
+            return cls(bundle.source(data), 0.0)
         if isinstance(data, tuple | list) and 1 <= len(data) <= 3:
-            return cls(wrapped.source(*data), 0.0)
+            return cls(bundle.source(*data), 0.0)
         raise SettingError(
             "validation_data must be a DataFrame, an RDD of (x, y), or a tuple (x, y) or (x, y, sample_weight), "
             f"not a {type(data).__name__}."
         )
 
     def prepare(
-        self, wrapped: Wrapped, source: Source, seed: int, batch_size: int, undo: ExitStack
+        self, bundle: ModelBundle, source: Source, seed: int, batch_size: int, undo: ExitStack
     ) -> tuple[Source, Source | None, Validate | None]:
         """The rows that are left to train on, those that a split took from them, and what scores the model."""
         held = self.given
@@ -45,7 +45,7 @@ class Validation:
             source, held = source.split(self.share, seed % 2**31, undo)
         if held is None:
             return source, None, None
-        signature = inputs.signature_of(wrapped.model, held.samples, wrapped.transform)
-        rows = evaluate.validation_rows(held, signature, seed, skip=wrapped.skip)
-        validate = validator(wrapped.model, Feeder(signature, wrapped.transform), batch_size, rows)
+        signature = inputs.signature_of(bundle.model, held.samples, bundle.transform)
+        rows = evaluate.validation_rows(held, signature, seed, skip=bundle.skip)
+        validate = validator(bundle.model, Feeder(signature, bundle.transform), batch_size, rows)
         return source, held if self.share else None, validate

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from sparktrain.protocol.nodes import Bid
+from sparktrain.protocol.nodes import LeaseRequest
 
 LEASE_SECONDS = 15.0  # A holder renews every few seconds.
 STATUSES = {
@@ -35,7 +35,7 @@ class Election:
     def current(self, now: float) -> Lease | None:
         return self._lease if self._lease and now < self._lease.expires else None
 
-    def decide(self, bid: Bid, now: float, *, closed: bool) -> str:
+    def decide(self, bid: LeaseRequest, now: float, *, closed: bool) -> str:
         """Returns a key of STATUSES."""
         if closed:
             self._lease = None

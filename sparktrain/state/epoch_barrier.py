@@ -13,7 +13,7 @@ BACKLOG = 2  # With this many epochs waiting for the driver, workers pause. That
 
 
 @dataclass(frozen=True)
-class Reviewing:
+class BarrierPlan:
     """How a driver reviews a run."""
 
     lockstep: bool  # No worker starts an epoch before the one before it has been reviewed.
@@ -22,17 +22,17 @@ class Reviewing:
     assigned: Sequence[str] = ()  # The keys of weights that callbacks have set since the model was sent to workers.
 
 
-class Reviews:
-    def __init__(self, reviewing: Reviewing | None) -> None:
-        self._reviewing = reviewing
+class EpochBarrier:
+    def __init__(self, barrier_plan: BarrierPlan | None) -> None:
+        self._plan = barrier_plan
         self._waiting: dict[int, Version] = {}
-        self.done = reviewing.done if reviewing else 0
-        self.learning_rate = reviewing.learning_rate if reviewing else None
-        self.assigned = set(reviewing.assigned if reviewing else ())
+        self.done = barrier_plan.done if barrier_plan else 0
+        self.learning_rate = barrier_plan.learning_rate if barrier_plan else None
+        self.assigned = set(barrier_plan.assigned if barrier_plan else ())
 
     def keep(self, ledger: Ledger, current: Version) -> None:
         """Call after anything that can close an epoch."""
-        if self._reviewing:
+        if self._plan:
             for epoch in range(max(self._waiting, default=self.done) + 1, ledger.closed_epoch() + 1):
                 self._waiting[epoch] = Version(current.number, current.tensors, {}, current.square)
 
@@ -53,12 +53,12 @@ class Reviews:
         return True
 
     def set_lockstep(self, on: bool) -> None:
-        if self._reviewing:
-            self._reviewing = replace(self._reviewing, lockstep=on)
+        if self._plan:
+            self._plan = replace(self._plan, lockstep=on)
 
     def ahead(self, record: Record) -> bool:
         """Whether the worker must wait for an epoch to close. Others must then not wait for it."""
-        return self._reviewing is not None and self._reviewing.lockstep and record.progress.epoch > self.done
+        return self._plan is not None and self._plan.lockstep and record.progress.epoch > self.done
 
     def holds(self, record: Record) -> bool:
         return self.ahead(record) or len(self._waiting) >= BACKLOG

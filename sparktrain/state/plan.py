@@ -8,7 +8,7 @@ from typing import Any
 from sparktrain import optimizers
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.monitoring.monitor import Background
-from sparktrain.state.epoch_barrier import Reviewing
+from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.workload import Workload
 
 
@@ -20,11 +20,11 @@ class Plan:
     epochs: int | None = None
     synchronous: bool = False
     max_staleness: int | None = None
-    reviewing: Reviewing | None = None
+    barrier_plan: BarrierPlan | None = None
     background: Background = field(default_factory=Background)
     tables: TablePlan = field(default_factory=TablePlan)
     back_off: float = 1.0  # The share of their learning rate that workers start at: less after tables have rolled back.
-    terms: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
+    handshake: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
     workload: Workload | None = None  # None for a server that runs alone.
 
     def to_json(self) -> dict[str, Any]:
@@ -35,7 +35,7 @@ class Plan:
         kind, options = fields["optimizer"]
         parts = {
             "optimizer": getattr(optimizers, kind)(**options),
-            "reviewing": fields["reviewing"] and Reviewing(**fields["reviewing"]),
+            "barrier_plan": fields["barrier_plan"] and BarrierPlan(**fields["barrier_plan"]),
             "background": Background(**fields["background"]),
             "tables": TablePlan(**fields["tables"]),
             "workload": fields["workload"] and Workload(**fields["workload"]),

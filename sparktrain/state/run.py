@@ -13,11 +13,22 @@ from sparktrain.embeddings.server.tables import Tables
 from sparktrain.monitoring.forecast import Forecast
 from sparktrain.monitoring.monitor import Monitor
 from sparktrain.protocol.layout import Weight
-from sparktrain.protocol.messages import Beat, Caller, Failure, Guidance, Join, Pull, Push, Refusal, RowPush, Verdict
+from sparktrain.protocol.messages import (
+    Beat,
+    Caller,
+    EpochDecision,
+    Failure,
+    Guidance,
+    Join,
+    Pull,
+    Push,
+    Refusal,
+    RowPush,
+)
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.barriers import Round, within_bound
-from sparktrain.state.epoch_barrier import Reviews
+from sparktrain.state.epoch_barrier import EpochBarrier
 from sparktrain.state.guards import Guard
 from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.plan import Plan
@@ -55,8 +66,8 @@ class RunState:
         self._round = Round()
         self._guard = Guard(self.layout, gradients=isinstance(plan.optimizer, optimizers.GradientOptimizer))
         self._rollbacks_here = 0
-        self.reviews = Reviews(plan.reviewing)
-        self.reviews.keep(self.ledger, self.weights.current)
+        self.epoch_barrier = EpochBarrier(plan.barrier_plan)
+        self.epoch_barrier.keep(self.ledger, self.weights.current)
         self.forecast = Forecast(self.ledger)
         self.rounds = Rounds(plan.workload, plan.workers, functools.partial(self._note, "long_rounds", None))
         self.schedule = ScheduleClock(plan.workload, self.ledger, functools.partial(self._note, "schedule_over", None))
@@ -65,7 +76,7 @@ class RunState:
     @property
     def changing(self) -> list[Weight]:
         """The weights that a worker cannot take from its own copy of the model."""
-        return [one for one in self.layout.weights if one.role != "fixed" or one.key in self.reviews.assigned]
+        return [one for one in self.layout.weights if one.role != "fixed" or one.key in self.epoch_barrier.assigned]
 
     def join(self, join: Join) -> Record:
         self.check_open()
@@ -73,9 +84,9 @@ class RunState:
         self._fingerprint = self._fingerprint or join.fingerprint
         if join.rows and self.plan.epochs:
             self.rounds.joined(join.rows, self.plan.epochs)
-        if self._round.complete(self.ledger, self.reviews.ahead):  # It was waiting for a worker that has no rows.
+        if self._round.complete(self.ledger, self.epoch_barrier.ahead):  # It was waiting for a worker that has no rows.
             self._close_round()
-        self.reviews.keep(self.ledger, self.weights.current)
+        self.epoch_barrier.keep(self.ledger, self.weights.current)
         return record
 
     def beat(self, beat: Beat) -> None:
@@ -96,7 +107,7 @@ class RunState:
         if self.ledger.finished(record):
             record.held, record.base = 0, None
             return current
-        if pull.base is None and self.reviews.holds(record):
+        if pull.base is None and self.epoch_barrier.holds(record):
             # Not in the line of the staleness bound, where others would wait for it.
             record.held, record.base = 0, None
             return None
@@ -117,7 +128,7 @@ class RunState:
         step, tick = self.schedule.read() or (None, None)
         return Guidance(
             running=self.ledger.count_running(self.clock()),
-            learning_rate=self.reviews.learning_rate,
+            learning_rate=self.epoch_barrier.learning_rate,
             round_steps=round_steps,
             schedule_step=step,
             schedule_tick=tick,
@@ -139,7 +150,7 @@ class RunState:
         share, workers = self.ledger.share(record, push.rows, now)
         if self.plan.synchronous:
             round_ = round_.plus(self.layout, push.worker, tensors, push.rows, last)
-            if round_.complete(self.ledger, self.reviews.ahead):
+            if round_.complete(self.ledger, self.epoch_barrier.ahead):
                 version, round_ = self._merge_round(round_, round_.mean), Round()
         else:
             step = Step(share, workers, damping=min(1.0, 2 * workers / max(staleness, 1)), last=last or self._lone)
@@ -164,7 +175,7 @@ class RunState:
             if self.plan.workload and push.epoch <= (self.plan.epochs or 0):  # Otherwise no driver will ask for it.
                 self.history.add_state(push.epoch, push.worker, metric_state, first=first)
             self.history.add_within(self.plan.epochs, push.epoch, metrics, push.rows)
-        self.reviews.keep(self.ledger, self.weights.current)
+        self.epoch_barrier.keep(self.ledger, self.weights.current)
         self.forecast.note(now)
         moved = version.step if version else None
         self.monitor.applied(push, record, metrics.get("loss"), norm=norm, step=moved, seconds=self.clock() - now)
@@ -191,15 +202,15 @@ class RunState:
             self._note("clipped", push.worker, f"its rows were scaled by {clip:.2g}: far larger than recent ones")
 
     def review(
-        self, epoch: int, verdict: Verdict, metrics: Mapping[str, float], assigned: Tensors | None = None
+        self, epoch: int, decision: EpochDecision, metrics: Mapping[str, float], assigned: Tensors | None = None
     ) -> None:
         """The driver is done with an epoch. It adds `metrics`, such as the validation loss, and callbacks' weights."""
-        if self.reviews.accept(epoch, verdict.learning_rate):
+        if self.epoch_barrier.accept(epoch, decision.learning_rate):
             self.history.add(epoch, metrics, 1)
             if assigned:
                 self.weights.assign(self.layout, assigned)
-                self.reviews.assigned |= assigned.keys()
-            self.closed |= verdict.stop
+                self.epoch_barrier.assigned |= assigned.keys()
+            self.closed |= decision.stop
 
     def reject(self, worker: str | None, refusal: Refusal, *, rows: bool = False) -> None:
         (self.tables.pushes if rows else self.counters)["rejected"] += 1

@@ -17,21 +17,21 @@ from sparktrain.errors import ClusterError, ServerError
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Beat, Join, Refusal
 from sparktrain.worker import device
-from sparktrain.worker.config import Orders, Place
+from sparktrain.worker.config import ResumePosition, WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
 
 if TYPE_CHECKING:
-    from sparktrain.model.serialized import Parcel
+    from sparktrain.model.serialized import SerializedModel
     from sparktrain.worker.trainer import Trainer
 
 BEAT_SECONDS = 2.0
 STANDBY_SECONDS = 1.0
 
 
-def check_reachable(orders: Orders) -> None:
+def check_reachable(config: WorkerConfig) -> None:
     try:
-        Client(orders.address, orders.deadlines.connect).health()
+        Client(config.address, config.deadlines.connect).health()
     except UnreachableError as error:
         raise ServerError(
             f"A worker on {socket.gethostname()} cannot reach the driver. {error}\n"
@@ -45,7 +45,7 @@ class Attempt:
         self,
         index: int,
         number: int,
-        orders: Orders,
+        config: WorkerConfig,
         rows: Rows,
         rows_skipped: int,
         abandoned: Callable[[int], bool] = lambda _successor: False,
@@ -57,51 +57,53 @@ class Attempt:
         `fingerprint` is that of all workers' rows.
         """
         self._abandoned, self._fingerprint = abandoned, fingerprint
-        self._index, self._number, self._orders, self._rows, self._skipped = (
+        self._index, self._number, self._config, self._rows, self._skipped = (
             index,
             number,
-            orders,
+            config,
             rows,
             rows_skipped,
         )
-        self._client = Client(orders.address, orders.deadlines.retry)
+        self._client = Client(config.address, config.deadlines.retry)
         self._trainer: Trainer | None = None
         self._loop: Loop | None = None
         self._device: str | None = None
         self._startup_seconds = 0.0
 
-    def run(self, claim: device.Claim, parcel: Callable[[], Parcel], signature: Signature, started: float) -> None:
+    def run(
+        self, claim: device.Claim, serialized: Callable[[], SerializedModel], signature: Signature, started: float
+    ) -> None:
         """Returns when this worker's epochs are done, by this attempt or another, or the run has ended.
 
         It joins before the back end is imported, so that all workers are counted before the first one pushes.
         """
         try:
-            while (place := self._join()) and self._rows.count and place.epoch < self._orders.schedule.epochs:
+            while (place := self._join()) and self._rows.count and place.epoch < self._config.schedule.epochs:
                 with self._beating(place.generation), _unless("superseded"):
                     if self._trainer is None:
-                        self._trainer = self._build(claim, parcel, signature)
+                        self._trainer = self._build(claim, serialized, signature)
                         self._startup_seconds = time.monotonic() - started
-                    self._loop = Loop(self._index, self._orders, self._client, self._trainer, self._rows, place)
+                    self._loop = Loop(self._index, self._config, self._client, self._trainer, self._rows, place)
                     for _ in self._loop.run():
                         pass
                     return
         except Refusal as refusal:
             if refusal.code not in ("run_closed", "tables_full"):  # The driver knows why, and will say so.
                 raise ServerError(
-                    f"The server at {self._orders.address.url} refused worker {self._index}: {refusal}."
+                    f"The server at {self._config.address.url} refused worker {self._index}: {refusal}."
                 ) from None
 
-    def _join(self) -> Place | None:
+    def _join(self) -> ResumePosition | None:
         """A superseded attempt stands by until the later one finishes, or takes over if that goes silent.
 
         It must not return early, since Spark would take the partition for done and kill the attempt that is training
         it. It must not fail while Spark counts that against the job. Once Spark does not, it must, to free its slot.
         """
-        name, orders = str(self._index), self._orders
-        rows_digest, order_digest = self._rows.digests(orders.seed if orders.schedule.shuffle else None)
+        name, config = str(self._index), self._config
+        rows_digest, order_digest = self._rows.digests(config.seed if config.schedule.shuffle else None)
         join = Join(
             worker=name,
-            run=orders.run,
+            run=config.run,
             attempt=self._number,
             takeover=True,
             rows=self._rows.count,
@@ -113,7 +115,7 @@ class Attempt:
         )
         while True:
             with _unless("superseded"):
-                return Place(**self._client.join(join))
+                return ResumePosition(**self._client.join(join))
             holder = next(one for one in self._client.status()["workers"] if one["worker"] == name)
             if holder["state"] == "finished":
                 return None
@@ -123,17 +125,17 @@ class Attempt:
                 )
             time.sleep(STANDBY_SECONDS)
 
-    def _build(self, claim: device.Claim, parcel: Callable[[], Parcel], signature: Signature) -> Trainer:
+    def _build(self, claim: device.Claim, serialized: Callable[[], SerializedModel], signature: Signature) -> Trainer:
         self._device = device.start(claim, self._index)
         from sparktrain.worker.trainer import Trainer
 
-        orders = self._orders
-        seed = int(np.random.SeedSequence([orders.seed, self._index]).generate_state(1)[0] >> 1)
-        return Trainer(parcel(), signature, orders.training, orders.schedule.batch_size, seed)
+        config = self._config
+        seed = int(np.random.SeedSequence([config.seed, self._index]).generate_state(1)[0] >> 1)
+        return Trainer(serialized(), signature, config.training, config.schedule.batch_size, seed)
 
     @contextlib.contextmanager
     def _beating(self, generation: int) -> Iterator[None]:
-        client, stop = Client(self._orders.address, BEAT_SECONDS), threading.Event()
+        client, stop = Client(self._config.address, BEAT_SECONDS), threading.Event()
 
         def beat() -> None:
             with contextlib.suppress(Refusal, UnreachableError):  # The loop will meet the same, and act on it.
@@ -159,7 +161,7 @@ class Attempt:
         return Beat(
             worker=str(self._index),
             generation=generation,
-            run=self._orders.run,
+            run=self._config.run,
             steps=self._trainer.steps.done if self._trainer else 0,
             epochs_done=self._loop.epochs_done if self._loop else 0.0,
             loss=loss if loss is not None and math.isfinite(loss) else None,

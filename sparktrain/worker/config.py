@@ -9,7 +9,7 @@ from sparktrain.settings import Deadlines, Schedule, Training
 
 
 @dataclass(frozen=True)
-class Orders:
+class WorkerConfig:
     address: Address
     run: str
     seed: int
@@ -20,7 +20,7 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class Place:
+class ResumePosition:
     """Where a worker is in the run, as the server has it."""
 
     generation: int

@@ -17,12 +17,12 @@ from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Caller, Failure, Pull, Push, Refusal
 from sparktrain.state.guards import square, verify
 from sparktrain.state.rounds import drift_of
-from sparktrain.worker.config import Orders, Place
+from sparktrain.worker.config import ResumePosition, WorkerConfig
 from sparktrain.worker.losses import CHECKED_BATCHES, ReportedLoss
 from sparktrain.worker.rate import Rate, Trial
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.schedule import SchedulePosition
-from sparktrain.worker.strategy import Course, RoundFailedError
+from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer
@@ -39,32 +39,32 @@ class Loop:
     def __init__(
         self,
         index: int,
-        orders: Orders,
+        config: WorkerConfig,
         client: Client,
         trainer: Trainer,
         rows: Rows,
-        place: Place,
+        place: ResumePosition,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._index, self._orders, self._client, self._trainer, self._rows = (
+        self._index, self._config, self._client, self._trainer, self._rows = (
             index,
-            orders,
+            config,
             client,
             trainer,
             rows,
         )
-        self._caller: dict[str, Any] = vars(Caller(worker=str(index), generation=place.generation, run=orders.run))
+        self._caller: dict[str, Any] = vars(Caller(worker=str(index), generation=place.generation, run=config.run))
         self._place = place if place.offset < rows.count else replace(place, offset=0)
-        self._batch = orders.schedule.batch_size
+        self._batch = config.schedule.batch_size
         self._epoch_steps = math.ceil(rows.count / self._batch)
-        self._total_steps = self._epoch_steps * orders.schedule.epochs
-        self._rate = Rate(self._epoch_steps, orders.schedule.epochs, scale=trainer.scales, back_off=place.back_off)
+        self._total_steps = self._epoch_steps * config.schedule.epochs
+        self._rate = Rate(self._epoch_steps, config.schedule.epochs, scale=trainer.scales, back_off=place.back_off)
         self._position, self._reported = SchedulePosition(), ReportedLoss()
         self._clock, self._exchange_seconds = clock, 0.0
         self._sample = rows.epoch(None).take(min(self._batch, rows.count))
-        self._course = Course(trainer)
+        self._strategy = Strategy(trainer)
         if trainer.windows:
-            self._course = Prefetching(trainer, client, self._caller, orders, place, rows.count)
+            self._strategy = Prefetching(trainer, client, self._caller, config, place, rows.count)
         self._had_peers = False
         self._feeding = False  # Whether the course has the rest of this epoch's rows.
         self._base: Pulled | None = None
@@ -91,12 +91,12 @@ class Loop:
         self._trainer.share_with(guidance.running)
         steered = guidance.schedule_step is not None or guidance.running > 1
         self._trainer.start(self._step(self._place.offset), self._total_steps, steered=steered)
-        while self._place.epoch < self._orders.schedule.epochs:
+        while self._place.epoch < self._config.schedule.epochs:
             start = yield from self._weights()
             try:
                 yield from self._round(start)
             except RoundFailedError as failure:
-                self._course.abandon()
+                self._strategy.abandon()
                 self._report(failure, self._base or start)
                 self._rate.failed()
                 self._trainer.start(self._step(self._place.offset), self._total_steps, steered=True)
@@ -104,7 +104,7 @@ class Loop:
             except Refusal as refusal:
                 if refusal.code not in ("rolled_back", "too_stale"):
                     raise
-                self._course.abandon()
+                self._strategy.abandon()
                 self._start_over()  # Through no fault of this worker, so it does not back off.
 
         # Nobody will train from the last weights, so nothing else would show that they give NaN. The server
@@ -135,14 +135,14 @@ class Loop:
 
         rows = self._begin_round(base)
         steps, trained_before = math.ceil(rows / self._batch), self.train_seconds
-        refresh = steps >= REFRESH_MIN_STEPS and guidance.running > 1 and not self._orders.training.synchronous
+        refresh = steps >= REFRESH_MIN_STEPS and guidance.running > 1 and not self._config.training.synchronous
         early = int(steps * REFRESH_AT) * self._batch if refresh else 0
         if early:
             self._train(place.offset, early, guidance.running)
             yield early // self._batch
             self._base = base = self._refresh(base)
         metrics = self._train(place.offset + early, rows - early, base.guidance.running)
-        self._course.settle()
+        self._strategy.settle()
         yield steps - early // self._batch
 
         self._first_step = None
@@ -170,7 +170,7 @@ class Loop:
         """Returns the steps that it spent on trials."""
         if base.guidance.learning_rate is not None:
             self._trainer.replace_own_rate(base.guidance.learning_rate)
-            if self._orders.training.scale_learning_rate == "auto":
+            if self._config.training.scale_learning_rate == "auto":
                 self._rate.stop_scaling()
         before = self._trainer.steps.done
         # A schedule is tried at its peak. In a warm-up, any factor would look safe.
@@ -182,20 +182,20 @@ class Loop:
     def _begin_round(self, base: Pulled) -> int:
         """Returns the round's rows."""
         place, rows = self._place, self._rows.count - self._place.offset
-        if batches := self._orders.training.push_batches:
+        if batches := self._config.training.push_batches:
             rows = min(rows, batches * self._batch)
         elif most := base.guidance.round_steps:
             left = math.ceil(rows / self._batch)  # Cut into equal rounds, so that the epoch does not end with a scrap.
             rows = min(rows, math.ceil(left / math.ceil(left / most)) * self._batch)
         if not self._feeding:
-            seed = (self._orders.seed, self._index, place.epoch)
-            rng = np.random.default_rng(seed) if self._orders.schedule.shuffle else None
-            self._course.begin(self._rows.epoch(rng, place.offset), place.epoch, place.offset)
+            seed = (self._config.seed, self._index, place.epoch)
+            rng = np.random.default_rng(seed) if self._config.schedule.shuffle else None
+            self._strategy.begin(self._rows.epoch(rng, place.offset), place.epoch, place.offset)
             self._feeding = True
         self._trainer.load(base.tensors)
         self._trainer.steps.begin_round()
         self._first_step = self._step(place.offset) - self._trainer.steps.done
-        return self._course.begin_round(place.offset, rows)
+        return self._strategy.begin_round(place.offset, rows)
 
     def _refresh(self, base: Pulled) -> Pulled:
         started = self._clock()
@@ -214,7 +214,7 @@ class Loop:
             steps = min(steps, math.ceil((end - offset) / self._batch))
             steps = self._trainer.set_rate(self._position.at(step), factor, steps, self._position.pace)
             count = min(end - offset, steps * self._batch)
-            metrics = self._course.train(count, self._rate.boost_in(factor))
+            metrics = self._strategy.train(count, self._rate.boost_in(factor))
             offset += count
             if not math.isfinite(metrics.get("loss", 0.0)):
                 weight = self._trainer.layout.first_non_finite(self._trainer.read())
@@ -225,7 +225,7 @@ class Loop:
 
     def _trial(self, base: Pulled, position: float, factor: float) -> Trial:
         """A few steps at `factor` times the rate that a schedule has at `position`. They leave no trace."""
-        trainer, rng = self._trainer, np.random.default_rng((self._orders.seed, self._index))
+        trainer, rng = self._trainer, np.random.default_rng((self._config.seed, self._index))
         self._feeding = False  # Rows serve one feed at a time. The next finds its place again by the offset.
         feed, left = self._rows.epoch(rng), self._rows.count
         trainer.load(base.tensors)
@@ -238,7 +238,7 @@ class Loop:
                     if not left:
                         feed, left = self._rows.epoch(rng), self._rows.count
                     rows = min(left, steps * self._batch)
-                    loss = self._course.rehearse(feed, rows).get("loss", math.nan)
+                    loss = self._strategy.rehearse(feed, rows).get("loss", math.nan)
                     if not math.isfinite(loss):
                         return Trial(math.inf, math.inf)
                     steps, left = steps - math.ceil(rows / self._batch), left - rows
@@ -249,7 +249,7 @@ class Loop:
     def _push(self, push: Push, base: Pulled, metrics: dict[str, float]) -> Pulled | None:
         update = self._trainer.update_since(base.tensors) | self._trainer.metric_state.read(metrics)
         improves = functools.cache(lambda: self._improves_on(base))
-        layout, gradients = self._trainer.layout, self._orders.training.gradients
+        layout, gradients = self._trainer.layout, self._config.training.gradients
         push = replace(push, verified=verify(layout, update, base.tensors, improves, gradients=gradients))
         while True:
             try:
@@ -263,23 +263,23 @@ class Loop:
 
     def _improves_on(self, base: Pulled) -> bool:
         """A huge move can be right, as towards labels in the millions. The loss tells that from divergence."""
-        after = self._course.loss(self._sample)
+        after = self._strategy.loss(self._sample)
         self._trainer.load(base.tensors)
-        before = self._course.loss(self._sample)
+        before = self._strategy.loss(self._sample)
         return after is not None and before is not None and after < before
 
     def _fails_untouched(self, pulled: Pulled) -> bool:
         self._trainer.load(pulled.tensors)
-        return not math.isfinite(self._course.loss(self._sample) or 0.0)
+        return not math.isfinite(self._strategy.loss(self._sample) or 0.0)
 
     def _batch_losses(self) -> Iterator[float | None]:
         """Of the weights that are loaded, on rows drawn at random."""
-        feed = self._rows.epoch(np.random.default_rng(self._orders.seed))
+        feed = self._rows.epoch(np.random.default_rng(self._config.seed))
         for start in range(0, min(self._rows.count, CHECKED_BATCHES * self._batch), self._batch):
-            yield self._course.loss(feed.take(min(self._batch, self._rows.count - start)))
+            yield self._strategy.loss(feed.take(min(self._batch, self._rows.count - start)))
 
     def _report(self, failure: RoundFailedError, base: Pulled) -> None:
-        epoch = min(self._place.epoch + 1, self._orders.schedule.epochs)
+        epoch = min(self._place.epoch + 1, self._config.schedule.epochs)
         logger.info("Worker %d lost a round of epoch %d: %s", self._index, epoch, failure.reason)
         self._client.fail(
             Failure(

@@ -17,7 +17,7 @@ class RoundFailedError(Exception):
         self.reason, self.tensor = reason, tensor
 
 
-class Course:
+class Strategy:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 

@@ -19,7 +19,7 @@ from sparktrain.embeddings.contents import prefixed, under
 from sparktrain.embeddings.worker.cache import Window, Windows
 from sparktrain.model import schedules, weights
 from sparktrain.model.metric_state import StateReader
-from sparktrain.model.serialized import Parcel, innermost, unwrapped
+from sparktrain.model.serialized import SerializedModel, innermost, unwrapped
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 from sparktrain.worker.rows import Feed
@@ -31,15 +31,19 @@ STAIR = 0.05  # A schedule is followed in stairs, within each of which it change
 
 
 class Trainer:
-    def __init__(self, parcel: Parcel, signature: Signature, training: Training, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, serialized: SerializedModel, signature: Signature, training: Training, batch_size: int, seed: int
+    ) -> None:
         keras.utils.set_random_seed(seed)  # Before loading, which is when dropout layers draw their seeds.
-        self.layout, self.model = parcel.layout, parcel.unpack()
-        self._parcel, self._gradients = parcel, training.gradients
-        self._own_rate = _own_rate(parcel)
+        self.layout, self.model = serialized.layout, serialized.unpack()
+        self._serialized, self._gradients = serialized, training.gradients
+        self._own_rate = _own_rate(serialized)
         self.scales = training.scales_rate()
-        self._schedule_is_intact = parcel.has_schedule  # Whether the optimizer follows it by its own count of steps.
+        self._schedule_is_intact = (
+            serialized.has_schedule
+        )  # Whether the optimizer follows it by its own count of steps.
         self._factor: float | None = None
-        self.feeder, self.windows = Feeder(signature, parcel.transform), Windows(self.model, signature, batch_size)
+        self.feeder, self.windows = Feeder(signature, serialized.transform), Windows(self.model, signature, batch_size)
         self.metric_state = StateReader(self.model, signature)
         self._blank: dict[str, float] = {}
         if self.layout.trains_tables and not self._gradients:
@@ -56,7 +60,7 @@ class Trainer:
             jit
             if isinstance(jit, bool)
             else True
-            if parcel.jit_compile and not any(one.ragged for one in signature.fed)
+            if serialized.jit_compile and not any(one.ragged for one in signature.fed)
             else None
         )
         self.steps = _steps_class()(self.model, self.feeder, batch_size, choice, training.push_batches)
@@ -74,13 +78,13 @@ class Trainer:
         Once it has been `steered`, a schedule is followed through `set_rate`, and not by the optimizer itself.
         """
         self._schedule_is_intact &= not steered
-        self._config = copy.deepcopy(self._parcel.optimizer)
+        self._config = copy.deepcopy(self._serialized.optimizer)
         if not self._schedule_is_intact:
             innermost(self._config)["learning_rate"] = self._rate_at(step)
         self._make_optimizer()
         if self._schedule_is_intact and not self._gradients:
             # Only for a schedule's sake: with fresh moments, Adam's bias correction is better off at step 0.
-            unwrapped(self.model.optimizer)._iterations.assign(self._parcel.iterations + step)
+            unwrapped(self.model.optimizer)._iterations.assign(self._serialized.iterations + step)
         self._factor = None
         self.steps.total_steps = self.steps.done + total_steps - step
 
@@ -92,9 +96,9 @@ class Trainer:
             if "inner_optimizer" in config["config"]:
                 optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         else:
-            optimizer = keras.optimizers.deserialize(config, self._parcel.custom_objects)
-            exempt = [weights.variables_of(self.model)[position] for position in self._parcel.undecayed]
-            if exempt := exempt + [one.rows for one in self.windows.values() if self._parcel.tables_undecayed]:
+            optimizer = keras.optimizers.deserialize(config, self._serialized.custom_objects)
+            exempt = [weights.variables_of(self.model)[position] for position in self._serialized.undecayed]
+            if exempt := exempt + [one.rows for one in self.windows.values() if self._serialized.tables_undecayed]:
                 unwrapped(optimizer).exclude_from_weight_decay(exempt)
         optimizer.build(self.model.trainable_weights)
         self.model.optimizer = optimizer
@@ -200,7 +204,7 @@ class Trainer:
 
     def _rate_at(self, position: float) -> float:
         rate = self._own_rate
-        return float(rate(self._parcel.iterations + round(position)) if callable(rate) else rate)
+        return float(rate(self._serialized.iterations + round(position)) if callable(rate) else rate)
 
 
 @contextlib.contextmanager
@@ -215,11 +219,11 @@ def _restored(variables: Callable[[], list[keras.Variable]]) -> Iterator[None]:
                 variable.assign(value)
 
 
-def _own_rate(parcel: Parcel) -> Any:
-    rate = innermost(parcel.optimizer)["learning_rate"]
-    if not parcel.has_schedule:
+def _own_rate(serialized: SerializedModel) -> Any:
+    rate = innermost(serialized.optimizer)["learning_rate"]
+    if not serialized.has_schedule:
         return rate
-    return schedules.curve_of(keras.saving.deserialize_keras_object(rate, parcel.custom_objects, safe_mode=False))
+    return schedules.curve_of(keras.saving.deserialize_keras_object(rate, serialized.custom_objects, safe_mode=False))
 
 
 def _steps_class() -> type[KerasSteps]:

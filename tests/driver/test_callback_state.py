@@ -8,7 +8,7 @@ import pytest
 from keras import callbacks
 
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.layers import ServerEmbedding
@@ -25,7 +25,7 @@ def fresh(*items):
         callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, cooldown=2),
         callbacks.EarlyStopping("loss", patience=5, restore_best_weights=True),
     )
-    return model, Review(model, Callbacks(items), None, len(LOSSES), lockstep=True)
+    return model, EpochHooks(model, Callbacks(items), None, len(LOSSES), lockstep=True)
 
 
 def go_on(model, review, last):

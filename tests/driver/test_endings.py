@@ -141,8 +141,8 @@ def test_the_same_call_again_leaves_the_best_weights_at_output(run, patience, tr
 
 
 def test_patience_and_the_best_weights_survive_an_interrupt(run):
-    def script(orders):
-        for _ in zip(range(3), in_lockstep(orders), strict=False):
+    def script(config):
+        for _ in zip(range(3), in_lockstep(config), strict=False):
             yield
         raise KeyboardInterrupt
 
@@ -155,8 +155,8 @@ def test_patience_and_the_best_weights_survive_an_interrupt(run):
 
 
 def test_sigterm_flushes_checkpoints_and_exits_after_the_users_own_handler(run, private_tmp, own_handler):
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         worker.push()
         worker.push()
         signal.raise_signal(signal.SIGTERM)
@@ -183,8 +183,8 @@ def test_a_signal_during_the_ending_waits_for_the_model_to_be_saved(run, monkeyp
 
 
 def test_a_second_interrupt_skips_only_the_step_that_hangs(run, monkeypatch, private_tmp):
-    def script(orders):
-        Worker(orders).push()
+    def script(config):
+        Worker(config).push()
         signal.raise_signal(signal.SIGINT)
         yield from forever()
 
@@ -196,16 +196,16 @@ def test_a_second_interrupt_skips_only_the_step_that_hangs(run, monkeypatch, pri
 
 @pytest.mark.parametrize("pushes", [0, 1])
 def test_a_server_that_dies_before_any_checkpoint_comes_back_from_the_drivers_copy(run, monkeypatch, caplog, pushes):
-    def script(orders):
+    def script(config):
         if len(run.jobs) == 1:
             for _ in range(pushes):
-                Worker(orders).push()
+                Worker(config).push()
                 while "A checkpoint was not written" not in caplog.text:
                     yield
             kill(servers())
             yield from forever()
-        trained_from.append(Client(orders.address, 60).status()["epoch"])
-        yield from in_lockstep(orders)
+        trained_from.append(Client(config.address, 60).status()["epoch"])
+        yield from in_lockstep(config)
 
     def refuse(*_):
         raise StorageError("The store is down.")

@@ -1,7 +1,7 @@
 import keras
 
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.epochs import Epochs
 from sparktrain.model.weights import starting_point
 from sparktrain.monitoring.progress import Progress
@@ -14,10 +14,10 @@ from tests.support.server import Run, ones
 def test_an_epoch_without_metrics_is_reviewed_so_that_workers_go_on():
     model, seen = task.classifier(), []
     listen = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: seen.append((epoch, dict(logs))))
-    review, start = Review(model, Callbacks((listen,)), None, 2, lockstep=True), Snapshot(*starting_point(model))
+    review, start = EpochHooks(model, Callbacks((listen,)), None, 2, lockstep=True), Snapshot(*starting_point(model))
     review.begin({}, 0)
     epochs = Epochs(start, 2, Progress(verbose=0), review)
-    run = Run(start, epochs=2, reviewing=epochs.reviewing())
+    run = Run(start, epochs=2, barrier_plan=epochs.barrier_plan())
     run.push("0", 0, 0, epoch=1)
     assert run.pull("0") is None
     assert [epochs.catch_up(DriverClient(run.state), 1) for _ in range(2)] == [True, False]

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import ServerError
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
@@ -162,7 +162,9 @@ def test_a_range_gives_its_first_free_port_and_then_a_clear_error(taken):
 
 
 def test_the_advertised_host_need_not_be_the_one_listened_on():
-    server = Server(Listen(host="driver.example", bind_host="127.0.0.1", token=TOKEN), Plan("run", 1, ADAM), ones())
+    server = ServerProcess(
+        Listen(host="driver.example", bind_host="127.0.0.1", token=TOKEN), Plan("run", 1, ADAM), ones()
+    )
     try:
         assert server.address.url == f"http://driver.example:{server.local.port}"
         sockets = psutil.Process(server.pid).net_connections()

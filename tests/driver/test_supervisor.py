@@ -22,15 +22,15 @@ from tests.support.scripted import STEP, Worker, forever, pushes_in
 def test_a_push_still_in_flight_when_the_flush_begins_is_in_the_saved_model(run):
     threads = []
 
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         worker.push()
         body = b"".join(wire.encode(worker.delta(), {}).pieces)
         head = (
             "POST /v1/updates?worker=0&generation=1&seq=2&base=1&rows=10&epoch=2 HTTP/1.1\r\nHost: test\r\n"
-            f"Authorization: Bearer {orders.address.token}\r\nContent-Length: {len(body)}\r\n\r\n"
+            f"Authorization: Bearer {config.address.token}\r\nContent-Length: {len(body)}\r\n\r\n"
         )
-        connection = socket.create_connection((orders.address.host, orders.address.port), PATIENCE)
+        connection = socket.create_connection((config.address.host, config.address.port), PATIENCE)
         connection.sendall(head.encode() + body[:-8])
         wait_until(lambda: worker.client.status()["queue_depth"] == 1, "the push to begin")
 
@@ -51,8 +51,8 @@ def test_a_push_still_in_flight_when_the_flush_begins_is_in_the_saved_model(run)
 
 
 def test_a_job_that_fails_leaves_its_pushes_in_the_model_and_in_a_kept_copy(run):
-    def script(orders):
-        Worker(orders).push()
+    def script(config):
+        Worker(config).push()
         yield
         raise ClusterError("The job failed.")
 
@@ -63,8 +63,8 @@ def test_a_job_that_fails_leaves_its_pushes_in_the_model_and_in_a_kept_copy(run)
 
 
 def test_an_interrupt_writes_a_checkpoint_that_the_same_call_goes_on_from(run):
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         worker.push()
         worker.push()
         yield
@@ -81,8 +81,8 @@ def test_an_interrupt_writes_a_checkpoint_that_the_same_call_goes_on_from(run):
 
 
 def test_a_job_that_ends_early_is_not_a_success(run):
-    def script(orders):
-        Worker(orders).push()
+    def script(config):
+        Worker(config).push()
         yield
 
     with pytest.raises(ClusterError, match="before worker 0 had pushed every epoch"):
@@ -92,8 +92,8 @@ def test_a_job_that_ends_early_is_not_a_success(run):
 
 @pytest.mark.parametrize("victim", ["arbiter", "worker"])
 def test_a_server_that_dies_comes_back_from_its_checkpoint(run, victim):
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         if len(run.jobs) == 1:
             worker.push()
             yield from run.wait_for_checkpoint()
@@ -110,7 +110,7 @@ def test_a_server_that_dies_comes_back_from_its_checkpoint(run, victim):
 
 
 def test_a_server_that_dies_with_no_checkpoint_dir_is_an_error_not_a_fresh_start(run):
-    def script(_orders):
+    def script(_config):
         kill(servers())
         yield from forever()
 
@@ -122,9 +122,9 @@ def test_a_server_that_dies_with_no_checkpoint_dir_is_an_error_not_a_fresh_start
 def test_a_server_that_keeps_dying_at_the_same_point_ends_the_run(run, monkeypatch):
     monkeypatch.setattr(recovery, "MAX_RESTORES", 1)
 
-    def script(orders):
+    def script(config):
         if len(run.jobs) == 1:
-            Worker(orders).push()
+            Worker(config).push()
             yield from run.wait_for_checkpoint()
         kill(servers())
         yield from forever()
@@ -137,7 +137,7 @@ def test_a_server_that_keeps_dying_at_the_same_point_ends_the_run(run, monkeypat
 def test_a_server_that_freezes_is_ended_after_the_retry_deadline(run, monkeypatch):
     monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "0.5")
 
-    def script(_orders):
+    def script(_config):
         for process in servers():
             process.suspend()
         yield from forever()
@@ -150,9 +150,9 @@ def test_a_server_that_freezes_is_ended_after_the_retry_deadline(run, monkeypatc
 def test_a_run_in_which_nothing_moves_ends_at_the_idle_deadline(run, monkeypatch, joins, cause):
     monkeypatch.setenv("SPARKTRAIN_IDLE_SECONDS", "0.5")
 
-    def script(orders):
+    def script(config):
         if joins:
-            Worker(orders)
+            Worker(config)
         yield from forever()
 
     with pytest.raises(ClusterError, match=f"(?s)Nothing has moved for 0.5 s: .*{cause}.*SPARKTRAIN_IDLE_SECONDS"):
@@ -163,10 +163,10 @@ def test_a_run_in_which_nothing_moves_ends_at_the_idle_deadline(run, monkeypatch
 def test_tasks_that_are_still_reading_rows_are_not_idle(run, monkeypatch):
     monkeypatch.setenv("SPARKTRAIN_IDLE_SECONDS", "0.2")
 
-    def script(orders):
+    def script(config):
         for _ in zip(range(40), forever(), strict=False):
             yield
-        Worker(orders).push()
+        Worker(config).push()
 
     run(script, epochs=1, tasks=1)
     assert pushes_in(run.model) == 1
@@ -179,8 +179,8 @@ def test_the_task_of_a_frozen_worker_does_not_put_off_the_idle_deadline():
 
 
 def test_a_run_that_ends_rolled_back_to_its_start_raises_and_saves_nothing(run):
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         worker.push()
         worker.client.fail(Failure(worker="0", generation=1, base=1, epoch=1, reason="nan", untouched=True))
         yield
@@ -191,8 +191,8 @@ def test_a_run_that_ends_rolled_back_to_its_start_raises_and_saves_nothing(run):
 
 
 def test_the_merged_model_keeps_to_its_constraints(run):
-    def script(orders):
-        Worker(orders).push()
+    def script(config):
+        Worker(config).push()
         yield
 
     class Capped(keras.constraints.Constraint):
@@ -205,8 +205,8 @@ def test_the_merged_model_keeps_to_its_constraints(run):
 
 
 def test_a_task_that_hangs_after_its_last_push_does_not_cost_the_model(run, monkeypatch):
-    def script(orders):
-        Worker(orders).push()
+    def script(config):
+        Worker(config).push()
         yield from forever()
 
     monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "2")

@@ -26,8 +26,8 @@ def row_of(model):
 
 
 class Worker:
-    def __init__(self, orders):
-        self.client = Client(orders.address, PATIENCE)
+    def __init__(self, config):
+        self.client = Client(config.address, PATIENCE)
         self.place = self.client.join(Join(worker="0", rows=10))
         self.caller = {"worker": "0", "generation": self.place["generation"]}
 
@@ -45,8 +45,8 @@ class Worker:
 
 
 def test_rows_are_checkpointed_in_mid_epoch_and_outlive_the_server(tabled):
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         if worker.place["row_seq"] == 1:
             worker.move(1)
             yield from tabled.wait_for_checkpoint()
@@ -63,8 +63,8 @@ def test_rows_are_checkpointed_in_mid_epoch_and_outlive_the_server(tabled):
 def test_rows_that_keep_failing_roll_back_from_a_checkpoint_at_half_the_rate(tabled, caplog):
     rates = []
 
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         rates.append(worker.place["back_off"])
         if len(rates) == 1:
             worker.move(1)
@@ -86,8 +86,8 @@ def test_rows_that_keep_failing_roll_back_from_a_checkpoint_at_half_the_rate(tab
 
 
 def test_when_rolling_back_does_not_help_the_model_and_the_checkpoint_have_the_sound_rows(tabled):
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         if worker.place["row_seq"] == 1:
             worker.move(1)
             yield from tabled.wait_for_checkpoint()
@@ -101,8 +101,8 @@ def test_when_rolling_back_does_not_help_the_model_and_the_checkpoint_have_the_s
 
 
 def test_a_run_goes_back_as_far_as_its_oldest_checkpoint_and_would_resume_from_there(tabled):
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         for count, by in enumerate([1, 1000, 1] if worker.place["row_seq"] == 1 else [], 1):
             worker.move(by)
             while len(worker.client.status()["checkpoints"]) < count:
@@ -116,8 +116,8 @@ def test_a_run_goes_back_as_far_as_its_oldest_checkpoint_and_would_resume_from_t
 
 
 def test_ctrl_c_while_a_worker_fails_keeps_the_rows_of_before(tabled):
-    def script(orders):
-        worker = Worker(orders)
+    def script(config):
+        worker = Worker(config)
         worker.move(1)
         yield from tabled.wait_for_checkpoint()
         worker.move(1000)

@@ -15,8 +15,8 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model.serialized import Parcel
-from sparktrain.spark.shipping import Shipment
+from sparktrain.model.serialized import SerializedModel
+from sparktrain.spark.shipping import PickledModel
 
 MATRIX = np.arange(12, dtype="float32").reshape(6, 2)
 STORED = Path(__file__).parents[1] / "stored" / "table-format-1" / "model.keras"
@@ -71,9 +71,9 @@ def test_a_whole_matrix_stays_out_of_what_workers_are_sent(given):
     options = (
         {"weights": [matrix]} if given == "weights" else {"embeddings_initializer": keras.initializers.Constant(matrix)}
     )
-    parcel = Parcel.pack(around(ServerEmbedding(20_000, 4, **options)))
-    assert len(Shipment.of(parcel).parcel) < matrix.nbytes / 10
-    np.testing.assert_array_equal(parcel.unpack(compiled=False).layers[0].get_weights()[0], matrix)
+    serialized = SerializedModel.pack(around(ServerEmbedding(20_000, 4, **options)))
+    assert len(PickledModel.of(serialized).serialized) < matrix.nbytes / 10
+    np.testing.assert_array_equal(serialized.unpack(compiled=False).layers[0].get_weights()[0], matrix)
 
 
 def test_rows_and_the_default_for_unseen_ids_survive_every_way_of_saving(tmp_path):
@@ -138,11 +138,11 @@ def test_an_id_outside_a_fixed_size_is_named_also_where_the_model_computes_it(hi
 )
 def test_an_id_that_a_float_may_have_rounded_is_an_error_and_not_its_neighbours_row(policy, largest):
     ids, layer = keras.Input((1,), dtype="int64"), ServerEmbedding(None, 2, name="items", dtype=policy)
-    wrapped = SparkModel(keras.Model(ids, keras.Sequential([layer])(ids)))  # Keras gives the inner one a float input.
+    bundle = SparkModel(keras.Model(ids, keras.Sequential([layer])(ids)))  # Keras gives the inner one a float input.
     expected = np.asarray(layer(np.array([[largest]])), "float32")
-    np.testing.assert_array_equal(wrapped.predict(np.array([[largest]])).astype("float32"), expected)
+    np.testing.assert_array_equal(bundle.predict(np.array([[largest]])).astype("float32"), expected)
     with pytest.raises(DataError, match=rf'^The table .items. .* rounds ids from {largest + 1} on.*"int64"\)\.$'):
-        wrapped.predict(np.array([[largest + 2]]))
+        bundle.predict(np.array([[largest + 2]]))
 
 
 def test_ways_of_saving_and_loading_that_would_lose_the_rows_are_refused(tmp_path):

@@ -33,13 +33,13 @@ class Job:
 def drive(host):
     from sparktrain.driver.fit import Fit
     from sparktrain.model import inputs
-    from sparktrain.model.serialized import Parcel
+    from sparktrain.model.serialized import SerializedModel
 
     model = task.classifier()
     signature = inputs.for_arrays(model, *task.data())
 
-    def launch(orders):
-        Path("draft").write_bytes(pickle.dumps((orders, signature, Parcel.pack(model))))
+    def launch(config):
+        Path("draft").write_bytes(pickle.dumps((config, signature, SerializedModel.pack(model))))
         Path("draft").rename("orders")
         return Job()
 
@@ -57,11 +57,11 @@ def work(index):
     import keras  # noqa: F401  While the driver starts.
 
     wait_until(Path("orders").exists, "the driver")
-    orders, signature, parcel = pickle.loads(Path("orders").read_bytes())
+    config, signature, serialized = pickle.loads(Path("orders").read_bytes())
     rows = Rows(signature.record, 1 << 20)
     rows.add(0, np.array(list(zip(*task.data(seed=index), strict=True)), signature.record).tobytes())
-    check_reachable(orders)
-    attempt = Attempt(index, 0, orders, rows, 0)
+    check_reachable(config)
+    attempt = Attempt(index, 0, config, rows, 0)
     push = attempt._client.push
 
     def push_into_the_partition(message, *arguments):
@@ -72,7 +72,7 @@ def work(index):
         return push(message, *arguments)
 
     attempt._client.push = push_into_the_partition
-    attempt.run(claim, lambda: parcel, signature, time.monotonic())
+    attempt.run(claim, lambda: serialized, signature, time.monotonic())
     Path(f"done-{index}").touch()
 
 

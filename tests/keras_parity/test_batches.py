@@ -93,7 +93,7 @@ def test_a_fit_that_would_break_up_the_batches_is_refused(build, options, words)
     options = {"dealt": False, "random_split": False, "shuffle": False, "batch_size": BATCH} | options
     schedule = settings.schedule(epochs=1, batch_size=options.pop("batch_size"), shuffle=options.pop("shuffle"))
     with pytest.raises(SettingError, match=words):
-        batches.check_dealing(inputs.for_arrays(build(), X, Y), schedule, **options)
+        batches.check_partitioning(inputs.for_arrays(build(), X, Y), schedule, **options)
 
 
 def test_a_worker_whose_rows_end_in_a_short_batch_stops_before_it_trains():

@@ -235,7 +235,7 @@ def test_a_model_with_a_table_gets_assigned_weights_and_counts_but_no_assigned_r
 
 def test_workers_that_do_not_wait_cannot_be_given_weights():
     run = by_us(anneal(), validation=None)
-    run.state.reviews.set_lockstep(False)
+    run.state.epoch_barrier.set_lockstep(False)
     with pytest.raises(SettingError, match=r"^Own set .*beta, which needs all workers to run at once"):
         run.fit()
 

@@ -8,7 +8,7 @@ from keras import layers
 
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
-from sparktrain.model.serialized import Parcel
+from sparktrain.model.serialized import SerializedModel
 from tests.support.twins import ROWS, Case, compiled, integers, normal
 
 X, Y, CLASSES = normal(4), normal(1), integers(3)
@@ -298,10 +298,10 @@ LOST = {
 @pytest.mark.parametrize("name", LOST)
 def test_what_was_compiled_and_would_not_reach_a_worker_is_refused_by_name(name):
     build, words = LOST[name]
-    parcel = Parcel.pack(build())
-    parcel.unpack(compiled=False)  # To predict, it is not needed.
+    serialized = SerializedModel.pack(build())
+    serialized.unpack(compiled=False)  # To predict, it is not needed.
     with pytest.raises(ModelError, match=words):
-        parcel.unpack()
+        serialized.unpack()
 
 
 def test_metrics_that_have_been_used_count_as_the_same():
@@ -309,4 +309,4 @@ def test_metrics_that_have_been_used_count_as_the_same():
     model = stack(layers.Dense(3, "softmax"), loss="categorical_crossentropy", metrics=metrics, run_eagerly=True)
     y = np.eye(3, dtype="float32")[CLASSES]
     expected = model.test_on_batch(X, y, return_dict=True)
-    np.testing.assert_equal(Parcel.pack(model).unpack().test_on_batch(X, y, return_dict=True), expected)
+    np.testing.assert_equal(SerializedModel.pack(model).unpack().test_on_batch(X, y, return_dict=True), expected)

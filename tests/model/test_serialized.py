@@ -10,8 +10,8 @@ from keras import layers
 
 from sparktrain.errors import ModelError
 from sparktrain.model import lambdas
-from sparktrain.model.serialized import Parcel
-from sparktrain.spark.shipping import Shipment
+from sparktrain.model.serialized import SerializedModel
+from sparktrain.spark.shipping import PickledModel
 
 USERS_MODULE = """
 import keras
@@ -83,10 +83,19 @@ def test_the_users_code_is_found_and_reaches_a_process_that_lacks_their_modules(
     model = __import__("shop").build()
     loss = model.evaluate(np.ones((1, 2)), np.ones((1, 1), "float32"), verbose=0)[0]
 
-    parcel = Parcel.pack(model)
-    assert set(parcel.custom_objects) == {"shop>Scale", "Scale", "Block", "Penalty", "Steady", "bent", "quartic", "gap"}
-    assert parcel.has_schedule
-    sent = pickle.dumps(Shipment.of(parcel))
+    serialized = SerializedModel.pack(model)
+    assert set(serialized.custom_objects) == {
+        "shop>Scale",
+        "Scale",
+        "Block",
+        "Penalty",
+        "Steady",
+        "bent",
+        "quartic",
+        "gap",
+    }
+    assert serialized.has_schedule
+    sent = pickle.dumps(PickledModel.of(serialized))
     result = subprocess.run([sys.executable, "-c", EXECUTOR], input=sent, capture_output=True, timeout=120)
     assert result.returncode == 0, result.stderr.decode()
     assert list(map(float, result.stdout.split())) == pytest.approx([loss, 0.25])
@@ -95,7 +104,7 @@ def test_the_users_code_is_found_and_reaches_a_process_that_lacks_their_modules(
 def test_variables_frozen_singly_stay_frozen():
     model = compiled(layers.Dense(2), layers.BatchNormalization(), layers.Dense(1, trainable=False))
     model.layers[0].bias.trainable = False
-    copy = Parcel.pack(model).unpack()
+    copy = SerializedModel.pack(model).unpack()
     assert [weight.name for weight in copy.trainable_weights] == ["kernel", "gamma", "beta"]
     np.testing.assert_array_equal(copy.get_weights()[0], model.get_weights()[0])
 
@@ -103,7 +112,7 @@ def test_variables_frozen_singly_stay_frozen():
 def test_a_rate_set_after_compile_and_loss_scaling_are_kept():
     model = compiled(layers.Dense(1), optimizer=keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(0.5)))
     model.optimizer.learning_rate = 0.125
-    optimizer = keras.optimizers.deserialize(Parcel.pack(model).optimizer)
+    optimizer = keras.optimizers.deserialize(SerializedModel.pack(model).optimizer)
     assert (type(optimizer), float(optimizer.learning_rate)) == (keras.optimizers.LossScaleOptimizer, 0.125)
 
 
@@ -113,13 +122,13 @@ def test_a_layer_that_forgets_its_options_is_refused():
             return {**super().get_config(), "activation": "linear"}
 
     with pytest.raises(ModelError, match=r"changes when it is saved and loaded.*get_config"):
-        Parcel.pack(compiled(Forgetful(1, "relu"))).unpack()
+        SerializedModel.pack(compiled(Forgetful(1, "relu"))).unpack()
 
 
 def test_lambdas_travel_with_their_globals_and_closures_and_the_model_keeps_its_own(caplog):
     shift, square = np.array([1.0, 2.0]), lambda x: keras.ops.square(x)
     model = compiled(layers.Lambda(square), layers.Lambda(lambda x: x + shift), layers.Activation(lambda x: -x))
-    copy = Shipment.of(Parcel.pack(model)).open().unpack()
+    copy = PickledModel.of(SerializedModel.pack(model)).open().unpack()
     assert copy(np.array([[2.0, 3.0]])).numpy().tolist() == [[-5, -11]]
     assert model.layers[0].function is square
 
@@ -131,7 +140,7 @@ def test_a_lambda_loss_that_needs_its_globals_is_refused_by_place():
     model = compiled(layers.Dense(1))
     model.compile("sgd", lambda y, p: keras.ops.square(y - p))
     with pytest.raises(ModelError, match=r"(?s)lambda at .*test_parcel\.py:\d+ uses keras.*with def"):
-        Parcel.pack(model)
+        SerializedModel.pack(model)
 
 
 def test_code_that_cannot_be_sent_is_named(tmp_path):
@@ -142,7 +151,7 @@ def test_code_that_cannot_be_sent_is_named(tmp_path):
             return x
 
         with pytest.raises(ModelError, match=r"own code \(chatty\) cannot be sent"):
-            Shipment.of(Parcel.pack(compiled(layers.Dense(1, chatty))))
+            PickledModel.of(SerializedModel.pack(compiled(layers.Dense(1, chatty))))
 
 
 def test_attributes_that_get_config_forgets_and_functions_of_one_name_arrive_as_they_are():
@@ -171,6 +180,6 @@ def test_attributes_that_get_config_forgets_and_functions_of_one_name_arrive_as_
     model = compiled(scale := Scale(), layers.Activation(adding(1)), layers.Activation(adding(10)))
     scale.by = [3.0]
     model.compile("sgd", Pinball(0.9))
-    copy = Shipment.of(Parcel.pack(model)).open().unpack()
+    copy = PickledModel.of(SerializedModel.pack(model)).open().unpack()
     assert (copy.loss.q, copy(np.ones((1, 2))).numpy().tolist()) == (0.9, [[14, 14]])
     assert model.layers[1].activation.__name__ == "add"

@@ -4,7 +4,7 @@ import pytest
 
 from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.progress import Progress
-from sparktrain.monitoring.status_monitor import Witness
+from sparktrain.monitoring.status_monitor import StatusMonitor
 from sparktrain.protocol.endings import Ending
 from tests.support.browser import needs_chromium, plain_chromium
 from tests.support.server import TOKEN, serving, wait_until
@@ -38,7 +38,7 @@ def test_a_hidden_tab_and_a_frozen_one_hear_the_ending_before_the_server_goes(tm
             for tab in tabs:
                 tab.wait_for("document.hidden && performance.getEntriesByType('resource').length >= 2")
             frozen.set_state("frozen")  # Its timers no longer fire at all.
-            Witness(Background(), Progress(verbose=0), TOKEN).end(Ending("finished"), http.server.local)
+            StatusMonitor(Background(), Progress(verbose=0), TOKEN).end(Ending("finished"), http.server.local)
         hidden.wait_for("document.title.startsWith('Finished')")
         assert hidden.read("document.hidden")
         frozen.set_state("active")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sparktrain.monitoring import monitor, status, timeline
-from sparktrain.monitoring.tensor_statistics import Survey
+from sparktrain.monitoring.tensor_statistics import TensorStatistics
 from sparktrain.protocol.messages import Beat, Checkpoint, Refusal
 from sparktrain.state import history
 from sparktrain.state.ledger import SILENT_SECONDS
@@ -158,7 +158,7 @@ def figures(survey, run):
 
 def test_each_tensor_has_its_size_and_last_change_also_after_a_rollback():
     run = Run(normalized())
-    survey, root = Survey(run.state.layout), math.sqrt(2)
+    survey, root = TensorStatistics(run.state.layout), math.sqrt(2)
     assert figures(survey, run) == [(2, 1, None, None), (0, 0, None, None), (root, 1, None, None), (7, 7, None, None)]
     run.push("a", -3, [3, -4], 1, base=0)
     run.push("a", 0.5, [3, -4], 1, base=0)
@@ -175,12 +175,12 @@ def test_the_figures_are_numpys_for_a_tensor_of_several_pieces(dtype):
     run.push("a", rng.normal(size=before.shape) / 2)
     after = run.weights["0"].astype(float)
     expected = np.linalg.norm(after), np.abs(after).max(), np.linalg.norm(after - before.astype(float)), 1
-    assert figures(Survey(run.state.layout), run) == [pytest.approx(expected, rel=1e-3)]
+    assert figures(TensorStatistics(run.state.layout), run) == [pytest.approx(expected, rel=1e-3)]
 
 
 def test_masks_and_empty_and_huge_tensors_have_figures_that_json_can_hold():
     run = Run(model(floats(), ("fixed", floats(0, -np.inf)), ("variance", floats(3e28, 4e28))))
-    assert [one[:2] for one in figures(Survey(run.state.layout), run)] == [
+    assert [one[:2] for one in figures(TensorStatistics(run.state.layout), run)] == [
         (0, 0),
         (None, None),
         pytest.approx((5e28, 4e28)),

@@ -64,7 +64,7 @@ class Scripted:
 
     def report(self):
         supervisor = self.supervisor
-        data = supervisor.witness.page_data(supervisor.epochs.history)
+        data = supervisor.status_monitor.page_data(supervisor.epochs.history)
         return report_from(data, restores=supervisor.restores, seconds=1.0)
 
 

@@ -32,10 +32,10 @@ def page(browser):
 
 
 def watched(page, script=in_lockstep):
-    def opened(orders):
-        page.goto(f"{orders.address.url}/?token={view_token(orders.address.token)}")
-        expect(page).to_have_url(f"{orders.address.url}/")  # Which it has once it follows the run.
-        yield from script(orders)
+    def opened(config):
+        page.goto(f"{config.address.url}/?token={view_token(config.address.token)}")
+        expect(page).to_have_url(f"{config.address.url}/")  # Which it has once it follows the run.
+        yield from script(config)
 
     return opened
 
@@ -79,8 +79,8 @@ def test_a_save_that_fails_is_saving_and_then_failed(page, run, monkeypatch):
 
 
 def test_ctrl_c_is_interrupted_and_leaves_no_worker_running(page, run):
-    def script(orders):
-        Worker(orders).push()
+    def script(config):
+        Worker(config).push()
         yield
         expect(page.locator("#workers tbody .pill")).to_have_text("running")
         raise KeyboardInterrupt

@@ -11,7 +11,7 @@ from sparktrain import tokens
 from sparktrain.errors import CheckpointError, SettingError
 from sparktrain.nodes import Node
 from sparktrain.nodes.folder import Folder
-from sparktrain.protocol.nodes import Bid
+from sparktrain.protocol.nodes import LeaseRequest
 from sparktrain.state.election import LEASE_SECONDS, Election
 from tests.support import task
 
@@ -21,13 +21,13 @@ STORED = Path(__file__).parents[1] / "stored" / "nodes-format-1" / "finished.jso
 class Holder:
     def __init__(self, folder, election, name, now):
         self.folder, self.election, self.name = folder, election, name
-        assert election.decide(Bid(worker=name), now, closed=False) == "granted"
+        assert election.decide(LeaseRequest(worker=name), now, closed=False) == "granted"
         self.lease, self.now = election.current(now).id, now
         folder.draft(self.lease).parent.mkdir(exist_ok=True)
         folder.draft(self.lease).write_text(name)
 
     def approved(self):
-        bid = Bid(worker=self.name, action="publish", lease=self.lease)
+        bid = LeaseRequest(worker=self.name, action="publish", lease=self.lease)
         return self.election.decide(bid, self.now, closed=False) == "approved"
 
     def publish(self, approved=None):
@@ -77,16 +77,16 @@ def test_a_holder_that_was_approved_before_the_flush_cannot_replace_the_final_mo
 
 
 def test_the_stored_note_of_a_finished_run_counts_only_for_the_same_terms(folder):
-    terms = json.loads(STORED.read_text())["terms"]
-    terms["settings"] |= {"frequency": "auto", "schedule_steps": "auto"}
+    handshake = json.loads(STORED.read_text())["terms"]
+    handshake["settings"] |= {"frequency": "auto", "schedule_steps": "auto"}
     folder.checkpoints.mkdir()
     shutil.copy(STORED, folder.checkpoints)
-    assert not folder.has_finished(terms)  # Its model is gone.
+    assert not folder.has_finished(handshake)  # Its model is gone.
     folder.model.touch()
-    assert folder.has_finished(terms)
-    assert not folder.has_finished(terms | {"settings": terms["settings"] | {"epochs": 9}})
+    assert folder.has_finished(handshake)
+    assert not folder.has_finished(handshake | {"settings": handshake["settings"] | {"epochs": 9}})
     (folder.checkpoints / STORED.name).write_text("[")
-    assert not folder.has_finished(terms)
+    assert not folder.has_finished(handshake)
 
 
 @pytest.mark.parametrize(
@@ -105,13 +105,13 @@ def test_the_script_that_left_the_stored_note_still_finds_its_run_finished(folde
     folder.model.touch()
     node = Node(task.classifier(), ps="127.0.0.1:1", num_workers=2, save_dir=folder.path, **options)
     # Only the settings are the node's: how a model is described varies with the version of Keras.
-    terms = json.loads(STORED.read_text())["terms"] | {"settings": node._given.terms["settings"]}
-    assert folder.has_finished(terms) == finished
+    handshake = json.loads(STORED.read_text())["terms"] | {"settings": node._given.handshake["settings"]}
+    assert folder.has_finished(handshake) == finished
 
 
 def test_a_new_note_tells_epoch_from_auto(folder):
     epoch, auto = (
-        Node(task.classifier(), ps="127.0.0.1:1", num_workers=2, save_dir=folder.path, frequency=word)._given.terms
+        Node(task.classifier(), ps="127.0.0.1:1", num_workers=2, save_dir=folder.path, frequency=word)._given.handshake
         for word in ("epoch", "auto")
     )
     folder.note_finished(epoch)

@@ -6,7 +6,7 @@ from keras import layers
 from sparktrain import settings
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.nodes import Node
-from sparktrain.nodes.handshake import difference, terms_of
+from sparktrain.nodes.handshake import difference, handshake_of
 from tests.support import task
 
 
@@ -18,15 +18,15 @@ def network(units=4, rate=0.1, activation="relu", step=0.01, loss="mse", frozen=
     return model
 
 
-def terms(model=None, must_match=None, workers=2, epochs=1, **training):
+def handshake(model=None, must_match=None, workers=2, epochs=1, **training):
     schedule = settings.schedule(epochs=epochs, batch_size=8, shuffle=True)
-    return terms_of(model or network(), workers, settings.training(**training), schedule, must_match)
+    return handshake_of(model or network(), workers, settings.training(**training), schedule, must_match)
 
 
 def test_two_builds_of_a_model_agree_and_so_does_its_saved_copy(tmp_path):
     network().save(tmp_path / "model.keras")
-    assert difference(terms(), terms(jit_compile=False)) is None
-    assert difference(terms(), terms(keras.saving.load_model(tmp_path / "model.keras"))) is None
+    assert difference(handshake(), handshake(jit_compile=False)) is None
+    assert difference(handshake(), handshake(keras.saving.load_model(tmp_path / "model.keras"))) is None
 
 
 @pytest.mark.parametrize(
@@ -41,18 +41,18 @@ def test_two_builds_of_a_model_agree_and_so_does_its_saved_copy(tmp_path):
     ],
 )
 def test_another_model_is_named(change, named):
-    assert named in difference(terms(network(**change)), terms())
+    assert named in difference(handshake(network(**change)), handshake())
 
 
 def test_other_settings_and_another_vocabulary_are_named():
-    assert difference(terms(epochs=3, frequency=4), terms()) == (
+    assert difference(handshake(epochs=3, frequency=4), handshake()) == (
         "epochs is 1 there and 3 here; frequency is 'auto' there and 4 here"
     )
-    assert difference(terms(frequency="epoch", schedule_steps="run"), terms()) == (
+    assert difference(handshake(frequency="epoch", schedule_steps="run"), handshake()) == (
         "frequency is 'auto' there and 'epoch' here; schedule_steps is 'auto' there and 'run' here"
     )
-    assert "Adagrad" in difference(terms(optimizer="adagrad"), terms())
-    here, there = (terms(network(units=len(text)), {"vocabulary": list(text)}) for text in ("abcdé", "abcd"))
+    assert "Adagrad" in difference(handshake(optimizer="adagrad"), handshake())
+    here, there = (handshake(network(units=len(text)), {"vocabulary": list(text)}) for text in ("abcdé", "abcd"))
     assert difference(here, there) == "vocabulary[4] is missing there and 'é' here (4 entries there, 5 here)"
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from sparktrain.state.epoch_barrier import Reviewing
+from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.workload import Workload
 from tests.support.server import body_of, floats, model, serving
 
@@ -13,7 +13,7 @@ from tests.support.server import body_of, floats, model, serving
 def http():
     start = model(floats(1, 1), ("fixed", floats(0)))
     with serving(
-        start, workers=2, epochs=2, reviewing=Reviewing(lockstep=True), workload=Workload(10, "epoch")
+        start, workers=2, epochs=2, barrier_plan=BarrierPlan(lockstep=True), workload=Workload(10, "epoch")
     ) as http:
         yield http
 

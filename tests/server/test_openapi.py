@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from sparktrain.protocol.client import view_token
 from sparktrain.server.app import create_app
-from sparktrain.state.epoch_barrier import Reviewing
+from sparktrain.state.epoch_barrier import BarrierPlan
 from tests.support.server import TOKEN, Run, body_of, floats, serving
 from tests.support.tables import rows_of, with_tables
 
@@ -74,7 +74,7 @@ def test_real_replies_fit_their_schemas_key_for_key(document):
     first += ["prefetch", "pushRows"]  # Before an outcome closes the run.
     bodies = {"push": DELTA, "prefetch": IDS, "pushRows": ROWS}
 
-    with serving(with_tables(), epochs=2, reviewing=Reviewing(lockstep=False)) as http:
+    with serving(with_tables(), epochs=2, barrier_plan=BarrierPlan(lockstep=False)) as http:
         for name in [*first, *by_name]:  # The second time, several are refused.
             method, path, operation = by_name[name]
             fields = {one["name"]: FIELDS[one["name"]] for one in operation["parameters"] if one["name"] in FIELDS}
@@ -96,7 +96,7 @@ def test_the_docs_have_a_curl_line_that_works_for_each_route(document, tmp_path)
     for name, body in {"delta": DELTA, "ids": IDS, "rows": ROWS}.items():
         (tmp_path / f"{name}.safetensors").write_bytes(body)
     curl = 'curl() { command curl -q -sS --fail --noproxy "*" -w "\\n=> %{method} %{url}\\n" "$@"; }\n'
-    with serving(with_tables(), reviewing=Reviewing(lockstep=False)) as http:
+    with serving(with_tables(), barrier_plan=BarrierPlan(lockstep=False)) as http:
         script = script.replace("127.0.0.1:8000", f"127.0.0.1:{http.port}")
         environment = {"PATH": os.environ["PATH"]}
         done = subprocess.run(["bash", "-ec", curl + script], cwd=tmp_path, env=environment, capture_output=True)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sparktrain.server.updates import Places
+from sparktrain.server.updates import Permits
 from tests.support.server import body_of, ones, reply_on, serving
 
 LARGE = 7 << 20
@@ -19,7 +19,7 @@ PAST_HEADER = 1000
 
 @pytest.fixture(scope="module")
 def large_push():
-    assert Places(4 * LARGE).capacity == 4
+    assert Permits(4 * LARGE).capacity == 4
     return body_of(np.full(LARGE, 0.5, np.float32))
 
 

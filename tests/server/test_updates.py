@@ -6,7 +6,7 @@ from tests.support.server import refused
 
 
 def test_places_go_in_order_of_arrival_except_to_a_checkpoint():
-    places, order = updates.Places(1 << 30), []
+    places, order = updates.Permits(1 << 30), []
 
     def visit(name):
         with places.take(first=name == "checkpoint"):

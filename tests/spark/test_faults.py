@@ -97,9 +97,9 @@ def test_an_attempt_that_a_duplicate_has_overtaken_changes_nothing(spark, relay,
         (sent,) = tasks
         rows = Rows(sent.signature.record, 1 << 20)
         rows.add(0, np.array(list(zip(x, y, strict=True)), sent.signature.record).tobytes())
-        duplicate = Attempt(0, 10**9, sent.orders, rows, 0)
-        duplicate.run(Claim("auto", None), sent.shipment.open, sent.signature, time.monotonic())
-        finished.append(Client(sent.orders.address, PATIENCE).weights().tensors)
+        duplicate = Attempt(0, 10**9, sent.config, rows, 0)
+        duplicate.run(Claim("auto", None), sent.shipped.open, sent.signature, time.monotonic())
+        finished.append(Client(sent.config.address, PATIENCE).weights().tensors)
         return request.forward()
 
     finished = []

@@ -1,13 +1,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparktrain.protocol.nodes import ACTIONS, Bid
+from sparktrain.protocol.nodes import ACTIONS, LeaseRequest
 from sparktrain.state.election import LEASE_SECONDS, Election
 from tests.support.server import refused
 
 
 def ask(election, worker, now, action="acquire", lease=None, closed=False):
-    return election.decide(Bid(worker=worker, action=action, lease=lease), now, closed=closed)
+    return election.decide(LeaseRequest(worker=worker, action=action, lease=lease), now, closed=closed)
 
 
 def granted(election, worker, now):
@@ -52,7 +52,7 @@ def test_a_later_start_of_the_server_grants_other_ids():
 
 def test_an_unknown_action_is_refused():
     with refused("bad_field"):
-        Bid(worker="0", action="steal")
+        LeaseRequest(worker="0", action="steal")
 
 
 @settings(derandomize=True, database=None, deadline=None)

@@ -1,13 +1,13 @@
 import pytest
 
 from sparktrain.monitoring.status import describe
-from sparktrain.protocol.messages import Beat, Verdict
-from sparktrain.state.epoch_barrier import Reviewing
+from sparktrain.protocol.messages import Beat, EpochDecision
+from sparktrain.state.epoch_barrier import BarrierPlan
 from tests.support.server import Run, refused
 
 
 def reviewed(lockstep, **plan):
-    run = Run(workers=2, epochs=9, reviewing=Reviewing(lockstep), **plan)
+    run = Run(workers=2, epochs=9, barrier_plan=BarrierPlan(lockstep), **plan)
     run.join("a", "b", rows=10)
     return run
 
@@ -16,11 +16,11 @@ def test_an_epochs_weights_are_those_of_the_push_that_closed_it():
     run = reviewed(False)
     run.push("a", 1, epoch=1)
     with refused("wrong_epoch"):
-        run.state.reviews.weights(1)
+        run.state.epoch_barrier.weights(1)
     run.push("b", 1, epoch=1)
     closing = run.weights
     run.push("a", 1, epoch=2)
-    assert run.state.reviews.weights(1).tensors is closing is not run.weights
+    assert run.state.epoch_barrier.weights(1).tensors is closing is not run.weights
 
 
 @pytest.mark.parametrize("plan", [{}, {"max_staleness": 1}])
@@ -34,9 +34,9 @@ def test_in_lockstep_a_worker_waits_for_the_review_and_holds_nobody_else_up(plan
     assert [one["state"] for one in describe(run.state)["workers"]] == ["waiting"] * 2
 
     for _ in range(2):  # The second is a repeat, after a lost reply.
-        run.state.review(1, Verdict(learning_rate=0.5), {"val_loss": 3.0})
+        run.state.review(1, EpochDecision(learning_rate=0.5), {"val_loss": 3.0})
     assert run.pull("a") is not None
-    assert (run.state.reviews.learning_rate, run.state.history.means[1]) == (0.5, {"val_loss": (3.0, 1)})
+    assert (run.state.epoch_barrier.learning_rate, run.state.history.means[1]) == (0.5, {"val_loss": (3.0, 1)})
 
 
 def test_a_synchronous_round_does_not_wait_for_a_worker_that_waits_for_the_epoch():
@@ -44,7 +44,7 @@ def test_a_synchronous_round_does_not_wait_for_a_worker_that_waits_for_the_epoch
     run.push("a", 1, epoch=1)
     run.push("b", 1, epoch=1, offset=5)
     run.push("b", 1, epoch=1)
-    assert run.state.reviews.weights(1).number == 2
+    assert run.state.epoch_barrier.weights(1).number == 2
 
 
 def test_workers_pause_while_the_driver_is_two_epochs_behind():
@@ -54,7 +54,7 @@ def test_workers_pause_while_the_driver_is_two_epochs_behind():
         run.push("a", 1, epoch=epoch)
         run.push("b", 1, epoch=epoch)
     assert run.pull("a") is None
-    run.state.review(1, Verdict(), {})
+    run.state.review(1, EpochDecision(), {})
     assert run.pull("a") is not None
 
 
@@ -62,7 +62,7 @@ def test_a_stop_closes_the_run_before_any_worker_gets_to_go_on():
     run = reviewed(True)
     run.push("a", 1, epoch=1)
     run.push("b", 1, epoch=1)
-    run.state.review(1, Verdict(stop=True), {})
+    run.state.review(1, EpochDecision(stop=True), {})
     with refused("run_closed"):
         run.pull("a")
 

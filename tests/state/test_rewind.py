@@ -22,7 +22,7 @@ def under_way(**fields):
 
 
 def resumed(run, workers=3):
-    return Run(resuming.dealt_to(through_bytes(run.state.snapshot()), workers, 3), workers=workers, epochs=3)
+    return Run(resuming.assigned_to(through_bytes(run.state.snapshot()), workers, 3), workers=workers, epochs=3)
 
 
 def places(run):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from benchmarks.simulation import DirectClient, SharedTrainer
 from sparktrain.data.feeding import Feeder
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import Review, validator
+from sparktrain.driver.epoch_hooks import EpochHooks, validator
 from sparktrain.driver.epochs import Epochs, history_of
 from sparktrain.model import inputs
 from sparktrain.model.metric_state import Results
@@ -16,7 +16,7 @@ from sparktrain.monitoring import status
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal
-from sparktrain.spark.bundle import Wrapped
+from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.state.run import RunState
 from tests.support.worker import Bench
@@ -34,7 +34,7 @@ class DriverClient(DirectClient):
         return self.state.history.between(after, self.state.ledger.closed_epoch())
 
     def epoch_weights(self, epoch):
-        version = self.state.reviews.weights(epoch)
+        version = self.state.epoch_barrier.weights(epoch)
         return Pulled(version.number, {one.key: version.tensors[one.key] for one in self.state.changing}, None)
 
     def review(self, *parts):
@@ -63,15 +63,15 @@ class Rehearsal(Bench):
         """Again for a resume, with a checkpoint's snapshot and the state of its callbacks."""
         watching, validate = Callbacks.checked(callbacks, self.model, self.training), None
         if self._validation:
-            source = Wrapped(self.model, {}, None, {}, False, "auto").source(*self._validation)
+            source = ModelBundle(self.model, {}, None, {}, False, "auto").source(*self._validation)
             signature = inputs.signature_of(self.model, source.samples, None)
             rows = all_rows(source, signature, skip=False)
-            validate = validator(self.model, Feeder(signature), self.orders.schedule.batch_size, rows)
+            validate = validator(self.model, Feeder(signature), self.config.schedule.batch_size, rows)
         elif watching.items:
             Scorer(self.model, Feeder(self.signature)).build_metrics()
         self.review = None
         if watching.items or validate:
-            self.review = Review(self.model, watching, validate, self.plan.epochs, lockstep=watching.may_steer)
+            self.review = EpochHooks(self.model, watching, validate, self.plan.epochs, lockstep=watching.may_steer)
             self.review.begin(history_of(start), start.epoch, saved)
         self.epochs = Epochs(start, self.plan.epochs, Progress(verbose=0), self.review, Results(self.model))
         self._serve(start)
@@ -82,12 +82,14 @@ class Rehearsal(Bench):
         self._serve(start)
 
     def _serve(self, start):
-        self.state = RunState(replace(self.plan, reviewing=self.epochs.reviewing()), start, lambda: 0.0)
+        self.state = RunState(replace(self.plan, barrier_plan=self.epochs.barrier_plan()), start, lambda: 0.0)
 
     def train(self, until=lambda: False):
         """With new attempts for all workers. If `until` cuts them off, their rounds under way are lost."""
-        batch = self.orders.schedule.batch_size
-        trainer = self._trainer = self._trainer or SharedTrainer(self.parcel, self.signature, self.training, batch, 0)
+        batch = self.config.schedule.batch_size
+        trainer = self._trainer = self._trainer or SharedTrainer(
+            self.serialized, self.signature, self.training, batch, 0
+        )
         loops, suspended = [self.loop(index, trainer) for index in range(self.plan.workers)], {}
         while loops and not until():
             loop = loops.pop(0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from sparktrain import settings
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import Review
+from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.fit import Fit
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Join, Push
@@ -37,8 +37,8 @@ class Job:
 
 
 class Worker:
-    def __init__(self, orders):
-        self.client = Client(orders.address, PATIENCE)
+    def __init__(self, config):
+        self.client = Client(config.address, PATIENCE)
         self.place = self.client.join(Join(worker="0", rows=10))
 
     def delta(self):
@@ -57,16 +57,16 @@ class Run:
         self.model, self.jobs, self.folder, self.processes = task.classifier(), [], folder, []
 
     def __call__(self, script, epochs=3, checkpoints=False, tasks=0, callbacks=(), validate=None, verbose=False):
-        def launch(orders):
+        def launch(config):
             self.processes += servers()
-            self.jobs.append(Job(script(orders), tasks))
+            self.jobs.append(Job(script(config), tasks))
             return self.jobs[-1]
 
         training, schedule = settings.training(optimizer="average"), settings.Schedule(epochs=epochs)
         folder = locate(self.folder / "run") if checkpoints else None
         self.fit = Fit(self.model, training, schedule, folder, resume=True, verbose=verbose)
         watching = Callbacks.checked(callbacks, self.model, training)
-        review = Review(self.model, watching, validate, epochs, lockstep=True) if callbacks else None
+        review = EpochHooks(self.model, watching, validate, epochs, lockstep=True) if callbacks else None
         listen = settings.Listen(host="127.0.0.1")
         return self.fit.run(1, listen, launch, locate(self.output), scaled=False, review=review)
 
@@ -84,16 +84,16 @@ def pushes_in(model):
     return value / STEP
 
 
-def forever(_orders=None):
+def forever(_config=None):
     while True:
         threading.Event().wait(0.02)
         yield
 
 
-def in_lockstep(orders):
+def in_lockstep(config):
     """One push an epoch, each after the review of the one before."""
-    worker = Worker(orders)
-    for epoch in range(worker.place["epoch"] + 1, orders.schedule.epochs + 1):
+    worker = Worker(config)
+    for epoch in range(worker.place["epoch"] + 1, config.schedule.epochs + 1):
         if not servers() or worker.client.status()["closed"]:
             return
         worker.push(epoch)

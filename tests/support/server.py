@@ -16,7 +16,7 @@ import pytest
 import safetensors.numpy
 
 from sparktrain import optimizers
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.messages import Failure, Join, Pull, Push, Refusal
 from sparktrain.settings import Listen
@@ -191,7 +191,7 @@ def body_of(*arrays, metadata=None):
 
 def start_server(start=None, *, workers=1, optimizer=AVERAGE, ports=range(1), **plan):
     listen = Listen(host="127.0.0.1", ports=ports, token=TOKEN)
-    return Server(listen, Plan("run", workers, optimizer, **plan), start or ones())
+    return ServerProcess(listen, Plan("run", workers, optimizer, **plan), start or ones())
 
 
 @contextlib.contextmanager

@@ -66,7 +66,7 @@ class Case:
         support.require_trainable(model)
         options = {"epochs": EPOCHS, "batch_size": self.batch_size, "shuffle": False, "transform": self.transform}
         bench = Bench(model, self.x, self.y, **options, **self.weights)
-        batches.check_schedule(bench.signature, bench.orders.schedule)
+        batches.check_schedule(bench.signature, bench.config.schedule)
         take_turns(bench.loop())
         assert list(bench.state.events) == []
         epochs = [epoch["metrics"] for epoch in bench.state.history.between(0, EPOCHS)]

@@ -10,16 +10,16 @@ from sparktrain.driver.workload import workload_of
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.model import inputs, weights
-from sparktrain.model.serialized import Parcel
+from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
-from sparktrain.spark.bundle import Wrapped
+from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.evaluate import all_rows
-from sparktrain.spark.partitioning import Hand
+from sparktrain.spark.partitioning import Shard
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.worker.config import Orders, Place
+from sparktrain.worker.config import ResumePosition, WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.ragged_rows import rows_for
 from sparktrain.worker.trainer import Trainer
@@ -55,37 +55,39 @@ class Bench:
         transform=None,
         class_weight=None,
         sample_weight=None,
-        reviewing=None,
+        barrier_plan=None,
         **options,
     ):
         self.model, self.budget = model, budget
-        source = Wrapped(model, COLUMNS, transform, {}, False, "auto").source(x, y, sample_weight)
+        source = ModelBundle(model, COLUMNS, transform, {}, False, "auto").source(x, y, sample_weight)
         self.signature = inputs.signature_of(model, source.samples, transform, class_weight)
         self.records = all_rows(source, self.signature, skip=False)
-        self.parcel = Parcel.pack(model, None, transform)
+        self.serialized = SerializedModel.pack(model, None, transform)
         self.training = training = settings.training(**options)
         schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
-        self.orders = Orders(Address("", 0, ""), "run", 0, "tensorflow", training, schedule, settings.Deadlines())
+        self.config = WorkerConfig(Address("", 0, ""), "run", 0, "tensorflow", training, schedule, settings.Deadlines())
         self.start = Snapshot(*weights.starting_point(model), tables=tables.read(model))
-        plan = Plan("run", workers, training.optimizer, epochs, training.synchronous, training.max_staleness, reviewing)
+        plan = Plan(
+            "run", workers, training.optimizer, epochs, training.synchronous, training.max_staleness, barrier_plan
+        )
         self.plan = replace(
             plan, tables=plan_for(model, training, self.start), workload=workload_of(model, training, batch_size)
         )
         self.state = RunState(self.plan, self.start, lambda: 0.0)
 
     def trainer(self, seed=0):
-        return Trainer(self.parcel, self.signature, self.training, self.orders.schedule.batch_size, seed)
+        return Trainer(self.serialized, self.signature, self.training, self.config.schedule.batch_size, seed)
 
     def rows(self, index=0):
-        rows, hand = rows_for(self.signature, self.budget), Hand.of(0, 0, self.records[index :: self.plan.workers])
-        rows.add(0, hand.packed, hand.sizes)
+        rows, shard = rows_for(self.signature, self.budget), Shard.of(0, 0, self.records[index :: self.plan.workers])
+        rows.add(0, shard.packed, shard.sizes)
         return rows
 
     def loop(self, index=0, trainer=None):
         rows = self.rows(index)
         record = self.state.join(Join(worker=str(index), rows=rows.count))
-        place = Place(**record.place())
-        return Loop(index, self.orders, DirectClient(self.state), trainer or self.trainer(index), rows, place).run()
+        place = ResumePosition(**record.place())
+        return Loop(index, self.config, DirectClient(self.state), trainer or self.trainer(index), rows, place).run()
 
     def merged(self):
         weights.write(self.model, self.state.weights.current.tensors)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import keras
 import pytest
 
-from sparktrain.driver.server_process import Server
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import ServerError
 from sparktrain.model import weights
 from sparktrain.protocol.client import Client
@@ -26,16 +26,16 @@ def bench():
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
     model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
     bench = Bench(model, X, Y, epochs=5)
-    server = Server(Listen(host="127.0.0.1", token="secret"), bench.plan, bench.start)
+    server = ServerProcess(Listen(host="127.0.0.1", token="secret"), bench.plan, bench.start)
     with contextlib.ExitStack() as stack:
         stack.callback(server.stop)
-        bench.orders, bench.client = replace(bench.orders, address=server.address), Client(server.address, 10)
+        bench.config, bench.client = replace(bench.config, address=server.address), Client(server.address, 10)
         yield bench
 
 
-def run(bench, number, parcel=None, **changes):
-    one = attempt.Attempt(0, number, replace(bench.orders, **changes), bench.rows(), rows_skipped=0)
-    one.run(device.Claim("auto", None), parcel or (lambda: bench.parcel), bench.signature, started=0.0)
+def run(bench, number, serialized=None, **changes):
+    one = attempt.Attempt(0, number, replace(bench.config, **changes), bench.rows(), rows_skipped=0)
+    one.run(device.Claim("auto", None), serialized or (lambda: bench.serialized), bench.signature, started=0.0)
 
 
 def test_a_superseded_attempt_changes_nothing_and_ends_only_when_the_work_is_done(bench, monkeypatch):
@@ -45,7 +45,7 @@ def test_a_superseded_attempt_changes_nothing_and_ends_only_when_the_work_is_don
 
     def overtaken():
         bench.client.join(Join(worker="0", attempt=2, rows=len(X)))
-        return bench.parcel
+        return bench.serialized
 
     first = threading.Thread(target=run, args=(bench, 1, overtaken), daemon=True)
     first.start()
@@ -65,7 +65,7 @@ def test_a_superseded_attempt_changes_nothing_and_ends_only_when_the_work_is_don
 
 def test_a_retry_of_a_finished_worker_builds_no_model_and_pushes_nothing(bench):
     run(bench, 1)
-    run(bench, 2, parcel=lambda: pytest.fail("built a model"))
+    run(bench, 2, serialized=lambda: pytest.fail("built a model"))
     assert bench.client.status()["version"] == 5
 
 

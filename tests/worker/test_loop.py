@@ -196,8 +196,8 @@ def spiral():
 )
 def test_many_workers_end_within_two_points_of_one_keras_process(spiral, workers, options):
     simulation, test, reference = spiral
-    paces = np.linspace(0.8, 1.2, workers)
-    model, state = simulation.run(settings.training(**options), paces, epochs=6, seed=0)
+    throughputs = np.linspace(0.8, 1.2, workers)
+    model, state = simulation.run(settings.training(**options), throughputs, epochs=6, seed=0)
     assert [record.progress.epoch for record in state.ledger.records.values()] == [6] * workers
     assert reference > 0.95
     assert accuracy(model, *test) > reference - 0.02

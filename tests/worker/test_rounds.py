@@ -32,14 +32,14 @@ def test_one_long_epoch_ends_near_one_process_where_a_single_push_is_far_behind(
     keras.utils.set_random_seed(0)
     reference = build()
     reference.fit(*task.train, batch_size=16, verbose=0)
-    simulation, paces = Simulation(build, *task.train, 16), np.linspace(0.85, 1.15, 8)
+    simulation, throughputs = Simulation(build, *task.train, 16), np.linspace(0.85, 1.15, 8)
 
-    model, state = simulation.run(settings.training(), paces, epochs=1, seed=0)
+    model, state = simulation.run(settings.training(), throughputs, epochs=1, seed=0)
     assert task.score(model) > task.score(reference) - 4  # One process varies by that much from seed to seed.
     assert not state.events
     assert sum(rows for _, rows in state.history.means[1].values()) == 130_000
 
-    model, state = simulation.run(settings.training(frequency="epoch"), paces, epochs=1, seed=0)
+    model, state = simulation.run(settings.training(frequency="epoch"), throughputs, epochs=1, seed=0)
     assert task.score(model) < task.score(reference) - 10
     assert state.counters["applied"] == 8
     assert [event["kind"] for event in state.events] == ["long_rounds"]

@@ -12,7 +12,7 @@ from sparktrain.embeddings.server.tables import MAX_REQUEST_BYTES
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import Refusal, RowPush, from_query
 from sparktrain.server import bodies
-from sparktrain.server.updates import Places, UpdateQueue
+from sparktrain.server.updates import Permits, UpdateQueue
 from sparktrain.state.run import RunState
 
 USUAL_BYTES = 12 << 20  # Of a window's rows with their state. It sets how many are in transit at once.
@@ -21,7 +21,7 @@ USUAL_BYTES = 12 << 20  # Of a window's rows with their state. It sets how many 
 class RowRoutes:
     def __init__(self, state: RunState, queue: UpdateQueue) -> None:
         self._state, self._queue = state, queue
-        self.places = Places(USUAL_BYTES)  # Not the model's: a small dense part would let in too many.
+        self.places = Permits(USUAL_BYTES)  # Not the model's: a small dense part would let in too many.
         columns = sum(4 + len(store.slots) for store in state.tables.stores.values())
         self._max_header = bodies.most_header_bytes(columns)
 

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from sparktrain.embeddings.contents import prefixed, under
-from sparktrain.embeddings.worker.staleness import Fitting
+from sparktrain.embeddings.worker.staleness import StalenessCompensation
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import GUARD_CODES, Refusal, RowPush
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state import guards
-from sparktrain.worker.config import Orders, Place
+from sparktrain.worker.config import ResumePosition, WorkerConfig
 from sparktrain.worker.rows import Feed
-from sparktrain.worker.strategy import Course, RoundFailedError
+from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
     from sparktrain.embeddings.worker.cache import Fed
@@ -48,21 +48,27 @@ class _Span:
     sample: Fed = field(default_factory=list)
 
 
-class Prefetching(Course):
+class Prefetching(Strategy):
     """One thread makes all requests, in order. So a window's rows hold all this worker's pushes but the last."""
 
     def __init__(
-        self, trainer: Trainer, client: Client, caller: dict[str, Any], orders: Orders, place: Place, count: int
+        self,
+        trainer: Trainer,
+        client: Client,
+        caller: dict[str, Any],
+        config: WorkerConfig,
+        place: ResumePosition,
+        count: int,
     ) -> None:
         """`count` is the rows of data in an epoch."""
         super().__init__(trainer)
         self._client, self._caller, self._count = client, caller, count
-        self._batch, self._gradients = orders.schedule.batch_size, orders.training.gradients
-        self._longest_round = (orders.training.push_batches or count) * self._batch
+        self._batch, self._gradients = config.schedule.batch_size, config.training.gradients
+        self._longest_round = (config.training.push_batches or count) * self._batch
         self._round_end, self._round_rows = 0, count
         self._seq, self._counted = place.row_seq, (place.row_epoch, place.row_offset)
         self._steps = 0  # In a window. It follows the size of the last one's batches, or at first that of one batch.
-        self._fitting = {key: Fitting() for key in trainer.windows}
+        self._fitting = {key: StalenessCompensation() for key in trainer.windows}
         self._thread = ThreadPoolExecutor(1)
         self._current: _Span | None = None
         self._next: _Span | None = None
@@ -123,7 +129,7 @@ class Prefetching(Course):
             self.settle()
         self._current = self._next = None
         # They would take a move that was thrown away for other workers' doing.
-        self._fitting = {key: Fitting() for key in self._fitting}
+        self._fitting = {key: StalenessCompensation() for key in self._fitting}
 
     def _open(self) -> _Span:
         span = self._current = self._next or self._following()

@@ -16,7 +16,7 @@ LEAST = 0.1
 MEMORY = 0.8  # Per window.
 
 
-class Fitting:
+class StalenessCompensation:
     """For one table. It starts at the most, and learns from how this worker's moves answer those of the others."""
 
     def __init__(self) -> None:

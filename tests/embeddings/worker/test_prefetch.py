@@ -99,7 +99,7 @@ def test_a_worker_that_dies_in_mid_epoch_trains_no_row_twice(monkeypatch, batch_
     with pytest.raises(KeyboardInterrupt):
         take_turns(bench.loop())
     assert sorted(set(counts(bench.merged(), ids))) == [1, 2]
-    object.__setattr__(bench.orders.schedule, "batch_size", batch_size)
+    object.__setattr__(bench.config.schedule, "batch_size", batch_size)
     take_turns(bench.loop())
     found = counts(bench.merged(), ids)
     assert (max(found), found.count(1)) == (2, -1024 % batch_size)  # All but the rest of a batch that is half done.

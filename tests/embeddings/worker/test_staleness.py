@@ -3,7 +3,7 @@ from collections import deque
 import numpy as np
 import pytest
 
-from sparktrain.embeddings.worker.staleness import Fitting
+from sparktrain.embeddings.worker.staleness import StalenessCompensation
 from tests.support.tables import TableRun, rows_of
 
 IDS = np.arange(50)
@@ -12,7 +12,7 @@ IDS = np.arange(50)
 def errors_with(workers, fitted, windows):
     """Every row is in every batch, its best value is 0, and each window removes `fitted` of its error, with noise."""
     run, rng, errors = TableRun(slots={}), np.random.default_rng(0), []
-    under_way = deque((str(name), Fitting(), run.fetch(IDS)["vectors"]) for name in range(workers))
+    under_way = deque((str(name), StalenessCompensation(), run.fetch(IDS)["vectors"]) for name in range(workers))
     for _ in range(windows):
         name, fitting, before = under_way.popleft()
         deltas = (-fitted * before + rng.normal(0, 0.002, before.shape)).astype("float32")

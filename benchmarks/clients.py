@@ -33,7 +33,7 @@ def measure(clients: int, pushes: int, weights: Tensors, delta: Tensors) -> tupl
         started = time.perf_counter()
         list(pool.map(work, range(clients)))
         seconds = time.perf_counter() - started
-        applied = Client(server.local, PATIENCE).status()["pushes"]["applied"]
+        applied = Client(server.local, PATIENCE).status().pushes.applied
         if applied != each * clients:
             raise SystemExit(f"{applied} pushes were applied, of {each * clients}")
         return applied / seconds, sum(peak_megabytes(process.pid) for process in processes(server))

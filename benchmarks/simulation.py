@@ -16,13 +16,14 @@ from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import EpochDecision, Join, Pull, Refusal
+from sparktrain.protocol.status import ResumePosition
 from sparktrain.settings import Deadlines, Schedule, Training
 from sparktrain.spark.partitioning import Partitioner
 from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.worker.config import ResumePosition, WorkerConfig
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
@@ -175,6 +176,6 @@ class Simulation:
         for index, dealt, _ in Partitioner(workers, seed, keep_partitions=False).partition(0, [self._records]):
             rows = Rows(self._signature.record, training.memory_budget)
             rows.add(0, dealt.tobytes())
-            place = ResumePosition(state.join(Join(worker=str(index), rows=rows.count)).generation, 1, 0, 0)
+            place = ResumePosition(**state.join(Join(worker=str(index), rows=rows.count)).place())
             loops[index] = Loop(index, config, DirectClient(state), trainer, rows, place, clock=state.clock).run()
         return [loops[index] for index in range(workers)]

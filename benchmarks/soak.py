@@ -30,7 +30,7 @@ def tensors(seed: int) -> dict[str, np.ndarray]:
 def work(address: Address, worker: int, pushes: int) -> Counter:
     client, target, seen = Client(address, PATIENCE), tensors(1), Counter()
     chance, noise = random.Random(worker), np.random.default_rng(worker)
-    caller = {"worker": str(worker), "generation": client.join(Join(worker=str(worker), rows=100))["generation"]}
+    caller = {"worker": str(worker), "generation": client.join(Join(worker=str(worker), rows=100)).generation}
     pulled = client.weights()
     for seq in range(1, pushes + 1):
         push = Push(**caller, seq=seq, base=pulled.version, rows=100)
@@ -71,7 +71,7 @@ def main() -> None:
         client, (_, gunicorn_worker) = Client(server.local, PATIENCE), processes(server)
         clients = [pool.submit(work, server.local, worker, each) for worker in range(CLIENTS)]
         while concurrent.futures.wait(clients, timeout=0.25).not_done:
-            if client.status()["version"] >= WARM_UP * each * CLIENTS:
+            if client.status().version >= WARM_UP * each * CLIENTS:
                 memory.append(gunicorn_worker.memory_info().rss / 1e6)
         seen = sum((one.result() for one in clients), Counter())
         status, final = client.status(), fetch(client)
@@ -80,7 +80,7 @@ def main() -> None:
     arrays = [*final.weights.values(), *final.slots.values()]
     finite = not seen["not finite"] and not seen["poison taken"] and all(np.isfinite(one).all() for one in arrays)
     kinds = ("applied", "duplicate", "rejected")
-    exact = all(status["pushes"][kind] == seen[kind] for kind in kinds) and status["version"] == each * CLIENTS
+    exact = all(getattr(status.pushes, kind) == seen[kind] for kind in kinds) and status.version == each * CLIENTS
     growth = max(memory) / memory[0] - 1
     print(f"{seen['applied']} pushes from {CLIENTS} clients in {seconds:.0f} s ({seen['applied'] / seconds:.0f}/s)")
     print(f"distance to the target: {distance(start):.3f} at the start, {distance(final.weights):.3f} at the end")

@@ -26,12 +26,13 @@ from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Join
+from sparktrain.protocol.status import ResumePosition
 from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker import device
-from sparktrain.worker.config import ResumePosition, WorkerConfig
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
@@ -73,7 +74,9 @@ def worker_epochs(model: keras.Model, x: np.ndarray, y: np.ndarray, schedule: Sc
     config = WorkerConfig(Address("", 0, ""), "run", 0, keras.backend.backend(), training, schedule, Deadlines())
     trainer = Trainer(SerializedModel.pack(model), signature, training, schedule.batch_size, 0)
     epoch_steps = -(-len(x) // schedule.batch_size)
-    for steps in itertools.accumulate(Loop(0, config, client, trainer, rows, ResumePosition(1, 1, 0, 0)).run()):
+    for steps in itertools.accumulate(
+        Loop(0, config, client, trainer, rows, ResumePosition(generation=1, seq=1, epoch=0, offset=0)).run()
+    ):
         if steps % epoch_steps == 0:
             yield
 

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.server_process import ServerProcess
@@ -17,7 +16,7 @@ from sparktrain.errors import SparkTrainError
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.messages import Checkpoint, Refusal
-from sparktrain.protocol.symptoms import changes, rows_suspect
+from sparktrain.protocol.status import Status
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.snapshot import Snapshot
 
@@ -70,11 +69,11 @@ class Checkpointer:
         self._written = start.changes if stored else None
         self._finished = start.finished
 
-    def consider(self, server: ServerProcess, status: dict[str, Any]) -> None:
-        now, epoch = time.monotonic(), status["epoch"]
+    def consider(self, server: ServerProcess, status: Status) -> None:
+        now, epoch = time.monotonic(), status.epoch
         due = epoch > self._epoch or now - self._last > interval(now - self._began, self._copy_seconds)
-        changed = changes(status) != self.latest.changes
-        if due and changed and not rows_suspect(status) and now >= self._not_before and not self._busy():
+        changed = status.changes != self.latest.changes
+        if due and changed and not status.may_be_spoiled and now >= self._not_before and not self._busy():
             self._epoch = epoch
             self._thread = threading.Thread(target=self._copy, args=(server,), daemon=True)
             self._thread.start()

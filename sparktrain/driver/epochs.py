@@ -123,8 +123,8 @@ class Epochs:
         """Whether a worker has begun the next epoch. Lockstep is lifted while Spark has too few task slots."""
         if self._furthest > epoch:  # It had before this fit, in one that had no callback to wait for.
             return False
-        workers = client.status()["workers"]
-        return any(one["state"] == "running" or (one["epoch"], one["offset"]) > (epoch, 0) for one in workers)
+        workers = client.status().workers
+        return any(one.state == "running" or (one.epoch, one.offset) > (epoch, 0) for one in workers)
 
     def _send(self, client: Client) -> None:
         if self._unsent:

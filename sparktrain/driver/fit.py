@@ -275,12 +275,12 @@ class Fit(Result):
 
     def _require_trained(self, supervisor: Supervisor) -> None:
         assert supervisor.status
-        workers, count = supervisor.status["workers"], supervisor.status["workers_planned"]
-        skipped = sum(one["rows_skipped"] for one in workers)
-        if not any(one["rows"] for one in workers):
+        workers, count = supervisor.status.workers, supervisor.status.workers_planned
+        skipped = sum(one.rows_skipped for one in workers)
+        if not any(one.rows for one in workers):
             cause = f"all {skipped} rows were invalid, and skipped" if skipped else "the data has no rows"
             raise DataError(f"Nothing was trained: {cause}.")
-        finished = {one["worker"] for one in workers if one["state"] == "finished"}
+        finished = {one.worker for one in workers if one.state == "finished"}
         unfinished = [name for name in map(str, range(count)) if name not in finished]
         if unfinished and not supervisor.epochs.stopped:
             raise ClusterError(f"The job ended before worker {', '.join(unfinished[:5])} had pushed every epoch.")
@@ -294,7 +294,7 @@ class Fit(Result):
 
     def _rolled_back_to_start(self) -> bool:
         status = self._supervisor.status if self._supervisor else None
-        return bool(status and status["rollbacks"]) and not self.moved
+        return bool(status and status.rollbacks) and not self.moved
 
     def _advance_schedule(self) -> None:
         """As in Keras, the next fit goes on along a learning-rate schedule. A resume finds its own place on it."""

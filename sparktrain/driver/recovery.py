@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
 
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.resuming import position
 from sparktrain.errors import ServerError, StorageError
+from sparktrain.protocol.status import Status
 from sparktrain.state.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Recovery:
         source = "the checkpoint" if self.stored else "the driver's latest copy"
         logger.warning("The weight server died (%s). Going on %s, where %s is.", cause, position(self.start), source)
 
-    def after_divergence(self, status: dict[str, Any]) -> bool:
+    def after_divergence(self, status: Status) -> bool:
         """The server has given up, and rows that it cannot put back may be to blame. Returns whether to go on."""
         first = self._first
         met: list[int] = []
@@ -64,9 +64,9 @@ class Recovery:
         def may_help(one: Snapshot) -> bool:
             met.append(one.changes)
             untried = one.changes >= first.changes and one.changes not in self._ruled_out
-            return untried and one.table_version < status["table_version"]
+            return untried and one.table_version < status.table_version
 
-        hopeless = status["table_version"] == first.table_version or self._rollbacks >= MAX_TABLE_ROLLBACKS
+        hopeless = status.table_version == first.table_version or self._rollbacks >= MAX_TABLE_ROLLBACKS
         if hopeless or not self._checkpoints or not (snapshot := self._checkpoints.latest(may_help)):
             return False
         self._ruled_out.update(met)
@@ -79,7 +79,7 @@ class Recovery:
         self._go_back_to(first if snapshot.changes == first.changes else snapshot)
         logger.warning(
             "%s. The tables may be to blame, so the run goes back to a checkpoint, and on %s at half the rate.",
-            status["failure"],
+            status.failure,
             position(self.start),
         )
         return True

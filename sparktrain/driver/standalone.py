@@ -6,7 +6,6 @@ import contextlib
 import signal
 import time
 from dataclasses import replace
-from typing import Any
 
 import keras
 
@@ -19,7 +18,7 @@ from sparktrain.embeddings.driver import plan_for
 from sparktrain.errors import CheckpointError, ModelError, StorageError
 from sparktrain.model import files
 from sparktrain.monitoring.progress import Progress
-from sparktrain.protocol.symptoms import changes, rows_suspect
+from sparktrain.protocol.status import Status
 from sparktrain.settings import Deadlines, Listen, Training
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
@@ -61,8 +60,8 @@ def _serve(
     supervisor = Supervisor(plan, start, listen, deadlines, checkpoints, progress)
     with contextlib.suppress(KeyboardInterrupt):
         supervisor.run(announce)
-    if checkpoints and (status := supervisor.status) and changes(status) > start.changes:
-        if rows_suspect(status):
+    if checkpoints and (status := supervisor.status) and status.changes > start.changes:
+        if status.may_be_spoiled:
             raise CheckpointError(
                 "A worker was failing, so the tables may be spoiled, and no last checkpoint was written.\n"
                 f"The next start goes on from the newest in {checkpoints.folder}, if there is one."
@@ -70,13 +69,13 @@ def _serve(
         _require_kept(checkpoints, status)
 
 
-def _require_kept(checkpoints: Checkpoints, status: dict[str, Any]) -> None:
-    lost = f"The server stopped at version {status['version']}, and could not write that to {checkpoints.folder}."
+def _require_kept(checkpoints: Checkpoints, status: Status) -> None:
+    lost = f"The server stopped at version {status.version}, and could not write that to {checkpoints.folder}."
     try:
         kept = checkpoints.latest()
     except StorageError as error:
         raise CheckpointError(f"{lost}\n{error}") from None
-    if kept is None or kept.changes < changes(status):
+    if kept is None or kept.changes < status.changes:
         raise CheckpointError(f"{lost}\nThe next start goes on from version {kept.version if kept else 0}.")
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from sparktrain.driver import checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
@@ -20,10 +20,10 @@ from sparktrain.driver.signals import Signals
 from sparktrain.errors import ClusterError, DivergenceError, ServerError, SparkTrainError
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.status_monitor import StatusMonitor, message_of
-from sparktrain.protocol import symptoms
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.status import Status
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
@@ -95,7 +95,7 @@ class Supervisor:
         return checkpointer.model_in(self._final) if self._final else self._checkpointer.latest
 
     @property
-    def status(self) -> dict[str, Any] | None:
+    def status(self) -> Status | None:
         return self.status_monitor.status
 
     @property
@@ -103,9 +103,9 @@ class Supervisor:
         """Whether nothing is left to train: a callback has said so, or `latest` holds every epoch."""
         if self.epochs.stopped:
             return True
-        if not (self.status and self._plan.epochs) or self.status["failure_code"]:
+        if not (self.status and self._plan.epochs) or self.status.failure_code:
             return False
-        return self.status["epoch"] >= self._plan.epochs and self.latest.changes == symptoms.changes(self.status)
+        return self.status.epoch >= self._plan.epochs and self.latest.changes == self.status.changes
 
     def run(self, launch: Callable[[ServerProcess], Job], result: Result | None = None) -> None:
         """Train, and then end in the one way that there is. Raises the first error that came up."""
@@ -226,14 +226,16 @@ class Supervisor:
         position, done = None, False
         while not (done or self.epochs.stopped):
             done = job.wait(
-                REVIEW_POLL_SECONDS if self.epochs.reviewed and symptoms.is_waiting(self.status) else POLL_SECONDS
+                REVIEW_POLL_SECONDS
+                if self.epochs.reviewed and self.status and self.status.count("waiting")
+                else POLL_SECONDS
             )
             if not server.alive():
                 raise _ServerLostError
             try:
                 status = self.status_monitor.look(client)
                 answered = time.monotonic()
-                if not status["failure"] and self._catch_up(patient, status["epoch"], job):
+                if not status.failure and self._catch_up(patient, status.epoch, job):
                     position = None  # However long the callbacks took, the run was not idle.
             except UnreachableError:
                 if time.monotonic() - answered > self._deadlines.retry:
@@ -241,23 +243,27 @@ class Supervisor:
                 done = False
                 continue
             answered = time.monotonic()
-            if status["failure"]:
-                raise symptoms.failure(status)
+            if status.failure:
+                raise status.error()
             self._checkpointer.consider(server, status)
             self._progress.update(status)
 
-            before, position = position, (status["version"], [one.get("steps") for one in status["workers"]])
+            before, position = position, (status.version, [one.steps for one in status.workers])
             if position != before:
                 changed = moved = asked = answered
             elif answered - asked > self._deadlines.idle / 10:
                 # Seldom: PySpark's handler for Ctrl-C fails if it interrupts a call to the JVM.
                 asked = answered
-                moved = answered if symptoms.preparing(status, job.starting()) else moved
-            if answered - changed > self._deadlines.retry and symptoms.all_finished(status, self._plan):
+                moved = answered if is_preparing(status, job.starting()) else moved
+            if (
+                answered - changed > self._deadlines.retry
+                and self._plan.epochs
+                and status.count("finished") >= self._plan.workers
+            ):
                 job.cancel()  # A task hangs after its last push. The work is done all the same.
                 return
             if answered - moved > self._deadlines.idle:
-                raise ClusterError(symptoms.idle_message(status, self._plan.workers, self._deadlines.idle))
+                raise ClusterError(idle_message(status, self._plan.workers, self._deadlines.idle))
 
     def _catch_up(self, client: Client, closed: int, job: Job) -> bool:
         if not self.epochs.has_review_due(closed):
@@ -296,12 +302,12 @@ class Supervisor:
                 patient = server.client(max(patience, 60.0))
                 patient.flush(final=True, failure=self.status_monitor.shown(error))
                 status = self.status_monitor.look(patient)
-                if not (error and symptoms.rows_suspect(status)):  # Otherwise the keeper's copy is the better one.
+                if not (error and status.may_be_spoiled):  # Otherwise the keeper's copy is the better one.
                     self._final = (
                         checkpointer.fetch(patient) if self._checkpoints else checkpointer.fetch_model(patient, layout)
                     )
                 if not self.epochs.reviewed:  # Callbacks do not run for a fit that is failing.
-                    self.epochs.catch_up(patient, status["epoch"])
+                    self.epochs.catch_up(patient, status.epoch)
                 self._flushed = True
             except UnreachableError:
                 if not server.alive() or time.monotonic() > deadline:
@@ -319,3 +325,18 @@ def _see_off(job: Job) -> None:
     with contextlib.suppress(SparkTrainError):
         job.wait(LEAVE_SECONDS)
     job.cancel()
+
+
+def is_preparing(status: Status, tasks: int) -> bool:
+    """Whether rows are on their way to workers. The task of a worker that has gone silent is no sign of that."""
+    return not status.count("running", "waiting") and tasks > status.count("silent")
+
+
+def idle_message(status: Status, workers: int, seconds: float) -> str:
+    stuck = [f"{one.worker} on {one.host}" for one in status.workers if one.state in ("running", "silent")]
+    joined = sum(one.state != "not_joined" for one in status.workers)
+    if stuck:
+        cause = f"no step was trained by worker {', '.join(stuck[:5])}. Look at its executor's log"
+    else:
+        cause = f"{joined} of {workers} workers have started. Check that the cluster has room for the rest"
+    return f"Nothing has moved for {seconds:g} s: {cause}.\nIf this much is normal, raise SPARKTRAIN_IDLE_SECONDS."

@@ -7,11 +7,11 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from tqdm import tqdm
 
 from sparktrain.monitoring import notebook
+from sparktrain.protocol.status import Event, Status
 
 logger = logging.getLogger(__name__)
 
@@ -59,13 +59,13 @@ class Progress:
         self.say(" - ".join([*parts, *(_metric(name, value) for name, value in metrics.items())]))
         self._since = now
 
-    def event(self, event: Mapping[str, Any]) -> None:
-        if event["kind"] != "run_closed":
+    def event(self, event: Event) -> None:
+        if event.kind != "run_closed":
             self._clear()
-            logger.warning("%s: %s.", f"Worker {event['worker']}" if event["worker"] else "Server", event["message"])
+            logger.warning("%s: %s.", f"Worker {event.worker}" if event.worker else "Server", event.message)
 
-    def update(self, status: Mapping[str, Any]) -> None:
-        if not status["epochs"]:
+    def update(self, status: Status) -> None:
+        if not status.epochs:
             return
         now = time.monotonic()
         if self._live:
@@ -75,17 +75,17 @@ class Progress:
                     self._draw(status)
         elif now - self._said >= min(max(QUIET_SHARE * (now - self._began), FEWEST_QUIET_SECONDS), MOST_QUIET_SECONDS):
             # It does not begin with "Epoch", which is how people find the epochs' results in a log.
-            where = f"Trained {100 * status['completion']:.1f}%, in epoch {_epoch(status)}"
-            elapsed = f"{tqdm.format_interval(status['seconds'])} so far"
+            where = f"Trained {100 * status.completion:.1f}%, in epoch {_epoch(status)}"
+            elapsed = f"{tqdm.format_interval(status.seconds)} so far"
             self.say(" - ".join([where if _has_joined(status) else "Reading rows", elapsed, *_notes(status)]))
 
-    def _draw(self, status: Mapping[str, Any]) -> None:
+    def _draw(self, status: Status) -> None:
         title = f"Epoch {_epoch(status)}" if _has_joined(status) else "Reading rows"
         if self._bar is None:
             self._bar = tqdm(
                 desc=title, total=1.0, file=sys.stdout, bar_format=_BAR, leave=False, dynamic_ncols=_is_terminal()
             )
-        self._bar.n, self._bar.desc = status["completion"], title
+        self._bar.n, self._bar.desc = status.completion, title
         self._bar.set_postfix_str(", ".join(_notes(status)))
 
     def close(self) -> None:
@@ -101,19 +101,19 @@ class Progress:
             self._drawn = float("-inf")
 
 
-def _epoch(status: Mapping[str, Any]) -> str:
-    return f"{min(status['epoch'] + 1, status['epochs'])}/{status['epochs']}"
+def _epoch(status: Status) -> str:
+    return f"{min(status.epoch + 1, status.epochs or 0)}/{status.epochs}"
 
 
-def _has_joined(status: Mapping[str, Any]) -> bool:
-    return any(one["generation"] for one in status["workers"])
+def _has_joined(status: Status) -> bool:
+    return any(one.generation for one in status.workers)
 
 
-def _notes(status: Mapping[str, Any]) -> list[str]:
+def _notes(status: Status) -> list[str]:
     notes = []
-    if status["seconds_left"] is not None:
-        notes.append(f"{tqdm.format_interval(status['seconds_left'])} left")
-    loss = status["metrics"].get("loss") if status["loss"] is None else status["loss"]
+    if status.seconds_left is not None:
+        notes.append(f"{tqdm.format_interval(status.seconds_left)} left")
+    loss = status.metrics.get("loss") if status.loss is None else status.loss
     if loss is not None:
         notes.append(_metric("loss", loss))
     return notes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from sparktrain.errors import ServerError, SparkTrainError
@@ -15,6 +15,7 @@ from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
 from sparktrain.protocol.endings import Ending, bounded
 from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.status import Status
 from sparktrain.state.history import scalars
 
 COPY_SECONDS = 30.0  # Between copies of the dashboard's data, which are all that is left if the server is killed.
@@ -33,15 +34,20 @@ class StatusMonitor:
         self._copied = float("-inf")
         self._data: dict[str, Any] = {}
         self._events_seen = 0
-        self.status: dict[str, Any] | None = None
+        self.status: Status | None = None
 
     def background(self, restores: int) -> Background:
         """For a server that starts now."""
-        seen = {name: self.status[name] for name in ("events", "checkpoints")} if self.status else {}
+        seen: dict[str, Any] = {}
+        if self.status:
+            seen = {
+                "events": list(map(vars, self.status.events)),
+                "checkpoints": list(map(vars, self.status.checkpoints)),
+            }
         seen["curve"] = self._data.get("curve", ())
         return replace(self._background, seconds=time.monotonic() - self._began, restores=restores, **seen)
 
-    def look(self, client: Client) -> dict[str, Any]:
+    def look(self, client: Client) -> Status:
         """Returns the status, and shows the events that are new in it."""
         if time.monotonic() - self._copied > COPY_SECONDS:
             self._copied = time.monotonic()
@@ -50,9 +56,9 @@ class StatusMonitor:
                     client.address, min(client.patience, COPY_PATIENCE_SECONDS), client.alive
                 ).dashboard()
         self.status = status = client.status()
-        for event in status["events"]:
-            if event["number"] > self._events_seen:
-                self._events_seen = event["number"]
+        for event in status.events:
+            if event.number > self._events_seen:
+                self._events_seen = event.number
                 self._progress.event(event)
         return status
 
@@ -79,16 +85,16 @@ class StatusMonitor:
         """The dashboard's data for a run that is over: the server's last, completed by the driver's `history`."""
         assert self.status
         # The server's has the time that an open page shows. It has none if it was dead by then.
-        ending = self.status["ending"] or {**vars(self._ending), "time": self._ended}
+        ending = vars(self.status.ending) if self.status.ending else {**vars(self._ending), "time": self._ended}
         epochs = {epoch: scalars(logs) for epoch, logs in history.items()}
         # The server also has the epochs that no callback came to see, as when one of them failed.
         for epoch, metrics in self._server_history().items():
             epochs.setdefault(epoch, {}).update(metrics)
         curves = dashboard.curves(epochs, epochs.__getitem__)
-        return self._data | {"status": self.status, "history": curves, "ending": ending}
+        return self._data | {"status": asdict(self.status), "history": curves, "ending": ending}
 
     def _server_history(self) -> dict[int, dict[str, float]]:
-        if not (self._data and self.status and self._data["status"]["run"] == self.status["run"]):
+        if not (self._data and self.status and self._data["status"]["run"] == self.status.run):
             return {}  # The copy is of a server that has since died and been restored.
         epochs, columns = self._data["history"]["epoch"], self._data["history"]["metrics"]
         return {

@@ -29,6 +29,7 @@ from sparktrain.nodes.session import Finished, NodeSession, Restarted, gone, rep
 from sparktrain.protocol.client import Address, UnreachableError, WrongServerError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import LeaseRequest, SessionRequest
+from sparktrain.protocol.status import WorkerStatus
 from sparktrain.settings import Deadlines, Schedule
 from sparktrain.storage import locate
 from sparktrain.worker import device
@@ -168,7 +169,7 @@ class _Worker:
             copy_from_server(given.model, patient)  # Frozen weights reach the trainer only through this copy.
             # A worker never holds whole tables, so it cannot save a model that has any.
             serialized, ready = SerializedModel.pack(given.model), not tables.layers_of(given.model)
-            self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_place(patient.status(), name)}")
+            self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_place(patient.worker(name))}")
             rows = Interruptible(self._rows, session.check)
             attempt = Attempt(self._index, session.attempt, config, rows, self._skipped, is_replaced)
             attempt.run(device.Claim("auto", None), lambda: serialized, self._signature, started)
@@ -181,6 +182,5 @@ class _Worker:
             saver.close()
 
 
-def _place(status: dict[str, Any], name: str) -> str:
-    mine = next((one for one in status["workers"] if one["worker"] == name and one["seq"]), None)
-    return f", going on after {mine['epoch']} epochs and {mine['offset']} rows" if mine else ""
+def _place(mine: WorkerStatus | None) -> str:
+    return f", going on after {mine.epoch} epochs and {mine.offset} rows" if mine and mine.seq else ""

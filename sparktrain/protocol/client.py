@@ -33,6 +33,7 @@ from sparktrain.protocol.messages import (
     RowPush,
     to_query,
 )
+from sparktrain.protocol.status import ResumePosition, Status, WorkerStatus
 
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 60.0  # Longer than any wait that the server imposes.
@@ -104,8 +105,14 @@ class Client:
     def health(self) -> None:
         self._call("GET", "/health", {}, json.load)
 
-    def status(self) -> dict[str, Any]:
-        return self._call("GET", "/v1/status", {}, json.load)
+    def status(self) -> Status:
+        import msgspec  # Here, because executors import this module, and need not have it.
+
+        return msgspec.convert(self._call("GET", "/v1/status", {}, json.load), Status)
+
+    def worker(self, name: str) -> WorkerStatus | None:
+        workers = self._call("GET", "/v1/status", {}, json.load)["workers"]
+        return next((WorkerStatus(**one) for one in workers if one["worker"] == name), None)
 
     def history(self, after: int) -> list[dict[str, Any]]:
         return self._call("GET", "/v1/history", {"after": str(after)}, json.load)["epochs"]
@@ -155,8 +162,8 @@ class Client:
         body = wire.Encoded([memoryview((ending.reason or "").encode())])
         self._call("POST", "/v1/outcome", {"outcome": ending.outcome, "wait": str(int(wait))}, json.load, body)
 
-    def join(self, join: Join) -> dict[str, Any]:
-        return self._tell("join", join)
+    def join(self, join: Join) -> ResumePosition:
+        return ResumePosition(**self._tell("join", join))
 
     def beat(self, beat: Beat) -> None:
         self._tell("beat", beat)

@@ -58,7 +58,7 @@ class SlotWatch:
         return self._job.starting()
 
     def _poll(self) -> None:
-        states = collections.Counter(one["state"] for one in self._client.status()["workers"])
+        states = collections.Counter(one.state for one in self._client.status().workers)
         now, present = time.monotonic(), states["running"] + states["waiting"]
         missing = self._workers - states["finished"] - present > 0
         if not missing and not self._lockstep:

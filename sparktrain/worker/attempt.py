@@ -16,8 +16,9 @@ from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, ServerError
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Beat, Join, Refusal
+from sparktrain.protocol.status import ResumePosition
 from sparktrain.worker import device
-from sparktrain.worker.config import ResumePosition, WorkerConfig
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
 
@@ -115,11 +116,12 @@ class Attempt:
         )
         while True:
             with _unless("superseded"):
-                return ResumePosition(**self._client.join(join))
-            holder = next(one for one in self._client.status()["workers"] if one["worker"] == name)
-            if holder["state"] == "finished":
+                return self._client.join(join)
+            holder = self._client.worker(name)
+            assert holder
+            if holder.state == "finished":
                 return None
-            if self._abandoned(holder["attempt"]):
+            if self._abandoned(holder.attempt or 0):
                 raise ClusterError(
                     f"Spark has started worker {name} again, so this attempt makes room. No harm is done."
                 )

@@ -15,9 +15,10 @@ import numpy as np
 from sparktrain.embeddings.worker.prefetch import Prefetching
 from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Caller, Failure, Pull, Push, Refusal
+from sparktrain.protocol.status import ResumePosition
 from sparktrain.state.guards import square, verify
 from sparktrain.state.rounds import drift_of
-from sparktrain.worker.config import ResumePosition, WorkerConfig
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.losses import CHECKED_BATCHES, ReportedLoss
 from sparktrain.worker.rate import Rate, Trial
 from sparktrain.worker.rows import Rows

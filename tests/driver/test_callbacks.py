@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import keras
 import pytest
 from keras import callbacks
@@ -7,6 +9,7 @@ from sparktrain.driver.callbacks import Callbacks
 from sparktrain.errors import SettingError
 from sparktrain.monitoring.progress import Progress
 from tests.support import task
+from tests.support.server import Run, status_of
 
 
 @pytest.mark.parametrize(
@@ -48,10 +51,9 @@ def test_only_a_users_own_batch_hook_is_warned_about(caplog):
 )
 def test_the_bar_is_live_only_where_somebody_watches(verbose, terminal, live, capsys, monkeypatch):
     monkeypatch.setattr("sparktrain.monitoring.progress._is_terminal", lambda: terminal)
-    progress, workers = Progress(verbose=verbose), [{"generation": 1}]
-    progress.update(
-        {"epoch": 1, "epochs": 4, "completion": 0.4, "seconds_left": 75, "loss": 0.5, "metrics": {}, "workers": workers}
-    )
+    progress, run = Progress(verbose=verbose), Run(epochs=4)
+    run.join("0")
+    progress.update(replace(status_of(run.state), epoch=1, completion=0.4, seconds_left=75, loss=0.5))
     progress.epoch(2, 4, {"loss": 0.4})
     progress.close()
     out = capsys.readouterr().out

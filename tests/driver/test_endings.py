@@ -204,7 +204,7 @@ def test_a_server_that_dies_before_any_checkpoint_comes_back_from_the_drivers_co
                     yield
             kill(servers())
             yield from forever()
-        trained_from.append(Client(config.address, 60).status()["epoch"])
+        trained_from.append(Client(config.address, 60).status().epoch)
         yield from in_lockstep(config)
 
     def refuse(*_):

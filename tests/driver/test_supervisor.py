@@ -10,13 +10,14 @@ import pytest
 
 import sparktrain
 from sparktrain.driver import recovery
+from sparktrain.driver.supervisor import is_preparing
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
-from sparktrain.protocol import symptoms
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import Failure
 from tests.support import task
 from tests.support.relay import PATIENCE, kill, servers, wait_until
 from tests.support.scripted import STEP, Worker, forever, pushes_in
+from tests.support.server import Run, status_of
 
 
 def test_a_push_still_in_flight_when_the_flush_begins_is_in_the_saved_model(run):
@@ -32,11 +33,11 @@ def test_a_push_still_in_flight_when_the_flush_begins_is_in_the_saved_model(run)
         )
         connection = socket.create_connection((config.address.host, config.address.port), PATIENCE)
         connection.sendall(head.encode() + body[:-8])
-        wait_until(lambda: worker.client.status()["queue_depth"] == 1, "the push to begin")
+        wait_until(lambda: worker.client.status().queue_depth == 1, "the push to begin")
 
         def send_the_rest():
             with connection:
-                wait_until(lambda: worker.client.status()["closed"], "the flush to begin")
+                wait_until(lambda: worker.client.status().closed, "the flush to begin")
                 connection.sendall(body[-8:])
                 connection.recv(1 << 16)
 
@@ -173,9 +174,14 @@ def test_tasks_that_are_still_reading_rows_are_not_idle(run, monkeypatch):
 
 
 def test_the_task_of_a_frozen_worker_does_not_put_off_the_idle_deadline():
-    status = {"workers": [{"state": "silent"}, {"state": "finished"}]}
-    assert not symptoms.preparing(status, tasks=1)
-    assert symptoms.preparing(status, tasks=2)
+    scene = Run(workers=2, epochs=1)
+    scene.join("0", "1")
+    scene.push("1", 0, epoch=1)
+    scene.now += 600
+    status = status_of(scene.state)
+    assert [one.state for one in status.workers] == ["silent", "finished"]
+    assert not is_preparing(status, tasks=1)
+    assert is_preparing(status, tasks=2)
 
 
 def test_a_run_that_ends_rolled_back_to_its_start_raises_and_saves_nothing(run):

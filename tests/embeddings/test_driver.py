@@ -28,7 +28,7 @@ def row_of(model):
 class Worker:
     def __init__(self, config):
         self.client = Client(config.address, PATIENCE)
-        self.place = self.client.join(Join(worker="0", rows=10))
+        self.place = dict(vars(self.client.join(Join(worker="0", rows=10))))
         self.caller = {"worker": "0", "generation": self.place["generation"]}
 
     def move(self, by):
@@ -105,7 +105,7 @@ def test_a_run_goes_back_as_far_as_its_oldest_checkpoint_and_would_resume_from_t
         worker = Worker(config)
         for count, by in enumerate([1, 1000, 1] if worker.place["row_seq"] == 1 else [], 1):
             worker.move(by)
-            while len(worker.client.status()["checkpoints"]) < count:
+            while len(worker.client.status().checkpoints) < count:
                 yield
         worker.fail()
         yield from forever()

@@ -76,7 +76,7 @@ def test_a_run_outlives_its_saving_worker_and_its_ps(start):
     first, ps = start("first", f"{node} worker --task_index 0"), start("ps", f"{node} ps --task_index 0")
     wait_for("first", "Saved version")
     client = Client(Address("127.0.0.1", port, Path("distrib-train/token").read_text().strip()), PATIENCE)
-    wait_until(lambda: client.status()["workers"][0]["epoch"] == 1)
+    wait_until(lambda: client.status().workers[0].epoch == 1)
     assert saves.load_model(Path("distrib-train")).name == "char_rnn"  # As sample.py would, in mid-run.
     first.kill()
 

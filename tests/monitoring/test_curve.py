@@ -38,7 +38,7 @@ def test_the_curve_grows_within_an_epoch_and_outlasts_a_restore_and_the_run(tmp_
             has_points(seq)
             if seq == 3:
                 expect(page.locator("#tile-time")).to_contain_text(re.compile(r"\d+ s.*60% · epoch 1 of 1"))
-                while 3 not in [one["version"] for one in (run.supervisor.status or {}).get("checkpoints", ())]:
+                while 3 not in [one.version for one in getattr(run.supervisor.status, "checkpoints", ())]:
                     yield
                 yield from run.kill()
 

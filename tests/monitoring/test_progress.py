@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from sparktrain.driver import checkpointer
-from sparktrain.monitoring import progress, status
-from tests.support.server import Run
+from sparktrain.monitoring import progress
+from tests.support.server import Run, status_of
 
 
 def printed(verbose, seconds, monkeypatch, capsys):
@@ -16,12 +16,12 @@ def printed(verbose, seconds, monkeypatch, capsys):
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: run.now))
     shown = progress.Progress(verbose=verbose)
     run.now = 40
-    shown.update(status.describe(run.state))
+    shown.update(status_of(run.state))
     run.join("0", rows=1000 * seconds)
     for second in range(10, seconds, 10):
         run.now += 10
         run.push("0", 0, rows=10_000, epoch=1, offset=1000 * second, metrics={"loss": 2 - second / seconds})
-        shown.update(status.describe(run.state))
+        shown.update(status_of(run.state))
     shown.close()
     return capsys.readouterr().out
 

@@ -180,7 +180,7 @@ def test_events_checkpoints_and_the_link_outlast_a_restore(tmp_path, capsys, cap
     def script():
         if not run.supervisor.restores:
             run.push(1, math.inf), run.push(1)
-            while not (run.supervisor.status or {}).get("checkpoints"):
+            while not (run.supervisor.status and run.supervisor.status.checkpoints):
                 yield
             yield from run.kill()
         assert run.http.get("/", token=view_token(TOKEN)).status == 200
@@ -205,7 +205,7 @@ def test_a_checkpoint_that_could_not_be_written_is_shown_with_the_reason(tmp_pat
         yield
 
     (run := Scripted(tmp_path / "checkpoints")).run(script)
-    assert "checkpoints" in run.supervisor.status["checkpoints"][-1]["error"]
+    assert "checkpoints" in run.supervisor.status.checkpoints[-1].error
 
 
 @pytest.mark.slow

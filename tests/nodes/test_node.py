@@ -52,7 +52,7 @@ class Run:
         return Client(Address("127.0.0.1", self.port, tokens.read(self.folder / "token")), PATIENCE).status()
 
     def wait_for_epoch_of(self, index):
-        wait_until(lambda: any(one["worker"] == str(index) and one["epoch"] for one in self.status()["workers"]))
+        wait_until(lambda: any(one.worker == str(index) and one.epoch for one in self.status().workers))
 
     def saved(self):
         return keras.saving.load_model(self.folder / "model.keras", compile=False)
@@ -292,8 +292,8 @@ def test_a_worker_that_comes_back_with_other_rows_is_warned_of_and_trains_them_a
 
     assert "Worker 0: its rows are not the ones that it had" in caplog.text
     assert offsets == [10, 20, 30, 40, 50, 60, 10, 0]
-    (worker,) = statuses[0]["workers"]
-    assert (worker["rows"], worker["epoch"], worker["offset"]) == (20, 1, 0)
+    (worker,) = statuses[0].workers
+    assert (worker.rows, worker.epoch, worker.offset) == (20, 1, 0)
     assert history.history["loss"][0] < 2  # Of these 20 rows alone. The 60 before them had losses of about 100.
 
 
@@ -304,7 +304,7 @@ def test_tables_train_on_nodes_and_only_the_ps_gets_all_rows(tmp_path, capsys):
     workers = [
         in_background(Node(models[n], **run.options).work, n, [ids[n::2] for ids in x], y[n::2]) for n in range(2)
     ]
-    assert run.status()["table_memory"] == 1 << 20
+    assert run.status().table_memory == 1 << 20
     results(ps, *workers)
     assert tables.error(run.saved()) == tables.error(models[2]) < 0.05
     assert "Saved version" not in capsys.readouterr().out

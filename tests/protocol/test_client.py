@@ -59,14 +59,14 @@ def http():
 
 
 def push(client, worker, **fields):
-    message = Push(**{"worker": worker, "seq": 1, "base": client.status()["version"], "rows": 1} | fields)
+    message = Push(**{"worker": worker, "seq": 1, "base": client.status().version, "rows": 1} | fields)
     return client.push(message, {"0": np.full(4, 0.5, ml_dtypes.bfloat16)}, {"loss": 1.0})
 
 
 def test_a_worker_is_sent_only_the_weights_it_lacks(http, monkeypatch):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")  # It must be ignored.
     client = Client(http.server.local, 10)
-    caller = {"worker": "lacks", "generation": client.join(Join(worker="lacks", rows=0))["generation"]}
+    caller = {"worker": "lacks", "generation": client.join(Join(worker="lacks", rows=0)).generation}
     pulled = client.pull(Pull(**caller))
     assert (list(pulled.tensors), sorted(client.weights().tensors)) == (["0"], ["0", "1"])
     assert client.pull(Pull(**caller, base=pulled.version)).tensors == {}
@@ -125,9 +125,9 @@ def test_a_status_that_does_not_pass_is_named_at_the_deadline():
 def test_the_wait_that_a_server_asks_for_is_kept(monkeypatch):
     slept, date = [], email.utils.formatdate(time.time() + 500, usegmt=True)
     monkeypatch.setattr("sparktrain.protocol.client.time", Mock(wraps=time, sleep=slept.append))
-    replies = [say(429, b"", 7), say(503, b"", date), say(504, b"", "soon"), say(200, b"{}")]
+    replies = [say(429, b"", 7), say(503, b"", date), say(504, b"", "soon"), say(200, b'{"version": 3}')]
     with mock(*replies, patience=1000) as (client, _):
-        assert client.status() == {}
+        assert client.flush(final=False) == 3
     assert slept == [pytest.approx(7.5, abs=0.5), pytest.approx(450, abs=51), pytest.approx(0.5, abs=0.5)]
 
 
@@ -145,8 +145,11 @@ def test_a_server_that_is_known_to_be_dead_is_not_waited_for():
 
 
 def test_a_busy_server_is_given_longer_than_a_silent_one():
-    with mock(*[say(503, b'{"code": "busy", "message": ""}')] * 4, say(200, b"{}"), patience=0.3) as (client, _):
-        assert client.status() == {}
+    with mock(*[say(503, b'{"code": "busy", "message": ""}')] * 4, say(200, b'{"version": 3}'), patience=0.3) as (
+        client,
+        _,
+    ):
+        assert client.flush(final=False) == 3
 
 
 def test_a_server_that_takes_a_push_and_never_answers_is_given_up_on():

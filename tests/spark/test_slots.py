@@ -45,7 +45,10 @@ class Scene:
         self.now, self.states, self.tasks, self.lockstep = 0, [], 0, []
         monkeypatch.setattr(slots, "time", SimpleNamespace(monotonic=lambda: self.now))
         job = SimpleNamespace(wait=lambda _: False, starting=lambda: self.tasks)
-        client = SimpleNamespace(status=lambda: {"workers": self.states}, set_lockstep=self.lockstep.append)
+        client = SimpleNamespace(
+            status=lambda: SimpleNamespace(workers=[SimpleNamespace(**one) for one in self.states]),
+            set_lockstep=self.lockstep.append,
+        )
         self.watch = slots.SlotWatch(job, client, 3, needy, 300)
 
     def play(self, states, seconds, tasks=2):

@@ -12,19 +12,19 @@ from sparktrain.model import inputs
 from sparktrain.model.metric_state import Results
 from sparktrain.model.scoring import Scorer
 from sparktrain.model.support import require_mergeable
-from sparktrain.monitoring import status
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal
 from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.state.run import RunState
+from tests.support.server import status_of
 from tests.support.worker import Bench
 
 
 class DriverClient(DirectClient):
     def status(self):
-        return status.describe(self.state)
+        return status_of(self.state)
 
     def snapshot(self, decode, *, slots):
         data = bytes(self.state.snapshot(slots=slots).encode(checksum=False))

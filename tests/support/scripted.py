@@ -39,7 +39,7 @@ class Job:
 class Worker:
     def __init__(self, config):
         self.client = Client(config.address, PATIENCE)
-        self.place = self.client.join(Join(worker="0", rows=10))
+        self.place = dict(vars(self.client.join(Join(worker="0", rows=10))))
 
     def delta(self):
         return {key: np.full_like(value, STEP) for key, value in self.client.weights().tensors.items()}
@@ -94,7 +94,7 @@ def in_lockstep(config):
     """One push an epoch, each after the review of the one before."""
     worker = Worker(config)
     for epoch in range(worker.place["epoch"] + 1, config.schedule.epochs + 1):
-        if not servers() or worker.client.status()["closed"]:
+        if not servers() or worker.client.status().closed:
             return
         worker.push(epoch)
         yield

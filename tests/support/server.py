@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from urllib.parse import urlencode
 
 import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -17,8 +18,10 @@ import safetensors.numpy
 
 from sparktrain import optimizers
 from sparktrain.driver.server_process import ServerProcess
+from sparktrain.monitoring import status
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.messages import Failure, Join, Pull, Push, Refusal
+from sparktrain.protocol.status import Status
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
@@ -112,6 +115,10 @@ class Run:
     def fail(self, worker, **fields):
         usual = {"base": self.version, "epoch": 1, "reason": "the loss turned nan"}
         self.state.fail(Failure(**self.caller(worker) | usual | fields))
+
+
+def status_of(state):
+    return msgspec.convert(status.describe(state) | {"queue_depth": 0}, Status)
 
 
 @dataclass

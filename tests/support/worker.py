@@ -13,13 +13,14 @@ from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
+from sparktrain.protocol.status import ResumePosition
 from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.partitioning import Shard
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.worker.config import ResumePosition, WorkerConfig
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.ragged_rows import rows_for
 from sparktrain.worker.trainer import Trainer

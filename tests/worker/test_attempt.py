@@ -50,15 +50,15 @@ def test_a_superseded_attempt_changes_nothing_and_ends_only_when_the_work_is_don
     first = threading.Thread(target=run, args=(bench, 1, overtaken), daemon=True)
     first.start()
     assert standing_by.wait(60)
-    assert bench.client.status()["version"] == 0
+    assert bench.client.status().version == 0
     assert first.is_alive()
 
     run(bench, 2)
     first.join(60)
     assert not first.is_alive()
     final = bench.client.status()
-    assert final["pushes"]["applied"] == 5
-    assert (final["workers"][0]["steps"], final["workers"][0]["device"]) == (100, "cpu")
+    assert final.pushes.applied == 5
+    assert (final.workers[0].steps, final.workers[0].device) == (100, "cpu")
     weights.write(bench.model, bench.client.weights().tensors)
     assert accuracy(bench.model, X, Y) > 0.95
 
@@ -66,10 +66,10 @@ def test_a_superseded_attempt_changes_nothing_and_ends_only_when_the_work_is_don
 def test_a_retry_of_a_finished_worker_builds_no_model_and_pushes_nothing(bench):
     run(bench, 1)
     run(bench, 2, serialized=lambda: pytest.fail("built a model"))
-    assert bench.client.status()["version"] == 5
+    assert bench.client.status().version == 5
 
 
 def test_a_worker_of_another_run_is_turned_away(bench):
     with pytest.raises(ServerError, match="another run"):
         run(bench, 1, run="earlier")
-    assert bench.client.status()["workers"] == []
+    assert bench.client.status().workers == []

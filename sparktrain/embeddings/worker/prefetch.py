@@ -16,9 +16,10 @@ from sparktrain.embeddings.contents import prefixed, under
 from sparktrain.embeddings.worker.staleness import StalenessCompensation
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import GUARD_CODES, Refusal, RowPush
+from sparktrain.protocol.status import ResumePosition
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state import guards
-from sparktrain.worker.config import ResumePosition, WorkerConfig
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rows import Feed
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 

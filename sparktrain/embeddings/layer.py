@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -17,6 +16,7 @@ from sparktrain import checks
 from sparktrain.embeddings import initializers
 from sparktrain.embeddings.contents import Contents, Start, Table
 from sparktrain.errors import DataError, ModelError, SettingError
+from sparktrain.model import keras_private
 
 FORMAT_VERSION = 1
 
@@ -119,7 +119,8 @@ class ServerEmbedding(keras.Layer):
                 f"The ServerEmbedding {self.name!r} trains only on a weight server, as in SparkModel.fit. "
                 "Here, set its trainable to False, or use its to_embedding()."
             )
-        self._refuse_within("keras.src.export", "An exported model")
+        if keras_private.is_exporting():
+            self._refuse_format("An exported model")
         return keras.ops.cast(
             _through_numpy(self._rows, keras.ops.convert_to_tensor(inputs), self.output_dim), self.compute_dtype
         )
@@ -153,7 +154,8 @@ class ServerEmbedding(keras.Layer):
         return layer
 
     def get_config(self) -> dict[str, Any]:
-        self._refuse_within("keras.src.legacy.saving.legacy_h5_format", "A legacy .h5 file")
+        if keras_private.is_saving_h5():
+            self._refuse_format("A legacy .h5 file")
         # A Constant initializer holds its whole matrix, which must not travel to the workers.
         whole = _rowless.get() and not initializers.start_of(
             self.embeddings_initializer, self.input_dim, self.output_dim
@@ -190,14 +192,11 @@ class ServerEmbedding(keras.Layer):
         table = described(self)
         return self._holder.contents.look_up(table, flat_ids(table, ids)).reshape(*np.shape(ids), self.output_dim)
 
-    def _refuse_within(self, module: str, what: str) -> None:
-        """Keras has no hook for these ways of saving, and would leave the rows out without a word."""
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            if frame.f_globals.get("__name__", "").startswith(module):
-                raise ModelError(
-                    f"{what} cannot hold the table {self.name!r}. Save a .keras file, or swap in its to_embedding()."
-                )
+    def _refuse_format(self, what: str) -> None:
+        """Keras would leave the vectors out without a word."""
+        raise ModelError(
+            f"{what} cannot hold the table {self.name!r}. Save a .keras file, or swap in its to_embedding()."
+        )
 
     def _fixed_size(self) -> int:
         if self.input_dim is None:

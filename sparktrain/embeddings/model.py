@@ -12,11 +12,12 @@ import numpy as np
 from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.embeddings.layer import ServerEmbedding, described, holder_of, id_dtype
 from sparktrain.errors import DataError, ModelError
+from sparktrain.model.keras_private import all_layers, listed_state
 
 
 def layers_of(model: keras.Model) -> dict[str, ServerEmbedding]:
     """By key. A layer that is used twice is one table."""
-    found = [layer for layer in model._flatten_layers() if isinstance(layer, ServerEmbedding)]
+    found = [layer for layer in all_layers(model) if isinstance(layer, ServerEmbedding)]
     return {str(position): layer for position, layer in enumerate(found)}
 
 
@@ -47,7 +48,7 @@ def withhold(model: keras.Model, why: str) -> None:
 
 def require_retraceable(model: keras.Model) -> None:
     """A worker replaces a window's variables as it grows, and a trace of the user's own would hold on to the old."""
-    for layer in model._flatten_layers():
+    for layer in all_layers(model):
         if hasattr(type(layer).call, "python_function") and layers_of(layer):
             raise ModelError(
                 f"{type(layer).__name__}.call uses a ServerEmbedding, so it cannot be a tf.function. "
@@ -59,10 +60,8 @@ def slots_for(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -
     """The state that a built optimizer has for `variable`, by name."""
     if not variable.trainable:
         return {}
-    prefix, index = f"{variable.path.replace('/', '_')}_", optimizer._get_variable_index(variable)
     # Most of it is named after the variable. Some, as in older Keras's Adagrad, is only in a list for its kind.
-    lists = [some for name, some in vars(optimizer).items() if isinstance(some, list) and name != "_variables"]
-    listed = {id(some[index]) for some in lists if index < len(some)}
+    prefix, listed = f"{variable.path.replace('/', '_')}_", set(map(id, listed_state(optimizer, variable)))
     state = [one for one in optimizer.variables if one.name.startswith(prefix) or id(one) in listed]
     return {one.name.removeprefix(prefix): one for one in state}
 

@@ -12,48 +12,45 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.model.weights import all_layers
+from sparktrain.model.keras_private import all_layers, attributes_of, compiled_metrics
 
-Attributes = dict[str, dict[str, Any]]  # By the object's place in the model.
+Attributes = dict[str, dict[str, Any]]  # By the object's path in the model.
 
 _KERAS_OWN = {"built", "compiled", "loss", "name", "run_eagerly", "steps_per_execution"}
 
 
 def read(model: keras.Model) -> Attributes:
     return {
-        place: {name: _untracked(value) for name, value in vars(item).items() if _is_users(name) and _is_plain(value)}
-        for place, item in _own_objects(model)
+        path: {name: _untracked(value) for name, value in attributes_of(item).items() if _is_users(name, value)}
+        for path, item in _own_objects(model)
     }
 
 
 def write(model: keras.Model, attributes: Attributes) -> None:
-    for place, item in _own_objects(model):
-        for name, value in attributes.get(place, {}).items():
-            if name not in vars(item) or _is_plain(vars(item)[name]):
+    for path, item in _own_objects(model):
+        for name, value in attributes.get(path, {}).items():
+            if _is_plain(attributes_of(item).get(name)):
                 setattr(item, name, value)
 
 
 def _own_objects(model: keras.Model) -> Iterator[tuple[str, Any]]:
-    compiled = getattr(model, "_compile_metrics", None)
     groups = {
         "layer": all_layers(model),
         "loss": keras.tree.flatten(getattr(model, "loss", None)),
-        "metric": keras.tree.flatten(
-            [getattr(compiled, name, None) for name in ("_user_metrics", "_user_weighted_metrics")]
-        ),
+        "metric": keras.tree.flatten(compiled_metrics(model)),
     }
     for group, items in groups.items():
         for number, item in enumerate(items):
-            # With what it holds, such as a regularizer. Layers and metrics have places of their own.
-            parts = vars(item).items() if hasattr(item, "get_config") else ()
+            # With what it holds, such as a regularizer. Layers and metrics have paths of their own.
+            parts = attributes_of(item).items() if hasattr(item, "get_config") else ()
             held = [(name, part) for name, part in parts if not isinstance(part, keras.Layer)]
             for name, one in [("", item), *held]:
                 if hasattr(type(one), "get_config") and not type(one).__module__.startswith("keras."):
                     yield f"{group} {number} {name} {type(one).__name__}", one
 
 
-def _is_users(name: str) -> bool:
-    return name not in _KERAS_OWN and not name.startswith(("_", "stop_"))
+def _is_users(name: str, value: Any) -> bool:
+    return name not in _KERAS_OWN and not name.startswith(("_", "stop_")) and _is_plain(value)
 
 
 def _is_plain(value: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SettingError
 from sparktrain.model import specs
-from sparktrain.model.weights import all_layers
+from sparktrain.model.keras_private import all_layers
 from sparktrain.settings import Schedule
 
 

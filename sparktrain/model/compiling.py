@@ -17,6 +17,7 @@ import keras
 import numpy as np
 
 from sparktrain.errors import ModelError
+from sparktrain.model import keras_private
 
 # By a path such as "loss.from_logits": the value there, in words.
 Description = dict[str, str]
@@ -30,12 +31,12 @@ def describe(model: keras.Model) -> Description:
     if not getattr(model, "compiled", False):
         return {}
     # The arguments of the last compile(). Keras keeps the metrics of an earlier one too, but does not save those.
-    given = getattr(getattr(model, "_compile_config", None), "config", {})
-    parts = {name: given.get(name) for name in ("loss", "loss_weights", "metrics", "weighted_metrics")}
+    arguments = keras_private.compile_arguments(model)
+    parts = {name: arguments.get(name) for name in ("loss", "loss_weights", "metrics", "weighted_metrics")}
     if type(model).compile is not keras.Model.compile:
         parts |= {
             name: value
-            for name, value in vars(model).items()
+            for name, value in keras_private.attributes_of(model).items()
             if not name.startswith("_") and name not in ("loss", "optimizer") and _is_for_compile(value)
         }
     return {path: words for name, value in parts.items() for path, words in _walk(name, value)}
@@ -75,8 +76,7 @@ def _difference(original: Description, copy: Description) -> str | None:
 
 def _is_for_compile(value: Any) -> bool:
     if inspect.isfunction(value):  # Keras's losses count, but not the wrappers and steps that it keeps on a model.
-        home = value.__globals__.get("__name__", "")
-        return home.startswith("keras.src.losses") or not home.startswith("keras.")
+        return keras_private.is_stock_loss(value) or not value.__globals__.get("__name__", "").startswith("keras.")
     return isinstance(value, keras.Loss | keras.Metric | keras.Optimizer)
 
 
@@ -126,16 +126,15 @@ def _options(value: Any) -> dict[str, Any]:
         return {}
     found = {
         name: part
-        for name, part in vars(value).items()
-        if name in ("_fn", "_fn_kwargs", "_learning_rate") or not (name.startswith("_") or name == "built")
+        for name, part in keras_private.attributes_of(value).items()
+        if name in keras_private.OPTION_ATTRIBUTES or not (name.startswith("_") or name == "built")
     }
     if not isinstance(value, keras.Metric):
         found.pop("name", None)  # Only a metric's name shows in the history.
     elif type(value).__module__.startswith("keras."):
         # Some work out more attributes from their first batch.
-        found = {
-            name: part for name, part in found.items() if name in ("name", "_fn", "_fn_kwargs", *_arguments(value))
-        }
+        kept = ("name", *keras_private.OPTION_ATTRIBUTES, *inspect.signature(type(value).__init__).parameters)
+        found = {name: part for name, part in found.items() if name in kept}
     if "name" in found:  # Keras numbers an unnamed one anew in each copy.
         found["name"] = re.sub(r"_\d+$", "", str(found["name"]))
     # What holds variables is state, and may not have been made yet.
@@ -144,7 +143,3 @@ def _options(value: Any) -> dict[str, Any]:
         for name, part in found.items()
         if not any(isinstance(one, keras.Variable) for one in keras.tree.flatten(part))
     }
-
-
-def _arguments(value: Any) -> list[str]:
-    return list(inspect.signature(type(value).__init__).parameters)

@@ -19,8 +19,8 @@ from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import DataError, ModelError
 from sparktrain.model import batches, labels, lengths, scoring, specs
+from sparktrain.model.keras_private import all_layers, layer_list
 from sparktrain.model.specs import Spec, Specs
-from sparktrain.model.weights import all_layers
 
 logger = logging.getLogger(__name__)
 
@@ -164,11 +164,11 @@ def _give_input(model: keras.Sequential, found: Field) -> Specs | None:
     ids = bool(model.layers) and specs.looks_up(model.layers[0])
     dtype = "string" if found.dtype in TEXT else found.dtype if ids else keras.config.floatx()
     shape = found.shape or (1,)
-    model._layers.insert(0, keras.layers.InputLayer(shape, dtype=dtype))
+    layer_list(model).insert(0, keras.layers.InputLayer(shape, dtype=dtype))
     with contextlib.suppress(Exception):  # Calling it will fail too, and say more.
         model.build((None, *shape))
     if not (declared := specs.inputs_of(model)):
-        del model._layers[0]
+        del layer_list(model)[0]
     return declared
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import keras
 
 from sparktrain.errors import ModelError
-from sparktrain.model.weights import all_layers
+from sparktrain.model.keras_private import all_layers, attributes_of, compiled_metrics, overridden
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,7 @@ def named(model: keras.Model) -> Iterator[None]:
             )
             copy.__kwdefaults__ = function.__kwdefaults__
             copy.__name__ = copy.__qualname__ = f"lambda_{number}_of_{layer.name}"
-            vars(layer)[attribute] = copy
-            undo.callback(vars(layer).__setitem__, attribute, function)
+            undo.enter_context(overridden(layer, attribute, copy))
         yield
 
 
@@ -50,13 +49,12 @@ def warn_if_unloadable(model: keras.Model) -> None:
 
 
 def _of_layers(model: keras.Model) -> list[tuple[keras.Layer, str, Any]]:
-    return [
-        (layer, name, value) for layer in all_layers(model) for name, value in vars(layer).items() if _is_lambda(value)
-    ]
+    pairs = ((layer, attributes_of(layer)) for layer in all_layers(model))
+    return [(layer, name, value) for layer, own in pairs for name, value in own.items() if _is_lambda(value)]
 
 
 def _compiled_with(model: keras.Model) -> list[Any]:
-    metrics = getattr(getattr(model, "_compile_metrics", None), "_user_metrics", None)
+    metrics, _ = compiled_metrics(model)
     return list(filter(_is_lambda, keras.tree.flatten([getattr(model, "loss", None), metrics])))
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import keras
 
-from sparktrain.model.weights import all_layers
+from sparktrain.model.keras_private import all_layers, overridden
 
 LONGEST_BLIND_TRY = 512  # Where the model fails for a reason that no shape shows, more steps are unlikely to help.
 LONGEST_TRY = 1 << 16
@@ -74,12 +74,7 @@ def _checking_shapes(model: keras.Model) -> Iterator[list[keras.Layer]]:
 
     with _CHECKING, contextlib.ExitStack() as undo:
         for layer in all_layers(model):
-            attributes = vars(layer)  # Not setattr, by which Keras tracks a layer's state.
-            if "call" in attributes:
-                undo.callback(attributes.update, call=attributes["call"])
-            else:
-                undo.callback(attributes.pop, "call", None)
-            attributes["call"] = checked(layer, layer.call)
+            undo.enter_context(overridden(layer, "call", checked(layer, layer.call)))
         yield too_short
 
 

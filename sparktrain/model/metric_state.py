@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from sparktrain.data.signature import TEXT, Signature
-from sparktrain.model import batches, scoring
+from sparktrain.model import batches, keras_private, scoring
 from sparktrain.protocol.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
 from sparktrain.protocol.tensors import Tensors
 
@@ -113,7 +113,7 @@ class Results:
             y_pred = keras.tree.map_structure(lambda one: keras.ops.zeros(one.shape, one.dtype), outputs)
             model.compute_metrics(x, y, y_pred, weight)
             if _shapes(model) != shapes:  # The loss of each output has a metric too.
-                model._compile_loss(y, y_pred, weight)
+                keras_private.build_loss_metrics(model, y, y_pred, weight)
         if _shapes(model) != shapes:  # A step of one's own may give its metrics anything.
             scoring.test_step(model, batch)
         if _shapes(model) != shapes:

@@ -10,6 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.model import keras_private
+
 Curve = Callable[[int], Any]
 
 LAST_STEP = 2**31 - 1
@@ -17,6 +19,10 @@ SPACING = 1.06  # From one step that is looked at to the next.
 PEAK_SAMPLES = 64
 UNDERFLOW = 1e-12  # Of the peak. A rate that was this low before it stopped changing is an endless decay.
 TROUGH, DEAD = 0.02, 1e-4  # Of the peak.
+
+
+def has_schedule(model: keras.Model) -> bool:
+    return callable(keras_private.rate_of(model.optimizer))
 
 
 def curve_of(schedule: Any) -> Curve:

@@ -15,7 +15,7 @@ from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
-from sparktrain.model import batches
+from sparktrain.model import batches, keras_private
 
 logger = logging.getLogger(__name__)
 
@@ -229,14 +229,9 @@ class Scorer:
 
 def _metrics_of(model: keras.Model) -> list[keras.Metric]:
     """Before their first use, the compiled metrics are only in the arguments of compile."""
-    compiled = getattr(model, "_compile_metrics", None)
-    given = keras.tree.flatten([getattr(compiled, name, None) for name in ("_user_metrics", "_user_weighted_metrics")])
     built = [one for metric in model.metrics for one in getattr(metric, "metrics", None) or [metric]]
-    return (
-        built
-        if getattr(compiled, "built", True)
-        else [*built, *(one for one in given if isinstance(one, keras.Metric))]
-    )
+    unbuilt = [] if keras_private.metrics_are_built(model) else keras_private.compiled_metrics(model)
+    return built + [one for one in keras.tree.flatten(unbuilt) if isinstance(one, keras.Metric)]
 
 
 def _is_stock(metric: keras.Metric) -> bool:

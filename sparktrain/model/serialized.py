@@ -17,8 +17,10 @@ from sparktrain.embeddings import layer as embedding
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ModelError
-from sparktrain.model import attributes, batches, compiling, files, lambdas
-from sparktrain.model.weights import all_layers, layout_of
+from sparktrain.model import attributes, batches, compiling, files, keras_private, lambdas
+from sparktrain.model.keras_private import all_layers, is_exempt_from_decay
+from sparktrain.model.keras_private import unwrapped as unwrapped
+from sparktrain.model.weights import layout_of
 from sparktrain.protocol.layout import Layout
 
 _NOT_COMPILED = r"`compile\(\)` was not called"  # Keras's warning. Where that matters, it is an error here.
@@ -64,18 +66,14 @@ class SerializedModel:
             bool(model.jit_compile),
             keras.config.floatx(),
             attributes.read(model),
-            _undecayed(model),
+            tuple(n for n, one in enumerate(model.weights) if is_exempt_from_decay(optimizer, one.name, one)),
             transform,
-            bool((pattern := _undecayed_names(model)) and pattern.search("embeddings")),
+            is_exempt_from_decay(optimizer, "embeddings"),
             tables.read(model),
             compiling.describe(model),
             batches.read_states(model),
             tuple(layer.trainable for layer in all_layers(model)),
         )
-
-    @property
-    def has_schedule(self) -> bool:
-        return isinstance(innermost(self.optimizer)["learning_rate"], dict)
 
     def unpack(self, *, compiled: bool = True) -> keras.Model:
         keras.config.set_floatx(self.floatx)
@@ -89,7 +87,7 @@ class SerializedModel:
         if difference := self.layout.difference(rebuilt):
             raise ModelError(f"The model changes when it is saved and loaded: {difference}. Check its get_config.")
         for layer, trainable in zip(all_layers(model), self.trainable_layers, strict=True):
-            layer._trainable = trainable
+            keras_private.set_own_trainable(layer, trainable)
         for weight, variable in zip(self.layout.weights, model.weights, strict=True):
             variable.trainable = weight.role == "trainable"  # A .keras file forgets variables frozen singly.
         attributes.write(model, self.attributes)
@@ -98,27 +96,6 @@ class SerializedModel:
         tables.write(model, self.tables)
         batches.write_states(model, self.states)
         return model
-
-
-def _undecayed(model: keras.Model) -> tuple[int, ...]:
-    """An optimizer's config forgets exclude_from_weight_decay."""
-    optimizer = unwrapped(getattr(model, "optimizer", None))
-    listed = getattr(optimizer, "_exclude_from_weight_decay", None) or ()
-    pattern = _undecayed_names(model)
-    return tuple(
-        position
-        for position, weight in enumerate(model.weights)
-        if (listed and optimizer._var_key(weight) in listed) or (pattern and pattern.search(weight.name))
-    )
-
-
-def _undecayed_names(model: keras.Model) -> Any:
-    return getattr(unwrapped(getattr(model, "optimizer", None)), "_exclude_from_weight_decay_pattern", None)
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """The optimizer itself, looking through the wrapper that scales the loss."""
-    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def innermost(optimizer: dict[str, Any]) -> dict[str, Any]:
@@ -142,14 +119,8 @@ def _told_apart(owned: list[Any]) -> Iterator[None]:
 def users_code_in(model: keras.Model) -> list[Any]:
     """The classes and functions that the model uses and Keras does not own."""
     found, seen = {}, set()
-    compiled = getattr(model, "_compile_metrics", None)
-    pending = [
-        *all_layers(model),
-        getattr(model, "loss", None),
-        getattr(model, "optimizer", None),
-        getattr(compiled, "_user_metrics", None),
-        getattr(compiled, "_user_weighted_metrics", None),
-    ]
+    pending = [*all_layers(model), getattr(model, "loss", None), getattr(model, "optimizer", None)]
+    pending += keras_private.compiled_metrics(model)
     while pending:
         item = pending.pop()
         if id(item) in seen:
@@ -170,5 +141,5 @@ def _parts(item: Any) -> Iterator[Any]:
         yield from item.values()
     elif isinstance(item, list | tuple):
         yield from item
-    elif hasattr(type(item), "get_config") and hasattr(item, "__dict__"):
-        yield from vars(item).values()
+    elif hasattr(type(item), "get_config"):
+        yield from keras_private.attributes_of(item).values()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from sparktrain import checks
 from sparktrain.data.samples import Sample
 from sparktrain.embeddings.layer import ServerEmbedding
 from sparktrain.errors import DataError
-from sparktrain.model.weights import all_layers
+from sparktrain.model.keras_private import all_layers, consumers_of, graph_of
 
 # They pass values on as they are, so what follows them still sees ids.
 _SHAPING = {"Cast", "ExpandDims", "Flatten", "GetItem", "Identity", "Reshape", "Split", "Squeeze"}
@@ -49,17 +49,17 @@ class Specs:
 
 def inputs_of(model: keras.Model) -> Specs | None:
     """None for a subclassed model, or a Sequential one that is not built."""
-    graph = _graph(model)
+    graph = graph_of(model)
     return graph and Specs.of(graph.input, [tensor.name for tensor in graph.inputs])
 
 
 def outputs_of(model: keras.Model) -> Specs | None:
-    graph = _graph(model)
+    graph = graph_of(model)
     return graph and Specs.of(graph.output, graph.output_names)
 
 
 def batch_size_of(model: keras.Model) -> int | None:
-    graph = _graph(model)
+    graph = graph_of(model)
     return next((tensor.shape[0] for tensor in graph.inputs if tensor.shape[0]), None) if graph else None
 
 
@@ -94,7 +94,7 @@ class Use:
 
 
 def use_of(model: keras.Model, position: int) -> Use:
-    tensor, own = _graph(model).inputs[position], {id(layer) for layer in all_layers(model)}
+    tensor, own = graph_of(model).inputs[position], {id(layer) for layer in all_layers(model)}
     first = [one for one in _readers(tensor, own) if type(one).__name__ != "NotEqual"]  # That one makes the mask.
     sizes = [layer.input_dim for layer in first if type(layer) in _TABLES and layer.input_dim]
     return Use(
@@ -114,22 +114,15 @@ def masks_zeros(layer: Any) -> bool:
     )
 
 
-def _readers(tensor: Any, own: set[int], through: set[str] = frozenset()) -> Iterator[Any]:  # type: ignore[assignment]
-    for node in tensor._keras_history.operation._outbound_nodes:
-        operation = node.operation
-        # Another model may have been built on the same Input.
-        ours = id(operation) in own or not isinstance(operation, keras.Layer)
-        if ours and any(tensor is taken for taken in node.input_tensors):
-            if type(operation).__name__ in through:
-                for output in node.outputs:
-                    yield from _readers(output, own, through)
-            else:
-                yield operation
-
-
-def _graph(model: keras.Model) -> Any:
-    graph = model._functional if isinstance(model, keras.Sequential) else model
-    return graph if isinstance(graph, keras.Function) else None
+def _readers(tensor: Any, own: set[int], through: Container[str] = ()) -> Iterator[Any]:
+    for operation, outputs in consumers_of(tensor):
+        if isinstance(operation, keras.Layer) and id(operation) not in own:  # Another model uses the same Input.
+            continue
+        if type(operation).__name__ in through:
+            for output in outputs:
+                yield from _readers(output, own, through)
+        else:
+            yield operation
 
 
 def _plain(nest: Any) -> Any:

@@ -9,8 +9,9 @@ import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError
-from sparktrain.model import batches, compiling, scoring, weights
-from sparktrain.model.serialized import unwrapped, users_code_in
+from sparktrain.model import batches, compiling, scoring
+from sparktrain.model.keras_private import all_layers, attributes_of, own_variables, unwrapped
+from sparktrain.model.serialized import users_code_in
 
 
 def require_scorable(model: keras.Model) -> None:
@@ -50,9 +51,9 @@ def require_mergeable(model: keras.Model, signature: Signature) -> None:
     scoring.require_additive_metrics(model, signature)
     counters = [
         one
-        for layer in weights.all_layers(model)
+        for layer in all_layers(model)
         if not type(layer).__module__.startswith(("keras.", "sparktrain."))
-        for one in layer._non_trainable_variables
+        for one in own_variables(layer, trainable=False)
         if "float" not in one.dtype
     ]
     if not counters:
@@ -96,7 +97,7 @@ def _require_one_optimizer(model: keras.Model) -> None:
         return
     others = [
         name
-        for name, value in vars(model).items()
+        for name, value in attributes_of(model).items()
         if isinstance(value, keras.Optimizer) and value is not getattr(model, "optimizer", None)
     ]
     if others:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 
 import keras
@@ -9,23 +10,20 @@ import numpy as np
 
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
+from sparktrain.model.keras_private import all_layers, own_variables
 from sparktrain.protocol.layout import Layout, Role, Weight
 from sparktrain.protocol.tensors import DTYPE_NAMES, Tensors
 
-
-def all_layers(model: keras.Model) -> list[keras.Layer]:
-    """Nested layers too. `model.layers` stops at the first level, and plain layers have no public list."""
-    return [layer for layer in model._flatten_layers() if not isinstance(layer, keras.layers.InputLayer)]
+_set_apart: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()  # By id().
 
 
 def set_apart(variables: Iterable[keras.Variable]) -> None:
     """A worker has added these to its copy of the model. They take no position among the weights."""
-    for variable in variables:
-        variable._of_worker = True
+    _set_apart.update({id(variable): variable for variable in variables})
 
 
 def variables_of(model: keras.Model) -> list[keras.Variable]:
-    return [variable for variable in model.weights if "_of_worker" not in vars(variable)]
+    return [variable for variable in model.weights if id(variable) not in _set_apart]
 
 
 def layout_of(model: keras.Model) -> Layout:
@@ -42,7 +40,7 @@ def layout_of(model: keras.Model) -> Layout:
     normalizing = [one for one in layers if isinstance(one, keras.layers.BatchNormalization) and one.trainable]
     fixed -= {id(variable) for layer in normalizing for variable in layer.non_trainable_weights}
     # Made trainable, and perhaps frozen singly since: never a statistic.
-    fixed |= {id(variable) for layer in layers for variable in layer._trainable_variables}
+    fixed |= {id(variable) for layer in layers for variable in own_variables(layer, trainable=True)}
     weights = []
     for position, variable in enumerate(variables_of(model)):
         if variable.dtype not in DTYPE_NAMES:

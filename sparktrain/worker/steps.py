@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from sparktrain.data.feeding import Feeder
+from sparktrain.model import keras_private
 from sparktrain.model.scoring import scalars
 from sparktrain.worker.rows import Feed
 
@@ -48,11 +49,9 @@ class KerasSteps:
     def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
         """The same, on what `chunks` has given, or on whole batches of that."""
         steps = -(-rows // self._batch_size)
-        self._model.reset_metrics = lambda: None  # Keras's fit would, and only `begin_round` may.
-        try:
+        # Keras's fit would reset the metrics, and only `begin_round` may.
+        with keras_private.overridden(self._model, "reset_metrics", lambda: None):
             history = self._model.fit(self._batches(chunks), steps_per_epoch=steps, shuffle=False, verbose=0)
-        finally:
-            del vars(self._model)["reset_metrics"]
         metrics = scalars({name: values[0] for name, values in history.history.items()})
         self.latest_loss = metrics.get("loss")
         return metrics
@@ -67,7 +66,7 @@ class KerasSteps:
         self._model.test_function = None
 
     def _prepare(self, jit: bool | None) -> None:
-        self._model.jit_compile = self._model._resolve_auto_jit_compile() if jit is None else jit
+        self._model.jit_compile = keras_private.auto_jit_compile(self._model) if jit is None else jit
         self.xla = bool(self._model.jit_compile)
 
     def _batches(self, chunks: Iterable[list[np.ndarray]]) -> Iterator[tuple[Any, ...]]:

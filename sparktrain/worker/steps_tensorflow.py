@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from sparktrain.data.signature import TEXT, Signature
+from sparktrain.model.keras_private import all_layers
 from sparktrain.model.scoring import scalars
-from sparktrain.model.weights import all_layers
 from sparktrain.worker.steps import KerasSteps
 
 logger = logging.getLogger(__name__)

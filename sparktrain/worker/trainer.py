@@ -18,8 +18,9 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import prefixed, under
 from sparktrain.embeddings.worker.cache import Window, Windows
 from sparktrain.model import schedules, weights
+from sparktrain.model.keras_private import all_layers, step_counter, unwrapped, variable_index
 from sparktrain.model.metric_state import StateReader
-from sparktrain.model.serialized import SerializedModel, innermost, unwrapped
+from sparktrain.model.serialized import SerializedModel, innermost
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 from sparktrain.worker.rows import Feed
@@ -39,9 +40,7 @@ class Trainer:
         self._serialized, self._gradients = serialized, training.gradients
         self._own_rate = _own_rate(serialized)
         self.scales = training.scales_rate()
-        self._schedule_is_intact = (
-            serialized.has_schedule
-        )  # Whether the optimizer follows it by its own count of steps.
+        self._schedule_is_intact = callable(self._own_rate)  # Whether the optimizer follows it by its own step count.
         self._factor: float | None = None
         self.feeder, self.windows = Feeder(signature, serialized.transform), Windows(self.model, signature, batch_size)
         self.metric_state = StateReader(self.model, signature)
@@ -50,7 +49,7 @@ class Trainer:
             self._blank = tables.slots_of(unwrapped(self.model.optimizer))
         self._momenta = [
             (layer, layer.momentum)
-            for layer in weights.all_layers(self.model)
+            for layer in all_layers(self.model)
             if isinstance(layer, keras.layers.BatchNormalization)
         ]
 
@@ -84,7 +83,7 @@ class Trainer:
         self._make_optimizer()
         if self._schedule_is_intact and not self._gradients:
             # Only for a schedule's sake: with fresh moments, Adam's bias correction is better off at step 0.
-            unwrapped(self.model.optimizer)._iterations.assign(self._serialized.iterations + step)
+            step_counter(self.model.optimizer).assign(self._serialized.iterations + step)
         self._factor = None
         self.steps.total_steps = self.steps.done + total_steps - step
 
@@ -221,7 +220,7 @@ def _restored(variables: Callable[[], list[keras.Variable]]) -> Iterator[None]:
 
 def _own_rate(serialized: SerializedModel) -> Any:
     rate = innermost(serialized.optimizer)["learning_rate"]
-    if not serialized.has_schedule:
+    if not isinstance(rate, dict):
         return rate
     return schedules.curve_of(keras.saving.deserialize_keras_object(rate, serialized.custom_objects, safe_mode=False))
 
@@ -246,10 +245,10 @@ class _GradientRecorder(keras.optimizers.Optimizer):
             self._sums = [self.add_variable_from_reference(variable, "gradient") for variable in variables]
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        self.assign_add(self._sums[self._get_variable_index(variable)], keras.ops.cast(gradient, variable.dtype))
+        self.assign_add(self._sums[variable_index(self, variable)], keras.ops.cast(gradient, variable.dtype))
 
     def take(self, variable: Any) -> np.ndarray:
-        total = self._sums[self._get_variable_index(variable)]
+        total = self._sums[variable_index(self, variable)]
         gradient = np.array(total.numpy())
         total.assign(keras.ops.zeros_like(total))
         return gradient

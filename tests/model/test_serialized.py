@@ -9,7 +9,7 @@ import pytest
 from keras import layers
 
 from sparktrain.errors import ModelError
-from sparktrain.model import lambdas
+from sparktrain.model import lambdas, schedules
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.spark.shipping import PickledModel
 
@@ -94,7 +94,7 @@ def test_the_users_code_is_found_and_reaches_a_process_that_lacks_their_modules(
         "quartic",
         "gap",
     }
-    assert serialized.has_schedule
+    assert schedules.has_schedule(model)
     sent = pickle.dumps(PickledModel.of(serialized))
     result = subprocess.run([sys.executable, "-c", EXECUTOR], input=sent, capture_output=True, timeout=120)
     assert result.returncode == 0, result.stderr.decode()
@@ -133,13 +133,13 @@ def test_lambdas_travel_with_their_globals_and_closures_and_the_model_keeps_its_
     assert model.layers[0].function is square
 
     lambdas.warn_if_unloadable(model)
-    assert re.search(r"lambda at .*test_parcel\.py:\d+ uses keras.*with def", caplog.text)
+    assert re.search(r"lambda at .*test_serialized\.py:\d+ uses keras.*with def", caplog.text)
 
 
 def test_a_lambda_loss_that_needs_its_globals_is_refused_by_place():
     model = compiled(layers.Dense(1))
     model.compile("sgd", lambda y, p: keras.ops.square(y - p))
-    with pytest.raises(ModelError, match=r"(?s)lambda at .*test_parcel\.py:\d+ uses keras.*with def"):
+    with pytest.raises(ModelError, match=r"(?s)lambda at .*test_serialized\.py:\d+ uses keras.*with def"):
         SerializedModel.pack(model)
 
 

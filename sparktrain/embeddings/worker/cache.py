@@ -14,7 +14,7 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import prefixed
 from sparktrain.embeddings.layer import ServerEmbedding, described, flat_ids, holder_of, id_dtype
 from sparktrain.errors import ModelError
-from sparktrain.model import scoring, weights
+from sparktrain.model import keras_private, scoring, weights
 from sparktrain.protocol.tensors import Tensors
 
 logger = logging.getLogger(__name__)
@@ -66,20 +66,17 @@ class Window:
 
     def _allot(self, room: int) -> None:
         layer, table = self._layer, self.table
-        for variable in self._variables:
-            layer._untrack_variable(variable)
-        layer._tracker.unlock()
         fixed = {"initializer": "zeros", "trainable": False, "autocast": False}
-        self.rows = layer.add_weight(
-            shape=(room, table.output_dim),
-            dtype="float32",
-            name=f"embeddings_of_{table.key}",  # Muon knows an embedding by this word.
-            regularizer=layer.embeddings_regularizer,
-            **fixed | {"trainable": table.trainable},
-        )
-        self._ids = layer.add_weight(shape=(1 << (room - 1).bit_length(),), dtype=id_dtype(), name="ids", **fixed)
-        self._missed = layer.add_weight(shape=(), dtype="float32", name="missed", **fixed)
-        layer._tracker.lock()
+        with keras_private.replacing_variables(layer, self._variables):
+            self.rows = layer.add_weight(
+                shape=(room, table.output_dim),
+                dtype="float32",
+                name=f"embeddings_of_{table.key}",  # Muon knows an embedding by this word.
+                regularizer=layer.embeddings_regularizer,
+                **fixed | {"trainable": table.trainable},
+            )
+            self._ids = layer.add_weight(shape=(1 << (room - 1).bit_length(),), dtype=id_dtype(), name="ids", **fixed)
+            self._missed = layer.add_weight(shape=(), dtype="float32", name="missed", **fixed)
         self._variables = [self.rows, self._ids, self._missed]
         weights.set_apart(self._variables)
 

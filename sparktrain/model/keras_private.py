@@ -1,0 +1,181 @@
+"""Every use of Keras's private parts. When a release of Keras moves one of them, only this file changes."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+
+# The private attributes that say what a loss, metric or optimizer computes. `get_config` cannot be compared in their
+# place, since a faulty `get_config` is what the comparison looks for.
+OPTION_ATTRIBUTES = ("_fn", "_fn_kwargs", "_learning_rate")
+
+
+def attributes_of(item: Any) -> dict[str, Any]:
+    """The object's own dict. Keras lists only the attributes that `get_config` names."""
+    return getattr(item, "__dict__", {})
+
+
+@contextlib.contextmanager
+def overridden(item: Any, name: str, value: Any) -> Iterator[None]:
+    """Meanwhile the attribute has `value`. `setattr` would go through the tracking of a layer's state."""
+    attributes = vars(item)
+    with contextlib.ExitStack() as undo:
+        if name in attributes:
+            undo.callback(attributes.update, {name: attributes[name]})
+        else:
+            undo.callback(attributes.pop, name, None)
+        attributes[name] = value
+        yield
+
+
+def is_stock_loss(function: Any) -> bool:
+    """`keras.losses` only re-exports its functions, so they bear the name of a private module."""
+    return function.__globals__.get("__name__", "").startswith("keras.src.losses")
+
+
+def is_exporting() -> bool:
+    """Whether `model.export` is among the callers. Keras does not tell a layer that it is being exported."""
+    return _called_from("keras.src.export")
+
+
+def is_saving_h5() -> bool:
+    """Whether a legacy `.h5` file is being written. That format calls none of a layer's saving hooks."""
+    return _called_from("keras.src.legacy.saving.legacy_h5_format")
+
+
+def _called_from(module: str) -> bool:
+    frame = inspect.currentframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith(module):
+        frame = frame.f_back
+    return frame is not None
+
+
+# Layers and graphs
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The model and its nested layers. `model.layers` stops at the first level, and plain layers have no such list."""
+    return [layer for layer in model._flatten_layers() if not isinstance(layer, keras.layers.InputLayer)]
+
+
+def own_variables(layer: keras.Layer, *, trainable: bool) -> list[keras.Variable]:
+    """By the flag that they were made with. The public lists add nested layers', and follow later freezing."""
+    return layer._trainable_variables if trainable else layer._non_trainable_variables
+
+
+def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
+    """The public setter also sets the flag of every nested layer and variable."""
+    layer._trainable = trainable
+
+
+@contextlib.contextmanager
+def replacing_variables(layer: keras.Layer, old: Iterable[keras.Variable]) -> Iterator[None]:
+    """Drop `old`, and meanwhile allow `add_weight`. Keras offers neither once a layer is built."""
+    for variable in old:
+        layer._untrack_variable(variable)
+    layer._tracker.unlock()
+    yield
+    layer._tracker.lock()
+
+
+def layer_list(model: keras.Sequential) -> list[keras.Layer]:
+    """The list itself, with any InputLayer. `add` and `pop` reach only its end, and `layers` is a copy."""
+    return model._layers
+
+
+def graph_of(model: keras.Model) -> Any:
+    """None for a subclassed model, or a Sequential one that is not built. Only the graph names its outputs."""
+    graph = model._functional if isinstance(model, keras.Sequential) else model
+    return graph if isinstance(graph, keras.Function) else None
+
+
+def producer_of(tensor: keras.KerasTensor) -> keras.Operation:
+    """The layer or operation that gives a symbolic tensor. Keras has no public way to walk a graph."""
+    return tensor._keras_history.operation
+
+
+def consumers_of(tensor: keras.KerasTensor) -> Iterator[tuple[keras.Operation, list[keras.KerasTensor]]]:
+    """Each layer or operation that takes a symbolic tensor, with its outputs. As above, no public way exists."""
+    for node in producer_of(tensor)._outbound_nodes:
+        if any(tensor is taken for taken in node.input_tensors):
+            yield node.operation, node.outputs
+
+
+# Compiled models
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """Those of the last `compile`, as objects. `get_compile_config` serializes them, which may lose options."""
+    return getattr(getattr(model, "_compile_config", None), "config", {})
+
+
+def compiled_metrics(model: keras.Model) -> list[Any]:
+    """`metrics` and `weighted_metrics` as passed to `compile`. `model.metrics` lacks them until their first use."""
+    compiled = getattr(model, "_compile_metrics", None)
+    return [getattr(compiled, "_user_metrics", None), getattr(compiled, "_user_weighted_metrics", None)]
+
+
+def metrics_are_built(model: keras.Model) -> bool:
+    """Whether `model.metrics` holds the compiled metrics yet. Only their private container knows."""
+    return getattr(getattr(model, "_compile_metrics", None), "built", True)
+
+
+def build_loss_metrics(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> None:
+    """Make the metric of each output's loss. `compute_loss` would, but it may be overridden, and adds penalties."""
+    model._compile_loss(y, y_pred, sample_weight)
+
+
+def auto_jit_compile(model: keras.Model) -> bool:
+    """What jit_compile="auto" means on this machine. Otherwise only `compile` decides, and it resets the metrics."""
+    return model._resolve_auto_jit_compile()
+
+
+# Optimizers and callbacks
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer within the wrapper that scales the loss. The wrapper documents no way to reach it."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def rate_of(optimizer: keras.Optimizer) -> Any:
+    """A variable, a schedule or a function. `learning_rate` gives only the value at the current step."""
+    return unwrapped(optimizer)._learning_rate
+
+
+def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
+    """The variable that a schedule follows. `iterations` is a quotient of it where gradients are accumulated."""
+    return unwrapped(optimizer)._iterations
+
+
+def variable_index(optimizer: keras.Optimizer, variable: Any) -> int:
+    """A variable's position in the optimizer's state. Keras's own optimizers use this, and it has no public name."""
+    return optimizer._get_variable_index(variable)
+
+
+def listed_state(optimizer: keras.Optimizer, variable: keras.Variable) -> list[Any]:
+    """The variable's entry in each of the optimizer's lists. `optimizer.variables` does not say whose state it is."""
+    index = variable_index(optimizer, variable)
+    lists = [some for name, some in vars(optimizer).items() if isinstance(some, list) and name != "_variables"]
+    return [some[index] for some in lists if index < len(some)]
+
+
+def is_exempt_from_decay(optimizer: keras.Optimizer | None, name: str, variable: keras.Variable | None = None) -> bool:
+    """By a weight's name, or as the variable itself. `exclude_from_weight_decay` has no getter, and is in no config."""
+    optimizer = unwrapped(optimizer)
+    listed = getattr(optimizer, "_exclude_from_weight_decay", None)
+    if listed and variable is not None and optimizer._var_key(variable) in listed:
+        return True
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return bool(pattern and pattern.search(name))
+
+
+def monitor_op_of(callback: keras.callbacks.Callback) -> Any:
+    """The test of whether a monitored value is better. Newer versions of Keras choose it only at an epoch's end."""
+    if callback.monitor_op is None:
+        callback._set_monitor_op()
+    return callback.monitor_op

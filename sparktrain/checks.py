@@ -23,6 +23,11 @@ def whole(name: str, value: Any, least: int, most: int | None = None) -> int:
     return int(value)
 
 
+def as_int(value: Any) -> Any:
+    """10 for 10.0, and any other value as it is. Spark ML's labels are doubles, and tuning libraries pass floats."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def positive(name: str, value: Any) -> float:
     if not _is_number(value) or not 0 < value < math.inf:
         raise refuse(name, value, "a number above 0")

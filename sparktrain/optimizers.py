@@ -1,4 +1,4 @@
-"""The server's optimizers, for `SparkModel(optimizer=...)`. These objects hold options only.
+"""The server's optimizers, for `SparkModel(optimizer=...)`. These hold options; `state/rules.py` has the arithmetic.
 
 `Adam`, `Adagrad`, `Nesterov` and `Average` merge deltas: the moves that workers made with the model's own
 optimizer. Their `learning_rate` multiplies the workers' mean move, so 1.0 is plain averaging, and None

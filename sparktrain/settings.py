@@ -11,12 +11,9 @@ from typing import Any
 from sparktrain import checks, optimizers
 from sparktrain.errors import SettingError
 
-OPTIMIZERS: dict[str, type[optimizers.Optimizer]] = {
-    "adam": optimizers.Adam,
-    "adagrad": optimizers.Adagrad,
-    "nesterov": optimizers.Nesterov,
-    "average": optimizers.Average,
-}
+_KINDS = [kind for name, kind in vars(optimizers).items() if name in optimizers.__all__]
+# Those that can be asked for by name.
+OPTIMIZERS = {kind.__name__.lower(): kind for kind in _KINDS if not issubclass(kind, optimizers.GradientOptimizer)}
 
 FREQUENCIES = ("auto", "epoch", "batch")
 SCHEDULE_STEPS = ("auto", "run", "worker")
@@ -48,7 +45,7 @@ class Deadlines:
 
 @dataclass(frozen=True, kw_only=True)
 class Listen:
-    """Where the server listens, and the address that workers are given."""
+    """Where the server listens, and the address at which workers reach it."""
 
     host: str | None = None
     bind_host: str | None = None
@@ -76,9 +73,7 @@ class Training:
     @property
     def frequency(self) -> str | int:
         """The number of batches in a round, or else "auto" or "epoch"."""
-        if self.push_batches:
-            return self.push_batches
-        return "auto" if self.auto_rounds else "epoch"
+        return self.push_batches or ("auto" if self.auto_rounds else "epoch")
 
     @property
     def gradients(self) -> bool:
@@ -98,7 +93,7 @@ class Schedule:
     shuffle: bool = True
 
 
-def listen(*, host: Any, bind_host: Any, port: Any, token: Any) -> Listen:
+def listen(*, host: Any = None, bind_host: Any = None, port: Any = None, token: Any = None) -> Listen:
     if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,1024}", token)):
         raise SettingError("The token must be 1 to 1024 printable ASCII characters, with no spaces.")
     return Listen(host=_host("host", host), bind_host=_host("bind_host", bind_host), ports=_ports(port), token=token)
@@ -171,11 +166,8 @@ def class_weight(value: Any) -> dict[int, float] | None:
         raise checks.refuse("class_weight", value, "a dict from class index to weight")
     found = {}
     for index, weight in value.items():
-        whole = (
-            int(index) if isinstance(index, float) and index.is_integer() else index
-        )  # Spark ML's labels are doubles.
         factor = 0.0 if weight == 0 else checks.positive("A class's weight", weight)
-        found[checks.whole("A key of class_weight", whole, 0)] = factor
+        found[checks.whole("A key of class_weight", checks.as_int(index), 0)] = factor
     return found or None
 
 
@@ -188,7 +180,7 @@ def schedule(*, epochs: Any, batch_size: Any, shuffle: Any) -> Schedule:
 
 
 def _optimizer(value: Any) -> optimizers.Optimizer:
-    if type(value) in [getattr(optimizers, name) for name in optimizers.__all__]:
+    if type(value) in _KINDS:
         return value
     if not isinstance(value, str):
         error = checks.refuse("optimizer", value, "a name or an object from sparktrain.optimizers")

@@ -1,4 +1,4 @@
-"""What every process knows of an embedding table: its description, its rows, and how a row starts out."""
+"""What every process knows of an embedding table: its description, its vectors, and their initial values."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _PIECE = 1 << 15  # Values that are drawn at a time. They stay in the CPU's cach
 
 @dataclass(frozen=True)
 class Start:
-    """The distribution of a new row's values. For `uniform`, `scale` is half the range."""
+    """The distribution of a new vector's values. For `uniform`, `scale` is half the range."""
 
     kind: Literal["constant", "uniform", "normal", "truncated_normal"]
     centre: float = 0.0
@@ -44,15 +44,15 @@ class Table:
 
     def starting_rows(self, seed: int, ids: np.ndarray) -> np.ndarray:
         """A function of the seed and the id alone. Saved models rely on it for ids never seen, so it cannot change."""
-        rows = np.full((len(ids), self.output_dim), self.start.centre, np.float32)
+        vectors = np.full((len(ids), self.output_dim), self.start.centre, np.float32)
         if self.start.kind != "constant":
             keys = scramble(ids.astype(np.int64).view(np.uint64) ^ scramble(np.array([seed], np.uint64)))
             columns = np.arange(1, self.output_dim + 1, dtype=np.uint64) * _GOLDEN
             count = max(1, _PIECE // self.output_dim)
             for first in range(0, len(ids), count):
                 bits = scramble(keys[first : first + count, None] + columns)
-                rows[first : first + count] += np.float32(self.start.scale) * _draw(self.start.kind, bits)
-        return rows
+                vectors[first : first + count] += np.float32(self.start.scale) * _draw(self.start.kind, bits)
+        return vectors
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Table:
@@ -61,7 +61,7 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """The rows of a table that have been trained or given, in any order. They are never written to."""
+    """The vectors of a table that have been trained or set, in any order. They are never written to."""
 
     seed: int
     ids: np.ndarray
@@ -93,15 +93,15 @@ class Contents:
         return None if (self.ids[1:] > self.ids[:-1]).all() else np.argsort(self.ids)
 
     def look_up(self, table: Table, ids: np.ndarray) -> np.ndarray:
-        """A row for each of the flat `ids`. One that is not held is as it would start."""
+        """A vector for each of the flat `ids`. An id that is not held gets its initial vector."""
         if not len(self.ids):
             return table.starting_rows(self.seed, ids)
-        places = np.minimum(np.searchsorted(self.ids, ids, sorter=self.order), len(self.ids) - 1)
-        places = places if self.order is None else self.order[places]
-        rows, unseen = np.asarray(self.vectors.take(places, axis=0)), self.ids[places] != ids
+        positions = np.minimum(np.searchsorted(self.ids, ids, sorter=self.order), len(self.ids) - 1)
+        positions = positions if self.order is None else self.order[positions]
+        vectors, unseen = np.asarray(self.vectors.take(positions, axis=0)), self.ids[positions] != ids
         if unseen.any():
-            rows[unseen] = table.starting_rows(self.seed, ids[unseen])
-        return rows
+            vectors[unseen] = table.starting_rows(self.seed, ids[unseen])
+        return vectors
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Any]) -> Tensors:

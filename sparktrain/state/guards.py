@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -14,9 +14,7 @@ from sparktrain.protocol.messages import Push, Refusal
 from sparktrain.protocol.tensors import Entry, Tensors
 
 ABSURD_NORM = 30.0  # A delta this many times the size of the model is refused, unless its worker verified it.
-ABSURD_STATISTIC = (
-    1e6  # Likewise a statistic this many times the largest value that it replaces, once that is measured.
-)
+ABSURD_STATISTIC = 1e6  # Likewise a statistic this many times the largest measured value that it replaces.
 CEILING = 1e15  # Refused even if verified: the optimizers square these numbers in float32.
 CLIP_NORM = 10.0  # A push this many times the usual size is scaled down to that,
 NEVER_CLIPPED = 0.1  # unless it is below this share of the model's size.
@@ -24,29 +22,47 @@ SMALLEST_SCALE = 0.1  # A model's size counts as at least this much per weight, 
 RECENT_PUSHES = 16
 
 
-class Guard:
+class Clipper:
+    """Remembers the sizes of recent pushes, to scale down one that is far larger."""
+
+    def __init__(self, *, gradients: bool) -> None:
+        self._gradients = gradients
+        self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_PUSHES)
+
+    def remember(self, size: float, rows: int) -> None:
+        self._recent.append((size, rows))
+
+    def _limit(self, weights_size: float, *, verified: bool) -> float:
+        """The size above which a push is refused."""
+        # A gradient's size has nothing to do with the model's, and the textbook rules bound their own steps.
+        return CEILING if verified or self._gradients else min(CEILING, ABSURD_NORM * weights_size)
+
+    def _clip_factor(self, size: float, weights_size: float, rows: int, *, verified: bool) -> float:
+        """What to multiply a push by. One that was trained on more rows may move further."""
+        if verified or not self._recent:
+            return 1.0
+        usual = statistics.median(earlier * max(1.0, rows / count) for earlier, count in self._recent)
+        limit = max(CLIP_NORM * usual, weights_size * (ABSURD_NORM if self._gradients else NEVER_CLIPPED))
+        return limit / size if size > limit > 0 else 1.0
+
+
+class Guard(Clipper):
     """Judges the values of each push by the model's size, and by the pushes before it."""
 
     def __init__(self, layout: Layout, *, gradients: bool) -> None:
-        self._layout, self._gradients = layout, gradients
-        self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_PUSHES)
+        super().__init__(gradients=gradients)
+        self._layout = layout
 
     def inspect(self, push: Push, pushed: Tensors, current: Tensors, current_square: float) -> tuple[float, float]:
         """Refuse the push, or clip it within `pushed`. Returns its norm after that, and the clip's factor."""
-        layout = self._layout
+        layout, verified = self._layout, push.verified
         size = _size(layout, current_square)
-        # A gradient's size has nothing to do with the model's, and the textbook rules bound their own steps.
-        limit = math.inf if self._gradients else ABSURD_NORM * size
-        norm = _check_values(layout, pushed, current, limit=limit, verified=push.verified)
-        floor = size * (ABSURD_NORM if self._gradients else NEVER_CLIPPED)
-        clip = 1.0 if push.verified else clip_factor(norm, push.rows, self._recent, floor)
+        norm = _check_values(layout, pushed, current, limit=self._limit(size, verified=verified), verified=verified)
+        clip = self._clip_factor(norm, size, push.rows, verified=verified)
         if clip < 1:
             for weight in layout.trainable:
                 pushed[weight.key] = (widen(pushed[weight.key]) * clip).reshape(weight.shape)
         return norm * clip, clip
-
-    def remember(self, norm: float, rows: int) -> None:
-        self._recent.append((norm, rows))
 
 
 def verify(layout: Layout, pushed: Tensors, base: Tensors, improves: Callable[[], bool], *, gradients: bool) -> bool:
@@ -74,14 +90,11 @@ def check_entries(layout: Layout, entries: Iterable[Entry]) -> None:
         if weight is None:
             raise Refusal("wrong_tensors", f"the model has no tensor {entry.name[:80]!r}")
         if (entry.shape, entry.dtype.name) != (weight.shape, weight.dtype):
-            raise _refusal(
-                "wrong_tensors",
-                weight,
-                f"must be {weight.dtype}{list(weight.shape)}, not {entry.dtype.name}{list(entry.shape)}",
-            )
+            found = f"{entry.dtype.name}{list(entry.shape)}"
+            raise refusal_of("wrong_tensors", weight, f"must be {weight.dtype}{list(weight.shape)}, not {found}")
         missing.pop(entry.name, None)
     for weight in missing.values():
-        raise _refusal("wrong_tensors", weight, "is missing")
+        raise refusal_of("wrong_tensors", weight, "is missing")
 
 
 def widen(tensor: np.ndarray) -> np.ndarray:
@@ -113,34 +126,24 @@ def _check_values(layout: Layout, pushed: Tensors, current: Tensors, *, limit: f
                 continue
         finite = np.isfinite(tensor)
         if not finite.all() and (weight.role != "fixed" or np.isfinite(current[weight.key][~finite]).any()):
-            raise _refusal("not_finite", weight, "holds NaN or infinity")
+            raise refusal_of("not_finite", weight, "holds NaN or infinity")
         if weight.role in ("statistic", "variance") and tensor.size:
             _check_statistic(weight, widen(tensor), widen(current[weight.key]), verified)
 
     norm = math.sqrt(sum(squares.values()))
-    limit = CEILING if verified else min(limit, CEILING)
     if norm > limit:
         worst = max(squares, key=squares.__getitem__)
         largest = float(np.abs(widen(pushed[worst.key])).max())
-        raise _refusal("absurd", worst, f"holds {largest:.3g}; a push's norm may be {limit:.3g} at most")
+        raise refusal_of("absurd", worst, f"holds {largest:.3g}; a push's norm may be {limit:.3g} at most")
     return norm
-
-
-def clip_factor(norm: float, rows: int, recent: Sequence[tuple[float, int]], floor: float) -> float:
-    """What to multiply a push by, given the (norm, rows) of recent ones. More rows may move further."""
-    if not recent:
-        return 1.0
-    usual = statistics.median(size * max(1.0, rows / count) for size, count in recent)
-    limit = max(CLIP_NORM * usual, floor)
-    return limit / norm if norm > limit > 0 else 1.0
 
 
 def _check_statistic(weight: Weight, values: np.ndarray, current: np.ndarray, verified: bool) -> None:
     if weight.role == "variance" and values.min() < 0:
-        raise _refusal("negative_variance", weight, "is a variance, and holds a negative value")
+        raise refusal_of("negative_variance", weight, "is a variance, and holds a negative value")
     # No optimizer squares a statistic, so a verified one may be any finite number.
     if not verified and (largest := _largest(values)) > (limit := _statistic_limit(weight, current)):
-        raise _refusal("absurd", weight, f"holds {largest:.3g}, where {limit:.3g} is the limit")
+        raise refusal_of("absurd", weight, f"holds {largest:.3g}, where {limit:.3g} is the limit")
 
 
 def _statistic_limit(weight: Weight, current: np.ndarray) -> float:
@@ -159,5 +162,5 @@ def _size(layout: Layout, weights_square: float) -> float:
     return math.sqrt(max(weights_square, SMALLEST_SCALE**2 * sum(weight.size for weight in layout.trainable)))
 
 
-def _refusal(code: str, weight: Weight, fault: str) -> Refusal:
-    return Refusal(code, f"{weight} {fault}", str(weight))
+def refusal_of(code: str, culprit: object, fault: str) -> Refusal:
+    return Refusal(code, f"{culprit} {fault}", str(culprit))

@@ -1,12 +1,20 @@
-"""The arithmetic of the server's optimizers, one tensor at a time.
+"""The merge rules. The method is local SGD with a server optimizer, as in FedAdam and DiLoCo.
 
-A rule reads the old slots and writes new ones, so throwing its result away is free. It may overwrite the
-pushed array, whose memory becomes the new weights. Arrays are worked on in pieces that stay in the CPU's
-cache, which is two to three times faster than whole-array NumPy.
+Workers train with the model's own optimizer and push their move, delta. The server then sets x = x + eta * direction.
+The symbols are those of Reddi et al., "Adaptive Federated Optimization", whose rounds are synchronous. Here each
+push is applied as it comes, so it counts for its `share` of a round.
+
+To add a rule, put its options in `optimizers.py`, and register a subclass of `DeltaRule` for them; or of `Rule`,
+if workers are to push raw gradients.
+
+A rule reads the old slots and writes new ones, so throwing its result away is free. The slots' names are stored in
+checkpoints. Arrays are worked on in pieces that stay in the CPU's cache, which is two to three times faster than
+whole-array NumPy.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,9 +26,11 @@ from sparktrain.protocol.tensors import Tensors
 from sparktrain.state import gain
 from sparktrain.state.guards import square
 
+Shape = tuple[int, ...]
+
 PIECE = 32_768
 STATISTIC_GAIN = 2.2
-OFFSET = 4.0  # Added to the root of the second moment, in units of its mean, so that shaping stays gentle.
+OFFSET = 4.0  # FedAdam's tau, in units of the root of the mean of v. So large, it keeps the shaping gentle.
 # Moments of weights that no longer move decay into denormal numbers, which many CPUs handle 100 times slower.
 FLUSH_EVERY, FLUSH_BELOW = 16, 1e-25
 
@@ -30,7 +40,7 @@ class Step:
     share: float  # The part of a round of all workers that this update stands for.
     workers: int
     damping: float = 1.0  # Below 1 for an unusually stale push.
-    last: bool = False  # It is applied as it is: no later update from this worker will correct an overshoot.
+    last: bool = False  # No moments and no gain, as when no later push could correct an overshoot.
     whole_round: bool = False  # It is the mean of a synchronous round, not one worker's push.
     recent_share: float | None = None  # Like `share`, but only among the workers that have pushed lately.
 
@@ -47,133 +57,171 @@ class Step:
         return min(1.0, share * min(STATISTIC_GAIN, crowd**0.37)) * self.damping
 
 
-def update(
-    optimizer: optimizers.Optimizer,
-    weight: np.ndarray,
-    pushed: np.ndarray,
-    slots: Tensors,
-    step: Step,
-    shape: tuple[int, ...] = (),
-) -> tuple[float, float, Tensors]:
-    """Turn `pushed` into the new weights, in place. Both are flat, of a tensor of `shape`, and float32 or float64.
+class Rule:
+    moments: dict[str, float]  # The slots that have a value for each weight, with their initial values.
 
-    Returns the squared norms of the new weights and of the step, and the new slots. The first is not finite if
-    any result is not.
-    """
-    with np.errstate(all="ignore"):
-        scale, slots = _direction(optimizer, pushed, slots, step, shape)
-        total = moved = 0.0
-        for old, new, _ in _pieces(weight, pushed):
-            new *= scale * step.damping
-            moved += float(np.dot(new, new))
-            new += old
-            total += float(np.dot(new, new))
-    return total, moved, slots
+    def update(
+        self, x: np.ndarray, pushed: np.ndarray, slots: Tensors, step: Step, shape: Shape = ()
+    ) -> tuple[float, float, Tensors]:
+        """Turn `pushed` into the new weights, in place. It and `x` are a tensor of `shape`, flat, float32 or float64.
 
+        Returns the squared norms of the new weights and of their move, and the new slots. The first is not finite if
+        any result is not.
+        """
+        with np.errstate(all="ignore"):
+            eta, slots = self.direction(pushed, slots, step, shape)
+            total = moved = 0.0
+            for old, new, _ in _pieces(x, pushed):
+                new *= eta * step.damping
+                moved += float(np.dot(new, new))
+                new += old
+                total += float(np.dot(new, new))
+        return total, moved, slots
 
-def _direction(
-    optimizer: optimizers.Optimizer, pushed: np.ndarray, slots: Tensors, step: Step, shape: tuple[int, ...]
-) -> tuple[float, Tensors]:
-    """Turn `pushed` into the direction of the step, and return what to multiply it by."""
-    if isinstance(optimizer, optimizers.GradientAdam):
-        return _gradient_adam(optimizer, pushed, slots)
-    if isinstance(optimizer, optimizers.GradientAdagrad):
-        return _gradient_adagrad(optimizer, pushed, slots)
+    def direction(self, pushed: np.ndarray, slots: Tensors, step: Step, shape: Shape) -> tuple[float, Tensors]:
+        """Turn `pushed` into the direction, in place. Returns eta, which is NaN on an overflow, and the new slots."""
+        raise NotImplementedError
 
-    if step.last or not pushed.size:
-        return step.share * min(optimizer.learning_rate or 1.0, 1.0), slots
-    steps = _scalar(slots, "steps") + 1
-    scale = rate = 1.0
-    if isinstance(optimizer, optimizers.Adam):
-        scale, slots = _grafted(pushed, slots, optimizer.beta_1, optimizer.beta_2, step.share)
-    elif isinstance(optimizer, optimizers.Adagrad):
-        scale, slots = _grafted(pushed, slots, 0.0, 1.0, step.share)
-    elif isinstance(optimizer, optimizers.Nesterov):
-        scale, slots = _nesterov(pushed, slots, optimizer.momentum, step.share)
-        rate = 1 - optimizer.momentum
-    if optimizer.learning_rate is None:
-        gain.amplify(pushed, shape, *gain.gains_for(step.crowd))
-    return scale * step.share * (optimizer.learning_rate or rate), {**slots, "steps": np.array(steps)}
+    def _old_and_new(self, slots: Tensors, like: np.ndarray) -> tuple[Tensors, Tensors]:
+        """The moments so far, and empty arrays for the next ones."""
+        old = {name: slots[name] if name in slots else np.full_like(like, fill) for name, fill in self.moments.items()}
+        return old, {name: np.empty_like(like) for name in old}
 
 
-def _grafted(d: np.ndarray, slots: Tensors, beta_1: float, beta_2: float, share: float) -> tuple[float, Tensors]:
-    """g = (1 - beta_1) d + beta_1 m, divided by (sqrt(v) + offset), then scaled back to the norm of g.
+@functools.singledispatch
+def rule_for(options: optimizers.Optimizer) -> Rule:
+    raise NotImplementedError(f"No rule is registered for {options}.")
 
+
+@rule_for.register(optimizers.Average)
+class DeltaRule(Rule):
+    """FedAvg: the direction is delta. A subclass preconditions it, and inherits the rate and the gain."""
+
+    def __init__(self, options: optimizers.Optimizer) -> None:
+        self.rate, self.default_rate, self.moments = options.learning_rate, 1.0, {}
+
+    def direction(self, pushed: np.ndarray, slots: Tensors, step: Step, shape: Shape) -> tuple[float, Tensors]:
+        if step.last or not pushed.size:
+            return step.share * min(self.rate or 1.0, 1.0), slots
+        steps = _scalar(slots, "steps") + 1
+        scale, slots = self.precondition(pushed, slots, step.share)
+        if not math.isnan(scale):
+            _flush_denormals(steps, {name: slots[name] for name in self.moments})
+        if self.rate is None:
+            gain.amplify(pushed, shape, *gain.gains_for(step.crowd))
+        return scale * step.share * (self.rate or self.default_rate), {**slots, "steps": np.array(steps)}
+
+    def precondition(self, delta: np.ndarray, slots: Tensors, share: float) -> tuple[float, Tensors]:
+        """Change `delta` in place. Returns a factor for it, which is NaN on an overflow, and the new slots."""
+        return 1.0, slots
+
+
+@rule_for.register(optimizers.Adam)
+class FedAdam(DeltaRule):
+    """g = (1 - beta_1) delta + beta_1 m. The direction is g / (sqrt(v) + tau), scaled back to the norm of g.
+
+    The paper has neither delta's own part in g nor the scaling, which spares the user a server learning rate.
     m and v are kept as decayed sums, not means. `mass` turns m into a mean; the scale of v cancels.
     """
-    decay = beta_1**share
-    steps, mass = _scalar(slots, "steps") + 1, decay * _scalar(slots, "mass") + 1
-    v_sum = beta_2 * _scalar(slots, "v_sum") + square(d)
-    offset = max(OFFSET * math.sqrt(v_sum / d.size), 1e-20)
-    new = {"v": np.empty_like(d), **({"m": np.empty_like(d)} if beta_1 else {})}
-    old = {name: slots[name] if name in slots else np.zeros_like(d) for name in new}
 
-    g_square = u_square = 0.0
-    for g, v_old, v, m_old, m, spare in _pieces(d, old["v"], new["v"], old.get("m", d), new.get("m", d)):
-        np.multiply(v_old, beta_2, out=v)
-        v += np.square(g, out=spare)
-        if beta_1:
+    def __init__(self, options: optimizers.Adam) -> None:
+        super().__init__(options)
+        self.betas = options.beta_1, options.beta_2
+        self.moments = {"v": 0.0, "m": 0.0} if options.beta_1 else {"v": 0.0}
+
+    def precondition(self, delta: np.ndarray, slots: Tensors, share: float) -> tuple[float, Tensors]:
+        beta_1, beta_2 = self.betas
+        decay = beta_1**share
+        mass, v_sum = decay * _scalar(slots, "mass") + 1, beta_2 * _scalar(slots, "v_sum") + square(delta)
+        tau = max(OFFSET * math.sqrt(v_sum / delta.size), 1e-20)
+        old, new = self._old_and_new(slots, delta)
+        before = after = 0.0  # The squared norms of g and of the direction.
+        first_moments = (old["m"], new["m"]) if beta_1 else (delta, delta)
+        for g, v_old, v, m_old, m, spare in _pieces(delta, old["v"], new["v"], *first_moments):
+            np.multiply(v_old, beta_2, out=v)
+            v += np.square(g, out=spare)
+            if beta_1:
+                np.multiply(m_old, decay, out=m)
+                m += g
+                g += np.multiply(m, beta_1 / (1 - beta_1) / mass, out=spare)
+            before += float(np.dot(g, g))
+            np.sqrt(v, out=spare)
+            spare += tau
+            if not math.isfinite(spare.max()):
+                return math.nan, slots
+            g /= spare
+            after += float(np.dot(g, g))
+        scale = (1 - beta_1) * math.sqrt(before / after) if after else 0.0
+        return scale, {**new, "mass": np.array(mass), "v_sum": np.array(v_sum)}
+
+
+@rule_for.register(optimizers.Adagrad)
+class FedAdagrad(FedAdam):
+    """FedAdam with no m, and with v = v + delta^2."""
+
+    def __init__(self, options: optimizers.Adagrad) -> None:
+        DeltaRule.__init__(self, options)
+        self.betas, self.moments = (0.0, 1.0), {"v": 0.0}
+
+
+@rule_for.register(optimizers.Nesterov)
+class OuterNesterov(DeltaRule):
+    """DiLoCo's: m = mu m + delta, and the direction is delta + mu m. A round's decay is spread over its pushes."""
+
+    def __init__(self, options: optimizers.Nesterov) -> None:
+        super().__init__(options)
+        self.mu, self.default_rate, self.moments = options.momentum, 1 - options.momentum, {"m": 0.0}
+
+    def precondition(self, delta: np.ndarray, slots: Tensors, share: float) -> tuple[float, Tensors]:
+        mu, decay = self.mu, self.mu**share
+        old, new = self._old_and_new(slots, delta)
+        for g, m_old, m, spare in _pieces(delta, old["m"], new["m"]):
             np.multiply(m_old, decay, out=m)
-            m += g
-            g += np.multiply(m, beta_1 / (1 - beta_1) / mass, out=spare)
-        g_square += float(np.dot(g, g))
-        np.sqrt(v, out=spare)
-        spare += offset
-        if not math.isfinite(spare.max()):
-            return math.nan, slots
-        g /= spare
-        u_square += float(np.dot(g, g))
-
-    _flush_denormals(steps, new)
-    scale = (1 - beta_1) * math.sqrt(g_square / u_square) if u_square else 0.0
-    return scale, {**new, "mass": np.array(mass), "v_sum": np.array(v_sum)}
+            m += np.multiply(g, (1 - decay) / (1 - mu), out=spare)
+            g += np.multiply(m, mu, out=spare)
+        return 1.0, new
 
 
-def _nesterov(d: np.ndarray, slots: Tensors, momentum: float, share: float) -> tuple[float, Tensors]:
-    """m = momentum m + d, and the step is d + momentum m; with one round's decay spread over its pushes."""
-    decay, steps = momentum**share, _scalar(slots, "steps") + 1
-    new = {"m": np.empty_like(d)}
-    for g, m_old, m, spare in _pieces(d, slots["m"] if "m" in slots else np.zeros_like(d), new["m"]):
-        np.multiply(m_old, decay, out=m)
-        m += np.multiply(g, (1 - decay) / (1 - momentum), out=spare)
-        g += np.multiply(m, momentum, out=spare)
-    _flush_denormals(steps, new)
-    return 1.0, new
+@rule_for.register(optimizers.GradientAdam)
+class KerasAdam(Rule):
+    """On a raw gradient g: m and v are running means of g and g^2, and the direction is m / (sqrt(v) + epsilon)."""
+
+    def __init__(self, options: optimizers.GradientAdam) -> None:
+        self.options, self.moments = options, {"m": 0.0, "v": 0.0}
+
+    def direction(self, pushed: np.ndarray, slots: Tensors, step: Step, shape: Shape) -> tuple[float, Tensors]:
+        beta_1, beta_2, t = self.options.beta_1, self.options.beta_2, _scalar(slots, "steps") + 1
+        old, new = self._old_and_new(slots, pushed)
+        for g, m_old, m, v_old, v, spare in _pieces(pushed, old["m"], new["m"], old["v"], new["v"]):
+            np.multiply(m_old, beta_1, out=m)
+            m += np.multiply(g, 1 - beta_1, out=spare)
+            np.multiply(v_old, beta_2, out=v)
+            v += np.multiply(np.square(g, out=spare), 1 - beta_2, out=spare)
+            np.add(np.sqrt(v, out=spare), self.options.epsilon, out=spare)
+            if not math.isfinite(spare.max()):
+                return math.nan, slots
+            np.divide(m, spare, out=g)
+        _flush_denormals(t, new)
+        correction = math.sqrt(1 - beta_2**t) / (1 - beta_1**t)
+        return -self.options.learning_rate * correction, {**new, "steps": np.array(t)}
 
 
-def _gradient_adam(options: optimizers.GradientAdam, gradient: np.ndarray, slots: Tensors) -> tuple[float, Tensors]:
-    steps = _scalar(slots, "steps") + 1
-    new = {"m": np.empty_like(gradient), "v": np.empty_like(gradient)}
-    old = [slots[name] if name in slots else np.zeros_like(gradient) for name in new]
-    for g, m_old, v_old, m, v, spare in _pieces(gradient, *old, *new.values()):
-        np.multiply(m_old, options.beta_1, out=m)
-        m += np.multiply(g, 1 - options.beta_1, out=spare)
-        np.multiply(v_old, options.beta_2, out=v)
-        np.square(g, out=spare)
-        spare *= 1 - options.beta_2
-        v += spare
-        np.sqrt(v, out=spare)
-        spare += options.epsilon
-        if not math.isfinite(spare.max()):
-            return math.nan, slots
-        np.divide(m, spare, out=g)
-    _flush_denormals(steps, new)
-    correction = math.sqrt(1 - options.beta_2**steps) / (1 - options.beta_1**steps)
-    return -options.learning_rate * correction, {**new, "steps": np.array(steps)}
+@rule_for.register(optimizers.GradientAdagrad)
+class KerasAdagrad(Rule):
+    """On a raw gradient g: v = v + g^2, and the direction is g / sqrt(v + epsilon)."""
 
+    def __init__(self, options: optimizers.GradientAdagrad) -> None:
+        self.options, self.moments = options, {"v": options.initial_accumulator_value}
 
-def _gradient_adagrad(
-    options: optimizers.GradientAdagrad, gradient: np.ndarray, slots: Tensors
-) -> tuple[float, Tensors]:
-    old = slots["v"] if "v" in slots else np.full_like(gradient, options.initial_accumulator_value)
-    new = np.empty_like(gradient)
-    for g, v_old, v, spare in _pieces(gradient, old, new):
-        np.add(v_old, np.square(g, out=spare), out=v)
-        np.add(v, options.epsilon, out=spare)
-        if not math.isfinite(spare.max()):
-            return math.nan, slots
-        g /= np.sqrt(spare, out=spare)
-    return -options.learning_rate, {"v": new}
+    def direction(self, pushed: np.ndarray, slots: Tensors, step: Step, shape: Shape) -> tuple[float, Tensors]:
+        old, new = self._old_and_new(slots, pushed)
+        for g, v_old, v, spare in _pieces(pushed, old["v"], new["v"]):
+            np.add(v_old, np.square(g, out=spare), out=v)
+            np.add(v, self.options.epsilon, out=spare)
+            if not math.isfinite(spare.max()):
+                return math.nan, slots
+            g /= np.sqrt(spare, out=spare)
+        return -self.options.learning_rate, new
 
 
 def _pieces(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:

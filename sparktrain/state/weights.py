@@ -35,14 +35,14 @@ class Version:
     def merged(self, layout: Layout, optimizer: Optimizer, pushed: Tensors, step: rules.Step) -> Version:
         """The next version, built in the memory of `pushed`. Raises Refusal if it would not be finite."""
         tensors, slots, total = dict(self.tensors), dict(self.slots), 0.0
-        changes, total_moved = dict(self.changes), 0.0
+        changes, total_moved, rule = dict(self.changes), 0.0, rules.rule_for(optimizer)
         for weight in layout.merged:
             old, new = widen(self.tensors[weight.key]), widen(pushed[weight.key])
             size = 0.0
             with np.errstate(all="ignore"):
                 if weight.role == "trainable":
                     moments = slots.get(weight.key, {})
-                    size, moved, slots[weight.key] = rules.update(optimizer, old, new, moments, step, weight.shape)
+                    size, moved, slots[weight.key] = rule.update(old, new, moments, step, weight.shape)
                     total_moved += moved
                 else:
                     # In this form an unchanged value stays exact, and a variance cannot go below zero.
@@ -61,24 +61,24 @@ class Version:
         return Version(self.number + 1, tensors, slots, total, changes, math.sqrt(total_moved))
 
     def assigned(self, layout: Layout, values: Tensors, number: int) -> Version:
-        """With `values` in place of its own. As in Keras, the optimizer's state stays as it is."""
+        """With `values` in place of its tensors. As in Keras, the optimizer's state stays as it is."""
         version = Version.of(layout, number, self.tensors | values, self.slots)
         moves = {key: math.sqrt(square(widen(value) - widen(self.tensors[key]))) for key, value in values.items()}
         return replace(version, changes=self.changes | {key: (number, move) for key, move in moves.items() if move})
 
 
 class Weights:
-    """Keeps two earlier versions: `good`, from which a worker has trained well, and the next one on trial."""
+    """Keeps two earlier versions: `good`, from which a worker has trained well, and the next one, on trial."""
 
     def __init__(self, current: Version, good: Version | None = None) -> None:
         self.current = current
-        self.good = good or _bare(current)
-        self._on_trial = _bare(current) if good else None
+        self.good = good or _without_slots(current)
+        self._on_trial = _without_slots(current) if good else None
         self._discarded: deque[range] = deque(maxlen=64)
 
     def commit(self, version: Version) -> None:
         self.current = version
-        self._on_trial = self._on_trial or _bare(version)
+        self._on_trial = self._on_trial or _without_slots(version)
 
     def assign(self, layout: Layout, values: Tensors) -> None:
         """For a callback. A rollback undoes training, so it leaves the weights that are not trained as it set them."""
@@ -109,5 +109,5 @@ class Weights:
         return any(number in span for span in self._discarded)
 
 
-def _bare(version: Version) -> Version:
+def _without_slots(version: Version) -> Version:
     return replace(version, slots={})

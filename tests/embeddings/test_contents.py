@@ -12,7 +12,7 @@ def table(kind="uniform", centre=0.0, scale=1.0, width=8, input_dim=None):
 
 
 @pytest.mark.parametrize("kind", ["uniform", "normal", "truncated_normal"])
-def test_a_row_depends_on_the_seed_and_its_id_and_on_nothing_else(kind):
+def test_a_vector_depends_on_the_seed_and_its_id_and_on_nothing_else(kind):
     rows = table(kind).starting_rows(3, IDS)
     among_many = table(kind).starting_rows(3, np.concatenate([np.arange(9000), IDS[::-1]]))
     np.testing.assert_array_equal(among_many[-len(IDS) :], rows[::-1])
@@ -28,14 +28,14 @@ def test_a_row_depends_on_the_seed_and_its_id_and_on_nothing_else(kind):
     ],
 )
 @pytest.mark.parametrize("stride", [1, 2**32])
-def test_rows_have_their_distribution_and_neighbours_are_unrelated(kind, expected, stride):
+def test_vectors_have_their_distribution_and_neighbours_are_unrelated(kind, expected, stride):
     rows = table(kind, 1.0, 2.0).starting_rows(0, np.arange(20_000) * stride)
     assert stats.kstest(rows.ravel(), expected.cdf).pvalue > 0.001
     correlations = np.corrcoef(np.hstack([rows[1:], rows[:-1]]).T) - np.eye(16)
     assert np.abs(correlations).max() < 0.03
 
 
-def test_held_rows_are_found_in_any_order_and_others_are_as_they_start():
+def test_held_vectors_are_found_in_any_order_and_others_are_as_they_start():
     contents = Contents(3, IDS[:4], np.arange(4, dtype=np.float32)[:, None])
     found = contents.look_up(table(width=1), IDS[::-1])
     assert found[3:, 0].tolist() == [3, 2, 1, 0]

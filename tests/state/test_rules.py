@@ -158,7 +158,7 @@ def test_gradient_optimizers_match_keras(name, options):
     np.testing.assert_allclose(run.weights["0"] - start, variable.numpy() - start, rtol=1e-3, atol=1e-7)
 
 
-def test_a_worker_that_finishes_alone_brings_the_moving_statistics_up_to_date():
+def test_a_worker_that_finishes_last_brings_the_moving_statistics_up_to_date():
     """Its first push is from the starting variance of 1, long after the others have found that to be near 0."""
     run = Run(normalized(), workers=4, epochs=12)
     run.join(*"abcd", rows=10)

@@ -1,4 +1,4 @@
-"""Arrays that grow without being copied, and an index from 64-bit ids to their rows. No Python runs per row."""
+"""Arrays that grow without being copied, and an index from 64-bit ids to their positions. No Python runs per id."""
 
 from __future__ import annotations
 
@@ -11,39 +11,39 @@ import numpy as np
 from sparktrain.embeddings.contents import scramble
 
 GROWTH = 1.25
-INDEX_BYTES = 8 + 16  # Per row: its id, and at most four cells.
+INDEX_BYTES = 8 + 16  # For each vector: its id, and at most four cells.
 _PIECE = 1 << 18
 
 
-class Column:
+class GrowingArray:
     """Zeros in pages of their own. The kernel grows them by moving pages, and gets them back when they are dropped.
 
     A page takes memory only once it is written to. Do not keep `array` across a call of `reserve`.
     """
 
-    def __init__(self, dtype: type, shape: tuple[int, ...] = (), rows: int = 1) -> None:
+    def __init__(self, dtype: type, shape: tuple[int, ...] = (), length: int = 1) -> None:
         self._dtype, self._shape = np.dtype(dtype), shape
-        self._row_bytes = self._dtype.itemsize * math.prod(shape)
-        self._pages = self._map(max(rows, 1))
+        self._item_bytes = self._dtype.itemsize * math.prod(shape)
+        self._pages = self._map(max(length, 1))
         self.array = self._view()
 
-    def reserve(self, rows: int) -> None:
+    def reserve(self, length: int) -> None:
         """Raises OSError if the memory cannot be had."""
-        if rows <= len(self.array):
+        if length <= len(self.array):
             return
-        rows = max(rows, int(GROWTH * len(self.array)))
+        length = max(length, int(GROWTH * len(self.array)))
         del self.array
         try:
-            self._pages.resize(rows * self._row_bytes)
+            self._pages.resize(length * self._item_bytes)
         except (BufferError, SystemError):  # A view of it is still about, or the system cannot move pages.
-            old, self._pages = self._pages, self._map(rows)
+            old, self._pages = self._pages, self._map(length)
             self._pages.write(old)
         finally:
             self.array = self._view()
 
-    def _map(self, rows: int) -> mmap.mmap:
-        pages = mmap.mmap(-1, rows * self._row_bytes, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # Rows are read at random, which small pages make slow.
+    def _map(self, length: int) -> mmap.mmap:
+        pages = mmap.mmap(-1, length * self._item_bytes, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # Vectors are read at random, which small pages make slow.
             pages.madvise(mmap.MADV_HUGEPAGE)
         return pages
 
@@ -57,8 +57,8 @@ class Index:
     def __init__(self, bound: int | None = None) -> None:
         """All ids are from 0 to below `bound`, if there is one."""
         self.count, self._bound = 0, bound
-        self.ids = Column(np.int64)
-        self._cells = Column(np.uint32, rows=2)  # An id's number plus one, or zero.
+        self.ids = GrowingArray(np.int64)
+        self._cells = GrowingArray(np.uint32, length=2)  # An id's number plus one, or zero.
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """Each id's number, or -1."""
@@ -80,7 +80,7 @@ class Index:
         """After this, growing to `count` ids cannot fail."""
         self.ids.reserve(count)
         if 2 * count > len(self._cells.array):
-            self._cells = Column(np.uint32, rows=1 << (2 * count - 1).bit_length())
+            self._cells = GrowingArray(np.uint32, length=1 << (2 * count - 1).bit_length())
             for first in range(0, self.count, _PIECE):
                 self._enter(first, min(first + _PIECE, self.count))
 

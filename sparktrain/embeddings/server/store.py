@@ -1,4 +1,4 @@
-"""One table's rows in the server's memory. They change in place, so whatever leaves is a copy or a `Cut`."""
+"""One table's vectors in the server's memory. They change in place, so whatever leaves is a copy or a `CopyOnWrite`."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain.embeddings.contents import Contents, Table, prefixed
-from sparktrain.embeddings.server.columns import INDEX_BYTES, Column, Index
+from sparktrain.embeddings.server.columns import INDEX_BYTES, GrowingArray, Index
 from sparktrain.protocol.tensors import Streamed, Tensors
 
-# What a cut may keep of rows that have changed since: this share of the table, or else this much.
-CUT_SHARE, CUT_BYTES = 0.25, 64 << 20
+# What a view may keep of vectors that have changed since: this share of the table, or else this much.
+KEPT_SHARE, KEPT_BYTES = 0.25, 64 << 20
 
 
 def row_bytes(table: Table, slots: Mapping[str, float]) -> int:
-    """With its id, and its place in the index."""
+    """What a vector takes with its optimizer state, its id and its part of the index."""
     return 4 * table.output_dim * (1 + len(slots) * table.trainable) + INDEX_BYTES
 
 
 @dataclass(frozen=True)
 class Change:
-    """New values for some rows, by column. A position of -1 is a row that is not stored yet."""
+    """New values for some vectors, by column. A position of -1 is a vector that is not stored yet."""
 
     ids: np.ndarray
     positions: np.ndarray
@@ -34,16 +34,16 @@ class Change:
         return int(np.count_nonzero(self.positions < 0))
 
 
-class Store:
-    """Holds the rows that have been pushed or loaded. Any other row is worked out when it is asked for."""
+class VectorStore:
+    """Holds the vectors that have been pushed or loaded. Any other vector is worked out when it is asked for."""
 
     def __init__(self, table: Table, seed: int, slots: Mapping[str, float]) -> None:
-        """`slots` names the optimizer's state, with the value that it starts at."""
-        self.table, self.seed, self.row_bytes = table, seed, row_bytes(table, slots)
-        self._blank: dict[str, float] = {f"slots/{name}": value for name, value in slots.items() if table.trainable}
+        """`slots` names the optimizer's state, with its initial values."""
+        self.table, self.seed, self.vector_bytes = table, seed, row_bytes(table, slots)
+        self._initial: dict[str, float] = {f"slots/{name}": value for name, value in slots.items() if table.trainable}
         self._index = Index(table.input_dim)
-        self._columns = {name: Column(np.float32, (table.output_dim,)) for name in ("vectors", *self._blank)}
-        self._cuts: set[Cut] = set()
+        self._columns = {name: GrowingArray(np.float32, (table.output_dim,)) for name in ("vectors", *self._initial)}
+        self._views: set[CopyOnWrite] = set()
 
     @property
     def count(self) -> int:
@@ -51,28 +51,28 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        return self.count * self.row_bytes
+        return self.count * self.vector_bytes
 
     @property
     def slots(self) -> list[str]:
-        """As the names of columns."""
-        return list(self._blank)
+        """The columns that hold the optimizer's state."""
+        return list(self._initial)
 
     @property
     def held_up(self) -> bool:
-        """Whether changes must wait until a cut has been read."""
-        return any(cut.rows * self.row_bytes > max(CUT_BYTES, CUT_SHARE * self.nbytes) for cut in self._cuts)
+        """Whether changes must wait until a view has been read."""
+        return any(view.kept * self.vector_bytes > max(KEPT_BYTES, KEPT_SHARE * self.nbytes) for view in self._views)
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         return self._index.find(ids)
 
     def gather(self, ids: np.ndarray, positions: np.ndarray, names: Iterable[str]) -> Tensors:
-        """New arrays."""
+        """Copies of the columns `names`, for these ids. Where the position is -1, the values are the initial ones."""
         unseen = np.flatnonzero(positions < 0)
         found = {name: self._columns[name].array.take(positions, axis=0, mode="clip") for name in names}
-        for name, rows in found.items() if unseen.size else ():
-            starts = name == "vectors"
-            rows[unseen] = self.table.starting_rows(self.seed, ids[unseen]) if starts else self._blank[name]
+        for name, values in found.items() if unseen.size else ():
+            is_slot = name in self._initial
+            values[unseen] = self._initial[name] if is_slot else self.table.starting_rows(self.seed, ids[unseen])
         return found
 
     def reserve(self, change: Change) -> None:
@@ -80,8 +80,8 @@ class Store:
         self._index.reserve(count := self.count + change.added)
         for column in self._columns.values():
             column.reserve(count)
-        for cut in self._cuts:
-            cut.keep(change.positions)
+        for view in self._views:
+            view.keep(change.positions)
 
     def write(self, change: Change) -> None:
         positions, new = change.positions.copy(), np.flatnonzero(change.positions < 0)
@@ -90,57 +90,59 @@ class Store:
         for name, column in self._columns.items():
             if name in change.values:
                 column.array[positions] = change.values[name]
-            elif self._blank.get(name):
-                column.array[positions[new]] = self._blank[name]
+            elif self._initial.get(name):
+                column.array[positions[new]] = self._initial[name]
 
     def load(self, contents: Contents) -> None:
-        """Add rows whose ids are distinct and new. The state of another kind of optimizer is left out."""
+        """Add vectors whose ids are distinct and new. The state of another kind of optimizer is left out."""
         slots = prefixed("slots", contents.slots)
-        values = {"vectors": contents.vectors, **(slots if slots.keys() == self._blank.keys() else {})}
+        values = {"vectors": contents.vectors, **(slots if slots.keys() == self._initial.keys() else {})}
         change = Change(contents.ids, np.full(len(contents.ids), -1), values)
         self.reserve(change)
         self.write(change)
 
-    def cut(self, *, slots: bool) -> Cut:
-        columns = {name: self._columns[name] for name in ("vectors", *(self._blank if slots else ()))}
-        return Cut(self.seed, self.count, self._index.ids, columns, self._cuts)
+    def view(self, *, slots: bool) -> CopyOnWrite:
+        columns = {name: self._columns[name] for name in ("vectors", *(self._initial if slots else ()))}
+        return CopyOnWrite(self.seed, self.count, self._index.ids, columns, self._views)
 
 
-class Cut:
-    """The table as it was at one moment, to be read at leisure. A row is copied only if it changes meanwhile."""
+class CopyOnWrite:
+    """The table as it was at one moment, to be read at leisure. A vector is copied only if it changes meanwhile."""
 
-    def __init__(self, seed: int, count: int, ids: Column, columns: dict[str, Column], open_cuts: set[Cut]) -> None:
-        self._seed, self._count, self._ids, self._columns, self._open_cuts = seed, count, ids, columns, open_cuts
-        self._kept = {name: Column(np.float32, column.array.shape[1:]) for name, column in columns.items()}
-        self._where = Column(np.uint32, rows=count)  # A row's place in `_kept` plus one, or zero.
-        self.rows = 0
-        open_cuts.add(self)
+    def __init__(
+        self, seed: int, count: int, ids: GrowingArray, columns: dict[str, GrowingArray], open_views: set[CopyOnWrite]
+    ) -> None:
+        self._seed, self._count, self._ids, self._columns, self._open_views = seed, count, ids, columns, open_views
+        self._old = {name: GrowingArray(np.float32, column.array.shape[1:]) for name, column in columns.items()}
+        self._where = GrowingArray(np.uint32, length=count)  # A vector's position in `_old` plus one, or zero.
+        self.kept = 0  # How many vectors have been copied.
+        open_views.add(self)
 
     def contents(self) -> Contents:
         """Its arrays can only be encoded, or converted with np.asarray, and only until `close`."""
-        tensors = {"ids": Streamed(np.dtype(np.int64), (self._count,), lambda rows: self._ids.array[rows].copy())}
+        tensors = {"ids": Streamed(np.dtype(np.int64), (self._count,), lambda part: self._ids.array[part].copy())}
         for name, column in self._columns.items():
             shape = (self._count, *column.array.shape[1:])
             tensors[name] = Streamed(np.dtype(np.float32), shape, functools.partial(self._read, name))
         return Contents.of(self._seed, tensors)  # type: ignore[arg-type]
 
     def keep(self, positions: np.ndarray) -> None:
-        """These rows are about to change."""
+        """These vectors are about to change."""
         positions = positions[(positions >= 0) & (positions < self._count)]
         positions = positions[self._where.array[positions] == 0]
-        end = self.rows + len(positions)
-        for name, kept in self._kept.items():
-            kept.reserve(end)
-            kept.array[self.rows : end] = self._columns[name].array[positions]
-        self._where.array[positions] = np.arange(self.rows + 1, end + 1)
-        self.rows = end
+        end = self.kept + len(positions)
+        for name, old in self._old.items():
+            old.reserve(end)
+            old.array[self.kept : end] = self._columns[name].array[positions]
+        self._where.array[positions] = np.arange(self.kept + 1, end + 1)
+        self.kept = end
 
     def close(self) -> None:
-        self._open_cuts.discard(self)
-        self._kept = {}
+        self._open_views.discard(self)
+        self._old = {}
 
-    def _read(self, name: str, rows: slice) -> np.ndarray:
-        values, where = self._columns[name].array[rows].copy(), self._where.array[rows]
+    def _read(self, name: str, part: slice) -> np.ndarray:
+        values, where = self._columns[name].array[part].copy(), self._where.array[part]
         changed = np.flatnonzero(where)
-        values[changed] = self._kept[name].array[where[changed] - 1]
+        values[changed] = self._old[name].array[where[changed] - 1]
         return values

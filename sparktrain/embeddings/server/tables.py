@@ -1,11 +1,11 @@
-"""A run's embedding tables: what a prefetch gets, how a push of rows is merged, and the cap on their memory."""
+"""A run's embedding tables: what a prefetch gets, how a push of vectors is merged, and the cap on their memory."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,8 @@ import numpy as np
 
 from sparktrain import optimizers
 from sparktrain.embeddings.contents import Contents, Table, prefixed, under
-from sparktrain.embeddings.server import guards as row_guards
-from sparktrain.embeddings.server.store import Change, Store
+from sparktrain.embeddings.server.guards import VectorGuard, check_entries, check_ids
+from sparktrain.embeddings.server.store import Change, VectorStore
 from sparktrain.protocol.messages import Refusal, RowPush
 from sparktrain.protocol.tensors import Entry, Tensors
 from sparktrain.state import guards, rules
@@ -26,19 +26,17 @@ MAX_REQUEST_BYTES = 1 << 30  # For a push, and for the reply to a prefetch.
 @dataclass(frozen=True)
 class TablePlan:
     memory: int = 4 << 30
-    # The state that the model's optimizer has for each value, by name, with what it starts at.
+    # The state that the model's optimizer has for each value, by name, with its initial value.
     slots: dict[str, float] = field(default_factory=dict)
 
 
 def gradient_slots(optimizer: optimizers.GradientOptimizer) -> dict[str, float]:
-    """In place of the model's optimizer's, where the server runs its own rule."""
-    if isinstance(optimizer, optimizers.GradientAdagrad):
-        return {"v": optimizer.initial_accumulator_value}
-    return {"m": 0.0, "v": 0.0}
+    """`TablePlan.slots` for a run in which workers push gradients, and the server's rule steps the vectors."""
+    return rules.rule_for(optimizer).moments
 
 
 class Tables:
-    """No method waits or does I/O, so on the server's one thread each sees whole rows, and whole pushes."""
+    """No method waits or does I/O, so on the server's one thread each sees whole vectors, and whole pushes."""
 
     def __init__(
         self,
@@ -48,13 +46,11 @@ class Tables:
         plan: TablePlan,
         optimizer: optimizers.Optimizer,
     ) -> None:
-        self.version = version  # Rises with every push of rows.
-        self._plan, self._optimizer = plan, optimizer
+        self.version = version  # Rises with every push of vectors.
+        self._plan, self._rule = plan, rules.rule_for(optimizer)
         self._gradients = isinstance(optimizer, optimizers.GradientOptimizer)
-        self.stores = {table.key: Store(table, start[table.key].seed, plan.slots) for table in tables}
-        self._guards = {
-            key: row_guards.RowGuard(store.table, gradients=self._gradients) for key, store in self.stores.items()
-        }
+        self.stores = {table.key: VectorStore(table, start[table.key].seed, plan.slots) for table in tables}
+        self._guards = {key: VectorGuard(store.table, gradients=self._gradients) for key, store in self.stores.items()}
         self.pushes = dict.fromkeys(OUTCOMES, 0)
         self._fetched: Counter[str] = Counter()
         self._pushed: Counter[str] = Counter()
@@ -66,20 +62,20 @@ class Tables:
         return sum(store.nbytes for store in self.stores.values())
 
     def check_prefetch(self, entries: list[Entry]) -> None:
-        row_guards.check_entries(self.stores, entries, pushed=False)
-        size = sum(entry.shape[0] * self.stores[entry.name.partition("/")[0]].row_bytes for entry in entries)
+        check_entries(self.stores, entries, pushed=False)
+        size = sum(entry.shape[0] * self.stores[entry.name.partition("/")[0]].vector_bytes for entry in entries)
         if size > MAX_REQUEST_BYTES:
-            raise Refusal("too_large", f"these rows take {size} bytes, and a prefetch may have {MAX_REQUEST_BYTES}")
+            raise Refusal("too_large", f"these vectors take {size} bytes, and a prefetch may have {MAX_REQUEST_BYTES}")
 
     def check_push(self, entries: list[Entry]) -> None:
-        row_guards.check_entries(self.stores, entries, pushed=True, slots=not self._gradients)
+        check_entries(self.stores, entries, pushed=True, slots=not self._gradients)
 
     def prefetch(self, asked: Tensors, *, slots: bool) -> Tensors:
         """`asked` has passed `check_prefetch`. Nothing is stored, so looking costs the server no memory."""
         found: Tensors = {}
         for key, store, part in self._parts(asked):
             ids = part["ids"]
-            row_guards.check_ids(store.table, ids, rising=False)
+            check_ids(store.table, ids, rising=False)
             names = ["vectors", *(store.slots if slots and not self._gradients else ())]
             found |= prefixed(key, store.gather(ids, store.find(ids), names))
             self._fetched[key] += len(ids)
@@ -96,18 +92,18 @@ class Tables:
                 continue
             if store.held_up:
                 raise Refusal("busy", "a snapshot of the tables is being read; try again")
-            row_guards.check_ids(store.table, ids, rising=True)
+            check_ids(store.table, ids, rising=True)
             positions = store.find(ids)
             now = store.gather(ids, positions, ["vectors", *(store.slots if self._gradients else ())])
             sizes[key], clip = self._guards[key].inspect(push, part, now["vectors"])
-            values = self._stepped(now, part) if self._gradients else _moved(now, part)
+            values = self._with_gradients(now, part) if self._gradients else _with_deltas(now, part)
             if not math.isfinite(guards.square(values["vectors"])):
                 raise Refusal("not_finite", f"this push would make {store.table} overflow", str(store.table))
             changes[key] = Change(ids, positions, values)
             least = min(least, clip)
         self._make_room(changes)
 
-        # Nothing above changed a row, and nothing below can fail.
+        # Nothing above changed a vector, and nothing below can fail.
         for key, change in changes.items():
             self.stores[key].write(change)
             self._guards[key].remember(sizes[key], push.rows)
@@ -122,9 +118,8 @@ class Tables:
         with ExitStack() as briefly:
             found = {}
             for key, store in self.stores.items():
-                cut = store.cut(slots=slots)
-                (held or briefly).callback(cut.close)
-                found[key] = contents = cut.contents()
+                view = (held or briefly).enter_context(closing(store.view(slots=slots)))
+                found[key] = contents = view.contents()
                 if held is None:
                     found[key] = Contents.of(store.seed, {k: np.asarray(v) for k, v in contents.tensors.items()})
             return found
@@ -150,20 +145,20 @@ class Tables:
             ],
         }
 
-    def _parts(self, tensors: Tensors) -> Iterator[tuple[str, Store, Tensors]]:
+    def _parts(self, tensors: Tensors) -> Iterator[tuple[str, VectorStore, Tensors]]:
         return ((key, store, part) for key, store in self.stores.items() if (part := under(key, tensors)))
 
-    def _stepped(self, now: Tensors, pushed: Tensors) -> Tensors:
-        """The server's own Adam or Adagrad on a gradient. Rows that it leaves out keep their moments."""
+    def _with_gradients(self, now: Tensors, pushed: Tensors) -> Tensors:
+        """The server's own Adam or Adagrad on a gradient. Vectors that it leaves out keep their moments."""
         shape, new = now["vectors"].shape, pushed["deltas"].reshape(-1)
-        slots = {name: rows.reshape(-1) for name, rows in under("slots", now).items()}
+        slots = {name: values.reshape(-1) for name, values in under("slots", now).items()}
         slots["steps"] = np.array(float(self.version))
-        slots = rules.update(self._optimizer, now["vectors"].reshape(-1), new, slots, rules.Step(1.0, 1))[2]
+        slots = self._rule.update(now["vectors"].reshape(-1), new, slots, rules.Step(1.0, 1))[2]
         moments = {name: slots[name].reshape(shape) for name in self._plan.slots}
         return {"vectors": new.reshape(shape), **prefixed("slots", moments)}
 
     def _make_room(self, changes: dict[str, Change]) -> None:
-        added = sum(change.added * self.stores[key].row_bytes for key, change in changes.items())
+        added = sum(change.added * self.stores[key].vector_bytes for key, change in changes.items())
         why = f"table_memory is {size_text(self._plan.memory)}"
         if not added or self.nbytes + added <= self._plan.memory:
             try:
@@ -176,12 +171,12 @@ class Tables:
         raise Refusal(
             "tables_full",
             f"The tables have no room for new rows: {why}, and they take {size_text(self.nbytes)} "
-            f"(the largest, {largest.table.name!r}, has {largest.count:,} rows of {largest.row_bytes} bytes)",
+            f"(the largest, {largest.table.name!r}, has {largest.count:,} rows of {largest.vector_bytes} bytes)",
             str(largest.table),
         )
 
 
-def _moved(now: Tensors, pushed: Tensors) -> Tensors:
+def _with_deltas(now: Tensors, pushed: Tensors) -> Tensors:
     """The optimizer's state is that of the last push. A blend of two would be state that no run of it can reach."""
     return {
         "vectors": np.add(pushed["deltas"], now["vectors"], out=pushed["deltas"]),

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparktrain.embeddings.server.columns import Column, Index
+from sparktrain.embeddings.server.columns import GrowingArray, Index
 
 IDS = st.one_of(st.integers(-(2**63), 2**63 - 1), st.integers(-20, 20))
 
@@ -34,8 +34,8 @@ def test_an_index_with_a_bound_gives_the_same_answers_as_it_fills_up():
         assert index.find(ids).tolist() == [*range(end), *[-1] * (1000 - end)]
 
 
-def test_a_column_keeps_its_rows_as_it_grows_also_while_a_view_is_held():
-    column = Column(np.float32, (2,))
+def test_a_growing_array_keeps_its_values_as_it_grows_also_while_a_view_is_held():
+    column = GrowingArray(np.float32, (2,))
     column.array[0] = 7
     column.reserve(10_000)
     held = column.array

@@ -14,10 +14,10 @@ from sparktrain.state.snapshot import Snapshot
 from tests.support.server import refused, through_bytes
 from tests.support.tables import TableRun, entries, rows_of, with_tables
 
-ROW_BYTES = 3 * 2 * 4 + 24
+VECTOR_BYTES = 3 * 2 * 4 + 24
 
 
-def test_a_row_is_the_same_whoever_asks_first_and_is_stored_only_once_it_is_pushed():
+def test_a_vector_is_the_same_whoever_asks_first_and_is_stored_only_once_it_is_pushed():
     first, second = (TableRun(with_tables({"start": Start("normal", 0, 1)})) for _ in range(2))
     second.push_rows("a", rows_of([3, 9], 0))
     assert first.vectors([9, -4]) == second.vectors([9, -4]) != [0, 0]
@@ -28,7 +28,7 @@ def test_a_row_is_the_same_whoever_asks_first_and_is_stored_only_once_it_is_push
     }
 
 
-def test_a_row_of_one_worker_moves_whole_among_eight_and_a_shared_one_decays_as_each_asks():
+def test_a_vector_of_one_worker_moves_whole_among_eight_and_a_shared_one_decays_as_each_asks():
     run, workers = TableRun(workers=8), "abcdefgh"
     run.join(*workers, rows=100)
     for own, worker in enumerate(workers, 1):
@@ -37,7 +37,7 @@ def test_a_row_of_one_worker_moves_whole_among_eight_and_a_shared_one_decays_as_
     assert run.vectors([0]) == [2 - 0.5**8]
 
 
-def test_each_row_keeps_the_state_of_its_last_push():
+def test_each_vector_keeps_the_state_of_its_last_push():
     run = TableRun()
     run.push_rows("a", rows_of([1, 2], 0, momentum=-3, accumulator=4))
     run.push_rows("b", rows_of([2], 0, momentum=5, accumulator=6))
@@ -53,7 +53,7 @@ def test_each_row_keeps_the_state_of_its_last_push():
     ("ours", "theirs"),
     [(optimizers.GradientAdam, keras.optimizers.Adam), (optimizers.GradientAdagrad, keras.optimizers.Adagrad)],
 )
-def test_the_servers_own_rules_on_a_row_are_those_of_keras(ours, theirs):
+def test_the_servers_own_rules_on_a_vector_are_those_of_keras(ours, theirs):
     run = TableRun(optimizer=(optimizer := ours(learning_rate=0.1)), slots=gradient_slots(optimizer))
     variable, reference = keras.Variable(np.ones((1, 2), np.float32)), theirs(0.1)
     for gradient in np.random.default_rng(0).normal(size=(4, 1, 2)).astype(np.float32):
@@ -62,7 +62,7 @@ def test_the_servers_own_rules_on_a_row_are_those_of_keras(ours, theirs):
     np.testing.assert_allclose(run.fetch([5])["vectors"], variable.numpy(), rtol=1e-4)
 
 
-def test_a_push_of_rows_counts_once_in_a_sequence_of_its_own_and_is_fenced():
+def test_a_push_of_vectors_counts_once_in_a_sequence_of_its_own_and_is_fenced():
     run = TableRun()
     run.join("a", attempt=1)
     run.push("a", 0.0)
@@ -118,14 +118,14 @@ def test_a_huge_push_is_taken_if_verified_and_an_unusual_one_is_clipped():
     assert [event["kind"] for event in run.state.events] == ["clipped"]
 
 
-def test_at_the_cap_the_run_ends_with_the_reason_and_every_row_intact():
-    run = TableRun(memory=3 * ROW_BYTES)
+def test_at_the_cap_the_run_ends_with_the_reason_and_every_vector_intact():
+    run = TableRun(memory=3 * VECTOR_BYTES)
     run.push_rows("a", rows_of([1, 2, 3], 0.5))
-    run.push_rows("a", rows_of([1], 0.5))  # No new row.
+    run.push_rows("a", rows_of([1], 0.5))  # No new vector.
     before = run.frozen()
     with refused("tables_full") as caught:
         run.push_rows("a", rows_of([1, 4], 0.5))
-    assert f"'items', has 3 rows of {ROW_BYTES} bytes" in str(caught.value)
+    assert f"'items', has 3 rows of {VECTOR_BYTES} bytes" in str(caught.value)
     assert (run.frozen(), run.state.failure_code, run.state.closed) == (before, "tables_full", True)
 
 
@@ -144,7 +144,7 @@ def test_a_prefetch_whose_reply_would_be_huge_is_refused_from_its_header():
         TableRun().state.tables.check_prefetch(entries({"0/ids": np.broadcast_to(np.int64(0), (10**8,))}))
 
 
-def test_a_push_allocates_for_its_own_rows_and_not_for_the_table():
+def test_a_push_allocates_for_its_own_vectors_and_not_for_the_table():
     run = TableRun()
     run.push_rows("a", rows_of(np.arange(200_000), 0.5))
     tracemalloc.start()
@@ -155,7 +155,7 @@ def test_a_push_allocates_for_its_own_rows_and_not_for_the_table():
     assert run.vectors([4, 5]) == [1.5, 2]
 
 
-def test_a_snapshot_that_is_read_while_rows_change_has_those_of_its_own_moment():
+def test_a_snapshot_that_is_read_while_vectors_change_has_those_of_its_own_moment():
     run, ids = TableRun(), np.arange(300_000)
     run.push_rows("a", rows_of(ids, 0.5, momentum=1, accumulator=2))
     with contextlib.ExitStack() as held:
@@ -173,7 +173,7 @@ def test_a_snapshot_that_is_read_while_rows_change_has_those_of_its_own_moment()
 
 
 def test_pushes_wait_rather_than_let_a_slow_snapshot_double_the_table(monkeypatch):
-    monkeypatch.setattr(store, "CUT_BYTES", 0)
+    monkeypatch.setattr(store, "KEPT_BYTES", 0)
     run = TableRun()
     run.push_rows("a", rows_of(np.arange(100), 0.5))
     with contextlib.ExitStack() as held:
@@ -185,7 +185,7 @@ def test_pushes_wait_rather_than_let_a_slow_snapshot_double_the_table(monkeypatc
     assert run.vectors([0, 98, 99]) == [2, 1.5, 2]
 
 
-def test_a_checkpoint_brings_back_rows_state_and_count_and_drops_another_optimizers_state():
+def test_a_checkpoint_brings_back_vectors_state_and_count_and_drops_another_optimizers_state():
     run = TableRun()
     run.push_rows("a", rows_of([-5, 8], 0.5, momentum=2, accumulator=3))
     saved = through_bytes(run.state.snapshot())

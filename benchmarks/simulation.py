@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from sparktrain.data import records
-from sparktrain.driver.workload import workload_of
+from sparktrain.driver.planning import workload_of
 from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Pulled

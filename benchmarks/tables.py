@@ -57,9 +57,9 @@ def classifier(rows: int):
 
 
 def starting_point(rows: int) -> Snapshot:
-    from sparktrain.driver.fit import starting_snapshot
+    from sparktrain.driver import snapshots
 
-    return starting_snapshot(classifier(rows), settings.Training(), None, contextlib.ExitStack(), resume=False)[0]
+    return snapshots.of_model(classifier(rows), None)
 
 
 def train(address: Address, rows: int, windows: int) -> tuple[int, int]:

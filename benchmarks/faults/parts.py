@@ -18,7 +18,7 @@ from werkzeug.datastructures import Headers
 from werkzeug.routing import Rule
 
 from benchmarks.faults.world import Killed, World
-from sparktrain.driver import checkpointer, claim, export, supervisor
+from sparktrain.driver import checkpointer, claim, export, run, watchdog
 from sparktrain.model import files
 from sparktrain.monitoring import status_monitor
 from sparktrain.protocol import client
@@ -187,11 +187,11 @@ def installed(world: World) -> Iterator[None]:
     tokens = SimpleNamespace(token_hex=lambda size: f"{next(serial):0{2 * size}x}")
     patches = [
         *((module, "secrets", tokens) for module in (claim, location)),
-        *((module, "time", clock) for module in (claim, client, export, checkpointer, supervisor, status_monitor)),
+        *((module, "time", clock) for module in (claim, client, export, checkpointer, run, watchdog, status_monitor)),
         *((module, "random", SimpleNamespace(SystemRandom=lambda: world.rng)) for module in (claim, client)),
         (claim, "BEAT_SECONDS", 1e6),  # Its thread is a real one.
         (client.Client, "_attempt", attempt),
-        (supervisor, "ServerProcess", lambda *given: Server(world, *given)),
+        (run.ServerProcess, "once_port_is_free", lambda *arguments: Server(world, *arguments[:3])),
         (checkpointer, "threading", SimpleNamespace(Thread=lambda **given: _Thread(world, **given))),
         (location, "_open_store", lambda *_: _Store(world)),
         (Watch, "run", lambda _, work: work()),

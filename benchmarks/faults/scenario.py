@@ -27,8 +27,8 @@ from benchmarks.faults.workers import MARKS, ROUNDS, Job, Marks
 from benchmarks.faults.world import Killed, World
 from sparktrain import optimizers, settings
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import EpochHooks
-from sparktrain.driver.fit import Fit
+from sparktrain.driver.launcher import Launcher, Setup
+from sparktrain.driver.run import Run
 from sparktrain.errors import SparkTrainError
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate
@@ -69,11 +69,25 @@ def _model() -> keras.Model:
     return model
 
 
+class _Launcher(Launcher):
+    def __init__(self, world: World, marks: Marks, workers: int) -> None:
+        self._world, self._marks, self._workers = world, marks, workers
+
+    def deadlines(self) -> settings.Deadlines:
+        return replace(super().deadlines(), retry=60.0, idle=200.0)
+
+    def prepare(self, *_: Any) -> Setup:
+        return Setup(self._workers)
+
+    def launch(self, *_: Any) -> Job:
+        return Job(self._world, self._marks)
+
+
 class _Scenario:
     def __init__(self, world: World) -> None:
         rng, self._world, self._marks = world.rng, world, Marks()
         self._workers, self._epochs = rng.randint(1, 3), rng.randint(1, 3)
-        self._checkpoints, self._reviewed = rng.random() < 0.8, rng.random() < 0.5
+        self._checkpoints, self._has_callback = rng.random() < 0.8, rng.random() < 0.5
         self._finished = False  # Whether `output` and the last checkpoint have both been written.
         self._stop_at = rng.choice([1, 2, 9, 9])
         mode = rng.choice(["asynchronous"] * 3 + ["synchronous"])
@@ -117,15 +131,18 @@ class _Scenario:
         model.set_weights([np.zeros((1, MARKS), np.float32)])
         schedule = settings.Schedule(epochs=self._epochs, batch_size=1)
         folder = locate(FOLDER) if self._checkpoints else None
-        self._fit = fit = Fit(model, self._training, schedule, folder, resume=True, verbose=0)
-        fit.deadlines = replace(fit.deadlines, retry=60.0, idle=200.0)
-        review = None
-        if self._reviewed:
-            hook = keras.callbacks.LambdaCallback(on_epoch_end=self._on_epoch_end, on_train_end=self._may_fail)
-            review = EpochHooks(model, Callbacks((hook,)), None, self._epochs, lockstep=True)
-        listen, output = settings.Listen(host="server"), locate(OUTPUT)
-        history = fit.run(self._workers, listen, lambda _: Job(world, self._marks), output, scaled=False, review=review)
-        self._history = history.history
+        hook = keras.callbacks.LambdaCallback(on_epoch_end=self._on_epoch_end, on_train_end=self._may_fail)
+        self._fit = Run(
+            model,
+            _Launcher(world, self._marks, self._workers),
+            self._training,
+            schedule,
+            settings.Listen(host="server"),
+            callbacks=Callbacks((hook,) if self._has_callback else ()),
+            output=locate(OUTPUT),
+            verbose=0,
+        )
+        self._history = self._fit.fit(folder).history
 
     def _on_epoch_end(self, epoch: int, _logs: Any) -> None:
         self._may_fail()
@@ -143,7 +160,7 @@ class _Scenario:
         world, weights = self._world, _model().get_weights()[0][0]
         self._rounds_in(weights)
         assert not any(server.alive() for server in world.servers), "a server was left running"
-        assert not world.job or not world.job.starting(), "workers were left running"
+        assert not world.job or not world.job.running_tasks(), "workers were left running"
         if not world.struck & (STORE_FAULTS | {"Ctrl-C"}):  # Ctrl-C may strike while the claim is being removed.
             assert not [name for name in world.files if "/.claim-" in name], "the claim was left"
         for fault, kind in (("SIGTERM", SystemExit), ("Ctrl-C", KeyboardInterrupt)):
@@ -156,7 +173,7 @@ class _Scenario:
         if world.servers and not world.struck & SERVER_FAULTS:
             merged = world.servers[-1].state.weights.current.tensors["0"][0]
             assert np.array_equal(weights, merged), "the model lacks pushes that the server took"
-        if self._fit and self._fit.moved:
+        if self._fit and self._fit.status and self._fit._result.moved:
             assert weights.tobytes() in self._stored_models(), "the model is stored nowhere"
             if self._checkpoints and not world.struck & STORE_FAULTS:
                 assert checkpoint, "no checkpoint was written"
@@ -176,7 +193,7 @@ class _Scenario:
         """Every round of every epoch is in it, unless the callback has stopped the run. Returns its epochs."""
         rounds = self._rounds_in(weights)
         epochs = max((epoch for _, epoch, _ in rounds), default=0)
-        assert epochs >= min(self._epochs, self._stop_at if self._reviewed else self._epochs), "epochs are missing"
+        assert epochs >= min(self._epochs, self._stop_at if self._has_callback else self._epochs), "epochs are missing"
         wanted = itertools.product(range(self._workers), range(1, epochs + 1), range(ROUNDS))
         assert set(rounds) == set(wanted), "a push is missing"
         return epochs

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.faults.world import STALLS, World
+from sparktrain.driver import job
 from sparktrain.errors import ClusterError
 from sparktrain.protocol.messages import Join, Pull, Push, Refusal
 
@@ -34,7 +35,7 @@ class _Attempt:
     stalled_until: float = 0.0
 
 
-class Job:
+class Job(job.Job):
     def __init__(self, world: World, marks: Marks) -> None:
         self._world, self._marks, self._server = world, marks, world.servers[-1]
         self._state, self._numbers = self._server.state, itertools.count()
@@ -53,7 +54,7 @@ class Job:
         self.cancelled = True
         self._attempts.clear()
 
-    def starting(self) -> int:
+    def running_tasks(self) -> int:
         return len(self._attempts)
 
     def advance(self, seconds: float) -> None:

@@ -1,1 +1,1 @@
-"""One run on the driver: its server, its checkpoints, its progress, and the model that it leaves."""
+"""One run on the driver. Start with run.py, which calls on the rest."""

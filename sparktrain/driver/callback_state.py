@@ -12,7 +12,9 @@ import keras
 import numpy as np
 
 from sparktrain.embeddings.contents import Contents, prefixed, under
+from sparktrain.embeddings.model import write as write_tables
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.state.snapshot import Snapshot
 
 # The attributes in which Keras's callbacks count their patience. Their `on_train_begin` resets them.
 _COUNTERS = {
@@ -23,10 +25,20 @@ _COUNTERS = {
 
 @dataclass(frozen=True)
 class Best:
-    """The weights that an EarlyStopping would restore, and the tables' rows of the same epoch."""
+    """The weights that an EarlyStopping would restore, and the tables of the same epoch."""
 
     weights: list[np.ndarray]
-    rows: Mapping[str, Contents]
+    tables: Mapping[str, Contents]
+
+    @classmethod
+    def of(cls, weights: list[np.ndarray], merged: Snapshot) -> Best:
+        return cls(weights, merged.tables)
+
+    def restore(self, model: keras.Model, *, weights: bool = True) -> None:
+        """EarlyStopping itself restores only the `weights`."""
+        if weights:
+            model.set_weights(self.weights)
+        write_tables(model, self.tables)
 
 
 @dataclass(frozen=True)
@@ -41,20 +53,20 @@ class CallbackState:
     assigned: Tensors = field(default_factory=dict)  # The weights that callbacks set and training does not.
 
     def to_tensors(self) -> Tensors:
-        """Weights and rows are not copied."""
+        """Weights and tables are not copied."""
         fields = {
             "epoch": self.epoch,
             "history": self.history,
             "learning_rate": self.learning_rate,
             "counters": self.counters,
-            "best": {key: {table: one.seed for table, one in best.rows.items()} for key, best in self.best.items()},
+            "best": {key: {table: one.seed for table, one in best.tables.items()} for key, best in self.best.items()},
         }
         text = json.dumps(fields, default=lambda value: np.asarray(value).tolist())
         tensors = {"json": np.frombuffer(text.encode(), np.uint8)} | prefixed("assigned", self.assigned)
         for number, best in enumerate(self.best.values()):
             for position, weight in enumerate(best.weights):
                 tensors[f"best/{number}/weights/{position}"] = np.asarray(weight, order="C")
-            for table, contents in best.rows.items():
+            for table, contents in best.tables.items():
                 tensors |= prefixed(f"best/{number}/tables/{table}", contents.without_slots().tensors)
         return tensors
 
@@ -64,8 +76,8 @@ class CallbackState:
         for number, (key, seeds) in enumerate(fields["best"].items()):
             own = under(f"best/{number}", tensors)
             weights = under("weights", own)
-            rows = {table: Contents.of(seed, under(f"tables/{table}", own)) for table, seed in seeds.items()}
-            best[key] = Best([weights[str(position)] for position in range(len(weights))], rows)
+            tables = {table: Contents.of(seed, under(f"tables/{table}", own)) for table, seed in seeds.items()}
+            best[key] = Best([weights[str(position)] for position in range(len(weights))], tables)
         history = {
             int(epoch): {name: np.array(value) if isinstance(value, list) else value for name, value in logs.items()}
             for epoch, logs in fields["history"].items()

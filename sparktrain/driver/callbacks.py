@@ -15,7 +15,7 @@ from keras import callbacks as stock
 from sparktrain import checks
 from sparktrain.driver.model_watch import is_users, names_in
 from sparktrain.errors import SettingError
-from sparktrain.model.serialized import unwrapped
+from sparktrain.model.schedules import has_schedule
 from sparktrain.settings import Training
 
 logger = logging.getLogger(__name__)
@@ -54,8 +54,10 @@ class Callbacks:
     rate_unused_under: str | None = None  # The server's optimizer, if it takes the place of the model's.
 
     @classmethod
-    def checked(cls, given: Any, model: keras.Model, training: Training) -> Callbacks:
-        items = given.callbacks if isinstance(given, stock.CallbackList) else keras.tree.flatten(given or [])
+    def checked(cls, callbacks: Any, model: keras.Model, training: Training) -> Callbacks:
+        items = keras.tree.flatten(
+            callbacks.callbacks if isinstance(callbacks, stock.CallbackList) else callbacks or []
+        )
         for item in items:
             _check(item, model, training)
         rule = type(training.optimizer).__name__ if training.gradients else None
@@ -121,8 +123,3 @@ def _changes_training(item: stock.Callback, hook: Any, seen: set[str]) -> bool:
     seen |= names
     called = [inspect.getattr_static(item, name, hook.__globals__.get(name)) for name in names]
     return any(_changes_training(item, function, seen) for function in called)
-
-
-def has_schedule(model: keras.Model) -> bool:
-    optimizer = unwrapped(model.optimizer)
-    return callable(optimizer._learning_rate)

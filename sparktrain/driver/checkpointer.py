@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from sparktrain.driver import snapshots
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import SparkTrainError
 from sparktrain.protocol.client import Client
-from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.messages import Checkpoint, Refusal
 from sparktrain.protocol.status import Status
 from sparktrain.protocol.tensors import Tensors
@@ -24,28 +23,10 @@ logger = logging.getLogger(__name__)
 
 SHORTEST_INTERVAL_SECONDS, INTERVAL_SECONDS = 10.0, 60.0  # The bounds on the time between copies within an epoch.
 SHARE = 0.05  # Within those bounds: the share of the run that a crash may lose, and of the time that copies may take.
-REST = 4  # After a copy, wait this many times as long as it took, but without tables no longer than the interval.
+REST = 4  # After a copy, wait this many times as long as it took, but no longer than the interval unless it is huge.
 PATIENCE_SECONDS = 60.0  # A copy waits in line behind pushes.
 SETTLE_SECONDS = 600.0
 TELL_SECONDS = 5.0
-
-
-def fetch(client: Client, *, slots: bool = True) -> Snapshot:
-    return client.snapshot(functools.partial(Snapshot.decode, checksum=False), slots=slots)
-
-
-def fetch_model(client: Client, layout: Layout) -> Snapshot:
-    """The weights and the tables' rows, as of one moment."""
-    if layout.tables:
-        return model_in(fetch(client, slots=False))
-    pulled = client.weights()
-    return Snapshot(layout, pulled.tensors, version=pulled.version)
-
-
-def model_in(snapshot: Snapshot) -> Snapshot:
-    """Without the optimizers' state, which is most of its memory."""
-    tables = {key: contents.without_slots() for key, contents in snapshot.tables.items()}
-    return replace(snapshot, good={}, slots={}, tables=tables, callbacks={})
 
 
 def interval(run_seconds: float, copy_seconds: float) -> float:
@@ -54,8 +35,6 @@ def interval(run_seconds: float, copy_seconds: float) -> float:
 
 
 class Checkpointer:
-    """`latest` is the newest copy, without the optimizers' state. With checkpoints, a run can go on from it."""
-
     def __init__(self, checkpoints: Checkpoints | None, start: Snapshot, callbacks: Callable[[], Tensors]) -> None:
         self._checkpoints, self._callbacks = checkpoints, callbacks
         self._thread: threading.Thread | None = None
@@ -63,20 +42,41 @@ class Checkpointer:
         self._copy_seconds = 0.0
         self.rewind(start, stored=True)
 
+    @property
+    def newest(self) -> Snapshot:
+        """With checkpoints, a run can go on from it."""
+        return self._final or self._copy
+
     def rewind(self, start: Snapshot, *, stored: bool) -> None:
         """`stored` tells whether a file holds `start`."""
-        self.latest, self._epoch = model_in(start), start.epoch
+        self._copy, self._epoch = snapshots.model_in(start), start.epoch
+        self._final: Snapshot | None = None  # After the flush. It has the optimizers' state until that is written.
         self._written = start.changes if stored else None
         self._finished = start.finished
 
     def consider(self, server: ServerProcess, status: Status) -> None:
-        now, epoch = time.monotonic(), status.epoch
-        due = epoch > self._epoch or now - self._last > interval(now - self._began, self._copy_seconds)
-        changed = status.changes != self.latest.changes
+        """Start a copy if one is due."""
+        now = time.monotonic()
+        due = status.epoch > self._epoch or now - self._last > interval(now - self._began, self._copy_seconds)
+        changed = status.changes != self._copy.changes
         if due and changed and not status.may_be_spoiled and now >= self._not_before and not self._busy():
-            self._epoch = epoch
-            self._thread = threading.Thread(target=self._copy, args=(server,), daemon=True)
+            self._epoch = status.epoch
+            self._thread = threading.Thread(target=self._take_copy, args=(server,), daemon=True)
             self._thread.start()
+
+    def make_room(self) -> None:
+        """For the final copy. Two at once could take more memory than the driver has."""
+        if snapshots.may_be_huge(self._copy):
+            self.settle()
+
+    def take_final(self, client: Client) -> None:
+        self._final = self._fetch(client)
+
+    def hand_over(self) -> Snapshot:
+        """The newest state, for the last checkpoint. From here on only its weights are kept."""
+        self.settle()
+        newest, self._final = self.newest, snapshots.model_in(self.newest)
+        return newest
 
     def settle(self) -> None:
         if self._thread:
@@ -104,18 +104,18 @@ class Checkpointer:
     def _busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def _copy(self, server: ServerProcess) -> None:
-        started, client = time.monotonic(), server.client(PATIENCE_SECONDS)
+    def _fetch(self, client: Client) -> Snapshot:
+        return snapshots.fetch(client) if self._checkpoints else snapshots.fetch_model(client, self._copy.layout)
+
+    def _take_copy(self, server: ServerProcess) -> None:
+        started = time.monotonic()
         try:
-            if self._checkpoints:
-                snapshot = fetch(client)
-                self.latest = model_in(snapshot)
-                self.write(snapshot, server)
-            else:
-                self.latest = fetch_model(client, self.latest.layout)
+            snapshot = self._fetch(server.client(PATIENCE_SECONDS))
+            self._copy = snapshots.model_in(snapshot)
+            self.write(snapshot, server)
         except (SparkTrainError, Refusal) as error:
-            logger.info("Could not copy the server's state: %s", error)  # The supervisor watches for a dead server.
+            logger.info("Could not copy the server's state: %s", error)  # The run watches for a dead server.
         self._last = time.monotonic()
         self._copy_seconds = self._last - started
         rest = REST * self._copy_seconds
-        self._not_before = self._last + (rest if self.latest.tables else min(INTERVAL_SECONDS, rest))
+        self._not_before = self._last + (rest if snapshots.may_be_huge(self._copy) else min(INTERVAL_SECONDS, rest))

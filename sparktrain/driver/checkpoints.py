@@ -53,7 +53,8 @@ class Checkpoints:
         try:
             yield self
         finally:
-            self._claim.release()
+            claim, self._claim = self._claim, None
+            claim.release()
 
     def resume(self) -> Snapshot | None:
         """The newest checkpoint in the folder, whose series this run then continues."""

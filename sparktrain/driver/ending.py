@@ -1,4 +1,4 @@
-"""What a run leaves behind, and the steps that secure it. `Supervisor.run` takes them, however the run ends."""
+"""The errors of a run's last steps, and the words for how it has ended."""
 
 from __future__ import annotations
 
@@ -6,29 +6,12 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from sparktrain.driver.server_process import ServerProcess
+from sparktrain.driver.epochs import Epochs
 from sparktrain.errors import SparkTrainError
 from sparktrain.monitoring.status_monitor import message_of
-from sparktrain.state.snapshot import Snapshot
+from sparktrain.protocol.endings import Ending
 
 logger = logging.getLogger(__name__)
-
-
-class Result:
-    """The caller's part in an ending, in the order of its methods. A server that runs alone has none."""
-
-    def conclude(self) -> None:
-        """Only if training ended with no error. What this raises fails the run."""
-
-    def for_checkpoint(self, snapshot: Snapshot) -> Snapshot:
-        """What the last checkpoint is to hold, given the newest state of the server."""
-        return snapshot
-
-    def save(self, error: BaseException | None) -> None:
-        """Put the model somewhere that outlasts the process."""
-
-    def farewell(self, server: ServerProcess, error: BaseException | None) -> None:
-        """Just before a server that is still alive is stopped."""
 
 
 class Steps:
@@ -47,12 +30,26 @@ class Steps:
             elif isinstance(error, Exception):
                 add_note(self.error, message_of(error))
 
-    def raise_first(self) -> None:
+    def __enter__(self) -> Steps:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         try:
             if self.error is not None:
                 raise self.error
         finally:
             self.error = None  # Or a cycle through the traceback would keep the run's weights in memory.
+
+
+def ending_of(error: BaseException | None, epochs: Epochs) -> Ending:
+    if isinstance(error, Exception):
+        return Ending("failed", message_of(error))
+    if error is not None:
+        return Ending("interrupted")
+    if epochs.hooks and epochs.stopped:
+        callback = epochs.hooks.stopped_by or "A callback"
+        return Ending("stopped", f"{callback} stopped the run after epoch {epochs.hooks.done}.")
+    return Ending("finished")
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -14,16 +14,18 @@ import keras
 import numpy as np
 
 from sparktrain.data.feeding import Feeder
+from sparktrain.driver import snapshots
 from sparktrain.driver.callback_state import Best, CallbackState, counters_of, stateful
-from sparktrain.driver.callbacks import NEED_NUMBERS, Callbacks, has_schedule
+from sparktrain.driver.callbacks import NEED_NUMBERS, Callbacks
 from sparktrain.driver.model_watch import ModelWatch
-from sparktrain.embeddings import model as tables
-from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
 from sparktrain.model import batches, weights
+from sparktrain.model.keras_private import monitor_op_of
+from sparktrain.model.schedules import has_schedule
 from sparktrain.model.scoring import Scorer
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.history import Logs, scalars
+from sparktrain.state.snapshot import Snapshot
 
 Validate = Callable[[], Logs]  # The model's metrics on the validation rows.
 
@@ -72,7 +74,7 @@ class EpochHooks:
 
     @property
     def done(self) -> int:
-        """The last epoch that was reviewed. A checkpoint may hold a later one, whose review is then still due."""
+        """The last epoch that the hooks have seen. A checkpoint may hold a later one, for which they are still due."""
         return self._state.epoch
 
     @property
@@ -103,23 +105,14 @@ class EpochHooks:
         self._recall(state)
         self._begin_epoch(state, before)
 
-    def epoch(
-        self,
-        epoch: int,
-        metrics: Mapping[str, Any],
-        merged: Tensors,
-        rows: Mapping[str, Contents],
-        *,
-        waited_for: bool = True,
-    ) -> Logs:
+    def epoch(self, epoch: int, metrics: Mapping[str, Any], merged: Snapshot, *, waited_for: bool = True) -> Logs:
         """Returns the epoch's metrics, with those of validation and any that callbacks add.
 
-        Unless all workers have `waited_for` this review, it is too late for a callback to change the next epoch.
+        Unless all workers have `waited_for` these hooks, it is too late for a callback to change the next epoch.
         """
-        weights.write_merged(self._model, merged)
-        tables.write(self._model, rows)
+        snapshots.write(self._model, merged)
         if self._watch:
-            self._watch.note_tables()
+            self._watch.note_merged()
         before, rate = self._read_weights(), self._rate()
         self._logs = logs = dict(metrics)
         if self._validate:
@@ -137,10 +130,10 @@ class EpochHooks:
                 self._check(item, epoch)
             reported = _numbers(logs)
             self._history.on_epoch_end(epoch - 1, reported)
-            self._begin_epoch(self._state_after(epoch, reported, rows), before)
+            self._begin_epoch(self._state_after(epoch, reported, merged), before)
         except BaseException:
             # What earlier callbacks made of this epoch stands: its weights may be the best, and it may be the last.
-            state = self._state_after(epoch, _numbers(logs), rows)
+            state = self._state_after(epoch, _numbers(logs), merged)
             if self.stopped:
                 self._state = replace(state, assigned=self._state.assigned)
             raise
@@ -156,22 +149,22 @@ class EpochHooks:
 
     def end(self) -> None:
         """This is when EarlyStopping puts the best weights back."""
-        rows = {self._stateful[key]: best.rows for key, best in self._best.items()}
-        for item in self._callbacks.items:  # One by one, so that a later callback finds rows and weights agreeing.
-            tables.write(self._model, rows.get(item, {}))
+        bests = {self._stateful[key]: best for key, best in self._best.items()}
+        for item in self._callbacks.items:  # One by one, so that a later callback finds the model as of one epoch.
+            if item in bests:
+                bests[item].restore(self._model, weights=False)
             item.on_train_end(dict(self._logs))
 
     def restore_best(self) -> None:
         """What `end` does to the weights, for a fit that an error keeps from getting there."""
         for best in self._best.values():
-            self._model.set_weights(best.weights)
-            tables.write(self._model, best.rows)
+            best.restore(self._model)
 
-    def _state_after(self, epoch: int, logs: Logs, rows: Mapping[str, Contents]) -> CallbackState:
+    def _state_after(self, epoch: int, logs: Logs, merged: Snapshot) -> CallbackState:
         for key, item in self._stateful.items():
             best = getattr(item, "best_weights", None)
             if best is not None and (key not in self._best or best is not self._best[key].weights):
-                self._best[key] = Best(best, rows)
+                self._best[key] = Best.of(best, merged)
         return CallbackState(
             epoch,
             {**self._state.history, epoch: logs},
@@ -253,10 +246,9 @@ def _recall_best(item: keras.callbacks.ModelCheckpoint, earlier: list[float]) ->
     """Or the first epoch after a resume would count as the best, and overwrite the file of one that was."""
     if not earlier:
         return
-    if item.monitor_op is None:  # Newer versions of Keras decide between min and max at first use.
-        item._set_monitor_op()
+    is_better = monitor_op_of(item)
     for value in earlier:
-        if item.best is None or math.isnan(item.best) or item.monitor_op(value, item.best):
+        if item.best is None or math.isnan(item.best) or is_better(value, item.best):
             item.best = value
 
 
@@ -265,9 +257,9 @@ def _end_epoch(item: keras.callbacks.Callback, epoch: int, logs: Logs) -> None:
         item.on_epoch_end(epoch - 1, logs)
         return
     means = scalars({name: value for name, value in _numbers(logs).items() if np.ndim(value)})
-    given = logs | means
-    item.on_epoch_end(epoch - 1, given)
-    logs.update({name: value for name, value in given.items() if name not in means})
+    seen = logs | means
+    item.on_epoch_end(epoch - 1, seen)
+    logs.update({name: value for name, value in seen.items() if name not in means})
 
 
 def _numbers(logs: Mapping[str, Any]) -> Logs:

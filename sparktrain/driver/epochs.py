@@ -1,11 +1,12 @@
-"""Follows a run's epochs as they close: each is reviewed, shown and recorded once, also across a restore."""
+"""Follows a run's epochs as they close. Each is given to the hooks, shown and recorded once, even after a restore."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from sparktrain.driver import checkpointer
+from sparktrain.driver import snapshots
+from sparktrain.driver.callback_state import CallbackState
+from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import EpochDecision
@@ -14,9 +15,6 @@ from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.history import MAX_EPOCHS, Logs, scalars
 from sparktrain.state.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from sparktrain.driver.epoch_hooks import EpochHooks
-
 
 class Epochs:
     def __init__(
@@ -24,44 +22,43 @@ class Epochs:
         start: Snapshot,
         total: int | None,
         progress: Progress,
-        review: EpochHooks | None,
+        hooks: EpochHooks | None,
         results: Callable[[Tensors], Tensors] | None = None,
     ) -> None:
         """`results` gives an epoch's metrics from the sums of their variables."""
         self._results = results
         self._exact: dict[int, Logs] = {}  # What it gave, for epochs that are yet to be recorded.
-        self._total, self._progress, self._review = total, progress, review
+        self._total, self._progress, self.hooks = total, progress, hooks
         self._unsent: tuple[int, EpochDecision, dict[str, float], Tensors] | None = None
-        self._done, self._has_tables = start.epoch, bool(start.tables)
+        self._done, self._layout = start.epoch, start.layout
         self._prepare(start)
         self.history = history_of(start)
-        if review:  # Its state and the server's were not saved at the same moment.
-            start.weights.update(review.just_assigned)
-            self._done = review.done
-            self.history |= {epoch: dict(logs) for epoch, logs in review.history.items()}
+        if hooks:  # Their state and the server's were not saved at the same moment.
+            start.weights.update(hooks.just_assigned)
+            self._done = hooks.done
+            self.history |= {epoch: dict(logs) for epoch, logs in hooks.history.items()}
+        elif start.callbacks:  # It has what validation and callbacks added in earlier fits.
+            known = CallbackState.from_tensors(start.callbacks).history
+            self.history |= {epoch: dict(logs) for epoch, logs in known.items() if epoch <= start.epoch}
         self.stopped = False  # By a callback.
 
-    @property
-    def reviewed(self) -> bool:
-        return self._review is not None
-
-    def has_review_due(self, closed: int) -> bool:
-        return self.reviewed and closed > self._done
+    def has_hooks_due(self, closed: int) -> bool:
+        return self.hooks is not None and closed > self._done
 
     def barrier_plan(self) -> BarrierPlan | None:
         """What a server that starts now must be told."""
-        if not (review := self._review):
+        if not (hooks := self.hooks):
             return None
-        return BarrierPlan(review.lockstep, self._done, review.learning_rate, sorted(review.ever_assigned))
+        return BarrierPlan(hooks.lockstep, self._done, hooks.learning_rate, sorted(hooks.ever_assigned))
 
     def rewind(self, start: Snapshot) -> None:
-        """After a restore. What callbacks have seen stands: epochs that are trained again are not reviewed again."""
+        """After a restore. What callbacks have seen stands: they do not see an epoch again that is trained again."""
         self._unsent = None
         self._prepare(start)
-        if not self._review:
+        if not self.hooks:
             self._done, self.history = start.epoch, history_of(start)
         elif start.epoch == self._done and all(one.epochs_done <= self._done for one in start.progress.values()):
-            start.weights.update(self._review.just_assigned)  # It may have been taken just before that review.
+            start.weights.update(self.hooks.just_assigned)  # It may have been taken just before those hooks ran.
 
     def catch_up(self, client: Client, closed: int) -> bool:
         """Returns whether there was anything new. It can be called again after the client has failed."""
@@ -72,23 +69,21 @@ class Epochs:
         found = {
             entry["epoch"]: entry["metrics"] for entry in client.history(after=self._done) if entry["epoch"] <= closed
         }
-        # The history has no entry for an epoch without metrics, but workers wait for its review all the same.
-        for epoch in range(self._done + 1, closed + 1) if self._review else found:
+        # The history has no entry for an epoch without metrics, but workers wait for its hooks all the same.
+        for epoch in range(self._done + 1, closed + 1) if self.hooks else found:
             logs = metrics = found.get(epoch, {}) | self._exact.get(epoch, {})
-            if self._review:
-                # The server keeps no earlier rows. Unless the workers wait for this review, they have moved on.
-                tables = checkpointer.fetch(client, slots=False).tables if self._has_tables else {}
-                waited_for = self._review.lockstep and not self._has_gone_on(client, epoch)
-                merged = client.epoch_weights(epoch).tensors
+            if self.hooks:
+                waited_for = self.hooks.lockstep and not self._has_gone_on(client, epoch)
+                merged = snapshots.fetch_epoch(client, self._layout, epoch)
                 try:
-                    logs = self._review.epoch(epoch, metrics, merged, tables, waited_for=waited_for)
+                    logs = self.hooks.epoch(epoch, metrics, merged, waited_for=waited_for)
                 finally:
-                    self.stopped = self._review.stopped and self._review.done == epoch
-                decision = EpochDecision(learning_rate=self._review.learning_rate, stop=self.stopped)
+                    self.stopped = self.hooks.stopped and self.hooks.done == epoch
+                decision = EpochDecision(learning_rate=self.hooks.learning_rate, stop=self.stopped)
                 added = scalars({name: value for name, value in logs.items() if name not in metrics})
-                self._unsent = epoch, decision, added, self._review.just_assigned
+                self._unsent = epoch, decision, added, self.hooks.just_assigned
             self._done, self.history[epoch] = epoch, logs
-            if self._total is None and len(self.history) > MAX_EPOCHS:  # A server that runs alone may do so for good.
+            if self._total is None and len(self.history) > MAX_EPOCHS:  # The standalone server may do so for good.
                 del self.history[next(iter(self.history))]
             self._exact.pop(epoch, None)
             self._progress.epoch(epoch, self._total, scalars(logs))
@@ -96,7 +91,7 @@ class Epochs:
             if self.stopped:
                 break
         self._done = self._done if self.stopped else max(self._done, closed)
-        return self.reviewed or bool(found)
+        return bool(self.hooks or found)
 
     def _prepare(self, start: Snapshot) -> None:
         """Bring `start` up to date in place, before a server starts from it."""
@@ -106,8 +101,8 @@ class Epochs:
             if self._results and epoch <= start.epoch:
                 start.history.set_results(epoch, self._results(state.tensors))
         self._exact = {epoch: dict(vectors) for epoch, vectors in start.history.vectors.items()}
-        if self._review:
-            start.weights.update(self._review.ever_assigned)
+        if self.hooks:
+            start.weights.update(self.hooks.ever_assigned)
 
     def _settle(self, client: Client, closed: int) -> None:
         """Work out the results of the closed epochs, and give them to the server for its history."""

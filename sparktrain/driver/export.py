@@ -14,12 +14,19 @@ from pathlib import Path
 import keras
 
 from sparktrain.errors import SparkTrainError, StorageError
-from sparktrain.model import files, weights
+from sparktrain.model import files, lambdas, weights
 from sparktrain.storage import Location, locate
 
 logger = logging.getLogger(__name__)
 
 RETRY_PAUSES = (1.0, 4.0)  # Seconds before each further try at the final write.
+
+
+def check_target(model: keras.Model, target: Location) -> None:
+    """Before training, so that a mistake does not show after it."""
+    files.require_keras_name(target)
+    target.check_writable()
+    lambdas.warn_if_unloadable(model)
 
 
 def publish(model: keras.Model, target: Location) -> None:

@@ -16,8 +16,7 @@ import numpy as np
 
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import SettingError
-from sparktrain.model import weights
-from sparktrain.model.serialized import unwrapped
+from sparktrain.model.keras_private import all_layers, unwrapped
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ class ModelWatch:
         holders = [one for one in parts if hasattr(type(one), "get_config")] + [unwrapped(model.optimizer)]
         self._holders = [(one, _plain_attributes(one)) for one in holders]
 
-    def note_tables(self) -> None:
+    def note_merged(self) -> None:
         self._tables = tables.read(self._model)
 
     def check(self, callback: str, *, traced: bool) -> None:
@@ -66,7 +65,7 @@ class ModelWatch:
                 )
 
     def _trainable_flags(self) -> list[bool]:
-        return [one.trainable for one in (*weights.all_layers(self._model), *self._model.weights)]
+        return [one.trainable for one in (*all_layers(self._model), *self._model.weights)]
 
 
 def names_in(code: CodeType) -> set[str]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import math
+import warnings
 from dataclasses import replace
 
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.errors import CheckpointError
+from sparktrain.settings import Training
 from sparktrain.state.ledger import Progress
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location
@@ -15,8 +17,37 @@ from sparktrain.storage import Location
 logger = logging.getLogger(__name__)
 
 
-def require_same_rows(before: Fingerprint, now: Fingerprint, folder: Location) -> None:
-    if now != before:
+def continued(checkpoint: Snapshot, training: Training) -> Snapshot:
+    if checkpoint.optimizer != type(training.optimizer).__name__:
+        logger.warning("The checkpoint's optimizer was %s, so this one's state starts afresh.", checkpoint.optimizer)
+    return replace(checkpoint, counters={})
+
+
+def has_epochs_left(start: Snapshot, epochs: int | None) -> bool:
+    """A run that a callback has stopped has none, unless this fit asks for more epochs than that one did."""
+    return epochs is None or epochs > max(start.epoch, start.finished or 0)
+
+
+def has_hooks_left(start: Snapshot, epochs: int) -> bool:
+    """If the last fit broke off after its last push, its callbacks have yet to see the end."""
+    return bool(start.callbacks) and not start.finished and start.epoch <= epochs
+
+
+def warn_of_no_epochs(start: Snapshot, epochs: int, how_to_start_afresh: str) -> None:
+    if start.epoch < epochs:
+        cause = f"A callback stopped the checkpoint's run after epoch {start.epoch}"
+        remedy = f"Raise epochs above {start.finished}"
+    else:
+        cause, remedy = f"The checkpoint already holds {start.epoch} epochs", "Raise epochs"
+    warnings.warn(
+        f"{cause}, so none of the {epochs} is left to train. "
+        f"{remedy} to go on, or {how_to_start_afresh} to start again.",
+        stacklevel=5,  # The line that called SparkModel.fit.
+    )
+
+
+def require_same_rows(stored: str, now: Fingerprint, folder: Location) -> None:
+    if now != (before := Fingerprint.parse(stored)):
         how = f"{before.rows:,}, and these are {now.rows:,}"
         if now.rows == before.rows:
             how = "as many, with other values"
@@ -27,7 +58,7 @@ def require_same_rows(before: Fingerprint, now: Fingerprint, folder: Location) -
 
 
 def assigned_to(start: Snapshot, workers: int, epochs: int) -> Snapshot:
-    """Workers' places carry over only if they are the same workers. Others start from the last closed epoch."""
+    """Workers' positions carry over only if they are the same workers. Others start from the last closed epoch."""
     if not start.changes:
         return replace(start, workers=workers)
     same = start.progress if start.workers == workers else {}

@@ -43,6 +43,10 @@ _NOT_INHERITED = (
 )
 
 
+class ServerLostError(Exception):
+    """The server has died, or has stopped answering."""
+
+
 class ServerProcess:
     """A running server. `address` is for workers; `local` is how this process reaches it."""
 
@@ -72,6 +76,17 @@ class ServerProcess:
         except BaseException:
             self.stop()
             raise
+
+    @classmethod
+    def once_port_is_free(cls, listen: Listen, plan: Plan, start: Snapshot, patience: float) -> ServerProcess:
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return cls(listen, plan, start)
+            except ServerError:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.2)
 
     @property
     def pid(self) -> int:
@@ -154,10 +169,10 @@ def _bind(host: str, ports: range) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise ServerError(f"The weight server cannot listen on {host}: {error}.\n{hint}") from None
     # Like the JVM, prefer IPv4 where a name has both.
-    family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     for port in ports:
         try:
-            return socket.create_server((place[0], port, *place[2:]), family=family, backlog=BACKLOG)
+            return socket.create_server((address[0], port, *address[2:]), family=family, backlog=BACKLOG)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 cause = os.strerror(error.errno or 0)

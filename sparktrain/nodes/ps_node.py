@@ -13,20 +13,24 @@ import numpy as np
 from sparktrain import settings, tokens
 from sparktrain.data.arrays import Arrays
 from sparktrain.data.feeding import Feeder
-from sparktrain.driver import export
+from sparktrain.driver import export, resuming
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import EpochHooks, Validate, validator
-from sparktrain.driver.fit import Fit
+from sparktrain.driver.epoch_hooks import Validate, validator
+from sparktrain.driver.job import Job
+from sparktrain.driver.launcher import Launcher, Setup
+from sparktrain.driver.run import Run
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
-from sparktrain.model import batches, inputs, lambdas, specs
+from sparktrain.model import batches, inputs, specs
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
 from sparktrain.nodes.config import NodeConfig
 from sparktrain.protocol.client import UnreachableError
 from sparktrain.protocol.messages import Refusal
+from sparktrain.settings import Deadlines
 from sparktrain.state.membership import SESSION_SECONDS
-from sparktrain.storage import Location, locate
+from sparktrain.state.snapshot import Snapshot
+from sparktrain.storage import locate
 from sparktrain.worker.config import WorkerConfig
 
 POLL_SECONDS = 0.2
@@ -34,54 +38,72 @@ FAREWELL_SECONDS = 30.0  # For workers that are there to hear how the run has en
 
 
 def serve(config: NodeConfig, validation_data: Any, callbacks: Any, bind_host: Any) -> keras.callbacks.History:
-    model, folder, training, epochs = config.model, config.folder, config.training, config.schedule.epochs
-    watching, validate = Callbacks.checked(callbacks, model, training), _validation(config, validation_data)
-    batches.check_callbacks(model, watching.items)
+    model, folder, output = config.model, config.folder, locate(config.folder.model)
+    hooks, validate = Callbacks.checked(callbacks, model, config.training), _validation(config, validation_data)
+    batches.check_callbacks(model, hooks.items)
     folder.require_same_run(config.handshake)
-    locate(folder.model).check_writable()
-    lambdas.warn_if_unloadable(model)
+    export.check_target(model, output)
     token = tokens.from_environment() or tokens.kept_private(folder.token)
     listen = settings.listen(host=config.host, bind_host=bind_host, port=config.port, token=token)
-    with contextlib.closing(_Ps(config)) as fit:
-        if fit.has_epochs_left:
-            folder.note_unfinished(config.handshake)
-        review = None
-        if watching.items or validate:
-            review = EpochHooks(model, watching, validate, epochs, lockstep=watching.may_steer)
-        scaled = training.scales_rate(set_by_callback=watching.sets_rate)
-        handshake = config.handshake | {"seed": fit.start.seed}
+    launcher = NodeLauncher(config, validate)
+    run = Run(
+        model,
+        launcher,
+        config.training,
+        config.schedule,
+        listen,
+        callbacks=hooks,
+        output=output,
+        verbose=config.verbose,
+    )
+    try:
+        return run.fit(locate(folder.checkpoints))
+    except CheckpointError as error:
+        if run.status:
+            raise
+        # The remedy on its second line is in SparkModel's arguments.
+        raise CheckpointError(f"{str(error).splitlines()[0]}\nGive this run a save_dir of its own.") from None
 
-        def launch(_: WorkerConfig) -> _Workers:
-            assert fit.server
-            return _Workers(NodeClient(fit.server.local, PROBE_SECONDS, fit.server.alive), fit.deadlines.retry)
 
-        return fit.run(
-            config.workers, listen, launch, locate(folder.model), scaled=scaled, review=review, handshake=handshake
-        )
+class NodeLauncher(Launcher):
+    how_to_start_afresh = "give another save_dir"
 
+    def __init__(self, config: NodeConfig, validate: Validate | None) -> None:
+        self._config, self._validate = config, validate
 
-class _Ps(Fit):
-    """Its server stays up until the model is saved, to tell the workers so."""
+    def deadlines(self) -> Deadlines:
+        """Nothing moves while a worker is awaited, and that wait has a deadline of its own."""
+        usual = super().deadlines()
+        return replace(usual, idle=max(usual.idle, 2 * usual.retry))
 
-    afresh = "give another save_dir"
+    def prepare(self, start: Snapshot, undo: contextlib.ExitStack) -> Setup:
+        config = self._config
+        if resuming.has_epochs_left(start, config.schedule.epochs):
+            config.folder.note_unfinished(config.handshake)
+        return Setup(config.workers, self._validate, handshake=config.handshake | {"seed": start.seed})
 
-    def __init__(self, config: NodeConfig) -> None:
-        self._config, folder = config, locate(config.folder.checkpoints)
+    def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
+        return _Workers(NodeClient(server.local, PROBE_SECONDS, server.alive), config.deadlines.retry)
+
+    def fence_output(self) -> None:
+        """No worker has a part in the last save, so it does not matter what becomes of the lease's holder."""
+        self._config.folder.fence()
+
+    def keep(self, model: keras.Model, error: BaseException) -> str:
+        """After an error, the file that workers last saved may be the better one, so that is left alone."""
+        if isinstance(error, Exception):
+            return export.keep(model)
+        self.fence_output()
         try:
-            super().__init__(
-                config.model, config.training, config.schedule, folder, resume=True, verbose=config.verbose
-            )
-        except CheckpointError as error:
-            raise CheckpointError(f"{str(error).splitlines()[0]}\nGive this run a save_dir of its own.") from None
-        # Nothing moves while a worker is awaited, and that wait has a deadline of its own.
-        self.deadlines = replace(self.deadlines, idle=max(self.deadlines.idle, 2 * self.deadlines.retry))
+            export.publish(model, locate(self._config.folder.model))
+        except StorageError as failure:
+            return f"{failure}\n{export.keep(model)}"
+        return f"It is saved at {self._config.folder.model}"
 
-    def save(self, error: BaseException | None) -> None:
-        super().save(error)
-        if error is None:
-            self._config.folder.note_finished(self._config.handshake)
+    def note_success(self) -> None:
+        self._config.folder.note_finished(self._config.handshake)
 
-    def farewell(self, server: ServerProcess, error: BaseException | None) -> None:
+    def tell_workers(self, server: ServerProcess, error: BaseException | None) -> None:
         with contextlib.suppress(UnreachableError, Refusal):
             client, began = NodeClient(server.local, PROBE_SECONDS, server.alive), time.monotonic()
             client.end(*_outcome(error))
@@ -92,24 +114,8 @@ class _Ps(Fit):
                     break
                 time.sleep(POLL_SECONDS)
 
-    def _publish(self, output: Location) -> None:
-        """After the flush. No worker has a part in this, so it does not matter what becomes of the lease's holder."""
-        self._config.folder.fence()
-        super()._publish(output)
 
-    def _keep(self, error: BaseException) -> str:
-        """After an error, the file that workers last saved may be the better one, so that is left alone."""
-        if isinstance(error, Exception):
-            return super()._keep(error)
-        self._config.folder.fence()
-        try:
-            export.publish(self._model, locate(self._config.folder.model))
-        except StorageError as failure:
-            return f"{failure}\n{super()._keep(error)}"
-        return f"It is saved at {self._config.folder.model}"
-
-
-class _Workers:
+class _Workers(Job):
     """The job of a run whose workers come and go by themselves."""
 
     def __init__(self, client: NodeClient, patience: float) -> None:
@@ -119,7 +125,7 @@ class _Workers:
         time.sleep(seconds)
         try:
             seats = self._client.seats()
-        except UnreachableError:  # The supervisor watches for a dead server.
+        except UnreachableError:  # The run watches for a dead server.
             return False
         waited = time.monotonic() - self._began
         for seat in seats:
@@ -132,12 +138,6 @@ class _Workers:
                 )
         # After its last push a worker still checks the merged weights, and may have them rolled back.
         return all(seat["finished"] and (seat["done"] or not seat["occupied"]) for seat in seats)
-
-    def cancel(self) -> None:
-        """They stop when they find the run closed."""
-
-    def starting(self) -> int:
-        return 0
 
 
 def _validation(config: NodeConfig, data: Any) -> Validate | None:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from pyspark import InheritableThread
 
+from sparktrain.driver.job import Job
 from sparktrain.errors import SparkTrainError
 from sparktrain.spark import failures, sessions
 
@@ -31,7 +32,9 @@ class Handle(Protocol):
     def running_tasks(self) -> int: ...
 
 
-class SparkJob:
+class SparkJob(Job):
+    why_callbacks_hang = "A Spark job in a callback gets no slot while the workers run."
+
     def __init__(self, handle: Handle, action: Callable[[], Any], abort: failures.AbortSignal) -> None:
         self._handle, self._action, self._abort = handle, action, abort
         self._error: Exception | None = None
@@ -57,8 +60,8 @@ class SparkJob:
                 self._handle.cancel()
             self._ended.wait(0.2)
 
-    def starting(self) -> int:
-        """How many of this job's tasks Spark is running. Before workers join, those read and deal the rows."""
+    def running_tasks(self) -> int:
+        """How many of this job's tasks Spark is running. Before workers join, those read and partition the rows."""
         try:
             return self._handle.running_tasks()
         except Exception:  # The JVM is gone, or has forgotten the job. Either way the job's thread will say.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,29 +11,19 @@ from typing import Any
 import keras
 
 from sparktrain import checks, settings
-from sparktrain.data.feeding import Feeder, Transform
-from sparktrain.data.fingerprint import Fingerprint
+from sparktrain.data.feeding import Transform
 from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import EpochHooks
-from sparktrain.driver.fit import Fit
-from sparktrain.driver.supervisor import Job
-from sparktrain.errors import ClusterError, SettingError, SparkTrainError
+from sparktrain.driver.run import Run
+from sparktrain.errors import SparkTrainError
 from sparktrain.model import batches, files, inputs, lambdas, support
-from sparktrain.model.scoring import Scorer
 from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
-from sparktrain.protocol.client import Client
-from sparktrain.spark import failures, inference, slots, sources
+from sparktrain.spark import failures, inference
 from sparktrain.spark.bundle import ModelBundle, cluster_of, is_distributed, is_frame
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.connect import ConnectCluster
-from sparktrain.spark.partitioning import Partitioner
-from sparktrain.spark.sources import Source
-from sparktrain.spark.tasks import Task
+from sparktrain.spark.launcher import SparkLauncher
 from sparktrain.spark.validation import Validation
 from sparktrain.storage import locate
-from sparktrain.worker.config import WorkerConfig
 
 Uri = str | os.PathLike[str]
 ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
@@ -102,19 +91,19 @@ class SparkModel:
         self._skip = checks.one_of("handle_invalid", handle_invalid, ["error", "skip"]) == "skip"
         self._custom_objects = settings.custom_objects(custom_objects)
         self._fitting = threading.Lock()
-        self._fit: Fit | None = None
+        self._run: Run | None = None
         self._report: Report | None = None
 
     @property
     def url(self) -> str | None:
         """The weight server's address, while a fit is running."""
-        server = fit.server if (fit := self._fit) else None
+        server = run.server if (run := self._run) else None
         return server.address.url if server else None
 
     @property
     def token(self) -> str | None:
         """What the server wants as `Authorization: Bearer TOKEN`, while a fit is running."""
-        server = fit.server if (fit := self._fit) else None
+        server = run.server if (run := self._run) else None
         return server.address.token if server else None
 
     @property
@@ -150,11 +139,11 @@ class SparkModel:
         checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True])
         support.require_trainable(self.model)
         bundle, class_weight = self._bundle(), settings.class_weight(class_weight)
-        watching = Callbacks.checked(callbacks, self.model, self._training)
-        batches.check_callbacks(self.model, watching.items)
+        hooks = Callbacks.checked(callbacks, self.model, self._training)
+        batches.check_callbacks(self.model, hooks.items)
         if not is_frame(data):
             bundle.require_no_weight_column()
-        with self._one_fit(), contextlib.ExitStack() as undo:
+        with self._one_fit():
             with failures.translated():
                 source, cluster = bundle.source(data, y), cluster_of(data)
                 validation = Validation.checked(bundle, validation_data, validation_split)
@@ -162,54 +151,25 @@ class SparkModel:
             target = None if output is None else cluster.lasting("output", output)
             folder = None if checkpoint_dir is None else cluster.lasting("checkpoint_dir", checkpoint_dir)
             if target:
-                files.require_keras_name(target)
-                target.check_writable()
-                lambdas.warn_if_unloadable(self.model)
-            with failures.translated():
-                cluster.prepare()
-                signature = inputs.signature_of(self.model, source.samples, self._transform, class_weight)
-                support.require_mergeable(self.model, signature)
-                fingerprint = functools.partial(sources.fingerprint, signature=signature, skip=self._skip)
-                all_rows = functools.partial(fingerprint, source)
-                self._fit = fit = Fit(
-                    self.model, self._training, schedule, folder, resume=resume, verbose=verbose, fingerprint=all_rows
-                )
-                undo.callback(fit.close)
-                shipped = cluster.ship(bundle.ship(compiled=True)[1], undo)
-                workers = self._count_workers(source, cluster, fit)
-                dealt, drawn = self._repartition and workers > 1, bool(validation.share) and is_distributed(data)
-                batches.check_partitioning(signature, schedule, dealt=dealt, random_split=drawn)
-                at_once = self._run_at_once(workers, cluster, fit, watching)
-                lockstep = at_once and watching.may_steer
-                source, held, validate = validation.prepare(bundle, source, fit.start.seed, schedule.batch_size, undo)
-                fingerprints = folder is not None and fit.start.fingerprint is None
-                held_out = fingerprint(held) if held and fingerprints else Fingerprint()
-            if watching.items and not validate:
-                Scorer(self.model, Feeder(signature)).build_metrics()
-
-            def launch(config: WorkerConfig) -> Job:
-                partitioner = Partitioner(
-                    workers, config.seed, keep_partitions=not self._repartition, fingerprints=fingerprints
-                )
-                task = Task(config, signature, shipped, cluster.abort(), held_out)
-                with failures.translated():
-                    action = source.action(task, partitioner, skip=self._skip)
-                job = cluster.start(
-                    action, task.abort, config, f"sparktrain: fit {self.model.name} at {config.address.url}"
-                )
-                if not at_once:
-                    return job
-                assert fit.server
-                client = Client(fit.server.local, slots.POLL_SECONDS, fit.server.alive)
-                return slots.SlotWatch(job, client, workers, self._needy(watching), fit.deadlines.retry)
-
-            review = (
-                EpochHooks(self.model, watching, validate, epochs, lockstep=lockstep)
-                if watching.items or validate
-                else None
+                export.check_target(self.model, target)
+            launcher = SparkLauncher(
+                bundle=bundle,
+                cluster=cluster,
+                source=source,
+                validation=validation,
+                random_split=bool(validation.share) and is_distributed(data),
+                class_weight=class_weight,
+                training=self._training,
+                schedule=schedule,
+                callbacks=hooks,
+                num_workers=self._workers,
+                repartition=self._repartition,
+                checkpoints=folder is not None,
             )
-            scaled = self._training.scales_rate(set_by_callback=watching.sets_rate)
-            return fit.run(workers, listen, launch, target, scaled=scaled, review=review, spark_ui=cluster.ui_url())
+            self._run = Run(
+                self.model, launcher, self._training, schedule, listen, callbacks=hooks, output=target, verbose=verbose
+            )
+            return self._run.fit(folder, resume=resume)
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's raw output, with the weights that it has now.
@@ -243,36 +203,13 @@ class SparkModel:
             self._report = None
             yield
         finally:
-            self._report, self._fit = self._fit.report if self._fit else None, None
+            self._report, self._run = self._run.report if self._run else None, None
             self._fitting.release()
 
     def _bundle(self) -> ModelBundle:
         return ModelBundle(
             self.model, self._columns, self._transform, self._custom_objects, self._skip, self._training.device
         )
-
-    def _count_workers(self, source: Source, cluster: Cluster | ConnectCluster, fit: Fit) -> int:
-        partitions = None if self._repartition else source.partitions()
-        if partitions and self._workers not in (None, partitions):
-            raise SettingError(
-                f"repartition=False gives each of the data's {partitions} partitions a worker, but num_workers is "
-                f"{self._workers}. Leave num_workers out."
-            )
-        # A resumed run keeps its workers, so that each goes on with its own rows.
-        return partitions or self._workers or fit.start.workers or cluster.slots(fit.deadlines.idle)
-
-    def _run_at_once(self, workers: int, cluster: Cluster | ConnectCluster, fit: Fit, watching: Callbacks) -> bool:
-        """Whether workers can wait for each other. Where they must and cannot, it raises."""
-        if not (self._training.synchronous or watching.may_steer):
-            return False
-        most = cluster.most_slots(fit.deadlines.idle) or workers
-        if workers > most and (needy := self._needy(watching)):
-            raise ClusterError(slots.too_few(needy, workers, f"the cluster has {most} task slots"))
-        return workers <= most
-
-    def _needy(self, watching: Callbacks) -> str | None:
-        """The name of what needs all workers to run at once."""
-        return "Synchronous mode" if self._training.synchronous else watching.steering
 
 
 def _batch_size(value: Any) -> int | None:

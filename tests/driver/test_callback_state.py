@@ -14,6 +14,7 @@ from sparktrain.embeddings.contents import Contents
 from sparktrain.layers import ServerEmbedding
 from sparktrain.model import weights
 from sparktrain.protocol import tensors as wire
+from sparktrain.state.snapshot import Snapshot
 
 LOSSES = [0.9, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 0.1, 0.1]
 
@@ -28,13 +29,13 @@ def fresh(*items):
     return model, EpochHooks(model, Callbacks(items), None, len(LOSSES), lockstep=True)
 
 
-def go_on(model, review, last):
+def go_on(model, hooks, last):
     """Every weight and row holds the number of its epoch."""
-    while review.done < last and not review.stopped:
-        epoch = review.done + 1
+    while hooks.done < last and not hooks.stopped:
+        epoch = hooks.done + 1
         merged = {one.key: np.full(one.shape, epoch, one.dtype) for one in weights.layout_of(model).merged}
         rows = {"0": Contents(7, np.array([3]), np.full((1, 1), epoch, "float32"))}
-        review.epoch(epoch, {"loss": LOSSES[epoch - 1]}, merged, rows)
+        hooks.epoch(epoch, {"loss": LOSSES[epoch - 1]}, Snapshot(None, merged, tables=rows))
 
 
 def through_a_file(tensors):
@@ -56,7 +57,7 @@ def test_patience_the_rate_and_the_best_weights_survive(cut):
     assert tables.read(model)["0"].vectors == 2
 
 
-def test_an_epoch_that_closed_after_the_state_was_saved_is_still_to_be_reviewed():
+def test_an_epoch_that_closed_after_the_state_was_saved_is_still_due():
     model, first = fresh()
     first.begin({}, 0)
     go_on(model, first, 1)

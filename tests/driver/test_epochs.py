@@ -11,12 +11,12 @@ from tests.support.rehearsal import DriverClient
 from tests.support.server import Run, ones
 
 
-def test_an_epoch_without_metrics_is_reviewed_so_that_workers_go_on():
+def test_an_epoch_without_metrics_goes_through_the_hooks_so_that_workers_go_on():
     model, seen = task.classifier(), []
     listen = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: seen.append((epoch, dict(logs))))
-    review, start = EpochHooks(model, Callbacks((listen,)), None, 2, lockstep=True), Snapshot(*starting_point(model))
-    review.begin({}, 0)
-    epochs = Epochs(start, 2, Progress(verbose=0), review)
+    hooks, start = EpochHooks(model, Callbacks((listen,)), None, 2, lockstep=True), Snapshot(*starting_point(model))
+    hooks.begin({}, 0)
+    epochs = Epochs(start, 2, Progress(verbose=0), hooks)
     run = Run(start, epochs=2, barrier_plan=epochs.barrier_plan())
     run.push("0", 0, 0, epoch=1)
     assert run.pull("0") is None

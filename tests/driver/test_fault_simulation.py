@@ -7,8 +7,9 @@ import pytest
 
 from benchmarks.faults.scenario import simulate, surroundings
 from benchmarks.faults.world import FAULTS, World
-from sparktrain.driver.fit import Fit
-from sparktrain.driver.supervisor import Supervisor
+from sparktrain.driver.launcher import Launcher
+from sparktrain.driver.result import Result
+from sparktrain.driver.run import Run
 from sparktrain.state.run import RunState
 
 SEEDS = range(60)
@@ -40,11 +41,11 @@ def take_repeats(state, message, *rest, push=RunState.push):
     ("owner", "name", "planted", "finding"),
     [
         (RunState, "push", take_repeats, "twice|disagree|lacks pushes"),
-        (Supervisor, "_salvage", lambda *_: None, "lacks pushes"),
-        (Supervisor, "_write_checkpoint", lambda *_: None, "checkpoint|changed a finished run"),
-        (Supervisor, "_cancel_job", lambda *_: None, "workers were left running"),
-        (Fit, "_keep", lambda *_: "", "stored nowhere"),
-        (Fit, "for_checkpoint", lambda _, snapshot: snapshot, "changed a finished run"),
+        (Run, "_salvage", lambda *_: None, "lacks pushes"),
+        (Run, "_write_checkpoint", lambda *_: None, "checkpoint|changed a finished run"),
+        (Run, "_cancel_job", lambda *_: None, "workers were left running"),
+        (Launcher, "keep", lambda *_: "", "stored nowhere"),
+        (Result, "for_checkpoint", lambda _, snapshot: snapshot, "changed a finished run"),
     ],
 )
 def test_it_finds_a_planted_fault(monkeypatch, owner, name, planted, finding):

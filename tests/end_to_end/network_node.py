@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from sparktrain import settings
+from sparktrain.driver import job
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
 from sparktrain.worker.rows import Rows
@@ -18,35 +19,32 @@ from tests.support.relay import wait_until
 WORKERS, EPOCHS = 2, 4
 
 
-class Job:
+class Job(job.Job):
     def wait(self, seconds):
         time.sleep(seconds)
         return all(Path(f"done-{index}").exists() for index in range(WORKERS))
 
-    def cancel(self):
-        """The test ends the workers."""
-
-    def starting(self):
+    def running_tasks(self):
         return WORKERS
 
 
 def drive(host):
-    from sparktrain.driver.fit import Fit
+    from sparktrain.driver.run import Run
     from sparktrain.model import inputs
     from sparktrain.model.serialized import SerializedModel
+    from tests.support.scripted import Scripted
 
     model = task.classifier()
     signature = inputs.for_arrays(model, *task.data())
 
-    def launch(config):
+    def launch(config, _server):
         Path("draft").write_bytes(pickle.dumps((config, signature, SerializedModel.pack(model))))
-        Path("draft").rename("orders")
+        Path("draft").rename("config")
         return Job()
 
-    fit = Fit(
-        model, settings.training(frequency="epoch"), settings.Schedule(epochs=EPOCHS), None, resume=False, verbose=True
-    )
-    fit.run(WORKERS, settings.Listen(host=host), launch, None, scaled=True)
+    training, schedule = settings.training(frequency="epoch"), settings.Schedule(epochs=EPOCHS)
+    fit = Run(model, Scripted(launch, WORKERS), training, schedule, settings.Listen(host=host), verbose=True)
+    fit.fit(None)
     waits = [worker.exchange_seconds for worker in fit.report.workers]
     seen = {"learned": task.has_learned(model), "pushes": fit.report.pushes_applied, "waits": waits}
     Path("seen.json").write_text(json.dumps(seen))
@@ -56,8 +54,8 @@ def work(index):
     claim = device.claim("cpu", (), 1, "tensorflow")
     import keras  # noqa: F401  While the driver starts.
 
-    wait_until(Path("orders").exists, "the driver")
-    config, signature, serialized = pickle.loads(Path("orders").read_bytes())
+    wait_until(Path("config").exists, "the driver")
+    config, signature, serialized = pickle.loads(Path("config").read_bytes())
     rows = Rows(signature.record, 1 << 20)
     rows.add(0, np.array(list(zip(*task.data(seed=index), strict=True)), signature.record).tobytes())
     check_reachable(config)

@@ -30,15 +30,15 @@ def test_the_curve_grows_within_an_epoch_and_outlasts_a_restore_and_the_run(tmp_
         expect(page.locator("#loss .plot")).to_have_attribute("aria-label", re.compile(f"live: {count} point"))
 
     def script():
-        if not run.supervisor.restores:
+        if run.launches == 1:
             page.goto(run.http.server.dashboard_url)
-        for seq in (4, 5) if run.supervisor.restores else (1, 2, 3):
+        for seq in (4, 5) if run.launches > 1 else (1, 2, 3):
             time.sleep(1)  # Pushes within the same second share a point.
             push(seq)
             has_points(seq)
             if seq == 3:
                 expect(page.locator("#tile-time")).to_contain_text(re.compile(r"\d+ s.*60% · epoch 1 of 1"))
-                while 3 not in [one.version for one in getattr(run.supervisor.status, "checkpoints", ())]:
+                while 3 not in [one.version for one in getattr(run.fit.status, "checkpoints", ())]:
                     yield
                 yield from run.kill()
 

@@ -9,41 +9,45 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
+import keras
 import nbclient
 import nbformat
-import numpy as np
 import psutil
 import pytest
 
-from sparktrain.driver.checkpoints import Checkpoints
-from sparktrain.driver.supervisor import Supervisor
+from sparktrain.driver.job import Job
+from sparktrain.driver.run import Run
 from sparktrain.errors import ClusterError, ServerError, StorageError
-from sparktrain.monitoring.progress import Progress
-from sparktrain.monitoring.report import report_from
 from sparktrain.protocol.client import Client, view_token
-from sparktrain.settings import Deadlines, Listen
-from sparktrain.state.plan import Plan
+from sparktrain.settings import Listen, Schedule, Training
 from sparktrain.storage import locate
-from tests.support.server import AVERAGE, NASTY, TOKEN, Http, body_of, floats, model, wait_until
+from tests.support import scripted
+from tests.support.server import AVERAGE, NASTY, TOKEN, Http, body_of, floats, wait_until
+
+pytestmark = pytest.mark.usefixtures("private_tmp")
 
 
-class Scripted:
+class Scripted(Job):
     """A run of one worker. It is its own job, whose script takes one step at each wait."""
 
     def __init__(self, folder=None, epochs=2):
-        start = dataclasses.replace(model(np.ones(4, np.float32), name=NASTY), workers=1)
-        checkpoints = Checkpoints(locate(folder), start.layout) if folder else None
-        listen, plan = Listen(host="127.0.0.1", token=TOKEN), Plan("", 1, AVERAGE, epochs=epochs)
-        self.supervisor = Supervisor(plan, start, listen, Deadlines(), checkpoints, Progress(verbose=2))
+        self.folder, self.launches = folder and locate(folder), 0
+        model = keras.Sequential([keras.Input((4,)), keras.layers.PReLU("ones")])
+        model.compile("sgd", "mse")
+        model.name, listen = NASTY, Listen(host="127.0.0.1", token=TOKEN)
+        self.fit = Run(
+            model, scripted.Scripted(self.launch), Training(optimizer=AVERAGE), Schedule(epochs), listen, verbose=2
+        )
 
     def run(self, script):
-        def launch(server):
-            self.http = Http(server.address.port, server)
-            self.generation = self.http.post("/v1/workers/0/join", rows=10, host=NASTY).json["generation"]
-            self.steps = script()
-            return self
+        self.script = script
+        self.fit.fit(self.folder)
 
-        self.supervisor.run(launch)
+    def launch(self, _config, server):
+        self.http, self.launches = Http(server.address.port, server), self.launches + 1
+        self.generation = self.http.post("/v1/workers/0/join", rows=10, host=NASTY).json["generation"]
+        self.steps = self.script()
+        return self
 
     def wait(self, seconds):
         time.sleep(0.01)
@@ -63,9 +67,7 @@ class Scripted:
         yield
 
     def report(self):
-        supervisor = self.supervisor
-        data = supervisor.status_monitor.page_data(supervisor.epochs.history)
-        return report_from(data, restores=supervisor.restores, seconds=1.0)
+        return self.fit.report
 
 
 def saved(report, folder):
@@ -83,7 +85,7 @@ def report():
         yield
 
     (run := Scripted()).run(script)
-    run.supervisor.epochs.history[1]["val_loss"], run.supervisor.epochs.history[2]["val_loss"] = math.nan, 0.75
+    run.fit._epochs.history[1]["val_loss"], run.fit._epochs.history[2]["val_loss"] = math.nan, 0.75
     return run.report()
 
 
@@ -178,9 +180,9 @@ def test_a_server_that_dies_just_before_it_is_told_the_ending_costs_neither_the_
 
 def test_events_checkpoints_and_the_link_outlast_a_restore(tmp_path, capsys, caplog):
     def script():
-        if not run.supervisor.restores:
+        if run.launches == 1:
             run.push(1, math.inf), run.push(1)
-            while not (run.supervisor.status and run.supervisor.status.checkpoints):
+            while not (run.fit.status and run.fit.status.checkpoints):
                 yield
             yield from run.kill()
         assert run.http.get("/", token=view_token(TOKEN)).status == 200
@@ -204,8 +206,8 @@ def test_a_checkpoint_that_could_not_be_written_is_shown_with_the_reason(tmp_pat
         run.push(1)
         yield
 
-    (run := Scripted(tmp_path / "checkpoints")).run(script)
-    assert "checkpoints" in run.supervisor.status.checkpoints[-1].error
+    (run := Scripted(tmp_path / "checkpoints", epochs=1)).run(script)
+    assert "checkpoints" in run.fit.status.checkpoints[-1].error
 
 
 @pytest.mark.slow

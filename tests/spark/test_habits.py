@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import dataclasses
 import io
 import os
 import time
@@ -200,8 +199,7 @@ def test_a_callback_that_uses_spark_while_the_workers_hold_every_slot_is_an_erro
         spark.range(9).count()
 
     def shorten(epoch, logs):  # Only now, since starting the workers may take long.
-        supervisor = spark_model._fit._supervisor
-        supervisor._deadlines = dataclasses.replace(supervisor._deadlines, idle=8.0)
+        vars(spark_model._run._deadlines)["idle"] = 8.0
 
     hooks = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: (use_spark if epoch else shorten)(epoch, logs))
     spark_model = SparkModel(task.classifier())

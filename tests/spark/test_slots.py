@@ -1,15 +1,18 @@
 """Workers that wait for one that never gets a task slot."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import keras
 import pytest
 
 from sparktrain import SparkModel
+from sparktrain.driver.job import Job
 from sparktrain.errors import ClusterError
 from sparktrain.spark import slots
 from sparktrain.spark.cluster import Cluster
 from tests.support import task
+from tests.support.server import Run, status_of
 
 
 @pytest.fixture
@@ -42,20 +45,18 @@ class Scene:
     """Three workers, with the server's status, Spark's tasks and the clock set by hand."""
 
     def __init__(self, monkeypatch, needy):
-        self.now, self.states, self.tasks, self.lockstep = 0, [], 0, []
+        self.now, self.tasks, self.lockstep = 0, 0, []
         monkeypatch.setattr(slots, "time", SimpleNamespace(monotonic=lambda: self.now))
-        job = SimpleNamespace(wait=lambda _: False, starting=lambda: self.tasks)
-        client = SimpleNamespace(
-            status=lambda: SimpleNamespace(workers=[SimpleNamespace(**one) for one in self.states]),
-            set_lockstep=self.lockstep.append,
-        )
-        self.watch = slots.SlotWatch(job, client, 3, needy, 300)
+        job, client = Job(), SimpleNamespace(set_lockstep=self.lockstep.append)
+        job.running_tasks = lambda: self.tasks
+        self.watch = slots.SlotWatch(job, client, needy, 300)
 
     def play(self, states, seconds, tasks=2):
-        self.states, self.tasks = [{"state": state} for state in states.split()], tasks
+        workers, self.tasks = [SimpleNamespace(state=state) for state in states.split()], tasks
+        status = replace(status_of(Run(workers=3).state), workers=workers)
         for _ in range(seconds // 2):
             self.now += 2
-            self.watch.wait(0)
+            self.watch.observe(status)
 
 
 def test_workers_stop_waiting_only_while_one_has_no_slot(monkeypatch):

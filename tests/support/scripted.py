@@ -4,22 +4,24 @@ import threading
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from sparktrain import settings
+from sparktrain.driver import job
+from sparktrain.driver import run as driver
 from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import EpochHooks
-from sparktrain.driver.fit import Fit
+from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Join, Push
 from sparktrain.storage import locate
 from tests.support import task
-from tests.support.relay import PATIENCE, servers
+from tests.support.relay import PATIENCE, is_gone, servers, wait_until
 
 STEP = 0.125  # Each push adds this to every weight, from zero, so the weights count the pushes.
 
 
 @dataclass
-class Job:
+class Job(job.Job):
     """Its script takes one step at each wait."""
 
     script: object
@@ -32,8 +34,16 @@ class Job:
     def cancel(self):
         self.cancelled = True
 
-    def starting(self):
+    def running_tasks(self):
         return self.tasks
+
+
+class Scripted(Launcher):
+    def __init__(self, launch, workers=1, **setup):
+        self.launch, self.setup = launch, Setup(workers, **setup)
+
+    def prepare(self, start, undo):
+        return self.setup
 
 
 class Worker:
@@ -57,18 +67,18 @@ class Run:
         self.model, self.jobs, self.folder, self.processes = task.classifier(), [], folder, []
 
     def __call__(self, script, epochs=3, checkpoints=False, tasks=0, callbacks=(), validate=None, verbose=False):
-        def launch(config):
+        def launch(config, _server):
             self.processes += servers()
             self.jobs.append(Job(script(config), tasks))
             return self.jobs[-1]
 
         training, schedule = settings.training(optimizer="average"), settings.Schedule(epochs=epochs)
         folder = locate(self.folder / "run") if checkpoints else None
-        self.fit = Fit(self.model, training, schedule, folder, resume=True, verbose=verbose)
-        watching = Callbacks.checked(callbacks, self.model, training)
-        review = EpochHooks(self.model, watching, validate, epochs, lockstep=True) if callbacks else None
-        listen = settings.Listen(host="127.0.0.1")
-        return self.fit.run(1, listen, launch, locate(self.output), scaled=False, review=review)
+        launcher, listen = Scripted(launch, validate=validate), settings.Listen(host="127.0.0.1")
+        hooks = Callbacks.checked(callbacks, self.model, training)
+        options = {"callbacks": hooks, "output": locate(self.output), "verbose": verbose}
+        self.fit = driver.Run(self.model, launcher, training, schedule, listen, **options)
+        return self.fit.fit(folder)
 
     @property
     def output(self):
@@ -77,6 +87,13 @@ class Run:
     def wait_for_checkpoint(self):
         while not list(self.folder.glob("run/checkpoint-*")):
             yield
+
+
+@pytest.fixture
+def run(tmp_path, private_tmp):
+    yield (run := Run(tmp_path))
+    assert run.processes
+    wait_until(lambda: all(map(is_gone, run.processes)), "the server to be gone", 5)
 
 
 def pushes_in(model):
@@ -91,7 +108,7 @@ def forever(_config=None):
 
 
 def in_lockstep(config):
-    """One push an epoch, each after the review of the one before."""
+    """One push an epoch, each after the hooks of the one before."""
     worker = Worker(config)
     for epoch in range(worker.place["epoch"] + 1, config.schedule.epochs + 1):
         if not servers() or worker.client.status().closed:

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.simulation import DirectClient
 from sparktrain import settings
-from sparktrain.driver.workload import workload_of
+from sparktrain.driver.planning import workload_of
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.model import inputs, weights

@@ -10,7 +10,7 @@ import pytest
 
 import sparktrain
 from sparktrain.driver import recovery
-from sparktrain.driver.supervisor import is_preparing
+from sparktrain.driver.watchdog import is_preparing
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import Failure

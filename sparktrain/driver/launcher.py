@@ -1,0 +1,63 @@
+"""What Spark, the nodes and the standalone server each give a run: a way to get workers. `Run` does the rest."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from sparktrain.data.fingerprint import Fingerprint
+from sparktrain.driver import export
+from sparktrain.driver.epoch_hooks import Validate
+from sparktrain.driver.job import Job
+from sparktrain.driver.server_process import ServerProcess
+from sparktrain.settings import Deadlines
+from sparktrain.state.snapshot import Snapshot
+from sparktrain.worker.config import WorkerConfig
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a launcher settles once it knows where the run starts."""
+
+    workers: int
+    validate: Validate | None = None
+    can_wait: bool = True  # All workers run at once, so they can wait for each other and for the callbacks.
+    spark_ui: str | None = None
+    handshake: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
+
+
+class Launcher:
+    """A run calls the methods in their order here. A subclass needs only `prepare` and `launch`."""
+
+    how_to_start_afresh = "pass resume=False"
+
+    def deadlines(self) -> Deadlines:
+        return Deadlines.from_environment()
+
+    def fingerprint(self) -> Fingerprint | None:
+        """Of all rows, if they can be read from here. It is asked for only if a checkpoint has one to compare with."""
+        return None
+
+    def prepare(self, start: Snapshot, undo: ExitStack) -> Setup:
+        """The model holds the weights of `start` by now. `undo` is closed when the run has ended."""
+        raise NotImplementedError
+
+    def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
+        """For each server: again after a restore."""
+        raise NotImplementedError
+
+    def fence_output(self) -> None:
+        """Keep workers from writing to the run's output from now on."""
+
+    def keep(self, model: keras.Model, error: BaseException) -> str:
+        """Save a model that is not fully trained, and return a sentence that says where."""
+        return export.keep(model)
+
+    def note_success(self) -> None:
+        """The trained model is saved."""
+
+    def tell_workers(self, server: ServerProcess, error: BaseException | None) -> None:
+        """How the run has ended, just before a server that is still alive is stopped."""

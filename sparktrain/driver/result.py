@@ -1,0 +1,124 @@
+"""What a run that is over leaves in the Keras model, and whether that counts as trained."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import replace
+
+import keras
+
+from sparktrain.driver import resuming, snapshots
+from sparktrain.driver.epochs import Epochs
+from sparktrain.errors import ClusterError, DataError, DivergenceError
+from sparktrain.model.keras_private import step_counter, unwrapped
+from sparktrain.model.schedules import has_schedule
+from sparktrain.protocol.status import Status
+from sparktrain.settings import Schedule
+from sparktrain.state.snapshot import Snapshot
+
+logger = logging.getLogger(__name__)
+
+
+class Result:
+    def __init__(
+        self,
+        model: keras.Model,
+        schedule: Schedule,
+        start: Snapshot,
+        latest: Snapshot,
+        status: Status | None,
+        epochs: Epochs,
+    ) -> None:
+        """`latest` has the newest good weights that the driver could get, and `status` is the server's last."""
+        self._model, self._schedule, self._start, self._latest = model, schedule, start, latest
+        self._status, self._epochs, self._hooks = status, epochs, epochs.hooks
+        self._had_work = resuming.has_epochs_left(start, schedule.epochs)
+        self._collected = self._ended = False
+        self.moved = snapshots.has_moved(start, latest)
+
+    def conclude(self) -> None:
+        """After training has ended with no error. Raises if the model is not trained all the same."""
+        self._collect()
+        if not self._had_work:
+            return
+        assert self._status
+        workers = self._status.workers
+        skipped = sum(one.rows_skipped for one in workers)
+        if not any(one.rows for one in workers):
+            cause = f"all {skipped} rows were invalid, and skipped" if skipped else "the data has no rows"
+            raise DataError(f"Nothing was trained: {cause}.")
+        finished = {one.worker for one in workers if one.state == "finished"}
+        unfinished = [name for name in map(str, range(self._status.workers_planned)) if name not in finished]
+        if unfinished and not self._epochs.stopped:
+            raise ClusterError(f"The job ended before worker {', '.join(unfinished[:5])} had pushed every epoch.")
+        if self._rolled_back_to_start():
+            raise DivergenceError(
+                "Nothing was trained: the merged weights gave a loss that is not finite, and were rolled back to "
+                "the starting ones.\nLook for a loss that takes the log of zero or divides by it, or lower the rate."
+            )
+        if skipped:
+            logger.warning("Skipped %d invalid %s.", skipped, "row" if skipped == 1 else "rows")
+
+    def end_training(self, *, advance_schedule: bool) -> None:
+        """As in Keras, the next fit goes on along a learning-rate schedule. A resume finds its own step on it."""
+        if self._hooks:
+            self._hooks.end()
+        if advance_schedule and self._status and has_schedule(self._model):
+            workers = [one for one in self._status.workers if one.worker.isdecimal()]
+            steps = sum(one.epoch * math.ceil((one.rows or 0) / self._schedule.batch_size) for one in workers)
+            taken = steps if self._status.schedule_steps == "run" else round(steps / len(workers))
+            step_counter(unwrapped(self._model.optimizer)).assign_add(taken)
+        self._ended = True
+
+    def for_checkpoint(self, snapshot: Snapshot) -> Snapshot:
+        """Callbacks may have stopped the run, or put other weights back. The same call again must return those."""
+        if not self._hooks:
+            return snapshot if self._had_work else self._start
+        if not (self._ended or self._epochs.stopped):
+            return snapshot
+        self.settle_model()
+        snapshot = snapshots.with_weights_of(self._model, snapshot)
+        if self._epochs.stopped:  # The server may have gone further, or have died before any copy.
+            snapshot = replace(snapshot, epoch=self._hooks.done, progress={}, version=max(snapshot.version, 1))
+        return replace(snapshot, finished=self._schedule.epochs)
+
+    def settle_model(self) -> bool:
+        """Give the model the weights that the fit leaves in it. Returns whether they are fully trained."""
+        self._collect()
+        if self._ended:
+            return True
+        whole = self._has_every_epoch() and not self._rolled_back_to_start()
+        if whole and self._hooks:
+            self._hooks.restore_best()
+        return whole
+
+    def history(self) -> keras.callbacks.History:
+        epochs, history = self._epochs.history, keras.callbacks.History()
+        history.set_model(self._model)
+        history.set_params({"epochs": self._schedule.epochs, "verbose": 0, "steps": None})
+        history.on_train_begin()
+        names = list(dict.fromkeys(name for metrics in epochs.values() for name in metrics))
+        for epoch, metrics in sorted(epochs.items()):
+            history.on_epoch_end(epoch - 1, {name: metrics.get(name, math.nan) for name in names})
+        self._model.history = history
+        return history
+
+    def _collect(self) -> None:
+        """Put the run's weights in the model, once: callbacks may change them afterwards."""
+        holds_them = self._epochs.stopped or not (self._had_work or self._hooks)
+        if not (self._collected or holds_them):
+            snapshots.write(self._model, self._latest, merged=self.moved or bool(self._start.changes))
+        self._collected = True
+
+    def _has_every_epoch(self) -> bool:
+        """Or a callback has said that no more are wanted."""
+        if self._epochs.stopped:
+            return True
+        status = self._status
+        if not (status and status.epochs) or status.failure_code:
+            return False
+        return status.epoch >= status.epochs and self._latest.changes == status.changes
+
+    def _rolled_back_to_start(self) -> bool:
+        return bool(self._status and self._status.rollbacks) and not self.moved

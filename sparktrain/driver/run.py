@@ -1,0 +1,344 @@
+"""One run, from top to bottom: resume, start, watch, flush, save. Its launcher supplies the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import secrets
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from sparktrain.driver import checkpointer, export, resuming, snapshots
+from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.checkpointer import Checkpointer
+from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.ending import Steps, add_note, ending_of
+from sparktrain.driver.epoch_hooks import EpochHooks
+from sparktrain.driver.epochs import Epochs, history_of
+from sparktrain.driver.job import Job
+from sparktrain.driver.launcher import Launcher, Setup
+from sparktrain.driver.planning import plan_of
+from sparktrain.driver.recovery import Recovery
+from sparktrain.driver.result import Result
+from sparktrain.driver.server_process import ServerLostError, ServerProcess
+from sparktrain.driver.signals import Signals
+from sparktrain.driver.watchdog import Watchdog
+from sparktrain.errors import SparkTrainError
+from sparktrain.model.metric_state import Results
+from sparktrain.monitoring.monitor import Background
+from sparktrain.monitoring.notebook import round_lengths
+from sparktrain.monitoring.progress import Progress
+from sparktrain.monitoring.report import Report, report_from
+from sparktrain.monitoring.status_monitor import StatusMonitor
+from sparktrain.protocol.client import UnreachableError
+from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.status import Status
+from sparktrain.settings import Listen, Schedule, Training
+from sparktrain.storage import Location
+from sparktrain.worker.config import WorkerConfig
+from sparktrain.worker.rate import most_boost
+
+POLL_SECONDS = 0.2
+BARRIER_POLL_SECONDS = 0.05  # Workers may be waiting for the driver to notice that an epoch has closed.
+PROBE_SECONDS = 5.0
+LEAVE_SECONDS = 3.0  # For workers to find that a callback has stopped the run. One in mid-round would train it out.
+RELEASE_SECONDS = 30.0  # A killed server holds its port until the kernel has freed its memory.
+
+
+class Run:
+    """With no `schedule`, it serves until it is interrupted, and leaves only checkpoints."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        launcher: Launcher,
+        training: Training,
+        schedule: Schedule | None,
+        listen: Listen,
+        *,
+        callbacks: Callbacks | None = None,
+        output: Location | None = None,
+        verbose: int | str,
+    ) -> None:
+        self._model, self._launcher, self._training, self._schedule = model, launcher, training, schedule
+        self._listen = replace(listen, token=listen.token or secrets.token_urlsafe(32))
+        self._callbacks, self._output = callbacks or Callbacks(), output
+        self._deadlines, self._progress, self._began = launcher.deadlines(), Progress(verbose=verbose), time.monotonic()
+        self._monitor = StatusMonitor(Background(), self._progress, str(self._listen.token))
+        self._job: Job | None = None
+        self._flushed = False
+        self.checkpoints: Checkpoints | None = None
+        self.server: ServerProcess | None = None
+
+    def fit(self, checkpoint_dir: Location | None, *, resume: bool = True) -> keras.callbacks.History:
+        """However it ends, it takes every step below, and then raises the first error that came up."""
+        with ExitStack() as undo:
+            self._resume(checkpoint_dir, resume, undo)
+            self._prepare(self._launcher.prepare(self.start, undo))
+            with Signals() as signals, Steps() as steps:
+                with steps.step():
+                    try:
+                        self._train()
+                        self._conclude()
+                    finally:
+                        signals.defer()
+                with steps.step():
+                    self._cancel_job()
+                with steps.step():
+                    self._salvage(steps.error)
+                with steps.step():
+                    self._write_checkpoint()
+                with steps.step():
+                    self._save(steps.error)
+                with steps.step():
+                    self._tell_ending(steps.error)
+                with steps.step():
+                    self._stop_server()
+            return self._result.history()
+
+    @property
+    def status(self) -> Status | None:
+        """The latest that a server has given."""
+        return self._monitor.status
+
+    @property
+    def report(self) -> Report | None:
+        if not self.status:
+            return None
+        data = self._monitor.page_data(self._epochs.history)
+        return report_from(data, restores=self._recovery.restores, seconds=time.monotonic() - self._began)
+
+    # Resume
+
+    def _resume(self, folder: Location | None, resume: bool, undo: ExitStack) -> None:
+        """Start from the newest checkpoint, or else from the model as it is. The folder is this run's until it ends."""
+        self.start = start = snapshots.of_model(self._model, self._training.seed)
+        if folder:
+            self.checkpoints = undo.enter_context(Checkpoints(folder, start.layout).claimed())
+            if resume and (found := self.checkpoints.resume()):
+                self.start = start = resuming.continued(found, self._training)
+        self._plan = plan_of(self._model, self._training, self._schedule, start)
+        if folder and start.fingerprint and (rows := self._launcher.fingerprint()):
+            resuming.require_same_rows(start.fingerprint, rows, folder)
+        if start.changes and self._schedule:  # Workers take the frozen weights from their copy of the model.
+            snapshots.restore(self._model, start)
+
+    def _prepare(self, setup: Setup) -> None:
+        start, epochs, callbacks, hooks = self.start, self._plan.epochs, self._callbacks, None
+        self._has_work = resuming.has_epochs_left(start, epochs)
+        if epochs is not None:
+            if (callbacks.items or setup.validate) and (self._has_work or resuming.has_hooks_left(start, epochs)):
+                lockstep = setup.can_wait and callbacks.may_steer
+                hooks = EpochHooks(self._model, callbacks, setup.validate, epochs, lockstep=lockstep)
+            if not self._has_work:
+                resuming.warn_of_no_epochs(start, epochs, self._launcher.how_to_start_afresh)
+                epochs = min(epochs, start.epoch)
+            start = resuming.assigned_to(start, setup.workers, epochs)
+        if hooks:
+            hooks.begin(history_of(start), start.epoch, start.callbacks)
+        self._plan = replace(self._plan, workers=setup.workers, epochs=epochs, handshake=setup.handshake)
+        self._recovery = Recovery(self.checkpoints, start)
+        self._checkpointer = Checkpointer(self.checkpoints, start, hooks.saved_state if hooks else dict)
+        self._epochs = Epochs(start, epochs, self._progress, hooks, Results(self._model) if self._schedule else None)
+        folder = str(self.checkpoints.folder) if self.checkpoints else None
+        self._about: dict[str, Any] = {"spark_ui": setup.spark_ui, "checkpoint_dir": folder}
+
+    # Start
+
+    def _train(self) -> None:
+        """Returns with the server flushed, or else with the run stopped by a callback."""
+        while True:
+            try:
+                server = self._start_server()
+                if self._has_work:
+                    self._launch(server)
+                self._watch(server, self._job)
+                self._job = None
+                return self._flush(server, self._deadlines.retry)
+            except (ServerLostError, SparkTrainError) as error:
+                self._cancel_job()
+                if self._recovery.may_roll_back(error) and self.status:
+                    self._checkpointer.settle()
+                    if self._recovery.after_divergence(self.status):
+                        self._rewind()
+                        continue
+                if not self.server or (self.server.alive() and not isinstance(error, ServerLostError)):
+                    raise
+                cause = self.server.last_words()
+            self._stop_server()
+            if self._epochs.stopped:  # The model holds the weights that the callback stopped at.
+                return
+            self._checkpointer.settle()
+            self._recovery.after_death(cause, self._checkpointer.newest)
+            self._rewind()
+
+    def _start_server(self) -> ServerProcess:
+        recovery = self._recovery
+        plan = replace(
+            self._plan,
+            run=secrets.token_hex(8),  # New with each start, so workers of a dead server cannot disturb the next.
+            barrier_plan=self._epochs.barrier_plan(),
+            background=replace(self._monitor.background(recovery.restores), **self._about),
+            back_off=recovery.back_off,
+        )
+        patience = RELEASE_SECONDS if recovery.restores else 0
+        self.server = server = ServerProcess.once_port_is_free(self._listen, plan, recovery.start, patience)
+        self._listen = replace(self._listen, ports=range(server.address.port, server.address.port + 1))
+        return server
+
+    def _launch(self, server: ServerProcess) -> None:
+        first, training = not self._recovery.restores, self._training
+        if first and self._schedule:
+            self._announce(server)
+        backend, schedule = keras.backend.backend(), self._schedule or Schedule()
+        config = WorkerConfig(
+            server.address, server.plan.run, self.start.seed, backend, training, schedule, self._deadlines
+        )
+        self._job = self._launcher.launch(config, server)
+        if first:
+            self._progress.link("Dashboard", server.dashboard_url)
+
+    def _announce(self, server: ServerProcess) -> None:
+        start, workers = self._recovery.start, self._plan.workers
+        whom = "1 worker" if workers == 1 else f"{workers} workers"
+        resumed = f", going on {resuming.position(start)}" if start.changes else ""
+        self._progress.say(f"Training with {whom} through {server.address.url}{resumed}")
+        if workers > 1 and self._training.scales_rate(set_by_callback=self._callbacks.sets_rate):
+            self._progress.say(
+                f"Workers raise the model's learning rate up to {most_boost(workers):.1f} times if a short trial "
+                "allows, and return to it by the end (scale_learning_rate=False turns this off)"
+            )
+
+    def _rewind(self) -> None:
+        self._stop_server()
+        self._checkpointer.rewind(self._recovery.start, stored=self._recovery.stored)
+        self._epochs.rewind(self._recovery.start)
+
+    # Watch
+
+    def _watch(self, server: ServerProcess, job: Job | None) -> None:
+        """Until the job is done or a callback stops the run. With no job, it only catches up with the closed epochs."""
+        epochs, watchdog = self._epochs, Watchdog(self._deadlines, job or Job())
+        client = server.client(min(PROBE_SECONDS, self._deadlines.retry))
+        patient = server.client(min(checkpointer.PATIENCE_SECONDS, self._deadlines.retry))
+        done = False
+        while not (done or epochs.stopped):
+            at_barrier = epochs.hooks and self.status and self.status.count("waiting")
+            done = job is None or job.wait(BARRIER_POLL_SECONDS if at_barrier else POLL_SECONDS)
+            if not server.alive():
+                raise ServerLostError
+            try:
+                status = self._monitor.look(client)
+                watchdog.note_answer()
+                if status.failure:
+                    raise status.error()
+                if job:
+                    job.observe(status)
+                with watchdog.timing_hooks(epochs.has_hooks_due(status.epoch)):
+                    caught_up = epochs.catch_up(patient, status.epoch)
+            except UnreachableError:
+                if watchdog.server_is_lost():
+                    raise ServerLostError from None
+                done = False
+                continue
+            self._checkpointer.consider(server, status)
+            self._progress.update(status)
+            if watchdog.job_outlasts_its_work(status, caught_up):
+                return self._cancel_job()
+        if job and epochs.stopped:
+            with contextlib.suppress(SparkTrainError):
+                job.wait(LEAVE_SECONDS)
+            job.cancel()
+
+    def _cancel_job(self) -> None:
+        job, self._job = self._job, None
+        self._progress.close()
+        if job:
+            job.cancel()
+
+    # Flush
+
+    def _flush(self, server: ServerProcess, patience: float, error: BaseException | None = None) -> None:
+        """Stop admitting pushes, drain the queue, and take the weights that result."""
+        probe, client = server.client(min(PROBE_SECONDS, patience)), server.client(max(patience, 60.0))
+        deadline = time.monotonic() + patience
+        self._progress.close()
+        self._checkpointer.make_room()
+        while not self._flushed:
+            try:
+                probe.health()  # Quick to fail, where a flush may rightly take long.
+                client.flush(final=True, failure=self._monitor.shown(error))
+                status = self._monitor.look(client)
+                if not (error and status.may_be_spoiled):  # Otherwise the last copy is the better one.
+                    self._checkpointer.take_final(client)
+                if not self._epochs.hooks:  # Callbacks do not run for a fit that is failing.
+                    self._epochs.catch_up(client, status.epoch)
+                self._flushed = True
+            except UnreachableError:
+                if not server.alive() or time.monotonic() > deadline:
+                    raise ServerLostError from None
+
+    def _salvage(self, error: BaseException | None) -> None:
+        if self.server and not self._flushed:
+            with contextlib.suppress(ServerLostError, SparkTrainError, Refusal):  # Then the last copy must do.
+                self._flush(self.server, PROBE_SECONDS, error)
+
+    # Save
+
+    @functools.cached_property
+    def _result(self) -> Result:
+        """Not before training is over."""
+        assert self._schedule
+        latest = snapshots.model_in(self._checkpointer.newest)
+        return Result(self._model, self._schedule, self.start, latest, self.status, self._epochs)
+
+    def _conclude(self) -> None:
+        self._result.conclude()
+        if self._has_work and (report := self.report) and len(report.workers) > 1:
+            self._tell_choices(report)
+        self._result.end_training(advance_schedule=not self.checkpoints)
+
+    def _tell_choices(self, report: Report) -> None:
+        if self._training.frequency == "auto" and report.longest_round:
+            self._progress.say(f"Workers pushed every {round_lengths(report.shortest_round, report.longest_round)}")
+        if report.schedule_steps:
+            whose = "all workers' steps together" if report.schedule_steps == "run" else "the steps of one worker"
+            self._progress.say(f'The learning-rate schedule counted {whose} (schedule_steps="{report.schedule_steps}")')
+
+    def _write_checkpoint(self) -> None:
+        if self.checkpoints:
+            snapshot = self._checkpointer.hand_over()
+            self._checkpointer.write(self._result.for_checkpoint(snapshot) if self._schedule else snapshot, self.server)
+
+    def _save(self, error: BaseException | None) -> None:
+        if not self._schedule:
+            return
+        folder = self.checkpoints.folder if self.checkpoints else None
+        if self._result.settle_model() and self._output:
+            self._launcher.fence_output()
+            export.publish_or_keep(self._model, self._output, folder)
+            self._progress.say(f"Saved the model to {self._output}")
+            if error:
+                add_note(error, f"Training did finish, and the model is at {self._output}")
+        elif error and self._result.moved:  # A script that fails exits, and its model goes with it.
+            can_resume = self.checkpoints and self.checkpoints.can_resume
+            resumes = f"The same call resumes from {folder}. " if can_resume else ""
+            kept = self._launcher.keep(self._model, error)
+            add_note(error, f"The last good weights are in the model. {resumes}{kept}")
+        if error is None:
+            self._launcher.note_success()
+
+    def _tell_ending(self, error: BaseException | None) -> None:
+        server = self.server if self.server and self.server.alive() else None
+        self._monitor.end(ending_of(error, self._epochs), server.local if server else None)
+        if server:
+            self._launcher.tell_workers(server, error)
+
+    def _stop_server(self) -> None:
+        server, self.server = self.server, None
+        if server:
+            server.stop()

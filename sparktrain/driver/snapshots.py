@@ -1,0 +1,80 @@
+"""Snapshots between the Keras model, the driver and its server. The rest of the driver takes them as a whole."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from dataclasses import replace
+
+import keras
+import numpy as np
+
+from sparktrain.embeddings import model as tables
+from sparktrain.model import weights
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.layout import Layout
+from sparktrain.state.snapshot import Snapshot
+
+
+def of_model(model: keras.Model, seed: int | None) -> Snapshot:
+    layout, tensors = weights.starting_point(model)
+    return Snapshot(layout, tensors, seed=secrets.randbits(32) if seed is None else seed, tables=tables.read(model))
+
+
+def restore(model: keras.Model, checkpoint: Snapshot) -> None:
+    weights.restore(model, checkpoint.weights)
+    tables.write(model, checkpoint.tables)
+
+
+def write(model: keras.Model, snapshot: Snapshot, *, merged: bool = True) -> None:
+    """Weights that are `merged` pass through their constraints."""
+    (weights.write_merged if merged else weights.write)(model, snapshot.weights)
+    tables.write(model, snapshot.tables)
+
+
+def with_weights_of(model: keras.Model, snapshot: Snapshot) -> Snapshot:
+    """If the model's differ, the optimizers' state goes, since it belongs to the snapshot's."""
+    own, own_tables = weights.read(model, snapshot.layout.weights), tables.read(model)
+    same = all(np.array_equal(own[key], snapshot.weights[key]) for key in own)
+    if same and all(one.vectors is snapshot.tables[key].vectors for key, one in own_tables.items()):
+        return snapshot
+    return replace(snapshot, weights=own, tables=own_tables, good={}, slots={})
+
+
+def has_moved(start: Snapshot, latest: Snapshot) -> bool:
+    moved = any((latest.weights[one.key] != start.weights[one.key]).any() for one in start.layout.trainable)
+    return moved or latest.table_version > start.table_version
+
+
+def model_in(snapshot: Snapshot) -> Snapshot:
+    """Without the optimizers' state, which is most of its memory."""
+    bare = {key: contents.without_slots() for key, contents in snapshot.tables.items()}
+    return replace(snapshot, good={}, slots={}, tables=bare, callbacks={})
+
+
+def may_be_huge(snapshot: Snapshot) -> bool:
+    """Tables can take most of a machine's memory, and minutes to copy."""
+    return bool(snapshot.layout.tables)
+
+
+def memory_needed(snapshot: Snapshot) -> str:
+    for_tables = ", and four times that of its tables" if snapshot.tables else ""
+    return f"15 times the model's size outside the JVM{for_tables}"
+
+
+def fetch(client: Client, *, slots: bool = True) -> Snapshot:
+    return client.snapshot(functools.partial(Snapshot.decode, checksum=False), slots=slots)
+
+
+def fetch_model(client: Client, layout: Layout) -> Snapshot:
+    """The weights and the tables, as of one moment."""
+    if layout.tables:
+        return model_in(fetch(client, slots=False))
+    pulled = client.weights()
+    return Snapshot(layout, pulled.tensors, version=pulled.version)
+
+
+def fetch_epoch(client: Client, layout: Layout, epoch: int) -> Snapshot:
+    """The server keeps an epoch's weights, but not its tables. Unless the workers wait, those have moved on."""
+    latest = fetch(client, slots=False).tables if layout.tables else {}
+    return Snapshot(layout, client.epoch_weights(epoch).tensors, tables=latest)

@@ -1,0 +1,118 @@
+"""A run's workers as the tasks of a Spark job: how many there are, which rows each gets, and how they start."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+
+from sparktrain.data.feeding import Feeder
+from sparktrain.data.fingerprint import Fingerprint
+from sparktrain.data.signature import Signature
+from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.job import Job
+from sparktrain.driver.launcher import Launcher, Setup
+from sparktrain.driver.server_process import ServerProcess
+from sparktrain.errors import ClusterError, SettingError
+from sparktrain.model import batches, inputs, support
+from sparktrain.model.scoring import Scorer
+from sparktrain.settings import Schedule, Training
+from sparktrain.spark import failures, slots, sources
+from sparktrain.spark.bundle import ModelBundle
+from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.connect import ConnectCluster
+from sparktrain.spark.partitioning import Partitioner
+from sparktrain.spark.sources import Source
+from sparktrain.spark.tasks import Task
+from sparktrain.spark.validation import Validation
+from sparktrain.state.snapshot import Snapshot
+from sparktrain.worker.config import WorkerConfig
+
+
+@dataclass(kw_only=True)
+class SparkLauncher(Launcher):
+    bundle: ModelBundle
+    cluster: Cluster | ConnectCluster
+    source: Source
+    validation: Validation
+    random_split: bool  # Whether the validation rows are drawn at random from the others.
+    class_weight: Mapping[int, float] | None
+    training: Training
+    schedule: Schedule
+    callbacks: Callbacks
+    num_workers: int | None
+    repartition: bool
+    checkpoints: bool
+
+    def __post_init__(self) -> None:
+        """A model that does not fit the rows is refused before the run touches its folder."""
+        model = self.bundle.model
+        with failures.translated():
+            self.cluster.prepare()
+            self._signature: Signature = inputs.signature_of(
+                model, self.source.samples, self.bundle.transform, self.class_weight
+            )
+            support.require_mergeable(model, self._signature)
+
+    def fingerprint(self) -> Fingerprint:
+        with failures.translated():
+            return self._fingerprint_of(self.source)
+
+    def prepare(self, start: Snapshot, undo: ExitStack) -> Setup:
+        bundle, signature = self.bundle, self._signature
+        with failures.translated():
+            self._shipped = self.cluster.ship(bundle.ship(compiled=True)[1], undo)
+            self._workers = workers = self._count_workers(start)
+            shuffled = self.repartition and workers > 1
+            batches.check_partitioning(signature, self.schedule, dealt=shuffled, random_split=self.random_split)
+            self._can_wait = self._run_at_once()
+            self._rows, held, validate = self.validation.prepare(
+                bundle, self.source, start.seed, self.schedule.batch_size, undo
+            )
+            self._fingerprints = self.checkpoints and start.fingerprint is None
+            self._held_out = self._fingerprint_of(held) if held and self._fingerprints else Fingerprint()
+        if self.callbacks.items and not validate:
+            Scorer(bundle.model, Feeder(signature)).build_metrics()
+        return Setup(workers, validate, self._can_wait, self.cluster.ui_url())
+
+    def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
+        """One stage checks, packs and shuffles the rows. In the next, each task is a worker: see `Task.train`."""
+        partitioner = Partitioner(
+            self._workers, config.seed, keep_partitions=not self.repartition, fingerprints=self._fingerprints
+        )
+        task = Task(config, self._signature, self._shipped, self.cluster.abort(), self._held_out)
+        with failures.translated():
+            action = self._rows.action(task, partitioner, skip=self.bundle.skip)
+        description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"
+        job = self.cluster.start(action, task.abort, config, description)
+        if not self._can_wait:
+            return job
+        return slots.SlotWatch(job, server.client(slots.PATIENCE_SECONDS), self._needy, config.deadlines.retry)
+
+    def _fingerprint_of(self, source: Source) -> Fingerprint:
+        return sources.fingerprint(source, signature=self._signature, skip=self.bundle.skip)
+
+    def _count_workers(self, start: Snapshot) -> int:
+        partitions = None if self.repartition else self.source.partitions()
+        if partitions and self.num_workers not in (None, partitions):
+            raise SettingError(
+                f"repartition=False gives each of the data's {partitions} partitions a worker, but num_workers is "
+                f"{self.num_workers}. Leave num_workers out."
+            )
+        # A resumed run keeps its workers, so that each goes on with its own rows.
+        return partitions or self.num_workers or start.workers or self.cluster.slots(self.deadlines().idle)
+
+    def _run_at_once(self) -> bool:
+        """Whether workers are to wait for each other. Where they must and cannot, it raises."""
+        if not (self.training.synchronous or self.callbacks.may_steer):
+            return False
+        most = self.cluster.most_slots(self.deadlines().idle) or self._workers
+        if self._workers > most and self._needy:
+            raise ClusterError(slots.too_few(self._needy, self._workers, f"the cluster has {most} task slots"))
+        return self._workers <= most
+
+    @cached_property
+    def _needy(self) -> str | None:
+        """The name of what needs all workers to run at once."""
+        return "Synchronous mode" if self.training.synchronous else self.callbacks.steering

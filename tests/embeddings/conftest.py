@@ -1,0 +1,3 @@
+from tests.support.scripted import run
+
+__all__ = ["run"]

@@ -11,33 +11,38 @@ import secrets
 import threading
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from sparktrain import checks
 from sparktrain.embeddings.contents import Contents, Table
-from sparktrain.errors import StorageError
+from sparktrain.errors import SettingError, StorageError
 from sparktrain.protocol.tensors import raw
-from sparktrain.spark import failures
-from sparktrain.spark.broadcasts import INLINE_BYTES, SentFile
 
 if TYPE_CHECKING:
+    import keras
+
+    from sparktrain.model.serialized import SerializedModel
+    from sparktrain.spark.broadcasts import SentFile
     from sparktrain.spark.cluster import Cluster
     from sparktrain.spark.connect import ConnectCluster
+    from sparktrain.spark.shipping import ShippedModel
 
+INLINE_BYTES = 256 << 10  # Up to this size, a table is pickled with the task.
 PIECE_BYTES = 16 << 20
 
-# The same rows are sent once in a session.
-_sent: weakref.WeakKeyDictionary[Contents, weakref.WeakKeyDictionary[Any, Sent]] = weakref.WeakKeyDictionary()
+# The same contents are sent once in a session.
+_sent: weakref.WeakKeyDictionary[Contents, weakref.WeakKeyDictionary[Any, SentTable]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Sent:
-    name: str  # It differs whenever the rows do.
+class SentTable:
+    name: str  # It differs whenever the vectors do.
     seed: int
     shape: tuple[int, ...]
     source: Contents | SentFile
@@ -51,25 +56,59 @@ class Sent:
         return Contents(self.seed, ids, np.memmap(path, np.float32, "r", ids.nbytes, self.shape))
 
 
-def send(contents: Contents, cluster: Cluster | ConnectCluster) -> Sent:
+@dataclass(frozen=True)
+class ModelWithTables:
+    model: ShippedModel
+    tables: dict[str, SentTable]
+
+    @property
+    def digest(self) -> str:
+        return " ".join([self.model.digest, *(table.name for table in self.tables.values())])
+
+    def open(self) -> SerializedModel:
+        return replace(self.model.open(), tables={key: table.open() for key, table in self.tables.items()})
+
+
+def attach(shipped: ShippedModel, serialized: SerializedModel, cluster: Cluster | ConnectCluster) -> ShippedModel:
+    """A model is shipped without its tables, which training does not need. Inference does, so this sends them."""
+    return ModelWithTables(shipped, {key: _send(contents, cluster) for key, contents in serialized.tables.items()})
+
+
+def find(model: keras.Model, layer: str | keras.Layer) -> tuple[Table, Contents]:
+    """The table of one of the model's ServerEmbedding layers."""
+    from sparktrain.embeddings.layer import described, holder_of  # These import Keras, which a task must not yet.
+    from sparktrain.embeddings.model import layers_of
+
+    layers = layers_of(model).values()
+    chosen = [one for one in layers if one is layer or one.name == layer]
+    what = f"ServerEmbedding named {getattr(layer, 'name', layer)!r}"
+    if len(chosen) > 1:
+        raise SettingError(f"The model has more than one {what}. Pass the layer.")
+    if not chosen:
+        names = [one.name for one in layers]
+        has = f"It has {', '.join(names)}.{checks.nearest(layer, names)}" if names else "It has none."
+        raise SettingError(f"The model has no {what}. {has}")
+    return described(chosen[0]), holder_of(chosen[0]).contents
+
+
+def _send(contents: Contents, cluster: Cluster | ConnectCluster) -> SentTable:
     if contents.nbytes <= INLINE_BYTES:
         digest = hashlib.sha256(b"".join([str(contents.seed).encode(), raw(contents.ids), raw(contents.vectors)]))
-        return Sent(digest.hexdigest(), contents.seed, contents.vectors.shape, contents)
+        return SentTable(digest.hexdigest(), contents.seed, contents.vectors.shape, contents)
     with _lock:
         by_session = _sent.setdefault(contents, weakref.WeakKeyDictionary())
         if cluster.session not in by_session:
             name = f"sparktrain-table-{secrets.token_hex(8)}"
             file = cluster.send_file(name, functools.partial(_write, contents))
-            by_session[cluster.session] = Sent(name, contents.seed, contents.vectors.shape, file)
+            by_session[cluster.session] = SentTable(name, contents.seed, contents.vectors.shape, file)
         return by_session[cluster.session]
 
 
 def as_frame(session: Any, cluster: Cluster | ConnectCluster, table: Table, contents: Contents) -> Any:
     """Every id of a table of fixed size, and otherwise those that are held."""
-    cluster.prepare()
-    sent = send(contents, cluster)
+    sent = _send(contents, cluster)
 
-    def rows(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def look_up(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         opened = sent.open()
         for batch in batches:
             numbers = batch.column(0).to_numpy()
@@ -78,8 +117,7 @@ def as_frame(session: Any, cluster: Cluster | ConnectCluster, table: Table, cont
             vectors = pa.ListArray.from_arrays(starts, opened.look_up(table, ids).reshape(-1))
             yield pa.RecordBatch.from_arrays([pa.array(ids), vectors], ["id", "vector"])
 
-    with failures.quietly():
-        return session.range(table.input_dim or len(contents.ids)).mapInArrow(rows, "id long, vector array<float>")
+    return session.range(table.input_dim or len(contents.ids)).mapInArrow(look_up, "id long, vector array<float>")
 
 
 def _write(contents: Contents, path: Path) -> None:
@@ -89,8 +127,8 @@ def _write(contents: Contents, path: Path) -> None:
         with path.open("wb") as stream:
             for values in (contents.ids, contents.vectors):
                 for first in range(0, len(values), count):
-                    rows = slice(first, first + count)
-                    stream.write(raw(values[rows if order is None else order[rows]]))
+                    span = slice(first, first + count)
+                    stream.write(raw(values[span if order is None else order[span]]))
     except OSError as error:
         path.unlink(missing_ok=True)
         raise StorageError(f"Cannot stage a table for the executors in {path.parent}: {error.strerror}.") from None

@@ -36,9 +36,8 @@ def to_part(array: pa.Array, column: str, field: Field) -> Part:
         array, bounds = array.values, offsets[bounds]
 
     faults = [Fault(nulls, column, NULL), Fault(ragged & ~nulls, column, "holds arrays of unequal lengths")]
-    good = _fitting(
-        field, np.stack(dims, axis=1) if dims else np.zeros((count, 0), int), ~(nulls | ragged), column, faults
-    )
+    shapes = np.stack(dims, axis=1) if dims else np.zeros((count, 0), int)
+    good = _well_shaped(field, shapes, ~(nulls | ragged), column, faults)
     if field.dtype in TEXT:
         return Part(column, _texts(array, bounds), faults)
     if field.varies or field.padded:
@@ -47,8 +46,8 @@ def to_part(array: pa.Array, column: str, field: Field) -> Part:
     return Part(column, _rectangle(_numbers(array), bounds[:-1], good, field.size), faults)
 
 
-def _fitting(field: Field, shapes: np.ndarray, good: np.ndarray, column: str, faults: list[Fault]) -> np.ndarray:
-    """Which rows are good and have a shape that will do. The others are added to `faults`."""
+def _well_shaped(field: Field, shapes: np.ndarray, good: np.ndarray, column: str, faults: list[Fault]) -> np.ndarray:
+    """Which of the `good` rows have a shape that `field` takes. The others are added to `faults`."""
     usual = shapes[good][:1]
     for shape in usual if (shapes[good] == usual).all() else np.unique(shapes[good], axis=0):
         if not field.takes(tuple(shape)):
@@ -65,7 +64,7 @@ def _vectors(array: pa.StructArray, column: str, field: Field) -> Part:
     offsets = values.offsets.to_numpy()
     sizes = np.where(dense, np.diff(offsets), _numbers(size))
     faults = [Fault(nulls, column, NULL)]
-    good = _fitting(field, sizes[:, None], ~nulls, column, faults)
+    good = _well_shaped(field, sizes[:, None], ~nulls, column, faults)
     numbers, counts = _numbers(values.values), sizes * good
     starts = np.cumsum(counts) - counts
 
@@ -78,8 +77,8 @@ def _vectors(array: pa.StructArray, column: str, field: Field) -> Part:
         flat, starts = part.values.reshape(-1), np.arange(len(array)) * field.size
     if (sparse := np.flatnonzero(good & ~dense)).size:
         lengths = np.diff(offsets)[sparse]
-        places = _numbers(indices.values)[_spans(indices.offsets.to_numpy()[sparse], lengths)]
-        flat[np.repeat(starts[sparse], lengths) + places] = numbers[_spans(offsets[sparse], lengths)]
+        positions = _numbers(indices.values)[_spans(indices.offsets.to_numpy()[sparse], lengths)]
+        flat[np.repeat(starts[sparse], lengths) + positions] = numbers[_spans(offsets[sparse], lengths)]
     return part
 
 

@@ -1,4 +1,4 @@
-"""Send large things to the executors, and remove them once nothing can use them.
+"""Send large models and files to the executors, and remove them once nothing can use them.
 
 PySpark makes a broadcast of any closure over 1 MB. Its file stays until the JVM happens to collect its garbage.
 """
@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Any
 from pyspark import SparkFiles
 
 from sparktrain.spark import failures
-from sparktrain.spark.shipping import PickledModel
+from sparktrain.spark.shipping import PickledModel, ShippedModel
 
 if TYPE_CHECKING:
     from sparktrain.model.serialized import SerializedModel
 
-INLINE_BYTES = 256 << 10  # Up to this size, a thing goes with the task. A few of them stay under PySpark's 1 MB.
+INLINE_BYTES = 256 << 10  # Up to this size, a model is pickled with the task. A few of them stay under PySpark's 1 MB.
 COLLECT_BYTES = 8 << 20  # From this size, the driver's spent copies of a model are worth a garbage collection.
 
 
@@ -35,9 +35,6 @@ class BroadcastModel:
 
     def open(self) -> SerializedModel:
         return self.broadcast.value.open()
-
-
-ShippedModel = PickledModel | BroadcastModel
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class _Tracked:
         self._in_jvm = context._jvm.java.lang.ref.WeakReference(self._handle)
 
     def leave_to_jvm(self) -> bool:
-        """Whether Python has let go of it."""
+        """Drop the JVM handle if Python no longer refers to the broadcast. Returns whether it is dropped."""
         if self._in_python() is None and self._handle is not None:
             self._gateway.detach(self._handle)  # Left alone, Py4J would tell the JVM only a second later.
             self._handle = None
@@ -86,30 +83,30 @@ _by_context: weakref.WeakKeyDictionary[Any, _Sent] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def until_closed(context: Any, shipped: PickledModel, undo: contextlib.ExitStack) -> ShippedModel:
-    """For jobs that have ended when `undo` is closed."""
-    if shipped.nbytes <= INLINE_BYTES:
-        return shipped
+def until_closed(context: Any, pickled: PickledModel, undo: contextlib.ExitStack) -> ShippedModel:
+    """Broadcast a model for jobs that have ended when `undo` is closed."""
+    if pickled.nbytes <= INLINE_BYTES:
+        return pickled
     with _lock:
         _remove_unused(context, _sent_by(context))
-    broadcast = context.broadcast(shipped)
+    broadcast = context.broadcast(pickled)
     undo.callback(failures.harmless(broadcast.destroy))
-    return BroadcastModel(shipped.digest, broadcast)
+    return BroadcastModel(pickled.digest, broadcast)
 
 
-def while_used(context: Any, shipped: PickledModel, model: Any) -> ShippedModel:
-    """For lazy results. They share one copy for as long as `model` does not change."""
-    if shipped.nbytes <= INLINE_BYTES:
-        return shipped
+def while_used(context: Any, pickled: PickledModel, model: Any) -> ShippedModel:
+    """Broadcast a model for lazy results. They share one copy for as long as `model` does not change."""
+    if pickled.nbytes <= INLINE_BYTES:
+        return pickled
     with _lock:
         sent = _sent_by(context)
-        if model not in sent.by_model or sent.by_model[model].digest != shipped.digest:
+        if model not in sent.by_model or sent.by_model[model].digest != pickled.digest:
             sent.by_model.pop(model, None)
             _remove_unused(context, sent)
-            broadcast = context.broadcast(shipped)
+            broadcast = context.broadcast(pickled)
             sent.tracked.append(_Tracked(context, broadcast, None))
-            sent.by_model[model] = BroadcastModel(shipped.digest, broadcast)
-        elif shipped.nbytes > COLLECT_BYTES:
+            sent.by_model[model] = BroadcastModel(pickled.digest, broadcast)
+        elif pickled.nbytes > COLLECT_BYTES:
             gc.collect()
         return sent.by_model[model]
 

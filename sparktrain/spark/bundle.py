@@ -1,4 +1,4 @@
-"""A Keras model with what says how data meets it. Fitting, evaluating and predicting all start from this."""
+"""A Keras model with its columns, transform and custom objects. `fit`, `evaluate` and `predict` start from this."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from sparktrain.errors import DataError, SettingError
 from sparktrain.model import specs
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.settings import Columns
-from sparktrain.spark import sessions
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.connect import ConnectCluster, is_connect
+from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.frames import FrameSource
 from sparktrain.spark.pairs import ArraySource, RddSource
+from sparktrain.spark.sessions import is_connect, require_running
 from sparktrain.spark.shipping import PickledModel
 from sparktrain.spark.sources import Source
 
@@ -70,7 +70,7 @@ class ModelBundle:
         return {**several, "features": None} if self.transform else several
 
     def source(self, data: Any, y: Any = None, sample_weight: Any = None) -> Source:
-        sessions.require_running(data)
+        require_running(data)
         if is_distributed(data) and y is not None:
             raise DataError("y is for arrays. A DataFrame has its labels in label_col, and an RDD in its pairs.")
         if is_frame(data):
@@ -83,7 +83,7 @@ class ModelBundle:
         return ArraySource([self.features_in(data), y, sample_weight], self.several)
 
     def features_in(self, data: Any) -> Any:
-        """Of data that is on the driver. A pandas DataFrame that has the named columns gives just those."""
+        """The features of data on the driver. Of a pandas DataFrame that has the named columns, just those."""
         if type(data).__module__.startswith("pyspark.pandas"):
             raise DataError("A pandas-on-Spark object would be collected to the driver. Call to_spark() on it.")
         picked = self._picked(data, "features")
@@ -116,6 +116,6 @@ class ModelBundle:
         return found
 
     def ship(self, *, compiled: bool) -> tuple[SerializedModel, PickledModel, keras.Model]:
-        """Also gives a copy, made as executors will make theirs. What cannot travel fails here, before any job."""
+        """Serialize and pickle the model, and rebuild it as executors will, so that a fault shows before any job."""
         serialized = SerializedModel.pack(self.model, self.custom_objects, self.transform)
         return serialized, PickledModel.of(serialized), serialized.unpack(compiled=compiled)

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -29,7 +30,7 @@ SETTLE_SECONDS = 3.0  # Executors register one by one. The count is taken once i
 class Cluster:
     def __init__(self, context: Any) -> None:
         sessions.require_running(context)
-        self.context = context
+        self.context = self.session = context  # Sent files last as long as `session`.
         self._conf = context.getConf()
 
     def listen(self, asked: Listen) -> Listen:
@@ -41,7 +42,7 @@ class Cluster:
         return replace(asked, host=asked.host or driver, bind_host=(bind or driver).strip("[]"))
 
     def lasting(self, name: str, uri: str | os.PathLike[str]) -> Location:
-        """A place that outlives the job. An explicit file: URI is taken at its word, as for a shared mount."""
+        """A location that outlives the job. An explicit file: URI is taken at its word, as for a shared mount."""
         target = locate(uri)
         if target.is_local and self._driver_is_remote and not str(uri).lower().startswith("file:"):
             raise SettingError(
@@ -75,7 +76,7 @@ class Cluster:
         return count
 
     def most_slots(self, patience: float) -> int | None:
-        """The most that there can ever be, or None if dynamic allocation sets no limit."""
+        """The most task slots that there can ever be, or None if dynamic allocation sets no limit."""
         if not self._is_dynamic:
             return self.slots(patience)
         most = self._conf.get("spark.dynamicAllocation.maxExecutors", None)
@@ -86,23 +87,23 @@ class Cluster:
         if self._is_local and not os.environ.get("PYSPARK_PYTHON"):
             # PySpark would start whichever python3 is first on PATH, and that need not be this environment's.
             self.context.pythonExec = sys.executable
-        shipping.send_package(self.context)
+        shipping.send_package(self.context, self._add_py_file)
 
-    @property
-    def session(self) -> Any:
-        """What a file that is sent lasts as long as."""
-        return self.context
+    def _add_py_file(self, name: str, archive: bytes) -> None:
+        # Spark serves the file for as long as the context lives, and removes its own folder afterwards.
+        (path := Path(tempfile.mkdtemp(dir=self.context._temp_dir), name)).write_bytes(archive)
+        self.context.addPyFile(str(path))
 
     def send_file(self, name: str, write: Callable[[Path], None]) -> broadcasts.SentFile:
         return broadcasts.file_while_used(self.context, name, write)
 
-    def ship(self, shipped: shipping.PickledModel, undo: ExitStack) -> broadcasts.ShippedModel:
-        """For a fit, which ends by closing `undo`."""
-        return broadcasts.until_closed(self.context, shipped, undo)
+    def ship(self, pickled: shipping.PickledModel, undo: ExitStack) -> shipping.ShippedModel:
+        """Send a model for a fit, which ends by closing `undo`."""
+        return broadcasts.until_closed(self.context, pickled, undo)
 
-    def share(self, shipped: shipping.PickledModel, model: Any) -> broadcasts.ShippedModel:
-        """For results that may be computed at any later time."""
-        return broadcasts.while_used(self.context, shipped, model)
+    def share(self, pickled: shipping.PickledModel, model: Any) -> shipping.ShippedModel:
+        """Send a model for results that may be computed at any later time."""
+        return broadcasts.while_used(self.context, pickled, model)
 
     def ui_url(self) -> str | None:
         with failures.translated(self.context):
@@ -156,9 +157,9 @@ class Cluster:
 def is_own(host: str) -> bool:
     """Whether this machine can listen on `host`. Behind NAT or in a container, it cannot. Sends nothing."""
     try:
-        family, *_, place = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
         with socket.socket(family) as probe:
-            probe.bind(place)
+            probe.bind(address)
     except (OSError, UnicodeError):
         return False
     return True

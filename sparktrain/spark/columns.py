@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import functions as sql
 from pyspark.sql import types
@@ -19,13 +18,14 @@ from sparktrain.data.signature import TEXT, Field, Key, Signature
 from sparktrain.errors import DataError
 from sparktrain.settings import Columns
 from sparktrain.spark import arrow
+from sparktrain.spark.partitioning import Pieces
 
 _ARGUMENTS = {"features": "features_col", "label": "label_col", "weight": "sample_weight_col"}
 _NUMPY = {"tinyint": "int8", "smallint": "int16", "int": "int32", "bigint": "int64", "float": "float32"}
 
 
 @dataclass(frozen=True)
-class Column:
+class FrameColumn:
     kind: str
     key: Key
     name: str
@@ -45,7 +45,7 @@ class Selection:
     """The columns behind each of a model's tensors. They go by position: mapInArrow cannot take every name."""
 
     def __init__(self, frame: Any, names: Columns) -> None:
-        self.columns: list[Column] = []
+        self.columns: list[FrameColumn] = []
         self.expressions: list[Any] = []
         self._frame, fields = frame, frame.schema.fields
         for (kind, key), group in names.items():
@@ -58,13 +58,11 @@ class Selection:
                             f"Column {name!r} is OneHotEncoder's code for two classes, in which 1 means class 0.\n"
                             "Give the class index as the label, or encode with dropLast=False."
                         )
-                    column = Column(kind, key, name, "vector", "double")
+                    column = FrameColumn(kind, key, name, "vector", "double")
                 else:
                     plain = _plain(type_, name)
-                    expression, column = (
-                        expression.cast(plain),
-                        Column(kind, key, name, plain.simpleString(), _item(plain)),
-                    )
+                    expression = expression.cast(plain)
+                    column = FrameColumn(kind, key, name, plain.simpleString(), _item(plain))
                 if len(group) > 1 and (not column.scalar or column.item == "binary"):
                     raise DataError(f"Column {name!r} holds {column.type}. A list of columns takes single values.")
                 self.expressions.append(expression.alias(f"c{len(self.columns)}"))
@@ -72,16 +70,16 @@ class Selection:
         self.samples = [self._sample(kind, key) for kind, key in names]
 
     def _sample(self, kind: Any, key: Key) -> Sample:
-        places = [n for n, column in enumerate(self.columns) if (column.kind, column.key) == (kind, key)]
-        first, items = self.columns[places[0]], {self.columns[place].item for place in places}
+        indices = _indices(self.columns, kind, key)
+        first, items = self.columns[indices[0]], {self.columns[n].item for n in indices}
 
         def head() -> list[Any]:
-            rows = [as_array([row[n] for n in places] if len(places) > 1 else row[places[0]]) for row in self._head]
+            rows = [as_array([row[n] for n in indices] if len(indices) > 1 else row[indices[0]]) for row in self._head]
             dtype = _NUMPY.get(first.item) if len(items) == 1 else None  # Python has forgotten the width.
             return [row.astype(dtype) if dtype and row is not None and is_numeric(row) else row for row in rows]
 
-        name = f"Column {first.name!r}" if len(places) == 1 else keyed(_ARGUMENTS[kind], key)
-        return Sample(kind, key, name, head, scalar=len(places) == 1 and first.scalar, vector=first.type == "vector")
+        name = f"Column {first.name!r}" if len(indices) == 1 else keyed(_ARGUMENTS[kind], key)
+        return Sample(kind, key, name, head, scalar=len(indices) == 1 and first.scalar, vector=first.type == "vector")
 
     @functools.cached_property
     def _head(self) -> list[Any]:
@@ -95,13 +93,13 @@ class Selection:
 @dataclass(frozen=True)
 class Packer:
     signature: Signature
-    columns: Sequence[Column]
+    columns: Sequence[FrameColumn]
     skip: bool
 
     def __post_init__(self) -> None:
         """What the schema shows to be wrong is refused on the driver."""
         for field in self.signature.fields:
-            columns = [self.columns[place] for place in self._places(field)]
+            columns = [self.columns[n] for n in _indices(self.columns, field.kind, field.key)]
             for column in columns:
                 if column.text != (field.dtype in TEXT):
                     raise DataError(f"Column {column.name!r} {records.wrong_type(field, column.type)}.")
@@ -110,17 +108,19 @@ class Packer:
                 name = keyed(_ARGUMENTS[field.kind], field.key) if shape else f"Column {columns[0].name!r}"
                 raise DataError(f"{name} {records.misfit(field, shape)}.")
 
-    def __call__(self, batch: pa.RecordBatch) -> tuple[np.ndarray, int]:
-        return records.pack(self.signature, self.parts(batch), skip=self.skip)
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Pieces:
+        for piece in records.in_pieces(batches, self.signature):
+            yield records.pack(self.signature, self.parts(piece), skip=self.skip)
 
     def parts(self, batch: pa.RecordBatch) -> list[list[records.Part]]:
-        return [
-            [arrow.to_part(batch.column(n), f"Column {self.columns[n].name!r}", field) for n in self._places(field)]
-            for field in self.signature.fields
-        ]
+        def part(n: int, field: Field) -> records.Part:
+            return arrow.to_part(batch.column(n), f"Column {self.columns[n].name!r}", field)
 
-    def _places(self, field: Field) -> list[int]:
-        return [n for n, column in enumerate(self.columns) if (column.kind, column.key) == (field.kind, field.key)]
+        return [[part(n, one) for n in _indices(self.columns, one.kind, one.key)] for one in self.signature.fields]
+
+
+def _indices(columns: Sequence[FrameColumn], kind: str, key: Key) -> list[int]:
+    return [n for n, column in enumerate(columns) if (column.kind, column.key) == (kind, key)]
 
 
 def quoted(name: str) -> str:
@@ -132,7 +132,7 @@ def _resolve(fields: Sequence[Any], name: str, argument: str) -> tuple[list[str]
     if found := _find(fields, name):
         return found
     names = [field.name for field in fields]
-    listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+    listed = ", ".join(names if len(names) <= 20 else [*names[:20], "..."])
     raise DataError(
         f"The DataFrame has no column {name!r}; it has {listed}.\nSet {argument}.{checks.nearest(name, names)}"
     )
@@ -173,13 +173,14 @@ def _plain(type_: Any, name: str, *, inner: bool = False) -> Any:
     if isinstance(type_, types.ArrayType):
         return types.ArrayType(_plain(type_.elementType, name, inner=True))
     if isinstance(type_, types.DecimalType):
-        # Databases hand out ids as wide decimals. One beyond 64 bits fails the cast, or becomes a null.
+        # Databases give ids as wide decimals. One beyond 64 bits fails the cast, or becomes a null.
         return types.LongType() if type_.scale == 0 else types.DoubleType()
     if isinstance(type_, types.StringType | types.CharType | types.VarcharType):
         return types.StringType()
     if isinstance(type_, types.NumericType | types.BooleanType) or (isinstance(type_, types.BinaryType) and not inner):
         return type_
+    held = f"an array of {type_.simpleString()}" if inner else type_.simpleString()
     raise DataError(
-        f"Column {name!r} holds {'an array of ' * inner}{type_.simpleString()}, which makes no tensor.\n"
+        f"Column {name!r} holds {held}, which makes no tensor.\n"
         "Turn it into numbers, strings, arrays of those, or an ML vector."
     )

@@ -15,7 +15,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import pyarrow as pa
-from pyspark.sql import functions as sql
 
 from sparktrain.errors import ServerError, SettingError
 from sparktrain.protocol.client import Address, Client, UnreachableError
@@ -29,10 +28,6 @@ from sparktrain.worker.config import WorkerConfig
 
 PROBE_SECONDS = 5.0
 _REMEDY = "Give SparkModel a host, and if need be a port, at which the executors reach this machine."
-
-
-def is_connect(data: Any) -> bool:
-    return type(data).__module__.startswith("pyspark.sql.connect")
 
 
 class ConnectCluster:
@@ -57,7 +52,7 @@ class ConnectCluster:
 
     def slots(self, patience: float) -> int:
         """A client cannot see the executors. Spark splits a range into as many parts as they have cores."""
-        parts = self.session.range(100_000).select(sql.spark_partition_id().alias("n")).agg(sql.max("n")).first()[0] + 1
+        parts = sessions.count_partitions(self.session.range(100_000))
         return max(1, int(parts / float(self._setting("spark.task.cpus", "1"))))
 
     def most_slots(self, patience: float) -> int | None:
@@ -65,24 +60,24 @@ class ConnectCluster:
         return None if dynamic else self.slots(patience)
 
     def prepare(self) -> None:
-        shipping.send_package_by_connect(self.session)
+        def add(name: str, archive: bytes) -> None:
+            self._add_artifact(name, lambda path: path.write_bytes(archive), pyfile=True)
+
+        shipping.send_package(self.session, add)
 
     def send_file(self, name: str, write: Callable[[Path], None]) -> SentFile:
-        with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
-            write(path := Path(folder, name))
-            self.session.addArtifacts(str(path), file=True)
+        self._add_artifact(name, write, file=True)
         return SentFile(name)
 
-    def ship(self, shipped: shipping.PickledModel, undo: contextlib.ExitStack) -> shipping.PickledModel:
-        """There are no broadcasts. It travels in the plan, and leaves no file."""
-        return shipped
+    def ship(self, pickled: shipping.PickledModel, undo: contextlib.ExitStack) -> shipping.PickledModel:
+        """There are no broadcasts. The model travels in the plan, and leaves no file."""
+        return pickled
 
-    def share(self, shipped: shipping.PickledModel, model: Any) -> shipping.PickledModel:
-        return shipped
+    def share(self, pickled: shipping.PickledModel, model: Any) -> shipping.PickledModel:
+        return pickled
 
     def ui_url(self) -> str | None:
-        """A client is not told."""
-        return None
+        """Spark Connect does not tell its client."""
 
     def abort(self) -> failures.AbortSignal:
         return failures.AbortSignal(None)
@@ -96,8 +91,13 @@ class ConnectCluster:
 
         return SparkJob(_Tags(self.session), run, abort)
 
+    def _add_artifact(self, name: str, write: Callable[[Path], Any], **kind: bool) -> None:
+        with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
+            write(path := Path(folder, name))
+            self.session.addArtifacts(str(path), **kind)
+
     def _probe(self, address: Address) -> None:
-        """In one task that does not fail, which Spark would retry."""
+        """Try the weight server from one task. It returns its error, since Spark would retry a failed task."""
 
         def reach(_: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             try:
@@ -133,5 +133,5 @@ class _Tags:
         return sessions.is_stopped(self.session)
 
     def running_tasks(self) -> int:
-        """A client is not told. So reading and dealing the rows must fit in the idle deadline."""
+        """Spark Connect does not tell, so reading and partitioning the rows must fit in the idle deadline."""
         return 0

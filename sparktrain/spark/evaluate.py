@@ -1,11 +1,10 @@
-"""Metrics on all rows, where they lie; and a copy of validation rows for the driver."""
+"""Compute metrics on the executors, and collect validation rows on the driver."""
 
 from __future__ import annotations
 
 import functools
 import logging
 import operator
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
 from sparktrain.spark.model_cache import CachedModel
+from sparktrain.spark.partitioning import Pieces
 from sparktrain.spark.sources import Source
 
 if TYPE_CHECKING:
@@ -23,22 +23,20 @@ logger = logging.getLogger(__name__)
 VALIDATION_ROWS = 100_000
 VALIDATION_BYTES = 256 << 20
 
-Pieces = Iterator[tuple[np.ndarray, int]]
-
 
 def tally(source: Source, signature: Signature, cached: CachedModel, batch_size: int | None, *, skip: bool) -> Tally:
     """Each partition sends back the state of the metrics. Those add up, where their results, such as AUC, do not."""
     work = functools.partial(_tally, signature, cached, batch_size)
     results = source.scan(signature, work, skip=skip)
     tallies = [one for one, _ in results if one]
-    _account(bool(tallies), sum(skipped for _, skipped in results), "The data")
+    _check_counts(bool(tallies), sum(skipped for _, skipped in results), "The data")
     return functools.reduce(operator.add, tallies)
 
 
 def all_rows(source: Source, signature: Signature, *, skip: bool) -> np.ndarray:
-    """Of arrays."""
+    """The packed rows of an ArraySource."""
     ((pieces, skipped),) = source.scan(signature, functools.partial(_take, 1.0, 0), skip=skip)
-    _account(any(map(len, pieces)), skipped, "The data")
+    _check_counts(any(map(len, pieces)), skipped, "The data")
     signature.require_whole_batches(sum(map(len, pieces)), "the data")
     return np.concatenate(pieces, dtype=pieces[0].dtype)
 
@@ -50,7 +48,7 @@ def validation_rows(source: Source, signature: Signature, seed: int, *, skip: bo
         signature, functools.partial(_measure, VALIDATION_ROWS / partitions, VALIDATION_BYTES / partitions), skip=skip
     )
     kept, rows, size, skipped = zip(*results, strict=True) if results else [()] * 4
-    _account(bool(sum(rows)), sum(skipped), "The validation data")
+    _check_counts(bool(sum(rows)), sum(skipped), "The validation data")
     signature.require_whole_batches(sum(rows), "the validation data")
     if any(pieces is None for pieces in kept):
         share = min(1.0, VALIDATION_ROWS / sum(rows), VALIDATION_BYTES / sum(size))
@@ -70,11 +68,11 @@ def validation_rows(source: Source, signature: Signature, seed: int, *, skip: bo
     return records
 
 
-def _account(any_valid: bool, skipped: int, name: str) -> None:
+def _check_counts(any_valid: bool, skipped: int, name: str) -> None:
     if not any_valid:
         raise DataError(f"{name} has no valid rows: all {skipped} were skipped." if skipped else f"{name} has no rows.")
     if skipped:
-        logger.warning("%s has %d invalid row%s, skipped.", name, skipped, "s" * (skipped > 1))
+        logger.warning("%s has %d invalid %s, skipped.", name, skipped, "rows" if skipped > 1 else "row")
 
 
 def _tally(
@@ -87,11 +85,11 @@ def _tally(
             opened, name = cached.open(), f"{signature} {batch_size}"
             from sparktrain.model.scoring import Scorer  # It imports Keras, which must wait for the device.
 
-            if name not in opened.made:
+            if name not in opened.scorers:
                 scorer = Scorer(opened.model, opened.feeder(signature), batch_size)
                 scorer.require_additive(records)
-                opened.made[name] = scorer
-            one = opened.made[name].tally(records)
+                opened.scorers[name] = scorer
+            one = opened.scorers[name].tally(records)
             total = total + one if total else one
     return total, skipped
 
@@ -99,7 +97,7 @@ def _tally(
 def _measure(
     most_rows: float, most_bytes: float, _: int, pieces: Pieces
 ) -> tuple[list[np.ndarray] | None, int, int, int]:
-    """Also gives the rows if they are within this partition's share of the limits, which saves a second pass."""
+    """(records, rows, bytes, rows skipped). The records, which save a second pass, are None if over the limits."""
     kept: list[np.ndarray] | None = []
     rows = size = skipped = 0
     for records, invalid in pieces:

@@ -1,4 +1,4 @@
-"""Carry a task's error through the JVM to the driver, and shed the Py4J wall on the way."""
+"""Carry a task's error through the JVM to the driver, without Py4J's pages of stack traces."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class ExecutorTraceback(Exception):
 
 
 class TaskFailure(Exception):
-    """Spark hands the driver only an error's text, so the text holds all that is needed to raise it again."""
+    """Spark gives the driver only an error's text, so the text holds all that is needed to raise it again."""
 
 
 class AbortSignal:
@@ -37,7 +37,7 @@ class AbortSignal:
         """With no `context`, as under Spark Connect, there is no way but to fail the task."""
         self._message = context and context.accumulator("", _First())
 
-    def cast(self, error: DataError) -> None:
+    def send(self, error: DataError) -> None:
         """On an executor. The driver hears of it when the task ends."""
         if self._message is None:
             raise error
@@ -56,7 +56,8 @@ class _First(AccumulatorParam):
         return value1 or value2
 
 
-def missing_package(package: str, python: str) -> str:
+def missing_package(package: str, python: str | None = None) -> str:
+    python = python or f"{sys.executable} on {socket.gethostname()}"
     return (
         f"The executors' Python ({python}) has no {package}.\n"
         "Install it on every node, or ship a packed environment: spark-submit --archives env.tar.gz#environment "
@@ -66,18 +67,15 @@ def missing_package(package: str, python: str) -> str:
     )
 
 
-def this_python() -> str:
-    return f"{sys.executable} on {socket.gethostname()}"
-
-
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
+    """On an executor: raise any error as a TaskFailure, which `translate` turns back on the driver."""
     try:
         yield
     except SparkTrainError as error:
         raise _failure(type(error), str(error)) from None
     except ModuleNotFoundError as error:
-        raise _failure(ClusterError, missing_package(error.name or "such module", this_python())) from None
+        raise _failure(ClusterError, missing_package(error.name or "such module")) from None
     except Exception as error:
         lines = [line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines() if line.strip()]
         gist = " ".join(lines if len(lines) <= 3 else [*lines[:2], "...", *lines[-2:]])[:600]
@@ -91,13 +89,13 @@ def reported() -> Iterator[None]:
 
 @contextlib.contextmanager
 def readable() -> Iterator[None]:
-    """For lazy work. The user's own action meets its error, as text that no code of ours can translate."""
+    """Shorten the errors of lazy work. The user's own action raises them, so the driver cannot translate them."""
     try:
         yield
     except SparkTrainError as error:
         raise type(error)(str(error)) from None
     except ModuleNotFoundError as error:
-        raise ClusterError(missing_package(error.name or "such module", this_python())) from None
+        raise ClusterError(missing_package(error.name or "such module")) from None
 
 
 def quietly() -> contextlib.AbstractContextManager[None]:
@@ -106,7 +104,7 @@ def quietly() -> contextlib.AbstractContextManager[None]:
 
 
 def harmless(clean_up: Callable[[], Any]) -> Callable[[], None]:
-    """The JVM may be gone by then, and that error would hide the one that matters."""
+    """Ignore errors of `clean_up`. The JVM may be gone by then, and that error would hide the one that matters."""
 
     def call() -> None:
         with contextlib.suppress(Exception):

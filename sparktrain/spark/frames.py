@@ -3,37 +3,29 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyspark import StorageLevel
 from pyspark.sql import functions as sql
 
-from sparktrain.data import records
 from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
 from sparktrain.settings import Columns
-from sparktrain.spark import failures, tasks
+from sparktrain.spark import failures, sessions, tasks
 from sparktrain.spark.columns import Packer, Selection
-from sparktrain.spark.connect import is_connect
-from sparktrain.spark.failures import AbortSignal
 from sparktrain.spark.partitioning import Partitioner, Shard
+from sparktrain.spark.sources import Work
 from sparktrain.spark.tasks import Task
-from sparktrain.worker.config import WorkerConfig
-
-if TYPE_CHECKING:
-    from sparktrain.spark.sources import Work
 
 # Records cross the shuffle in cells of about this size. Spark batches cells by count, so they must be small.
 # A row whose size varies has a cell to itself.
 CELL_BYTES = 4096
-_CELLS = pa.schema([("key", pa.int32()), ("source", pa.int32()), ("skipped", pa.int32()), ("cell", pa.binary())])
 
 
 class FrameSource:
@@ -45,9 +37,7 @@ class FrameSource:
         self._frame = frame.select(selection.expressions)
 
     def partitions(self) -> int:
-        if not is_connect(self._frame):
-            return self._frame.rdd.getNumPartitions()
-        return 1 + (self._frame.select(sql.spark_partition_id().alias("n")).agg(sql.max("n")).first()[0] or 0)
+        return sessions.count_partitions(self._frame)
 
     def split(self, share: float, seed: int, undo: ExitStack) -> tuple[FrameSource, FrameSource]:
         first, second = copy.copy(self), copy.copy(self)
@@ -57,21 +47,29 @@ class FrameSource:
         return first, second
 
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        keys = _keys(partitioner.workers)
+        keys, partition = _keys(partitioner.workers), task.partitioning(partitioner)
         pack = Packer(task.signature, self._columns, skip)
-        partition = functools.partial(_partition, pack, partitioner, keys, task.config, task.abort)
+
+        def to_cells(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for worker, source, rows, skipped in partition(pack(batches)):
+                cells = _cells(rows)
+                columns = np.zeros((3, len(cells)), np.int32)
+                columns[0], columns[1], columns[2, 0] = keys[worker], source, skipped
+                yield pa.RecordBatch.from_arrays([*map(pa.array, columns), cells], ["key", "source", "skipped", "cell"])
+
+        def train(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            task.train(itertools.chain.from_iterable(map(_shards, batches)))
+            yield from ()
+
         with failures.quietly():
-            cells = self._frame.mapInArrow(
-                lambda batches: partition(batches), "key int, source int, skipped int, cell binary"
-            )
-            dealt = cells.repartition(partitioner.workers, "key").drop("key")
-            return dealt.mapInArrow(lambda batches: _train(task, batches), "done int").collect
+            cells = self._frame.mapInArrow(to_cells, "key int, source int, skipped int, cell binary")
+            return cells.repartition(partitioner.workers, "key").drop("key").mapInArrow(train, "done int").collect
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         pack = Packer(signature, self._columns, skip)
 
         def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            result = tasks.scan(work, map(pack, records.in_pieces(batches, signature)))
+            result = tasks.scan(work, pack(batches))
             yield pa.RecordBatch.from_pydict({"result": pa.array([pickle.dumps(result)], pa.binary())})
 
         with failures.quietly():
@@ -79,35 +77,14 @@ class FrameSource:
         return tasks.unless_invalid([pickle.loads(row.result) for row in results.collect()])
 
 
-def _partition(
-    pack: Packer,
-    partitioner: Partitioner,
-    keys: list[int],
-    config: WorkerConfig,
-    abort: AbortSignal,
-    batches: Iterator[pa.RecordBatch],
-) -> Iterator[pa.RecordBatch]:
-    pieces = map(pack, records.in_pieces(batches, pack.signature))
-    for worker, source, rows, skipped in tasks.partition(config, abort, partitioner, pieces):
-        cells = _cells(rows)
-        columns = np.zeros((3, len(cells)), np.int32)
-        columns[0], columns[1], columns[2, 0] = keys[worker], source, skipped
-        yield pa.RecordBatch.from_arrays([*map(pa.array, columns), cells], schema=_CELLS)
-
-
 def _cells(rows: np.ndarray) -> pa.Array:
-    """At least one, to carry the count of skipped rows."""
+    """The rows as binary cells. There is at least one, to carry the count of skipped rows."""
     if rows.dtype == object:
         return pa.array(rows.tolist() or [b""], pa.binary())
     step = max(1, CELL_BYTES // rows.itemsize) * rows.itemsize
     offsets = np.append(np.arange(0, max(rows.nbytes, 1), step), rows.nbytes).astype(np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(rows.view(np.uint8))]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
-
-
-def _train(task: Task, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    task.train(itertools.chain.from_iterable(map(_shards, batches)))
-    yield from ()
 
 
 def _shards(batch: pa.RecordBatch) -> Iterator[Shard]:

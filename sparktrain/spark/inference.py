@@ -8,23 +8,20 @@ from typing import Any
 import keras
 from pyspark import RDD
 
-from sparktrain import checks
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.samples import SAMPLE_ROWS, Sample
 from sparktrain.driver.epoch_hooks import is_in_callback
-from sparktrain.embeddings import layer as embedding
 from sparktrain.embeddings import spark as tables
-from sparktrain.embeddings.model import layers_of
-from sparktrain.errors import ClusterError, ModelError, SettingError
+from sparktrain.errors import ClusterError, ModelError
 from sparktrain.model import batches, inputs, support
 from sparktrain.model.scoring import Scorer
 from sparktrain.spark import evaluate as evaluating
-from sparktrain.spark import pairs
+from sparktrain.spark import failures, pairs
 from sparktrain.spark import predict as predicting
 from sparktrain.spark.bundle import ModelBundle, active_session, cluster_of, is_distributed, is_frame
 from sparktrain.spark.columns import Selection
-from sparktrain.spark.model_cache import CachedModel, Opened
-from sparktrain.spark.predict import Output, Predictor
+from sparktrain.spark.model_cache import CachedModel, OpenModel
+from sparktrain.spark.predict import OutputType, Predictor
 
 
 def predict(bundle: ModelBundle, data: Any, output_col: str, batch_size: int | None) -> Any:
@@ -32,16 +29,17 @@ def predict(bundle: ModelBundle, data: Any, output_col: str, batch_size: int | N
         signature, outputs = inputs.for_prediction(bundle.model, samples, bundle.transform)
         names = [output_col] if len(outputs.items) == 1 else [f"{output_col}_{name}" for name in outputs.names]
         states = batches.read_states(bundle.model)
-        return Predictor(signature, Output.all_of(outputs), outputs.nest, batch_size, bundle.skip, states), names
+        types = tuple(OutputType.of(spec.shape, spec.dtype) for spec in outputs.items)
+        return Predictor(signature, types, outputs.nest, batch_size, bundle.skip, states), names
 
     if not is_distributed(data):
         source = pairs.ArraySource([bundle.features_in(data)], bundle.several)
-        return predicting.on_arrays(source, Opened(bundle.model, bundle.transform), described(source.samples)[0])
+        return predicting.on_arrays(source, OpenModel(bundle.model, bundle.transform), described(source.samples)[0])
     _prepare(data)
     if batches.stateful_layer(bundle.model):  # Each batch needs the state that the one before has left.
         data = data.coalesce(1)
     if is_frame(data):
-        features = {place: names for place, names in bundle.columns_of(data).items() if place[0] == "features"}
+        features = {key: names for key, names in bundle.columns_of(data).items() if key[0] == "features"}
         selection = Selection(data, features)
         predictor, names = described(selection.samples)
         return predicting.on_frame(data, selection, _cached(bundle, data, compiled=False)[0], predictor, names)
@@ -72,19 +70,12 @@ def evaluate(bundle: ModelBundle, data: Any, y: Any, batch_size: int | None) -> 
 
 
 def table(model: keras.Model, layer: Any) -> Any:
-    found = layers_of(model).values()
-    chosen = [one for one in found if one is layer or one.name == layer]
-    if len(chosen) != 1:
-        names = [one.name for one in found]
-        has = f"It has {', '.join(names)}.{checks.nearest(layer, names)}" if names else "It has none."
-        what = f"ServerEmbedding named {getattr(layer, 'name', layer)!r}"
-        raise SettingError(
-            f"The model has more than one {what}. Pass the layer." if chosen else f"The model has no {what}. {has}"
-        )
+    table, contents = tables.find(model, layer)
     session = active_session()
-    return tables.as_frame(
-        session, cluster_of(session.range(0)), embedding.described(chosen[0]), embedding.holder_of(chosen[0]).contents
-    )
+    cluster = cluster_of(session.range(0))
+    cluster.prepare()
+    with failures.quietly():
+        return tables.as_frame(session, cluster, table, contents)
 
 
 def _prepare(data: Any) -> None:
@@ -97,7 +88,7 @@ def _prepare(data: Any) -> None:
 
 
 def _cached(bundle: ModelBundle, data: Any, *, compiled: bool) -> tuple[CachedModel, keras.Model]:
-    serialized, shipped, copy = bundle.ship(compiled=compiled)
-    sent = {key: tables.send(contents, cluster_of(data)) for key, contents in serialized.tables.items()}
-    shared = cluster_of(data).share(shipped, bundle.model)
-    return CachedModel.of(shared, sent, bundle.device, keras.backend.backend(), compiled=compiled), copy
+    serialized, pickled, copy = bundle.ship(compiled=compiled)
+    cluster = cluster_of(data)
+    shipped = tables.attach(cluster.share(pickled, bundle.model), serialized, cluster)
+    return CachedModel(shipped, bundle.device, keras.backend.backend(), compiled), copy

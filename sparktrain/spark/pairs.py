@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from pyspark import RDD, SparkContext, StorageLevel
@@ -19,13 +19,9 @@ from sparktrain.data.samples import SAMPLE_ROWS, Sample, by_key, keyed
 from sparktrain.data.signature import Field, Key, Kind, Signature
 from sparktrain.errors import DataError
 from sparktrain.spark import failures, tasks
-from sparktrain.spark.failures import AbortSignal
-from sparktrain.spark.partitioning import FINGERPRINT, Partitioner, Shard
+from sparktrain.spark.partitioning import FINGERPRINT, Partitioner, Pieces, Shard
+from sparktrain.spark.sources import Work
 from sparktrain.spark.tasks import Task
-from sparktrain.worker.config import WorkerConfig
-
-if TYPE_CHECKING:
-    from sparktrain.spark.sources import Work
 
 BATCH_ROWS = 4096
 SLICE_BYTES = 48 << 20  # Driver data travels inside tasks, which spark.rpc.message.maxSize limits to 128 MiB.
@@ -51,8 +47,13 @@ class RddSource:
         return first, second
 
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        partition = functools.partial(_partition_pairs, task.config, task.abort, task.signature, partitioner, skip)
-        return _training(task, self._rdd.mapPartitions(partition).partitionBy(partitioner.workers, int))
+        partition, pack = task.partitioning(partitioner), functools.partial(_packed_pairs, task.signature, skip)
+
+        def to_shards(pairs: Iterator[Any]) -> Iterator[tuple[int, Shard]]:
+            for worker, source, rows, skipped in partition(pack(pairs)):
+                yield worker, Shard.of(source, skipped, rows)
+
+        return _training(task, self._rdd.mapPartitions(to_shards).partitionBy(partitioner.workers, int))
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         results = self._rdd.mapPartitions(lambda pairs: [tasks.scan(work, _packed_pairs(signature, skip, pairs))])
@@ -69,14 +70,14 @@ class ArraySource(Arrays):
         """As in Keras, the last rows are the ones to validate on."""
         first, second, edge = copy.copy(self), copy.copy(self), math.floor(self.count * (1 - share))
         for half, span in ((first, slice(edge)), (second, slice(edge, None))):
-            half._arrays = {place: array[span] for place, array in self._arrays.items()}
+            half._arrays = {key: array[span] for key, array in self._arrays.items()}
             half.count = len(range(self.count)[span])
         return first, second
 
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
         shards: list[list[tuple[int, Shard]]] = [[] for _ in range(partitioner.workers)]
-        # Without dealing, each worker gets one stretch of the rows.
         task.signature.require_whole_batches(self.count, "the data")
+        # With repartition=False, each worker gets one stretch of the rows.
         stretches, unit = partitioner.workers if partitioner.keep_partitions else 1, task.signature.batch_size or 1
         edges = np.linspace(0, self.count // unit, stretches + 1).astype(int) * unit
         for source, (start, end) in enumerate(itertools.pairwise(edges)):
@@ -87,7 +88,7 @@ class ArraySource(Arrays):
         context, size = SparkContext.getOrCreate(), sum(len(shard.packed) for _, shard in itertools.chain(*shards))
         if size <= SLICE_BYTES * partitioner.workers:
             return _training(task, context.parallelize(shards, partitioner.workers).flatMap(iter))
-        # Numbered, because the shuffle does not keep the order of a worker's hands.
+        # Numbered, because the shuffle does not keep the order of a worker's shards.
         flat = [
             (worker, shard if shard.source == FINGERPRINT else shard._replace(source=n))
             for n, (worker, shard) in enumerate(itertools.chain(*shards))
@@ -116,12 +117,12 @@ def rdd_part(field: Field, values: Sequence[Any]) -> list[records.Part]:
 
 def rdd_samples(kind: Kind, head: Callable[[], Sequence[Any]], several: bool | None) -> list[Sample]:
     """`head` starts a Spark job, so it is not called for a model that is known to take one tensor."""
+
+    def sample(key: Key) -> Sample:
+        return Sample(kind, key, rdd_name(kind, key), lambda: _column(head(), key))
+
     keys = [None] if several is False else list(by_key(next((x for x in head() if x is not None), None), several))
-    return [Sample(kind, key, rdd_name(kind, key), functools.partial(_head_of, head, key)) for key in keys]
-
-
-def _head_of(head: Callable[[], Sequence[Any]], key: Key) -> Sequence[Any]:
-    return _column(head(), key)
+    return list(map(sample, keys))
 
 
 def _column(values: Sequence[Any], key: Key) -> Sequence[Any]:
@@ -148,22 +149,8 @@ def _pair(item: Any) -> Any:
     return item
 
 
-def _packed_pairs(signature: Signature, skip: bool, pairs: Iterator[Any]) -> Iterator[tuple[np.ndarray, int]]:
+def _packed_pairs(signature: Signature, skip: bool, pairs: Iterator[Any]) -> Pieces:
     for batch in in_batches(signature, pairs):
         x, y = zip(*map(_pair, batch), strict=True)
         parts = [rdd_part(field, x if field.kind == "features" else y) for field in signature.fields]
         yield records.pack(signature, parts, skip=skip)
-
-
-def _partition_pairs(
-    config: WorkerConfig,
-    abort: AbortSignal,
-    signature: Signature,
-    partitioner: Partitioner,
-    skip: bool,
-    pairs: Iterator[Any],
-) -> Iterator[tuple[int, Shard]]:
-    for worker, source, rows, skipped in tasks.partition(
-        config, abort, partitioner, _packed_pairs(signature, skip, pairs)
-    ):
-        yield worker, Shard.of(source, skipped, rows)

@@ -1,4 +1,4 @@
-"""Deal records out to the workers: evenly, at random, and the same way every time.
+"""Partition the rows among the workers: evenly, at random, and the same way every time.
 
 Rows are checked and packed before the shuffle that takes them to their workers. Spark finishes that stage
 before it starts the next, so an invalid row anywhere stops the run before any worker has pushed.
@@ -6,7 +6,7 @@ before it starts the next, so an invalid row anywhere stops the run before any w
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ import numpy as np
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.records import as_bytes
 
-# In place of a hand's source:
-ABORTED = -1  # some row was invalid, so nobody is to train;
-FINGERPRINT = -2  # it holds no rows, but the fingerprint of a whole partition.
+Pieces = Iterator[tuple[np.ndarray, int]]  # Packed rows, each piece with the count of invalid rows left out of it.
+
+# A shard's `source` is the number of the partition that it comes from, or one of these:
+ABORTED = -1  # Some row was invalid, so no worker may train.
+FINGERPRINT = -2  # The shard holds no rows, but the fingerprint of a whole partition.
 
 
 class Shard(NamedTuple):
@@ -38,40 +40,36 @@ class Partitioner:
     workers: int
     seed: int
     keep_partitions: bool
-    fingerprints: bool = False  # Each worker also gets every partition's, so the first to join knows that of all rows.
+    fingerprints: bool = False  # Send every partition's to each worker, so the first to join knows that of all rows.
 
-    def shards(
-        self, source: int, batches: Iterable[tuple[np.ndarray, int]]
-    ) -> Iterator[tuple[int, int, np.ndarray, int]]:
+    def shards(self, source: int, pieces: Pieces) -> Iterator[tuple[int, int, np.ndarray, int]]:
         """All that one source partition sends, as (worker, source, records, rows skipped)."""
         total = Fingerprint()
 
-        def counted() -> Iterator[tuple[np.ndarray, int]]:
+        def counted() -> Pieces:
             nonlocal total
-            for records, skipped in batches:
+            for records, skipped in pieces:
                 total += Fingerprint.of(records)
                 yield records, skipped
 
-        for worker, records, skipped in self.partition(source, counted() if self.fingerprints else batches):
+        for worker, records, skipped in self.partition(source, counted() if self.fingerprints else pieces):
             yield worker, source, records, skipped
-        for worker in range(self.workers) if total.rows else ():
-            yield worker, FINGERPRINT, total.pack(), 0
+        if total.rows:
+            yield from ((worker, FINGERPRINT, total.pack(), 0) for worker in range(self.workers))
 
-    def partition(
-        self, source: int, batches: Iterable[tuple[np.ndarray, int]]
-    ) -> Iterator[tuple[int, np.ndarray, int]]:
-        """For each (records, rows skipped) of one source partition, yields (worker, records, rows skipped)."""
+    def partition(self, source: int, pieces: Pieces) -> Iterator[tuple[int, np.ndarray, int]]:
+        """Split each piece of one source partition into (worker, records, rows skipped)."""
         rng = np.random.default_rng((self.seed, source))
         turn = source  # So that small partitions do not all favour the first worker.
-        for records, skipped in batches:
+        for records, skipped in pieces:
             if self.keep_partitions or self.workers == 1:
                 yield source % self.workers, records, skipped
                 continue
             order = rng.permutation(len(records))
             # As plain bytes, since NumPy copies a structured record field by field.
             plain = records if records.dtype == object else records.view(np.dtype((np.void, records.itemsize)))
-            for place in range(min(self.workers, max(len(records), 1))):
+            for offset in range(min(self.workers, max(len(records), 1))):
                 # Sorted, so that each worker's rows keep the order that they had, for shuffle=False.
-                chosen = np.sort(order[place :: self.workers])
-                yield (turn + place) % self.workers, plain.take(chosen), 0 if place else skipped
+                chosen = np.sort(order[offset :: self.workers])
+                yield (turn + offset) % self.workers, plain.take(chosen), 0 if offset else skipped
             turn += len(records)

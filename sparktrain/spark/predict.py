@@ -17,11 +17,10 @@ from sparktrain.data.signature import Signature, fill
 from sparktrain.errors import DataError, ModelError
 from sparktrain.spark import failures, pairs
 from sparktrain.spark.columns import Packer, Selection, quoted
-from sparktrain.spark.model_cache import CachedModel, Opened
+from sparktrain.spark.model_cache import CachedModel, OpenModel
 
 if TYPE_CHECKING:
     from sparktrain.model.predicting import Group
-    from sparktrain.model.specs import Specs
 
 _SPARK = {
     "float32": types.FloatType(),
@@ -33,17 +32,15 @@ _SPARK = {
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputType:
     rank: int
     dtype: str  # A key of _SPARK.
 
     @classmethod
-    def all_of(cls, ports: Specs) -> tuple[Output, ...]:
-        wide = [
-            port.dtype if port.dtype in _SPARK else "int64" if "int" in port.dtype else "float32"
-            for port in ports.items
-        ]
-        return tuple(cls(max(1, len(port.shape)), dtype) for port, dtype in zip(ports.items, wide, strict=True))
+    def of(cls, shape: Sequence[int | None], dtype: str) -> OutputType:
+        if dtype not in _SPARK:
+            dtype = "int64" if "int" in dtype else "float32"
+        return cls(max(1, len(shape)), dtype)
 
     @property
     def spark(self) -> Any:
@@ -62,37 +59,37 @@ class Output:
 @dataclass(frozen=True)
 class Predictor:
     signature: Signature
-    outputs: tuple[Output, ...]
+    outputs: tuple[OutputType, ...]
     nest: Any
     batch_size: int | None
     skip: bool
     # Of stateful layers, after the rows so far. Each task unpickles its own, while tasks share the opened model.
     states: list[np.ndarray]
 
-    def groups(self, opened: Opened, parts: Sequence[Sequence[records.Part]]) -> list[Group]:
-        """The outputs of the valid rows, by their places in the batch."""
+    def groups(self, opened: OpenModel, pieces: Iterable[Sequence[Sequence[records.Part]]]) -> list[Group]:
+        """The outputs of the valid rows, with those rows' positions, counted through all pieces."""
         from sparktrain.model import batches  # These import Keras, which must wait for the device.
         from sparktrain.model.predicting import predict
 
-        if self.states:
-            batches.write_states(opened.model, self.states)
-        packed, bad = records.pack_and_flag(self.signature, parts, skip=self.skip)
-        places, groups = np.flatnonzero(~bad), []
-        for rows, outputs in predict(opened.model, opened.feeder(self.signature), packed, self.batch_size):
-            if any(output.shape[:1] != rows.shape for output in outputs):
-                shapes = [output.shape for output in outputs]
-                raise ModelError(f"For {len(rows)} rows the model gave shapes {shapes}, not one result per row.")
-            groups.append((places[rows], outputs))
-        if self.states:
-            self.states[:] = batches.read_states(opened.model)
+        groups, start = [], 0
+        for parts in pieces:
+            if self.states:
+                batches.write_states(opened.model, self.states)
+            packed, bad = records.pack_and_flag(self.signature, parts, skip=self.skip)
+            positions = start + np.flatnonzero(~bad)
+            for rows, outputs in predict(opened.model, opened.feeder(self.signature), packed, self.batch_size):
+                if any(output.shape[:1] != rows.shape for output in outputs):
+                    shapes = [output.shape for output in outputs]
+                    raise ModelError(f"For {len(rows)} rows the model gave shapes {shapes}, not one result per row.")
+                groups.append((positions[rows], outputs))
+            if self.states:
+                self.states[:] = batches.read_states(opened.model)
+            start += len(bad)
         return groups
 
-    def to_arrow(self, opened: Opened, pack: Packer, batch: pa.RecordBatch) -> list[pa.Array]:
+    def to_arrow(self, opened: OpenModel, pack: Packer, batch: pa.RecordBatch) -> list[pa.Array]:
         """One array per output, with a null for each invalid row."""
-        groups, start = [], 0
-        for piece in records.in_pieces([batch], self.signature):
-            groups += [(rows + start, outputs) for rows, outputs in self.groups(opened, pack.parts(piece))]
-            start += len(piece)
+        groups = self.groups(opened, map(pack.parts, records.in_pieces([batch], self.signature)))
         found = np.full(len(batch), -1)
         done = np.concatenate([rows for rows, _ in groups] or [np.zeros(0, int)])
         found[done] = np.arange(len(done))
@@ -106,8 +103,8 @@ class Predictor:
     def to_rows(self, groups: Iterable[Group], count: int) -> list[Any]:
         results: list[Any] = [None] * count
         for rows, outputs in groups:
-            for place, row in enumerate(rows.tolist()):
-                results[row] = fill(self.nest, [output[place] for output in outputs])
+            for index, row in enumerate(rows.tolist()):
+                results[row] = fill(self.nest, [output[index] for output in outputs])
         return results
 
 
@@ -141,13 +138,11 @@ def _by_function(frame: Any, selection: Selection, run: Any, fields: list[Any], 
 
     function.__annotations__ = {}
     function.__name__ = "sparktrain_predict"
-    pairs_ = zip(selection.columns, selection.expressions, strict=True)
-    arguments = [sql.unwrap_udt(expression) if column.type == "vector" else expression for column, expression in pairs_]
+    selected = zip(selection.columns, selection.expressions, strict=True)
+    arguments = [sql.unwrap_udt(value) if column.type == "vector" else value for column, value in selected]
     # Or Spark would move a filter on the prediction below a join, and run the model on rows that the join drops.
-    result, both = (
-        sql.arrow_udf(function, types.StructType(fields)).asNondeterministic()(*arguments),
-        "sparktrain_outputs",
-    )
+    result = sql.arrow_udf(function, types.StructType(fields)).asNondeterministic()(*arguments)
+    both = "sparktrain_outputs"
     outputs = [sql.col(both)[field.name].alias(name) for field, name in zip(fields, names, strict=True)]
     return frame.select("*", result.alias(both)).select("*", *outputs).drop(both)
 
@@ -172,24 +167,21 @@ def on_rdd(rdd: Any, cached: CachedModel, predictor: Predictor) -> Any:
         for batch in pairs.in_batches(predictor.signature, items):
             with failures.readable():
                 parts = [pairs.rdd_part(field, batch) for field in predictor.signature.fields]
-                rows = predictor.to_rows(predictor.groups(cached.open(), parts), len(batch))
+                rows = predictor.to_rows(predictor.groups(cached.open(), [parts]), len(batch))
             yield from rows
 
     return rdd.mapPartitions(run)
 
 
-def on_arrays(source: pairs.ArraySource, opened: Opened, predictor: Predictor) -> Any:
-    groups, start = [], 0
-    for parts in source.parts(predictor.signature):
-        groups += [(rows + start, outputs) for rows, outputs in predictor.groups(opened, parts)]
-        start += len(parts[0][0])
+def on_arrays(source: pairs.ArraySource, opened: OpenModel, predictor: Predictor) -> Any:
+    groups = predictor.groups(opened, source.parts(predictor.signature))
     if not groups:
         raise DataError(f"All {source.count} rows are invalid.")
     return fill(predictor.nest, [_whole(groups, position, source.count) for position in range(len(predictor.outputs))])
 
 
 def _whole(groups: Sequence[Group], position: int, count: int) -> np.ndarray:
-    """A skipped row gets NaN. Where rows differ in length or are not floats, each is an object, or None."""
+    """One output for all rows. A skipped row gets NaN. Ragged or non-float rows are objects, or None."""
     rows = np.concatenate([rows for rows, _ in groups])
     some = [outputs[position] for _, outputs in groups]
     if len({values.shape[1:] for values in some}) == 1 and (len(rows) == count or some[0].dtype.kind == "f"):

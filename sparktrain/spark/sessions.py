@@ -1,4 +1,4 @@
-"""Whether a Spark session has been stopped. PySpark's own errors for that do not say so."""
+"""Which kind of Spark session data belongs to, and whether it was stopped, which PySpark's errors do not say."""
 
 from __future__ import annotations
 
@@ -7,8 +7,20 @@ from typing import Any
 from py4j.protocol import Py4JError
 from pyspark import RDD, SparkContext
 from pyspark.sql import SparkSession
+from pyspark.sql import functions as sql
 
 from sparktrain.errors import ClusterError
+
+
+def is_connect(holder: Any) -> bool:
+    return type(holder).__module__.startswith("pyspark.sql.connect")
+
+
+def count_partitions(frame: Any) -> int:
+    """Under Spark Connect it takes a job, and empty partitions at the end are not counted."""
+    if not is_connect(frame):
+        return frame.rdd.getNumPartitions()
+    return 1 + (frame.select(sql.spark_partition_id().alias("n")).agg(sql.max("n")).first()[0] or 0)
 
 
 def is_stopped(holder: Any) -> bool:
@@ -16,7 +28,7 @@ def is_stopped(holder: Any) -> bool:
     if not type(holder).__module__.startswith("pyspark."):
         return False
     holder = holder.context if isinstance(holder, RDD) else getattr(holder, "sparkSession", holder)
-    if type(holder).__module__.startswith("pyspark.sql.connect"):
+    if is_connect(holder):
         return bool(holder.client.is_closed)
     context = holder.sparkContext if isinstance(holder, SparkSession) else holder
     if not isinstance(context, SparkContext):

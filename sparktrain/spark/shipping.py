@@ -9,15 +9,14 @@ import io
 import pickle
 import sys
 import sysconfig
-import tempfile
 import threading
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pyspark import cloudpickle
 
@@ -33,14 +32,23 @@ _sent: weakref.WeakSet[Any] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
+class ShippedModel(Protocol):
+    """What a task is given of a model. `digest` is the same for as long as the model does not change."""
+
+    @property
+    def digest(self) -> str: ...
+
+    def open(self) -> SerializedModel: ...
+
+
 @dataclass(frozen=True)
 class PickledModel:
-    """A parcel that stays pickled until it is opened, since opening it imports Keras. It has no table rows."""
+    """A serialized model that stays pickled until it is opened, since opening it imports Keras."""
 
     serialized: bytes
     custom_objects: bytes  # With the transform. Those of importable modules go by name.
     custom_code: bytes | None  # The same with their code, for executors that lack the user's modules.
-    digest: str  # The same for two shipments of a model that has not changed.
+    digest: str
 
     @classmethod
     def of(cls, serialized: SerializedModel) -> PickledModel:
@@ -50,7 +58,7 @@ class PickledModel:
                 by_name = cloudpickle.dumps(objects)
             except Exception as error:
                 named = {**serialized.custom_objects, "transform": serialized.transform}
-                culprits = ", ".join(name for name, item in named.items() if not _can_travel(item))
+                culprits = ", ".join(name for name, item in named.items() if not _can_pickle(item))
                 raise ModelError(
                     f"The model's own code ({culprits}) cannot be sent to the executors: {error}.\n"
                     "It must not refer to a Spark session, an open file or a lock."
@@ -76,33 +84,14 @@ class PickledModel:
         return replace(pickle.loads(self.serialized), custom_objects=objects[0], transform=objects[1])
 
 
-def send_package(context: Any) -> None:
-    with _lock:
-        if context in _sent:
-            return
-        # Spark serves the file for as long as the context lives, and removes its own folder afterwards.
-        path = _write_package(tempfile.mkdtemp(dir=context._temp_dir))
-        before = list(sys.path)
-        context.addPyFile(str(path))
-        sys.path[:] = before  # The driver has the package already.
-        _sent.add(context)
-
-
-def send_package_by_connect(session: Any) -> None:
+def send_package(session: Any, add: Callable[[str, bytes], None]) -> None:
+    """Once for each session, call `add` with the name and the contents of this package's zip file."""
     with _lock:
         if session not in _sent:
-            with tempfile.TemporaryDirectory() as folder:
-                before = list(sys.path)
-                session.addArtifacts(str(_write_package(folder)), pyfile=True)
-                sys.path[:] = before
+            archive, before = _package_archive(), list(sys.path)
+            add(f"sparktrain-{hashlib.sha256(archive).hexdigest()[:12]}.zip", archive)
+            sys.path[:] = before  # PySpark puts the file there, and the driver has the package already.
             _sent.add(session)
-
-
-def _write_package(folder: str) -> Path:
-    archive = _package_archive()
-    path = Path(folder, f"sparktrain-{hashlib.sha256(archive).hexdigest()[:12]}.zip")
-    path.write_bytes(archive)
-    return path
 
 
 def _digest(serialized: SerializedModel, code: bytes) -> str:
@@ -115,7 +104,7 @@ def _digest(serialized: SerializedModel, code: bytes) -> str:
     return digest.hexdigest()
 
 
-def _can_travel(item: Any) -> bool:
+def _can_pickle(item: Any) -> bool:
     try:
         cloudpickle.dumps(item)
     except Exception:

@@ -1,21 +1,19 @@
-"""The three kinds of data that a model can be given, behind one face."""
+"""The three kinds of data that a model takes (a DataFrame, an RDD or arrays), behind one interface."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol
-
-import numpy as np
 
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
-from sparktrain.spark.partitioning import Partitioner
+from sparktrain.spark.partitioning import Partitioner, Pieces
 from sparktrain.spark.tasks import Task
 
-# Takes a partition's number and its (records, rows skipped), and returns something that can be pickled.
-Work = Callable[[int, Iterator[tuple[np.ndarray, int]]], Any]
+# Takes a partition's number and its rows, and returns something that can be pickled.
+Work = Callable[[int, Pieces], Any]
 
 
 class Source(Protocol):
@@ -32,12 +30,12 @@ class Source(Protocol):
         """
 
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        """What deals the rows to the workers and runs those."""
+        """The Spark action that sends each worker its shards and runs it."""
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         """Run `work` on each partition. Invalid rows raise DataError, unless `skip`."""
 
 
 def fingerprint(source: Source, signature: Signature, *, skip: bool) -> Fingerprint:
-    """Of the valid rows. It takes a pass over them."""
+    """The fingerprint of the valid rows. It takes a pass over them."""
     return sum(source.scan(signature, Fingerprint.of_pieces, skip=skip), Fingerprint())

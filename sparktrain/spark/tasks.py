@@ -19,8 +19,8 @@ from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, DataError, ModelError
 from sparktrain.spark import failures
-from sparktrain.spark.broadcasts import ShippedModel
-from sparktrain.spark.partitioning import ABORTED, FINGERPRINT, Partitioner, Shard
+from sparktrain.spark.partitioning import ABORTED, FINGERPRINT, Partitioner, Pieces, Shard
+from sparktrain.spark.shipping import ShippedModel
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
 from sparktrain.worker.config import WorkerConfig
@@ -32,7 +32,7 @@ TRIES = 1024  # An attempt's number also holds which try it is within its stage.
 def require_backend(backend: str) -> None:
     for package in (backend, "keras"):
         if package not in sys.modules and importlib.util.find_spec(package) is None:
-            raise ClusterError(failures.missing_package(package, failures.this_python()))
+            raise ClusterError(failures.missing_package(package))
 
 
 def claim_device(context: TaskContext, wanted: str, backend: str) -> device.Claim:
@@ -40,8 +40,8 @@ def claim_device(context: TaskContext, wanted: str, backend: str) -> device.Clai
     return device.claim(wanted, gpus.addresses if gpus else (), context.cpus(), backend)
 
 
-def scan(work: Callable[..., Any], pieces: Iterator[tuple[np.ndarray, int]]) -> Any:
-    """A fault of the rows or the model is returned: Spark would log a failed task at length, and retry it in vain."""
+def scan(work: Callable[[int, Pieces], Any], pieces: Pieces) -> Any:
+    """Run `work` on this task's partition. A fault of the rows or the model is returned, as Spark would retry it."""
     with failures.reported():
         try:
             return work(TaskContext.get().partitionId(), pieces)
@@ -50,7 +50,7 @@ def scan(work: Callable[..., Any], pieces: Iterator[tuple[np.ndarray, int]]) -> 
 
 
 def unless_invalid(results: list[Any]) -> list[Any]:
-    """On the driver, for what `scan` returned."""
+    """On the driver: raise the first error that `scan` returned."""
     for result in results:
         if isinstance(result, DataError | ModelError):
             raise result
@@ -59,25 +59,21 @@ def unless_invalid(results: list[Any]) -> list[Any]:
 
 @contextlib.contextmanager
 def _on_executor(config: WorkerConfig) -> Iterator[TaskContext]:
-    """Every task checks these first, so that a bad set-up shows in seconds, not after hours of shuffling."""
+    """Every task first checks the back end and the server, so a bad set-up shows before hours of shuffling."""
     with failures.reported():
         require_backend(config.backend)
         check_reachable(config)
         yield TaskContext.get()
 
 
-def partition(
-    config: WorkerConfig,
-    abort: failures.AbortSignal,
-    partitioner: Partitioner,
-    batches: Iterable[tuple[np.ndarray, int]],
+def _partition(
+    config: WorkerConfig, abort: failures.AbortSignal, partitioner: Partitioner, pieces: Pieces
 ) -> Iterator[tuple[int, int, np.ndarray, int]]:
-    """Deal this task's partition, as (worker, source, records, rows skipped). `batches` is read lazily."""
     with _on_executor(config) as context:
         try:
-            yield from partitioner.shards(context.partitionId(), batches)
+            yield from partitioner.shards(context.partitionId(), pieces)
         except DataError as error:
-            abort.cast(error)
+            abort.send(error)
             # The driver will cancel the job, but the next stage may start first. No worker of it may train.
             for worker in range(partitioner.workers):
                 yield worker, ABORTED, np.zeros(0, np.uint8), 0
@@ -91,23 +87,27 @@ class Task:
     abort: failures.AbortSignal
     held_out: Fingerprint = field(default_factory=Fingerprint)  # Of the rows that validation_split took.
 
+    def partitioning(self, partitioner: Partitioner) -> Callable[[Pieces], Iterator[tuple[int, int, np.ndarray, int]]]:
+        """The stage before the shuffle, as `Partitioner.shards`. It is pickled without the model."""
+        return functools.partial(_partition, self.config, self.abort, partitioner)
+
     def train(self, shards: Iterable[Shard]) -> None:
         started, training = time.monotonic(), self.config.training
         with _on_executor(self.config) as context:
             claim = claim_device(context, training.device, self.config.backend)
             index, skipped = context.partitionId(), 0
-            dealt = Fingerprint()
+            received = Fingerprint()
             with contextlib.closing(rows_for(self.signature, training.memory_budget, _scratch(index))) as rows:
                 for shard in shards:
                     if shard.source == ABORTED:
                         return
                     if shard.source == FINGERPRINT:
-                        dealt += Fingerprint.unpack(shard.packed)
+                        received += Fingerprint.unpack(shard.packed)
                         continue
                     rows.add(shard.source, shard.packed, shard.sizes)
                     skipped += shard.skipped
                 number = context.taskAttemptId() * TRIES + min(context.attemptNumber(), TRIES - 1)
-                fingerprint = str(dealt + self.held_out) if dealt.rows else None
+                fingerprint = str(received + self.held_out) if received.rows else None
                 is_rerun = functools.partial(_is_rerun, number)
                 attempt = Attempt(index, number, self.config, rows, skipped, is_rerun, fingerprint)
                 attempt.run(claim, self.shipped.open, self.signature, started)

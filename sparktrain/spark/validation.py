@@ -18,7 +18,7 @@ from sparktrain.spark.sources import Source
 
 @dataclass(frozen=True)
 class Validation:
-    given: Source | None
+    data: Source | None
     share: float
 
     @classmethod
@@ -40,7 +40,7 @@ class Validation:
         self, bundle: ModelBundle, source: Source, seed: int, batch_size: int, undo: ExitStack
     ) -> tuple[Source, Source | None, Validate | None]:
         """The rows that are left to train on, those that a split took from them, and what scores the model."""
-        held = self.given
+        held = self.data
         if self.share:
             source, held = source.split(self.share, seed % 2**31, undo)
         if held is None:

@@ -44,16 +44,16 @@ def test_a_recommender_trains_resumes_and_predicts_from_hdfs_with_no_server(spar
 
 def test_a_fixed_table_as_a_frame_has_every_id_and_executors_never_keep_old_rows(spark):
     layer = ServerEmbedding(5, 2)
-    bundle = SparkModel(keras.Sequential([keras.Input((), dtype="int64"), layer]), features_col="id")
+    spark_model = SparkModel(keras.Sequential([keras.Input((), dtype="int64"), layer]), features_col="id")
     for matrix in (layer.get_weights()[0], np.ones((5, 2), "float32")):
-        assert [list(row) for row in bundle.table(layer).collect()] == [
+        assert [list(row) for row in spark_model.table(layer).collect()] == [
             [n, row] for n, row in enumerate(matrix.tolist())
         ]
-        assert [row.prediction for row in bundle.predict(spark.range(5)).collect()] == matrix.tolist()
+        assert [row.prediction for row in spark_model.predict(spark.range(5)).collect()] == matrix.tolist()
         layer.set_weights([np.ones((5, 2))])
-    bundle.model.compile(loss="mse")
+    spark_model.model.compile(loss="mse")
     with pytest.raises(DataError, match="Column 'id' holds id 5, but the Embedding's ids are 0 to 4"):
-        bundle.fit(spark.range(6).selectExpr("id", "array(1.0, 1.0) AS label"))
+        spark_model.fit(spark.range(6).selectExpr("id", "array(1.0, 1.0) AS label"))
 
 
 def test_early_stopping_brings_back_the_best_rows_with_the_best_weights(spark):

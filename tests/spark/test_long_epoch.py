@@ -33,7 +33,7 @@ def model():
     return made
 
 
-def bundle(**options):
+def two_workers(**options):
     return SparkModel(model(), num_workers=2, optimizer="average", **options)
 
 
@@ -85,14 +85,14 @@ def test_a_killed_driver_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay
             killed.set()
     copy = shutil.copytree(folder, tmp_path / "copy")
 
-    history = fit(spark, same := bundle(), folder)
+    history = fit(spark, same := two_workers(), folder)
     share = float(re.search(r"going on from ([\d.]+)% of epoch 1", capsys.readouterr().out)[1]) / 100
     assert 2 * BATCH * (STRIKE - 1) <= share * ROWS < ROWS
     assert rows_pushed(folder) == ROWS
     assert (untrained(same), history.epoch, "goes back" in caplog.text) == (0, [0], False)
 
-    fit(spark, dealt_anew := bundle(), copy, partitions=3)
-    assert (untrained(dealt_anew), caplog.text.count("goes back to the start of epoch 1")) == (0, 1)
+    fit(spark, repartitioned := two_workers(), copy, partitions=3)
+    assert (untrained(repartitioned), caplog.text.count("goes back to the start of epoch 1")) == (0, 1)
 
 
 def test_a_killed_server_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay, tmp_path, caplog, monkeypatch):
@@ -101,7 +101,7 @@ def test_a_killed_server_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay
         kill(servers())
 
     monkeypatch.setattr(checkpointer, "INTERVAL_SECONDS", 0.0)
-    folder, spark_model = tmp_path / "run", bundle(**relay.options)
+    folder, spark_model = tmp_path / "run", two_workers(**relay.options)
     relay.at_push(0, STRIKE, kill_the_server)
     fit(spark, spark_model, folder)
     assert (untrained(spark_model), rows_pushed(folder), spark_model.report.restores) == (0, ROWS, 1)
@@ -127,4 +127,4 @@ def test_a_merged_model_that_is_worse_than_its_workers_were_is_told_of_with_what
 if __name__ == "__main__":  # The driver that is killed.
     checkpointer.INTERVAL_SECONDS = 0.0
     session = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
-    fit(session, bundle(host=FRONT, bind_host=BACK, port=int(sys.argv[1])), sys.argv[2])
+    fit(session, two_workers(host=FRONT, bind_host=BACK, port=int(sys.argv[1])), sys.argv[2])

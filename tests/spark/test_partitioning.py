@@ -34,7 +34,7 @@ def test_labels_that_are_sorted_or_take_turns_reach_every_worker_alike():
             np.testing.assert_allclose(np.bincount(labels) / len(shard), 0.25, atol=0.04)
 
 
-def test_a_seed_gives_the_same_deal_again_and_another_seed_does_not():
+def test_a_seed_gives_the_same_shards_again_and_another_seed_does_not():
     first, again, other = (partition(Partitioner(3, seed, keep_partitions=False), [300, 50]) for seed in (1, 1, 2))
     assert first == again != other
 

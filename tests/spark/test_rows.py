@@ -45,8 +45,8 @@ def dense(values):
 
 
 def sparse(values):
-    places = np.flatnonzero(values).tolist()
-    return {"type": 0, "size": len(values), "indices": places, "values": [values[place] for place in places]}
+    indices = np.flatnonzero(values).tolist()
+    return {"type": 0, "size": len(values), "indices": indices, "values": [values[n] for n in indices]}
 
 
 @pytest.mark.parametrize("read", [from_list, from_pairs])

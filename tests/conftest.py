@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -6,10 +7,21 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.startup import sitecustomize
+
 # Before Spark or TensorFlow start: everything on loopback, and one Python for driver and workers.
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+# For this process and all that it starts. The data is tiny, so most of the suite's time goes into starting up:
+# a JVM's optimizing compiler, parallel collector and verifier cost more than they save, as do BLAS's threads.
+_JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+_STARTUP = str(Path(sitecustomize.__file__).parent)
+if _STARTUP not in os.environ.get("PYTHONPATH", ""):  # Under xdist, the first process has done this.
+    os.environ["JAVA_TOOL_OPTIONS"] = f"{os.environ.get('JAVA_TOOL_OPTIONS', '')} {_JAVA}"
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 # A shell starts a background job with SIGINT ignored, and Python and every child process would leave it so.
 # With a handler here, tests can interrupt this process, and its children start with the default action.
@@ -17,6 +29,10 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["tests.support.hdfs"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The modules stay to the end, and every prediction on Spark starts with a full collection.
 
 
 @pytest.fixture(scope="session")
@@ -27,11 +43,10 @@ def spark(tmp_path_factory):
     session = (
         SparkSession.builder.master("local[4,2]")
         .config("spark.ui.enabled", "false")
-        # The data is tiny, so the optimizing compiler and a parallel collector cost more than they save.
-        .config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
         .config("spark.ui.showConsoleProgress", "false")
         .config("spark.python.daemon.module", "tests.support.daemon")
         .config("spark.executorEnv.PYTHONPATH", str(Path(__file__).parents[1]))
+        .config("spark.python.sql.dataFrameDebugging.enabled", "false")
         .config("spark.sql.shuffle.partitions", "4")
         .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
         .getOrCreate()

@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import os
 import re
 import subprocess
 import sys
@@ -158,7 +159,7 @@ def test_a_local_cluster_runs_and_saves_to_hdfs_with_no_hadoop_install(clone, hd
         *("--master", "local-cluster[1,1,1024]", "--conf", "spark.ui.enabled=false"),
         *("app.py", f"{hdfs.uri}/submitted"),
         PYTHONPATH=str(clone.root),
-        JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1",
+        JAVA_TOOL_OPTIONS=os.environ["JAVA_TOOL_OPTIONS"],
     )
 
     assert result.returncode == 0, result.stderr[-3000:]

@@ -1,16 +1,21 @@
-"""PySpark's daemon with Keras already imported, which spares each Python worker of the shared session seconds.
+"""PySpark's daemon with Keras and sparktrain imported, which spares each worker of the shared session seconds.
 
 Forking is safe as long as TensorFlow has run no operation. The tests in end_to_end start their workers cold.
 """
 
+import gc
 import os
 
 os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
 
 if __name__ == "__main__":
-    import keras  # noqa: F401
     import pandas  # noqa: F401
-    import pyarrow  # noqa: F401
+    import pyspark.ml.linalg
+    import pyspark.worker  # noqa: F401
     from pyspark import daemon
 
+    import sparktrain.spark.model
+    import sparktrain.worker.trainer  # noqa: F401
+
+    gc.freeze()  # Or the collection after each task would copy the daemon's pages into every worker.
     daemon.manager()

@@ -12,12 +12,11 @@ import psutil
 from tests.support.relay import kill
 
 ROOT = Path(__file__).parents[2]
+STARTUP = Path(__file__).with_name("startup")
 
 
 def environment(folder, without=()):
     """A virtual environment that links to the packages of this one, less sparktrain. Returns its Python."""
-    if "tensorflow" not in without:  # It imports these if they are there, which costs every process seconds.
-        without = (*without, "jax", "sklearn", "scipy")
     venv.create(folder, symlinks=True)
     packages = next(folder.glob("lib/python*/site-packages"))
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
@@ -28,13 +27,10 @@ def environment(folder, without=()):
 
 def variables(folder, **extra):
     """For a process that must find nothing through the checkout, and leave nothing outside `folder`."""
-    inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYSPARK_PYTHON")}
-    # These JVMs are too short-lived for the optimizing compiler to pay.
-    own = {
-        "TMPDIR": str(folder),
-        "JAVA_TOOL_OPTIONS": f"{os.environ.get('JAVA_TOOL_OPTIONS', '')} -XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
-    }
-    return inherited | own | {name: str(value) for name, value in extra.items()}
+    inherited = {name: value for name, value in os.environ.items() if name != "PYSPARK_PYTHON"}
+    own = {"TMPDIR": folder, **extra}
+    own["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [STARTUP, extra.get("PYTHONPATH")])))
+    return inherited | {name: str(value) for name, value in own.items()}
 
 
 def copy_support(folder):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -46,12 +47,12 @@ def read_files(spark: SparkSession, uri: str, wanted: Wanted) -> DataFrame:
     source = locate(uri)
     with _explained(source.uri):
         pattern, paths = files.find(spark, source)
-        heads = ((path, head) for path in paths if (head := _head(spark, path)))
+        heads = _heads(spark, paths)
         if (first := next(heads, None)) is None:
             raise DataError(f"{source} is empty.")
         if (kind := _format(*first)) == "csv":
-            return csv_check.read(spark, _only_csv(first, heads), wanted)
-        # Left alone, Spark passes over subfolders that are not named column=value. Told not to, it loses those columns.
+            return csv_check.read(spark, itertools.chain([first], heads), wanted)
+        # By default, Spark passes over subfolders that are not named column=value. Told not to, it loses those columns.
         partitioned = any("=" in folder for path in paths for folder in _below(pattern, path))
         return spark.read.load(pattern, kind, recursiveFileLookup=not partitioned)
 
@@ -62,9 +63,21 @@ def _below(pattern: str, path: str) -> list[str]:
     return found[len(named) : -1]
 
 
-def _head(spark: SparkSession, path: str) -> bytes:
-    with _explained(files.shown(path)):
-        return files.head(spark, path)
+def _heads(spark: SparkSession, paths: list[str]) -> Iterator[tuple[str, bytes]]:
+    """Each file that is not empty, with its first bytes. All after the first must be CSV."""
+    first = None
+    for path in paths:
+        with _explained(files.shown(path)):
+            head = files.head(spark, path)
+        if not head:
+            continue
+        if first and (kind := _format(path, head)) != "csv":
+            raise DataError(
+                f"{files.shown(path)} is {kind}, and {files.shown(first)} is not.\n"
+                "Choose one kind of file with a pattern, such as 'folder/*.csv'."
+            )
+        first = first or path
+        yield path, head
 
 
 def _format(path: str, head: bytes) -> str:
@@ -75,17 +88,6 @@ def _format(path: str, head: bytes) -> str:
     if is_binary and head.startswith(b"PAR1"):
         return "parquet"
     return "orc" if is_binary and head.startswith(b"ORC") else "csv"
-
-
-def _only_csv(first: tuple[str, bytes], others: Iterator[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
-    yield first
-    for path, head in others:
-        if (kind := _format(path, head)) != "csv":
-            raise DataError(
-                f"{files.shown(path)} is {kind}, and {files.shown(first[0])} is not.\n"
-                "Choose one kind of file with a pattern, such as 'folder/*.csv'."
-            )
-        yield path, head
 
 
 def _nearest_table(spark: SparkSession, name: str) -> str:

@@ -10,12 +10,11 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from sparktrain.cli.reading import csv_head, csv_numbers, csv_rows, files
-from sparktrain.cli.reading.csv_head import Wanted
-from sparktrain.cli.reading.csv_rows import File
+from sparktrain.cli.reading.csv_head import CsvFile, Wanted
 
 SEARCH_BYTES = 16 << 20  # Spark does not know line numbers. The driver looks this far into a file for one.
 
-ROW = -1  # In place of a column.
+ROW = -1  # The `column` of a finding about whole rows.
 # The kinds of row. BREAK is a line break in a cell, in a file whose quotes do not pair up.
 FINE, RAGGED, BREAK, TOTAL = "fine", "ragged", "break", "total"
 GARBLED = "garbled"  # Text with bytes that its encoding does not have.
@@ -26,7 +25,7 @@ _TOTAL = r"(?i)^[~\s]*(?:(?:grand |sub)?totals?|totale|totaal|sum|summe|gesamt(?
 
 @dataclass(frozen=True)
 class Finding:
-    file: File
+    file: CsvFile
     column: int  # Among the wanted ones, or ROW.
     kind: str
     size: str
@@ -36,10 +35,9 @@ class Finding:
 class Census:
     def __init__(self, spark: SparkSession, wanted: Wanted) -> None:
         self._spark, self.wanted = spark, wanted
-        self.numeric = [column for column, name in enumerate(wanted.columns) if name not in wanted.text]
 
-    def take(self, groups: Sequence[Sequence[File]]) -> list[Finding]:
-        by_path = {file.path: file for group in groups for file in group}
+    def take(self, sources: Sequence[CsvFile]) -> list[Finding]:
+        by_path, groups = {file.path: file for file in sources}, csv_rows.grouped(sources, lambda file: file.dialect)
         cells = self._classified(functools.reduce(DataFrame.union, map(self._rows, groups)))
         # No example is kept: an aggregate of strings would make Spark sort every cell.
         counts = cells.groupBy("path", "column", "kind", "size").count().collect()
@@ -47,37 +45,44 @@ class Census:
 
     def example(self, finding: Finding) -> str:
         """The start of a sentence about the first such row or cell: its file, line, column and value."""
-        file, layout = finding.file, finding.file.layout
+        file, dialect = finding.file, finding.file.dialect
         alike = f"column = {finding.column} AND kind = '{finding.kind}' AND size = '{finding.size}'"
         row = self._classified(self._rows([file])).where(alike).first()
         if finding.column == ROW:
-            where, cells = self._search(file, lambda cells: len(cells) != layout.width or any(cells[layout.named :]))
-            count = f"{len(cells)} cell{'s' * (len(cells) > 1)}" if cells else "another number of cells"
-            return f"{where}: the row {_shown(cells or row.cells, file)} has {count}, and the header has {layout.named}"
-        place, value = layout.places[finding.column], row.cell.strip()
-        where, _ = self._search(file, lambda cells: len(cells) == layout.width and _same(cells[place], value))
+            where, cells = self._search(file, lambda cells: len(cells) != dialect.width or any(cells[dialect.named :]))
+            count = {0: "another number of cells", 1: "1 cell"}.get(len(cells), f"{len(cells)} cells")
+            shown = _shown(cells or row.cells, file)
+            if "\0" in "".join(row.cells):
+                shown += ", which holds NUL bytes,"
+            return f"{where}: the row {shown} has {count}, and the header has {dialect.named}"
+        at, value = dialect.positions[finding.column], row.cell.strip()
+        where, _ = self._search(file, lambda cells: len(cells) == dialect.width and _same(cells[at], value))
         holds = f"holds {value[:60]!r}" if value else "is empty"
+        if "\0" in value:
+            holds = f"holds NUL bytes, in {value[:60]!r}"
         return f"{where}: column {self.wanted.columns[finding.column]!r} {holds}"
 
-    def final_total(self, file: File) -> str | None:
+    def final_total(self, file: CsvFile) -> str | None:
         """The last row, if it is labelled as a total. Further up, that may be a name like any other."""
         (last,) = self._rows([file]).tail(1)
         return _shown(last.cells, file) if last.shape == TOTAL else None
 
-    def misquoted(self, file: File) -> str:
+    def misquoted(self, file: CsvFile) -> str:
         head = files.head(self._spark, file.path, SEARCH_BYTES)
-        line = csv_head.misquoted_line(head, file.layout) if len(head) < SEARCH_BYTES else None
-        return f"{file.name}, line {line}" if line and file.quoting.escape == '"' else file.name
+        if len(head) == SEARCH_BYTES or file.dialect.escape != '"':
+            return file.name
+        rows = csv_head.rows(head, file.dialect.encoding, file.dialect.separator, strict=True)
+        return next((f"{file.name}, line {line}" for line, cells in rows if not cells), file.name)
 
-    def _rows(self, group: Sequence[File]) -> DataFrame:
+    def _rows(self, group: Sequence[CsvFile]) -> DataFrame:
         text = sql.array_join("cells", "~")
         shape = (
-            sql.when(text.rlike("[\r\n]") if group[0].quoting.unpaired else sql.lit(False), BREAK)
+            sql.when(text.rlike("[\r\n]") if group[0].dialect.unpaired else sql.lit(False), BREAK)
             .when(sql.col("ragged"), RAGGED)
             .when(text.rlike(_TOTAL), TOTAL)
             .otherwise(FINE)
         )
-        wanted = csv_rows.picked(group[0].layout.places)
+        wanted = csv_rows.picked(group[0].dialect.positions)
         return csv_rows.rows(self._spark, group).select("path", "cells", shape.alias("shape"), wanted.alias("wanted"))
 
     def _classified(self, rows: DataFrame) -> DataFrame:
@@ -100,14 +105,14 @@ class Census:
         sizes = sql.when(has_size | kind.startswith(csv_numbers.GROUPED), csv_numbers.size(cell, kind)).otherwise("")
         return cells.withColumn("kind", kinds).withColumn("size", sizes)
 
-    def _search(self, file: File, matches: Callable[[list[str]], bool]) -> tuple[str, list[str]]:
-        head, layout = files.head(self._spark, file.path, SEARCH_BYTES), file.layout
+    def _search(self, file: CsvFile, matches: Callable[[list[str]], bool]) -> tuple[str, list[str]]:
+        head, dialect = files.head(self._spark, file.path, SEARCH_BYTES), file.dialect
         is_cut, line = len(head) == SEARCH_BYTES, 0
         found: tuple[str, list[str]] | None = None
-        for line, cells in csv_head.rows(head, layout.encoding, layout.separator):
+        for line, cells in csv_head.rows(head, dialect.encoding, dialect.separator):
             if found:  # Only now is it sure that the row was whole.
                 return found
-            if matches(cells) and csv_head.signature(cells, layout) not in file.head.not_data:
+            if matches(cells) and csv_head.signature(cells, dialect.width) not in file.not_data:
                 found = f"{file.name}, line {line}", cells
         if is_cut:
             return f"{file.name}, after line {line - 1}", []
@@ -115,9 +120,9 @@ class Census:
 
 
 def _same(ours: str, sparks: str) -> bool:
-    return ours.split() == sparks.split()
+    return ours.split() == sparks.replace("\0", "").split()
 
 
-def _shown(cells: Sequence[str], file: File) -> str:
-    text = file.layout.separator.join(cells)
-    return repr(text[:80] + "..." * (len(text) > 80))
+def _shown(cells: Sequence[str], file: CsvFile) -> str:
+    text = file.dialect.separator.join(cells)
+    return repr(f"{text[:80]}..." if len(text) > 80 else text)

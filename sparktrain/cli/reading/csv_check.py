@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import functools
 import logging
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
@@ -17,9 +17,9 @@ from pyspark.sql import functions as sql
 
 from sparktrain.cli.reading import csv_census, csv_head, csv_numbers, csv_rows, files
 from sparktrain.cli.reading.csv_census import BREAK, GARBLED, RAGGED, ROW, TOTAL, Census, Finding
-from sparktrain.cli.reading.csv_head import Wanted
+from sparktrain.cli.reading.csv_head import CsvFile, Wanted
 from sparktrain.cli.reading.csv_numbers import AMBIGUOUS, EMPTY, GROUPED, INVALID, MARKS, OTHER
-from sparktrain.cli.reading.csv_rows import File
+from sparktrain.cli.reading.csv_rows import grouped
 from sparktrain.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _MOST_ENDS = 5  # Looking at a file's last row takes a Spark job.
 
 def read(spark: SparkSession, heads: Iterable[tuple[str, bytes]], wanted: Wanted) -> DataFrame:
     """The wanted columns, as strings, longs or doubles. Raises DataError for whatever could be misread."""
-    sources = csv_rows.survey(spark, {path: csv_head.examine(files.shown(path), head, wanted) for path, head in heads})
+    sources = csv_rows.with_quoting(spark, [csv_head.examine(path, head, wanted) for path, head in heads])
     census = Census(spark, wanted)
     findings = _count(census, sources)
     if not findings:
@@ -44,29 +44,19 @@ def read(spark: SparkSession, heads: Iterable[tuple[str, bytes]], wanted: Wanted
     _check_rows(census, findings)
     _check_cells(census, findings)
 
-    by_file = collections.defaultdict(list)
-    for finding in findings:
-        by_file[finding.file].append(finding)
-    marks = {file: _decimal_mark(census, own) for file, own in by_file.items()}
+    marks = {own[0].file: _decimal_mark(census, own) for own in grouped(findings, lambda finding: finding.file)}
     whole = _whole_columns(census, findings, marks)
-    groups = _grouped([file for file in sources if file in marks], marks.get)
+    groups = grouped([file for file in sources if file in marks], lambda file: (file.dialect, marks[file]))
     frames = (_typed(csv_rows.rows(spark, group), group[0], marks[group[0]], whole, wanted) for group in groups)
     return functools.reduce(DataFrame.union, frames).toDF(*wanted.columns)
 
 
-def _grouped(sources: Sequence[File], also: Callable[[File], Hashable] = lambda _: None) -> list[list[File]]:
-    groups = collections.defaultdict(list)
-    for file in sources:
-        groups[file.layout, file.quoting, also(file)].append(file)
-    return list(groups.values())
-
-
-def _count(census: Census, sources: Sequence[File]) -> list[Finding]:
+def _count(census: Census, sources: Sequence[CsvFile]) -> list[Finding]:
     try:
-        return census.take(_grouped(sources))
+        return census.take(sources)
     except (Py4JError, PySparkException) as error:
         text = files.from_uri(str(error))
-        suspects = [file for file in sources if file.quoting.spans_lines]
+        suspects = [file for file in sources if file.dialect.spans_lines]
         if not suspects or "Unescaped quote" not in text:
             raise
         file = next((file for file in suspects if file.name in text), suspects[0])
@@ -87,7 +77,7 @@ def _check_cells(census: Census, findings: Sequence[Finding]) -> None:
     # Skipping is no cure for a wrong encoding: it would drop just the rows that have accents.
     if garbled := [finding for finding in faults if finding.kind == GARBLED]:
         raise DataError(
-            f"{census.example(garbled[0])}, which is not valid {garbled[0].file.layout.encoding.upper()}.\n"
+            f"{census.example(garbled[0])}, which is not valid {garbled[0].file.dialect.encoding.upper()}.\n"
             "Name the file's encoding, as in --csv-encoding windows-1252; or utf-8, to take the text as it is."
         )
     if not faults:
@@ -107,8 +97,9 @@ def _check_cells(census: Census, findings: Sequence[Finding]) -> None:
         EMPTY: ("", "Fill it in"),
         INVALID: (", which is not a number", "Mend it"),
     }[first.kind]
-    others = f" The file has {first.count - 1} more like it." * (first.count > 1)
-    message = f"{census.example(first)}{cause}.{others}"
+    message = f"{census.example(first)}{cause}."
+    if first.count > 1:
+        message += f" The file has {first.count - 1} more like it."
     if census.wanted.skip and not is_total:
         logger.warning("%s Such rows are skipped.", message)
     elif not (is_general or is_total):
@@ -121,7 +112,7 @@ def _check_cells(census: Census, findings: Sequence[Finding]) -> None:
 
 
 def _decimal_mark(census: Census, findings: Sequence[Finding]) -> str:
-    """For the findings of one file."""
+    """The decimal mark of one file, from its findings."""
 
     def showing(mark: str) -> Finding:
         return next(one for one in findings if csv_numbers.marks_shown([one.kind]) == [mark])
@@ -137,11 +128,12 @@ def _decimal_mark(census: Census, findings: Sequence[Finding]) -> str:
     if told:
         return told
 
-    mark = shown[0] if shown else "." if findings[0].file.layout.separator == "," else None
-    grouped = {one.column for one in findings if one.kind.startswith(GROUPED)}
+    usual = "." if findings[0].file.dialect.separator == "," else None
+    mark = shown[0] if shown else usual
+    with_thousands = {one.column for one in findings if one.kind.startswith(GROUPED)}
     for one in findings:
         # A guess of thousands is wrong by a factor of 1000, so it takes proof from the very column.
-        if one.kind.startswith(AMBIGUOUS) and one.kind[-1] != mark and one.column not in grouped:
+        if one.kind.startswith(AMBIGUOUS) and one.kind[-1] != mark and one.column not in with_thousands:
             raise DataError(
                 f"{census.example(one)}, whose {MARKS[one.kind[-1]]} may mark decimals or thousands.\n"
                 "Name the decimal mark: --csv-decimal point, or --csv-decimal comma."
@@ -149,8 +141,8 @@ def _decimal_mark(census: Census, findings: Sequence[Finding]) -> str:
     return mark or "."
 
 
-def _whole_columns(census: Census, findings: Sequence[Finding], marks: dict[File, str]) -> set[int]:
-    """The columns of numbers that hold only whole ones. These never pass through a double, so ids stay exact."""
+def _whole_columns(census: Census, findings: Sequence[Finding], marks: dict[CsvFile, str]) -> set[int]:
+    """The columns with no fraction. Their numbers never pass through a double, so ids stay exact."""
     fractions: dict[int, Finding] = {}
     for one in findings:
         is_ambiguous = one.kind.startswith(AMBIGUOUS)
@@ -167,24 +159,25 @@ def _whole_columns(census: Census, findings: Sequence[Finding], marks: dict[File
                 f"{census.example(one)}, which would be rounded, because\n{census.example(fractions[one.column])}.\n"
                 "Write all of this column's numbers in full. A spreadsheet keeps long ids only in cells of text."
             )
-    return set(census.numeric) - set(fractions)
+    return set(range(len(census.wanted.columns))) - set(fractions)
 
 
-def _typed(rows: DataFrame, file: File, mark: str, whole: set[int], wanted: Wanted) -> DataFrame:
+def _typed(rows: DataFrame, file: CsvFile, mark: str, whole: set[int], wanted: Wanted) -> DataFrame:
     # One expression for each type, not for each column, since there may be thousands of those.
     converters = {
         "texts": lambda cell: sql.regexp_replace(cell, "\r\n", "\n"),
         "longs": lambda cell: csv_numbers.value(cell, mark, whole=True),
         "doubles": lambda cell: csv_numbers.value(cell, mark, whole=False),
     }
-    places: dict[str, list[int]] = collections.defaultdict(list)
+    positions: dict[str, list[int]] = collections.defaultdict(list)
     selected = []
     for column, name in enumerate(wanted.columns):
-        array = "texts" if name in wanted.text else "longs" if column in whole else "doubles"
-        selected.append(f"{array}[{len(places[array])}] AS c{column}")
-        places[array].append(file.layout.places[column])
+        numbers = "longs" if column in whole else "doubles"
+        array = "texts" if name in wanted.text else numbers
+        selected.append(f"{array}[{len(positions[array])}] AS c{column}")
+        positions[array].append(file.dialect.positions[column])
     arrays = [
         sql.when(~sql.col("ragged"), sql.transform(csv_rows.picked(own), converters[array])).alias(array)
-        for array, own in places.items()
+        for array, own in positions.items()
     ]
     return rows.select(arrays).selectExpr(selected)

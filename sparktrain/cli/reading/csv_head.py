@@ -1,4 +1,4 @@
-"""Learn how a CSV file is laid out from its first bytes. No Spark.
+"""Learn how a CSV file is laid out from its first bytes, with Python's own reader.
 
 The header is the first row that names every wanted column. That one rule finds the separator, too, and passes
 over a title or a `sep=` line.
@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from sparktrain import checks
+from sparktrain.cli.reading import files
 from sparktrain.errors import DataError
 
 SEPARATORS = ",;\t|"
@@ -38,85 +39,84 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Files with equal layouts can be read together."""
+class Dialect:
+    """Files with equal dialects can be read together."""
 
     encoding: str
     separator: str
     line_end: str  # Its last character.
     named: int  # Cells in the header.
     width: int  # Cells in a row. It differs if only the header, or only the rows, end in a separator.
-    places: tuple[int, ...]  # Of the wanted columns.
+    positions: tuple[int, ...]  # Of the wanted columns.
+    # The head cannot show the rest: `csv_rows.with_quoting` sets them.
+    escape: str = '"'  # Or a backslash, as Spark itself writes.
+    spans_lines: bool = False  # Whether a quoted cell may hold a line break. If not, Spark can split the file.
+    unpaired: bool = False  # The file has an odd number of quotes.
 
 
 @dataclass(frozen=True)
-class Head:
-    layout: Layout
+class CsvFile:
+    path: str
+    dialect: Dialect
     line: int  # The header's.
     not_data: frozenset[str]  # The signatures of the header and of the rows above it.
 
+    @property
+    def name(self) -> str:
+        return files.shown(self.path)
 
-def examine(name: str, head: bytes, wanted: Wanted) -> Head:
+
+def examine(path: str, head: bytes, wanted: Wanted) -> CsvFile:
     """Raises DataError if the file has no header with the wanted columns."""
-    marked = json.detect_encoding(head)  # By the byte-order mark.
+    name, marked = files.shown(path), json.detect_encoding(head)  # By the byte-order mark.
     encoding = wanted.encoding if wanted.encoding and marked == "utf-8" else marked.removesuffix("-sig")
+    # Not csv.Sniffer, which takes a decimal comma for the separator, and cannot pass over a title.
     tables = {one: list(itertools.islice(rows(head, encoding, one), HEAD_ROWS)) for one in SEPARATORS}
     keys = set(map(_key, wanted.columns))
-    found = max(
-        (
-            (len(keys & set(map(_key, cells))), -line, len(cells), separator, index)
-            for separator, table in tables.items()
-            for index, (line, cells) in enumerate(table)
-        ),
-        default=None,
-    )
-    if found is None:
-        raise DataError(f"{name} is empty.")
-    matches, *_, separator, index = found
+    candidates = [
+        (len(keys & set(map(_key, cells))), -line, len(cells), separator, index)
+        for separator, table in tables.items()
+        for index, (line, cells) in enumerate(table)
+    ]
+    matches, *_, separator, index = max(candidates, default=(0, ",", 0))
     if matches < len(keys):
-        raise _no_header(name, tables[separator][index][1] if matches else _likely_header(tables), wanted)
+        nearest = tables[separator][index][1] if matches else _likely_header(tables)
+        fault = _no_header(nearest, wanted) if candidates else "is empty."
+        if not matches and b"\0" in head and marked not in ("utf-16", "utf-32"):  # Those have a byte-order mark.
+            fault += f"\nIt holds NUL bytes, so it may be damaged, or not text. It was read as {encoding.upper()}."
+        raise DataError(f"{name} {fault}")
 
     above, (line, header), below = tables[separator][:index], tables[separator][index], tables[separator][index + 1 :]
-    places = tuple(_place(name, header, column) for column in wanted.columns)
+    positions = tuple(_position(name, header, column) for column in wanted.columns)
     line_end = "\r" if _text(head, encoding).readline().endswith("\r") else "\n"
-    layout = Layout(encoding, separator, line_end, len(header), _width(header, [cells for _, cells in below]), places)
-    numeric = [place for column, place in zip(wanted.columns, places, strict=True) if column not in wanted.text]
+    width = _width(header, [cells for _, cells in below])
+    numeric = [at for column, at in zip(wanted.columns, positions, strict=True) if column not in wanted.text]
     for number, cells in above:
-        if numeric and len(cells) == layout.width and all(_NUMBER.fullmatch(cells[place]) for place in numeric):
+        if numeric and len(cells) == width and all(_NUMBER.fullmatch(cells[at]) for at in numeric):
             raise DataError(
                 f"{name}, line {number}, looks like data, but the header is on line {line}.\n"
                 "Move the header to the top, or remove what is above it."
             )
-    return Head(layout, line, frozenset(signature(cells, layout) for _, cells in [*above, (line, header)]))
+    not_data = frozenset(signature(cells, width) for _, cells in [*above, (line, header)])
+    return CsvFile(path, Dialect(encoding, separator, line_end, len(header), width, positions), line, not_data)
 
 
-def rows(head: bytes, encoding: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with the line that it starts on."""
-    reader, line = csv.reader(_text(head, encoding), delimiter=separator, skipinitialspace=True), 1
+def rows(head: bytes, encoding: str, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, each with its first line. If `strict`, a misquoted row ends them, with no cells."""
+    reader, line = csv.reader(_text(head, encoding), delimiter=separator, skipinitialspace=True, strict=strict), 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield line, cells
             line = reader.line_num + 1
-    except csv.Error:  # A cell longer than Python allows. Spark has no such limit.
-        return
+    except csv.Error:  # Otherwise a cell is longer than Python allows. Spark has no such limit.
+        if strict:
+            yield line, []
 
 
-def misquoted_line(head: bytes, layout: Layout) -> int | None:
-    """Where the first row starts that has a quote which does not end with its cell."""
-    text, line = _text(head, layout.encoding), 1
-    reader = csv.reader(text, delimiter=layout.separator, skipinitialspace=True, strict=True)
-    try:
-        for _ in reader:
-            line = reader.line_num + 1
-    except csv.Error:
-        return line
-    return None
-
-
-def signature(cells: Sequence[str], layout: Layout) -> str:
+def signature(cells: Sequence[str], width: int) -> str:
     """What tells a row from others, for Spark to drop it by: it cannot skip lines by their number."""
-    return re.sub(NOISE, "", "~".join(cells[: layout.width])).rstrip("~")
+    return re.sub(NOISE, "", "~".join(cells[:width])).rstrip("~")
 
 
 def _text(head: bytes, encoding: str) -> io.StringIO:
@@ -127,12 +127,12 @@ def _key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def _place(name: str, header: list[str], column: str) -> int:
-    exact = [place for place, cell in enumerate(header) if cell.strip() == column]
-    places = exact or [place for place, cell in enumerate(header) if _key(cell) == _key(column)]
-    if len(places) > 1:
-        raise DataError(f"{name} has {len(places)} columns named {column!r}. Rename all but one.")
-    return places[0]
+def _position(name: str, header: list[str], column: str) -> int:
+    exact = [at for at, cell in enumerate(header) if cell.strip() == column]
+    found = exact or [at for at, cell in enumerate(header) if _key(cell) == _key(column)]
+    if len(found) > 1:
+        raise DataError(f"{name} has {len(found)} columns named {column!r}. Rename all but one.")
+    return found[0]
 
 
 def _width(header: list[str], below: list[list[str]]) -> int:
@@ -152,7 +152,7 @@ def _likely_header(tables: dict[str, list[tuple[int, list[str]]]]) -> list[str]:
     return max((cells for _, cells in table), key=lambda cells: sum(map(bool, cells)), default=[])
 
 
-def _no_header(name: str, cells: list[str], wanted: Wanted) -> DataError:
+def _no_header(cells: list[str], wanted: Wanted) -> str:
     cells = [cell.strip() for cell in cells if cell.strip()]
     keys = set(map(_key, cells))
     missing = next(column for column in wanted.columns if _key(column) not in keys)
@@ -162,7 +162,7 @@ def _no_header(name: str, cells: list[str], wanted: Wanted) -> DataError:
     elif len(cells) == 1:
         remedy = "Columns must be separated by commas, semicolons, tabs or |. In a folder, choose files with a pattern."
     elif not keys & set(map(_key, wanted.columns)) and any(map(_NUMBER.fullmatch, cells)):
-        return DataError(f"{name} has no header: it starts with {listed}.\nAdd a first row that names the columns.")
+        return f"has no header: it starts with {listed}.\nAdd a first row that names the columns."
     else:
         remedy = checks.nearest(missing, [cell for cell in cells if cell not in wanted.columns]).strip()
-    return DataError(f"{name} has no column {missing!r}; it has {listed}.\n{remedy}".strip())
+    return f"has no column {missing!r}; it has {listed}.\n{remedy}".strip()

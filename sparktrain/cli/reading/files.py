@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
 from typing import Any
 from urllib.parse import unquote
@@ -79,6 +78,7 @@ def _open(spark: SparkSession, name: str) -> tuple[Any, Any]:
 def _hint(store: Any, path: Any, source: Location) -> str:
     parent = path.getParent()
     siblings = store.listStatus(parent)[:1000] if parent and store.exists(parent) else []
-    if near := checks.nearest(posixpath.basename(source.uri), [one.getPath().getName() for one in siblings]):
+    near = checks.nearest(source.name, [one.getPath().getName() for one in siblings])
+    if near or not source.is_local:
         return near
-    return "\nA path on HDFS starts with hdfs://, and a table is given as table:NAME." * source.is_local
+    return "\nA path on HDFS starts with hdfs://, and a table is given as table:NAME."

@@ -26,6 +26,7 @@ SAVED = {
     "padded.csv": CLEAN.replace("id,price,city", ' ID ,"Price ", CITY').replace(',"a', ', "a').replace("-7", " -7 "),
     "spelled.csv": CLEAN.replace("1234.5", '"1,234.5"').replace("0.25", "2.5E-1").replace("993", "993.0"),
     "typeset.csv": CLEAN.replace("1234.5", "1\u202f234.5").replace("-", "\u2212"),
+    "padded with NUL.csv": CLEAN + "\0" * 20,
     "zipped.csv.gz": CLEAN,
     "in/a/subfolder.csv": CLEAN,
     "from spark.csv": CLEAN.replace('""b""', r"\"b\""),
@@ -92,6 +93,8 @@ def test_a_number_has_one_value_under_each_decimal_mark_or_none(spark):
         ('a,b,c\n1,2,"x\n3,4,y\n', "line 2: a quote is never closed"),
         ('a,b,c\n1,2,ok\n1,2,"x\n3,4,"y"\n', "line 3: a quote does not end with its cell"),
         ("c,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "ends in what looks like a row of totals: 'Total,4,6'"),
+        ("a,b\n1,2\n3,4\x005\n6,7\n", "line 3: column 'b' holds NUL bytes"),
+        ("a,b\n1,2\n3,4\x005,6\n7,8\n", "line 3: the row .* holds NUL bytes, has 3 cells"),
         ("a,b\n", "has a header, but no rows"),
     ],
 )

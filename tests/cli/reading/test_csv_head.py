@@ -7,7 +7,7 @@ WANTED = Wanted(columns=["size", "Größe"])
 
 
 @pytest.mark.parametrize(
-    ("text", "separator", "line", "places"),
+    ("text", "separator", "line", "positions"),
     [
         ("size,Größe\n1,2\n", ",", 1, (0, 1)),
         ('"GRÖSSE " ; "a, b, c, d"; Size\n1,5;x;2,5\n', ";", 1, (2, 0)),
@@ -15,9 +15,9 @@ WANTED = Wanted(columns=["size", "Größe"])
         ("sep=\t\rSize\tsize\tGröße\r1\t2\t3", "\t", 2, (1, 2)),
     ],
 )
-def test_the_header_is_the_first_row_with_every_wanted_column(text, separator, line, places):
+def test_the_header_is_the_first_row_with_every_wanted_column(text, separator, line, positions):
     head = examine("f.csv", text.encode(), WANTED)
-    assert (head.layout.separator, head.line, head.layout.places) == (separator, line, places)
+    assert (head.dialect.separator, head.line, head.dialect.positions) == (separator, line, positions)
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_the_header_is_the_first_row_with_every_wanted_column(text, separator, l
     [("size,Größe\n1,2,\n3,4,\n", 3), ("size,Größe,\n1,2\n3,4\n", 2), ("size,Größe\n1,5,2\n3,5,4\n", 2)],
 )
 def test_rows_may_differ_from_the_header_only_by_a_separator_at_the_end(text, width):
-    assert examine("f.csv", text.encode(), WANTED).layout.width == width
+    assert examine("f.csv", text.encode(), WANTED).dialect.width == width
 
 
 @pytest.mark.parametrize(
@@ -36,6 +36,9 @@ def test_rows_may_differ_from_the_header_only_by_a_separator_at_the_end(text, wi
         (b"Report\n\nsizes;height\n1,5;2\n", r"no column 'size'; it has 'sizes', 'height'.\nDid you mean 'sizes'\?"),
         ("size,Größe\n1,2\n".encode("cp1252"), "not UTF-8.*--csv-encoding"),
         ("size Größe\n1 2\n".encode(), "separated by commas, semicolons"),
+        (b"\0" * 512, "It holds NUL bytes"),
+        (b"SQLite format 3\0\x10\0\x01", "(?s)no column 'size'.*NUL bytes.*read as UTF-8"),
+        (b"a\0\nb\0\n", "NUL bytes.*read as UTF-16-LE"),
         (b"1.5,2\n3,4\n", "has no header: it starts with '1.5', '2'"),
         ("size,size,Größe\n1,2,3\n".encode(), "2 columns named 'size'"),
         ("1,2\nsize,Größe\n3,4\n".encode(), "line 1, looks like data, but the header is on line 2"),

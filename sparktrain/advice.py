@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+
+from sparktrain.errors import SparkTrainError
 
 # What a message repeats of the user's own words, or of another library's.
 _VERBATIM = [
@@ -13,6 +16,16 @@ _VERBATIM = [
 ]
 _ARGUMENT = r"""(?<![\w/'"`.=-])(?P<name>[a-z_]+)(?:=(?P<value>"\w+"|True|False))?(?![\w/'"`-]|\.\w)"""
 _FOR_ARRAYS = r"(?P<arrays>, or [xy],)"
+
+
+@contextlib.contextmanager
+def rewording(change: Callable[[str], str]) -> Iterator[None]:
+    """Change the message of any error of ours that the block raises."""
+    try:
+        yield
+    except SparkTrainError as error:
+        error.args = (change(str(error)),)
+        raise
 
 
 def reworded(message: str, reword: Callable[[str, str | None], str | None], verbatim: Iterable[str] = ()) -> str:
@@ -26,5 +39,5 @@ def reworded(message: str, reword: Callable[[str, str | None], str | None], verb
             return ""
         return (match["name"] and reword(match["name"], match["value"])) or match[0]
 
-    given = [rf"(?<!\w){re.escape(text)}(?!\w)" for text in sorted(filter(None, verbatim), key=len, reverse=True)]
-    return re.sub("|".join([*given, *_VERBATIM, _FOR_ARRAYS, _ARGUMENT]), replace, message)
+    kept = [rf"(?<!\w){re.escape(text)}(?!\w)" for text in sorted(filter(None, verbatim), key=len, reverse=True)]
+    return re.sub("|".join([*kept, *_VERBATIM, _FOR_ARRAYS, _ARGUMENT]), replace, message)

@@ -23,7 +23,7 @@ _SYNTAX = "Write a setting as name = value, with text in straight quotes, and a 
 
 
 def read(uri: str) -> dict[str, Any]:
-    """The file's values, by the names of `Job`'s fields. Each is checked, so that a message can name the file."""
+    """The file's values, by their names in `TrainOptions`. Each is checked, so that a message can name the file."""
     source = locate(uri)
     with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
         source.fetch(path := Path(folder, "config"))
@@ -51,8 +51,8 @@ def _parse(content: bytes) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         at = re.search(r"at line (\d+)", str(error))
         shown = lines[int(at[1]) - 1].strip()[:80] if at else ""
-        shown = "" if "token" in shown.lower() else shown
-        raise SettingError(f"{error}{f': {shown!r}' if shown else '.'}\n{_SYNTAX}") from None
+        ending = f": {shown!r}" if shown and "token" not in shown.lower() else "."
+        raise SettingError(f"{error}{ending}\n{_SYNTAX}") from None
 
 
 def _name(key: str, value: Any) -> str:

@@ -31,7 +31,7 @@ def _setting(default: Any, metavar: str, help: str, *, text: bool = True) -> Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainOptions:
     model: str = _setting(None, "M", "a compiled model: a .keras file, or FILE.py:FUNCTION that returns one")
     data: str = _setting(None, "URI", "Parquet, ORC or CSV, as a file, a folder or a glob; or table:NAME")
     features: Columns = _setting("features", "A,B", "the columns that make the model's input")  # noqa: RUF009
@@ -56,7 +56,7 @@ class Job:
     device: str = _setting("auto", "KIND", "auto, gpu or cpu")
     memory_budget: str = _setting("2g", "SIZE", "for the rows of each worker")
     table_memory: str = _setting("4g", "SIZE", "for the model's ServerEmbedding tables, on the server")
-    seed: int | None = _setting(None, "N", "fixes the initial weights, the deal, shuffles and dropout", text=False)
+    seed: int | None = _setting(None, "N", "fixes the initial weights, shards, shuffles and dropout", text=False)
     host: str | None = _setting(None, "HOST", "the server's address, for workers (default: Spark's driver host)")
     bind_host: str | None = _setting(None, "HOST", "the address that it listens on")
     port: str | int | None = _setting(None, "PORT", "its port, or a range such as 8000-8010", text=False)
@@ -69,7 +69,7 @@ class Job:
         return {name: getattr(self, name) for name in (*names, "memory_budget", "table_memory")}
 
 
-FIELDS = {field.name: field for field in dataclasses.fields(Job)}
+FIELDS = {field.name: field for field in dataclasses.fields(TrainOptions)}
 
 
 def flag(name: str) -> str:
@@ -77,33 +77,31 @@ def flag(name: str) -> str:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """A flag that is not given leaves no attribute, so that the file's value can stand."""
+    """A flag that is absent leaves no attribute, so that the file's value can stand."""
     for name, field in FIELDS.items():
-        about, options = field.metadata, dict[str, Any](default=argparse.SUPPRESS)
-        if isinstance(field.default, bool):
-            options.update(action=argparse.BooleanOptionalAction)
-        else:
-            options.update(metavar=about["metavar"], type=str if about["text"] else _literal)
+        about = field.metadata
+        takes = {"metavar": about["metavar"], "type": str if about["text"] else _literal}
+        options = {"action": argparse.BooleanOptionalAction} if isinstance(field.default, bool) else takes
         default = f" (default: {str(field.default).lower()})" if field.default else ""
-        parser.add_argument(flag(name), help=about["help"] + default, **options)
+        parser.add_argument(flag(name), help=about["help"] + default, default=argparse.SUPPRESS, **options)
 
 
-def from_values(values: Mapping[str, Any]) -> Job:
+def from_values(values: Mapping[str, Any]) -> TrainOptions:
     """Raises SettingError if one is wrong, or one that is required is missing."""
     if missing := [flag(name) for name in REQUIRED if name not in values]:
         raise SettingError(f"train needs {', '.join(missing)}, as flags or in the file given by --config.")
     return checked(values)
 
 
-def checked(values: Mapping[str, Any]) -> Job:
+def checked(values: Mapping[str, Any]) -> TrainOptions:
     columns = {name: _columns(name, values[name]) for name in ("features", "label") if name in values}
     for name, value in values.items():
         if FIELDS[name].metadata["text"] and name not in columns and not (isinstance(value, str) and value.strip()):
             raise checks.refuse(name, value, "a string that is not empty")
-    job = Job(**{**values, **columns})
+    job = TrainOptions(**{**values, **columns})
 
     settings.training(**job.training)
-    settings.listen(host=job.host, bind_host=job.bind_host, port=job.port, token=None)
+    settings.listen(host=job.host, bind_host=job.bind_host, port=job.port)
     checks.whole("epochs", job.epochs, 1)
     checks.whole("batch_size", job.batch_size, 1)
     checks.fraction("validation_split", job.validation_split)
@@ -139,7 +137,7 @@ def in_flags(message: str, verbatim: Iterable[str] = ()) -> str:
 def _as_flag(argument: str, value: str | None) -> str | None:
     name = PYTHON_NAMES.get(argument, argument)
     if name not in FIELDS or not (value or "_" in argument):
-        return None  # Alone, a word such as "model" is just a word.
+        return None  # By itself, a word such as "model" is just a word.
     if name == "resume":
         return "--no-resume" if value == "False" else "--resume"
     value = value.lower() if value in ("True", "False") else (value or "").strip('"')

@@ -62,8 +62,8 @@ def features_for(model: keras.Model, features: Columns) -> Columns:
                 hint = checks.nearest(key, list(inputs)) or f" It has {', '.join(map(repr, inputs))}."
                 raise SettingError(f"The model has no input {key!r}.{hint}")
     elif len(inputs) > 1:
-        given = set(map(str.lower, names_in(features)))
-        if given not in ({"features"}, set(map(str.lower, inputs))):
+        asked = set(map(str.lower, names_in(features)))
+        if asked not in ({"features"}, set(map(str.lower, inputs))):
             raise SettingError(
                 f"The model has {len(inputs)} inputs ({', '.join(inputs)}). Give each its columns in the file of "
                 f'--config, as in features = {{ {next(iter(inputs))} = ["a", "b"], ... }}.'

@@ -31,7 +31,7 @@ def started(*, tables: bool) -> Iterator[SparkSession]:
         spark = _start(tables=tables)
     except Exception as error:
         lines = [line.strip(": ") for line in str(error).splitlines() if not line.startswith("An error occurred while")]
-        remedy = "\nInstall Java 17 or later, or set JAVA_HOME." * ("JAVA_GATEWAY_EXITED" in str(error))
+        remedy = "\nInstall Java 17 or later, or set JAVA_HOME." if "JAVA_GATEWAY_EXITED" in str(error) else ""
         raise ClusterError(f"Spark did not start: {''.join(lines[:1])[:600]}{remedy}") from error
     try:
         yield spark

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import sparktrain
-from sparktrain import settings, tokens
+from sparktrain import advice, settings, tokens
 from sparktrain.cli import config, models, session
-from sparktrain.cli.job import DECIMAL_MARKS, FIELDS, Job, add_flags, from_values, in_flags, names_in
+from sparktrain.cli.job import DECIMAL_MARKS, FIELDS, TrainOptions, add_flags, from_values, in_flags, names_in
 from sparktrain.cli.parser import Commands
-from sparktrain.errors import SparkTrainError
 from sparktrain.storage import locate
 
 if TYPE_CHECKING:
@@ -42,26 +41,16 @@ def run(options: argparse.Namespace) -> None:
     flags = {name: value for name, value in vars(options).items() if name in FIELDS}
     if flags.keys() & {"validation_data", "validation_split"}:  # Either flag overrides both.
         values = {name: value for name, value in values.items() if not name.startswith("validation_")}
-    with _naming_flags():
+    # Only around calls of the Python API. The user's model file speaks of Python, and the readers of flags already.
+    with advice.rewording(in_flags):
         job = from_values(values | flags)
     _train(job)
 
 
-@contextlib.contextmanager
-def _naming_flags(job: Job | None = None) -> Iterator[None]:
-    """Only around calls of the Python API. The user's model file speaks of Python, and the readers of flags already."""
-    try:
-        yield
-    except SparkTrainError as error:
-        paths = [job.output, job.checkpoint_dir or "", os.getcwd()] if job else []
-        error.args = (in_flags(str(error), paths),)
-        raise
-
-
-def _train(job: Job) -> None:
+def _train(job: TrainOptions) -> None:
     """The checks that are quickest come first, and the rows are read last."""
     token = tokens.for_server(Path(job.token_file).expanduser() if job.token_file else None)
-    settings.listen(host=None, bind_host=None, port=None, token=token)
+    settings.listen(token=token)
     models.check_name(job.model)
     sources = [name for name in (job.data, job.validation_data) if name]
     for name in sources:
@@ -75,20 +64,21 @@ def _train(job: Job) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or the driver takes the GPU from local workers.
     starting = session.started(tables=any(name.startswith(TABLE) for name in sources))
+    reword = functools.partial(in_flags, verbatim=[job.output, job.checkpoint_dir or "", os.getcwd()])
     with contextlib.ExitStack() as stack:
         # YARN gives up on a driver that has no session after 100 seconds, and loading a model may take longer.
         spark = stack.enter_context(starting) if session.is_submitted() else None
         model = models.load(job.model, job.seed)
         job = replace(job, features=models.features_for(model, job.features))
-        with _naming_flags(job):
-            spark_model = _wrap(model, job, token)
+        with advice.rewording(reword):
+            spark_model = _spark_model(model, job, token)
         spark = spark or stack.enter_context(starting)
         for target in targets:
             if not target.is_local:
                 target.check_writable()
         text = models.text_columns(model, job.features)
         data, *validation = (_read(spark, name, job, text) for name in sources)
-        stack.enter_context(_naming_flags(job))
+        stack.enter_context(advice.rewording(reword))
         spark_model.fit(
             data,
             epochs=job.epochs,
@@ -101,7 +91,7 @@ def _train(job: Job) -> None:
         )
 
 
-def _wrap(model: keras.Model, job: Job, token: str | None) -> sparktrain.SparkModel:
+def _spark_model(model: keras.Model, job: TrainOptions, token: str | None) -> sparktrain.SparkModel:
     return sparktrain.SparkModel(
         model,
         features_col=job.features,
@@ -117,7 +107,7 @@ def _wrap(model: keras.Model, job: Job, token: str | None) -> sparktrain.SparkMo
     )
 
 
-def _read(spark: SparkSession, name: str, job: Job, text: set[str]) -> DataFrame:
+def _read(spark: SparkSession, name: str, job: TrainOptions, text: set[str]) -> DataFrame:
     from sparktrain.cli import reading
 
     if name.startswith(TABLE):

@@ -17,7 +17,7 @@ REGRESSOR = ("predictionCol",)
 
 
 @dataclass(frozen=True)
-class Output:
+class DerivedColumn:
     values: Column
     attributes: dict[str, Any] = field(default_factory=dict)  # What later stages can know without reading a row.
 
@@ -25,13 +25,13 @@ class Output:
         return self.values.alias(name, metadata={"ml_attr": self.attributes} if self.attributes else {})
 
 
-def derive(source: str, meaning: str, shape: tuple[int | None, ...]) -> dict[str, Output]:
+def derive(source: str, meaning: str, shape: tuple[int | None, ...]) -> dict[str, DerivedColumn]:
     """The columns by their Params' names. `source` holds an array of `shape` in each row, or null, which stays null."""
     axes = [length for length in shape if length != 1]
     flat = "flatten(" * (len(shape) - 1) + source + ")" * (len(shape) - 1)
     number = f"double({flat}[0])"
     if meaning == "values":
-        return {"predictionCol": Output(sql.col(source) if axes else sql.expr(number))}
+        return {"predictionCol": DerivedColumn(sql.col(source) if axes else sql.expr(number))}
     if len(axes) > 1 or None in axes:
         raise SettingError(
             f"outputType={meaning!r} needs one score for each class, and the model puts out shape {shape}. "
@@ -48,9 +48,9 @@ def derive(source: str, meaning: str, shape: tuple[int | None, ...]) -> dict[str
     # The first of equal scores wins, as in Spark's classifiers.
     prediction = sql.expr(f"double(array_position({raw}, array_max({raw})) - 1)")
     return {
-        "rawPredictionCol": Output(unless_null(array_to_vector(sql.expr(raw))), {"num_attrs": classes}),
-        "probabilityCol": Output(unless_null(array_to_vector(sql.expr(probability))), {"num_attrs": classes}),
-        "predictionCol": Output(unless_null(prediction), {"type": "nominal", "num_vals": classes}),
+        "rawPredictionCol": DerivedColumn(unless_null(array_to_vector(sql.expr(raw))), {"num_attrs": classes}),
+        "probabilityCol": DerivedColumn(unless_null(array_to_vector(sql.expr(probability))), {"num_attrs": classes}),
+        "predictionCol": DerivedColumn(unless_null(prediction), {"type": "nominal", "num_vals": classes}),
     }
 
 

@@ -12,7 +12,8 @@ import keras
 from sparktrain import quiet
 from sparktrain.errors import ModelError
 from sparktrain.model import support
-from sparktrain.model.serialized import SerializedModel, unwrapped
+from sparktrain.model.keras_private import step_counter, unwrapped
+from sparktrain.model.serialized import SerializedModel
 
 # CrossValidator's threads all copy the same model, and Keras does not promise that saving is thread-safe.
 _copying = threading.Lock()
@@ -28,7 +29,7 @@ def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
     if serialized.undecayed:
         unwrapped(copy.optimizer).exclude_from_weight_decay([copy.weights[index] for index in serialized.undecayed])
     for name, item in serialized.custom_objects.items():
-        # The parcel holds named copies of the model's lambdas. Left so, they would be saved as names that nobody has.
+        # Serializing gave the model's lambdas names. Left so, they would be saved as names that nobody has.
         if name.startswith("lambda_") and inspect.isfunction(item) and item.__code__.co_name == "<lambda>":
             item.__name__ = "<lambda>"
     return copy
@@ -56,4 +57,4 @@ def restore(
             raise ModelError(
                 "Keras cannot rebuild the model's optimizer. Pass its class, or its schedule's, in custom_objects."
             ) from error
-        unwrapped(model.optimizer)._iterations.assign(state["iterations"])
+        step_counter(model.optimizer).assign(state["iterations"])

@@ -9,12 +9,12 @@ from pyspark import keyword_only
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame
 
+from sparktrain import advice
 from sparktrain.errors import SettingError
 from sparktrain.ml import copies, messages
 from sparktrain.ml.model import KerasModel
-from sparktrain.ml.params import KerasParams, optional, param
-from sparktrain.ml.persistence import Contents, Persistent
-from sparktrain.spark.model import SparkModel
+from sparktrain.ml.params import KerasParams, optional, param, setter
+from sparktrain.ml.persistence import Persistent, StageContents
 
 
 def _as_stage(_name: str, value: Any) -> KerasModel:
@@ -63,23 +63,17 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         return self._assign(params)
 
     def _fit(self, dataset: DataFrame) -> KerasModel:
-        start = self._start()
-        if start is None:
+        initial = self._initial()
+        if initial is None:
             raise SettingError("KerasEstimator has no model. Pass a compiled Keras model as model=, or call setModel.")
-        fitted = KerasModel(
-            model=copies.clone(start.model, start._custom_objects), custom_objects=start._custom_objects
-        )
+        copy = copies.clone(initial.model, initial._custom_objects)
+        fitted = KerasModel(model=copy, custom_objects=initial._custom_objects)
         # Sharing the uid lets the estimator's Params address the model, as a grid's do in CrossValidator.
         self._copyValues(fitted._resetUid(self.uid))
         fitted._check_free(dataset)
-        trainer = SparkModel(
-            fitted.model,
-            features_col=self.getFeaturesCol(),
+        trainer = fitted._spark_model(
             label_col=self.getLabelCol(),
             sample_weight_col=(self.getWeightCol() or None) if self.isDefined(self.weightCol) else None,
-            handle_invalid="error" if self.getHandleInvalid() == "error" else "skip",
-            custom_objects=start._custom_objects,
-            device=self.getDevice(),
             num_workers=self.getNumWorkers(),
             optimizer=self.getOptimizer(),
             mode=self.getMode(),
@@ -92,70 +86,39 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             seed=self.getSeed(),
         )
         verbose = "auto" if self.getVerbose() else 0
-        with messages.naming_params():
+        with advice.rewording(messages.in_params):
             history = trainer.fit(dataset, epochs=self.getEpochs(), batch_size=self.getBatchSize(), verbose=verbose)
         fitted._history = history.history
         return fitted
 
-    def _start(self) -> KerasModel | None:
+    def _initial(self) -> KerasModel | None:
         return self.getOrDefault(self.model) if self.isDefined(self.model) else None
 
-    def _contents(self) -> Contents:
-        start = self._start()
-        return Contents(start.model, start._custom_objects) if start else Contents(None)
+    def _contents(self) -> StageContents:
+        initial = self._initial()
+        return StageContents(initial.model, initial._custom_objects) if initial else StageContents(None)
 
     @classmethod
-    def _from_contents(cls, contents: Contents) -> KerasEstimator:
+    def _from_contents(cls, contents: StageContents) -> KerasEstimator:
         return cls() if contents.model is None else cls().setModel(KerasModel._from_contents(contents))
 
     def getModel(self) -> keras.Model | None:
         """The Keras model that was set, which no fit changes."""
-        return start.model if (start := self._start()) else None
+        return initial.model if (initial := self._initial()) else None
 
-    def setModel(self, value: keras.Model | KerasModel | None) -> KerasEstimator:
-        return self._assign({"model": value})
-
-    def setLabelCol(self, value: str) -> KerasEstimator:
-        return self._assign({"labelCol": value})
-
-    def setWeightCol(self, value: str | None) -> KerasEstimator:
-        return self._assign({"weightCol": value})
-
-    def setEpochs(self, value: int) -> KerasEstimator:
-        return self._assign({"epochs": value})
-
-    def setBatchSize(self, value: int) -> KerasEstimator:
-        return self._assign({"batchSize": value})
-
-    def setNumWorkers(self, value: int | None) -> KerasEstimator:
-        return self._assign({"numWorkers": value})
-
-    def setOptimizer(self, value: str) -> KerasEstimator:
-        return self._assign({"optimizer": value})
-
-    def setMode(self, value: str) -> KerasEstimator:
-        return self._assign({"mode": value})
-
-    def setFrequency(self, value: str | int) -> KerasEstimator:
-        return self._assign({"frequency": value})
-
-    def setScaleLearningRate(self, value: bool | str) -> KerasEstimator:
-        return self._assign({"scaleLearningRate": value})
-
-    def setScheduleSteps(self, value: str) -> KerasEstimator:
-        return self._assign({"scheduleSteps": value})
-
-    def setTableMemory(self, value: str | int) -> KerasEstimator:
-        return self._assign({"tableMemory": value})
-
-    def setHost(self, value: str | None) -> KerasEstimator:
-        return self._assign({"host": value})
-
-    def setPort(self, value: int | str | None) -> KerasEstimator:
-        return self._assign({"port": value})
-
-    def setSeed(self, value: int | None) -> KerasEstimator:
-        return self._assign({"seed": value})
-
-    def setVerbose(self, value: bool) -> KerasEstimator:
-        return self._assign({"verbose": value})
+    setModel = setter("model")
+    setLabelCol = setter("labelCol")
+    setWeightCol = setter("weightCol")
+    setEpochs = setter("epochs")
+    setBatchSize = setter("batchSize")
+    setNumWorkers = setter("numWorkers")
+    setOptimizer = setter("optimizer")
+    setMode = setter("mode")
+    setFrequency = setter("frequency")
+    setScaleLearningRate = setter("scaleLearningRate")
+    setScheduleSteps = setter("scheduleSteps")
+    setTableMemory = setter("tableMemory")
+    setHost = setter("host")
+    setPort = setter("port")
+    setSeed = setter("seed")
+    setVerbose = setter("verbose")

@@ -32,10 +32,10 @@ _MODEL_FILE = re.compile(r"model-[0-9a-f]{8}\.keras")
 
 def resolve(path: str | os.PathLike[str], session: Any) -> Location:
     """Where Spark's own stages would go: with no scheme, that is Hadoop's default file system."""
-    given = locate(path)
+    named = locate(path)
     jvm_session = getattr(session, "__dict__", {}).get("_jsparkSession")  # Spark Connect has none.
-    if not given.is_local or jvm_session is None:
-        return given
+    if not named.is_local or jvm_session is None:
+        return named
     hadoop_path = session._jvm.org.apache.hadoop.fs.Path(re.sub(r"^(?!file:|/)", "./", os.fspath(path)))
     # Spark 3 writes a pipeline's own files as RDDs, which do not see the session's settings.
     is_old = session.version.startswith("3.")

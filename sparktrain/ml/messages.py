@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
 from sparktrain import advice
-from sparktrain.errors import SparkTrainError
 
 PARAMS = {
     "features_col": "featuresCol",
@@ -35,12 +31,3 @@ def in_params(message: str) -> str:
     if lacking := [name for name in NO_PARAM if name in named]:
         message += f"\nA Spark ML stage has no {' or '.join(lacking)}; SparkModel does."
     return message
-
-
-@contextlib.contextmanager
-def naming_params() -> Iterator[None]:
-    try:
-        yield
-    except SparkTrainError as error:
-        error.args = (in_params(str(error)),)
-        raise

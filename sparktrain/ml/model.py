@@ -11,11 +11,11 @@ from pyspark import keyword_only
 from pyspark.ml import Model
 from pyspark.sql import DataFrame
 
-from sparktrain import settings
+from sparktrain import advice, settings
 from sparktrain.errors import DataError, SettingError
 from sparktrain.ml import columns, messages, outputs
 from sparktrain.ml.params import KerasParams
-from sparktrain.ml.persistence import Contents, Persistent
+from sparktrain.ml.persistence import Persistent, StageContents
 from sparktrain.spark import sessions
 from sparktrain.spark.model import SparkModel
 
@@ -52,7 +52,7 @@ class KerasModel(Model, KerasParams, Persistent):
 
     @property
     def history(self) -> dict[str, list[Any]]:
-        """Each training metric by epoch, as in Keras's `History.history`. Empty for a model that was only wrapped."""
+        """Each training metric by epoch, as in Keras's `History.history`. Empty unless a fit made this stage."""
         return {name: list(values) for name, values in self._history.items()}
 
     def setParams(self, **params: Any) -> KerasModel:
@@ -66,20 +66,23 @@ class KerasModel(Model, KerasParams, Persistent):
         source = f"keras_output_{secrets.token_hex(4)}"
         meaning, shape = self._meaning(), outputs.shape_of(self._model)
         added = columns.derive(source, meaning, shape)
-        predictor = SparkModel(
-            self._model,
-            features_col=self.getFeaturesCol(),
-            output_col=source,
-            handle_invalid="error" if self.getHandleInvalid() == "error" else "skip",
-            custom_objects=self._custom_objects,
-            device=self.getDevice(),
-        )
-        with messages.naming_params():
+        predictor = self._spark_model(output_col=source)
+        with advice.rewording(messages.in_params):
             scored = predictor.predict(dataset)
         if self.getHandleInvalid() == "skip":
             scored = columns.without_nulls(scored, source)
         named = [added[role].named(name) for role, name in self._output_names().items()]
         return scored.select("*", *named).drop(source)
+
+    def _spark_model(self, **options: Any) -> SparkModel:
+        return SparkModel(
+            self._model,
+            features_col=self.getFeaturesCol(),
+            handle_invalid="error" if self.getHandleInvalid() == "error" else "skip",
+            custom_objects=self._custom_objects,
+            device=self.getDevice(),
+            **options,
+        )
 
     def _meaning(self) -> str:
         asked = self.getOutputType()
@@ -104,11 +107,11 @@ class KerasModel(Model, KerasParams, Persistent):
             if (other := roles.setdefault(name.lower(), role)) != role:
                 raise SettingError(f"{other} and {role} are both {name!r}. Give each a name of its own.")
 
-    def _contents(self) -> Contents:
-        return Contents(self._model, self._custom_objects, self.history)
+    def _contents(self) -> StageContents:
+        return StageContents(self._model, self._custom_objects, self.history)
 
     @classmethod
-    def _from_contents(cls, contents: Contents) -> KerasModel:
+    def _from_contents(cls, contents: StageContents) -> KerasModel:
         stage = cls(model=contents.model, custom_objects=contents.custom_objects)
         stage._history = contents.history
         return stage

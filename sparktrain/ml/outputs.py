@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from sparktrain.errors import ModelError
+from sparktrain.model import keras_private
 
 
 def require_plain(model: Any) -> None:
@@ -77,7 +78,7 @@ def _last_activation(layer: Any) -> str | None:
         return _last_activation(layer.layers[-1])
     if isinstance(layer, keras.Model):
         found = _declared(layer)
-        return _last_activation(found[0]._keras_history.operation) if found else None
+        return _last_activation(keras_private.producer_of(found[0])) if found else None
     # A Softmax layer and the operation keras.ops.softmax have no `activation`, but their classes have that name.
     name = getattr(getattr(layer, "activation", None), "__name__", type(layer).__name__.lower())
     return "log_softmax" if name == "logsoftmax" else name

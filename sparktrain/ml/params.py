@@ -27,17 +27,20 @@ def param(name: str, doc: str, convert: Converter) -> Param:
     return Param(Params._dummy(), name, doc, typeConverter=functools.partial(convert, name))
 
 
+def getter(name: str) -> Callable[[KerasParams], Any]:
+    return lambda self: self.getOrDefault(name)
+
+
+def setter(name: str) -> Callable[[P, Any], P]:
+    return lambda self, value: self._assign({name: value})
+
+
 def optional(convert: Converter) -> Converter:
     return lambda name, value: None if value is None else convert(name, value)
 
 
 def _whole(least: int, most: int | None = None) -> Converter:
-    def convert(name: str, value: Any) -> int:
-        # Spark takes 10.0 for 10, and tuning libraries count on that.
-        is_whole = isinstance(value, float) and value.is_integer()
-        return checks.whole(name, int(value) if is_whole else value, least, most)
-
-    return convert
+    return lambda name, value: checks.whole(name, checks.as_int(value), least, most)
 
 
 def _choice(*choices: Any) -> Converter:
@@ -54,14 +57,14 @@ def _table_memory(name: str, value: Any) -> str | int:
 
 
 def _host(name: str, value: Any) -> str | None:
-    return settings.listen(host=value, bind_host=None, port=None, token=None).host
+    return settings.listen(host=value).host
 
 
 def _port(name: str, value: Any) -> str | int:
     # No range objects: a Param's value is stored as JSON, by CrossValidator too.
     if not isinstance(value, str | int):
         raise checks.refuse(name, value, 'a number, or a range such as "8000-8009"')
-    settings.listen(host=None, bind_host=None, port=value, token=None)
+    settings.listen(port=value)
     return value
 
 
@@ -105,7 +108,7 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
     tableMemory = param("tableMemory", "the server's cap for ServerEmbedding tables, such as '16g'", _table_memory)
     host = param("host", "where workers reach the weight server, or None for Spark's driver host", optional(_host))
     port = param("port", "the weight server's port, a range such as '8000-8009', or None for any", optional(_port))
-    seed = param("seed", "fixes the deal of rows, shuffles and dropout; None is random", optional(_whole(0, 2**63 - 1)))
+    seed = param("seed", "fixes the shards, shuffles and dropout; None is random", optional(_whole(0, 2**63 - 1)))
     verbose = param("verbose", "whether fit shows its progress", _choice(True, False))
 
     def __init__(self) -> None:
@@ -141,71 +144,27 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
                 self._set(**{name: value})
         return self
 
-    def setFeaturesCol(self: P, value: str) -> P:
-        return self._assign({"featuresCol": value})
+    setFeaturesCol = setter("featuresCol")
+    setPredictionCol = setter("predictionCol")
+    setProbabilityCol = setter("probabilityCol")
+    setRawPredictionCol = setter("rawPredictionCol")
+    setHandleInvalid = setter("handleInvalid")
+    setOutputType = setter("outputType")
+    setDevice = setter("device")
 
-    def setPredictionCol(self: P, value: str) -> P:
-        return self._assign({"predictionCol": value})
-
-    def setProbabilityCol(self: P, value: str) -> P:
-        return self._assign({"probabilityCol": value})
-
-    def setRawPredictionCol(self: P, value: str) -> P:
-        return self._assign({"rawPredictionCol": value})
-
-    def setHandleInvalid(self: P, value: str) -> P:
-        return self._assign({"handleInvalid": value})
-
-    def setOutputType(self: P, value: str) -> P:
-        return self._assign({"outputType": value})
-
-    def setDevice(self: P, value: str) -> P:
-        return self._assign({"device": value})
-
-    def getHandleInvalid(self) -> str:
-        return self.getOrDefault(self.handleInvalid)
-
-    def getOutputType(self) -> str:
-        return self.getOrDefault(self.outputType)
-
-    def getDevice(self) -> str:
-        return self.getOrDefault(self.device)
-
-    def getEpochs(self) -> int:
-        return self.getOrDefault(self.epochs)
-
-    def getBatchSize(self) -> int:
-        return self.getOrDefault(self.batchSize)
-
-    def getNumWorkers(self) -> int | None:
-        return self.getOrDefault(self.numWorkers)
-
-    def getOptimizer(self) -> str:
-        return self.getOrDefault(self.optimizer)
-
-    def getMode(self) -> str:
-        return self.getOrDefault(self.mode)
-
-    def getFrequency(self) -> str | int:
-        return self.getOrDefault(self.frequency)
-
-    def getScaleLearningRate(self) -> bool | str:
-        return self.getOrDefault(self.scaleLearningRate)
-
-    def getScheduleSteps(self) -> str:
-        return self.getOrDefault(self.scheduleSteps)
-
-    def getTableMemory(self) -> str | int:
-        return self.getOrDefault(self.tableMemory)
-
-    def getHost(self) -> str | None:
-        return self.getOrDefault(self.host)
-
-    def getPort(self) -> int | str | None:
-        return self.getOrDefault(self.port)
-
-    def getSeed(self) -> int | None:
-        return self.getOrDefault(self.seed)
-
-    def getVerbose(self) -> bool:
-        return self.getOrDefault(self.verbose)
+    getHandleInvalid = getter("handleInvalid")
+    getOutputType = getter("outputType")
+    getDevice = getter("device")
+    getEpochs = getter("epochs")
+    getBatchSize = getter("batchSize")
+    getNumWorkers = getter("numWorkers")
+    getOptimizer = getter("optimizer")
+    getMode = getter("mode")
+    getFrequency = getter("frequency")
+    getScaleLearningRate = getter("scaleLearningRate")
+    getScheduleSteps = getter("scheduleSteps")
+    getTableMemory = getter("tableMemory")
+    getHost = getter("host")
+    getPort = getter("port")
+    getSeed = getter("seed")
+    getVerbose = getter("verbose")

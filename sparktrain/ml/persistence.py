@@ -14,7 +14,7 @@ import pyspark
 from pyspark.errors import PySparkException
 from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 
-from sparktrain import checks
+from sparktrain import checks, settings
 from sparktrain.errors import ModelError, StorageError
 from sparktrain.ml import copies, folder
 from sparktrain.model import files, lambdas
@@ -33,7 +33,7 @@ _FORMER_DEFAULTS = {"scheduleSteps": "worker"}
 
 
 @dataclass(frozen=True)
-class Contents:
+class StageContents:
     """What a stage holds besides plain Params."""
 
     model: keras.Model | None
@@ -42,11 +42,11 @@ class Contents:
 
 
 class Persistent(MLWritable, MLReadable):
-    def _contents(self) -> Contents:
+    def _contents(self) -> StageContents:
         raise NotImplementedError
 
     @classmethod
-    def _from_contents(cls: type[S], contents: Contents) -> S:
+    def _from_contents(cls: type[S], contents: StageContents) -> S:
         raise NotImplementedError
 
     def write(self) -> MLWriter:
@@ -59,10 +59,8 @@ class Persistent(MLWritable, MLReadable):
     @classmethod
     def load(cls: type[S], path: Uri, *, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True) -> S:
         """`custom_objects` and `safe_mode` are those of `keras.saving.load_model`."""
-        if not isinstance(custom_objects, Mapping | None):
-            raise checks.refuse("custom_objects", custom_objects, "a dict from names to classes or functions")
-        safe_mode = checks.one_of("safe_mode", safe_mode, [True, False])
-        return _Reader(cls, custom_objects or {}, safe_mode=safe_mode).load(path)
+        objects = settings.custom_objects(custom_objects)
+        return _Reader(cls, objects, safe_mode=checks.one_of("safe_mode", safe_mode, [True, False])).load(path)
 
 
 class _Writer(MLWriter):
@@ -105,7 +103,7 @@ class _Reader(MLReader):
         try:
             if model is not None:
                 copies.restore(model, metadata["trainingState"], self._custom_objects, safe_mode=self._safe_mode)
-            stage = self._class._from_contents(Contents(model, self._custom_objects, dict(metadata["history"])))
+            stage = self._class._from_contents(StageContents(model, self._custom_objects, dict(metadata["history"])))
             # The defaults too, so that a stage goes on as it was saved if a later release changes one.
             stage._resetUid(metadata["uid"])._setDefault(**_FORMER_DEFAULTS | metadata["defaultParamMap"])
             return stage._assign(metadata["paramMap"])

@@ -23,7 +23,7 @@ _HOST = re.compile(r"(?:[\w.-]+|\[[0-9a-f:.]+\])(?::(?P<port>\d{1,5}))?", re.I)
 
 
 @dataclass(frozen=True)
-class Address:
+class ParsedUri:
     """A parsed URI. `path` is absolute, and literal rather than percent-encoded."""
 
     scheme: str
@@ -46,7 +46,7 @@ class Address:
         return re.sub(r"delegation=[^&\s]+", "delegation=***", text)
 
 
-def parse(uri: str | os.PathLike[str]) -> Address:
+def parse(uri: str | os.PathLike[str]) -> ParsedUri:
     """Raises `StorageError` if `uri` is empty or malformed."""
     text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
     if not isinstance(text, str):
@@ -60,7 +60,7 @@ def parse(uri: str | os.PathLike[str]) -> Address:
     if match is None:
         if _MISTYPED.match(text):
             raise _malformed(text, "a URI starts with its scheme and ://, as in hdfs:///models/shop.keras")
-        return Address("file", str(Path(os.path.expanduser(text)).absolute()))
+        return ParsedUri("file", str(Path(os.path.expanduser(text)).absolute()))
     if not isinstance(uri, str):
         raise _malformed(text, "pathlib turns a URI's // into /, so pass the URI as a string")
 
@@ -74,7 +74,7 @@ def parse(uri: str | os.PathLike[str]) -> Address:
     return parse(Path(unquote(path, errors="surrogateescape")))
 
 
-def _parse_remote(text: str, scheme: str, authority: str, path: str) -> Address:
+def _parse_remote(text: str, scheme: str, authority: str, path: str) -> ParsedUri:
     is_web = scheme in WEB_SCHEMES
     login, _, host_list = authority.rpartition("@")
     user, _, password = login.partition(":")
@@ -97,7 +97,7 @@ def _parse_remote(text: str, scheme: str, authority: str, path: str) -> Address:
         raise _malformed(text, "only WebHDFS takes several hosts; give the name service's name instead")
     elif options:
         raise _malformed(text, "only WebHDFS takes options; set them as spark.hadoop.* properties instead")
-    return Address(scheme, posixpath.normpath("/" + path.lstrip("/")), hosts, user, password, options)
+    return ParsedUri(scheme, posixpath.normpath("/" + path.lstrip("/")), hosts, user, password, options)
 
 
 def _malformed(text: str, reason: str) -> StorageError:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sparktrain.storage.address import Address
+from sparktrain.storage.address import ParsedUri
 from sparktrain.storage.deadline import Watch
 from sparktrain.storage.faults import Fault, hadoop_fault, login_name
 from sparktrain.storage.store import CHUNK_BYTES, Entry
@@ -50,7 +50,7 @@ def spark_speaks_webhdfs() -> bool:
 class HadoopStore:
     """Must be made and used on one thread, which py4j pairs with one thread of the JVM."""
 
-    def __init__(self, address: Address, watch: Watch) -> None:
+    def __init__(self, address: ParsedUri, watch: Watch) -> None:
         self._address = address
         self._watch = watch
         self._gateway = _gateway()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from sparktrain.errors import StorageError
-from sparktrain.storage.address import WEB_SCHEMES, Address, parse
+from sparktrain.storage.address import WEB_SCHEMES, ParsedUri, parse
 from sparktrain.storage.deadline import Stalled, Watch
 from sparktrain.storage.faults import CHECK_PATH, Fault, local_fault
 from sparktrain.storage.hadoop import HadoopStore, spark_speaks_webhdfs
@@ -38,7 +38,7 @@ class Location:
     Every method that does I/O raises `StorageError` if it fails or makes no progress for a minute.
     """
 
-    _address: Address
+    _address: ParsedUri
 
     @property
     def uri(self) -> str:
@@ -164,7 +164,7 @@ class Location:
         raise StorageError(f"Cannot {verb} {self.uri}: {fault}")
 
 
-def _open_store(address: Address, watch: Watch) -> Store:
+def _open_store(address: ParsedUri, watch: Watch) -> Store:
     if address.scheme == "file":
         return LocalStore(watch)
     # Hadoop's client brings Kerberos and name services, but cannot read these parts of a URI.

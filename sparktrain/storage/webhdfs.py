@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import hdfs
 import requests
 
-from sparktrain.storage.address import Address
+from sparktrain.storage.address import ParsedUri
 from sparktrain.storage.deadline import Watch
 from sparktrain.storage.faults import CHECK_DATA_NODES, CHECK_NAME_NODE, Fault, hadoop_fault, login_name
 from sparktrain.storage.store import CHUNK_BYTES, Entry
@@ -30,7 +30,7 @@ class _Client(hdfs.Client):
 
 
 class WebHdfsStore:
-    def __init__(self, address: Address, watch: Watch) -> None:
+    def __init__(self, address: ParsedUri, watch: Watch) -> None:
         self._address = address
         self._watch = watch
         options = dict(address.options)

@@ -35,7 +35,7 @@ def parse(monkeypatch):
 def test_flags_override_the_file_and_leave_the_rest_of_it(parse):
     Path("job.toml").write_text(f"{TOML}batch-size = 8\nvalidation_split = 0.1\nresume = true", "utf-8")
     flags = ["--epochs", "1", "--label", "y, z", "--no-resume", "--frequency", "5", "--validation-data", "2026"]
-    assert parse("--config", "job.toml", *flags, "--scale-learning-rate", "False") == job.Job(
+    assert parse("--config", "job.toml", *flags, "--scale-learning-rate", "False") == job.TrainOptions(
         model="model.py:build",
         data="Zürich.csv",
         output="out.keras",

@@ -7,7 +7,7 @@ from tests.support import task
 
 
 @pytest.mark.parametrize(
-    ("given", "shown"),
+    ("raised", "shown"),
     [
         ('Pass handle_invalid="skip". Lower num_workers.', 'Pass handleInvalid="skip". Lower numWorkers.'),
         ("No 'my batch_size col'. Set label_col.", "No 'my batch_size col'. Set labelCol."),
@@ -24,8 +24,8 @@ from tests.support import task
         ),
     ],
 )
-def test_advice_names_params_but_the_users_words_are_kept(given, shown):
-    assert messages.in_params(given) == shown
+def test_advice_names_params_but_the_users_words_are_kept(raised, shown):
+    assert messages.in_params(raised) == shown
 
 
 def test_every_name_that_it_gives_is_a_param():

@@ -3,22 +3,19 @@ import pytest
 
 from sparktrain import SparkTrainError, optimizers, settings
 from sparktrain.errors import SettingError
+from sparktrain.settings import listen
 
 
-def listen(**given):
-    return settings.listen(**dict.fromkeys(["host", "bind_host", "port", "token"]) | given)
+def schedule(**options):
+    return settings.schedule(**{"epochs": 1, "batch_size": 32, "shuffle": True} | options)
 
 
-def schedule(**given):
-    return settings.schedule(**{"epochs": 1, "batch_size": 32, "shuffle": True} | given)
-
-
-def columns(**given):
-    return settings.columns(**{"features": "x", "label": "y", "weight": None} | given)
+def columns(**options):
+    return settings.columns(**{"features": "x", "label": "y", "weight": None} | options)
 
 
 @pytest.mark.parametrize(
-    ("make", "given", "message"),
+    ("make", "options", "message"),
     [
         (settings.training, {"optimizer": "adma"}, "Did you mean 'adam'?"),
         (settings.training, {"optimizer": object()}, "a Keras one belongs in model.compile()"),
@@ -53,9 +50,9 @@ def columns(**given):
         (optimizers.GradientAdam, {"learning_rate": None}, "learning_rate must be a number above 0"),
     ],
 )
-def test_a_wrong_setting_says_what_would_be_right(make, given, message):
+def test_a_wrong_setting_says_what_would_be_right(make, options, message):
     with pytest.raises(SparkTrainError) as caught:
-        make(**given)
+        make(**options)
     assert message in str(caught.value)
     assert isinstance(caught.value, ValueError)
 
@@ -92,11 +89,11 @@ def test_settings_are_read_as_a_user_writes_them():
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"),
+    ("frequency", "expected"),
     [("auto", (None, True, "auto")), ("epoch", (None, False, "epoch")), ("batch", (1, False, 1)), (8, (8, False, 8))],
 )
-def test_only_the_frequency_auto_lets_rounds_choose_themselves(given, expected):
-    training = settings.training(frequency=given)
+def test_only_the_frequency_auto_lets_rounds_choose_themselves(frequency, expected):
+    training = settings.training(frequency=frequency)
     assert (training.push_batches, training.auto_rounds, training.frequency) == expected
 
 
@@ -107,8 +104,8 @@ def test_rounds_and_schedule_steps_are_auto_by_default_and_a_number_of_batches_w
 
 
 def test_auto_leaves_a_callbacks_rate_alone_and_gradients_are_never_scaled():
-    def scales(**given):
-        return [settings.training(**given).scales_rate(set_by_callback=steered) for steered in (False, True)]
+    def scales(**options):
+        return [settings.training(**options).scales_rate(set_by_callback=steered) for steered in (False, True)]
 
     assert scales() == [True, False]
     assert scales(scale_learning_rate=True) == [True, True]

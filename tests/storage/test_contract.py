@@ -4,7 +4,8 @@ import random
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import pytest
 
@@ -85,7 +86,7 @@ def test_files_and_folders_are_not_mistaken_for_each_other(folder, write, read):
     assert read(file) == b"kept"
 
 
-def test_a_fetch_leaves_the_file_alone_in_its_folder_or_changes_nothing(folder, write, tmp_path):
+def test_a_fetch_leaves_only_the_file_in_its_folder_or_changes_nothing(folder, write, tmp_path):
     target = tmp_path / "downloads" / "model.keras"
     write(folder.child("there"), b"fetched")
 
@@ -155,13 +156,16 @@ def test_a_write_that_timed_out_does_not_land_later(folder, write, read, after_u
     assert (folder.names(), read(file)) == (["model.keras"], b"old")
 
 
-def test_work_that_makes_progress_may_take_longer_than_the_deadline(impatient):
-    impatient(0.5)
+def test_work_that_makes_progress_may_take_longer_than_the_deadline(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(deadline, "time", clock)
+    monkeypatch.setattr(deadline, "wait", lambda futures, timeout: wait(futures, timeout=0.001))
     watch = deadline.Watch()
 
     def crawl():
         for _ in range(20):
-            time.sleep(0.05)
+            clock.now += deadline.STALL_SECONDS / 2
+            time.sleep(0.003)  # For the caller to look at the clock.
             watch.tick()
         return "done"
 

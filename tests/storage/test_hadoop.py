@@ -95,6 +95,7 @@ def test_another_user_in_a_fresh_process_can_read_but_not_write(hdfs, write, tmp
     assert os.listdir(cwd) == ["model.keras"]
 
 
+@pytest.mark.slow
 def test_without_java_the_error_says_what_to_install(tmp_path):
     program = (
         "from sparktrain.storage import locate\n"

@@ -170,8 +170,8 @@ class Tables:
         largest = max(self.stores.values(), key=lambda store: store.nbytes)
         raise Refusal(
             "tables_full",
-            f"The tables have no room for new rows: {why}, and they take {size_text(self.nbytes)} "
-            f"(the largest, {largest.table.name!r}, has {largest.count:,} rows of {largest.vector_bytes} bytes)",
+            f"The tables have no room for new vectors: {why}, and they take {size_text(self.nbytes)} "
+            f"(the largest, {largest.table.name!r}, has {largest.count:,} vectors of {largest.vector_bytes} bytes)",
             str(largest.table),
         )
 

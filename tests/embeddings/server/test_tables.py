@@ -2,7 +2,6 @@ import contextlib
 import io
 import tracemalloc
 
-import keras
 import numpy as np
 import pytest
 
@@ -49,11 +48,12 @@ def test_each_vector_keeps_the_state_of_its_last_push():
     )
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"),
-    [(optimizers.GradientAdam, keras.optimizers.Adam), (optimizers.GradientAdagrad, keras.optimizers.Adagrad)],
-)
-def test_the_servers_own_rules_on_a_vector_are_those_of_keras(ours, theirs):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Adam", "Adagrad"])
+def test_the_servers_own_rules_on_a_vector_are_those_of_keras(name):
+    import keras
+
+    ours, theirs = getattr(optimizers, f"Gradient{name}"), getattr(keras.optimizers, name)
     run = TableRun(optimizer=(optimizer := ours(learning_rate=0.1)), slots=gradient_slots(optimizer))
     variable, reference = keras.Variable(np.ones((1, 2), np.float32)), theirs(0.1)
     for gradient in np.random.default_rng(0).normal(size=(4, 1, 2)).astype(np.float32):
@@ -125,7 +125,7 @@ def test_at_the_cap_the_run_ends_with_the_reason_and_every_vector_intact():
     before = run.frozen()
     with refused("tables_full") as caught:
         run.push_rows("a", rows_of([1, 4], 0.5))
-    assert f"'items', has 3 rows of {VECTOR_BYTES} bytes" in str(caught.value)
+    assert f"'items', has 3 vectors of {VECTOR_BYTES} bytes" in str(caught.value)
     assert (run.frozen(), run.state.failure_code, run.state.closed) == (before, "tables_full", True)
 
 

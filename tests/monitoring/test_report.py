@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import re
+import shutil
 import time
 from pathlib import Path
 from xml.etree import ElementTree
@@ -36,7 +37,12 @@ class Scripted(Job):
         model.compile("sgd", "mse")
         model.name, listen = NASTY, Listen(host="127.0.0.1", token=TOKEN)
         self.fit = Run(
-            model, scripted.Scripted(self.launch), Training(optimizer=AVERAGE), Schedule(epochs), listen, verbose=2
+            model,
+            scripted.Scripted(self.launch),
+            Training(optimizer=AVERAGE),
+            Schedule(epochs=epochs),
+            listen,
+            verbose=2,
         )
 
     def run(self, script):
@@ -128,7 +134,8 @@ def test_the_report_says_what_cut_a_run_short(error, ending, tmp_path):
     with pytest.raises(type(error)):
         (run := Scripted()).run(script)
     data = saved(run.report(), tmp_path)
-    assert (data["ending"]["outcome"], data["ending"]["reason"], data["history"]["epoch"]) == (*ending, [1])
+    reason = data["ending"]["reason"] and data["ending"]["reason"].partition("\nThe last good weights")[0]
+    assert (data["ending"]["outcome"], reason, data["history"]["epoch"]) == (*ending, [1])
     assert data["status"]["failure"] == ending[1]  # Which is what a page that is open shows.
 
 
@@ -201,7 +208,7 @@ def test_events_checkpoints_and_the_link_outlast_a_restore(tmp_path, capsys, cap
 
 def test_a_checkpoint_that_could_not_be_written_is_shown_with_the_reason(tmp_path):
     def script():
-        (tmp_path / "checkpoints").rmdir()
+        shutil.rmtree(tmp_path / "checkpoints")
         (tmp_path / "checkpoints").touch()
         run.push(1)
         yield

@@ -12,6 +12,7 @@ import numpy as np
 
 from sparktrain.data import records
 from sparktrain.driver.planning import workload_of
+from sparktrain.embeddings.server import pushes as vector_pushes
 from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Pulled
@@ -58,9 +59,9 @@ class DirectClient:
     def push_rows(self, push, tensors):
         self.state.check_open()
         try:
-            self.state.push_rows(push, {key: value.copy() for key, value in tensors.items()})
+            vector_pushes.apply(self.state, push, {key: value.copy() for key, value in tensors.items()})
         except Refusal as refusal:
-            self.state.reject(push.worker, refusal, rows=True)
+            vector_pushes.reject(self.state, push.worker, refusal)
             raise
 
 

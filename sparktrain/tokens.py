@@ -27,9 +27,16 @@ def for_server(file: Path | None) -> str | None:
         return from_environment()
     with _using(file):
         if not file.exists():
-            with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as stream:
-                stream.write(f"{secrets.token_urlsafe(32)}\n")
+            _write_new(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     return read(file)
+
+
+def for_viewer(file: Path | None, in_link: str) -> str:
+    """The token in `file`, or else the one in the dashboard's link, or else SPARKTRAIN_TOKEN."""
+    token = (read(file) if file else in_link) or from_environment()
+    if not (token and token.isascii() and token.isprintable()):
+        raise SettingError("Give the dashboard's whole link, set SPARKTRAIN_TOKEN, or pass --token-file PATH.")
+    return token
 
 
 def kept_private(file: Path) -> str:
@@ -41,10 +48,14 @@ def kept_private(file: Path) -> str:
                 return token
         # Renamed into place, because others may be waiting to read it.
         descriptor, staged = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
-        with open(descriptor, "w") as stream:
-            stream.write(f"{secrets.token_urlsafe(32)}\n")
+        _write_new(descriptor)
         os.replace(staged, file)
     return read(file)
+
+
+def _write_new(descriptor: int) -> None:
+    with open(descriptor, "w") as stream:
+        stream.write(f"{secrets.token_urlsafe(32)}\n")
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -20,15 +21,45 @@ from sparktrain import tokens
 from sparktrain.cli.parser import Commands
 from sparktrain.errors import ServerError, SettingError
 from sparktrain.protocol.messages import WATCHING_HEADER
+from sparktrain.protocol.replies import from_json
+from sparktrain.protocol.routes import STATUS
+from sparktrain.protocol.status import Status, WorkerStatus
 
 ANSWER_SECONDS = 10.0
 WATCH_SECONDS = 1.0
 OUTAGE_SECONDS = 30.0  # A watch outlasts a restore from a checkpoint.
 MAX_EVENTS = 5
+_NOT_IN_EARLIER_RELEASES = dict.fromkeys(["ending", "round_steps", "shortest_round", "longest_round", "schedule_steps"])
 
 
 class _SilentError(ServerError):
     pass
+
+
+@dataclass(frozen=True)
+class _Reading:
+    sent: dict[str, Any]  # The JSON, which may be of another release.
+    status: Status
+
+    @classmethod
+    def of(cls, sent: dict[str, Any]) -> _Reading:
+        return cls(sent, from_json(Status, _NOT_IN_EARLIER_RELEASES | {"completion": sent["progress"]} | sent))
+
+    @property
+    def phase(self) -> str:
+        status = self.status
+        if status.ending:
+            return status.ending.outcome
+        if status.failure:
+            return "failed"
+        if status.closed:
+            return "closed" if self.over else "saving"
+        return "running"
+
+    @property
+    def over(self) -> bool:
+        """A fit's driver tells the ending once the model is saved. The servers of earlier releases have no such key."""
+        return self.status.closed and not (self.status.epochs and "ending" in self.sent and not self.status.ending)
 
 
 def add_to(commands: Commands) -> None:
@@ -46,45 +77,47 @@ def add_to(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    source = _Source(options.url, options.token_file, watching=options.watch)
+    poller = _Poller(options.url, options.token_file, watching=options.watch)
     redraw = options.watch and not options.json and sys.stdout.isatty()
-    status = source.read()
+    reading = poller.read()
     with contextlib.suppress(BrokenPipeError):  # As with `| head`.
         while True:
             if options.json:
-                text = json.dumps(status, indent=None if options.watch else 2)
+                text = json.dumps(reading.sent, indent=None if options.watch else 2)
+            elif redraw:
+                text = "\x1b[H\x1b[J" + "\n".join(_cropped(_describe(reading)))
             else:
-                text = "\n".join(_fitted(describe(status)) if redraw else describe(status) + [""] * options.watch)
-            sys.stdout.write("\x1b[H\x1b[J" * redraw + text + "\n")
+                text = "\n".join(_describe(reading)) + ("\n" if options.watch else "")
+            sys.stdout.write(text + "\n")
             sys.stdout.flush()
-            if not options.watch or (status["closed"] and not _awaits_ending(status)):
+            if not options.watch or reading.over:
                 return
-            status = source.read_next()
+            reading = poller.read_next()
 
 
-class _Source:
-    """It follows no redirect and no HTTP_PROXY, so the token goes nowhere but to the address given."""
+class _Poller:
+    """It follows no redirect and no HTTP_PROXY, so the token goes nowhere but to the address in URL."""
 
     def __init__(self, url: str, token_file: Path | None, *, watching: bool) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            self._place = parts.hostname or "", parts.port
+            self._address = parts.hostname or "", parts.port
             self._kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
-            self._kind(*self._place)
+            self._kind(*self._address)
             if not (parts.hostname and parts.path.isascii() and " " not in parts.path):
                 raise ValueError
         except (ValueError, KeyError, http.client.InvalidURL):
             raise SettingError("URL must be the server's address, such as http://driver:8000.") from None
-        self._path = f"{parts.path.rstrip('/')}/v1/status"
+        self._path = f"{parts.path.rstrip('/')}{STATUS.path}"
         self._name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        token = _token(token_file, parse_qs(parts.query).get("token", [""])[0])
+        token = tokens.for_viewer(token_file, parse_qs(parts.query).get("token", [""])[0])
         self._headers = {"Authorization": f"Bearer {token}"}
         if watching:  # Under a name of its own, so that the driver can tell when it has heard the ending.
             self._headers[WATCHING_HEADER] = secrets.token_hex(8)
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> _Reading:
         try:
-            with contextlib.closing(self._kind(*self._place, timeout=ANSWER_SECONDS)) as connection:
+            with contextlib.closing(self._kind(*self._address, timeout=ANSWER_SECONDS)) as connection:
                 connection.request("GET", self._path, headers=self._headers)
                 reply = connection.getresponse()
                 body = reply.read()
@@ -94,12 +127,12 @@ class _Source:
         if reply.status == 401:
             raise ServerError(f"{self._name} refused the token. Each fit makes a new one, unless it is given one.")
         with contextlib.suppress(ValueError, TypeError, KeyError):
-            if reply.status == 200 and "applied" in (status := json.loads(body))["pushes"]:
-                return status
+            if reply.status == 200:
+                return _Reading.of(json.loads(body))
         kind = _SilentError if reply.status >= 500 else ServerError  # A proxy speaks for a server that is away.
         raise kind(f"{self._name} gave no status of a sparktrain server (HTTP {reply.status}).")
 
-    def read_next(self) -> dict[str, Any]:
+    def read_next(self) -> _Reading:
         deadline = time.monotonic() + OUTAGE_SECONDS
         while True:
             time.sleep(WATCH_SECONDS)
@@ -110,82 +143,56 @@ class _Source:
                     raise
 
 
-def _token(file: Path | None, in_link: str) -> str:
-    token = (tokens.read(file) if file else in_link) or tokens.from_environment()
-    if not (token and token.isascii() and token.isprintable()):
-        raise SettingError("Give the dashboard's whole link, set SPARKTRAIN_TOKEN, or pass --token-file PATH.")
-    return token
-
-
-def describe(status: dict[str, Any]) -> list[str]:
-    epochs, workers, left = status["epochs"], status["workers"], status["seconds_left"]
-    percent = int(100 * status.get("completion", status["progress"]))
-    reason = (status.get("ending") or {}).get("reason") or status["failure"] or ""
-    course = [f"{status['model']}: {_phase(status)}", f"{_clock(status['seconds'])} in"]
-    course += [f"{status['epoch']} of {epochs} epochs done ({percent}%)"] if epochs else []
-    course += [f"{_clock(left)} left"] if left is not None and not status["closed"] else []
-    metrics = status["metrics"] or ({} if status["loss"] is None else {"loss": status["loss"]})
-    counts = status["pushes"] | {"rollbacks": status["rollbacks"]}
+def _describe(reading: _Reading) -> list[str]:
+    status, workers = reading.status, reading.status.workers
+    headline = [f"{status.model}: {reading.phase}", f"{_clock(status.seconds)} in"]
+    if status.epochs:
+        headline.append(f"{status.epoch} of {status.epochs} epochs done ({int(100 * status.completion)}%)")
+    if status.seconds_left is not None and not status.closed:
+        headline.append(f"{_clock(status.seconds_left)} left")
+    metrics = status.metrics or ({} if status.loss is None else {"loss": status.loss})
+    counts = dict(sorted(vars(status.pushes).items()), rollbacks=status.rollbacks)
     lines = [
-        ", ".join(course),
-        *reason.splitlines(),
+        ", ".join(headline),
+        *((status.ending and status.ending.reason) or status.failure or "").splitlines(),
         f"Metrics  {', '.join(f'{name} {value:.4g}' for name, value in metrics.items()) or 'none yet'}",
         f"Pushes   {', '.join(f'{count:,} {name}' for name, count in counts.items())}",
-        f"Server   version {status['version']:,}, queue depth {status['queue_depth']}, "
-        f"{len(workers)} of {max(status['workers_planned'], len(workers))} workers seen",
+        f"Server   version {status.version:,}, queue depth {status.queue_depth}, "
+        f"{len(workers)} of {max(status.workers_planned, len(workers))} workers seen",
     ]
-    for table in status["tables"]:
-        share = f"{100 * table['bytes'] / status['table_memory']:.1f}% of table_memory"
-        lines.append(f"Table    {table['name']}: {table['rows']:,} rows of {table['output_dim']}, {share}")
-    for event in status["events"][-MAX_EVENTS:]:
-        who = f"worker {event['worker']}" if event["worker"] else "server"
-        lines.append(f"Event    {_clock(event['seconds'])} {event['kind']}, {who}: {event['message']}")
-    return [*map(_plain, lines), *(["", *_table(map(_row, sorted(workers, key=_urgency)))] if workers else [])]
+    for table in status.tables:
+        share = f"{100 * table.bytes / status.table_memory:.1f}% of table_memory"
+        lines.append(f"Table    {table.name}: {table.rows:,} rows of {table.output_dim}, {share}")
+    for event in status.events[-MAX_EVENTS:]:
+        who = f"worker {event.worker}" if event.worker else "server"
+        lines.append(f"Event    {_clock(event.seconds)} {event.kind}, {who}: {event.message}")
+    ordered = sorted(workers, key=lambda one: (one.state != "silent", not one.straggler, len(one.worker), one.worker))
+    return [*map(_plain, lines), *(["", *_aligned(map(_cells, ordered))] if workers else [])]
 
 
-def _phase(status: dict[str, Any]) -> str:
-    if ending := status.get("ending"):
-        return ending["outcome"]
-    if status["failure"]:
-        return "failed"
-    if status["closed"]:
-        return "saving" if _awaits_ending(status) else "closed"
-    return "running"
-
-
-def _awaits_ending(status: dict[str, Any]) -> bool:
-    """A fit's driver tells it once the model is saved. The servers of older releases have no such key."""
-    return bool(status["epochs"]) and "ending" in status and status["ending"] is None
-
-
-def _urgency(worker: dict[str, Any]) -> tuple[bool, bool, int, str]:
-    return worker["state"] != "silent", not worker["straggler"], len(worker["worker"]), worker["worker"]
-
-
-def _row(worker: dict[str, Any]) -> list[str]:
-    def shown(key: str, form: str) -> str:
-        return "-" if worker.get(key) is None else _plain(form.format(worker[key]))
-
-    state = worker["state"].replace("_", " ") + ", slow" * worker["straggler"]
-    numbers = {"rows": "{:,}", "epochs_done": "{:.1f}", "rows_per_second": "{:,.0f}", "loss": "{:.4g}"}
-    numbers |= {"staleness": "{}", "silent_seconds": "{:.0f} s ago"}
-    worker = worker | {"epochs_done": math.floor(worker["epochs_done"] * 10) / 10}  # 9.97 is not yet 10.0.
-    return [
-        shown("worker", "{}"),
-        state,
-        *map(shown, numbers, numbers.values()),
-        shown("host", "{}"),
-        shown("device", "{}"),
+def _cells(worker: WorkerStatus) -> list[str]:
+    cells = [
+        ("{}", worker.worker),
+        ("{}, slow" if worker.straggler else "{}", worker.state.replace("_", " ")),
+        ("{:,}", worker.rows),
+        ("{:.1f}", math.floor(worker.epochs_done * 10) / 10),  # 9.97 is not yet 10.0.
+        ("{:,.0f}", worker.rows_per_second),
+        ("{:.4g}", worker.loss),
+        ("{}", worker.staleness),
+        ("{:.0f} s ago", worker.silent_seconds),
+        ("{}", worker.host),
+        ("{}", worker.device),
     ]
+    return ["-" if value is None else _plain(form.format(value)) for form, value in cells]
 
 
-def _table(rows: Iterable[Sequence[str]]) -> list[str]:
+def _aligned(rows: Iterable[Sequence[str]]) -> list[str]:
     table = [("WORKER", "STATE", "ROWS", "EPOCH", "ROWS/S", "LOSS", "STALENESS", "SEEN", "HOST", "DEVICE"), *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(map("{:{}{}}".format, row, "<<>>>>>><<", widths)).rstrip() for row in table]
 
 
-def _fitted(lines: list[str]) -> list[str]:
+def _cropped(lines: list[str]) -> list[str]:
     """What scrolls off the screen cannot be redrawn."""
     width, height = shutil.get_terminal_size()
     if len(lines) >= (height := max(height, 3)):

@@ -66,9 +66,7 @@ class Epochs:
         self._settle(client, closed)
         if closed <= self._done or self.stopped:
             return False
-        found = {
-            entry["epoch"]: entry["metrics"] for entry in client.history(after=self._done) if entry["epoch"] <= closed
-        }
+        found = {entry.epoch: entry.metrics for entry in client.history(after=self._done) if entry.epoch <= closed}
         # The history has no entry for an epoch without metrics, but workers wait for its hooks all the same.
         for epoch in range(self._done + 1, closed + 1) if self.hooks else found:
             logs = metrics = found.get(epoch, {}) | self._exact.get(epoch, {})

@@ -10,7 +10,7 @@ from dataclasses import replace
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.errors import CheckpointError
 from sparktrain.settings import Training
-from sparktrain.state.ledger import Progress
+from sparktrain.state.ledger import WorkerProgress
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location
 
@@ -75,7 +75,7 @@ def assigned_to(start: Snapshot, workers: int, epochs: int) -> Snapshot:
             )
     progress = {}
     for name in map(str, range(workers)):
-        done = same.get(name) or Progress()
+        done = same.get(name) or WorkerProgress()
         # A worker with no rows counts as finished, and this time it may get some.
         progress[name] = replace(done, epoch=max(done.epoch, start.epoch), rows=done.rows or None, rows_skipped=0)
     return replace(start, workers=workers, progress=progress)

@@ -16,7 +16,7 @@ from typing import Any
 MAX_EPOCH_POINTS = 400
 MAX_CURVES = 32
 STYLES = ("uplot/uPlot.min.css", "dashboard.css")
-SCRIPTS = ("uplot/uPlot.iife.min.js", "text.js", "tables.js", "charts.js", "summary.js", "dashboard.js")
+SCRIPTS = ("uplot/uPlot.iife.min.js", "text.js", "lists.js", "charts.js", "summary.js", "dashboard.js")
 
 
 def render(data: str) -> str:
@@ -32,13 +32,15 @@ def refusal(message: str) -> str:
     return string.Template(_read("refusal.html")).substitute(policy=policy, style=style, message=html.escape(message))
 
 
-def to_json(value: Any, *, sort_keys: bool = False) -> str:
-    """Strict JSON: what is NaN or infinite becomes null."""
-    dumps = functools.partial(json.dumps, allow_nan=False, separators=(",", ":"), sort_keys=sort_keys)
+def to_json(value: Any) -> str:
+    """Strict JSON with sorted keys: what is NaN or infinite becomes null."""
+    import msgspec  # Here, because executors import this module with the report, and need not have it.
+
     try:
-        return dumps(value)
-    except ValueError:
-        return dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+        return msgspec.json.encode(value, enc_hook=float, order="sorted").decode()  # The hook is for NumPy's floats.
+    except UnicodeEncodeError:  # Users' names can hold half a surrogate pair, which only an escape can spell.
+        plain = json.loads(json.dumps(value, default=vars), parse_constant=lambda _: None)
+        return json.dumps(plain, separators=(",", ":"), sort_keys=True)
 
 
 def curves(epochs: Iterable[int], metrics_of: Callable[[int], Mapping[str, float]]) -> dict[str, Any]:
@@ -47,9 +49,9 @@ def curves(epochs: Iterable[int], metrics_of: Callable[[int], Mapping[str, float
     # A power of two, so that the points stay put while the history grows.
     stride = 2 ** math.ceil(math.log2(max(1, len(known) / MAX_EPOCH_POINTS)))
     chosen = sorted({*known[::stride], *known[-1:]})
-    rows = [metrics_of(epoch) for epoch in chosen]
-    names = sorted({name for row in rows for name in row}, key=_importance)[:MAX_CURVES]
-    return {"epoch": chosen, "metrics": {name: [row.get(name) for row in rows] for name in names}}
+    points = [metrics_of(epoch) for epoch in chosen]
+    names = sorted({name for point in points for name in point}, key=_importance)[:MAX_CURVES]
+    return {"epoch": chosen, "metrics": {name: [point.get(name) for point in points] for name in names}}
 
 
 def _importance(name: str) -> tuple[bool, bool, str, bool]:

@@ -23,25 +23,18 @@ class Forecast:
 
     def done(self) -> float:
         """From 0 to 1: the mean over workers. It stays 0 in a run with no planned end."""
-        ledger = self._ledger
-        if not ledger.epochs:
+        if not (epochs := self._ledger.epochs):
             return 0.0
-        records = [record for record in ledger.records.values() if not record.guest]
-        count = max(ledger.workers, len(records)) - sum(record.progress.rows == 0 for record in records)
-        return sum(
-            min(record.epochs_done / ledger.epochs, 1.0) for record in records if record.progress.rows != 0
-        ) / max(count, 1)
+        records, count = self._ledger.with_rows()
+        return sum(min(record.epochs_done / epochs, 1.0) for record in records.values()) / count
 
     def completion(self) -> float:
         """From 0 to 1, in step with the time: workers that train side by side are as far as the slowest of them."""
-        ledger = self._ledger
-        if not ledger.epochs:
+        if not (epochs := self._ledger.epochs):
             return 0.0
-        records = {name: record for name, record in ledger.records.items() if not record.guest}
-        count = max(ledger.workers, len(records)) - sum(record.progress.rows == 0 for record in records.values())
-        waves = self._waves({name: record for name, record in records.items() if record.progress.rows != 0})
-        done = sum(len(wave) * min(ledger.epochs, *(record.epochs_done for record in wave)) for wave in waves)
-        return done / ledger.epochs / max(count, 1)
+        records, count = self._ledger.with_rows()
+        done = sum(len(wave) * min(epochs, *(one.epochs_done for one in wave)) for wave in self._waves(records))
+        return done / epochs / count
 
     def _waves(self, records: dict[str, Record]) -> list[list[Record]]:
         """With fewer slots than workers, a new wave begins when a worker takes the slot of one that has finished."""
@@ -67,11 +60,12 @@ class Forecast:
         if now - self._looked < MARK_SECONDS:
             return
         self._looked, done = now, self.done()
-        if done > (self._marks[-1][1] + MARK_SHARE * (len(self._marks) > 2) if self._marks else self._at_start):
+        last = self._marks[-1][1] if self._marks else self._at_start
+        if done > last + (MARK_SHARE if len(self._marks) > 2 else 0.0):
             self._marks.append((now, done))
 
     def seconds_left(self) -> float | None:
-        """At the recent pace of all workers together. None until there is one."""
+        """At the recent throughput of all workers together. None until there is one."""
         if len(self._marks) < 2:
             return None
         (first, before), (last, after) = self._marks[0], self._marks[-1]

@@ -23,8 +23,7 @@ class LiveLoss:
 
     def beat(self, record: Record, loss: float) -> None:
         """`loss` is that of the round so far. The push will bring those rows again, so the mean does not keep them."""
-        said_how_far = record.facts.get("epochs_done")
-        self.value = self._blend(record, loss, record.unpushed_rows) if said_how_far else loss
+        self.value = self._blend(record, loss, record.unpushed_rows) if record.beat.epochs_done else loss
 
     def _blend(self, record: Record, loss: float, rows: float) -> float:
         if not (self._rows and (epoch := record.progress.rows)):

@@ -5,9 +5,12 @@ from __future__ import annotations
 import importlib
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
+
+from sparktrain.protocol.replies import from_json
+from sparktrain.protocol.status import EndingStatus, Event, Status, WorkerStatus
 
 MAX_CHARTS, MAX_WORKERS, MAX_EVENTS = 4, 16, 5
 FEW_EPOCHS = 3  # Up to this many make no curve by themselves, so the live loss is drawn with them.
@@ -30,58 +33,57 @@ def show_link(label: str, url: str) -> None:
 
 def report_html(data: Mapping[str, Any]) -> str:
     """`data` is the dashboard's, with an ending."""
-    status, ending = data["status"], data["ending"]
-    pushes = ", ".join(f"{status['pushes'][name]:,} {name}" for name in ("applied", "rejected", "clipped", "duplicate"))
-    counts = {"rollbacks": status["rollbacks"], "restores": data["about"]["restores"]}
+    status, ending = from_json(Status, data["status"]), from_json(EndingStatus, data["ending"])
     parts = [
-        f"<p><b>{escape(status['model'])}</b>: {ending['outcome']} after {status['seconds']:,.0f} s, at epoch "
-        f"{status['epoch']:,} of {status['epochs']:,}.<br>Pushes: {pushes}."
-        + "".join(f" {name.capitalize()}: {count:,}." for name, count in counts.items() if count)
-        + _choices(status)
-        + "</p>",
-        f'<pre style="white-space:pre-wrap">{escape(ending["reason"])}</pre>' if ending["reason"] else "",
+        f"<p><b>{escape(status.model)}</b>: {ending.outcome} after {status.seconds:,.0f} s, at epoch "
+        f"{status.epoch:,} of {status.epochs:,}.<br>{' '.join(_facts(status, data['about']['restores']))}</p>",
+        f'<pre style="white-space:pre-wrap">{escape(ending.reason)}</pre>' if ending.reason else "",
         *_charts(data["history"], data["curve"]),
-        _workers(status["workers"]),
-        _events(status["events"]),
+        _workers(status.workers),
+        _events(status.events),
     ]
     return f"<div>{''.join(parts)}</div>".encode(errors="backslashreplace").decode()
 
 
 def round_lengths(shortest: int | None, longest: int) -> str:
-    return f"{longest:,} step{'s' * (longest > 1)}" if shortest == longest else f"{shortest:,} to {longest:,} steps"
+    if shortest != longest:
+        return f"{shortest:,} to {longest:,} steps"
+    return f"{longest:,} steps" if longest > 1 else f"{longest} step"
 
 
-def _choices(status: Mapping[str, Any]) -> str:
-    rounds = (
-        f" Rounds: {round_lengths(status['shortest_round'], status['longest_round'])}."
-        if status["longest_round"]
-        else ""
-    )
-    return rounds + (f" The schedule counted the {counts}'s steps." if (counts := status["schedule_steps"]) else "")
+def _facts(status: Status, restores: int) -> Iterator[str]:
+    counts = (f"{getattr(status.pushes, name):,} {name}" for name in ("applied", "rejected", "clipped", "duplicate"))
+    yield f"Pushes: {', '.join(counts)}."
+    if status.rollbacks:
+        yield f"Rollbacks: {status.rollbacks:,}."
+    if restores:
+        yield f"Restores: {restores:,}."
+    if status.longest_round:
+        yield f"Rounds: {round_lengths(status.shortest_round, status.longest_round)}."
+    if status.schedule_steps:
+        yield f"The schedule counted the {status.schedule_steps}'s steps."
 
 
-def _workers(workers: Sequence[Mapping[str, Any]]) -> str:
-    ordered = sorted(workers, key=lambda one: (not one["straggler"], len(one["worker"]), one["worker"]))
+def _workers(workers: Sequence[WorkerStatus]) -> str:
+    ordered = sorted(workers, key=lambda one: (not one.straggler, len(one.worker), one.worker))
     rows = [
         (
-            one["worker"] + " (slow)" * one["straggler"],
-            one["host"],
-            one.get("device"),
-            *(one[key] for key in ("rows", "rows_skipped", "epoch", "rows_per_second")),
-            *(f"{one.get(f'{key}_seconds', 0):,.1f} s" for key in ("startup", "train", "exchange")),
+            f"{one.worker} (slow)" if one.straggler else one.worker,
+            *(one.host, one.device, one.rows, one.rows_skipped, one.epoch, one.rows_per_second),
+            *(f"{seconds:,.1f} s" for seconds in (one.startup_seconds, one.train_seconds, one.exchange_seconds)),
         )
         for one in ordered[:MAX_WORKERS]
     ]
     titles = ("Worker", "Host", "Device", "Rows", "Skipped", "Epochs", "Rows/s", "Start-up", "Training", "Exchange")
-    return _table(titles, rows, len(workers) - len(rows), "workers")
+    return _html_table(titles, rows, len(workers) - len(rows), "workers")
 
 
-def _events(events: Sequence[Mapping[str, Any]]) -> str:
-    rows = [(f"{one['seconds']:,.0f} s", one["kind"], one["worker"], one["message"]) for one in events[-MAX_EVENTS:]]
-    return _table(("At", "Event", "Worker", "Reason"), rows, len(events) - len(rows), "events")
+def _events(events: Sequence[Event]) -> str:
+    rows = [(f"{one.seconds:,.0f} s", one.kind, one.worker, one.message) for one in events[-MAX_EVENTS:]]
+    return _html_table(("At", "Event", "Worker", "Reason"), rows, len(events) - len(rows), "events")
 
 
-def _table(titles: Iterable[str], rows: Sequence[Iterable[Any]], more: int, what: str) -> str:
+def _html_table(titles: Iterable[str], rows: Sequence[Iterable[Any]], more: int, what: str) -> str:
     def cell(value: Any) -> str:
         return f"{value:,.0f}" if isinstance(value, int | float) else escape(value or "")
 
@@ -106,7 +108,7 @@ def _charts(history: Mapping[str, Any], curve: Sequence[Sequence[float]]) -> lis
 def _chart(name: str, lines: Mapping[str, Points]) -> str:
     xs, ys = zip(*(point for line in lines.values() for point in line), strict=True)
 
-    def place(epoch: float, value: float) -> tuple[float, float]:
+    def pixel(epoch: float, value: float) -> tuple[float, float]:
         return LEFT + (RIGHT - LEFT) * _share(epoch, xs), BOTTOM - (BOTTOM - TOP) * _share(value, ys)
 
     def text(x: float, y: float, words: str, more: str) -> str:
@@ -114,22 +116,16 @@ def _chart(name: str, lines: Mapping[str, Points]) -> str:
 
     parts = [text(LEFT, 16, name, 'font-size="13" font-weight="600"')]
     for value in sorted({min(ys), min(ys) / 2 + max(ys) / 2, max(ys)}):
-        y = place(xs[0], value)[1]
+        y = pixel(xs[0], value)[1]
         parts.append(f'<path d="M{LEFT} {y:.1f}H{RIGHT}" stroke="currentColor" opacity=".15"/>')
         parts.append(text(LEFT - 6, y + 4, f"{value:.3g}", 'text-anchor="end" opacity=".7"'))
     for epoch, anchor in {min(xs): "start", max(xs): "end"}.items():
-        parts.append(
-            text(
-                place(epoch, ys[0])[0],
-                BOTTOM + 16,
-                f"epoch {round(epoch, 2):g}",
-                f'text-anchor="{anchor}" opacity=".7"',
-            )
-        )
+        x = pixel(epoch, ys[0])[0]
+        parts.append(text(x, BOTTOM + 16, f"epoch {round(epoch, 2):g}", f'text-anchor="{anchor}" opacity=".7"'))
     drawn = {label: line for label, line in lines.items() if line}
     for index, (label, line) in enumerate(drawn.items()):
-        path = " ".join("{:.1f},{:.1f}".format(*place(*point)) for point in line)
-        (x, y), colour = place(*line[-1]), COLOURS[label]
+        path = " ".join("{:.1f},{:.1f}".format(*pixel(*point)) for point in line)
+        (x, y), colour = pixel(*line[-1]), COLOURS[label]
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>')
         left = LEFT + 130 * index if len(drawn) < 3 else 8 + 105 * index

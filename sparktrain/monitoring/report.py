@@ -10,6 +10,8 @@ from typing import Any
 
 from sparktrain.errors import StorageError
 from sparktrain.monitoring import dashboard, notebook
+from sparktrain.protocol.replies import from_json
+from sparktrain.protocol.status import Status, WorkerStatus
 from sparktrain.storage import locate
 
 
@@ -66,21 +68,22 @@ class Report:
 
 
 def report_from(page_data: dict[str, Any], *, restores: int, seconds: float) -> Report:
-    status = page_data["status"]
-    workers = [_worker(one) for one in status["workers"] if one["worker"].isdecimal()]
+    status = from_json(Status, page_data["status"])
+    workers = [_worker(one) for one in status.workers if one.worker.isdecimal()]
     return Report(
-        **{f"pushes_{name}": count for name, count in status["pushes"].items()},
+        **{f"pushes_{name}": count for name, count in vars(status.pushes).items()},
         rows_skipped=sum(worker.rows_skipped for worker in workers),
-        rollbacks=status["rollbacks"],
+        rollbacks=status.rollbacks,
         restores=restores,
         seconds=seconds,
         workers=tuple(sorted(workers, key=lambda worker: worker.worker)),
-        **{name: status[name] for name in ("shortest_round", "longest_round", "schedule_steps")},
+        shortest_round=status.shortest_round,
+        longest_round=status.longest_round,
+        schedule_steps=status.schedule_steps,
         _page_data=page_data,
     )
 
 
-def _worker(status: dict[str, Any]) -> WorkerReport:
-    values: dict[str, Any] = status | {"worker": int(status["worker"]), "epochs": status["epoch"]}
-    values["rows"] = status["rows"] or 0
-    return WorkerReport(**{field.name: values[field.name] for field in fields(WorkerReport) if field.name in values})
+def _worker(status: WorkerStatus) -> WorkerReport:
+    values: dict[str, Any] = dict(vars(status), worker=int(status.worker), epochs=status.epoch, rows=status.rows or 0)
+    return WorkerReport(**{field.name: values[field.name] for field in fields(WorkerReport)})

@@ -10,13 +10,14 @@ from typing import Any
 
 from sparktrain.errors import ServerError, SparkTrainError
 from sparktrain.monitoring import dashboard
-from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
 from sparktrain.protocol.endings import Ending, bounded
 from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.replies import from_json
 from sparktrain.protocol.status import Status
 from sparktrain.state.history import scalars
+from sparktrain.state.plan import Background
 
 COPY_SECONDS = 30.0  # Between copies of the dashboard's data, which are all that is left if the server is killed.
 COPY_PATIENCE_SECONDS = 5.0
@@ -38,23 +39,22 @@ class StatusMonitor:
 
     def background(self, restores: int) -> Background:
         """For a server that starts now."""
-        seen: dict[str, Any] = {}
-        if self.status:
-            seen = {
-                "events": list(map(vars, self.status.events)),
-                "checkpoints": list(map(vars, self.status.checkpoints)),
-            }
-        seen["curve"] = self._data.get("curve", ())
-        return replace(self._background, seconds=time.monotonic() - self._began, restores=restores, **seen)
+        return replace(
+            self._background,
+            seconds=time.monotonic() - self._began,
+            restores=restores,
+            events=[vars(one) for one in self.status.events] if self.status else (),
+            checkpoints=[vars(one) for one in self.status.checkpoints] if self.status else (),
+            curve=self._data.get("curve", ()),
+        )
 
     def look(self, client: Client) -> Status:
         """Returns the status, and shows the events that are new in it."""
         if time.monotonic() - self._copied > COPY_SECONDS:
             self._copied = time.monotonic()
+            hasty = Client(client.address, min(client.patience, COPY_PATIENCE_SECONDS), client.alive)
             with contextlib.suppress(UnreachableError):  # The run must not depend on its dashboard.
-                self._data = Client(
-                    client.address, min(client.patience, COPY_PATIENCE_SECONDS), client.alive
-                ).dashboard()
+                self._data = hasty.dashboard()
         self.status = status = client.status()
         for event in status.events:
             if event.number > self._events_seen:
@@ -94,7 +94,7 @@ class StatusMonitor:
         return self._data | {"status": asdict(self.status), "history": curves, "ending": ending}
 
     def _server_history(self) -> dict[int, dict[str, float]]:
-        if not (self._data and self.status and self._data["status"]["run"] == self.status.run):
+        if not (self._data and self.status and from_json(Status, self._data["status"]).run == self.status.run):
             return {}  # The copy is of a server that has since died and been restored.
         epochs, columns = self._data["history"]["epoch"], self._data["history"]["metrics"]
         return {

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from sparktrain.protocol.layout import Layout, Weight
+from sparktrain.protocol.replies import TensorsReply, TensorStatus
 from sparktrain.state.guards import square, widen
 from sparktrain.state.rules import PIECE
 from sparktrain.state.weights import Version
@@ -16,27 +16,27 @@ from sparktrain.state.weights import Version
 class TensorStatistics:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._known: dict[str, dict[str, Any]] = {}
+        self._known: dict[str, TensorStatus] = {}
 
-    def of(self, version: Version) -> dict[str, Any]:
-        """The JSON of `/v1/tensors`. A tensor that has not changed since the last call is not read again."""
-        return {"version": version.number, "tensors": [self._entry(one, version) for one in self._layout.weights]}
+    def of(self, version: Version) -> TensorsReply:
+        """A tensor that has not changed since the last call is not read again."""
+        return TensorsReply(version.number, [self._status(one, version) for one in self._layout.weights])
 
-    def _entry(self, weight: Weight, version: Version) -> dict[str, Any]:
+    def _status(self, weight: Weight, version: Version) -> TensorStatus:
         changed, change = version.changes.get(weight.key, (None, None))
-        if weight.key not in self._known or self._known[weight.key]["changed_version"] != changed:
+        if weight.key not in self._known or self._known[weight.key].changed_version != changed:
             norm, largest = _measure(version.tensors[weight.key])
-            self._known[weight.key] = {
-                "name": weight.key,
-                "path": weight.path,
-                "shape": list(weight.shape),
-                "dtype": weight.dtype,
-                "role": weight.role,
-                "norm": norm,
-                "largest": largest,
-                "change": change,
-                "changed_version": changed,
-            }
+            self._known[weight.key] = TensorStatus(
+                name=weight.key,
+                path=weight.path,
+                shape=list(weight.shape),
+                dtype=weight.dtype,
+                role=weight.role,
+                norm=norm,
+                largest=largest,
+                change=change,
+                changed_version=changed,
+            )
         return self._known[weight.key]
 
 

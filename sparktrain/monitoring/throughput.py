@@ -10,8 +10,8 @@ from sparktrain.state.ledger import Record
 
 MARKS = 16
 MARK_SECONDS = 1.0
-SLOW = 2 / 3  # Of the median pace.
-SURE_SECONDS = 3.0  # A pace that was measured for less than this brands nobody.
+SLOW = 2 / 3  # Of the median throughput.
+SURE_SECONDS = 3.0  # Seconds of measurement before a worker can be marked slow.
 
 
 class Throughput:
@@ -24,7 +24,7 @@ class Throughput:
     def __init__(self) -> None:
         self.rows = 0.0  # Trained since this server started, pushed or not.
         self._pushed = 0
-        self._place = 0.0  # Rows pushed and under way. It falls back when a round is lost.
+        self._position = 0.0  # Rows pushed and under way. It falls back when a round is lost.
         self._generation = 0
         self._seconds = 0.0
         self._marks: deque[tuple[float, float]] = deque(maxlen=MARKS)  # Seconds of training, and the rows by then.
@@ -33,13 +33,13 @@ class Throughput:
         """Call after a beat, or after a push of `pushed` rows."""
         self._pushed += pushed
         unpushed = record.unpushed_rows
-        gained, self._place = max(0.0, self._pushed + unpushed - self._place), self._pushed + unpushed
+        gained, self._position = max(0.0, self._pushed + unpushed - self._position), self._pushed + unpushed
         self.rows, self._seconds = self.rows + gained, record.busy_seconds
         if record.generation != self._generation:  # A new attempt traces and compiles again.
             self._generation = record.generation
             self._marks.clear()
         # The first mark waits for the first rows, so that tracing and compiling do not count as slowness.
-        if self._seconds - self._marks[-1][0] >= MARK_SECONDS if self._marks else gained:
+        if (gained and not self._marks) or (self._marks and self._seconds - self._marks[-1][0] >= MARK_SECONDS):
             self._marks.append((self._seconds, self.rows))
 
     @property
@@ -54,7 +54,7 @@ class Throughput:
 
 
 def stragglers(throughputs: Mapping[str, Throughput]) -> set[str]:
-    rates = {name: pace.rate or 0.0 for name, pace in throughputs.items() if pace.measured_seconds > 0}
+    rates = {name: one.rate or 0.0 for name, one in throughputs.items() if one.measured_seconds > 0}
     # The high median, so that of two workers the slow one is compared with the other.
     usual = statistics.median_high(rates.values()) if rates else 0.0
     return {

@@ -1,4 +1,4 @@
-"""A run's course over time, in constant memory: when the points run out, each two become one."""
+"""A run's figures over time, in constant memory: when the points run out, each two become one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a node was told, checked."""
+"""A node's arguments, checked."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from sparktrain.errors import SettingError
 from sparktrain.nodes.folder import Folder
 from sparktrain.nodes.handshake import Handshake
 from sparktrain.settings import Schedule, Training
+
+PROBE_SECONDS = 3.0  # The patience for a request that is made again and again anyway.
 
 
 @dataclass(frozen=True)

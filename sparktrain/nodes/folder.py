@@ -109,7 +109,7 @@ class Folder:
             ) from None
 
     def has_finished(self, handshake: Handshake) -> bool:
-        """Whether a ps with these terms would find no epoch left to train here."""
+        """Whether a ps with this handshake would find no epoch left to train here."""
         try:
             note = json.loads(self._finished.read_bytes())
             if note["format_version"] != FINISHED_FORMAT:

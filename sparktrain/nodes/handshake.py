@@ -66,9 +66,9 @@ def must_match_difference(here: Mapping[str, Any], there: Mapping[str, Any]) -> 
 
 
 def upgraded(stored: Handshake, here: Handshake) -> Handshake:
-    """Stored terms as the same script would state them now, so that a new default or term is no difference.
+    """A stored handshake as the same script would make it now, so that a new default or setting is no difference.
 
-    Terms with no schedule_steps are from when the default frequency was "epoch" and schedules counted a worker's steps.
+    One with no schedule_steps is from when the default frequency was "epoch" and schedules counted a worker's steps.
     """
     if "schedule_steps" in stored["settings"]:
         return stored
@@ -118,7 +118,7 @@ def _differences(name: str, here: Any, there: Any) -> Iterator[str]:
     elif isinstance(here, list) and isinstance(there, list) and max(len(here), len(there)) > MOST_NAMED:
         pairs = zip([*here, _MISSING], [*there, _MISSING], strict=False)
         at, (mine, theirs) = next((at, pair) for at, pair in enumerate(pairs) if pair[0] != pair[1])
-        sizes = f" ({len(there)} entries there, {len(here)} here)" * (len(here) != len(there))
+        sizes = f" ({len(there)} entries there, {len(here)} here)" if len(here) != len(there) else ""
         yield f"{name}[{at}] is {_shown(theirs)} there and {_shown(mine)} here{sizes}"
     else:
         yield f"{name} is {_shown(there)} there and {_shown(here)} here"

@@ -23,12 +23,12 @@ from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
 from sparktrain.model import batches, inputs, specs
 from sparktrain.monitoring.status_monitor import message_of
-from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
-from sparktrain.nodes.config import NodeConfig
-from sparktrain.protocol.client import UnreachableError
+from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig
+from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.nodes import NodeOutcome
 from sparktrain.settings import Deadlines
-from sparktrain.state.membership import SESSION_SECONDS
+from sparktrain.state.ledger import SESSION_SECONDS
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate
 from sparktrain.worker.config import WorkerConfig
@@ -83,7 +83,7 @@ class NodeLauncher(Launcher):
         return Setup(config.workers, self._validate, handshake=config.handshake | {"seed": start.seed})
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
-        return _Workers(NodeClient(server.local, PROBE_SECONDS, server.alive), config.deadlines.retry)
+        return _Workers(Client(server.local, PROBE_SECONDS, server.alive), config.deadlines.retry)
 
     def fence_output(self) -> None:
         """No worker has a part in the last save, so it does not matter what becomes of the lease's holder."""
@@ -105,12 +105,12 @@ class NodeLauncher(Launcher):
 
     def tell_workers(self, server: ServerProcess, error: BaseException | None) -> None:
         with contextlib.suppress(UnreachableError, Refusal):
-            client, began = NodeClient(server.local, PROBE_SECONDS, server.alive), time.monotonic()
-            client.end(*_outcome(error))
+            client, began = Client(server.local, PROBE_SECONDS, server.alive), time.monotonic()
+            client.end_sessions(*_outcome(error))
             while (waited := time.monotonic() - began) < FAREWELL_SECONDS:
                 # A worker that is starting again has a moment to find that it is not needed.
                 expected = error is None and waited < SESSION_SECONDS
-                if not any(seat["occupied"] or (expected and not seat["left"]) for seat in client.seats()):
+                if not any(seat.occupied or (expected and not seat.left) for seat in client.sessions()):
                     break
                 time.sleep(POLL_SECONDS)
 
@@ -118,26 +118,26 @@ class NodeLauncher(Launcher):
 class _Workers(Job):
     """The job of a run whose workers come and go by themselves."""
 
-    def __init__(self, client: NodeClient, patience: float) -> None:
+    def __init__(self, client: Client, patience: float) -> None:
         self._client, self._patience, self._began = client, patience, time.monotonic()
 
     def wait(self, seconds: float) -> bool:
         time.sleep(seconds)
         try:
-            seats = self._client.seats()
+            seats = self._client.sessions()
         except UnreachableError:  # The run watches for a dead server.
             return False
         waited = time.monotonic() - self._began
         for seat in seats:
-            silence = seat["silent_seconds"]
-            if not (seat["finished"] or seat["occupied"]) and (waited if silence is None else silence) > self._patience:
+            silence = seat.silent_seconds
+            if not (seat.finished or seat.occupied) and (waited if silence is None else silence) > self._patience:
                 what = "has not come in" if silence is None else "has been gone for"
                 raise ClusterError(
-                    f"Worker {seat['worker']} {what} {self._patience:g} s.\n"
+                    f"Worker {seat.worker} {what} {self._patience:g} s.\n"
                     "Start all nodes again, and the run goes on. To wait longer, raise SPARKTRAIN_RETRY_SECONDS."
                 )
         # After its last push a worker still checks the merged weights, and may have them rolled back.
-        return all(seat["finished"] and (seat["done"] or not seat["occupied"]) for seat in seats)
+        return all(seat.finished and (seat.done or not seat.occupied) for seat in seats)
 
 
 def _validation(config: NodeConfig, data: Any) -> Validate | None:
@@ -153,7 +153,7 @@ def _validation(config: NodeConfig, data: Any) -> Validate | None:
     return validator(config.model, Feeder(signature), config.schedule.batch_size, rows)
 
 
-def _outcome(error: BaseException | None) -> tuple[str, str | None]:
+def _outcome(error: BaseException | None) -> tuple[NodeOutcome, str | None]:
     if error is None:
         return "finished", None
     if not isinstance(error, Exception):

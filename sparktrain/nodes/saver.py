@@ -1,4 +1,4 @@
-"""A worker's part in the save election: bid for the lease, and while it holds that, save now and then."""
+"""A worker's part in the save election: ask for the lease, and while it holds that, save now and then."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ import keras
 from sparktrain.driver import export
 from sparktrain.errors import SparkTrainError
 from sparktrain.model import weights
-from sparktrain.nodes.calls import NodeClient
 from sparktrain.nodes.folder import Folder
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
@@ -45,25 +44,25 @@ class Saver:
     """`model` is not the copy that trains, so a save holds up no step."""
 
     def __init__(
-        self, model: keras.Model, folder: Folder, client: NodeClient, bid: LeaseRequest, say: Callable[[str], None]
+        self, model: keras.Model, folder: Folder, client: Client, request: LeaseRequest, say: Callable[[str], None]
     ) -> None:
-        self._model, self._folder, self._client, self._bid, self._say = model, folder, client, bid, say
+        self._model, self._folder, self._client, self._request, self._say = model, folder, client, request, say
         self._thread: threading.Thread | None = None
         self._version, self._epoch = 0, 0  # Of the last save. Version 0 is untrained, and not worth one.
-        self._began = self._rested = self._benched = -math.inf
+        self._began = self._next_save = self._barred_until = -math.inf
 
     def tick(self) -> None:
         """Call every few seconds. It raises what the client raises."""
         now, busy = time.monotonic(), self._thread is not None and self._thread.is_alive()
-        if now < self._benched or (busy and now - self._began > SAVE_SECONDS):
+        if now < self._barred_until or (busy and now - self._began > SAVE_SECONDS):
             self._release()
             return
-        reply = self._client.bid(self._bid)
-        self._bid = replace(self._bid, lease=reply["lease"])
-        due = reply["epoch"] > self._epoch or now - self._began > INTERVAL_SECONDS
-        if reply["lease"] and due and reply["version"] != self._version and now >= self._rested and not busy:
-            self._began, self._epoch = now, reply["epoch"]
-            self._thread = threading.Thread(target=self._save, args=(self._bid,), daemon=True)
+        reply = self._client.lease(self._request)
+        self._request = replace(self._request, lease=reply.lease)
+        due = reply.epoch > self._epoch or now - self._began > INTERVAL_SECONDS
+        if reply.lease and due and reply.version != self._version and now >= self._next_save and not busy:
+            self._began, self._epoch = now, reply.epoch
+            self._thread = threading.Thread(target=self._save, args=(self._request,), daemon=True)
             self._thread.start()
 
     def close(self) -> None:
@@ -74,20 +73,20 @@ class Saver:
             self._thread.join(SAVE_SECONDS)
 
     def _release(self) -> None:
-        if self._bid.lease:
-            self._client.bid(replace(self._bid, action="release"))
-            self._bid = replace(self._bid, lease=None)
+        if self._request.lease:
+            self._client.lease(replace(self._request, action="release"))
+            self._request = replace(self._request, lease=None)
 
-    def _save(self, bid: LeaseRequest) -> None:
-        assert bid.lease
-        client = NodeClient(self._client.address, PATIENCE_SECONDS)
+    def _save(self, request: LeaseRequest) -> None:
+        assert request.lease
+        client = Client(self._client.address, PATIENCE_SECONDS)
 
         def approved() -> bool:
-            return client.bid(replace(bid, action="publish"))["status"] == "approved"
+            return client.lease(replace(request, action="publish")).status == "approved"
 
         try:
-            version = copy_from_server(self._model, client, self._folder.draft(bid.lease))
-            if self._folder.publish(bid.lease, approved):
+            version = copy_from_server(self._model, client, self._folder.draft(request.lease))
+            if self._folder.publish(request.lease, approved):
                 self._version = version
                 self._say(f"Saved version {version} to {self._folder.model}")
         except (Refusal, UnreachableError) as error:  # The worker meets the same, and acts on it.
@@ -96,5 +95,5 @@ class Saver:
             with contextlib.suppress(Refusal, UnreachableError):
                 if approved():  # Otherwise a later holder, or the ps, has deleted the draft while it was written.
                     logger.warning("The model was not saved, so another worker gets the turn. %s", error)
-                    self._benched = time.monotonic() + INTERVAL_SECONDS
-        self._rested = time.monotonic() + REST * (time.monotonic() - self._began)
+                    self._barred_until = time.monotonic() + INTERVAL_SECONDS
+        self._next_save = time.monotonic() + REST * (time.monotonic() - self._began)

@@ -1,4 +1,4 @@
-"""A worker's line to one start of the ps: it keeps the seat, bids for the save lease, and hears how the run ends."""
+"""A worker's session with one start of the ps: it holds the worker's index, and hears how the run ends."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
-from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
-from sparktrain.protocol.client import UnreachableError, WrongServerError
+from sparktrain.nodes.config import PROBE_SECONDS
+from sparktrain.protocol.client import Client, UnreachableError, WrongServerError
 from sparktrain.protocol.messages import Refusal
-from sparktrain.protocol.nodes import SessionRequest
+from sparktrain.protocol.nodes import SessionReply, SessionRequest
 
-ATTEND_SECONDS = 1.0
+RENEW_SECONDS = 1.0
 
 
 class Finished(Exception):
@@ -27,47 +26,47 @@ class Restarted(Exception):
 
 
 class NodeSession:
-    def __init__(self, client: NodeClient, call: SessionRequest, patience: float, finished: Callable[[], bool]) -> None:
+    def __init__(self, client: Client, request: SessionRequest, patience: float, finished: Callable[[], bool]) -> None:
         """`finished` tells, of a ps that does not answer, whether it has gone for that reason."""
-        self._client, self._call, self._patience, self._finished = client, call, patience, finished
+        self._client, self._request, self._patience, self._finished = client, request, patience, finished
         self._news: Exception | None = None
         self._has_news, self._stop = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
         self._answered = time.monotonic()
-        self.attempt = 0  # 0 until it has the seat.
+        self.attempt = 0  # 0 until the session is open.
 
-    def sit(self) -> None:
-        """A process that was killed leaves its seat by falling silent. One that is heard from meanwhile is alive."""
+    def open(self) -> None:
+        """The session of a process that was killed expires. One that is heard from meanwhile is alive."""
         began = time.monotonic()
         while True:
-            waited, reply = time.monotonic() - began, self._attend()
+            waited, reply = time.monotonic() - began, self._renew()
             self.check()
             if self.attempt:
                 return
-            if reply and reply["status"] == "taken" and reply["silent_seconds"] < waited - 2 * ATTEND_SECONDS:
+            if reply and reply.status == "taken" and (reply.silent_seconds or 0) < waited - 2 * RENEW_SECONDS:
                 raise ClusterError(
-                    f"Worker {self._call.worker} is already running, on {reply['host']}.\n"
+                    f"Worker {self._request.worker} is already running, on {reply.host}.\n"
                     "Give each worker an index of its own, or end that process first."
                 )
-            time.sleep(ATTEND_SECONDS)
+            time.sleep(RENEW_SECONDS)
 
-    def keep(self, tick: Callable[[], None]) -> None:
-        """From here on attend on a thread, and call `tick` each time."""
+    def keep_alive(self, tick: Callable[[], None]) -> None:
+        """From here on renew the session on a thread, and call `tick` each time."""
 
-        def attend() -> None:
-            while not self._stop.wait(ATTEND_SECONDS):
-                self._attend()
-                with contextlib.suppress(Refusal, UnreachableError):  # The next attendance meets the same.
+        def renew() -> None:
+            while not self._stop.wait(RENEW_SECONDS):
+                self._renew()
+                with contextlib.suppress(Refusal, UnreachableError):  # The next renewal meets the same.
                     if not self._news:
                         tick()
 
-        self._thread = threading.Thread(target=attend, daemon=True)
+        self._thread = threading.Thread(target=renew, daemon=True)
         self._thread.start()
 
     def check(self, *, ask: bool = False) -> None:
         """Raises Finished, Restarted or a SparkTrainError, if there is any reason not to go on."""
         if ask and not self._news:
-            self._attend()
+            self._renew()
         if self._news:
             raise self._news
 
@@ -76,9 +75,9 @@ class NodeSession:
 
     def wait_for_end(self) -> None:
         """Always raises, as `check` does. The ps has deadlines for the other workers, and this has one for the ps."""
-        self._call = replace(self._call, done=True)
+        self._request = replace(self._request, done=True)
         self.check(ask=True)
-        while not self._has_news.wait(ATTEND_SECONDS):
+        while not self._has_news.wait(RENEW_SECONDS):
             self.check(ask=not (self._thread and self._thread.is_alive()))
         self.check()
 
@@ -89,14 +88,16 @@ class NodeSession:
 
     def leave(self, trouble: str | None) -> None:
         with contextlib.suppress(Refusal, UnreachableError):
-            self._client.attend(replace(self._call, leaving=True, trouble=trouble))
+            self._client.session(replace(self._request, leaving=True, trouble=trouble))
 
-    def _attend(self) -> dict[str, Any] | None:
+    def _renew(self) -> SessionReply | None:
         try:
-            reply = self._client.attend(self._call)
+            reply = self._client.session(self._request)
         except Refusal as refusal:
             again = refusal.code in ("wrong_run", "unauthorized")
-            self._tell(Restarted() if again else ServerError(f"The ps refused worker {self._call.worker}: {refusal}."))
+            self._tell(
+                Restarted() if again else ServerError(f"The ps refused worker {self._request.worker}: {refusal}.")
+            )
             return None
         except UnreachableError as error:
             if self._finished():
@@ -107,12 +108,12 @@ class NodeSession:
                 self._tell(gone(self._client.address.url, self._patience, error))
             return None
         self._answered = time.monotonic()
-        if reply["outcome"]:
-            self._tell(_ending(reply["outcome"], reply["failure"]))
-        elif reply["status"] == "seated":
-            self.attempt = reply["attempt"]
+        if reply.outcome:
+            self._tell(_ending(reply.outcome, reply.failure))
+        elif reply.status == "seated":
+            self.attempt = reply.attempt
         elif self.attempt:
-            self._tell(replaced(self._call.worker))
+            self._tell(replaced(self._request.worker))
         return reply
 
     def _tell(self, news: Exception) -> None:

@@ -1,4 +1,4 @@
-"""A worker as a process of its own: find the ps, take a seat, make attempts, and stay until the run has ended."""
+"""A worker as a process of its own: find the ps, open a session, make attempts, and stay until the run has ended."""
 
 from __future__ import annotations
 
@@ -21,14 +21,13 @@ from sparktrain.model import batches, inputs, specs
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.model.support import require_mergeable
 from sparktrain.monitoring.progress import Progress
-from sparktrain.nodes.calls import PROBE_SECONDS, NodeClient
-from sparktrain.nodes.config import NodeConfig, checked_token
+from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig, checked_token
 from sparktrain.nodes.handshake import difference
 from sparktrain.nodes.saver import Saver, copy_from_server
 from sparktrain.nodes.session import Finished, NodeSession, Restarted, gone, replaced
-from sparktrain.protocol.client import Address, UnreachableError, WrongServerError
+from sparktrain.protocol.client import Address, Client, UnreachableError, WrongServerError
 from sparktrain.protocol.messages import Refusal
-from sparktrain.protocol.nodes import LeaseRequest, SessionRequest
+from sparktrain.protocol.nodes import HandshakeReply, LeaseRequest, SessionRequest
 from sparktrain.protocol.status import WorkerStatus
 from sparktrain.settings import Deadlines, Schedule
 from sparktrain.storage import locate
@@ -41,23 +40,23 @@ from sparktrain.worker.rows import Interruptible, Rows
 POLL_SECONDS = 0.5
 
 
-def work(given: NodeConfig, index: int, tensors: Sequence[Any]) -> None:
-    arrays, skipped = Arrays(tensors, specs.several(given.model)), 0
-    signature = inputs.signature_of(given.model, arrays.samples)
-    require_mergeable(given.model, signature)
-    batches.check_schedule(signature, given.schedule)
-    locate(given.folder.model).check_writable()
-    with contextlib.closing(rows_for(signature, given.training.memory_budget)) as rows:
-        for records, invalid in arrays.packed(signature, skip=given.skip):
+def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> None:
+    arrays, skipped = Arrays(tensors, specs.several(config.model)), 0
+    signature = inputs.signature_of(config.model, arrays.samples)
+    require_mergeable(config.model, signature)
+    batches.check_schedule(signature, config.schedule)
+    locate(config.folder.model).check_writable()
+    with contextlib.closing(rows_for(signature, config.training.memory_budget)) as rows:
+        for records, invalid in arrays.packed(signature, skip=config.skip):
             rows.add(0, *as_bytes(records))
             skipped += invalid
-        _Worker(given, index, signature, rows, skipped).run()
+        _Worker(config, index, signature, rows, skipped).run()
 
 
 class _Worker:
-    def __init__(self, given: NodeConfig, index: int, signature: Signature, rows: Rows, skipped: int) -> None:
-        self._given, self._index, self._signature, self._rows, self._skipped = given, index, signature, rows, skipped
-        self._deadlines, self._say = Deadlines.from_environment(), Progress(verbose=given.verbose).say
+    def __init__(self, config: NodeConfig, index: int, signature: Signature, rows: Rows, skipped: int) -> None:
+        self._config, self._index, self._signature, self._rows, self._skipped = config, index, signature, rows, skipped
+        self._deadlines, self._say = Deadlines.from_environment(), Progress(verbose=config.verbose).say
 
     def run(self) -> None:
         while found := self._find_ps():
@@ -66,25 +65,25 @@ class _Worker:
             except Restarted:
                 self._say("The ps has started again")
         self._load_final()
-        self._say(f"The run has already finished; its model is {self._given.folder.model}")
+        self._say(f"The run has already finished; its model is {self._config.folder.model}")
 
     def _has_finished(self) -> bool:
-        return self._given.folder.has_finished(self._given.handshake)
+        return self._config.folder.has_finished(self._config.handshake)
 
     def _load_final(self) -> None:
-        path = self._given.folder.model
+        path = self._config.folder.model
         try:
             with quiet.ignoring(quiet.NO_OPTIMIZER_STATE):
-                self._given.model.load_weights(path)
+                self._config.model.load_weights(path)
         except Exception as error:
             raise ModelError(f"The run has finished, but {path} no longer holds its model.") from error
 
-    def _find_ps(self) -> tuple[NodeClient, dict[str, Any]] | None:
+    def _find_ps(self) -> tuple[Client, HandshakeReply] | None:
         """None if it has come and gone. The token is read anew each time, since the ps may yet write or replace it."""
-        given, began, refused, told = self._given, time.monotonic(), None, False
+        config, began, refused, told = self._config, time.monotonic(), None, False
         while True:
-            token = tokens.from_environment() or (given.folder.token.exists() and tokens.read(given.folder.token))
-            client = NodeClient(Address(given.host, given.port, checked_token(token or "none")), PROBE_SECONDS)
+            token = tokens.from_environment() or (config.folder.token.exists() and tokens.read(config.folder.token))
+            client = Client(Address(config.host, config.port, checked_token(token or "none")), PROBE_SECONDS)
             try:
                 return client, client.handshake()
             except Refusal as refusal:
@@ -100,7 +99,7 @@ class _Worker:
                     return None
                 if isinstance(error, WrongServerError):
                     raise
-                given.folder.require_same_run(given.handshake)  # The ps would refuse it too, and so never come.
+                config.folder.require_same_run(config.handshake)  # The ps would refuse it too, and so never come.
                 if time.monotonic() - began > self._deadlines.retry:
                     raise gone(client.address.url, self._deadlines.retry, error) from None
             if not told:
@@ -109,7 +108,7 @@ class _Worker:
             time.sleep(POLL_SECONDS)
 
     def _token_error(self, url: str, *, has_one: bool) -> SettingError:
-        file = self._given.folder.token
+        file = self._config.folder.token
         source = "SPARKTRAIN_TOKEN" if tokens.from_environment() else file
         cause = f"refused the token in {source}" if has_one else f"wants a token, and there is none in {file}"
         return SettingError(
@@ -117,25 +116,25 @@ class _Worker:
             "Give all nodes the same SPARKTRAIN_TOKEN; or give it to none, and share or copy the ps's token file."
         )
 
-    def _take_part(self, client: NodeClient, offer: dict[str, Any]) -> None:
+    def _take_part(self, client: Client, reply: HandshakeReply) -> None:
         """Returns if the run finishes."""
-        name, run, url = str(self._index), offer["run"], client.address.url
-        if not offer["terms"]:
+        name, run, url = str(self._index), reply.run, client.address.url
+        if not reply.terms:
             raise ServerError(f"The weight server at {url} is not the ps of a Node. Check the address.")
-        call = SessionRequest(worker=name, run=run, process=secrets.token_hex(8), host=socket.gethostname())
-        session, trouble = NodeSession(client, call, self._deadlines.retry, self._has_finished), None
+        request = SessionRequest(worker=name, run=run, process=secrets.token_hex(8), host=socket.gethostname())
+        session, trouble = NodeSession(client, request, self._deadlines.retry, self._has_finished), None
         try:
-            if differs := difference(self._given.handshake, offer["terms"]):
+            if differs := difference(self._config.handshake, reply.terms):
                 trouble = differs.replace(" there ", " on the ps ").replace(" here", " on it")
                 raise SettingError(
                     f"Worker {name} does not match the ps at {url}: {differs}.\nStart every node with the same."
                 )
             with contextlib.suppress(Finished):
-                self._attend(client, session, run, offer["terms"])
+                self._train(client, session, run, reply.terms)
             try:
-                copy_from_server(self._given.model, client)
+                copy_from_server(self._config.model, client)
                 tables.withhold(
-                    self._given.model, "A worker does not get the trained tables. Load the ps's model.keras."
+                    self._config.model, "A worker does not get the trained tables. Load the ps's model.keras."
                 )
             except (Refusal, UnreachableError):
                 if not self._has_finished():
@@ -149,29 +148,29 @@ class _Worker:
         finally:
             session.leave(trouble)
 
-    def _attend(self, client: NodeClient, session: NodeSession, run: str, handshake: dict[str, Any]) -> None:
-        given, name = self._given, str(self._index)
-        schedule = Schedule(**{key: handshake["settings"][key] for key in vars(given.schedule)})
+    def _train(self, client: Client, session: NodeSession, run: str, handshake: dict[str, Any]) -> None:
+        config, name = self._config, str(self._index)
+        schedule = Schedule(**{key: handshake["settings"][key] for key in vars(config.schedule)})
         backend = keras.backend.backend()
-        config = WorkerConfig(
-            client.address, run, handshake["seed"], backend, given.training, schedule, self._deadlines
+        worker_config = WorkerConfig(
+            client.address, run, handshake["seed"], backend, config.training, schedule, self._deadlines
         )
-        saver, ready = Saver(given.model, given.folder, client, LeaseRequest(worker=name, run=run), self._say), False
+        saver, ready = Saver(config.model, config.folder, client, LeaseRequest(worker=name, run=run), self._say), False
 
         def is_replaced(_: int) -> NoReturn:
             raise replaced(name)
 
-        session.sit()
+        session.open()
         started = time.monotonic()
-        session.keep(lambda: saver.tick() if ready else None)
+        session.keep_alive(lambda: saver.tick() if ready else None)
         try:
-            patient = NodeClient(client.address, self._deadlines.retry)
-            copy_from_server(given.model, patient)  # Frozen weights reach the trainer only through this copy.
+            patient = Client(client.address, self._deadlines.retry)
+            copy_from_server(config.model, patient)  # Frozen weights reach the trainer only through this copy.
             # A worker never holds whole tables, so it cannot save a model that has any.
-            serialized, ready = SerializedModel.pack(given.model), not tables.layers_of(given.model)
-            self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_place(patient.worker(name))}")
+            serialized, ready = SerializedModel.pack(config.model), not tables.layers_of(config.model)
+            self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_resuming(patient.worker(name))}")
             rows = Interruptible(self._rows, session.check)
-            attempt = Attempt(self._index, session.attempt, config, rows, self._skipped, is_replaced)
+            attempt = Attempt(self._index, session.attempt, worker_config, rows, self._skipped, is_replaced)
             attempt.run(device.Claim("auto", None), lambda: serialized, self._signature, started)
             session.wait_for_end()
         except (ServerError, Refusal) as error:
@@ -182,5 +181,5 @@ class _Worker:
             saver.close()
 
 
-def _place(mine: WorkerStatus | None) -> str:
+def _resuming(mine: WorkerStatus | None) -> str:
     return f", going on after {mine.epoch} epochs and {mine.offset} rows" if mine and mine.seq else ""

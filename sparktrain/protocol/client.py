@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import email.utils
+import functools
 import hmac
 import http.client
 import json
@@ -15,32 +16,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
+from sparktrain.embeddings.protocol import TableCalls
 from sparktrain.errors import ServerError
-from sparktrain.protocol import messages
+from sparktrain.protocol import messages, nodes, replies, routes
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.endings import Ending
-from sparktrain.protocol.messages import (
-    Beat,
-    Caller,
-    Checkpoint,
-    EpochDecision,
-    Failure,
-    Guidance,
-    Join,
-    Pull,
-    Push,
-    Refusal,
-    RowPush,
-    to_query,
-)
+from sparktrain.protocol.messages import Guidance, Refusal
 from sparktrain.protocol.status import ResumePosition, Status, WorkerStatus
 
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 60.0  # Longer than any wait that the server imposes.
 BUSY_PATIENCE = 10  # A server that says it is busy is alive, and gets this many times longer.
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)  # As gateways give them. No other status is worth a retry.
+_NO_FIXED = messages.WeightsOptions(fixed=False)
 
 Result = TypeVar("Result")
+Read = Callable[[http.client.HTTPResponse], Any]
 
 
 @dataclass(frozen=True)
@@ -89,7 +80,7 @@ class _StatusError(Exception):
         super().__init__(f"HTTP {reply.status} {reply.reason}: {gist}".rstrip(": "))
 
 
-class Client:
+class Client(TableCalls):
     """Raises Refusal when the server says no, and UnreachableError after `patience` seconds of trying.
 
     `alive` is asked after each attempt that fails. Once it is false, there is no more trying.
@@ -102,100 +93,104 @@ class Client:
         self.address, self.patience, self.alive = address, patience, alive
         self.seconds = 0.0  # Spent in requests that were answered.
 
-    def health(self) -> None:
-        self._call("GET", "/health", {}, json.load)
+    # A worker's calls. Executors have no msgspec, so these read their JSON replies without it.
 
-    def status(self) -> Status:
-        import msgspec  # Here, because executors import this module, and need not have it.
+    def join(self, join: messages.Join) -> ResumePosition:
+        return ResumePosition(**self.call(routes.JOIN, join, read=json.load))
 
-        return msgspec.convert(self._call("GET", "/v1/status", {}, json.load), Status)
+    def beat(self, beat: messages.Beat) -> None:
+        self.call(routes.BEAT, beat)
+
+    def fail(self, failure: messages.Failure) -> None:
+        self.call(routes.FAIL, replace(failure, once=failure.once or secrets.token_hex(8)))
+
+    def pull(self, pull: messages.Pull) -> Pulled | None:
+        """The weights that are merged, or None if the worker must go on waiting for the others."""
+        return self.call(routes.PULL, pull, _NO_FIXED)
+
+    def push(self, push: messages.Push, tensors: wire.Tensors, metrics: Mapping[str, float]) -> Pulled | None:
+        """Returns as `pull` does, once the push is applied."""
+        return self.call(routes.PUSH, push, _NO_FIXED, body=wire.encode(tensors, {"metrics": json.dumps(metrics)}))
 
     def worker(self, name: str) -> WorkerStatus | None:
-        workers = self._call("GET", "/v1/status", {}, json.load)["workers"]
+        workers = self.call(routes.STATUS, read=json.load)["workers"]
         return next((WorkerStatus(**one) for one in workers if one["worker"] == name), None)
 
-    def history(self, after: int) -> list[dict[str, Any]]:
-        return self._call("GET", "/v1/history", {"after": str(after)}, json.load)["epochs"]
+    # The driver's calls.
+
+    def health(self) -> None:
+        self.call(routes.HEALTH)
+
+    def status(self) -> Status:
+        return self.call(routes.STATUS)
+
+    def history(self, after: int) -> list[replies.EpochMetrics]:
+        return self.call(routes.HISTORY, messages.AfterEpoch(after)).epochs
 
     def dashboard(self) -> dict[str, Any]:
-        return self._call("GET", "/dashboard.json", {}, json.load)
+        return self.call(routes.DASHBOARD_DATA)
 
-    def checkpointed(self, checkpoint: Checkpoint) -> None:
-        self._call("POST", "/v1/checkpoints", to_query(checkpoint), json.load)
+    def checkpointed(self, checkpoint: messages.Checkpoint) -> None:
+        self.call(routes.CHECKPOINTED, checkpoint)
 
     def weights(self) -> Pulled:
-        pulled = self._call("GET", "/v1/weights", {}, _pulled)
-        assert pulled is not None  # Only workers are ever made to wait.
-        return pulled
+        return self.call(routes.PULL)
 
     def epoch_weights(self, epoch: int) -> Pulled:
-        pulled = self._call("GET", f"/v1/epochs/{epoch}/weights", {"fixed": "0"}, _pulled)
-        assert pulled is not None
-        return pulled
+        return self.call(routes.EPOCH_WEIGHTS, messages.AtEpoch(epoch), _NO_FIXED)
 
     def review(
-        self, epoch: int, decision: EpochDecision, metrics: Mapping[str, float], assigned: wire.Tensors | None = None
+        self,
+        epoch: int,
+        decision: messages.EpochDecision,
+        metrics: Mapping[str, float],
+        assigned: wire.Tensors | None = None,
     ) -> None:
         body = wire.encode(assigned or {}, {"metrics": json.dumps(metrics)})
-        self._call("POST", f"/v1/epochs/{epoch}/review", to_query(decision), json.load, body)
+        self.call(routes.RELEASE_EPOCH, messages.AtEpoch(epoch), decision, body=body)
 
     def set_lockstep(self, on: bool) -> None:
-        self._call("POST", "/v1/lockstep", {"on": str(on)}, json.load)
+        self.call(routes.LOCKSTEP, messages.Lockstep(on))
 
     def metric_state(self, epoch: int) -> wire.Tensors:
         """Empty if the epoch has none, or already has its results."""
-        return self._call("GET", f"/v1/epochs/{epoch}/metric-state", {}, _tensors)
+        return self.call(routes.METRIC_STATE, messages.AtEpoch(epoch))
 
     def set_metrics(self, epoch: int, results: wire.Tensors) -> None:
-        self._call("POST", f"/v1/epochs/{epoch}/metrics", {}, json.load, wire.encode(results))
+        self.call(routes.SET_METRICS, messages.AtEpoch(epoch), body=wire.encode(results))
 
-    def snapshot(self, decode: Callable[[wire.Source, int], Result], *, slots: bool = True) -> Result:
-        query = {} if slots else {"slots": "0"}
-        return self._call("GET", "/v1/snapshot", query, lambda reply: decode(reply, reply.length or 0))
+    def snapshot(self, decode: Callable[[wire.Readable, int], Result], *, slots: bool = True) -> Result:
+        return self.call(routes.SNAPSHOT, messages.Slots(slots), read=lambda reply: decode(reply, reply.length or 0))
 
     def flush(self, *, final: bool, failure: str | None = None) -> int:
-        why = {"failure": failure.splitlines()[0][: messages.MAX_TEXT]} if failure else {}
-        return self._call("POST", "/v1/flush", {"final": str(final), **why}, json.load)["version"]
+        return self.call(routes.FLUSH, messages.Flush(final, _first_line(failure))).version
 
     def outcome(self, ending: Ending, *, wait: bool = False) -> None:
         """With `wait`, it returns once those who watch the run have heard."""
         body = wire.Encoded([memoryview((ending.reason or "").encode())])
-        self._call("POST", "/v1/outcome", {"outcome": ending.outcome, "wait": str(int(wait))}, json.load, body)
+        self.call(routes.OUTCOME, messages.Outcome(ending.outcome, wait), body=body)
 
-    def join(self, join: Join) -> ResumePosition:
-        return ResumePosition(**self._tell("join", join))
+    # The calls of nodes.
 
-    def beat(self, beat: Beat) -> None:
-        self._tell("beat", beat)
+    def handshake(self) -> nodes.HandshakeReply:
+        return self.call(routes.HANDSHAKE)
 
-    def fail(self, failure: Failure) -> None:
-        self._tell("failure", replace(failure, once=failure.once or secrets.token_hex(8)))
+    def session(self, request: nodes.SessionRequest) -> nodes.SessionReply:
+        return self.call(routes.SESSION, request)
 
-    def pull(self, pull: Pull) -> Pulled | None:
-        """The weights that are merged, or None if the worker must go on waiting for the others."""
-        return self._call("GET", "/v1/weights", {**to_query(pull), "fixed": "0"}, _pulled)
+    def sessions(self) -> list[nodes.SessionStatus]:
+        return self.call(routes.SESSIONS).seats
 
-    def push(self, push: Push, tensors: wire.Tensors, metrics: Mapping[str, float]) -> Pulled | None:
-        body = wire.encode(tensors, {"metrics": json.dumps(metrics)})
-        return self._call("POST", "/v1/updates", {**to_query(push), "fixed": "0"}, _pulled, body)
+    def lease(self, request: nodes.LeaseRequest) -> nodes.LeaseReply:
+        return self.call(routes.LEASE, request)
 
-    def prefetch(self, ids: wire.Tensors, *, slots: bool) -> wire.Tensors:
-        return self._call("POST", "/v1/tables/prefetch", {"slots": str(int(slots))}, _tensors, wire.encode(ids))
+    def end_sessions(self, outcome: nodes.NodeOutcome, failure: str | None) -> None:
+        self.call(routes.END_SESSIONS, nodes.NodeEnding(outcome=outcome, failure=_first_line(failure)))
 
-    def push_rows(self, push: RowPush, tensors: wire.Tensors) -> None:
-        self._call("POST", "/v1/tables/updates", to_query(push), json.load, wire.encode(tensors))
-
-    def _tell(self, action: str, message: Caller) -> Any:
-        return self._call("POST", f"/v1/workers/{message.worker}/{action}", to_query(message), json.load)
-
-    def _call(
-        self,
-        method: str,
-        path: str,
-        query: Mapping[str, str],
-        read: Callable[[http.client.HTTPResponse], Result],
-        body: wire.Encoded | None = None,
-    ) -> Result:
+    def call(self, route: routes.Route, *sent: Any, body: wire.Encoded | None = None, read: Read | None = None) -> Any:
+        """`sent` are messages that the route takes. Without `read`, the reply has the type that the route declares."""
+        query = {name: text for message in sent for name, text in messages.to_query(message).items()}
+        method, path, read = route.method, route.path.format_map(query), read or functools.partial(_read, route)
         started, pause = time.monotonic(), 0.05
         target = f"{path}?{urlencode(query)}" if query else path
         server = f"The weight server at {self.address.url}"
@@ -232,13 +227,7 @@ class Client:
                 "It is not the weight server, or it runs another version of sparktrain. Check the host and the port."
             ) from None
 
-    def _attempt(
-        self,
-        method: str,
-        target: str,
-        read: Callable[[http.client.HTTPResponse], Result],
-        body: wire.Encoded | None,
-    ) -> Result:
+    def _attempt(self, method: str, target: str, read: Read, body: wire.Encoded | None) -> Any:
         host, port = self.address.host, self.address.port
         connection = http.client.HTTPConnection(host, port, timeout=min(CONNECT_SECONDS, self.patience))
         with contextlib.closing(connection):
@@ -258,6 +247,15 @@ class Client:
                 raise _StatusError(reply)
 
 
+def _read(route: routes.Route, reply: http.client.HTTPResponse) -> Any:
+    if route.reply == routes.SAFETENSORS:
+        return _pulled(reply) if route.weights else _tensors(reply)
+    fields = json.load(reply)
+    if isinstance(route.reply, str) or route.reply is replies.Empty:
+        return fields
+    return replies.from_json(route.reply, fields)
+
+
 def _tensors(reply: http.client.HTTPResponse) -> wire.Tensors:
     return wire.decode(reply, reply.length or 0)[0]
 
@@ -267,6 +265,10 @@ def _pulled(reply: http.client.HTTPResponse) -> Pulled | None:
         return None
     version, guidance = int(reply.headers.get(messages.VERSION_HEADER, "")), Guidance.from_headers(reply.headers.get)
     return Pulled(version, {} if reply.status == 204 else _tensors(reply), guidance)
+
+
+def _first_line(text: str | None) -> str | None:
+    return text.splitlines()[0] if text else None
 
 
 def _refusal(text: bytes) -> Refusal | None:

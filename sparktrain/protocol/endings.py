@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.status import RunOutcome
 
-OUTCOMES = ("finished", "stopped", "interrupted", "failed")
 MAX_REASON_BYTES = 32 << 10
 _GAP = b"\n[...]\n"
 
@@ -18,12 +17,8 @@ class Ending:
     `reason` names that callback and its epoch, or is the whole error of a run that has "failed".
     """
 
-    outcome: str
+    outcome: RunOutcome
     reason: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.outcome not in OUTCOMES:
-            raise Refusal("bad_field", f"outcome must be {' or '.join(OUTCOMES)}")
 
 
 def bounded(reason: str) -> str:

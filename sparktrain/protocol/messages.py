@@ -1,7 +1,11 @@
-"""The fields of each request, and the refusals that a request can meet. Fields travel as the query string."""
+"""The fields of each request, which travel as the query string, and the refusals that a request can meet.
+
+They are standard dataclasses, because executors have no msgspec. The OpenAPI document quotes the annotations.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -9,7 +13,9 @@ import re
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from sparktrain.protocol.status import Blamed, RunOutcome, Version
 
 VERSION_HEADER = "Weights-Version"
 # For each field of Guidance.
@@ -65,11 +71,15 @@ class Refusal(Exception):
         return self.message
 
 
+Host = Annotated[str | None, "Where the worker runs."]
+Base = Annotated[int, "The version that the worker has trained from."]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Caller:
-    worker: str
-    generation: int | None = None
-    run: str | None = None
+    worker: Annotated[str, "1 to 64 letters, digits, dots, dashes or underscores."]
+    generation: Annotated[int | None, "From the join. Optional while nobody has joined as this worker."] = None
+    run: Annotated[str | None, "From the status. With it, the request cannot reach a later start of the server."] = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", self.worker):
@@ -78,101 +88,142 @@ class Caller:
 
 @dataclass(frozen=True, kw_only=True)
 class Join(Caller):
-    attempt: int | None = None  # Rises with each attempt of a task. Joining again as the same one is free.
-    takeover: bool = False  # An earlier attempt asks for the place of a later one that has gone silent.
-    rows: int | None = None
-    rows_skipped: int = 0
-    host: str | None = None
-    # An offset counts into one order of one set of rows. These change whenever the set does, or the order.
-    rows_digest: str | None = None
-    order_digest: str | None = None
-    fingerprint: str | None = None  # Of all workers' rows together, for the checkpoints.
+    attempt: Annotated[int | None, "Rises with each attempt of a task. Joining again as the same one is free."] = None
+    takeover: Annotated[bool, "Replace a later attempt that has gone silent."] = False
+    rows: Annotated[int | None, "In one of the worker's epochs."] = None
+    rows_skipped: Annotated[int, "Invalid rows that the worker left out."] = 0
+    host: Host = None
+    # An offset counts into one order of one set of rows.
+    rows_digest: Annotated[str | None, "Any text that changes with the worker's rows."] = None
+    order_digest: Annotated[str | None, "Any text that changes with the order in which an epoch takes them."] = None
+    fingerprint: Annotated[str | None, "Of the rows of all workers together. Checkpoints keep the first."] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pull(Caller):
-    base: int | None = None  # In mid-round, the version that the worker holds.
+    base: Annotated[int | None, "In mid-round, the version that the worker holds."] = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Push(Caller):
-    seq: int
-    base: int
-    rows: int
-    epoch: int | None = None  # The epoch that this round belongs to, from 1.
-    offset: int = 0  # Rows of that epoch now done; 0 if the round ends the epoch.
-    verified: bool = False  # The worker has checked that this unusually large move did not hurt its loss.
-    train_seconds: float = 0.0  # Of this round.
-    exchange_seconds: float = 0.0  # Of the last push, and of the pull in this round.
+class Update(Caller):
+    """What both kinds of push have."""
+
+    seq: Annotated[int, "Counts this worker's applied pushes to this route, from 1."]
+    rows: Annotated[int, "The rows of data behind this push."]
+    epoch: Annotated[int | None, "The epoch that those belong to, from 1."] = None
+    offset: Annotated[int, "The rows of that epoch that are now done; 0 ends the epoch."] = 0
+    verified: Annotated[bool, "The worker has checked that this unusually large move lowers its loss."] = False
+
+    @property
+    def position(self) -> tuple[int, int] | None:
+        """The epochs that are done with this push, and the rows of the next."""
+        return None if self.epoch is None else (max(0, self.epoch - bool(self.offset)), self.offset)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowPush(Caller):
-    """What one window has done to the tables' rows."""
+class Push(Update):
+    base: Base
+    train_seconds: Annotated[float, "Spent training this round."] = 0.0
+    exchange_seconds: Annotated[float, "Spent on the last push, and on the pull in this round."] = 0.0
 
-    seq: int  # Counted apart from the pushes of weights.
-    rows: int  # Of data, behind this push.
-    # Where the window ends, as for a push. A later attempt pushes no rows for the data before that.
-    epoch: int | None = None
-    offset: int = 0
-    verified: bool = False
+
+@dataclass(frozen=True, kw_only=True)
+class RowPush(Update):
+    """What one window has done to the tables. A later attempt pushes no vectors for the data before its end."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Beat(Caller):
     """A sign of life, with what the worker has to say about itself."""
 
-    steps: int = 0
-    epochs_done: float = 0.0  # With the part of the one under way.
-    loss: float | None = None  # Of the round so far.
-    device: str | None = None
-    xla: bool = False
-    startup_seconds: float = 0.0
-    train_seconds: float = 0.0
-    exchange_seconds: float = 0.0
-    merged_loss: float | None = None  # Of the final weights, if that is clearly worse than `loss`.
+    steps: Annotated[int, "Batches trained."] = 0
+    epochs_done: Annotated[float, "With the part of the one under way."] = 0.0
+    loss: Annotated[float | None, "Of the round so far."] = None
+    device: Annotated[str | None, "What the worker trains on."] = None
+    xla: Annotated[bool, "The steps are compiled with XLA."] = False
+    startup_seconds: Annotated[float, "Spent receiving rows and building the model."] = 0.0
+    train_seconds: Annotated[float, "Spent training."] = 0.0
+    exchange_seconds: Annotated[float, "Spent pushing, pulling and waiting."] = 0.0
+    merged_loss: Annotated[float | None, "Of the final weights, if that is clearly worse than `loss`."] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Failure(Caller):
     """A round that the worker threw away."""
 
-    base: int
-    epoch: int
-    reason: str
-    tensor: str | None = None
-    untouched: bool = False  # The pulled weights fail as they are, before any training.
-    once: str | None = None  # Any text that is new with each report. One that repeats it is not counted again.
+    base: Base
+    epoch: Annotated[int, "Counts from 1."]
+    reason: Annotated[str, "Why the round was thrown away."]
+    tensor: Blamed = None
+    untouched: Annotated[bool, "The pulled weights fail as they are, before any training."] = False
+    once: Annotated[str | None, "Any text that is new with each report, so that a repeat is not counted."] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class EpochDecision:
     """What the driver's callbacks made of an epoch."""
 
-    learning_rate: float | None = None
-    stop: bool = False
+    learning_rate: Annotated[float | None, "For the workers, from now on."] = None
+    stop: Annotated[bool, "Close the run."] = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """The driver has written one, or with `error`, has failed to."""
 
-    version: int
-    epoch: int
-    bytes: int = 0
-    write_seconds: float = 0.0
-    error: str | None = None
+    version: Version
+    epoch: Annotated[int, "The last closed epoch in it."]
+    bytes: Annotated[int, "The size of its tensors."] = 0
+    write_seconds: Annotated[float, "How long the writing took."] = 0.0
+    error: Annotated[str | None, "Why it was not written."] = None
+
+
+@dataclass(frozen=True)
+class Flush:
+    final: Annotated[bool, "Close the run first."] = False
+    failure: Annotated[str | None, "With final: why the run has failed."] = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    outcome: Annotated[RunOutcome, "`finished` by default. `stopped` is by a callback."] = "finished"
+    wait: Annotated[bool, "Answer once those who watch the run have heard."] = False
+
+
+@dataclass(frozen=True)
+class Lockstep:
+    on: Annotated[bool, "False lets workers start an epoch before the driver is done with the last one."] = True
+
+
+@dataclass(frozen=True)
+class AtEpoch:
+    epoch: Annotated[int, "Counts from 1."]
+
+
+@dataclass(frozen=True)
+class AfterEpoch:
+    after: Annotated[int, "Leave out the epochs up to this one."] = 0
+
+
+@dataclass(frozen=True)
+class WeightsOptions:
+    fixed: Annotated[bool, "False leaves frozen and integer weights out of the reply."] = True
+
+
+@dataclass(frozen=True)
+class Slots:
+    slots: Annotated[bool, "False leaves the optimizers' state out of the reply."] = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class Guidance:
     """What a worker is told with the weights, in the reply's headers."""
 
-    running: int
-    learning_rate: float | None = None  # Set by a callback, in place of the model's own.
-    round_steps: int | None = None  # The most for the next round, under frequency="auto".
-    schedule_step: float | None = None  # Where the pushes so far have taken the learning-rate schedule,
-    schedule_tick: float | None = None  # and how far one step of one worker takes it.
+    running: Annotated[int, "How many workers are running."]
+    learning_rate: Annotated[float | None, "In place of the model's own, once a callback has set it."] = None
+    round_steps: Annotated[int | None, 'The most steps for the next round, under `frequency="auto"`.'] = None
+    schedule_step: Annotated[float | None, "Where the pushes so far have taken the learning-rate schedule."] = None
+    schedule_tick: Annotated[float | None, "How far one step of one worker takes that schedule."] = None
 
     def to_headers(self) -> dict[str, str]:
         return {GUIDANCE_HEADERS[name]: repr(value) for name, value in vars(self).items() if value is not None}
@@ -181,18 +232,40 @@ class Guidance:
     def from_headers(cls, header: Callable[[str], str | None]) -> Guidance:
         """Raises ValueError for a reply that is not a weight server's."""
         values = {}
-        for name, (type_, required) in fields_of(typing.cast(type, cls)).items():
-            if (text := header(GUIDANCE_HEADERS[name])) or required:
-                values[name] = type_(text or "")
+        for name, field in fields_of(typing.cast(type, cls)).items():
+            if (text := header(GUIDANCE_HEADERS[name])) or field.required:
+                values[name] = field.type(text or "")
         return cls(**values)
 
 
-Message = TypeVar("Message", bound=Caller | EpochDecision | Checkpoint)
+Message = TypeVar("Message")
 
 
-def to_query(message: Caller | EpochDecision | Checkpoint) -> dict[str, str]:
+class FieldSpec(NamedTuple):
+    type: Any  # Without its `| None`.
+    required: bool
+    description: str
+
+
+@functools.cache
+def fields_of(kind: Any) -> dict[str, FieldSpec]:
+    """The fields of a request or a reply, by name."""
+    hints, specs = typing.get_type_hints(kind, include_extras=True), {}
+    for field in dataclasses.fields(kind):
+        hint = hints[field.name]
+        type_, description = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint, "")
+        if type(None) in typing.get_args(type_):
+            type_ = typing.get_args(type_)[0]
+        specs[field.name] = FieldSpec(type_, field.default is dataclasses.MISSING, description)
+    return specs
+
+
+def to_query(message: Any) -> dict[str, str]:
     return {
-        name: _encodable(str(int(value) if isinstance(value, bool) else value))[:MAX_TEXT]
+        # A path or a host name that is not valid UTF-8 holds surrogates, which no URL can.
+        name: str(int(value) if isinstance(value, bool) else value)
+        .encode(errors="backslashreplace")
+        .decode()[:MAX_TEXT]
         for name, value in vars(message).items()
         if value is not None
     }
@@ -201,44 +274,26 @@ def to_query(message: Caller | EpochDecision | Checkpoint) -> dict[str, str]:
 def from_query(kind: type[Message], query: Mapping[str, str]) -> Message:
     """Unknown fields are passed over, so that a newer client can talk to an older server."""
     values = {}
-    for name, (type_, required) in fields_of(typing.cast(type, kind)).items():
+    for name, field in fields_of(typing.cast(type, kind)).items():
         if name in query:
-            values[name] = parse_field(name, type_, query[name])
-        elif required:
+            values[name] = _parse(name, field.type, query[name])
+        elif field.required:
             raise Refusal("bad_field", f"the field {name} is missing")
     return kind(**values)
 
 
-def parse_field(name: str, type_: type, text: str) -> Any:
+def _parse(name: str, type_: Any, text: str) -> Any:
     if len(text) > MAX_TEXT:
         raise Refusal("bad_field", f"{name} is longer than {MAX_TEXT} characters")
-    if type_ is str:
-        return text
+    if type_ is int or type_ is float:
+        with contextlib.suppress(ValueError):
+            if 0 <= (number := type_(text)) < MAX_NUMBER or (name.endswith("loss") and math.isfinite(number)):
+                return number
+        raise Refusal("bad_field", f"{name} must be a {'whole ' if type_ is int else ''}number from 0 to 2^53")
     if type_ is bool:
         if text.lower() not in ("0", "1", "false", "true"):
             raise Refusal("bad_field", f"{name} must be true or false")
         return text.lower() in ("1", "true")
-    try:
-        if 0 <= (number := type_(text)) < MAX_NUMBER or (name.endswith("loss") and math.isfinite(number)):
-            return number
-    except ValueError:
-        pass
-    raise Refusal("bad_field", f"{name} must be a {'whole ' if type_ is int else ''}number from 0 to 2^53")
-
-
-def _encodable(text: str) -> str:
-    # A path or a host name that is not valid UTF-8 holds surrogates, which no URL can.
-    return text.encode(errors="backslashreplace").decode()
-
-
-@functools.cache
-def fields_of(kind: Any) -> dict[str, tuple[type, bool]]:
-    """The type of each field of a message, and whether it is required."""
-    hints = typing.get_type_hints(kind)
-    return {
-        field.name: (
-            (typing.get_args(hints[field.name]) or [hints[field.name]])[0],
-            field.default is dataclasses.MISSING,
-        )
-        for field in dataclasses.fields(kind)
-    }
+    if type_ is not str and text not in (choices := typing.get_args(type_)):
+        raise Refusal("bad_field", f"{name} must be {' or '.join(choices)}")
+    return text

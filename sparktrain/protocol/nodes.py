@@ -1,34 +1,86 @@
-"""The requests of workers that no cluster manager has started, and that must sort out among themselves who is who."""
+"""The requests and replies of nodes: workers that no cluster manager has started, and that sort out who is who."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
-from sparktrain.protocol.messages import Caller, Refusal
+from sparktrain.protocol.messages import Caller, Host
+from sparktrain.protocol.status import ClosedEpoch, RunId, Version
 
-ACTIONS = ("acquire", "publish", "release")
-OUTCOMES = ("finished", "diverged", "failed", "interrupted")
+NodeOutcome = Literal["finished", "diverged", "failed", "interrupted"]
+SessionResult = Literal["seated", "taken", "left"]
+LeaseAction = Literal["acquire", "publish", "release"]
+LeaseResult = Literal["granted", "renewed", "held", "approved", "lost", "released", "closed"]
+Silence = Annotated[float | None, "Since a process last renewed this worker's session."]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HandshakeReply:
+    run: RunId
+    terms: Annotated[dict[str, Any] | None, "Null unless a Node serves. Its form may change in any release."]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SessionRequest(Caller):
-    """A process asks for a worker's seat, or shows that it is still in it."""
+    """A process asks to be a worker, or shows that it still is."""
 
-    process: str  # Random, and new with each start.
-    host: str | None = None
-    done: bool = False  # It has nothing left to train or to check.
-    leaving: bool = False
-    trouble: str | None = None  # Why it is leaving, if not because the run has ended.
+    process: Annotated[str, "Any text that is new with each start of the worker."]
+    host: Host = None
+    done: Annotated[bool, "The process has nothing left to train or to check."] = False
+    leaving: Annotated[bool, "End the session."] = False
+    trouble: Annotated[str | None, "With leaving: why, if not because the run has ended."] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionReply:
+    status: Annotated[SessionResult, "The session is the caller's, or another process's, or the caller has left."]
+    attempt: Annotated[int, "For the session's process to join with."]
+    host: Annotated[str | None, "Where that runs."]
+    silent_seconds: Silence
+    outcome: Annotated[NodeOutcome | None, "Null while the run goes on."]
+    failure: Annotated[str | None, "Why the run has failed."]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionStatus:
+    worker: Annotated[str, "Its index."]
+    occupied: Annotated[bool, "A process has renewed the session lately, and has not left."]
+    left: Annotated[bool, "Its last process has left."]
+    done: Annotated[bool, "As its last process has said."]
+    finished: Annotated[bool, "The worker has pushed every epoch."]
+    silent_seconds: Silence
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionsReply:
+    seats: Annotated[list[SessionStatus], "One for each planned worker."]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LeaseRequest(Caller):
     """A request in the save election."""
 
-    action: str = "acquire"
-    lease: str | None = None  # The one that the worker holds, or believes that it does.
+    action: Annotated[LeaseAction, "`acquire`, the default, also renews."] = "acquire"
+    lease: Annotated[str | None, "The id of the lease that the worker holds, or believes that it does."] = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.action not in ACTIONS:
-            raise Refusal("bad_field", f"action must be {' or '.join(ACTIONS)}")
+
+@dataclass(frozen=True, kw_only=True)
+class LeaseReply:
+    status: Annotated[
+        LeaseResult,
+        "The caller's lease is new (`granted`), runs on (`renewed`), may publish its file (`approved`), has ended "
+        "(`released`), or has run out or was never granted (`lost`). With `held`, another lease is running. With "
+        "`closed`, the run is, and the only model still to come is the final one.",
+    ]
+    lease: Annotated[str | None, "Its id, if it is the caller's."]
+    holder: Annotated[str | None, "The worker whose lease is running."]
+    seconds_left: Annotated[float | None, "Of that lease."]
+    version: Version
+    epoch: ClosedEpoch
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeEnding:
+    outcome: Annotated[NodeOutcome, "`finished` by default."] = "finished"
+    failure: Annotated[str | None, "Why the run has failed."] = None

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from sparktrain.errors import DivergenceError, ServerError, SparkTrainError
 
 Version = Annotated[int, "The version of the weights."]
+RunId = Annotated[str, "The id of this start of the server."]
+ClosedEpoch = Annotated[int, "The last epoch that every worker has pushed."]
+Metrics = Annotated[dict[str, float], "By name."]
+Blamed = Annotated[str | None, "The tensor that is to blame."]
 When = Annotated[float, "When, on the clock of the status's `seconds`."]
 WorkerState = Literal["running", "waiting", "finished", "stopped", "silent", "not_joined"]
+SessionState = Literal["open", "done", "left", "expired"]
+RunOutcome = Literal["finished", "stopped", "interrupted", "failed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +24,8 @@ class Position:
     generation: Annotated[int, "Rises with each attempt that joins as this worker; 0 until one does."]
     epoch: Annotated[int, "Epochs pushed."]
     offset: Annotated[int, "Rows pushed of the next epoch."]
-    row_epoch: Annotated[int, "Epochs whose table rows are pushed."] = 0
-    row_offset: Annotated[int, "Rows of data of the next epoch whose table rows are pushed."] = 0
+    row_epoch: Annotated[int, "Epochs whose table vectors are pushed."] = 0
+    row_offset: Annotated[int, "Rows of the next epoch whose table vectors are pushed."] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +33,7 @@ class ResumePosition(Position):
     """Where a worker that joins goes on from."""
 
     seq: Annotated[int, "For its next push."]
-    row_seq: Annotated[int, "For its next push of rows."] = 1
+    row_seq: Annotated[int, "For its next push of vectors."] = 1
     back_off: Annotated[float, "The share of its learning rate to start at: less after a rollback of tables."] = 1.0
 
 
@@ -41,12 +48,17 @@ class WorkerStatus(Position):
     rows: Annotated[int | None, "In one of its epochs."]
     rows_skipped: Annotated[int, "Invalid rows that it left out."]
     seq: Annotated[int, "Of its last applied push."]
-    row_seq: Annotated[int, "Of its last applied push of rows."]
+    row_seq: Annotated[int, "Of its last applied push of vectors."]
     epochs_done: Annotated[float, "Epochs trained, with the part of the one under way."]
     loss: Annotated[float | None, "Over its most recent rows."]
     rows_per_second: Annotated[float | None, "Recent, and leaving out its waits for other workers."]
     staleness: Annotated[int, "Of its last applied push."]
     silent_seconds: Annotated[float | None, "Since it was last heard from."]
+    session: Annotated[
+        SessionState | None,
+        "Of a node's process: `open` while it is renewed, or `done` if the process also has nothing left to train or "
+        "to check; then `left` or `expired`. Null if there has been none, as on Spark.",
+    ] = None
     steps: Annotated[int, "Batches trained. This and the rest are from its last beat."] = 0
     device: Annotated[str | None, "What it trains on."] = None
     xla: Annotated[bool, "Its steps are compiled with XLA."] = False
@@ -74,7 +86,7 @@ class Event:
     ]
     worker: Annotated[str | None, "Whom it concerns."]
     message: Annotated[str, "For people."]
-    tensor: Annotated[str | None, "The tensor that is to blame."]
+    tensor: Blamed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +101,7 @@ class CheckpointStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class EndingStatus:
-    outcome: Annotated[Literal["finished", "stopped", "interrupted", "failed"], "`stopped` is by a callback."]
+    outcome: Annotated[RunOutcome, "`stopped` is by a callback."]
     reason: Annotated[str | None, "The whole error, or what stopped the run."]
     time: Annotated[float, "When, in seconds since 1970."]
 
@@ -99,10 +111,10 @@ class TableStatus:
     table: Annotated[str, "Its position, and its name in a safetensors body."]
     name: Annotated[str, "Its layer's."]
     input_dim: Annotated[int | None, "Null if it takes any id."]
-    output_dim: Annotated[int, "The values in a row."]
+    output_dim: Annotated[int, "The values in a vector."]
     trainable: Annotated[bool, "It takes pushes."]
-    slots: Annotated[list[str], "The optimizer state that each row has."]
-    rows: Annotated[int, "Those that are stored."]
+    slots: Annotated[list[str], "The optimizer state that each vector has."]
+    rows: Annotated[int, "The vectors that are stored."]
     bytes: Annotated[int, "Their memory, with their state and their index."]
     rows_prefetched: Annotated[int, "Sent out by this server."]
     rows_pushed: Annotated[int, "Applied by this server."]
@@ -110,19 +122,19 @@ class TableStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    run: Annotated[str, "The id of this start of the server."]
+    run: RunId
     model: Annotated[str, "The model's name."]
     version: Version
     queue_depth: Annotated[int, "Pushes that are arriving or waiting."]
     pushes: PushCounts
-    epoch: Annotated[int, "The last epoch that every worker has pushed."]
+    epoch: ClosedEpoch
     epochs: Annotated[int | None, "The number planned."]
     progress: Annotated[float, "The share of the planned epochs that is trained."]
     completion: Annotated[float, "The same, with workers that train side by side counted as the slowest of them."]
     seconds: Annotated[float, "Since the run began, and until its ending."]
     seconds_left: Annotated[float | None, "At the recent throughput."]
     loss: Annotated[float | None, "The mean of the running workers' recent losses."]
-    metrics: Annotated[dict[str, float | None], "By name."]
+    metrics: Annotated[Mapping[str, float | None], "Of the latest epoch, by name."]
     rollbacks: Annotated[int, "Returns to the last good weights."]
     closed: Annotated[bool, "The run admits no more pushes."]
     ending: Annotated[EndingStatus | None, "Null until the driver has told it."]
@@ -137,7 +149,7 @@ class Status:
     events: Annotated[list[Event], "The last 100, oldest first."]
     checkpoints: Annotated[list[CheckpointStatus], "The last 20, oldest first."]
     tables: Annotated[list[TableStatus], "One for each ServerEmbedding of the model."]
-    table_version: Annotated[int, "Rises with every applied push of rows."]
+    table_version: Annotated[int, "Rises with every applied push of vectors."]
     table_bytes: Annotated[int, "The memory that all tables take."]
     table_memory: Annotated[int, "The cap on that."]
     row_pushes: PushCounts

@@ -50,7 +50,7 @@ class TruncatedError(WireError):
     """The stream ended before the file did."""
 
 
-class Source(Protocol):
+class Readable(Protocol):
     def readinto(self, buffer: memoryview, /) -> int | None: ...
 
 
@@ -65,7 +65,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Streamed:
-    """Stands in for a tensor that is too large to copy at once. `read` gives a slice of its rows."""
+    """Stands in for a tensor that is too large to copy at once. `read` gives a slice along its first axis."""
 
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -79,9 +79,9 @@ class Streamed:
         return self.read(slice(0, self.shape[0]))
 
     def pieces(self) -> Iterator[memoryview]:
-        rows = self.shape[0]
-        count = max(1, _STREAMED_BYTES * rows // max(1, self.nbytes))
-        return (raw(self.read(slice(first, min(first + count, rows)))) for first in range(0, rows, count))
+        length = self.shape[0]
+        count = max(1, _STREAMED_BYTES * length // max(1, self.nbytes))
+        return (raw(self.read(slice(first, min(first + count, length)))) for first in range(0, length, count))
 
 
 @dataclass(frozen=True)
@@ -132,13 +132,23 @@ def raw(tensor: np.ndarray) -> memoryview:
     return np.asarray(tensor, order="C").reshape(-1).view(np.uint8).data
 
 
+def prefixed(prefix: str, tensors: Mapping[str, Any]) -> Tensors:
+    """The tensors as a group within a file: each name begins with `prefix/`."""
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Any]) -> Tensors:
+    """The group that `prefixed` made, with its own names again."""
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")}
+
+
 def encode(tensors: Mapping[str, np.ndarray | Streamed], metadata: Mapping[str, str] | None = None) -> Encoded:
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     parts: list[memoryview | Streamed] = []
     offset = 0
     for (_, code), name in sorted((_RANKED_CODES[tensor.dtype.name], name) for name, tensor in tensors.items()):
-        given = tensors[name]
-        tensor = given if isinstance(given, Streamed) else np.asarray(given, dtype_named(_NAMES[code]))
+        if not isinstance(tensor := tensors[name], Streamed):
+            tensor = np.asarray(tensor, dtype_named(_NAMES[code]))
         end = offset + tensor.nbytes
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": (offset, end)}
         parts.append(tensor if isinstance(tensor, Streamed) else raw(tensor))
@@ -149,7 +159,7 @@ def encode(tensors: Mapping[str, np.ndarray | Streamed], metadata: Mapping[str, 
 
 
 def decode(
-    source: Source,
+    source: Readable,
     size: int,
     *,
     check: Callable[[list[Entry]], None] | None = None,
@@ -178,13 +188,13 @@ def decode(
     return tensors, metadata
 
 
-def read_exactly(source: Source, size: int) -> bytearray:
+def read_exactly(source: Readable, size: int) -> bytearray:
     buffer = bytearray(size)
     _fill(source, memoryview(buffer))
     return buffer
 
 
-def _fill(source: Source, buffer: memoryview) -> None:
+def _fill(source: Readable, buffer: memoryview) -> None:
     while len(buffer):
         count = source.readinto(buffer)
         if not count:
@@ -203,15 +213,15 @@ def _parse_header(text: bytearray, data_size: int) -> tuple[list[Entry], dict[st
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise WireError("its metadata is not a map of strings")
 
-    placed = sorted((_parse_entry(*item) for item in header.items()), key=lambda item: item[:2])
+    spans = sorted((_parse_entry(*item) for item in header.items()), key=lambda item: item[:2])
     offset = 0
-    for start, end, entry in placed:
+    for start, end, entry in spans:
         if start != offset or end - start != math.prod(entry.shape) * entry.dtype.itemsize:
             raise WireError(f"the offsets of tensor {entry.name[:80]!r} do not match its shape and place")
         offset = end
     if offset != data_size:
         raise WireError(f"its tensors take {offset} bytes, but {data_size} follow the header")
-    return [entry for _, _, entry in placed], metadata
+    return [entry for _, _, entry in spans], metadata
 
 
 def _parse_entry(name: str, fields: Any) -> tuple[int, int, Entry]:

@@ -1,8 +1,8 @@
 """The server's process: `python -m sparktrain.server FD`, where FD is a listening socket.
 
-Standard input brings one line of JSON (token, plan, sizes), a snapshot, and the rows of its tables in small pieces.
-So the token is in no command line, environment or file, and no table is ever in memory twice. The pipe then stays
-open as a lifeline: when the parent closes it, or dies, the server ends.
+Standard input brings one line of JSON (token, plan, sizes), and then the state to start from. So the token is in no
+command line, environment or file. The pipe then stays open as a lifeline: when the parent closes it, or dies, the
+server ends.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import logging
 import os
 import resource
 import sys
-import time
 from typing import Any
 
 from gunicorn.app.base import BaseApplication
@@ -46,19 +45,10 @@ class _Application(BaseApplication):
         # This runs in gunicorn's worker, after gevent has patched it. The arbiter never holds the weights.
         import gevent
 
-        from sparktrain.embeddings.contents import Contents
-        from sparktrain.protocol.tensors import decode
-        from sparktrain.server.app import create_app
-        from sparktrain.state.plan import Plan
-        from sparktrain.state.run import RunState
-        from sparktrain.state.snapshot import Snapshot
+        from sparktrain.server.app import create_app, read_state
 
         config = json.loads(sys.stdin.buffer.readline())
-        start = Snapshot.decode(sys.stdin.buffer, config["size"], checksum=False)  # type: ignore[arg-type]
-        state = RunState(Plan.from_json(config["plan"]), start, time.monotonic)
-        for key, size in config["pieces"]:
-            store = state.tables.stores[key]
-            store.load(Contents.of(store.seed, decode(sys.stdin.buffer, size)[0]))  # type: ignore[arg-type]
+        state = read_state(config, sys.stdin.buffer)  # type: ignore[arg-type]
         _keep_out_of_log(config["token"])
         gevent.spawn(_end_with_parent)
         return create_app(state, config["token"])

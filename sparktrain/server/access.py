@@ -8,9 +8,8 @@ from flask import Request, Response
 
 from sparktrain.protocol.client import view_token
 from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.routes import Route
 
-OPEN = frozenset({"/health"})
-VIEWABLE = frozenset({"/", "/dashboard.json", "/metrics", "/openapi.json", "/v1/history", "/v1/status", "/v1/tensors"})
 COOKIE_PREFIX = "sparktrain-"
 MAX_COOKIES = 16
 
@@ -19,22 +18,22 @@ class Access:
     def __init__(self, token: str) -> None:
         self._token, self._view = token, view_token(token)
 
-    def check(self, request: Request) -> bool:
+    def check(self, request: Request, route: Route | None) -> bool:
         """Raises Refusal, or returns whether the caller has the run's own token."""
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         bearer = bearer if scheme.lower() == "bearer" else ""
         # Only in that header, which no browser adds by itself. So no other site can make one push.
         if _same(bearer, self._token):
             return True
-        if request.path in OPEN:
+        if route and route.access == "anyone":
             return False
         offered = (bearer, request.args.get("token", ""), request.cookies.get(_cookie_name(request), ""))
         if any(_same(one, self._view) for one in offered):
-            if request.url_rule is None or request.path in VIEWABLE:  # Without a rule, it is a 404 or a 405.
+            if not request.url_rule or (route and route.access == "view_token"):  # With no rule, it is a 404 or a 405.
                 return False
             raise Refusal("view_only", "the dashboard's token can only look; this route needs the run's own")
         if request.path == "/":
-            raise Refusal("unauthorized", _why_no_dashboard(given=bearer or offered[1], remembered=offered[2]))
+            raise Refusal("unauthorized", _why_no_dashboard(offered=bearer or offered[1], remembered=offered[2]))
         raise Refusal("unauthorized", "send the run's token as 'Authorization: Bearer TOKEN'")
 
     def remember(self, request: Request, response: Response) -> None:
@@ -50,8 +49,8 @@ class Access:
             response.delete_cookie(old, path=None)
 
 
-def _why_no_dashboard(*, given: str, remembered: str) -> str:
-    if given:
+def _why_no_dashboard(*, offered: str, remembered: str) -> str:
+    if offered:
         cause = "The token is wrong. It may be cut short, or belong to another run."
     elif remembered:
         cause = "The address has no token, and the one that this browser remembers belongs to an earlier run."

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from flask import Response, g, request
 
 from sparktrain.protocol import tensors as wire
-from sparktrain.protocol.messages import Refusal, parse_field
+from sparktrain.protocol.messages import Refusal
 
 HEADER_BYTES, HEADER_BYTES_PER_TENSOR = 64 << 10, 512
 
@@ -30,10 +29,6 @@ def read(limit: int, max_header: int, admit: Callable[[list[wire.Entry]], None])
         raise Refusal(code, f"the body is not a whole safetensors file: {error}") from None
 
 
-def stream(encoded: wire.Encoded, headers: dict[str, str]) -> Response:
-    headers = {**headers, "Content-Length": str(encoded.size)}
+def stream(encoded: wire.Encoded, headers: dict[str, str] | None = None) -> Response:
+    headers = {**(headers or {}), "Content-Length": str(encoded.size)}
     return Response(g.connection.send(encoded), headers=headers, mimetype="application/octet-stream")
-
-
-def option(name: str, type_: type, default: Any) -> Any:
-    return parse_field(name, type_, request.args[name]) if name in request.args else default

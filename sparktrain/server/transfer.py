@@ -17,7 +17,7 @@ from sparktrain.protocol.tensors import Encoded
 
 MIB = 1 << 20
 MIB_SECONDS = 10.0  # Each MiB, in either direction, must pass within this time.
-CROWDED_BYTES, CROWDED_SECONDS = 64 << 10, 2.0  # And so must this, while another request is waiting for a place.
+CROWDED_BYTES, CROWDED_SECONDS = 64 << 10, 2.0  # And so must this, while another request is waiting for a permit.
 DRAIN_SECONDS = 2.0
 # A single wait counts for this much at most. The rest of it was the server's own work on other requests.
 TICK_SECONDS = 0.25

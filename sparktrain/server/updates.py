@@ -14,22 +14,22 @@ from gevent.queue import Queue
 
 from sparktrain.protocol.messages import Refusal
 
-PLACE_WAIT_SECONDS = 20.0
+PERMIT_WAIT_SECONDS = 20.0
 FLUSH_SECONDS = 30.0
-PLACES_BYTES = 100 << 20
-FEWEST_PLACES, MOST_PLACES = 4, 64
+PERMITS_BYTES = 100 << 20
+FEWEST_PERMITS, MOST_PERMITS = 4, 64
 
 Result = TypeVar("Result")
 
 
 class Permits:
-    """A place is the right to hold one copy of the model: from before its tensors are read until its reply is sent.
+    """A permit is the right to hold one copy of the model: from before its tensors are read until its reply is sent.
 
-    That is what bounds the server's memory. Places are handed out in order of arrival, unless `first`.
+    That is what bounds the server's memory. Permits are granted in order of arrival, unless `first`.
     """
 
     def __init__(self, model_bytes: int) -> None:
-        self.capacity = min(MOST_PLACES, max(FEWEST_PLACES, PLACES_BYTES // max(model_bytes, 1)))
+        self.capacity = min(MOST_PERMITS, max(FEWEST_PERMITS, PERMITS_BYTES // max(model_bytes, 1)))
         self._free = self.capacity
         self._line: deque[Event] = deque()
 
@@ -43,7 +43,7 @@ class Permits:
         else:
             turn = Event()
             self._line.insert(0 if first else len(self._line), turn)
-            turn.wait(PLACE_WAIT_SECONDS)
+            turn.wait(PERMIT_WAIT_SECONDS)
             if not turn.is_set():
                 self._line.remove(turn)
                 raise Refusal("busy", "the queue is full; try again")
@@ -59,7 +59,7 @@ class Permits:
 class UpdateQueue:
     def __init__(self) -> None:
         self._lock = RLock()
-        self._jobs = Queue()  # Never longer than the places, plus the joins and failures of the moment.
+        self._jobs = Queue()  # Never longer than the permits, plus the joins and failures of the moment.
         self._arriving: set[Event] = set()
         self._changed = Event()
         self._consumer = gevent.spawn(self._consume)
@@ -71,7 +71,7 @@ class UpdateQueue:
 
     @contextlib.contextmanager
     def arriving(self) -> Iterator[None]:
-        """Wraps a push from its first byte to its verdict. This is what a flush waits for."""
+        """Wraps a push from its first byte until it is applied or refused. This is what a flush waits for."""
         settled = Event()
         self._arriving.add(settled)
         try:

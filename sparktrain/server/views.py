@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from flask import Response, after_this_request, g, request
+from flask import Response, after_this_request, current_app, g, request
 
 import sparktrain
-from sparktrain.monitoring import dashboard, status
+from sparktrain.monitoring import dashboard
+from sparktrain.monitoring.monitor import Monitor
 from sparktrain.monitoring.tensor_statistics import TensorStatistics
 from sparktrain.monitoring.watchers import LATE_SECONDS, Watchers
+from sparktrain.protocol import messages, routes
 from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending
-from sparktrain.protocol.messages import MAX_TEXT, WATCHING_HEADER, Refusal, parse_field
+from sparktrain.protocol.messages import MAX_TEXT, WATCHING_HEADER, Refusal
+from sparktrain.protocol.replies import EpochMetrics, HistoryReply, TensorsReply
+from sparktrain.protocol.status import Status
 from sparktrain.protocol.tensors import TruncatedError, read_exactly
-from sparktrain.server import bodies
 from sparktrain.server.access import Access
+from sparktrain.server.gate import handles
 from sparktrain.server.updates import UpdateQueue
-from sparktrain.state.run import RunState
 
 # The shares of the server's time that go into the dashboard's data, however many are watching,
 DATA_SHARE = 0.005
 # and into reading the weights for their statistics.
-SURVEY_SHARE = 0.0025
+STATISTICS_SHARE = 0.0025
 MIN_REFRESH_SECONDS, MAX_REFRESH_SECONDS = 1.0, 10.0
 
 Value = TypeVar("Value")
@@ -46,69 +50,93 @@ class Rationed(Generic[Value]):
         return self._value
 
 
+@dataclass(frozen=True)
+class _PageOptions:
+    """The dashboard's own, and so not in the OpenAPI document."""
+
+    hold: bool = False  # Answer only once the run has ended.
+
+
 class Views:
-    def __init__(self, state: RunState, queue: UpdateQueue, access: Access) -> None:
-        self._state, self._queue, self._access = state, queue, access
-        self._survey = TensorStatistics(state.layout)
-        self._tensors: Rationed[dict[str, Any]] = Rationed(SURVEY_SHARE)
+    def __init__(
+        self,
+        monitor: Monitor,
+        queue: UpdateQueue,
+        access: Access,
+        status: Callable[[], Status],
+        more_families: Callable[[Status], Iterable[Any]],
+    ) -> None:
+        """`more_families` gives what other parts of the server have for Prometheus."""
+        self._monitor, self._state, self._queue, self._access = monitor, monitor.state, queue, access
+        self._status, self._more_families = status, more_families
+        self._statistics = TensorStatistics(self._state.layout)
+        self._tensors: Rationed[TensorsReply] = Rationed(STATISTICS_SHARE)
         self._data: Rationed[str] = Rationed(DATA_SHARE, MAX_REFRESH_SECONDS)
         self._watchers = Watchers()
 
-    def status(self) -> dict[str, Any]:
+    @handles(routes.STATUS)
+    def status(self) -> Status:
         self._note_watcher()
         return self._status()
 
-    def _status(self) -> dict[str, Any]:
-        return {**status.describe(self._state), "queue_depth": self._queue.depth}
+    @handles(routes.HISTORY)
+    def history(self, wanted: messages.AfterEpoch) -> HistoryReply:
+        epochs = self._state.history.between(wanted.after, self._state.ledger.closed_epoch())
+        return HistoryReply([EpochMetrics(**epoch) for epoch in epochs])
 
-    def history(self) -> dict[str, Any]:
-        after = parse_field("after", int, request.args.get("after", "0"))
-        return {"epochs": self._state.history.between(after, self._state.ledger.closed_epoch())}
+    @handles(routes.TENSORS)
+    def tensors(self) -> TensorsReply:
+        return self._tensor_statistics(fresh=g.trusted)
 
-    def tensors(self) -> dict[str, Any]:
-        return self._tensors.get(self._surveyed, fresh=g.trusted)
-
-    def _surveyed(self) -> dict[str, Any]:
-        return self._survey.of(self._state.weights.current)
-
-    def metrics(self) -> Response:
+    @handles(routes.PROMETHEUS)
+    def prometheus(self) -> Response:
         from sparktrain.monitoring import prometheus
 
-        text = prometheus.exposition(self._state, self._status(), self._tensors.get(self._surveyed))
+        status, tensors = self._status(), self._tensor_statistics(fresh=False)
+        text = prometheus.exposition(self._monitor, status, tensors, self._more_families(status))
         return Response(text, content_type=prometheus.CONTENT_TYPE)
 
+    @handles(routes.OPENAPI)
     def openapi(self) -> dict[str, Any]:
         from sparktrain.server import openapi
 
-        return openapi.document()
+        return openapi.document(list(current_app.config["ROUTES"].values()))
 
+    @handles(routes.DASHBOARD)
     def dashboard(self) -> Response:
-        response = Response(dashboard.render(self._dashboard_json(fresh=g.trusted)), mimetype="text/html")
+        response = Response(dashboard.render(self._dashboard_json(fresh=g.trusted)), mimetype=routes.HTML)
         self._access.remember(request, response)
         return response
 
+    @handles(routes.DASHBOARD_DATA)
     def dashboard_data(self) -> Response:
-        if bodies.option("hold", bool, False):
+        if messages.from_query(_PageOptions, request.args).hold:
             browser = request.remote_addr, request.user_agent.string
-            return Response(self._held_json(browser, _watcher() or ""), mimetype="application/json")
+            return Response(self._held_json(browser, _watcher() or ""), mimetype=routes.JSON)
         self._note_watcher()
-        return Response(self._dashboard_json(fresh=g.trusted), mimetype="application/json")
+        return Response(self._dashboard_json(fresh=g.trusted), mimetype=routes.JSON)
 
-    def outcome(self) -> dict[str, Any]:
-        outcome, wait = bodies.option("outcome", str, "finished"), bodies.option("wait", bool, False)
-        ending = Ending(outcome, _reason())
+    @handles(routes.CHECKPOINTED)
+    def checkpointed(self, checkpoint: messages.Checkpoint) -> None:
+        self._monitor.checkpointed(checkpoint)
+
+    @handles(routes.OUTCOME)
+    def outcome(self, told: messages.Outcome) -> None:
+        ending = Ending(told.outcome, _reason())
         self._queue.submit(self._state.close)
-        self._state.monitor.end(ending, time.time())
+        self._monitor.end(ending, time.time())
         self._watchers.end()
-        if wait:
+        if told.wait:
             self._watchers.wait_until_told(self._refresh_seconds + LATE_SECONDS)
-        return {}
+
+    def _tensor_statistics(self, *, fresh: bool) -> TensorsReply:
+        return self._tensors.get(lambda: self._statistics.of(self._state.weights.current), fresh=fresh)
 
     def _held_json(self, browser: tuple[str | None, str], watcher: str) -> Iterator[str]:
         """The data once the run has ended. A browser slows a hidden tab's timers, but not the reply to its request."""
         for _ in self._watchers.hold(browser, watcher):
             yield " "  # JSON may begin with any number of these.
-        ended = self._state.monitor.ending
+        ended = self._monitor.ending
         yield self._dashboard_json(fresh=False)
         if ended:
             self._watchers.told(watcher)
@@ -116,12 +144,11 @@ class Views:
     def _dashboard_json(self, *, fresh: bool) -> str:
         # A run that has closed has no pushes to slow down, and its last state is the one that people keep.
         closed = self._state.closed
-        tensors = self._tensors.get(self._surveyed, fresh=closed)
+        tensors = self._tensor_statistics(fresh=closed)
         return self._data.get(lambda: dashboard.to_json(self._gather(tensors)), fresh=closed or fresh)
 
-    def _gather(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        state, plan, now = self._state, self._state.plan, self._status()
-        means = state.history.means
+    def _gather(self, tensors: TensorsReply) -> dict[str, Any]:
+        history, plan, status = self._state.history, self._state.plan, self._status()
         return {
             "about": {
                 "release": sparktrain.__version__,
@@ -131,14 +158,11 @@ class Views:
                 "checkpoint_dir": plan.background.checkpoint_dir,
                 "restores": plan.background.restores,
             },
-            "status": now,
-            "ending": now["ending"],
-            "history": dashboard.curves(
-                (epoch for epoch in means if epoch <= now["epoch"]),
-                lambda epoch: {name: mean for name, (mean, _) in means[epoch].items()},
-            ),
-            "timeline": state.monitor.timeline.columns(),
-            "curve": state.monitor.curve(),
+            "status": status,
+            "ending": status.ending,
+            "history": dashboard.curves((epoch for epoch in history.means if epoch <= status.epoch), history.metrics),
+            "timeline": self._monitor.timeline.columns(),
+            "curve": self._monitor.curve(),
             "tensors": tensors,
             "watched": self._watchers.present(),
             "refresh_seconds": self._refresh_seconds,
@@ -157,7 +181,7 @@ class Views:
             response.call_on_close(lambda: self._watchers.told(name))
             return response
 
-        if self._state.monitor.ending:
+        if self._monitor.ending:
             after_this_request(told_once_sent)
 
 

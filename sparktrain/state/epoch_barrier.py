@@ -14,10 +14,10 @@ BACKLOG = 2  # With this many epochs waiting for the driver, workers pause. That
 
 @dataclass(frozen=True)
 class BarrierPlan:
-    """How a driver reviews a run."""
+    """How a run waits for the driver's validation and callbacks."""
 
-    lockstep: bool  # No worker starts an epoch before the one before it has been reviewed.
-    done: int = 0  # The last epoch that was reviewed.
+    lockstep: bool  # No worker starts an epoch until the driver is done with the one before.
+    done: int = 0  # The last epoch that the driver is done with.
     learning_rate: float | None = None  # In place of the model's own.
     assigned: Sequence[str] = ()  # The keys of weights that callbacks have set since the model was sent to workers.
 

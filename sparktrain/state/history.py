@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.embeddings.contents import prefixed, under
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
-from sparktrain.protocol.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors, prefixed, under
 
 MAX_METRICS = 256
 MAX_EPOCHS = 5000  # Of a run with no planned end. One with a plan keeps what was planned: a fit returns it all.
@@ -83,11 +82,12 @@ class History:
             else:
                 means.pop(name, None)
 
+    def metrics(self, epoch: int) -> dict[str, float]:
+        return {name: mean for name, (mean, _) in self.means.get(epoch, {}).items()}
+
     def between(self, after: int, through: int) -> list[dict[str, Any]]:
-        return [
-            {"epoch": epoch, "metrics": {name: mean for name, (mean, _) in self.means[epoch].items()}}
-            for epoch in sorted(epoch for epoch in self.means if after < epoch <= through)
-        ]
+        epochs = sorted(epoch for epoch in self.means if after < epoch <= through)
+        return [{"epoch": epoch, "metrics": self.metrics(epoch)} for epoch in epochs]
 
     def logs(self, through: int) -> dict[int, Logs]:
         return {one["epoch"]: one["metrics"] | self.vectors.get(one["epoch"], {}) for one in self.between(0, through)}

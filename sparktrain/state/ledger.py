@@ -1,22 +1,30 @@
-"""Who the workers are, how far each has come, and which attempt speaks for it."""
+"""The one account of the workers: who is present, how far each has come, and which attempt speaks for it.
+
+On Spark, the cluster manager numbers a worker's attempts. A node's process gets its number by opening a session.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from sparktrain.protocol.messages import Caller, Join, Push, Refusal, RowPush
+from sparktrain.protocol.messages import Beat, Caller, Join, Push, Refusal
+from sparktrain.protocol.nodes import SessionRequest, SessionResult
+from sparktrain.protocol.status import SessionState
 
 MAX_WORKERS = 10_000
 SILENT_SECONDS = 30.0  # A worker sends a beat every few seconds. After this long without one, it is not running.
+SESSION_SECONDS = 10.0  # A node renews its session every second. After this long without that, another may open one.
 FAILING_SECONDS = 120.0  # A worker that gets this far with a round that it had lost is no longer failing.
 PEER_ROUNDS = 3  # A worker that has finished stays a peer for this many rounds of each worker that has not.
+_NO_BEAT = Beat(worker="none")
+
+Warn = Callable[[str, str], None]
 
 
 @dataclass
-class Progress:
+class WorkerProgress:
     """The part of a worker's record that a checkpoint keeps."""
 
     seq: int = 0  # Of its last applied push.
@@ -24,7 +32,7 @@ class Progress:
     offset: int = 0  # Rows done of the next epoch.
     rows: int | None = None
     rows_skipped: int = 0
-    # The same as the first three, for its pushes of table rows. Those run ahead of its pushes of weights.
+    # The same as the first three, for its pushes of vectors. Those run ahead of its pushes of weights.
     row_seq: int = 0
     row_epoch: int = 0
     row_offset: int = 0
@@ -37,9 +45,26 @@ class Progress:
         return self.epoch + (self.offset / self.rows if self.rows else 0.0)
 
 
+@dataclass(frozen=True)
+class Session:
+    """A node's process, which holds a worker for as long as it keeps asking."""
+
+    last: SessionRequest
+    attempt: int  # To join with. It rises with each process that holds the worker, so nobody's clock matters.
+    renewed: float
+
+    def alive(self, now: float) -> bool:
+        return not self.last.leaving and now - self.renewed <= SESSION_SECONDS
+
+    def state(self, now: float) -> SessionState:
+        if self.alive(now):
+            return "done" if self.last.done else "open"
+        return "left" if self.last.leaving else "expired"
+
+
 @dataclass
 class Record:
-    progress: Progress = field(default_factory=Progress)
+    progress: WorkerProgress = field(default_factory=WorkerProgress)
     generation: int = 0  # 0 until it joins.
     attempt: int | None = None
     host: str | None = None
@@ -55,24 +80,25 @@ class Record:
     strikes: int = 0  # Rounds failed in a row.
     last_failure: str | None = None
     failed: float | None = None  # When it lost a round, if nothing of its has been applied since.
-    facts: dict[str, Any] = field(default_factory=dict)  # From its last beat.
+    beat: Beat = _NO_BEAT  # Its last.
+    session: Session | None = None  # The last that a node opened.
 
     @property
     def epochs_done(self) -> float:
         """With what it has trained and not yet pushed."""
-        return max(self.progress.epochs_done, self.facts.get("epochs_done", 0.0))
+        return max(self.progress.epochs_done, self.beat.epochs_done)
 
     @property
     def unpushed_rows(self) -> float:
         return (self.epochs_done - self.progress.epochs_done) * (self.progress.rows or 0)
 
     def rewind(self, epoch: int) -> bool:
-        """Go back to the end of `epoch`, for weights and for tables. Returns whether it had come further."""
+        """Go back to the end of `epoch`, for weights and for vectors. Returns whether it had come further."""
         done = self.progress
         further = max((done.epoch, done.offset), (done.row_epoch, done.row_offset)) > (epoch, 0)
         done.epoch, done.offset = epoch, 0
         done.row_epoch, done.row_offset = min(done.row_epoch, epoch), 0
-        self.facts.pop("epochs_done", None)
+        self.beat = replace(self.beat, epochs_done=0.0)
         return further
 
     def place(self) -> dict[str, int]:
@@ -96,17 +122,19 @@ class Record:
 
 
 class Ledger:
-    def __init__(self, run: str, workers: int, epochs: int | None, progress: dict[str, Progress]) -> None:
-        self.run, self.workers, self.epochs = run, workers, epochs
+    def __init__(
+        self, run: str, workers: int, epochs: int | None, progress: dict[str, WorkerProgress], warn: Warn
+    ) -> None:
+        """`warn` hears of each rewind: the worker, and a message."""
+        self.run, self.workers, self.epochs, self._warn = run, workers, epochs, warn
         self.records = {name: Record(done) for name, done in progress.items()}
         self._pushes = 0
         self._line = itertools.count(1)
         self._closed_at_start = self.closed_epoch()
         self.rewinds = 0
-        self.on_rewind: Callable[[str, str], None] = lambda _worker, _message: None
 
     def join(self, join: Join, now: float) -> Record:
-        """Give the worker's place to this attempt, and fence every earlier one."""
+        """Let this attempt speak for the worker, and fence every earlier one."""
         record = self._find(join)
         if join.attempt is None or join.attempt != record.attempt:
             earlier = join.attempt is not None and record.attempt is not None and join.attempt < record.attempt
@@ -115,12 +143,12 @@ class Ledger:
             record.generation += 1
             record.attempt, record.host, record.base, record.held = join.attempt, join.host, None, 0
             record.marks, record.joined, record.failed = [self._pushes], self._pushes, None
-            self._check_place(join, record, resumed=record.generation == 1)
+            self._check_position(join, record, resumed=record.generation == 1)
         if join.rows is not None:
             record.progress.rows, record.progress.rows_skipped = join.rows, join.rows_skipped
         return self.saw(join.worker, record, now)
 
-    def _check_place(self, join: Join, record: Record, *, resumed: bool) -> None:
+    def _check_position(self, join: Join, record: Record, *, resumed: bool) -> None:
         """Rewind as far as it takes for no row to be left out, if the worker's offset no longer means what it did."""
         done, message = record.progress, None
         if _differ(done.rows_digest, join.rows_digest) or (join.rows_digest and _differ(done.rows, join.rows)):
@@ -143,7 +171,26 @@ class Ledger:
         done.rows_digest, done.order_digest = join.rows_digest, join.order_digest
         if message:
             self.rewinds += 1
-            self.on_rewind(join.worker, message)
+            self._warn(join.worker, message)
+
+    def renew(self, request: SessionRequest, now: float) -> SessionResult:
+        """Open, renew or end a node's session. A process that is alive never loses its worker to another."""
+        if request.worker not in map(str, range(self.workers)):
+            raise Refusal("bad_field", f"worker must be from 0 to {self.workers - 1}")
+        session = self.session_of(request.worker)
+        own = session is not None and session.last.process == request.process
+        if session and own and session.last.leaving:  # This request was overtaken by the process's last.
+            return "left"
+        if not own and request.leaving:
+            return "left"
+        if session and not own and session.alive(now):
+            return "taken"
+        attempt = (session.attempt if session else 0) + (not own)
+        self.records.setdefault(request.worker, Record()).session = Session(request, attempt, now)
+        return "left" if request.leaving else "seated"
+
+    def session_of(self, worker: str) -> Session | None:
+        return self.records[worker].session if worker in self.records else None
 
     def identify(self, caller: Caller) -> Record:
         """The caller's record, if the caller is the attempt that speaks for it. Changes nothing."""
@@ -168,20 +215,12 @@ class Ledger:
     def count(self, push: Push, record: Record, now: float) -> None:
         progress = record.progress
         progress.seq = push.seq
-        if push.epoch is not None:
-            progress.epoch, progress.offset = _done(push.epoch, push.offset)
+        progress.epoch, progress.offset = push.position or (progress.epoch, progress.offset)
         self._pushes += 1
         record.marks = [*record.marks, self._pushes][-PEER_ROUNDS:]
         self.saw(push.worker, record, now)
         record.round_rows, record.strikes, record.base, record.held = push.rows, 0, None, 0
         record.failed = None
-
-    def count_rows(self, push: RowPush, record: Record, now: float) -> None:
-        progress = record.progress
-        progress.row_seq, record.failed = push.seq, None
-        if push.epoch is not None:
-            progress.row_epoch, progress.row_offset = _done(push.epoch, push.offset)
-        self.saw(push.worker, record, now)
 
     def finished(self, record: Record) -> bool:
         progress = record.progress
@@ -237,6 +276,12 @@ class Ledger:
         known = [record.progress for record in self.records.values() if not record.guest]
         return min((one.epoch for one in known if one.rows != 0), default=0) if len(known) >= self.workers else 0
 
+    def with_rows(self) -> tuple[dict[str, Record], int]:
+        """The workers that have rows to train; and how many they will be, once all that are planned have joined."""
+        members = {name: record for name, record in self.records.items() if not record.guest}
+        training = {name: record for name, record in members.items() if record.progress.rows != 0}
+        return training, max(1, len(training) + max(0, self.workers - len(members)))
+
     def check_run(self, caller: Caller) -> None:
         if caller.run not in (None, self.run):
             raise Refusal("wrong_run", "this server belongs to another run")
@@ -250,8 +295,3 @@ class Ledger:
 
 def _differ(before: object, now: object) -> bool:
     return before is not None and now is not None and before != now
-
-
-def _done(epoch: int, offset: int) -> tuple[int, int]:
-    """From a push's epoch and offset, the epochs that are done, and the rows of the next."""
-    return max(0, epoch - bool(offset)), offset

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sparktrain import optimizers
 from sparktrain.embeddings.server.tables import TablePlan
-from sparktrain.monitoring.monitor import Background
 from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Background:
+    """What only the driver knows. After a restore, that includes what the server before this one had recorded."""
+
+    spark_ui: str | None = None
+    checkpoint_dir: str | None = None
+    seconds: float = 0.0  # Since the run's first server was started.
+    restores: int = 0
+    events: Sequence[dict[str, Any]] = ()
+    checkpoints: Sequence[dict[str, Any]] = ()
+    curve: Sequence[Sequence[float]] = ()  # The live loss, as (epoch, loss).
 
 
 @dataclass(frozen=True)
@@ -24,8 +37,8 @@ class Plan:
     background: Background = field(default_factory=Background)
     tables: TablePlan = field(default_factory=TablePlan)
     back_off: float = 1.0  # The share of their learning rate that workers start at: less after tables have rolled back.
-    handshake: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
-    workload: Workload | None = None  # None for a server that runs alone.
+    handshake: dict[str, Any] | None = None  # What all nodes must agree on.
+    workload: Workload | None = None  # None for a standalone server.
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "optimizer": [type(self.optimizer).__name__, vars(self.optimizer)]}

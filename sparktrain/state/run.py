@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from sparktrain import optimizers
+from sparktrain.embeddings.server import pushes as vector_pushes
 from sparktrain.embeddings.server.tables import Tables
-from sparktrain.monitoring.forecast import Forecast
-from sparktrain.monitoring.monitor import Monitor
 from sparktrain.protocol.layout import Weight
 from sparktrain.protocol.messages import (
     Beat,
-    Caller,
     EpochDecision,
     Failure,
     Guidance,
@@ -24,6 +23,7 @@ from sparktrain.protocol.messages import (
     Push,
     Refusal,
     RowPush,
+    Update,
 )
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
 from sparktrain.protocol.tensors import Tensors
@@ -40,7 +40,20 @@ from sparktrain.state.weights import Version, Weights
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
 MAX_ROLLBACKS = 5  # Returns to the same weights that end the run.
-_NO_FACTS = (*Caller.__annotations__, "merged_loss")
+MAX_EVENTS = 100
+
+
+class Observer:
+    """Hears what a run has done, and cannot steer it. This one ignores it all; the server's is a `Monitor`."""
+
+    def beat(self, beat: Beat, record: Record) -> None: ...
+
+    def applied(
+        self, push: Push, record: Record, loss: float | None, *, norm: float, step: float | None, seconds: float
+    ) -> None:
+        """`step` is how far the weights moved, or None if the push only joined a synchronous round."""
+
+    def refused(self, refusal: Refusal) -> None: ...
 
 
 class RunState:
@@ -54,11 +67,14 @@ class RunState:
         good = Version.of(self.layout, start.version - 1, start.weights | start.good, {}) if start.good else None
         self.weights = Weights(Version.of(self.layout, start.version, start.weights, slots), good)
         self.tables = Tables(self.layout.tables, start.tables, start.table_version, plan.tables, plan.optimizer)
-        self.ledger = Ledger(plan.run, plan.workers, plan.epochs, copy.deepcopy(start.progress))
+        progress, rewound = copy.deepcopy(start.progress), functools.partial(self.note, "rewound")
+        self.ledger = Ledger(plan.run, plan.workers, plan.epochs, progress, rewound)
         self.history = copy.deepcopy(start.history)
         self.counters = dict.fromkeys(COUNTERS, 0) | start.counters
-        self.monitor = Monitor(plan.background, self.ledger, clock)
-        self.events, self._note = self.monitor.events, self.monitor.note
+        self.observer = Observer()
+        self.events = deque(plan.background.events, maxlen=MAX_EVENTS)
+        self._began = clock() - plan.background.seconds
+        self.ended: float | None = None  # When the driver told the run's ending.
         self.closed = False
         self.failure: str | None = None
         self.failure_code: str | None = None  # If it is the server that gave up: "diverged" or "tables_full".
@@ -68,15 +84,19 @@ class RunState:
         self._rollbacks_here = 0
         self.epoch_barrier = EpochBarrier(plan.barrier_plan)
         self.epoch_barrier.keep(self.ledger, self.weights.current)
-        self.forecast = Forecast(self.ledger)
-        self.rounds = Rounds(plan.workload, plan.workers, functools.partial(self._note, "long_rounds", None))
-        self.schedule = ScheduleClock(plan.workload, self.ledger, functools.partial(self._note, "schedule_over", None))
+        self.rounds = Rounds(plan.workload, plan.workers, functools.partial(self.note, "long_rounds", None))
+        self.schedule = ScheduleClock(plan.workload, self.ledger, functools.partial(self.note, "schedule_over", None))
         self._shortfall_noted = False
 
     @property
     def changing(self) -> list[Weight]:
         """The weights that a worker cannot take from its own copy of the model."""
         return [one for one in self.layout.weights if one.role != "fixed" or one.key in self.epoch_barrier.assigned]
+
+    @property
+    def seconds(self) -> float:
+        """Since the run began, and until its ending."""
+        return (self.clock() if self.ended is None else self.ended) - self._began
 
     def join(self, join: Join) -> Record:
         self.check_open()
@@ -91,11 +111,10 @@ class RunState:
 
     def beat(self, beat: Beat) -> None:
         record = self.ledger.saw(beat.worker, self.ledger.identify(beat), self.clock())
-        record.facts = {name: value for name, value in vars(beat).items() if name not in _NO_FACTS}
+        record.beat = beat
         if beat.merged_loss is not None and beat.loss is not None:
             self._note_shortfall(beat.merged_loss, beat.loss)
-        self.forecast.note(self.clock())
-        self.monitor.beat(beat, record)
+        self.observer.beat(beat, record)
 
     def pull(self, pull: Pull) -> Version | None:
         """The weights for the worker to train from, or None while it must wait for the others."""
@@ -176,30 +195,15 @@ class RunState:
                 self.history.add_state(push.epoch, push.worker, metric_state, first=first)
             self.history.add_within(self.plan.epochs, push.epoch, metrics, push.rows)
         self.epoch_barrier.keep(self.ledger, self.weights.current)
-        self.forecast.note(now)
         moved = version.step if version else None
-        self.monitor.applied(push, record, metrics.get("loss"), norm=norm, step=moved, seconds=self.clock() - now)
+        self.observer.applied(push, record, metrics.get("loss"), norm=norm, step=moved, seconds=self.clock() - now)
         self.counters["applied"] += 1
         if clip < 1:
             self.counters["clipped"] += 1
-            self._note("clipped", push.worker, f"its push was scaled by {clip:.2g}: far larger than recent ones")
+            self.note("clipped", push.worker, f"its push was scaled by {clip:.2g}: far larger than recent ones")
 
     def push_rows(self, push: RowPush, tensors: Tensors) -> None:
-        """Apply a push of rows whole, once. `tensors` have passed `tables.check_push`, and are overwritten."""
-        record = self.ledger.identify(push)
-        if 1 <= push.seq <= record.progress.row_seq:
-            self.tables.pushes["duplicate"] += 1
-            return
-        self._check_next(push, record.progress.row_seq)
-        try:
-            clip = self.tables.push(push, tensors)
-        except Refusal as refusal:
-            if refusal.code == "tables_full":  # To train on without some of the rows would be silently wrong.
-                self._give_up(refusal.code, str(refusal))
-            raise
-        self.ledger.count_rows(push, record, self.clock())
-        if clip < 1:
-            self._note("clipped", push.worker, f"its rows were scaled by {clip:.2g}: far larger than recent ones")
+        vector_pushes.apply(self, push, tensors)
 
     def review(
         self, epoch: int, decision: EpochDecision, metrics: Mapping[str, float], assigned: Tensors | None = None
@@ -212,10 +216,15 @@ class RunState:
                 self.epoch_barrier.assigned |= assigned.keys()
             self.closed |= decision.stop
 
-    def reject(self, worker: str | None, refusal: Refusal, *, rows: bool = False) -> None:
-        (self.tables.pushes if rows else self.counters)["rejected"] += 1
-        self.monitor.refusals[refusal.code] += 1
-        self._note(refusal.code, worker, f"its push{' of rows' * rows} was refused: {refusal}", refusal.tensor)
+    def reject(self, worker: str | None, refusal: Refusal) -> None:
+        self.counters["rejected"] += 1
+        self.observer.refused(refusal)
+        self.note(refusal.code, worker, f"its push was refused: {refusal}", refusal.tensor)
+
+    def note(self, kind: str, worker: str | None, message: str, tensor: str | None = None) -> None:
+        """Add an event, which the driver shows as a warning."""
+        when = {"number": self.events[-1]["number"] + 1 if self.events else 1, "seconds": round(self.seconds, 3)}
+        self.events.append({**when, "kind": kind, "worker": worker, "message": message, "tensor": tensor})
 
     def fail(self, failure: Failure) -> None:
         """A worker threw a round away. Decide whether the merged weights are to blame, and whether to go on."""
@@ -227,7 +236,7 @@ class RunState:
         self.ledger.saw(failure.worker, record, self.clock())
         record.base, record.last_failure, record.failed = None, failure.once, self.clock()
         what = f"epoch {failure.epoch}: {failure.reason}"
-        self._note("round_failed", failure.worker, f"it lost a round of {what}", failure.tensor)
+        self.note("round_failed", failure.worker, f"it lost a round of {what}", failure.tensor)
         if self.weights.discarded(failure.base):
             return
         record.strikes += 1
@@ -236,7 +245,7 @@ class RunState:
         if record.strikes >= MAX_STRIKES or self._rollbacks_here >= MAX_ROLLBACKS:
             if self.weights.current.number != self.weights.good.number:
                 self._roll_back(failure.worker)
-            self._give_up("diverged", f"Worker {failure.worker} keeps failing in {what}")
+            self.give_up("diverged", f"Worker {failure.worker} keeps failing in {what}")
 
     def close(self) -> None:
         """Admit nothing more. What an open synchronous round has gathered goes into the weights."""
@@ -247,6 +256,17 @@ class RunState:
     def check_open(self) -> None:
         if self.closed:
             raise Refusal("run_closed", self.failure or "the run has ended")
+
+    def give_up(self, code: str, why: str) -> None:
+        self.failure_code, self.failure, self.closed = code, why, True
+
+    def check_next(self, push: Update, last_seq: int) -> None:
+        if push.rows < 1:
+            raise Refusal("bad_field", "rows must be 1 or more")
+        if push.seq != last_seq + 1:
+            raise Refusal("wrong_seq", f"worker {push.worker}'s next seq is {last_seq + 1}")
+        if self.failure:
+            self.check_open()
 
     def snapshot(self, held: contextlib.ExitStack | None = None, *, slots: bool = True) -> Snapshot:
         """With `held`, the tables are not copied, and can be encoded until it ends."""
@@ -288,21 +308,10 @@ class RunState:
             f"the merged model is clearly worse than the workers reported: its loss on training rows is {merged:.4g}, "
             f"against their {reported:.4g}. Evaluate it before you use it, and try {remedy}"
         )
-        self._note("worse_merged", None, message)
-
-    def _give_up(self, code: str, why: str) -> None:
-        self.failure_code, self.failure, self.closed = code, why, True
-
-    def _check_next(self, push: Push | RowPush, last_seq: int) -> None:
-        if push.rows < 1:
-            raise Refusal("bad_field", "rows must be 1 or more")
-        if push.seq != last_seq + 1:
-            raise Refusal("wrong_seq", f"worker {push.worker}'s next seq is {last_seq + 1}")
-        if self.failure:
-            self.check_open()
+        self.note("worse_merged", None, message)
 
     def _check_turn(self, push: Push, record: Record) -> int:
-        self._check_next(push, record.progress.seq)
+        self.check_next(push, record.progress.seq)
         if push.worker in self._round.members:
             raise Refusal("wrong_seq", f"worker {push.worker} has already pushed in this synchronous round")
         self._check_base(push.base)
@@ -331,7 +340,7 @@ class RunState:
         try:
             self.weights.commit(self._merge_round(round_, round_.mean))
         except Refusal as refusal:  # Not the fault of the join or flush that happens to close the round.
-            self._note(refusal.code, None, f"a synchronous round was dropped: {refusal}", refusal.tensor)
+            self.note(refusal.code, None, f"a synchronous round was dropped: {refusal}", refusal.tensor)
 
     def _roll_back(self, worker: str) -> None:
         message = f"the weights failed it, and were rolled back to version {self.weights.good.number}"
@@ -339,4 +348,4 @@ class RunState:
         self._round = Round()
         self._rollbacks_here += 1
         self.counters["rollbacks"] += 1
-        self._note("rollback", worker, message)
+        self.note("rollback", worker, message)

@@ -12,7 +12,7 @@ IDLE_SHARE = 0.25  # More of a fit than this after a schedule has reached zero i
 
 
 class ScheduleClock:
-    """It counts the steps of all workers, so slow workers and later waves are at the same place as the others."""
+    """It counts the steps of all workers, so slow workers and later waves are at the same step as the others."""
 
     def __init__(self, workload: Workload | None, ledger: Ledger, warn: Callable[[str], None]) -> None:
         self._workload, self._ledger, self._warn = workload, ledger, warn

@@ -7,12 +7,12 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from sparktrain.embeddings.contents import Contents, prefixed, under
+from sparktrain.embeddings.contents import Contents
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.layout import Layout
-from sparktrain.protocol.tensors import Tensors, WireError
+from sparktrain.protocol.tensors import Tensors, WireError, prefixed, under
 from sparktrain.state.history import History
-from sparktrain.state.ledger import Progress
+from sparktrain.state.ledger import WorkerProgress
 
 FORMAT = "sparktrain-checkpoint"
 FORMAT_VERSION = 4
@@ -34,7 +34,7 @@ class Snapshot:
     seed: int = 0
     workers: int = 0
     epoch: int = 0  # The last epoch that every worker has pushed.
-    progress: dict[str, Progress] = field(default_factory=dict)
+    progress: dict[str, WorkerProgress] = field(default_factory=dict)
     history: History = field(default_factory=History)
     counters: dict[str, int] = field(default_factory=dict)
     tables: dict[str, Contents] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Snapshot:
 
     @property
     def changes(self) -> int:
-        """It rises whenever weights or rows change, and is 0 only before any have."""
+        """It rises whenever weights or vectors change, and is 0 only before any have."""
         return self.version + self.table_version
 
     @property
@@ -74,7 +74,7 @@ class Snapshot:
         return wire.encode(tensors, metadata)
 
     @classmethod
-    def decode(cls, source: wire.Source, size: int, *, checksum: bool) -> Snapshot:
+    def decode(cls, source: wire.Readable, size: int, *, checksum: bool) -> Snapshot:
         """Raises WireError if the bytes are damaged."""
         tensors, metadata = wire.decode(source, size)
         version = metadata.get("format_version", "")
@@ -100,7 +100,7 @@ class Snapshot:
             tables={
                 key: Contents.of(seed, under(f"tables/{key}", tensors)) for key, seed in state["table_seeds"].items()
             },
-            progress={name: Progress(**fields) for name, fields in state["progress"].items()},
+            progress={name: WorkerProgress(**fields) for name, fields in state["progress"].items()},
             history=History.of(means, under("history", tensors)),
             **{name: state[name] for name in _PLAIN},
         )

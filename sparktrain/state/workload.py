@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from sparktrain.state.ledger import Progress
+from sparktrain.state.ledger import WorkerProgress
 
 
 @dataclass(frozen=True)
@@ -20,5 +20,5 @@ class Workload:
     def steps(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)
 
-    def steps_done(self, progress: Progress) -> int:
+    def steps_done(self, progress: WorkerProgress) -> int:
         return progress.epoch * self.steps(progress.rows or 0) + self.steps(progress.offset)

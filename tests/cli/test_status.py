@@ -9,6 +9,7 @@ import pytest
 
 from sparktrain import cli
 from sparktrain.cli import status
+from tests.protocol.test_client import mock, say
 from tests.support.browser import prefixed
 from tests.support.server import TOKEN, body_of, floats, model, serving
 
@@ -32,9 +33,9 @@ def http():
 
 def test_the_dashboards_link_gives_a_table_in_which_users_text_cannot_steer_the_terminal(http, capsys):
     assert cli.main(["status", http.server.dashboard_url]) == 0
-    course, metrics, pushes, server, event, _, titles, *rows = capsys.readouterr().out.splitlines()
-    assert course.startswith("shop\\x1b[2J: running")
-    assert "1 of 2 epochs done (50%)" in course
+    headline, metrics, pushes, server, event, _, titles, *rows = capsys.readouterr().out.splitlines()
+    assert headline.startswith("shop\\x1b[2J: running")
+    assert "1 of 2 epochs done (50%)" in headline
     assert (metrics, "2 applied" in pushes, "1 rejected" in pushes) == ("Metrics  loss 0.25", True, True)
     assert server == "Server   version 2, queue depth 0, 2 of 2 workers seen"
     assert "not_finite, worker 9: its push was refused: tensor 0" in event
@@ -50,6 +51,16 @@ def test_json_with_the_token_from_the_environment_or_a_file_and_under_a_prefix(h
     monkeypatch.setenv("SPARKTRAIN_TOKEN", TOKEN)
     assert cli.main(["status", f"127.0.0.1:{http.port}", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["version"] == 2
+
+
+def test_a_server_of_the_first_release_lacks_some_keys_and_is_still_shown(http, capsys):
+    later = {"completion", "ending", "round_steps", "shortest_round", "longest_round", "schedule_steps", "session"}
+    sent = json.loads(
+        http.get("/v1/status").body, object_hook=lambda one: {key: one[key] for key in one.keys() - later}
+    )
+    with mock(say(200, json.dumps(sent | {"closed": True}).encode())) as (client, _):
+        assert cli.main(["status", f"{client.address.url}/?token=any", "--watch"]) == 0
+    assert re.match(r"shop.*: closed, .* 1 of 2 epochs done \(50%\)", capsys.readouterr().out)
 
 
 def test_a_watch_follows_the_run_and_ends_with_it():
@@ -118,8 +129,8 @@ def test_a_watch_in_a_terminal_redraws_what_fits_and_gives_up_on_a_dead_server(c
 def test_a_mistake_is_one_line_that_holds_no_token(http, arguments, message, capsys):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        places = {"url": http.server.address.url, "nobody": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
-        assert cli.main(["status", *(one.format(**places) for one in arguments)]) == 1
+        urls = {"url": http.server.address.url, "nobody": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+        assert cli.main(["status", *(one.format(**urls) for one in arguments)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert "secret" not in line

@@ -11,10 +11,9 @@ from playwright.sync_api import expect
 
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.monitoring import dashboard as pages
-from sparktrain.monitoring import status
-from sparktrain.monitoring.monitor import Background
 from sparktrain.protocol.client import view_token
 from sparktrain.protocol.messages import Beat
+from sparktrain.state.plan import Background
 from tests.support.browser import chromium, needs_chromium, prefixed, tab
 from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving
 from tests.support.tables import SLOTS, rows_of, with_tables
@@ -88,7 +87,7 @@ def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser
 
     with tab(browser, viewport={"width": 360, "height": 740}, color_scheme="dark") as page, serving() as http:
         # A clock that tests move gives the workers; a real server gives the rest.
-        data = http.get("/dashboard.json").json | {"status": status.describe(run.state)}
+        data = http.get("/dashboard.json").json | {"status": run.status}
         page.route("**/dashboard.json*", lambda route: route.fulfill(body=pages.to_json(data)))
         page.goto(http.server.dashboard_url)
         rows = page.locator("#workers tbody tr")

@@ -2,10 +2,10 @@
 
 import pytest
 
-from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.status_monitor import StatusMonitor
 from sparktrain.protocol.endings import Ending
+from sparktrain.state.plan import Background
 from tests.support.browser import needs_chromium, plain_chromium
 from tests.support.server import TOKEN, serving, wait_until
 

@@ -1,15 +1,16 @@
-"""What the status says about pace, and the bounds on all that is kept to be looked at."""
+"""What the status says about throughput, and the bounds on all that is kept to be looked at."""
 
 import math
 
 import numpy as np
 import pytest
 
-from sparktrain.monitoring import monitor, status, timeline
+from sparktrain.monitoring import monitor, timeline
 from sparktrain.monitoring.tensor_statistics import TensorStatistics
 from sparktrain.protocol.messages import Beat, Checkpoint, Refusal
 from sparktrain.state import history
 from sparktrain.state.ledger import SILENT_SECONDS
+from sparktrain.state.run import MAX_EVENTS
 from tests.support.server import ADAM, Run, floats, model, normalized
 
 ROWS = 1000
@@ -36,7 +37,7 @@ def train(run, seconds, **rates):
 
 
 def of_workers(run, key):
-    return {one["worker"]: one[key] for one in status.describe(run.state)["workers"]}
+    return {one.worker: getattr(one, key) for one in run.status.workers}
 
 
 def test_a_slow_worker_is_marked_before_its_first_push_and_sets_the_time_left():
@@ -44,11 +45,11 @@ def test_a_slow_worker_is_marked_before_its_first_push_and_sets_the_time_left():
     train(run, 10, a=50, b=45, c=20)
     assert of_workers(run, "rows_per_second") == pytest.approx({"a": 50, "b": 45, "c": 20})
     assert of_workers(run, "straggler") == {"a": False, "b": False, "c": True}
-    assert status.describe(run.state)["seconds_left"] == pytest.approx((10 * ROWS - 200) / 20)
+    assert run.status.seconds_left == pytest.approx((10 * ROWS - 200) / 20)
 
 
 def completion(run):
-    return status.describe(run.state)["completion"]
+    return run.status.completion
 
 
 def test_the_percentage_fits_the_time_though_one_worker_is_slow_and_is_retried():
@@ -74,7 +75,7 @@ def test_the_percentage_rises_evenly_through_waves_and_passes_over_a_worker_with
     assert shown == [0, 0.25, 0.25, 0.5, 0.5, 0.75, 0.75, 1]
 
 
-def test_a_moment_is_too_short_to_brand_a_worker():
+def test_a_moment_is_too_short_to_mark_a_worker_slow():
     run = begin("ab")
     train(run, 2, a=50, b=5)
     assert of_workers(run, "straggler") == {"a": False, "b": False}
@@ -100,30 +101,30 @@ def test_a_worker_that_is_stuck_turns_slow_and_then_silent():
         beat(run, "a", epochs_done=second * 20 / ROWS, loss=1.0)
         beat(run, "b", epochs_done=10 * 20 / ROWS, loss=3.0)
     assert (of_workers(run, "rows_per_second")["b"], of_workers(run, "straggler")["b"]) == (0, True)
-    assert status.describe(run.state)["loss"] == 2.0
+    assert run.status.loss == 2.0
 
     run.now += SILENT_SECONDS + 1
     beat(run, "a", loss=1.0)
     assert (of_workers(run, "state")["b"], of_workers(run, "straggler")["b"]) == ("silent", False)
-    assert status.describe(run.state)["loss"] == 1.0
+    assert run.status.loss == 1.0
 
 
 def test_rows_count_once_whether_a_beat_or_a_push_tells_of_them():
     run = begin("a")
     beat(run, "a", epochs_done=0.5)
-    assert run.state.monitor.rows == ROWS / 2
+    assert run.monitor.rows == ROWS / 2
     run.push("a", 0, rows=ROWS, epoch=1)
     beat(run, "a", epochs_done=0.9)  # Sent before the push, and overtaken by it.
-    assert run.state.monitor.rows == ROWS
+    assert run.monitor.rows == ROWS
 
 
 def test_the_timeline_spans_a_long_run_in_few_points_and_keeps_its_peaks():
     run = Run()
     for second in range(3000):
         run.now = second * 7.0
-        run.state.monitor.queued(9 if second == 1234 else 1)
+        run.monitor.queued(9 if second == 1234 else 1)
         run.push("a", 0.5, metrics={"loss": 3000 - second})
-    columns = run.state.monitor.timeline.columns()
+    columns = run.monitor.timeline.columns()
     assert timeline.MAX_POINTS / 2 <= len(columns["seconds"]) <= timeline.MAX_POINTS
     assert (columns["seconds"][0], columns["seconds"][-1]) == (0, pytest.approx(run.now, rel=0.01))
     assert columns["push_norm"] == columns["step_norm"] == pytest.approx([1.0] * len(columns["seconds"]))
@@ -145,26 +146,31 @@ def test_only_the_latest_events_and_checkpoints_are_kept_and_a_repeat_counts_onc
     for number in range(1, 151):
         run.state.reject("a", Refusal("absurd", "too large"))
         for _ in range(2):
-            run.state.monitor.checkpointed(Checkpoint(version=number, epoch=0))
-    now = status.describe(run.state)
-    assert [one["number"] for one in now["events"]] == list(range(151 - monitor.MAX_EVENTS, 151))
-    assert [one["version"] for one in now["checkpoints"]] == list(range(151 - monitor.MAX_CHECKPOINTS, 151))
+            run.monitor.checkpointed(Checkpoint(version=number, epoch=0))
+    now = run.status
+    assert [one.number for one in now.events] == list(range(151 - MAX_EVENTS, 151))
+    assert [one.version for one in now.checkpoints] == list(range(151 - monitor.MAX_CHECKPOINTS, 151))
 
 
-def figures(survey, run):
-    tensors = survey.of(run.state.weights.current)["tensors"]
-    return [(one["norm"], one["largest"], one["change"], one["changed_version"]) for one in tensors]
+def figures(statistics, run):
+    tensors = statistics.of(run.state.weights.current).tensors
+    return [(one.norm, one.largest, one.change, one.changed_version) for one in tensors]
 
 
 def test_each_tensor_has_its_size_and_last_change_also_after_a_rollback():
     run = Run(normalized())
-    survey, root = TensorStatistics(run.state.layout), math.sqrt(2)
-    assert figures(survey, run) == [(2, 1, None, None), (0, 0, None, None), (root, 1, None, None), (7, 7, None, None)]
+    statistics, root = TensorStatistics(run.state.layout), math.sqrt(2)
+    assert figures(statistics, run) == [
+        (2, 1, None, None),
+        (0, 0, None, None),
+        (root, 1, None, None),
+        (7, 7, None, None),
+    ]
     run.push("a", -3, [3, -4], 1, base=0)
     run.push("a", 0.5, [3, -4], 1, base=0)
-    assert figures(survey, run) == [(3, 1.5, 1, 2), (5, 4, 5, 1), (root, 1, None, None), (7, 7, None, None)]
+    assert figures(statistics, run) == [(3, 1.5, 1, 2), (5, 4, 5, 1), (root, 1, None, None), (7, 7, None, None)]
     run.fail("a", untouched=True)
-    assert figures(survey, run)[:3] == [(2, 1, 5, 3), (0, 0, 5, 3), (root, 1, None, None)]
+    assert figures(statistics, run)[:3] == [(2, 1, 5, 3), (0, 0, 5, 3), (root, 1, None, None)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
@@ -202,12 +208,12 @@ def test_a_retried_worker_that_trains_its_lost_rows_again_is_not_slow():
 def test_there_is_no_time_left_while_a_worker_stands_still():
     run = begin("ab")
     train(run, 10, a=20, b=20)
-    assert status.describe(run.state)["seconds_left"] == pytest.approx(490)
+    assert run.status.seconds_left == pytest.approx(490)
     for second in range(11, 31):
         run.now += 1
         beat(run, "a", epochs_done=second * 20 / ROWS)
         beat(run, "b", epochs_done=10 * 20 / ROWS)
-    assert status.describe(run.state)["seconds_left"] is None
+    assert run.status.seconds_left is None
 
 
 def test_a_client_that_never_joined_can_fall_silent_too():
@@ -225,5 +231,5 @@ def test_the_live_loss_smooths_short_rounds_and_follows_a_trend():
         true = 2 - done / 40_000
         run.push("a", 0, rows=100, epoch=1, offset=done, metrics={"loss": true + rng.normal(0, 0.5)})
         beat(run, "a", epochs_done=(done + 20) / 200_000, loss=true + rng.normal(0, 1))
-        shown.append(status.describe(run.state)["loss"] - true)
+        shown.append(run.status.loss - true)
     assert np.sqrt(np.mean(np.square(shown[20:]))) < 0.15

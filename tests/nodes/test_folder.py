@@ -27,8 +27,8 @@ class Holder:
         folder.draft(self.lease).write_text(name)
 
     def approved(self):
-        bid = LeaseRequest(worker=self.name, action="publish", lease=self.lease)
-        return self.election.decide(bid, self.now, closed=False) == "approved"
+        request = LeaseRequest(worker=self.name, action="publish", lease=self.lease)
+        return self.election.decide(request, self.now, closed=False) == "approved"
 
     def publish(self, approved=None):
         return self.folder.publish(self.lease, approved or self.approved)
@@ -76,7 +76,7 @@ def test_a_holder_that_was_approved_before_the_flush_cannot_replace_the_final_mo
     assert folder.model.read_text() == "final"
 
 
-def test_the_stored_note_of_a_finished_run_counts_only_for_the_same_terms(folder):
+def test_the_stored_note_of_a_finished_run_counts_only_for_the_same_handshake(folder):
     handshake = json.loads(STORED.read_text())["terms"]
     handshake["settings"] |= {"frequency": "auto", "schedule_steps": "auto"}
     folder.checkpoints.mkdir()
@@ -105,13 +105,13 @@ def test_the_script_that_left_the_stored_note_still_finds_its_run_finished(folde
     folder.model.touch()
     node = Node(task.classifier(), ps="127.0.0.1:1", num_workers=2, save_dir=folder.path, **options)
     # Only the settings are the node's: how a model is described varies with the version of Keras.
-    handshake = json.loads(STORED.read_text())["terms"] | {"settings": node._given.handshake["settings"]}
+    handshake = json.loads(STORED.read_text())["terms"] | {"settings": node._config.handshake["settings"]}
     assert folder.has_finished(handshake) == finished
 
 
 def test_a_new_note_tells_epoch_from_auto(folder):
     epoch, auto = (
-        Node(task.classifier(), ps="127.0.0.1:1", num_workers=2, save_dir=folder.path, frequency=word)._given.handshake
+        Node(task.classifier(), ps="127.0.0.1:1", num_workers=2, save_dir=folder.path, frequency=word)._config.handshake
         for word in ("epoch", "auto")
     )
     folder.note_finished(epoch)

@@ -83,7 +83,7 @@ def lockstep(**hooks):
 @pytest.fixture(autouse=True)
 def surroundings(monkeypatch, private_tmp):
     monkeypatch.delenv("SPARKTRAIN_TOKEN", raising=False)
-    monkeypatch.setattr(session, "ATTEND_SECONDS", 0.2)
+    monkeypatch.setattr(session, "RENEW_SECONDS", 0.2)
     monkeypatch.setattr(ps_node, "SEAT_SECONDS", 0.5)
     yield
     assert not servers()

@@ -23,7 +23,7 @@ def mock(*replies, patience=10.0):
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
             head = b"".join(iter(self.rfile.readline, b"\r\n"))
-            length = int(head.partition(b"Content-Length: ")[2].split()[0])
+            length = int(head.partition(b"Content-Length: ")[2].partition(b"\r")[0] or 0)
             requests.append(head + b"\r\n" + self.rfile.read(length))
             (left.pop(0) if len(left) > 1 else left[0])(self.connection, requests[-1])
 

@@ -189,8 +189,8 @@ def test_a_push_that_is_cut_off_is_not_applied(unchanged, sent):
     assert reply_on(connection).error == (400, "truncated")
 
 
-def test_no_kind_of_reply_keeps_its_place(unchanged):
-    for _ in range(70):  # More than there are places.
+def test_no_kind_of_reply_keeps_its_permit(unchanged):
+    for _ in range(70):  # More than there are permits.
         unchanged.begin_push(PUSH, -1).close()
         assert unchanged.push(PUSH, seq=5).status == 409
         with unchanged.open("HEAD", "/v1/weights") as connection:

@@ -44,15 +44,15 @@ def test_states_are_summed_once_and_results_replace_the_means_unless_a_push_had_
     assert [one["metrics"] for one in http.get("/v1/history").json["epochs"]] == [{"hits": 6, "f1": 0.5}, {"hits": 3}]
 
 
-def test_a_review_sets_weights_once_and_a_fixed_one_is_then_in_every_pull(http):
+def test_callbacks_set_weights_once_and_a_fixed_one_is_then_in_every_pull(http):
     for worker in "ab":
         push(http, worker, 1)
-    review = "/v1/epochs/1/review"
-    assert http.post(review, body_of(floats(1, 2, 3))).error == (400, "wrong_tensors")
-    assert http.post(review, body_of(floats(1, np.nan))).error == (422, "not_finite")
-    assert http.post(review, body_of(metadata={"metrics": r'{"\ud83d": 1}'})).error == (400, "malformed")
+    release = "/v1/epochs/1/review"
+    assert http.post(release, body_of(floats(1, 2, 3))).error == (400, "wrong_tensors")
+    assert http.post(release, body_of(floats(1, np.nan))).error == (422, "not_finite")
+    assert http.post(release, body_of(metadata={"metrics": r'{"\ud83d": 1}'})).error == (400, "malformed")
     for _ in range(2):
-        assert http.post(review, body_of(floats(5, 6), floats(7))).status == 200
+        assert http.post(release, body_of(floats(5, 6), floats(7))).status == 200
     pulled = http.get("/v1/weights", worker="a", fixed=0)
     assert (pulled.version, pulled.tensors["0"].tolist(), pulled.tensors["1"].tolist()) == (3, [5, 6], [7])
 

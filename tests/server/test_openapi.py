@@ -61,8 +61,7 @@ def test_it_says_who_may_call_each_route_and_what_each_needs(bare, document):
             assert bare.call(method, path, **fields).json["message"] == f"the field {name} is missing"
         for name in (one["name"] for one in query if one["schema"]["type"] != "string"):
             fields = needed | {name: "x"} | ({"worker": "a"} if path == "/v1/weights" else {})
-            if not path.endswith("1/weights"):  # It looks for its epoch first.
-                assert bare.call(method, path, **fields).json["message"].startswith(f"{name} must be"), (path, name)
+            assert bare.call(method, path, **fields).json["message"].startswith(f"{name} must be"), (path, name)
 
 
 def test_real_replies_fit_their_schemas_key_for_key(document):

@@ -2,7 +2,6 @@
 
 import socket
 
-from sparktrain.monitoring import status
 from sparktrain.monitoring.watchers import MAX_HELD_PER_BROWSER
 from sparktrain.protocol.client import Client, view_token
 from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending, bounded
@@ -47,7 +46,7 @@ def test_a_worker_does_not_fall_silent_while_the_model_is_saved():
     run.join("busy", rows=10)
     run.state.close()
     for _ in range(2):
-        assert [one["state"] for one in status.describe(run.state)["workers"]] == ["silent", "stopped"]
+        assert [one.state for one in run.status.workers] == ["silent", "stopped"]
         run.now += 2 * SILENT_SECONDS
 
 

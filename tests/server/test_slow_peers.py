@@ -1,4 +1,4 @@
-"""Peers that stall, trickle or never read. The large model leaves the server only four places."""
+"""Peers that stall, trickle or never read. The large model leaves the server only four permits."""
 
 import contextlib
 import select
@@ -51,7 +51,7 @@ def test_stalled_requests_block_nobody(closing):
         assert not any(map(answered, stalled))
 
 
-def test_uploads_that_never_get_going_take_no_place(large_push, closing):
+def test_uploads_that_never_get_going_take_no_permit(large_push, closing):
     with serving(ones(LARGE)) as http:
         stalled = [closing(http.begin_push(large_push, 10, worker="s")) for _ in range(20)]
         http.wait_for_depth(20)
@@ -72,7 +72,7 @@ def test_a_flush_waits_for_a_push_in_flight_and_a_final_one_admits_no_more():
         assert http.get("/v1/weights").tensors["0"].tolist() == [1.5] * 4
 
 
-def test_a_flush_waits_for_a_push_that_has_no_place_yet(large_push):
+def test_a_flush_waits_for_a_push_that_has_no_permit_yet(large_push):
     with serving(ones(LARGE)) as http:
         holders = [http.begin_push(large_push, PAST_HEADER, worker="s") for _ in range(4)]
         http.wait_for_depth(4)
@@ -94,7 +94,7 @@ def slow_peers_are_dropped_when_nobody_waits(large_push):
         stalled, trickling = (http.begin_push(large_push, PAST_HEADER) for _ in range(2))
         flush, started = http.open("POST", "/v1/flush"), time.monotonic()
         trickle(trickling, large_push[PAST_HEADER:], 2000)
-        assert time.monotonic() - started > 5  # With places to spare, there is no hurry.
+        assert time.monotonic() - started > 5  # With permits to spare, there is no hurry.
         assert reply_on(trickling).error == reply_on(stalled).error == (408, "too_slow")
         assert reply_on(flush).json == {"version": 0}
         assert silent.recv(1) == b""
@@ -105,7 +105,7 @@ def slow_peers_are_dropped_when_nobody_waits(large_push):
 
 def slow_peers_give_way_to_those_who_wait(large_push):
     with serving(ones(LARGE)) as http, ThreadPoolExecutor(4) as pool:
-        # Each kind in turn holds every place. At the usual deadline, the push behind them all would get 503.
+        # Each kind in turn holds every permit. At the usual deadline, the push behind them all would get 503.
         for seq, kind in enumerate(("stalled", "trickling", "never reading"), 1):
             if kind == "never reading":
                 slow = [http.open("GET", "/v1/weights") for _ in range(12)]

@@ -5,11 +5,11 @@ from sparktrain.server import updates
 from tests.support.server import refused
 
 
-def test_places_go_in_order_of_arrival_except_to_a_checkpoint():
-    places, order = updates.Permits(1 << 30), []
+def test_permits_go_in_order_of_arrival_except_to_a_checkpoint():
+    permits, order = updates.Permits(1 << 30), []
 
     def visit(name):
-        with places.take(first=name == "checkpoint"):
+        with permits.take(first=name == "checkpoint"):
             order.append(name)
             gevent.sleep(0)
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sparktrain.monitoring import dashboard
 from sparktrain.server import views
+from sparktrain.state.history import History
 from tests.support.server import NASTY, body_of, floats, model, serving
 
 ROOT = Path(__file__).parents[2]
@@ -22,10 +24,12 @@ HALF_A_PAIR = "\ud800"
 @pytest.fixture(scope="module")
 def http():
     """Two epochs of one worker, a refusal and a checkpoint, with awkward text wherever a user can put any."""
-    with serving(model(np.ones(4, np.float32), name=NASTY), epochs=4) as http:
+    # No push can bring half a pair, but the checkpoint of an earlier release can.
+    earlier = History({epoch: {HALF_A_PAIR: (4.0, 10)} for epoch in (1, 2)})
+    with serving(replace(model(np.ones(4, np.float32), name=NASTY), history=earlier), epochs=4) as http:
         http.post("/v1/workers/a/join", rows=10, host=NASTY)
         for epoch in (1, 2):
-            body = body_of(DELTA, metadata={"metrics": json.dumps({"loss": 1 / epoch, NASTY: 3, HALF_A_PAIR: 4})})
+            body = body_of(DELTA, metadata={"metrics": json.dumps({"loss": 1 / epoch, NASTY: 3})})
             assert http.push(body, generation=1, seq=epoch, epoch=epoch).status == 200
         http.push(body_of(DELTA * np.inf), generation=1, seq=3)
         http.post("/v1/checkpoints", version=2, epoch=2)

@@ -1,9 +1,14 @@
+from typing import get_args
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparktrain.protocol.nodes import ACTIONS, LeaseRequest
+from sparktrain.protocol.messages import from_query
+from sparktrain.protocol.nodes import LeaseAction, LeaseRequest
 from sparktrain.state.election import LEASE_SECONDS, Election
 from tests.support.server import refused
+
+ACTIONS = get_args(LeaseAction)
 
 
 def ask(election, worker, now, action="acquire", lease=None, closed=False):
@@ -52,7 +57,7 @@ def test_a_later_start_of_the_server_grants_other_ids():
 
 def test_an_unknown_action_is_refused():
     with refused("bad_field"):
-        LeaseRequest(worker="0", action="steal")
+        from_query(LeaseRequest, {"worker": "0", "action": "steal"})
 
 
 @settings(derandomize=True, database=None, deadline=None)

@@ -1,19 +1,18 @@
 import pytest
 
-from sparktrain.monitoring.status import describe
 from sparktrain.protocol.messages import Beat, EpochDecision
 from sparktrain.state.epoch_barrier import BarrierPlan
 from tests.support.server import Run, refused
 
 
-def reviewed(lockstep, **plan):
+def with_barrier(lockstep, **plan):
     run = Run(workers=2, epochs=9, barrier_plan=BarrierPlan(lockstep), **plan)
     run.join("a", "b", rows=10)
     return run
 
 
 def test_an_epochs_weights_are_those_of_the_push_that_closed_it():
-    run = reviewed(False)
+    run = with_barrier(False)
     run.push("a", 1, epoch=1)
     with refused("wrong_epoch"):
         run.state.epoch_barrier.weights(1)
@@ -24,14 +23,14 @@ def test_an_epochs_weights_are_those_of_the_push_that_closed_it():
 
 
 @pytest.mark.parametrize("plan", [{}, {"max_staleness": 1}])
-def test_in_lockstep_a_worker_waits_for_the_review_and_holds_nobody_else_up(plan):
-    run = reviewed(True, **plan)
+def test_in_lockstep_a_worker_waits_for_the_driver_and_holds_nobody_else_up(plan):
+    run = with_barrier(True, **plan)
     run.push("a", 1, epoch=1)
     assert run.pull("a") is None
     assert run.pull("b") is not None
     run.push("b", 1, epoch=1)
     assert run.pull("a") is run.pull("b") is None
-    assert [one["state"] for one in describe(run.state)["workers"]] == ["waiting"] * 2
+    assert [one.state for one in run.status.workers] == ["waiting"] * 2
 
     for _ in range(2):  # The second is a repeat, after a lost reply.
         run.state.review(1, EpochDecision(learning_rate=0.5), {"val_loss": 3.0})
@@ -40,7 +39,7 @@ def test_in_lockstep_a_worker_waits_for_the_review_and_holds_nobody_else_up(plan
 
 
 def test_a_synchronous_round_does_not_wait_for_a_worker_that_waits_for_the_epoch():
-    run = reviewed(True, synchronous=True)
+    run = with_barrier(True, synchronous=True)
     run.push("a", 1, epoch=1)
     run.push("b", 1, epoch=1, offset=5)
     run.push("b", 1, epoch=1)
@@ -48,7 +47,7 @@ def test_a_synchronous_round_does_not_wait_for_a_worker_that_waits_for_the_epoch
 
 
 def test_workers_pause_while_the_driver_is_two_epochs_behind():
-    run = reviewed(False)
+    run = with_barrier(False)
     for epoch in (1, 2):
         assert run.pull("a") is not None
         run.push("a", 1, epoch=epoch)
@@ -59,7 +58,7 @@ def test_workers_pause_while_the_driver_is_two_epochs_behind():
 
 
 def test_a_stop_closes_the_run_before_any_worker_gets_to_go_on():
-    run = reviewed(True)
+    run = with_barrier(True)
     run.push("a", 1, epoch=1)
     run.push("b", 1, epoch=1)
     run.state.review(1, EpochDecision(stop=True), {})
@@ -67,11 +66,10 @@ def test_a_stop_closes_the_run_before_any_worker_gets_to_go_on():
         run.pull("a")
 
 
-def test_the_time_left_follows_the_pace_since_training_began():
+def test_the_time_left_follows_the_throughput_since_training_began():
     run = Run(workers=2, epochs=10)
     run.join("a", "b", rows=10)
     for run.now, done in [(100.0, 0.0), (200.0, 1.0), (210.0, 2.0)]:
-        assert describe(run.state)["seconds_left"] is None
+        assert run.status.seconds_left is None
         run.state.beat(Beat(**run.caller("a"), epochs_done=done))
-    status = describe(run.state)
-    assert (status["progress"], status["seconds_left"]) == pytest.approx((0.1, 180.0))
+    assert (run.status.progress, run.status.seconds_left) == pytest.approx((0.1, 180.0))

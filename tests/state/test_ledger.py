@@ -1,6 +1,5 @@
 import pytest
 
-from sparktrain.monitoring import status
 from sparktrain.protocol.messages import Beat
 from sparktrain.state import ledger
 from tests.support.server import Run, refused, through_bytes
@@ -45,13 +44,13 @@ def test_a_push_out_of_turn_leaves_no_trace_and_uses_up_no_seq(fields, code):
     assert run.version == 1
 
 
-def test_a_retried_task_goes_on_from_its_place_and_its_zombie_changes_nothing():
+def test_a_retried_task_goes_on_from_its_position_and_its_zombie_changes_nothing():
     run = Run(epochs=3)
     zombie = run.join("a", attempt=1, rows=100)
     run.push("a", 0.5, epoch=1)
     run.push("a", 0.5, epoch=2, offset=40)
     assert run.join("a", attempt=2, rows=100) == zombie + 1
-    assert run.state.ledger.records["a"].progress == ledger.Progress(seq=2, epoch=1, offset=40, rows=100)
+    assert run.state.ledger.records["a"].progress == ledger.WorkerProgress(seq=2, epoch=1, offset=40, rows=100)
 
     before = run.frozen()
     for act in (
@@ -179,6 +178,6 @@ def test_status_tells_the_workers_apart():
     run.push("not_joined", 0)
     run.pull("running")
     run.pull("waiting")
-    workers = status.describe(run.state)["workers"]
+    workers = run.status.workers
     assert len(workers) == 5
-    assert [one["state"] for one in workers] == [one["worker"] for one in workers]
+    assert [one.state for one in workers] == [one.worker for one in workers]

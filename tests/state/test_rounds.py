@@ -11,7 +11,7 @@ from tests.support.server import Run
 BATCH = 10
 
 
-def course(planned, drift_per_step, *, workers=8, step=0.0, exchange=0.0):
+def steered(planned, drift_per_step, *, workers=8, step=0.0, exchange=0.0):
     """The lengths of a run's rounds, and its warnings. `step` and `exchange` are in seconds."""
     warnings, lengths = [], []
     chosen = Rounds(Workload(BATCH, "auto"), workers, warnings.append)
@@ -27,14 +27,14 @@ def course(planned, drift_per_step, *, workers=8, step=0.0, exchange=0.0):
 
 
 def test_rounds_start_short_and_double_until_they_drift_as_far_as_they_may():
-    lengths, warnings = course(100_000, rounds.DRIFT / 100)
+    lengths, warnings = steered(100_000, rounds.DRIFT / 100)
     assert lengths[:4] == [4, 8, 16, 32]
     assert set(lengths[20:-1]) == {100}
     assert not warnings
 
 
 def test_weights_that_move_fast_get_the_shortest_rounds_but_not_for_ever():
-    lengths, _ = course(10_000, 1.0)
+    lengths, _ = steered(10_000, 1.0)
     assert min(lengths[:8]) == rounds.FEWEST_STEPS
     assert lengths[-2] == rounds.AGE_STEPS
 
@@ -42,27 +42,27 @@ def test_weights_that_move_fast_get_the_shortest_rounds_but_not_for_ever():
 @pytest.mark.parametrize(("planned", "longest"), [(72, 8), (3200, 100), (1_000_000, 512)])
 @pytest.mark.parametrize("drift", [0.0, 1e-7])
 def test_weights_that_hardly_move_are_still_merged_many_times(planned, longest, drift):
-    assert max(course(planned, drift)[0]) == longest
+    assert max(steered(planned, drift)[0]) == longest
 
 
 def test_a_lone_worker_pushes_for_its_checkpoints_however_far_it_drifts():
-    lengths, warnings = course(3200, 1.0, workers=1)
+    lengths, warnings = steered(3200, 1.0, workers=1)
     assert (lengths[0], max(lengths), warnings) == (64, 100, [])
 
 
 def test_a_small_run_keeps_its_short_rounds_though_exchanges_take_most_of_its_few_seconds():
-    assert course(500, 0.05, step=0.0005, exchange=0.02) == course(500, 0.05)
+    assert steered(500, 0.05, step=0.0005, exchange=0.02) == steered(500, 0.05)
 
 
 def test_a_slow_link_lengthens_rounds_after_the_first_ones():
-    lengths, warnings = course(100_000, rounds.DRIFT / 100, step=0.1, exchange=10)
+    lengths, warnings = steered(100_000, rounds.DRIFT / 100, step=0.1, exchange=10)
     assert lengths[:4] == [4, 8, 16, 32]
     assert lengths[-2] == 200
     assert not warnings
 
 
 def test_a_link_so_slow_that_accuracy_will_suffer_gets_one_warning_with_the_remedy():
-    lengths, (warning,) = course(100_000, rounds.DRIFT / 100, step=0.1, exchange=100)
+    lengths, (warning,) = steered(100_000, rounds.DRIFT / 100, step=0.1, exchange=100)
     assert lengths[-2] == 2000
     assert "2000 steps where 100 would be right" in warning
     assert "faster link" in warning
@@ -92,12 +92,18 @@ def test_synchronous_workers_end_every_epoch_together_whatever_their_rows(rows):
     run = Run(workers=len(rows), epochs=5, synchronous=True, workload=Workload(BATCH, "auto"))
     for worker, count in enumerate(rows):
         run.join(str(worker), rows=count)
-    places = [record.progress for record in run.state.ledger.records.values()]
+    positions = [record.progress for record in run.state.ledger.records.values()]
     while run.state.ledger.closed_epoch() < 5:
-        for worker, place in enumerate(places):
-            taken = min(place.rows - place.offset, BATCH * run.state.guidance(str(worker)).round_steps)
-            run.push(str(worker), 0.01, rows=taken, epoch=place.epoch + 1, offset=(place.offset + taken) % place.rows)
-        assert len({place.epoch for place in places}) == 1
+        for worker, position in enumerate(positions):
+            taken = min(position.rows - position.offset, BATCH * run.state.guidance(str(worker)).round_steps)
+            run.push(
+                str(worker),
+                0.01,
+                rows=taken,
+                epoch=position.epoch + 1,
+                offset=(position.offset + taken) % position.rows,
+            )
+        assert len({position.epoch for position in positions}) == 1
     assert run.version > 5
 
 

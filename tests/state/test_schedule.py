@@ -4,9 +4,9 @@ from sparktrain.state.workload import Workload
 from tests.support.server import Run
 
 
-def started(rows, given="auto", start=0, end=1000, dies=True):
+def started(rows, counted="auto", start=0, end=1000, dies=True):
     """Each worker joins and pulls before the next one does."""
-    run = Run(workers=len(rows), epochs=1, workload=Workload(10, "auto", given, start, end, dies))
+    run = Run(workers=len(rows), epochs=1, workload=Workload(10, "auto", counted, start, end, dies))
     for worker, count in enumerate(rows):
         run.join(str(worker), rows=count)
         run.pull(str(worker))
@@ -27,7 +27,7 @@ def test_the_choice_does_not_rest_on_a_small_partition_that_comes_first():
     ("options", "words"),
     [
         ({"end": 2000}, "50% of it learns nothing. Lengthen the schedule, or if it is sized for one worker, pass"),
-        ({"start": 1000, "given": "worker"}, "from step 1000 to 2000, so 100% of it learns nothing"),
+        ({"start": 1000, "counted": "worker"}, "from step 1000 to 2000, so 100% of it learns nothing"),
     ],
 )
 def test_a_fit_that_would_train_at_a_rate_of_zero_is_warned_of(options, words):

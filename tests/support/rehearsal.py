@@ -15,6 +15,7 @@ from sparktrain.model.support import require_mergeable
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal
+from sparktrain.protocol.replies import EpochMetrics
 from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.state.run import RunState
@@ -31,7 +32,7 @@ class DriverClient(DirectClient):
         return decode(io.BytesIO(data), len(data))
 
     def history(self, after):
-        return self.state.history.between(after, self.state.ledger.closed_epoch())
+        return [EpochMetrics(**one) for one in self.state.history.between(after, self.state.ledger.closed_epoch())]
 
     def epoch_weights(self, epoch):
         version = self.state.epoch_barrier.weights(epoch)

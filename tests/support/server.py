@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from urllib.parse import urlencode
 
 import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
-import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -18,10 +17,11 @@ import safetensors.numpy
 
 from sparktrain import optimizers
 from sparktrain.driver.server_process import ServerProcess
-from sparktrain.monitoring import status
+from sparktrain.embeddings.server.routes import status_fields
+from sparktrain.monitoring.monitor import Monitor
+from sparktrain.monitoring.status import describe
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.messages import Failure, Join, Pull, Push, Refusal
-from sparktrain.protocol.status import Status
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
@@ -77,6 +77,11 @@ class Run:
     def __init__(self, start=None, *, workers=1, optimizer=AVERAGE, **plan):
         self.now = 0.0
         self.state = RunState(Plan("run", workers, optimizer, **plan), start or ones(), lambda: self.now)
+        self.monitor = Monitor(self.state)
+
+    @property
+    def status(self):
+        return status_of(self.state)
 
     @property
     def version(self):
@@ -118,7 +123,8 @@ class Run:
 
 
 def status_of(state):
-    return msgspec.convert(status.describe(state) | {"queue_depth": 0}, Status)
+    monitor = state.observer if isinstance(state.observer, Monitor) else Monitor(state)
+    return describe(monitor, queue_depth=0, **status_fields(state))
 
 
 @dataclass

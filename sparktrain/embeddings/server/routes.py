@@ -1,52 +1,81 @@
-"""The routes of the embedding tables."""
+"""All that the server's process asks of the embedding tables: to load them, their routes, and their figures."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from flask import Response, g, request
+from flask import Response, g
 
+from sparktrain.embeddings.contents import Contents
+from sparktrain.embeddings.protocol import PREFETCH, PUSH_VECTORS, VectorsApplied
+from sparktrain.embeddings.server import pushes
 from sparktrain.embeddings.server.tables import MAX_REQUEST_BYTES
+from sparktrain.monitoring.monitor import Monitor
 from sparktrain.protocol import tensors as wire
-from sparktrain.protocol.messages import Refusal, RowPush, from_query
-from sparktrain.server import bodies
+from sparktrain.protocol.messages import Slots
+from sparktrain.protocol.status import PushCounts, Status, TableStatus
+from sparktrain.server import bodies, gate
 from sparktrain.server.updates import Permits, UpdateQueue
 from sparktrain.state.run import RunState
 
-USUAL_BYTES = 12 << 20  # Of a window's rows with their state. It sets how many are in transit at once.
+USUAL_BYTES = 12 << 20  # Of a window's vectors with their state. It sets how many are in transit at once.
 
 
-class RowRoutes:
-    def __init__(self, state: RunState, queue: UpdateQueue) -> None:
-        self._state, self._queue = state, queue
-        self.places = Permits(USUAL_BYTES)  # Not the model's: a small dense part would let in too many.
-        columns = sum(4 + len(store.slots) for store in state.tables.stores.values())
-        self._max_header = bodies.most_header_bytes(columns)
+class TableRoutes:
+    def __init__(self, monitor: Monitor, queue: UpdateQueue) -> None:
+        self._monitor, self._state, self._tables, self._queue = monitor, monitor.state, monitor.state.tables, queue
+        self.permits = Permits(USUAL_BYTES)  # Not the model's: a small dense part would let in too many.
+        self._max_header = bodies.most_header_bytes(sum(4 + len(one.slots) for one in self._tables.stores.values()))
 
-    def prefetch(self) -> Response:
+    @gate.handles(PREFETCH)
+    def prefetch(self, wanted: Slots) -> Response:
         """It needs no turn in the queue. Nothing else runs while it gathers, and it sends arrays of its own."""
-        slots, tables = bodies.option("slots", bool, True), self._state.tables
-        return bodies.stream(wire.encode(tables.prefetch(self._receive(tables.check_prefetch), slots=slots)), {})
+        ids = self._receive(self._tables.check_prefetch)
+        return bodies.stream(wire.encode(self._tables.prefetch(ids, slots=wanted.slots)))
 
-    def push_rows(self) -> dict[str, Any]:
-        push = None
-        try:
-            self._state.check_open()
-            push = from_query(RowPush, request.args)
-            with self._queue.arriving():
-                self._state.monitor.queued(self._queue.depth)
-                self._queue.submit(partial(self._state.push_rows, push, self._receive(self._state.tables.check_push)))
-        except Refusal as refusal:
-            if refusal.code != "busy":
-                self._state.reject(push.worker if push else None, refusal, rows=True)
-            raise
-        return {"table_version": self._state.tables.version}
+    @gate.handles(PUSH_VECTORS, parse=False)
+    def push(self) -> VectorsApplied:
+        with gate.admit_push(PUSH_VECTORS, self._monitor, self._queue, pushes.reject) as (push,):
+            self._queue.submit(partial(pushes.apply, self._state, push, self._receive(self._tables.check_push)))
+        return VectorsApplied(self._tables.version)
 
     def _receive(self, check: Callable[[list[wire.Entry]], None]) -> wire.Tensors:
         def admit(entries: list[wire.Entry]) -> None:
             check(entries)
-            g.held.enter_context(self.places.take())
+            g.held.enter_context(self.permits.take())
 
         return bodies.read(MAX_REQUEST_BYTES, self._max_header, admit)[0]
+
+
+def load(state: RunState, config: Mapping[str, Any], pipe: wire.Readable) -> None:
+    """The vectors that the run starts with follow its snapshot in small pieces, so no table is in memory twice."""
+    for key, size in config["pieces"]:
+        store = state.tables.stores[key]
+        store.load(Contents.of(store.seed, wire.decode(pipe, size)[0]))
+
+
+def status_fields(state: RunState) -> dict[str, Any]:
+    """The tables' fields of a `Status`."""
+    fields = state.tables.describe()
+    tables = [TableStatus(**table) for table in fields["tables"]]
+    return fields | {"tables": tables, "row_pushes": PushCounts(**fields["row_pushes"])}
+
+
+def metric_families(status: Status) -> Iterator[Any]:
+    """For Prometheus. A model with no tables has none."""
+    from sparktrain.monitoring.prometheus import counter, gauge, push_counters
+
+    if not status.tables:
+        return
+    yield gauge("table_memory_bytes", "The cap on the memory of all tables.", status.table_memory)
+    for family, key, help_ in (
+        (gauge, "rows", "The vectors that the table stores."),
+        (gauge, "bytes", "Their memory, with their optimizer state and their index."),
+        (counter, "rows_prefetched", "Vectors sent out."),
+        (counter, "rows_pushed", "Vectors in applied pushes."),
+    ):
+        samples = [({"table": one.table, "name": one.name}, getattr(one, key)) for one in status.tables]
+        yield family(f"table_{key}", help_, samples)
+    yield from push_counters("row_pushes", "Pushes of vectors", status.row_pushes)

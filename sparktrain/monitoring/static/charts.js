@@ -71,7 +71,7 @@ class Chart {
       entry.append(line.label);
       return add(entry, "b");
     });
-    this.place = add(this.key, "span");
+    this.where = add(this.key, "span");
 
     const { counts, fromZero, tick } = this.options;
     const byTime = this.axis === "time";
@@ -153,8 +153,8 @@ class Chart {
       const nearest = after < 0 ? x.length - 1 : after - (after > 0 && at - x[after - 1] < x[after] - at);
       write(this.readings[index], this.options.format(y[nearest]));
     });
-    const place = this.axis === "time" ? `at ${clock(at)}` : `at epoch ${at.toFixed(this.end > 3 ? 1 : 2)}`;
-    write(this.place, left >= 0 ? place : `by ${this.axis}`);
+    const where = this.axis === "time" ? `at ${clock(at)}` : `at epoch ${at.toFixed(this.end > 3 ? 1 : 2)}`;
+    write(this.where, left >= 0 ? where : `by ${this.axis}`);
   }
 
   size() {
@@ -208,7 +208,7 @@ function showCurves({ status, history, timeline, curve }, over) {
     const live = { label: "live", colour: "faint", x: curve.map(([at]) => at), y: curve.map(([, loss]) => loss) };
     charts.loss.show([live, ...pair("loss")], { ...byEpoch, ...settings });
   } else {
-    // Clients of a server that runs alone need not name epochs.
+    // Clients of a standalone server need not name epochs.
     const live = { label: "live", colour: "first", x: timeline.seconds, y: timeline.loss };
     charts.loss.show([live], { axis: "time", end: status.seconds, ...settings });
   }

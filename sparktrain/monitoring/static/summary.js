@@ -16,7 +16,7 @@ const PHASES = {
 function phaseOf({ status, ending }) {
   if (ending) return ending.outcome;
   if (status.failure) return "failed";
-  // A fit's driver has yet to say how it ended. A server that runs alone stays up until it is told to stop.
+  // A fit's driver has yet to say how it ended. A standalone server stays up until it is told to stop.
   if (status.closed) return status.epochs ? "saving" : "closed";
   if (!status.epochs) return "serving";
   return status.pushes.applied || status.workers.some((one) => one.steps) ? "training" : "starting";
@@ -74,11 +74,11 @@ function showTimeTile({ status, ending }, over, trouble) {
     return showTile("tile-time", duration(seconds), joined(done, !epochs && "no planned end"));
   }
   write(title, "Time left");
-  const place = `epoch ${whole(Math.min(status.epoch + 1, epochs))} of ${whole(epochs)}`;
+  const where = `epoch ${whole(Math.min(status.epoch + 1, epochs))} of ${whole(epochs)}`;
   const end = known(left) && !trouble && left > 60 && `ends ${timeOfDay(new Date(Date.now() + left * 1000))}`;
   // Seconds would only flicker, in a forecast of many minutes.
   const rounded = left > 300 ? Math.round(left / 60) * 60 : left;
-  showTile("tile-time", duration(rounded), joined(`${Math.floor(completion * 100)}%`, place, end));
+  showTile("tile-time", duration(rounded), joined(`${Math.floor(completion * 100)}%`, where, end));
 }
 
 function showWorkersTile({ status, timeline }, over) {

@@ -51,7 +51,7 @@ def test_an_outside_client_prefetches_pushes_and_is_told_what_is_wrong(monkeypat
         assert [samples[f"sparktrain_table_{name}"] for name in names] == [501, 501 * 48, 5, 2, 1 << 30]
 
 
-def test_a_flush_waits_for_a_push_of_rows_that_is_arriving():
+def test_a_flush_waits_for_a_push_of_vectors_that_is_arriving():
     with serving(with_tables(), tables=PLAN) as http, ThreadPoolExecutor() as pool:
         body = safetensors.numpy.save(rows_of([1], 0.5))
         connection = http.open("POST", "/v1/tables/updates", len(body), **FIELDS)

@@ -171,7 +171,7 @@ function showEvents({ status: { events } }) {
 
 const checkpointTable = new Table("checkpoints", [
   moment,
-  numeric("Epochs", "epoch", whole, "Whole epochs in it. It also holds each worker's place in the next"),
+  numeric("Epochs", "epoch", whole, "Whole epochs in it. It also holds each worker's position in the next"),
   numeric("Version", "version", whole),
   {
     ...plain("Written", "bytes"),

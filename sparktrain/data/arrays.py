@@ -1,4 +1,4 @@
-"""Rows that this process holds as arrays. Like `signature`, it does not import Keras."""
+"""Rows that this process holds as arrays."""
 
 from __future__ import annotations
 
@@ -28,9 +28,8 @@ class Arrays:
         self.samples = []
         for (kind, name), value in zip(NAMES.items(), tensors, strict=False):
             if value is not None or kind == "features":
-                arrays = by_key(
-                    value, _is_several(value, several.get("label" if kind == "weight" else kind, False), kind)
-                )
+                told = several.get("label" if kind == "weight" else kind, False)
+                arrays = by_key(value, _is_several(value, told, kind))
                 arrays = {key: _checked(keyed(name, key), array, self.accepted) for key, array in arrays.items()}
                 self._arrays |= {(kind, key): array for key, array in arrays.items()}
                 self.samples += samples_of(kind, name, arrays)
@@ -57,10 +56,8 @@ class Arrays:
                 raise DataError(f"{name} {records.wrong_type(field, array.dtype.name)}.")
             if is_numeric(array) and not field.takes(array.shape[1:]):
                 raise DataError(f"Each row of {name} {records.misfit(field, array.shape[1:])}.")
-        size, end = (
-            RAGGED_BATCH_ROWS if signature.ragged else records.piece_rows(signature),
-            self.count if end is None else end,
-        )
+        size = RAGGED_BATCH_ROWS if signature.ragged else records.piece_rows(signature)
+        end = self.count if end is None else end
         for first in range(start, end, size):
             yield [
                 [objects.to_part(array[first : min(first + size, end)], name, field)] for field, name, array in columns

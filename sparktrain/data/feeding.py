@@ -54,7 +54,7 @@ def _through(
 
     def call(some: Sequence[np.ndarray]) -> list[np.ndarray]:
         result = by_key(transformed(transform, stored, some, training=training), fed[0].key is not None)
-        return [_fitted(field, result.get(field.key), len(some[0])) for field in fed]
+        return [_conformed(field, result.get(field.key), len(some[0])) for field in fed]
 
     columns = list(zip(stored, arrays, strict=True))
     lengths = [list(map(len, array)) for field, array in columns if field.unpadded]
@@ -68,7 +68,7 @@ def _through(
 
 
 def _joined(field: Field, groups: Sequence[np.ndarray], parts: Sequence[np.ndarray]) -> np.ndarray:
-    """Each group's results, back at the places of its rows. Where their length still varies, they are padded."""
+    """Each group's results, back at the positions of its rows. Where their length still varies, they are padded."""
     shape = field.shape
     if field.varies:
         shape = (max(field.shortest, *(part.shape[1] for part in parts)), *shape[1:])
@@ -86,11 +86,12 @@ def transformed(transform: Transform, fields: Sequence[Field], arrays: Sequence[
         field.key: _decoded(array) if field.dtype == "string" else array
         for field, array in zip(fields, arrays, strict=True)
     }
-    key = fields[0].key
-    x = columns[None] if key is None else list(columns.values()) if isinstance(key, int) else columns
+    x: Any = columns
+    if not isinstance(key := fields[0].key, str):
+        x = columns[None] if key is None else list(columns.values())
     try:
         return transform(x, training=training) if _takes_training(transform) else transform(x)
-    except ImportError:  # That is about the executors' Python, not about the data.
+    except ImportError:  # That is about the worker's Python, not about the data.
         raise
     except Exception as error:
         raise DataError(f"The transform failed on a batch, with {type(error).__name__}: {str(error)[:500]}") from error
@@ -104,12 +105,11 @@ def _takes_training(transform: Transform) -> bool:
 
 
 def _decoded(array: np.ndarray) -> np.ndarray:
-    return ragged.objects([item if isinstance(item, str) else item.decode() for item in array.flat]).reshape(
-        array.shape
-    )
+    items = [item if isinstance(item, str) else item.decode() for item in array.flat]
+    return ragged.objects(items).reshape(array.shape)
 
 
-def _fitted(field: Field, value: Any, count: int) -> np.ndarray:
+def _conformed(field: Field, value: Any, count: int) -> np.ndarray:
     name = keyed("The transform's result", field.key)
     try:
         array = np.asarray(value, object if field.dtype in TEXT else None)
@@ -148,5 +148,5 @@ def _class_weights(signature: Signature, labels: np.ndarray) -> np.ndarray:
         labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(-1)
     known, factors = map(np.array, zip(*sorted((signature.class_weight or {}).items()), strict=True))
     classes = np.rint(labels)
-    places = np.minimum(np.searchsorted(known, classes), len(known) - 1)
-    return np.where(known[places] == classes, factors[places], 1.0)
+    positions = np.minimum(np.searchsorted(known, classes), len(known) - 1)
+    return np.where(known[positions] == classes, factors[positions], 1.0)

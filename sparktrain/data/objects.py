@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain.data import ragged
-from sparktrain.data.records import NULL, Fault, Part, misfit
+from sparktrain.data.records import NULL, InvalidRows, Part, misfit
 from sparktrain.data.samples import as_array, is_numeric
 from sparktrain.data.signature import SEPARATOR, TEXT, Field
 
@@ -22,19 +22,17 @@ def to_part(column: Sequence[Any] | np.ndarray, name: str, field: Field) -> Part
             return Part(name, whole.reshape(-1), counts=np.full(len(whole), whole[0].size))
         return Part(name, whole.reshape(len(column), field.size))
 
-    rows, causes = [], []
+    rows, causes, wanted = [], [], "strings" if text else "an array of numbers"
     # Of type bool, which gives way to any other when rows are joined, so that ids stay exact.
     blank = np.zeros(0 if text or field.varies or field.padded else field.size, bool)
     for value in column:
         row = as_array(value)
         if row is None or (row.size and is_numeric(row) == text):
-            causes.append(
-                NULL if value is None else f"holds something other than {'strings' if text else 'an array of numbers'}"
-            )
+            causes.append(NULL if value is None else f"holds something other than {wanted}")
         else:
             causes.append("" if field.takes(row.shape) else misfit(field, row.shape))
         rows.append(blank if row is None or causes[-1] or not row.size else row.reshape(-1))
-    faults = [Fault(np.array(causes) == cause, name, cause) for cause in dict.fromkeys(causes) if cause]
+    faults = [InvalidRows(np.array(causes) == cause, name, cause) for cause in dict.fromkeys(causes) if cause]
     if text:
         return Part(name, ragged.objects([SEPARATOR.join(map(_encoded, row)) for row in rows]), faults)
     if field.varies or field.padded:

@@ -22,10 +22,13 @@ NULL = "holds a null"
 
 
 @dataclass(frozen=True)
-class Fault:
+class InvalidRows:
     rows: Any  # An array with a flag per row of the batch.
     column: str  # As a message names it, such as "Column 'price'".
     cause: str
+
+
+Fault = InvalidRows
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Part:
 
     column: str
     values: np.ndarray
-    faults: Sequence[Fault] = ()
+    faults: Sequence[InvalidRows] = ()
     counts: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -62,14 +65,15 @@ def misfit(field: Field, shape: Sequence[int]) -> str:
     found = "a single value" if not shape else f"shape {tuple(map(int, shape))}"
     shorter = len(shape) == 1 and shape[0] < field.size
     if field.kind == "features":
-        hint = " (shorter rows are padded if the Embedding has mask_zero=True)" * bool(shorter and field.classes)
-        return f"has {found}, where the model takes {'at most ' * field.padded}{field.shape}{hint}"
+        wanted = f"at most {field.shape}" if field.padded else f"{field.shape}"
+        hint = " (shorter rows are padded if the Embedding has mask_zero=True)" if shorter and field.classes else ""
+        return f"has {found}, where the model takes {wanted}{hint}"
     if field.classes:
         wanted = f"class indexes of shape {field.shape}" if field.shape else "one class index"
     else:
         wanted = "one number" if field.shape in ((), (1,)) else f"shape {field.shape}"
-    one_short = tuple(shape) == (field.size - 1,) and not field.classes
-    return f"has {found}, where the loss takes {wanted}{' (OneHotEncoder needs dropLast=False)' * one_short}"
+    hint = " (OneHotEncoder needs dropLast=False)" if tuple(shape) == (field.size - 1,) and not field.classes else ""
+    return f"has {found}, where the loss takes {wanted}{hint}"
 
 
 def wrong_type(field: Field, found: str) -> str:
@@ -123,7 +127,7 @@ def as_bytes(records: np.ndarray) -> tuple[bytes, np.ndarray | None]:
     return b"".join(records), np.fromiter(map(len, records), np.int64, len(records))
 
 
-def _store(field: Field, parts: Sequence[Part], target: np.ndarray, faults: list[Fault]) -> None:
+def _store(field: Field, parts: Sequence[Part], target: np.ndarray, faults: list[InvalidRows]) -> None:
     start, filled = 0, None
     for part in parts:
         if (filled := part.counts) is not None:
@@ -132,15 +136,17 @@ def _store(field: Field, parts: Sequence[Part], target: np.ndarray, faults: list
         start += part.values.shape[1]
         with np.errstate(all="ignore"):
             stored[...] = part.values
-        faults += [Fault(flags.any(axis=1), part.column, cause) for flags, cause in _flaws(field, part.values, stored)]
+        faults += [
+            InvalidRows(flags.any(axis=1), part.column, cause) for flags, cause in _flaws(field, part.values, stored)
+        ]
     if field.one_hot:
         wrong = _not_one_hot(field, target)
         if filled is not None:
             wrong &= np.arange(wrong.shape[1]) * field.shape[-1] < filled[:, None]
-        faults.append(Fault(wrong.any(axis=1), parts[0].column, _NOT_ONE_HOT))
+        faults.append(InvalidRows(wrong.any(axis=1), parts[0].column, _NOT_ONE_HOT))
 
 
-def _tails(field: Field, part: Part, faults: list[Fault]) -> list[bytes]:
+def _tails(field: Field, part: Part, faults: list[InvalidRows]) -> list[bytes]:
     if part.counts is None:
         part = Part(part.column, part.values.reshape(-1), counts=np.full(len(part), part.values.shape[1]))
     assert part.counts is not None
@@ -150,7 +156,7 @@ def _tails(field: Field, part: Part, faults: list[Fault]) -> list[bytes]:
     flaws = list(_flaws(field, part.values, stored))
     if field.one_hot:
         flaws.append((_not_one_hot(field, stored[None])[0].repeat(field.shape[-1]), _NOT_ONE_HOT))
-    faults += [Fault(rows_with(flags, bounds), part.column, cause) for flags, cause in flaws]
+    faults += [InvalidRows(rows_with(flags, bounds), part.column, cause) for flags, cause in flaws]
     raw = stored.tobytes()
     return [raw[start:end] for start, end in itertools.pairwise((bounds * stored.itemsize).tolist())]
 

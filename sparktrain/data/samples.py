@@ -45,7 +45,9 @@ class Sample:
 
     def text_type(self) -> str | None:
         row = self.rows()[0]
-        return None if is_numeric(row) else "string" if isinstance(row.flat[0], str) else "bytes"
+        if is_numeric(row):
+            return None
+        return "string" if isinstance(row.flat[0], str) else "bytes"
 
 
 def by_key(value: Any, several: bool | None) -> dict[Key, Any]:
@@ -69,7 +71,9 @@ def samples_of(kind: Kind, name: str, arrays: Mapping[Key, Any]) -> list[Sample]
 def nest_of(samples: Sequence[Sample]) -> Any:
     """The data's own dict or list with each tensor's position in it, or 0 for a bare tensor."""
     keys = [sample.key for sample in samples]
-    return 0 if keys == [None] else keys if isinstance(keys[0], int) else {key: n for n, key in enumerate(keys)}
+    if keys == [None]:
+        return 0
+    return keys if isinstance(keys[0], int) else {key: n for n, key in enumerate(keys)}
 
 
 def keyed(name: str, key: Key) -> str:

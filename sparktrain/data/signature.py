@@ -1,4 +1,4 @@
-"""The tensors that make up one row. This module does not import Keras: rows are packed without it."""
+"""The tensors that make up one row."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from sparktrain.errors import DataError
 Kind = Literal["features", "label", "weight"]
 Key = str | int | None  # Which of several features or labels, as the data names them. None is the only one.
 TEXT = ("string", "bytes")
+INFERENCE_ROWS, INFERENCE_BYTES = 512, 2 << 20  # The most in a batch whose size is not set.
 SEPARATOR = b"\xff"  # Between the strings of one row. UTF-8 never holds this byte.
 
 
@@ -58,14 +59,14 @@ class Field:
 
 @dataclass(frozen=True)
 class Signature:
-    """`fields` are read from the data and stored. `fed` are what the model gets, once a `Feeder` has been at them."""
+    """`fields` are read from the data and stored. `fed` are what the model gets, from a `Feeder`."""
 
     fields: tuple[Field, ...]
     fed: tuple[Field, ...] = ()
     # Where a model takes several tensors of a kind: its dict or list, holding their positions among those.
     nests: Mapping[str, Any] = field(default_factory=dict)
     class_weight: Mapping[int, float] | None = None
-    batch_size: int | None = None  # The only one that the model takes, if there is such a one.
+    batch_size: int | None = None  # The only one that the model takes, if it takes no other.
     stateful: str | None = None  # The name of a layer that carries state from one batch to the next.
 
     def __post_init__(self) -> None:
@@ -83,6 +84,19 @@ class Signature:
         """
         types = [("int64", ()) if item.ragged else (item.dtype, item.shape) for item in self.fields]
         return np.dtype([(str(index), *type_) for index, type_ in enumerate(types)], align=True)
+
+    @property
+    def inference_rows(self) -> int:
+        """A batch size for inference. Activations grow with the input, so a large input gets a small batch."""
+        fed = [one for one in self.fed if one.kind == "features"]
+        if any(one.ragged or (one.exact and one.size > 16) for one in fed):  # Small as input, but not inside.
+            return 64
+        return max(8, min(INFERENCE_ROWS, INFERENCE_BYTES // (4 * max(1, sum(one.size for one in fed)))))
+
+    def batch_shapes(self, rows: int = 2) -> list[tuple[int, ...]]:
+        """For made-up rows of each fed field, with a batch size and an open length that the model takes."""
+        steps = max(16, *(one.shortest for one in self.fed))
+        return [(self.batch_size or rows, *(length or steps for length in one.shape)) for one in self.fed]
 
     def require_whole_batches(self, rows: int, whose: str) -> None:
         if self.batch_size and rows % self.batch_size:
@@ -105,6 +119,10 @@ class Signature:
         """What Keras hands to a train_step: with no labels, that is x itself."""
         batch = self.batch(tensors)
         return batch[0] if len(batch) == 1 and not isinstance(batch[0], list | tuple) else batch
+
+
+def blank(shape: Sequence[int], dtype: str) -> np.ndarray:
+    return np.full(shape, b"", object) if dtype in TEXT else np.zeros(shape, dtype)
 
 
 def _alike(first: Sequence[int], second: Sequence[int]) -> bool:

@@ -1,4 +1,4 @@
-"""Keras's initializers as distributions, from which one row can be drawn without the others."""
+"""Keras's initializers as distributions, from which one vector can be drawn without the others."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sparktrain.errors import SettingError
 TRUNCATED_DEVIATION = 0.87962566103423978  # Of a standard normal that is cut off at 2.
 
 
-def start_of(initializer: Any, input_dim: int | None, output_dim: int) -> Start | None:
+def distribution_of(initializer: Any, input_dim: int | None, output_dim: int) -> Start | None:
     """None for an initializer that must be called for the whole table."""
     start = _known(initializer, input_dim, output_dim) if type(initializer).__module__.startswith("keras.") else None
     if start is None and input_dim is None:
@@ -26,7 +26,7 @@ def start_of(initializer: Any, input_dim: int | None, output_dim: int) -> Start 
     return start
 
 
-def _known(one: Any, rows: int | None, width: int) -> Start | None:
+def _known(one: Any, count: int | None, width: int) -> Start | None:
     if isinstance(one, initializers.Zeros | initializers.Ones):
         return Start("constant", float(isinstance(one, initializers.Ones)))
     if isinstance(one, initializers.Constant):
@@ -37,14 +37,12 @@ def _known(one: Any, rows: int | None, width: int) -> Start | None:
         return Start("truncated_normal", float(one.mean), float(one.stddev))
     if isinstance(one, initializers.RandomNormal):
         return Start("normal", float(one.mean), float(one.stddev))
-    if not isinstance(one, initializers.VarianceScaling) or (rows is None and one.mode != "fan_out"):
+    if not isinstance(one, initializers.VarianceScaling) or (count is None and one.mode != "fan_out"):
         return None
-    fan = {"fan_in": rows or 1, "fan_out": width}.get(one.mode, ((rows or 1) + width) / 2)
+    fan = {"fan_in": count or 1, "fan_out": width}.get(one.mode, ((count or 1) + width) / 2)
     deviation = math.sqrt(one.scale / fan)
     if one.distribution == "truncated_normal":
         return Start("truncated_normal", 0.0, deviation / TRUNCATED_DEVIATION)
-    return (
-        Start("uniform", 0.0, math.sqrt(3) * deviation)
-        if one.distribution == "uniform"
-        else Start("normal", 0.0, deviation)
-    )
+    if one.distribution == "uniform":
+        return Start("uniform", 0.0, math.sqrt(3) * deviation)
+    return Start("normal", 0.0, deviation)

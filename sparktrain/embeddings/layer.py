@@ -1,4 +1,4 @@
-"""`ServerEmbedding`: an Embedding whose rows are no Keras weight. docs/tables.md describes it."""
+"""`ServerEmbedding`: an Embedding whose vectors are no Keras weight. docs/tables.md describes it."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from sparktrain.model import keras_private
 
 FORMAT_VERSION = 1
 
-_rowless = contextvars.ContextVar("rowless", default=False)
+_without_vectors = contextvars.ContextVar("without_vectors", default=False)
 
 
 @contextlib.contextmanager
-def rowless() -> Iterator[None]:
-    """A model that this thread saves meanwhile is saved without its tables' rows."""
-    token = _rowless.set(True)
+def without_vectors() -> Iterator[None]:
+    """A model that this thread saves meanwhile is saved without its tables' vectors."""
+    token = _without_vectors.set(True)
     try:
         yield
     finally:
-        _rowless.reset(token)
+        _without_vectors.reset(token)
 
 
 def id_dtype() -> str:
@@ -42,23 +42,27 @@ def id_dtype() -> str:
 
 
 class Holder:
-    """Where a layer's rows are. It is no Keras object, so Keras neither tracks nor saves what it holds."""
+    """Where a layer's vectors are. It is no Keras object, so Keras neither tracks nor saves what it holds."""
 
-    def __init__(self, seed: int, width: int, start: Start, first: Callable[[], np.ndarray] | None) -> None:
-        """`first` is called for all rows before any is used, as where an initializer cannot give them one by one."""
-        self.start, self.first = start, first
+    def __init__(self, seed: int, width: int, start: Start, initial: Callable[[], np.ndarray] | None) -> None:
+        """`initial` gives the whole matrix at first use, where the initializer cannot give vectors one by one."""
+        self.start, self._initial = start, initial
         self._contents = Contents.empty(seed, width)
-        self.window: Callable[[Any], Any] | None = None  # On a worker, it looks ids up in place of `contents`.
+        self.withheld: str | None = None  # Why `contents` must not be read until they are set again.
+        self.lookup: Callable[[Any], Any] | None = None  # On a worker, its cache's, in place of `contents`.
 
     @property
     def contents(self) -> Contents:
-        if self.first and not _rowless.get():
-            self.fill(self.first())
+        if not _without_vectors.get():
+            if self.withheld:
+                raise ModelError(self.withheld)
+            if self._initial:
+                self.fill(self._initial())
         return self._contents
 
     @contents.setter
     def contents(self, contents: Contents) -> None:
-        self._contents, self.first = contents.without_slots(), None
+        self._contents, self._initial, self.withheld = contents.without_slots(), None, None
 
     def fill(self, matrix: np.ndarray) -> None:
         self.contents = Contents(self._contents.seed, np.arange(len(matrix)), matrix)
@@ -100,11 +104,11 @@ class ServerEmbedding(keras.Layer):
         self.autocast = False
         self.supports_jit = False  # XLA cannot call back into NumPy. Workers, which do not, turn it on.
 
-        start = initializers.start_of(initializer, self.input_dim, self.output_dim)
+        start = initializers.distribution_of(initializer, self.input_dim, self.output_dim)
         seed = getattr(initializer, "seed", None)
         seed = seed % 2**63 if isinstance(seed, int) else random.getrandbits(63)
-        first = None if start else lambda: self._checked(initializer((self.input_dim, self.output_dim), "float32"))
-        self._holder = Holder(seed, self.output_dim, start or Start("constant"), first)
+        whole = None if start else lambda: self._checked(initializer((self.input_dim, self.output_dim), "float32"))
+        self._holder = Holder(seed, self.output_dim, start or Start("constant"), whole)
         if weights is not None:
             self.set_weights(weights if isinstance(weights, list) and len(weights) == 1 else [weights])
 
@@ -112,8 +116,8 @@ class ServerEmbedding(keras.Layer):
         self.built = True
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        if self._holder.window:
-            return keras.ops.cast(self._holder.window(inputs), self.compute_dtype)
+        if self._holder.lookup:
+            return keras.ops.cast(self._holder.lookup(inputs), self.compute_dtype)
         if training and self.trainable:
             raise ModelError(
                 f"The ServerEmbedding {self.name!r} trains only on a weight server, as in SparkModel.fit. "
@@ -121,9 +125,8 @@ class ServerEmbedding(keras.Layer):
             )
         if keras_private.is_exporting():
             self._refuse_format("An exported model")
-        return keras.ops.cast(
-            _through_numpy(self._rows, keras.ops.convert_to_tensor(inputs), self.output_dim), self.compute_dtype
-        )
+        vectors = _through_numpy(self._vectors, keras.ops.convert_to_tensor(inputs), self.output_dim)
+        return keras.ops.cast(vectors, self.compute_dtype)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         return keras.ops.not_equal(inputs, 0) if self.mask_zero else None
@@ -137,7 +140,7 @@ class ServerEmbedding(keras.Layer):
 
     def get_weights(self) -> list[np.ndarray]:
         """The whole table as one matrix, as from an Embedding. It needs a fixed `input_dim`."""
-        return [self._rows(np.arange(self._fixed_size()))]
+        return [self._vectors(np.arange(self._fixed_size()))]
 
     def set_weights(self, weights: list[Any]) -> None:
         """Replace the whole table with one matrix, such as pretrained vectors. It needs a fixed `input_dim`."""
@@ -157,20 +160,19 @@ class ServerEmbedding(keras.Layer):
         if keras_private.is_saving_h5():
             self._refuse_format("A legacy .h5 file")
         # A Constant initializer holds its whole matrix, which must not travel to the workers.
-        whole = _rowless.get() and not initializers.start_of(
-            self.embeddings_initializer, self.input_dim, self.output_dim
-        )
+        initializer = self.embeddings_initializer
+        omit = _without_vectors.get() and not initializers.distribution_of(initializer, self.input_dim, self.output_dim)
         return super().get_config() | {
             "input_dim": self.input_dim,
             "output_dim": self.output_dim,
-            "embeddings_initializer": "zeros" if whole else keras.initializers.serialize(self.embeddings_initializer),
+            "embeddings_initializer": "zeros" if omit else keras.initializers.serialize(initializer),
             "embeddings_regularizer": keras.regularizers.serialize(self.embeddings_regularizer),
             "mask_zero": self.mask_zero,
         }
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
         contents = self._holder.contents
-        contents = Contents.empty(contents.seed, self.output_dim) if _rowless.get() else contents
+        contents = Contents.empty(contents.seed, self.output_dim) if _without_vectors.get() else contents
         store["format_version"], store["seed"] = np.int64(FORMAT_VERSION), np.int64(contents.seed)
         store["ids"], store["vectors"] = contents.ids, contents.vectors
 
@@ -188,7 +190,7 @@ class ServerEmbedding(keras.Layer):
             raise ModelError(f"{stranger}.")
         self._holder.contents = Contents(int(np.asarray(store["seed"])), ids, vectors)
 
-    def _rows(self, ids: Any) -> np.ndarray:
+    def _vectors(self, ids: Any) -> np.ndarray:
         table = described(self)
         return self._holder.contents.look_up(table, flat_ids(table, ids)).reshape(*np.shape(ids), self.output_dim)
 
@@ -209,12 +211,14 @@ class ServerEmbedding(keras.Layer):
     def _checked(self, matrix: Any) -> np.ndarray:
         values = keras.ops.convert_to_numpy(matrix) if keras.ops.is_tensor(matrix) else matrix
         with np.errstate(over="ignore"):
-            rows, shape = np.array(values, np.float32), (self._fixed_size(), self.output_dim)
-        if rows.shape != shape:
-            raise SettingError(f"The ServerEmbedding {self.name!r} takes a matrix of shape {shape}, not {rows.shape}.")
-        if not np.isfinite(rows).all():
+            vectors, shape = np.array(values, np.float32), (self._fixed_size(), self.output_dim)
+        if vectors.shape != shape:
+            raise SettingError(
+                f"The ServerEmbedding {self.name!r} takes a matrix of shape {shape}, not {vectors.shape}."
+            )
+        if not np.isfinite(vectors).all():
             raise SettingError(f"The matrix for the ServerEmbedding {self.name!r} holds NaN or infinity.")
-        return rows
+        return vectors
 
 
 def holder_of(layer: ServerEmbedding) -> Holder:
@@ -229,7 +233,7 @@ def flat_ids(table: Table, values: Any) -> np.ndarray:
     """What a layer was called on, as int64. Raises DataError for a value that cannot be one of the table's ids."""
     flat = np.asarray(values).reshape(-1)
     if flat.dtype.kind not in "biu":
-        # Rounding has happened by now, and would make neighbouring ids share a row.
+        # Rounding has happened by now, and would make neighbouring ids share a vector.
         exact, wide = 2 ** (ml_dtypes.finfo(flat.dtype).nmant + 1), flat.astype(np.float64)
         if (doubtful := wide[~(np.abs(wide) < exact)]).size:
             raise DataError(
@@ -241,21 +245,21 @@ def flat_ids(table: Table, values: Any) -> np.ndarray:
     return ids
 
 
-def _through_numpy(rows_for: Callable[[Any], np.ndarray], ids: Any, width: int) -> Any:
-    """A traced function calls `rows_for` each time that it runs, and so sees rows that have been replaced since."""
+def _through_numpy(vectors_for: Callable[[Any], np.ndarray], ids: Any, width: int) -> Any:
+    """A traced function calls `vectors_for` each time that it runs, and so sees vectors that have been replaced."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
         import tensorflow as tf
 
         if not tf.executing_eagerly():
-            return tf.ensure_shape(tf.numpy_function(rows_for, [ids], tf.float32), ids.shape.concatenate([width]))
+            return tf.ensure_shape(tf.numpy_function(vectors_for, [ids], tf.float32), ids.shape.concatenate([width]))
     elif backend == "jax":
         import jax
 
         if isinstance(ids, jax.core.Tracer):
             shape = jax.ShapeDtypeStruct((*ids.shape, width), np.float32)
-            return jax.pure_callback(rows_for, shape, ids, vmap_method="expand_dims")
-    return keras.ops.convert_to_tensor(rows_for(keras.ops.convert_to_numpy(ids)))
+            return jax.pure_callback(vectors_for, shape, ids, vmap_method="expand_dims")
+    return keras.ops.convert_to_tensor(vectors_for(keras.ops.convert_to_numpy(ids)))
 
 
 # Keras writes this into each file that holds the layer, so it is part of the format.

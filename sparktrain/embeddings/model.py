@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import keras
 import numpy as np
@@ -37,17 +37,13 @@ def write(model: keras.Model, tables: Mapping[str, Contents]) -> None:
 
 
 def withhold(model: keras.Model, why: str) -> None:
-    """The model's rows are out of date. Until it gets others, using them raises, where it would mislead."""
-
-    def refuse() -> np.ndarray:
-        raise ModelError(why)
-
+    """The model's vectors are out of date. Until it gets others, using them raises, where it would mislead."""
     for layer in layers_of(model).values():
-        holder_of(layer).first = refuse
+        holder_of(layer).withheld = why
 
 
 def require_retraceable(model: keras.Model) -> None:
-    """A worker replaces a window's variables as it grows, and a trace of the user's own would hold on to the old."""
+    """A worker replaces a cache's variables as it grows, and a trace of the user's own would hold on to the old."""
     for layer in all_layers(model):
         if hasattr(type(layer).call, "python_function") and layers_of(layer):
             raise ModelError(
@@ -67,7 +63,7 @@ def slots_for(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -
 
 
 def slots_of(optimizer: keras.optimizers.Optimizer) -> dict[str, float]:
-    """The state that such an optimizer keeps for each value of a row, with what it starts at."""
+    """The state that such an optimizer keeps for each value of a vector, with what it starts at."""
     name = type(optimizer).__name__
     for option in ("use_ema", "gradient_accumulation_steps"):
         if getattr(optimizer, option):
@@ -94,13 +90,8 @@ def own_errors() -> Iterator[None]:
         raise
 
 
-def check_of(model: keras.Model) -> Callable[[Iterable[np.ndarray]], None]:
-    """What a batch must pass before it is fed. JAX would drop the upper half of a 64-bit id without a word."""
-    narrow = bool(layers_of(model)) and id_dtype() == "int32"
-
-    def check(arrays: Iterable[np.ndarray]) -> None:
-        for ids in arrays if narrow else ():
-            if ids.dtype.kind in "iu" and (wide := ids[ids != ids.astype(np.int32)]).size:
-                raise DataError(f"The id {wide[0]} needs 64 bits, and JAX keeps 32. Set JAX_ENABLE_X64=1.")
-
-    return check
+def require_ids_fit(model: keras.Model, arrays: Iterable[np.ndarray]) -> None:
+    """JAX would drop the upper half of a 64-bit id without a word, before the layer's own check could see it."""
+    for ids in arrays if id_dtype() == "int32" else ():
+        if ids.dtype.kind in "iu" and (wide := ids[ids != ids.astype(np.int32)]).size and layers_of(model):
+            raise DataError(f"The id {wide[0]} needs 64 bits, and JAX keeps 32. Set JAX_ENABLE_X64=1.")

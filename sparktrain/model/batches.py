@@ -1,29 +1,48 @@
-"""Models that take one batch size only, and stateful layers, which carry each row's state to the next batch."""
+"""How a model takes a batch: as tensors, perhaps of one size only, and perhaps with state from the batch before."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SettingError
-from sparktrain.model import specs
-from sparktrain.model.keras_private import all_layers
+from sparktrain.model import weights
+from sparktrain.model.keras_private import all_layers, graph_of
 from sparktrain.settings import Schedule
 
 
+def to_tensor(array: np.ndarray) -> Any:
+    """Keras takes arrays of numbers as they are, and strings only as TensorFlow's tensors."""
+    if array.dtype != object:
+        return array
+    import tensorflow as tf
+
+    return tf.constant(array, tf.string)
+
+
+def as_input(signature: Signature, arrays: Sequence[np.ndarray]) -> Any:
+    """The model's x. Keras takes no mix of tensors and arrays."""
+    tensors = list(map(to_tensor, arrays))
+    if any(array.dtype == object for array in arrays):
+        tensors = list(map(keras.ops.convert_to_tensor, tensors))
+    return signature.batch(tensors)[0]
+
+
 def stateful_layer(model: keras.Model) -> str | None:
-    """The name of the first one."""
+    """The name of the model's first stateful layer."""
     return next((layer.name for layer in all_layers(model) if getattr(layer, "stateful", False)), None)
 
 
 def declared_size(model: keras.Model) -> int | None:
     """The batch size that the model was built for. One with no stateful layer may take others all the same."""
-    if size := specs.batch_size_of(model):
-        return size
+    graph = graph_of(model)
+    if sizes := [tensor.shape[0] for tensor in (graph.inputs if graph else ()) if tensor.shape[0]]:
+        return sizes[0]
     if states := _state_variables(model):
         return int(states[0].shape[0])
     if any(isinstance(layer, keras.layers.RNN) and layer.stateful for layer in all_layers(model)):
@@ -35,7 +54,7 @@ def declared_size(model: keras.Model) -> int | None:
 
 
 def read_states(model: keras.Model) -> list[np.ndarray]:
-    """These are not among the model's weights, and a `.keras` file does not keep them."""
+    """Recurrent states are not among the model's weights, and a `.keras` file does not keep them."""
     return [np.array(variable.numpy()) for variable in _state_variables(model)]
 
 
@@ -44,14 +63,9 @@ def write_states(model: keras.Model, states: Sequence[np.ndarray]) -> None:
         variable.assign(state)
 
 
-@contextlib.contextmanager
-def states_restored(model: keras.Model) -> Iterator[None]:
+def states_restored(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     """For calls that only examine the model."""
-    before = read_states(model)
-    try:
-        yield
-    finally:
-        write_states(model, before)
+    return weights.restored(lambda: _state_variables(model))
 
 
 @contextlib.contextmanager

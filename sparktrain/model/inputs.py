@@ -16,9 +16,8 @@ from sparktrain.data import feeding
 from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample, by_key, nest_of, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
-from sparktrain.embeddings import model as tables
 from sparktrain.errors import DataError, ModelError
-from sparktrain.model import batches, labels, lengths, scoring, specs
+from sparktrain.model import batches, ids, labels, lengths, specs
 from sparktrain.model.keras_private import all_layers, layer_list
 from sparktrain.model.specs import Spec, Specs
 
@@ -39,11 +38,11 @@ def signature_of(
 ) -> Signature:
     """For training and evaluation. It builds the model if that is not built yet."""
     with batches.states_restored(model):
-        features, given = _features(model, samples, transform)
-        outputs = _outputs(model, features, given, predicting=False)
+        features, sources = _features(model, samples, transform)
+        outputs = _outputs(model, features, sources, predicting=False)
     stored, fed, nest = labels.fields(model, outputs, [one for one in samples if one.kind == "label"], features.fed)
     if transform:
-        _require_labels_in_step(features, samples, given)
+        _require_labels_in_step(features, samples, sources)
     weights, weight_nest = labels.weight_fields(outputs, [one for one in samples if one.kind == "weight"], stored)
     fed_weights = weights
     if class_weight:
@@ -67,43 +66,35 @@ def for_prediction(
     model: keras.Model, samples: Sequence[Sample], transform: Transform | None
 ) -> tuple[Signature, Specs]:
     with batches.states_restored(model):
-        features, given = _features(model, samples, transform)
-        outputs = _outputs(model, features, given, predicting=True)
+        features, sources = _features(model, samples, transform)
+        outputs = _outputs(model, features, sources, predicting=True)
     assert outputs
     return features, outputs
-
-
-def as_input(features: Signature, arrays: Sequence[np.ndarray]) -> Any:
-    """The model's x. Strings must be tensors, and Keras takes no mix of tensors and arrays."""
-    tensors = list(map(scoring.to_tensor, arrays))
-    if any(array.dtype == object for array in arrays):
-        tensors = list(map(keras.ops.convert_to_tensor, tensors))
-    return features.batch(tensors)[0]
 
 
 def _features(
     model: keras.Model, samples: Sequence[Sample], transform: Transform | None
 ) -> tuple[Signature, list[Sample]]:
     """Also gives the sample behind each fed field."""
-    given, declared = [one for one in samples if one.kind == "features"], specs.inputs_of(model)
+    sources, declared = [one for one in samples if one.kind == "features"], specs.inputs_of(model)
     stored, batch_size = None, batches.declared_size(model)
     if transform:
-        stored = [replace(labels.as_found(one), dtype=one.text_type() or one.rows()[0].dtype.name) for one in given]
+        stored = [replace(labels.as_found(one), dtype=one.text_type() or one.rows()[0].dtype.name) for one in sources]
         stored = [replace(field, unpadded=field.varies) for field in stored]
-        given = _tried(transform, stored, given, len(declared.items) > 1 if declared else None)
-    if not declared and isinstance(model, keras.Sequential) and [one.key for one in given] == [None]:
-        declared = _give_input(model, labels.as_found(given[0]))
+        sources = _transformed(transform, stored, sources, len(declared.items) > 1 if declared else None)
+    if not declared and isinstance(model, keras.Sequential) and [one.key for one in sources] == [None]:
+        declared = _give_input(model, labels.as_found(sources[0]))
     if declared:
-        given = [one for one in specs.match(declared, given, "input") if one]
-        fed = [_as_declared(port, given[n], specs.use_of(model, n)) for n, port in enumerate(declared.items)]
+        sources = [one for one in specs.match(declared, sources, "input") if one]
+        fed = [_as_declared(spec, sources[n], ids.use_of(model, n)) for n, spec in enumerate(declared.items)]
         nest = declared.nest
     else:
-        fed = [replace(field, shape=field.shape or (1,)) for field in map(labels.as_found, given)]
-        nest = nest_of(given)
+        fed = [replace(field, shape=field.shape or (1,)) for field in map(labels.as_found, sources)]
+        nest = nest_of(sources)
     if any(field.dtype in TEXT for field in fed) and keras.backend.backend() != "tensorflow":
         raise ModelError("Keras takes strings only on TensorFlow. Turn them into numbers in a transform.")
-    if not any(map(specs.masks_zeros, all_layers(model))):
-        for field, one in zip(fed, given, strict=True):
+    if not any(map(ids.masks_zeros, all_layers(model))):
+        for field, one in zip(fed, sources, strict=True):
             if field.varies and one.varies():
                 logger.warning(
                     "%s varies in length, and the model does not mask the zeros that fill up a batch's shorter rows. "
@@ -113,20 +104,20 @@ def _features(
     stateful = batches.stateful_layer(model)
     signature = Signature(tuple(stored or fed), tuple(fed), {"features": nest}, None, batch_size, stateful)
     if not transform or any(field.unpadded for field in signature.fields):
-        signature = _with_shortest(model, signature, given)
+        signature = _with_shortest(model, signature, sources)
         signature = signature if transform else replace(signature, fields=signature.fed)
-    if batch_size and not stateful and _takes_other_batches(model, signature, given):
+    if batch_size and not stateful and _takes_other_batches(model, signature, sources):
         signature = replace(signature, batch_size=None)
-    return signature, given
+    return signature, sources
 
 
-def _tried(
-    transform: Transform, stored: Sequence[Field], given: Sequence[Sample], several: bool | None
+def _transformed(
+    transform: Transform, stored: Sequence[Field], sources: Sequence[Sample], several: bool | None
 ) -> list[Sample]:
     """What the transform makes of the longest of the first rows. Then, where lengths vary, of the shortest."""
     results = []
     for pick in (max, min) if any(field.varies for field in stored) else (max,):
-        examples = [_example(field, one, pick=pick) for field, one in zip(stored, given, strict=True)]
+        examples = [_example(field, one, pick=pick) for field, one in zip(stored, sources, strict=True)]
         results.append(by_key(feeding.transformed(transform, stored, examples, training=False), several))
     if len(results) > 1:
         results[0] = {key: [row for result in results for row in result[key]] for key in results[0]}
@@ -148,12 +139,12 @@ def _require_labels_in_step(features: Signature, samples: Sequence[Sample], resu
                 )
 
 
-def _takes_other_batches(model: keras.Model, features: Signature, given: Sequence[Sample]) -> bool:
+def _takes_other_batches(model: keras.Model, features: Signature, sources: Sequence[Sample]) -> bool:
     """Keras does not hold a model to the batch size of its Input. Only a layer that relies on the size does."""
     rows = (features.batch_size or 1) + 1
-    examples = [_ones(field, one, rows) for field, one in zip(features.fed, given, strict=True)]
+    examples = _ones(features, sources, rows)
     try:
-        outputs = model(as_input(features, examples))
+        outputs = model(batches.as_input(features, examples))
     except Exception:
         return False
     return all(tuple(output.shape)[:1] == (rows,) for output in keras.tree.flatten(outputs))
@@ -161,8 +152,9 @@ def _takes_other_batches(model: keras.Model, features: Signature, given: Sequenc
 
 def _give_input(model: keras.Sequential, found: Field) -> Specs | None:
     """Keras would build it for floats, and for sequences of just the length of the first that it meets."""
-    ids = bool(model.layers) and specs.looks_up(model.layers[0])
-    dtype = "string" if found.dtype in TEXT else found.dtype if ids else keras.config.floatx()
+    dtype = found.dtype if model.layers and ids.looks_up(model.layers[0]) else keras.config.floatx()
+    if found.dtype in TEXT:
+        dtype = "string"
     shape = found.shape or (1,)
     layer_list(model).insert(0, keras.layers.InputLayer(shape, dtype=dtype))
     with contextlib.suppress(Exception):  # Calling it will fail too, and say more.
@@ -172,35 +164,26 @@ def _give_input(model: keras.Sequential, found: Field) -> Specs | None:
     return declared
 
 
-def _with_shortest(model: keras.Model, features: Signature, given: Sequence[Sample]) -> Signature:
-    """A convolution or a pooling window fails on a batch of sequences that are all shorter than it is."""
-    if not (any(field.varies for field in features.fed) and lengths.has_windows(model)):
+def _with_shortest(model: keras.Model, features: Signature, sources: Sequence[Sample]) -> Signature:
+    """A convolution or a pooling layer fails on a batch of sequences that are all shorter than it is."""
+    if not (any(field.varies for field in features.fed) and lengths.can_shorten(model)):
         return features
     rows = features.batch_size or 2
-    examples = [_ones(field, one, rows) for field, one in zip(features.fed, given, strict=True)]
+    examples = _ones(features, sources, rows)
 
     def batch_of(length: int) -> Any:
         pairs = zip(features.fed, examples, strict=True)
         tensors = [np.resize(one, (rows, length, *field.shape[1:])) if field.varies else one for field, one in pairs]
-        return as_input(features, tensors)
+        return batches.as_input(features, tensors)
 
     shortest = lengths.shortest(model, batch_of)
     return replace(features, fed=tuple(replace(field, shortest=shortest) for field in features.fed))
 
 
-def _as_declared(port: Spec, sample: Sample, use: specs.Use) -> Field:
-    shape = port.shape
-    if None in shape[1:]:
-        shape = _fill_in(shape, sample)
-    return Field(
-        "features",
-        shape,
-        labels.held_as(port.dtype),
-        classes=use.vocabulary,
-        key=sample.key,
-        padded=use.masks and len(shape) > 0 and shape[0] not in (None, 1),
-        exact=use.ids,
-    )
+def _as_declared(spec: Spec, sample: Sample, use: ids.Use) -> Field:
+    shape = _fill_in(spec.shape, sample) if None in spec.shape[1:] else spec.shape
+    padded, dtype = use.masks and len(shape) > 0 and shape[0] not in (None, 1), labels.held_as(spec.dtype)
+    return Field("features", shape, dtype, classes=use.vocabulary, key=sample.key, padded=padded, exact=use.ids)
 
 
 def _fill_in(declared: tuple[Any, ...], sample: Sample) -> tuple[int, ...]:
@@ -214,25 +197,25 @@ def _fill_in(declared: tuple[Any, ...], sample: Sample) -> tuple[int, ...]:
     return tuple(want or length for want in declared)
 
 
-def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *, predicting: bool) -> Specs | None:
+def _outputs(model: keras.Model, features: Signature, sources: Sequence[Sample], *, predicting: bool) -> Specs | None:
     declared = specs.outputs_of(model)
     varies = any(field.varies for field in features.fed)
     if predicting and type(model).predict_step is not keras.Model.predict_step:
         declared, call = None, model.predict_on_batch
-    elif declared and all(None not in port.shape[varies:] for port in declared.items):
+    elif declared and all(None not in spec.shape[varies:] for spec in declared.items):
         return declared
-    elif not (predicting or labels.is_stock(model)) and (model.built or type(model).call is keras.Model.call):
+    elif not (predicting or labels.has_stock_loss(model)) and (model.built or type(model).call is keras.Model.call):
         model.built = True  # A model with its own train_step need not be callable at all.
         return None
     else:
         call = model
 
     def outputs(longer: int) -> Specs:
-        fed = zip(features.fed, given, strict=True)
+        fed = zip(features.fed, sources, strict=True)
         tensors = [_example(field, one, longer, features.batch_size or 2) for field, one in fed]
         try:
-            x = as_input(features, tensors)
-            with tables.own_errors():
+            x = batches.as_input(features, tensors)
+            with ids.own_errors():
                 return Specs.of(call(x), declared.names if declared else ())
         except DataError:
             raise
@@ -246,7 +229,7 @@ def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *
     found = outputs(0)
     if not varies:
         return found
-    longer = max(16, *(field.shortest for field in features.fed))  # A wide window needs that many for one more step.
+    longer = max(16, *(field.shortest for field in features.fed))  # A wide kernel needs that many for one more step.
     pairs = zip(found.items, outputs(longer).items, strict=True)
     opened = [
         replace(a, shape=tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))) for a, b in pairs
@@ -254,10 +237,12 @@ def _outputs(model: keras.Model, features: Signature, given: Sequence[Sample], *
     return replace(found, items=tuple(opened))
 
 
-def _ones(field: Field, sample: Sample, count: int) -> np.ndarray:
-    """An example with ones in place of the rows' numbers, which may hold an invalid id. Zeros would be masked."""
-    example = _example(field, sample, count=count)
-    return example if field.dtype in TEXT else np.ones_like(example)
+def _ones(features: Signature, sources: Sequence[Sample], count: int) -> list[np.ndarray]:
+    """A batch with ones in place of the rows' numbers, which may hold an invalid id. Zeros would be masked."""
+    examples = [_example(field, one, count=count) for field, one in zip(features.fed, sources, strict=True)]
+    return [
+        one if field.dtype in TEXT else np.ones_like(one) for field, one in zip(features.fed, examples, strict=True)
+    ]
 
 
 def _example(

@@ -26,10 +26,10 @@ def fields(
 ) -> tuple[list[Field], list[Field], Any]:
     """The labels as they are stored, as they are fed, and their nest."""
     if not samples:
-        if model.loss is not None and is_stock(model):
+        if model.loss is not None and has_stock_loss(model):
             raise DataError("The model's loss needs labels. Pass y with arrays, or set label_col.")
         return [], [], 0
-    if outputs is None or not is_stock(model):
+    if outputs is None or not has_stock_loss(model):
         found, nest = list(map(as_found, samples)), nest_of(samples)
         if outputs and len(outputs.items) == len(samples) == 1 and model.loss is not None:
             found = [_in_shape_of(outputs.items[0], found[0])]
@@ -39,12 +39,13 @@ def fields(
     matched = specs.match(outputs, samples, "output", [name for name, loss in losses.items() if loss is None])
     pairs: list[tuple[Field, Field]] = []
     positions = []
-    for port, sample in zip(outputs.items, matched, strict=True):
+    for output, sample in zip(outputs.items, matched, strict=True):
         positions.append(len(pairs) if sample else None)
         if sample:
-            stored, fed = _for_loss(losses[port.name], port, sample)
+            stored, fed = _for_loss(losses[output.name], output, sample)
             padded = (
-                any(field.padded and field.shape[:1] == port.shape[:1] for field in features) and len(port.shape) > 1
+                any(field.padded and field.shape[:1] == output.shape[:1] for field in features)
+                and len(output.shape) > 1
             )
             pairs.append((replace(stored, padded=padded), fed))
     nest = keras.tree.pack_sequence_as(outputs.nest, positions)
@@ -83,7 +84,7 @@ def check_class_weight(class_weight: Mapping[int, float], fed: Sequence[Field]) 
         raise SettingError(f"class_weight names class {max(class_weight)}, but the classes are 0 to {classes - 1}.")
 
 
-def is_stock(model: keras.Model) -> bool:
+def has_stock_loss(model: keras.Model) -> bool:
     """Whether labels meet outputs in the usual way."""
     return all(getattr(type(model), name) is getattr(keras.Model, name) for name in ("train_step", "compute_loss"))
 

@@ -23,8 +23,8 @@ LONGEST_TRY = 1 << 16
 _CHECKING = threading.RLock()  # Two threads must not wrap and unwrap the calls of one layer in turns.
 
 
-def has_windows(model: keras.Model) -> bool:
-    return any(map(_is_window, all_layers(model)))
+def can_shorten(model: keras.Model) -> bool:
+    return any(map(_has_kernel, all_layers(model)))
 
 
 def shortest(model: keras.Model, batch_of: Callable[[int], Any]) -> int:
@@ -47,7 +47,7 @@ def shortest(model: keras.Model, batch_of: Callable[[int], Any]) -> int:
         return bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=fits)
 
 
-def _is_window(layer: keras.Layer) -> bool:
+def _has_kernel(layer: keras.Layer) -> bool:
     return any(hasattr(layer, name) for name in ("kernel_size", "pool_size", "cropping"))
 
 
@@ -63,7 +63,7 @@ def _checking_shapes(model: keras.Model) -> Iterator[list[keras.Layer]]:
     def checked(layer: keras.Layer, call: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(call)
         def checked_call(*args: Any, **kwargs: Any) -> Any:
-            if not (_is_window(layer) and _overhangs(layer, call, args, kwargs)):
+            if not (_has_kernel(layer) and _overhangs(layer, call, args, kwargs)):
                 outputs = call(*args, **kwargs)
                 if not any(0 in tuple(getattr(one, "shape", ())) for one in keras.tree.flatten(outputs)):
                     return outputs
@@ -79,7 +79,7 @@ def _checking_shapes(model: keras.Model) -> Iterator[list[keras.Layer]]:
 
 
 def _overhangs(layer: keras.Layer, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the window is longer than its input. This is asked first: oneDNN's output then has a wrong shape too."""
+    """Whether the kernel is longer than its input. This is asked first: oneDNN's output then has a wrong shape too."""
     if type(layer).call.__module__.partition(".")[0] != "keras":
         # The user's own call may pad first, which an inherited compute_output_shape does not know.
         # Layers within it are checked by themselves, and other back ends give an empty output.
@@ -99,5 +99,5 @@ def _overhangs_in_graph(call: Callable[[], Any]) -> bool:
         graph = tf.function(call, autograph=False).get_concrete_function().graph
     except Exception as error:  # Any other error only means that the layer runs eagerly.
         return "Negative dimension" in str(error)
-    windows = [operation for operation in graph.get_operations() if re.search("Conv|Pool", operation.type)]
-    return any(output.shape.num_elements() == 0 for operation in windows for output in operation.outputs)
+    kernels = [operation for operation in graph.get_operations() if re.search("Conv|Pool", operation.type)]
+    return any(output.shape.num_elements() == 0 for operation in kernels for output in operation.outputs)

@@ -1,4 +1,4 @@
-"""Reads a round's metric variables on a worker, and gives the results of an epoch's sums on the driver."""
+"""A model's metric variables as sums over rows: a worker reads a round's, and the driver gives an epoch's results."""
 
 from __future__ import annotations
 
@@ -12,12 +12,46 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.data.signature import TEXT, Signature
-from sparktrain.model import batches, keras_private, scoring
+from sparktrain.data.signature import Signature, blank
+from sparktrain.model import batches, keras_private
 from sparktrain.protocol.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
 from sparktrain.protocol.tensors import Tensors
 
 logger = logging.getLogger(__name__)
+
+
+def flat(logs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    found: dict[str, np.ndarray] = {}
+    for name, value in logs.items():
+        found.update(flat(value) if isinstance(value, Mapping) else {name: keras.ops.convert_to_numpy(value)})
+    return found
+
+
+def scalars(logs: Mapping[str, Any]) -> dict[str, float]:
+    """Metrics with several values, such as an F1 score per class, are reduced to their mean."""
+    return {name: float(np.mean(value)) for name, value in flat(logs).items()}
+
+
+def same(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-4, equal_nan=True)
+
+
+def values_of(model: keras.Model) -> list[np.ndarray]:
+    """In float64, since a count in float32 stops rising at 16 million."""
+    return [np.array(variable.numpy(), np.float64) for variable in model.metrics_variables]
+
+
+def take_sums(model: keras.Model) -> list[np.ndarray]:
+    """What rows have added to the metrics' variables, which need not start at zero. It resets them."""
+    values = values_of(model)
+    model.reset_metrics()
+    return [value - start for value, start in zip(values, values_of(model), strict=True)]
+
+
+def set_sums(model: keras.Model, sums: Sequence[np.ndarray]) -> None:
+    model.reset_metrics()
+    for variable, start, added in zip(model.metrics_variables, values_of(model), sums, strict=True):
+        variable.assign((start + added).astype(variable.dtype))
 
 
 class StateReader:
@@ -33,7 +67,8 @@ class StateReader:
             for name in ("train_step", "compute_metrics")
         )
         # Metrics make their variables at first use, and the driver may never see a row.
-        forms = [f"{one.dtype} {' '.join(map(str, scoring.batch_shape(signature, one)))}" for one in signature.fed]
+        fields = zip(signature.fed, signature.batch_shapes(), strict=True)
+        forms = [" ".join([field.dtype, *map(str, shape)]) for field, shape in fields]
         self._batch = signature.batch(forms)
 
     def read(self, logs: Mapping[str, float]) -> Tensors:
@@ -58,7 +93,7 @@ class StateReader:
         """A step of one's own may log a metric under any name, or a value that no metric holds."""
         if self._logs_results and self._sources:
             return
-        results = scoring.scalars(self._model.get_metrics_result())
+        results = scalars(self._model.get_metrics_result())
         names, values = list(results), list(results.values())
         for name, value in logs.items():
             candidates = self._sources.get(name, sorted(range(len(names)), key=lambda one: names[one] != name))
@@ -100,8 +135,8 @@ class Results:
         if _shapes(model) != shapes:
             with batches.states_restored(model):
                 self._build(description["batch"], shapes)
-        scoring.set_states(model, list(map(np.reshape, np.split(values, np.cumsum(sizes)[:-1]), shapes)))
-        results = list(scoring.flat(model.get_metrics_result()).values())
+        set_sums(model, list(map(np.reshape, np.split(values, np.cumsum(sizes)[:-1]), shapes)))
+        results = list(flat(model.get_metrics_result()).values())
         return {name: np.asarray(results[source], np.float64) for name, source in description["sources"].items()}
 
     def _build(self, forms: Sequence[Any], shapes: list[list[int]]) -> None:
@@ -115,7 +150,10 @@ class Results:
             if _shapes(model) != shapes:  # The loss of each output has a metric too.
                 keras_private.build_loss_metrics(model, y, y_pred, weight)
         if _shapes(model) != shapes:  # A step of one's own may give its metrics anything.
-            scoring.test_step(model, batch)
+            if keras.backend.backend() == "tensorflow":  # A single step is not worth a trace.
+                model.test_step(batch[0] if len(batch) == 1 and not isinstance(batch[0], list | tuple) else batch)
+            else:
+                model.test_on_batch(*batch)
         if _shapes(model) != shapes:
             raise ValueError("test_step does not use the metrics that train_step does.")
 
@@ -128,7 +166,4 @@ def _blank_tensor(form: str | None) -> Any:
     if form is None:
         return None
     dtype, *lengths = form.split()
-    shape = tuple(map(int, lengths))
-    if dtype in TEXT:
-        return scoring.to_tensor(np.full(shape, b"", object))
-    return keras.ops.convert_to_tensor(np.zeros(shape, dtype))
+    return keras.ops.convert_to_tensor(batches.to_tensor(blank(tuple(map(int, lengths)), dtype)))

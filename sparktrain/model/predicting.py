@@ -11,8 +11,7 @@ import numpy as np
 from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import SEPARATOR, TEXT
-from sparktrain.embeddings import model as tables
-from sparktrain.model import batches, inputs, scoring
+from sparktrain.model import batches, ids
 
 Group = tuple[np.ndarray, list[np.ndarray]]  # Which rows, and each output for them.
 
@@ -20,16 +19,16 @@ Group = tuple[np.ndarray, list[np.ndarray]]  # Which rows, and each output for t
 def predict(model: keras.Model, feeder: Feeder, records: np.ndarray, batch_size: int | None) -> Iterator[Group]:
     """Sequences are batched with those of their own length. With padding, a result could depend on other rows."""
     fixed = feeder.signature.batch_size
-    size, check_ids = fixed or batch_size or scoring.batch_rows(feeder), tables.check_of(model)
+    size = fixed or batch_size or feeder.signature.inference_rows
     for rows in _of_one_length(feeder, records):
         for start in range(0, len(rows), size):
             chosen = rows[start : start + size]
             batch = records[chosen] if records.dtype == object else records[start : start + size]
             short = bool(fixed) and len(batch) < size
             arrays = feeder.from_records(batch[np.arange(size) % len(batch)] if short else batch)
-            check_ids(arrays)
-            x = inputs.as_input(feeder.signature, arrays)
-            with tables.own_errors(), batches.short_batch(model, len(batch)) if short else contextlib.nullcontext():
+            ids.require_ids_fit(model, arrays)
+            x = batches.as_input(feeder.signature, arrays)
+            with ids.own_errors(), batches.short_batch(model, len(batch)) if short else contextlib.nullcontext():
                 outputs = list(map(np.asarray, keras.tree.flatten(model.predict_on_batch(x))))
             yield chosen, [output[: len(batch)] for output in outputs] if short else outputs
 

@@ -28,7 +28,7 @@ _NOT_COMPILED = r"`compile\(\)` was not called"  # Keras's warning. Where that m
 
 @dataclass(frozen=True)
 class SerializedModel:
-    archive: bytes  # A .keras file, without the rows of its tables.
+    archive: bytes  # A .keras file, without the vectors of its tables.
     custom_objects: dict[str, Any]
     layout: Layout
     # Apart from the archive, which forgets a rate set after compile() and the wrapper that scales the loss.
@@ -43,7 +43,7 @@ class SerializedModel:
     tables: dict[str, Contents] = field(default_factory=dict)  # A worker needs none of these.
     compiled_with: compiling.Description = field(default_factory=dict)
     states: list[np.ndarray] = field(default_factory=list)  # Of stateful layers.
-    # Each layer's flag. Loading hands a parent's down to its layers, and BatchNormalization acts on its own.
+    # Each layer's flag. Loading passes a parent's on to its layers, and BatchNormalization acts on its own.
     trainable_layers: tuple[bool, ...] = ()
 
     @classmethod
@@ -53,9 +53,9 @@ class SerializedModel:
         """A model that is not compiled travels too, to predict."""
         with lambdas.named(model):
             layout, owned = layout_of(model), users_code_in(model)
-            with _told_apart(owned), embedding.rowless(), files.staged(model) as path:
+            with _told_apart(owned), embedding.without_vectors(), files.staged(model) as path:
                 archive = path.read_bytes()
-                found = {name: one for one in owned for name in (keras.saving.get_registered_name(one), one.__name__)}
+                found = by_name(owned)
         optimizer = getattr(model, "optimizer", None)
         return cls(
             archive,
@@ -114,6 +114,11 @@ def _told_apart(owned: list[Any]) -> Iterator[None]:
                 one.__name__ = f"{name}_{number}"
                 undo.callback(setattr, one, "__name__", name)
         yield
+
+
+def by_name(code: list[Any]) -> dict[str, Any]:
+    """Classes and functions as the `custom_objects` that Keras needs to load them."""
+    return {name: one for one in code for name in (keras.saving.get_registered_name(one), one.__name__)}
 
 
 def users_code_in(model: keras.Model) -> list[Any]:

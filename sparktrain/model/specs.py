@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,8 @@ import keras
 
 from sparktrain import checks
 from sparktrain.data.samples import Sample
-from sparktrain.embeddings.layer import ServerEmbedding
 from sparktrain.errors import DataError
-from sparktrain.model.keras_private import all_layers, consumers_of, graph_of
-
-# They pass values on as they are, so what follows them still sees ids.
-_SHAPING = {"Cast", "ExpandDims", "Flatten", "GetItem", "Identity", "Reshape", "Split", "Squeeze"}
-_TABLES = (keras.layers.Embedding, ServerEmbedding)
-_LOOKING_UP = (*_TABLES, keras.layers.Hashing, keras.layers.IntegerLookup, keras.layers.CategoryEncoding)
+from sparktrain.model.keras_private import graph_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +38,7 @@ class Specs:
 
     @property
     def names(self) -> list[str]:
-        return [port.name for port in self.items]
+        return [spec.name for spec in self.items]
 
 
 def inputs_of(model: keras.Model) -> Specs | None:
@@ -58,14 +52,9 @@ def outputs_of(model: keras.Model) -> Specs | None:
     return graph and Specs.of(graph.output, graph.output_names)
 
 
-def batch_size_of(model: keras.Model) -> int | None:
-    graph = graph_of(model)
-    return next((tensor.shape[0] for tensor in graph.inputs if tensor.shape[0]), None) if graph else None
-
-
-def match(ports: Specs, samples: Sequence[Sample], side: str, optional: Sequence[str] = ()) -> list[Sample | None]:
-    """The sample for each port. `side` is "input" or "output"."""
-    by_key, names = {sample.key: sample for sample in samples}, ports.names
+def match(specs: Specs, samples: Sequence[Sample], side: str, optional: Sequence[str] = ()) -> list[Sample | None]:
+    """The sample for each spec. `side` is "input" or "output"."""
+    by_key, names = {sample.key: sample for sample in samples}, specs.names
     argument = "features_col, or x," if side == "input" else "label_col, or y,"
     if not any(isinstance(key, str) for key in by_key):
         if len(by_key) == len(names):
@@ -84,47 +73,6 @@ def match(ports: Specs, samples: Sequence[Sample], side: str, optional: Sequence
     return [by_key.get(name) for name in names]
 
 
-@dataclass(frozen=True)
-class Use:
-    """What a model does with one input."""
-
-    masks: bool = False
-    ids: bool = False
-    vocabulary: int | None = None
-
-
-def use_of(model: keras.Model, position: int) -> Use:
-    tensor, own = graph_of(model).inputs[position], {id(layer) for layer in all_layers(model)}
-    first = [one for one in _readers(tensor, own) if type(one).__name__ != "NotEqual"]  # That one makes the mask.
-    sizes = [layer.input_dim for layer in first if type(layer) in _TABLES and layer.input_dim]
-    return Use(
-        masks=bool(first) and all(map(masks_zeros, first)),
-        ids=any(map(looks_up, _readers(tensor, own, through=_SHAPING))),
-        vocabulary=min(sizes, default=None),
-    )
-
-
-def looks_up(layer: Any) -> bool:
-    return isinstance(layer, _LOOKING_UP)
-
-
-def masks_zeros(layer: Any) -> bool:
-    return bool(getattr(layer, "mask_zero", False)) or (
-        isinstance(layer, keras.layers.Masking) and not layer.mask_value
-    )
-
-
-def _readers(tensor: Any, own: set[int], through: Container[str] = ()) -> Iterator[Any]:
-    for operation, outputs in consumers_of(tensor):
-        if isinstance(operation, keras.Layer) and id(operation) not in own:  # Another model uses the same Input.
-            continue
-        if type(operation).__name__ in through:
-            for output in outputs:
-                yield from _readers(output, own, through)
-        else:
-            yield operation
-
-
 def _plain(nest: Any) -> Any:
     """Keras wraps containers to track them. Tasks that pack rows unpickle this, and must not need Keras."""
     if isinstance(nest, dict):
@@ -135,7 +83,8 @@ def _plain(nest: Any) -> Any:
 
 
 def _listed(names: Sequence[str], side: str) -> str:
-    return f"{len(names)} {side}{'s' * (len(names) > 1)} ({', '.join(names[:20])}{', ...' * (len(names) > 20)})"
+    shown = ", ".join([*names[:20], "..."] if len(names) > 20 else names)
+    return f"{len(names)} {side}{'s' if len(names) > 1 else ''} ({shown})"
 
 
 def several(model: keras.Model) -> dict[str, bool | None]:

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 
 import keras
 import numpy as np
 
-from sparktrain.data.signature import Signature
+from sparktrain.data.feeding import Feeder
+from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import ModelError
-from sparktrain.model import batches, compiling, scoring
+from sparktrain.model import additivity, batches, compiling, weights
 from sparktrain.model.keras_private import all_layers, attributes_of, own_variables, unwrapped
-from sparktrain.model.serialized import users_code_in
+from sparktrain.model.scoring import Scorer
+from sparktrain.model.serialized import by_name, users_code_in
+
+logger = logging.getLogger(__name__)
+
+MADE_UP_ROWS = 16
 
 
 def require_scorable(model: keras.Model) -> None:
-    """For evaluation."""
     if not getattr(model, "compiled", False) or getattr(model, "optimizer", None) is None:
         _require_one_optimizer(model)
         raise ModelError("The model is not compiled. Call model.compile(optimizer=..., loss=...) first.")
     # A keras-hub task preprocesses in its own fit and evaluate, outside the steps that are run here.
     if _is_task(model) and getattr(model, "preprocessor", True) is not None:
         raise ModelError(
-            f"{type(model).__name__} has a preprocessor, which training and evaluation on Spark would skip.\n"
+            f"{type(model).__name__} has a preprocessor, which sparktrain's training and evaluation would skip.\n"
             "Set model.preprocessor = None, and apply it to the data first or in a transform."
         )
 
@@ -48,7 +54,7 @@ def require_trainable(model: keras.Model) -> None:
 
 def require_mergeable(model: keras.Model, signature: Signature) -> None:
     """What training changes must add up over workers. It is tried on made-up rows, if there is any doubt."""
-    scoring.require_additive_metrics(model, signature)
+    _require_additive_metrics(model, signature)
     counters = [
         one
         for layer in all_layers(model)
@@ -58,12 +64,11 @@ def require_mergeable(model: keras.Model, signature: Signature) -> None:
     ]
     if not counters:
         return
-    before = {id(one): (one, np.array(one.numpy())) for one in model.non_trainable_variables}
-    with contextlib.suppress(Exception), batches.states_restored(model):
-        model(signature.batch([scoring.to_tensor(one) for one in scoring.made_up_batch(signature)])[0], training=True)
-    changed = [one for one in counters if not np.array_equal(one.numpy(), before[id(one)][1])]
-    for variable, value in before.values():
-        variable.assign(value)
+    before = [np.array(one.numpy()) for one in counters]
+    with weights.restored(lambda: model.non_trainable_variables):
+        with contextlib.suppress(Exception), batches.states_restored(model):
+            model(signature.batch(list(map(batches.to_tensor, _made_up_batch(signature))))[0], training=True)
+        changed = [one for one, value in zip(counters, before, strict=True) if not np.array_equal(one.numpy(), value)]
     if changed:
         raise ModelError(
             f"Training changes the {changed[0].dtype} weight {changed[0].path}, and only floats are merged.\n"
@@ -75,11 +80,44 @@ def overrides(model: keras.Model, method: str) -> bool:
     return not getattr(type(model), method).__module__.startswith("keras.")
 
 
+def _require_additive_metrics(model: keras.Model, signature: Signature) -> None:
+    """It warns of a metric about which made-up rows can tell nothing."""
+    if not (unchecked := {metric.name for metric in additivity.own_metrics(model)}):
+        return
+    fault = None
+    with contextlib.suppress(Exception), batches.states_restored(model):
+        score = Scorer(model, Feeder(signature)).score
+        fault, unchecked = additivity.check(model, score, _made_up_batch(signature), "workers")
+    if fault:
+        raise ModelError(
+            f"{fault}\nLet it keep only sums, and do the rest in result(); or compile the model without it."
+        )
+    for name in sorted(unchecked):
+        logger.warning(
+            "The metric %r could not be tried. Its training values are right only if its variables are sums over rows.",
+            name,
+        )
+
+
+def _made_up_batch(signature: Signature) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+
+    def rows(field: Field, shape: tuple[int, ...]) -> np.ndarray:
+        if field.dtype in TEXT:
+            return np.full(shape, b"a", object)
+        if field.classes or field.exact or "float" not in field.dtype:
+            return rng.integers(0, field.classes or 2, shape).astype(field.dtype)
+        values = rng.random(shape)
+        if field.kind == "label" and not (field.unit or field.one_hot):  # A metric may count only large ones.
+            values[1::2] *= 1000
+        return values.astype(field.dtype)
+
+    return list(map(rows, signature.fed, signature.batch_shapes(MADE_UP_ROWS)))
+
+
 def _require_rebuildable(model: keras.Model) -> None:
     """A worker makes its optimizer from the config of the model's."""
-    owned = {
-        name: one for one in users_code_in(model) for name in (keras.saving.get_registered_name(one), one.__name__)
-    }
+    owned = by_name(users_code_in(model))
     try:
         copy = keras.saving.deserialize_keras_object(keras.optimizers.serialize(model.optimizer), owned, False)
     except Exception:  # It may need the user's custom_objects. If not, packing the model fails too, and says why.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import keras
 import numpy as np
@@ -70,6 +71,18 @@ def write(model: keras.Model, tensors: Tensors) -> None:
         variables[int(key)].assign(tensor)
 
 
+@contextlib.contextmanager
+def restored(variables: Callable[[], Sequence[keras.Variable]]) -> Iterator[None]:
+    """Put the variables' values back afterwards. They may be replaced meanwhile; one with a new shape is left."""
+    saved = [np.array(variable.numpy()) for variable in variables()]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables(), saved, strict=False):
+            if tuple(variable.shape) == value.shape:
+                variable.assign(value)
+
+
 def restore(model: keras.Model, tensors: Tensors) -> None:
     """Write all weights, fixed ones too. Normalization works from constants, which traced functions hold on to."""
     write(model, tensors)
@@ -95,7 +108,7 @@ def constrained(model: keras.Model) -> list[keras.Variable]:
 
 
 def starting_point(model: keras.Model) -> tuple[Layout, Tensors]:
-    """The layout and weights of a model that is fit to be trained."""
+    """The layout and weights of a model, or ModelError if it cannot be trained."""
     layout = layout_of(model)
     if not (layout.trainable or layout.trains_tables):
         raise ModelError(

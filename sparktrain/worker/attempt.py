@@ -1,4 +1,4 @@
-"""One attempt at being a worker: reach the server, join, show signs of life, and run the loop."""
+"""One attempt at being a worker: reach the server, join, send heartbeats, and run the loop."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ STANDBY_SECONDS = 1.0
 
 
 def check_reachable(config: WorkerConfig) -> None:
+    """For a Spark task. A node waits for its ps instead."""
     try:
         Client(config.address, config.deadlines.connect).health()
     except UnreachableError as error:
@@ -57,14 +58,8 @@ class Attempt:
         `abandoned` tells from a later attempt's number whether this one may fail without harm to the job.
         `fingerprint` is that of all workers' rows.
         """
-        self._abandoned, self._fingerprint = abandoned, fingerprint
-        self._index, self._number, self._config, self._rows, self._skipped = (
-            index,
-            number,
-            config,
-            rows,
-            rows_skipped,
-        )
+        self._index, self._number, self._config, self._rows = index, number, config, rows
+        self._skipped, self._abandoned, self._fingerprint = rows_skipped, abandoned, fingerprint
         self._client = Client(config.address, config.deadlines.retry)
         self._trainer: Trainer | None = None
         self._loop: Loop | None = None
@@ -72,24 +67,29 @@ class Attempt:
         self._startup_seconds = 0.0
 
     def run(
-        self, claim: device.Claim, serialized: Callable[[], SerializedModel], signature: Signature, started: float
+        self,
+        assignment: device.Assignment,
+        serialized: Callable[[], SerializedModel],
+        signature: Signature,
+        started: float,
     ) -> None:
         """Returns when this worker's epochs are done, by this attempt or another, or the run has ended.
 
         It joins before the back end is imported, so that all workers are counted before the first one pushes.
         """
         try:
-            while (place := self._join()) and self._rows.count and place.epoch < self._config.schedule.epochs:
-                with self._beating(place.generation), _unless("superseded"):
+            while (position := self._join()) and self._rows.count and position.epoch < self._config.schedule.epochs:
+                with self._beating(position.generation), _unless("superseded"):
                     if self._trainer is None:
-                        self._trainer = self._build(claim, serialized, signature)
+                        self._device = device.start(assignment, self._index)
+                        self._trainer = self._build(serialized, signature)
                         self._startup_seconds = time.monotonic() - started
-                    self._loop = Loop(self._index, self._config, self._client, self._trainer, self._rows, place)
+                    self._loop = Loop(self._index, self._config, self._client, self._trainer, self._rows, position)
                     for _ in self._loop.run():
                         pass
                     return
         except Refusal as refusal:
-            if refusal.code not in ("run_closed", "tables_full"):  # The driver knows why, and will say so.
+            if refusal.code != "run_closed":  # The driver knows why, and will say so.
                 raise ServerError(
                     f"The server at {self._config.address.url} refused worker {self._index}: {refusal}."
                 ) from None
@@ -127,8 +127,7 @@ class Attempt:
                 )
             time.sleep(STANDBY_SECONDS)
 
-    def _build(self, claim: device.Claim, serialized: Callable[[], SerializedModel], signature: Signature) -> Trainer:
-        self._device = device.start(claim, self._index)
+    def _build(self, serialized: Callable[[], SerializedModel], signature: Signature) -> Trainer:
         from sparktrain.worker.trainer import Trainer
 
         config = self._config
@@ -141,7 +140,7 @@ class Attempt:
 
         def beat() -> None:
             with contextlib.suppress(Refusal, UnreachableError):  # The loop will meet the same, and act on it.
-                client.beat(self._facts(generation))
+                client.beat(self._heartbeat(generation))
 
         def keep_beating() -> None:
             while not stop.wait(BEAT_SECONDS):
@@ -156,22 +155,23 @@ class Attempt:
             thread.join(2 * BEAT_SECONDS)
             beat()
 
-    def _facts(self, generation: int) -> Beat:
-        loss, merged_loss = self._trainer.steps.latest_loss if self._trainer else None, None
-        if self._loop and self._loop.shortfall:
-            loss, merged_loss = self._loop.shortfall
+    def _heartbeat(self, generation: int) -> Beat:
+        steps, loop = self._trainer.steps if self._trainer else None, self._loop
+        loss, merged_loss = steps.latest_loss if steps else None, None
+        if loop and loop.checks.shortfall:
+            loss, merged_loss = loop.checks.shortfall
         return Beat(
             worker=str(self._index),
             generation=generation,
             run=self._config.run,
-            steps=self._trainer.steps.done if self._trainer else 0,
-            epochs_done=self._loop.epochs_done if self._loop else 0.0,
+            steps=steps.done if steps else 0,
+            epochs_done=loop.rounds.epochs_done if loop else 0.0,
             loss=loss if loss is not None and math.isfinite(loss) else None,
             merged_loss=merged_loss,
             device=self._device,
-            xla=bool(self._trainer and self._trainer.steps.xla),
+            xla=bool(steps and steps.xla),
             startup_seconds=self._startup_seconds,
-            train_seconds=self._loop.train_seconds if self._loop else 0.0,
+            train_seconds=loop.rounds.total_seconds if loop else 0.0,
             exchange_seconds=self._client.seconds,
         )
 

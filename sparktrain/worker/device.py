@@ -21,9 +21,12 @@ GPU_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Claim:
+class Assignment:
     wanted: str
     gpu: str | None  # As CUDA names it, if one was assigned.
+
+
+Claim = Assignment
 
 
 def cuda_name(address: str, visible: str | None) -> str:
@@ -42,7 +45,7 @@ def cuda_name(address: str, visible: str | None) -> str:
     )
 
 
-def claim(wanted: str, assigned: Sequence[str], threads: int, backend: str) -> Claim:
+def claim(wanted: str, assigned: Sequence[str], threads: int, backend: str) -> Assignment:
     original = os.environ.setdefault(_ORIGINAL, os.environ.get(_VISIBLE, _UNSET))
     visible = None if original == _UNSET else original
     gpu = cuda_name(assigned[0], visible) if assigned and wanted != "cpu" else None
@@ -51,7 +54,7 @@ def claim(wanted: str, assigned: Sequence[str], threads: int, backend: str) -> C
         # An earlier task has started the back end in this process, and its choice cannot be undone.
         if gpu is not None and os.environ.get(_VISIBLE) != gpu:
             raise DeviceError(f"Spark assigned GPU {gpu} to a Python worker that started without it.\n{_REUSED}")
-        return Claim(wanted, gpu)
+        return Assignment(wanted, gpu)
 
     choice = "-1" if wanted == "cpu" else gpu or visible
     if choice is None:
@@ -68,26 +71,26 @@ def claim(wanted: str, assigned: Sequence[str], threads: int, backend: str) -> C
         "TF_CPP_MIN_LOG_LEVEL": "3",
     }.items():
         os.environ.setdefault(name, value)
-    return Claim(wanted, gpu)
+    return Assignment(wanted, gpu)
 
 
-def start(claimed: Claim, index: int) -> str:
+def start(assignment: Assignment, index: int) -> str:
     """Start the back end, and name the device that it will train on. Worker `index` spreads over unassigned GPUs."""
     import keras
 
     backend = keras.backend.backend()
     found = _usable_gpu(backend, index)
-    if claimed.wanted == "cpu" and found:
+    if assignment.wanted == "cpu" and found:
         raise DeviceError(f'device="cpu", but this Python worker already uses a GPU.\n{_REUSED}')
     if found:
-        return f"gpu:{claimed.gpu or found[0]} ({found[1]})"
-    if claimed.gpu is not None:
+        return f"gpu:{assignment.gpu or found[0]} ({found[1]})"
+    if assignment.gpu is not None:
         raise DeviceError(
-            f"Spark assigned GPU {claimed.gpu} to this task, but {backend} cannot use it.\n"
+            f"Spark assigned GPU {assignment.gpu} to this task, but {backend} cannot use it.\n"
             "Install the NVIDIA driver and sparktrain's gpu extra (TensorFlow with CUDA) on the executors, "
             'or pass device="cpu".'
         )
-    if claimed.wanted == "gpu":
+    if assignment.wanted == "gpu":
         raise DeviceError(
             f'device="gpu", but Spark assigned no GPU to this task, and {backend} sees none.\n'
             f"{GPU_SETTINGS}, and install sparktrain's gpu extra on the executors."

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import array
+import itertools
 import os
 import zlib
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -34,7 +36,8 @@ class RaggedRows(Rows):
 
     def _feed(self, rng: np.random.Generator | None, skip: int) -> Feed:
         """A whole shuffle also on disk, where each row is read by itself."""
-        return RaggedFeed(self, self._order(rng)[skip:])
+        order = iter(self._order(rng)[skip:])
+        return lambda count: self._read(itertools.islice(order, count))
 
     def _blocking(self) -> None:
         """The shuffle is the same in memory and on disk."""
@@ -42,20 +45,11 @@ class RaggedRows(Rows):
     def _checksum(self, packed: bytes | memoryview, before: int) -> int:
         return zlib.crc32(packed, before)
 
-    def read(self, numbers: np.ndarray) -> list[np.ndarray]:
-        spans = [(self._bounds[number], self._bounds[number + 1]) for number in numbers.tolist()]
+    def _read(self, numbers: Iterable[int]) -> list[np.ndarray]:
+        spans = [(self._bounds[number], self._bounds[number + 1]) for number in numbers]
         if self._file:
             rows = [os.pread(self._file.fileno(), end - start, start) for start, end in spans]
         else:
             with memoryview(self._memory) as memory:
                 rows = [bytes(memory[start:end]) for start, end in spans]
         return ragged.split(self._signature, rows)
-
-
-class RaggedFeed:
-    def __init__(self, rows: RaggedRows, order: np.ndarray) -> None:
-        self._rows, self._order = rows, order
-
-    def take(self, count: int) -> list[np.ndarray]:
-        taken, self._order = self._order[:count], self._order[count:]
-        return self._rows.read(taken)

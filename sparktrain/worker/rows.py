@@ -6,7 +6,7 @@ import hashlib
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Protocol
+from typing import IO
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from sparktrain.errors import StorageError
 
 INDEX_BYTES = 16  # Per row, for the order of an epoch.
 TRANSIT_BYTES = 128 << 20
-BLOCKS_PER_WINDOW = 64
+BLOCKS_PER_BUFFER = 64
 CHECKSUM_BYTES = 64 << 10  # Masked at a time.
 
-Window = tuple[np.ndarray, np.ndarray]  # Records, and the order to take them in.
+Buffer = tuple[np.ndarray, np.ndarray]  # Records in memory, and the order to take them in.
+Feed = Callable[[int], list[np.ndarray]]  # Takes that many of the next rows, as one contiguous array per field.
 
 
 class Rows:
@@ -50,14 +51,14 @@ class Rows:
         self._store(packed, fits=self.count <= self._capacity)
 
     def digests(self, seed: int | None) -> tuple[str, str]:
-        """One of the rows, and one of all else that decides an epoch's order. `seed` is None without shuffling."""
+        """A digest of the rows, and one of all else that decides their order. `seed` is None without shuffling."""
         # The sample changes if a release of NumPy shuffles in another way.
         sample = None if seed is None else np.random.default_rng(seed).permutation(32).tolist()
         order = (sample, self._blocking()) if sample else None
         return _digest((self.count, sorted(self._checksums.items()))), _digest(order)
 
     def _blocking(self) -> object:
-        """What a shuffle on disk depends on."""
+        """The sizes that decide the blocks of a shuffle on disk."""
         return (self._capacity, [end - first for _, first, end in sorted(self._runs)]) if self._file else None
 
     def _checksum(self, packed: bytes | memoryview, before: int) -> int:
@@ -90,9 +91,10 @@ class Rows:
             self._file.write(packed)
             self._file.flush()
         except OSError as error:
+            setting = "spark.local.dir" if self._folder else "TMPDIR"  # Only Spark's tasks name a folder.
             raise StorageError(
                 f"A worker cannot spill its rows to {self._folder or tempfile.gettempdir()}: {error.strerror}.\n"
-                "Give spark.local.dir more room, raise memory_budget, or use more workers."
+                f"Give {setting} more room, raise memory_budget, or use more workers."
             ) from None
 
     def epoch(self, rng: np.random.Generator | None, skip: int = 0) -> Feed:
@@ -104,7 +106,7 @@ class Rows:
         return self._feed(rng, skip)
 
     def _feed(self, rng: np.random.Generator | None, skip: int) -> Feed:
-        return _WindowFeed(self._from_disk(rng) if self._file else self._from_memory(rng), skip)
+        return _BufferFeed(self._from_disk(rng) if self._file else self._from_memory(rng), skip)
 
     def close(self) -> None:
         self._memory = bytearray()
@@ -117,34 +119,29 @@ class Rows:
             rng.shuffle(order)
         return order
 
-    def _from_memory(self, rng: np.random.Generator | None) -> Iterator[Window]:
+    def _from_memory(self, rng: np.random.Generator | None) -> Iterator[Buffer]:
         yield np.frombuffer(self._memory, self.record), self._order(rng)
 
-    def _from_disk(self, rng: np.random.Generator | None) -> Iterator[Window]:
+    def _from_disk(self, rng: np.random.Generator | None) -> Iterator[Buffer]:
         """Blocks are drawn at random from the whole file, and their rows are shuffled together."""
         assert self._file
-        size, itemsize = max(1, self._capacity // BLOCKS_PER_WINDOW), self.record.itemsize
+        size, itemsize = max(1, self._capacity // BLOCKS_PER_BUFFER), self.record.itemsize
         blocks = [(at, min(size, end - at)) for _, first, end in sorted(self._runs) for at in range(first, end, size)]
         if rng:
             rng.shuffle(blocks)
         self._memory = self._memory or bytearray(self._capacity * itemsize)
-        window, filled = np.frombuffer(self._memory, self.record), 0
+        buffer, filled = np.frombuffer(self._memory, self.record), 0
         for number, (first, count) in enumerate(blocks, 1):
             self._file.seek(first * itemsize)
             self._file.readinto(memoryview(self._memory)[filled * itemsize : (filled + count) * itemsize])  # type: ignore[attr-defined]
             filled += count
             if number == len(blocks) or filled + size > self._capacity:
-                yield window, rng.permutation(filled) if rng else np.arange(filled)
+                yield buffer, rng.permutation(filled) if rng else np.arange(filled)
                 filled = 0
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-class Feed(Protocol):
-    def take(self, count: int) -> list[np.ndarray]:
-        """The next `count` rows, as one contiguous array per field."""
 
 
 class Interruptible(Rows):
@@ -154,37 +151,34 @@ class Interruptible(Rows):
         self.record, self.count, self._rows, self._check = rows.record, rows.count, rows, check
 
     def epoch(self, rng: np.random.Generator | None, skip: int = 0) -> Feed:
-        return _CheckedFeed(self._rows.epoch(rng, skip), self._check)
+        feed = self._rows.epoch(rng, skip)
+
+        def take(count: int) -> list[np.ndarray]:
+            self._check()
+            return feed(count)
+
+        return take
 
     def digests(self, seed: int | None) -> tuple[str, str]:
         return self._rows.digests(seed)
 
 
-class _CheckedFeed:
-    def __init__(self, feed: Feed, check: Callable[[], None]) -> None:
-        self._feed, self._check = feed, check
-
-    def take(self, count: int) -> list[np.ndarray]:
-        self._check()
-        return self._feed.take(count)
-
-
-class _WindowFeed:
-    def __init__(self, windows: Iterator[Window], skip: int) -> None:
-        self._windows = windows
-        self._records, self._order = next(windows)
+class _BufferFeed:
+    def __init__(self, buffers: Iterator[Buffer], skip: int) -> None:
+        self._buffers = buffers
+        self._records, self._order = next(buffers)
         for _ in self._advance(skip):
             pass
 
-    def take(self, count: int) -> list[np.ndarray]:
+    def __call__(self, count: int) -> list[np.ndarray]:
         names = self._records.dtype.names or ()
         parts = [[records[name][order] for name in names] for records, order in self._advance(count)]
         return parts[0] if len(parts) == 1 else [np.concatenate(column) for column in zip(*parts, strict=True)]
 
-    def _advance(self, count: int) -> Iterator[Window]:
+    def _advance(self, count: int) -> Iterator[Buffer]:
         while count:
             if not len(self._order):
-                self._records, self._order = next(self._windows)
+                self._records, self._order = next(self._buffers)
             taken, self._order = self._order[:count], self._order[count:]
             count -= len(taken)
             yield self._records, taken

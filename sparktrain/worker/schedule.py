@@ -10,11 +10,11 @@ class SchedulePosition:
 
     def __init__(self) -> None:
         self._position, self._since, self._aligned = 0.0, 0, False
-        self.pace = 1.0  # Steps of the schedule for each of this worker's.
+        self.stride = 1.0  # Steps of the schedule for each of this worker's.
 
     def at(self, step: int) -> float:
         """`step` counts this worker's own."""
-        return self._position + (step - self._since) * self.pace
+        return self._position + (step - self._since) * self.stride
 
     def align(self, guidance: Guidance, step: int) -> None:
         """At the start of a round."""
@@ -24,4 +24,4 @@ class SchedulePosition:
         # Each of the others may have trained up to a round that it has not pushed yet.
         unpushed = (running - 1) * tick * (step - self._since) if self._aligned else 0.0
         self._position = min(max(self.at(step), pushed), pushed + unpushed)
-        self._since, self.pace, self._aligned = step, running * tick, True
+        self._since, self.stride, self._aligned = step, running * tick, True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from sparktrain.data.feeding import Feeder
 from sparktrain.model import keras_private
-from sparktrain.model.scoring import scalars
+from sparktrain.model.metric_state import scalars
 from sparktrain.worker.rows import Feed
 
 CHUNK_STEPS = 32
@@ -39,17 +38,14 @@ class KerasSteps:
         self._gathers_ahead = True
         self._prepare(jit)
 
-    def begin_round(self) -> None:
-        self._model.reset_metrics()
-
     def train(self, feed: Feed, rows: int) -> dict[str, float]:
-        """Train on the next `rows` rows. Returns the metrics since `begin_round` reset them."""
+        """Train on the next `rows` rows. Returns the metrics since they were last reset."""
         return self.train_on(self.chunks(feed, rows, ahead=self._gathers_ahead), rows)
 
     def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
-        """The same, on what `chunks` has given, or on whole batches of that."""
+        """The same, on the result of `chunks`, or on whole batches of that."""
         steps = -(-rows // self._batch_size)
-        # Keras's fit would reset the metrics, and only `begin_round` may.
+        # Keras's fit would reset the metrics, which must count the whole round.
         with keras_private.overridden(self._model, "reset_metrics", lambda: None):
             history = self._model.fit(self._batches(chunks), steps_per_epoch=steps, shuffle=False, verbose=0)
         metrics = scalars({name: values[0] for name, values in history.history.items()})
@@ -57,7 +53,7 @@ class KerasSteps:
         return metrics
 
     def loss(self, arrays: list[np.ndarray]) -> float:
-        """Of one batch that has been through the feeder."""
+        """The loss of one fed batch, in inference mode."""
         self._model.reset_metrics()
         return float(self._model.test_on_batch(*self._signature.batch(arrays), return_dict=True)["loss"])
 
@@ -81,14 +77,14 @@ class KerasSteps:
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
 
         def take(count: int) -> list[np.ndarray]:
-            return self._feeder(feed.take(count), training=True)
+            return self._feeder(feed(count), training=True)
 
         if not ahead or len(sizes) == 1:
             yield from map(take, sizes)
             return
         with ThreadPoolExecutor(1) as pool:
-            coming = deque([pool.submit(take, sizes[0])])
+            coming = pool.submit(take, sizes[0])
             for count in sizes[1:]:
-                coming.append(pool.submit(take, count))
-                yield coming.popleft().result()
-            yield coming.popleft().result()
+                ready, coming = coming, pool.submit(take, count)
+                yield ready.result()
+            yield coming.result()

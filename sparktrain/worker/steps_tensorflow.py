@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from sparktrain.data.signature import TEXT, Signature
 from sparktrain.model.keras_private import all_layers
-from sparktrain.model.scoring import scalars
+from sparktrain.model.metric_state import scalars
 from sparktrain.worker.steps import KerasSteps
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class TensorFlowSteps(KerasSteps):
         self.xla = self._forced
         # Keras marks layers that XLA would break or slow down, such as those that use cuDNN.
         able = not self._model.run_eagerly and all(layer.supports_jit for layer in all_layers(self._model))
-        self._trial = _Trial() if jit is None and able and not self._shapes_vary else None
+        self._trial = _XlaTrial() if jit is None and able and not self._shapes_vary else None
         self.optimizer_changed()
 
     def _stacked(self, array: np.ndarray, steps: int) -> Any:
@@ -93,7 +93,7 @@ class TensorFlowSteps(KerasSteps):
         self.done += end - start
         return tf.nest.map_structure(np.asarray, logs)
 
-    def _judge(self, trial: _Trial, steps: int, seconds: float) -> None:
+    def _judge(self, trial: _XlaTrial, steps: int, seconds: float) -> None:
         if not trial.record(self.xla, steps, seconds):
             return
         if self.xla:
@@ -139,7 +139,7 @@ def specs_of(signature: Signature) -> list[Any]:
     return [tf.TensorSpec((None, *one.shape), "string" if one.dtype in TEXT else one.dtype) for one in signature.fed]
 
 
-class _Trial:
+class _XlaTrial:
     """Times real training steps one way and then the other. The best call counts, since noise only adds."""
 
     def __init__(self) -> None:

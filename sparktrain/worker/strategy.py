@@ -1,4 +1,4 @@
-"""How the worker loop trains on its rows of data. A model with embedding tables has a course of its own."""
+"""The points at which a feature can change how a worker trains. This base class trains a plain model."""
 
 from __future__ import annotations
 
@@ -31,15 +31,15 @@ class Strategy:
 
     def train(self, rows: int, boost: float) -> dict[str, float]:
         """On the feed's next rows, at `boost` times the rate of one process. Returns the round's metrics so far."""
-        return self._trainer.train(self._feed, rows)
+        return self._trainer.steps.train(self._feed, rows)
 
     def rehearse(self, feed: Feed, rows: int) -> dict[str, float]:
         """Train in a way that the server never learns of. Call `begin` afterwards."""
-        return self._trainer.train(feed, rows)
+        return self._trainer.steps.train(feed, rows)
 
     def loss(self, batch: list[np.ndarray]) -> float | None:
-        """Between rounds, the loss in inference mode. None if the model cannot be evaluated."""
-        return self._trainer.loss(self._trainer.feeder(batch, training=False))
+        """Between rounds, a fed batch's loss in inference mode. None if the model cannot be evaluated."""
+        return self._trainer.loss(batch)
 
     def settle(self) -> None:
         """At the end of a round, before its push."""

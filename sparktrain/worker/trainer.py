@@ -14,17 +14,15 @@ import numpy as np
 
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import Signature
-from sparktrain.embeddings import model as tables
-from sparktrain.embeddings.contents import prefixed, under
-from sparktrain.embeddings.worker.cache import Window, Windows
+from sparktrain.embeddings.worker.prefetch import prefetching
 from sparktrain.model import schedules, weights
 from sparktrain.model.keras_private import all_layers, step_counter, unwrapped, variable_index
 from sparktrain.model.metric_state import StateReader
 from sparktrain.model.serialized import SerializedModel, innermost
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
-from sparktrain.worker.rows import Feed
 from sparktrain.worker.steps import CHUNK_STEPS, KerasSteps
+from sparktrain.worker.strategy import Strategy
 
 logger = logging.getLogger(__name__)
 
@@ -37,32 +35,27 @@ class Trainer:
     ) -> None:
         keras.utils.set_random_seed(seed)  # Before loading, which is when dropout layers draw their seeds.
         self.layout, self.model = serialized.layout, serialized.unpack()
-        self._serialized, self._gradients = serialized, training.gradients
+        self.serialized, self.gradients = serialized, training.gradients
         self._own_rate = _own_rate(serialized)
         self.scales = training.scales_rate()
         self._schedule_is_intact = callable(self._own_rate)  # Whether the optimizer follows it by its own step count.
         self._factor: float | None = None
-        self.feeder, self.windows = Feeder(signature, serialized.transform), Windows(self.model, signature, batch_size)
-        self.metric_state = StateReader(self.model, signature)
-        self._blank: dict[str, float] = {}
-        if self.layout.trains_tables and not self._gradients:
-            self._blank = tables.slots_of(unwrapped(self.model.optimizer))
-        self._momenta = [
-            (layer, layer.momentum)
-            for layer in all_layers(self.model)
-            if isinstance(layer, keras.layers.BatchNormalization)
-        ]
+        self.feeder, self.metric_state = Feeder(signature, serialized.transform), StateReader(self.model, signature)
+        normalizing = [one for one in all_layers(self.model) if isinstance(one, keras.layers.BatchNormalization)]
+        self._momenta = [(layer, layer.momentum) for layer in normalizing]
+        # Exempt from weight decay. A strategy adds any variables of its own.
+        self.undecayed: dict[object, keras.Variable] = {at: self.model.weights[at] for at in serialized.undecayed}
 
+        # Makes the strategy of one loop. It comes before the steps, since it changes the model's layers.
+        self.strategy_for: Callable[..., Strategy] = lambda *_: Strategy(self)
+        if self.layout.tables:
+            self.strategy_for = prefetching(self, batch_size)
+
+        jit = training.jit_compile if isinstance(training.jit_compile, bool) else None
         # A model compiled on a machine without a GPU says False for jit_compile="auto", so only True is trusted.
-        jit = training.jit_compile
-        choice = (
-            jit
-            if isinstance(jit, bool)
-            else True
-            if serialized.jit_compile and not any(one.ragged for one in signature.fed)
-            else None
-        )
-        self.steps = _steps_class()(self.model, self.feeder, batch_size, choice, training.push_batches)
+        if jit is None and serialized.jit_compile and not any(one.ragged for one in signature.fed):
+            jit = True
+        self.steps = _steps_class()(self.model, self.feeder, batch_size, jit, training.push_batches)
 
     def share_with(self, workers: int) -> None:
         """Call before `start`. Each of N workers sees 1/N of the batches, so its moving statistics must move N
@@ -77,53 +70,59 @@ class Trainer:
         Once it has been `steered`, a schedule is followed through `set_rate`, and not by the optimizer itself.
         """
         self._schedule_is_intact &= not steered
-        self._config = copy.deepcopy(self._serialized.optimizer)
+        self._config = copy.deepcopy(self.serialized.optimizer)
         if not self._schedule_is_intact:
             innermost(self._config)["learning_rate"] = self._rate_at(step)
         self._make_optimizer()
-        if self._schedule_is_intact and not self._gradients:
+        if self._schedule_is_intact and not self.gradients:
             # Only for a schedule's sake: with fresh moments, Adam's bias correction is better off at step 0.
-            step_counter(self.model.optimizer).assign(self._serialized.iterations + step)
+            step_counter(self.model.optimizer).assign(self.serialized.iterations + step)
         self._factor = None
         self.steps.total_steps = self.steps.done + total_steps - step
 
     def _make_optimizer(self) -> None:
         config = copy.deepcopy(self._config)
         optimizer: Any
-        if self._gradients:
+        if self.gradients:
             optimizer = _GradientRecorder()
             if "inner_optimizer" in config["config"]:
                 optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         else:
-            optimizer = keras.optimizers.deserialize(config, self._serialized.custom_objects)
-            exempt = [weights.variables_of(self.model)[position] for position in self._serialized.undecayed]
-            if exempt := exempt + [one.rows for one in self.windows.values() if self._serialized.tables_undecayed]:
-                unwrapped(optimizer).exclude_from_weight_decay(exempt)
+            optimizer = keras.optimizers.deserialize(config, self.serialized.custom_objects)
+            if self.undecayed:
+                unwrapped(optimizer).exclude_from_weight_decay(list(self.undecayed.values()))
         optimizer.build(self.model.trainable_weights)
         self.model.optimizer = optimizer
         self.steps.optimizer_changed()
+
+    def rebuild_optimizer(self) -> None:
+        """After variables of the model have been replaced. The others keep their optimizer state."""
+        with weights.restored(lambda: self.model.optimizer.variables):
+            self._make_optimizer()
 
     def replace_own_rate(self, rate: float) -> None:
         if rate != self._own_rate:
             self._own_rate, self._factor = rate, None
 
-    def set_rate(self, position: float, factor: float, steps: int, pace: float = 1.0) -> int:
+    def set_rate(self, position: float, factor: float, steps: int, stride: float = 1.0) -> int:
         """Multiply the model's own rate for the next steps. Returns for how many of `steps` that holds.
 
-        A schedule is at `position`, and goes on by `pace` with each step.
+        A schedule is at `position`, and goes on by `stride` with each step.
         """
-        if self._gradients or self._schedule_is_intact:
+        if self.gradients or self._schedule_is_intact:
             return steps
         if not callable(self._own_rate):
             if factor != self._factor:
                 self.model.optimizer.learning_rate, self._factor = self._own_rate * factor, factor
             return steps
-        first = last = self._rate_at(position)
-        steps = min(steps, CHUNK_STEPS)
-        while steps > 1 and not math.isclose(
-            first, last := self._rate_at(position + (steps - 1) * pace), rel_tol=STAIR
-        ):
-            steps, last = steps // 2, first
+        first, steps = self._rate_at(position), min(steps, CHUNK_STEPS)
+        while steps > 1:
+            last = self._rate_at(position + (steps - 1) * stride)
+            if math.isclose(first, last, rel_tol=STAIR):
+                break
+            steps //= 2
+        else:
+            last = first
         self.model.optimizer.learning_rate = factor * (first + last) / 2
         return steps
 
@@ -134,43 +133,16 @@ class Trainer:
     @contextlib.contextmanager
     def optimizer_restored(self) -> Iterator[None]:
         try:
-            with _restored(lambda: self.model.optimizer.variables):
+            with weights.restored(lambda: self.model.optimizer.variables):
                 yield
         finally:
             self._factor = None
-
-    def metrics_restored(self) -> contextlib.AbstractContextManager[None]:
-        return _restored(lambda: self.model.metrics_variables)
-
-    def train(self, feed: Feed, rows: int) -> dict[str, float]:
-        return self.steps.train(feed, rows)
 
     def load(self, tensors: Tensors) -> None:
         weights.write(self.model, tensors)
 
     def read(self) -> Tensors:
         return weights.read(self.model, self.layout.merged)
-
-    def load_windows(self, ids: Tensors, fetched: Tensors, share: float) -> None:
-        """`fetched` is the server's reply for `ids`, which are those of `share` of a whole window."""
-        if [key for key, window in self.windows.items() if window.make_room(len(ids[key]), share)]:
-            with _restored(lambda: self.model.optimizer.variables):
-                self._make_optimizer()
-        for key, window in self.windows.items():
-            window.load(ids[key], under(key, fetched), self._slots(window), self._blank)
-            if self._gradients and window.table.trainable:  # Those of a window that was not pushed are other rows'.
-                unwrapped(self.model.optimizer).take(window.rows)
-
-    def read_windows(self) -> Tensors:
-        """The trainable tables' rows with their state, or their gradients in place of the rows."""
-        found: Tensors = {}
-        for key, window in self.windows.items():
-            if window.table.trainable:
-                rows = window.read(self._slots(window))
-                if self._gradients:
-                    rows["vectors"] = unwrapped(self.model.optimizer).take(window.rows)[: len(rows["vectors"])]
-                found |= prefixed(key, rows)
-        return found
 
     def move_with(self, old: Tensors, new: Tensors) -> None:
         """Add to the trainable weights what the server's have moved."""
@@ -181,14 +153,17 @@ class Trainer:
     def update_since(self, base: Tensors) -> Tensors:
         """What to push: deltas or gradients for trainable weights, and values for statistics."""
         tensors = self.read()
-        if self._gradients:
-            recorder = unwrapped(self.model.optimizer)
+        if self.gradients:
             variables = weights.variables_of(self.model)
-            return tensors | {w.key: recorder.take(variables[int(w.key)]) for w in self.layout.trainable}
+            return tensors | {w.key: self.take_gradient(variables[int(w.key)]) for w in self.layout.trainable}
         with np.errstate(all="ignore"):
             for weight in self.layout.trainable:
                 tensors[weight.key] -= base[weight.key]
         return tensors
+
+    def take_gradient(self, variable: keras.Variable) -> np.ndarray:
+        """Where gradients are pushed: the variable's since the last call."""
+        return unwrapped(self.model.optimizer).take(variable)
 
     def loss(self, batch: list[np.ndarray]) -> float | None:
         """The loss of a fed batch in inference mode, or None for a model that can train but not be evaluated."""
@@ -198,24 +173,9 @@ class Trainer:
             logger.info("The model cannot be evaluated, so its merged weights go unchecked: %s", error)
             return None
 
-    def _slots(self, window: Window) -> dict[str, keras.Variable]:
-        return {} if self._gradients else tables.slots_for(unwrapped(self.model.optimizer), window.rows)
-
     def _rate_at(self, position: float) -> float:
         rate = self._own_rate
-        return float(rate(self._serialized.iterations + round(position)) if callable(rate) else rate)
-
-
-@contextlib.contextmanager
-def _restored(variables: Callable[[], list[keras.Variable]]) -> Iterator[None]:
-    """Meanwhile they may be replaced by others like them. Those of a window that has grown are left as they are."""
-    saved = [np.array(variable.numpy()) for variable in variables()]
-    try:
-        yield
-    finally:
-        for variable, value in zip(variables(), saved, strict=False):
-            if tuple(variable.shape) == value.shape:
-                variable.assign(value)
+        return float(rate(self.serialized.iterations + round(position)) if callable(rate) else rate)
 
 
 def _own_rate(serialized: SerializedModel) -> Any:

@@ -65,7 +65,7 @@ def test_the_driver_works_out_an_epochs_metrics_for_a_model_with_one_batch_size(
     model = compiled(build(), metrics=[keras.metrics.RootMeanSquaredError(name="rmse")], run_eagerly=True)
     bench = Bench(model, X, Y, batch_size=BATCH, shuffle=False)
     (trainer := bench.trainer()).start(0, 3)
-    logs = trainer.train(bench.rows().epoch(None), len(X))
+    logs = trainer.steps.train(bench.rows().epoch(None), len(X))
     assert Results(model)(trainer.metric_state.read(logs)) == pytest.approx(logs)
 
 

@@ -35,7 +35,7 @@ def bench():
 
 def run(bench, number, serialized=None, **changes):
     one = attempt.Attempt(0, number, replace(bench.config, **changes), bench.rows(), rows_skipped=0)
-    one.run(device.Claim("auto", None), serialized or (lambda: bench.serialized), bench.signature, started=0.0)
+    one.run(device.Assignment("auto", None), serialized or (lambda: bench.serialized), bench.signature, started=0.0)
 
 
 def test_a_superseded_attempt_changes_nothing_and_ends_only_when_the_work_is_done(bench, monkeypatch):

@@ -71,12 +71,12 @@ def test_a_reused_process_may_keep_its_gpu_but_not_take_another(fresh):
 @pytest.mark.parametrize(
     ("claim", "found", "expected"),
     [
-        (device.Claim("auto", None), None, "cpu"),
-        (device.Claim("auto", None), ("1", "A100"), "gpu:1 (A100)"),
-        (device.Claim("gpu", "3"), ("0", "A100"), "gpu:3 (A100)"),
-        (device.Claim("auto", "3"), None, DeviceError("assigned GPU 3.*cannot use it")),
-        (device.Claim("gpu", None), None, DeviceError("spark.task.resource.gpu.amount")),
-        (device.Claim("cpu", None), ("0", "A100"), DeviceError("already uses a GPU")),
+        (device.Assignment("auto", None), None, "cpu"),
+        (device.Assignment("auto", None), ("1", "A100"), "gpu:1 (A100)"),
+        (device.Assignment("gpu", "3"), ("0", "A100"), "gpu:3 (A100)"),
+        (device.Assignment("auto", "3"), None, DeviceError("assigned GPU 3.*cannot use it")),
+        (device.Assignment("gpu", None), None, DeviceError("spark.task.resource.gpu.amount")),
+        (device.Assignment("cpu", None), ("0", "A100"), DeviceError("already uses a GPU")),
     ],
 )
 def test_a_worker_never_falls_back_silently(monkeypatch, claim, found, expected):

@@ -29,7 +29,7 @@ def filled(budget, sources=(0, 1, 2), folder=None):
 
 def labels(rows, seed, skip=0, step=77):
     feed = rows.epoch(None if seed is None else np.random.default_rng(seed), skip)
-    taken = [feed.take(min(step, rows.count - start)) for start in range(skip, rows.count, step)]
+    taken = [feed(min(step, rows.count - start)) for start in range(skip, rows.count, step)]
     x, y = (np.concatenate(column) for column in zip(*taken, strict=True))
     assert (x == y[:, None]).all()
     return y
@@ -95,7 +95,7 @@ def test_a_partition_twenty_times_the_budget_stays_within_it():
         for first in range(0, 20 * budget // RECORD.itemsize, rows_per_add):
             rows.add(0, packed(first, first + rows_per_add))
         feed = rows.epoch(np.random.default_rng(0))
-        total = sum(int(feed.take(rows_per_add)[1].sum()) for _ in range(rows.count // rows_per_add))
+        total = sum(int(feed(rows_per_add)[1].sum()) for _ in range(rows.count // rows_per_add))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -1,17 +1,17 @@
-"""How much of a row's error one window removes. The server needs that to merge moves that were made side by side.
+"""How much of a vector's error one window removes. The server needs that to merge moves made side by side.
 
-A window moves a row by about `fitted * (best - row)`. If `fitted` is small, two workers' moves should add up. If it
-is near 1, each has made the whole correction, and their sum overshoots.
+A window moves a vector by about `fitted * (best - vector)`. If `fitted` is small, two workers' moves should add up.
+If it is near 1, each has made the whole correction, and their sum overshoots.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-# The most that a step on a row is taken to remove: three quarters in 32 steps. With that, a row that is really
+# The most that a step on a vector is taken to remove: three quarters in 32 steps. With that, one that is really
 # fitted whole stays stable at any staleness, and still takes in a part of what other workers have learned.
 MOST_PER_STEP = 0.042
-MARGIN = 2.0  # Too high an estimate only slows learning down. Too low a one lets rows oscillate.
+MARGIN = 2.0  # Too high an estimate only slows learning down. Too low a one lets vectors oscillate.
 LEAST = 0.1
 MEMORY = 0.8  # Per window.
 
@@ -24,7 +24,7 @@ class StalenessCompensation:
         self._answered = self._moved = 0.0
 
     def shares(self, ids: np.ndarray, steps: np.ndarray, before: np.ndarray, deltas: np.ndarray) -> np.ndarray:
-        """For each row of a window, from the steps that it was in, its start and its move."""
+        """For each vector of a window, from the steps that it was in, its start and its move."""
         most = (1 - (1 - MOST_PER_STEP) ** steps).astype(np.float32)
         pull = deltas / most[:, None]
         if self._last:

@@ -78,7 +78,7 @@ def test_rows_of_one_worker_are_neither_diluted_nor_boosted_among_four():
     loops, rates = list(map(bench.loop, range(4))), []
     with pytest.MonkeyPatch.context() as patch:
         train = prefetch.Prefetching.train
-        patch.setattr(prefetch.Prefetching, "train", lambda *given: rates.append(given[2]) or train(*given))
+        patch.setattr(prefetch.Prefetching, "train", lambda *passed: rates.append(passed[2]) or train(*passed))
         take_turns(*loops)
     assert max(rates) > 1.5
     assert counts(bench.merged(), range(64)) == pytest.approx([64] * 64, rel=0.1)
@@ -265,10 +265,11 @@ def test_a_window_that_turns_nan_or_is_refused_is_not_in_the_table_and_the_round
             raise Refusal("not_finite", "injected")
         push(client, message, tensors)
 
-    def spoil_once(*given):
-        metrics = train(*given)
+    def spoil_once(*passed):
+        metrics = train(*passed)
         if faults == ["nan"] and bench.state.tables.version == 2 and faults.pop():
-            trainer.windows["0"].rows.assign(trainer.windows["0"].rows * np.nan)
+            (vectors,) = trainer.model.trainable_weights
+            vectors.assign(vectors * np.nan)
         return metrics
 
     monkeypatch.setattr(DirectClient, "push_rows", refuse_once)

@@ -1,6 +1,6 @@
 import pytest
 
-from sparktrain.worker.losses import ReportedLoss
+from sparktrain.worker.loss_checks import ReportedLoss
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,88 @@
+"""Checks of weights by their loss on the worker's own rows: after a huge move, a failed round and the last round."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sparktrain.protocol.tensors import Tensors
+from sparktrain.worker.config import WorkerConfig
+from sparktrain.worker.rows import Rows
+from sparktrain.worker.strategy import Strategy
+
+if TYPE_CHECKING:
+    from sparktrain.worker.trainer import Trainer
+
+RECENT_STEPS = 64
+CHECKED_BATCHES = 16
+# The merged model is clearly worse if its loss is above the reported one by all three of: a share of that loss, a
+# share of how far it has fallen in the run, and a number of standard errors.
+WORSE_SHARE, FALL_SHARE, STANDARD_ERRORS = 0.15, 0.05, 3.0
+
+
+class LossChecks:
+    def __init__(self, config: WorkerConfig, trainer: Trainer, strategy: Strategy, rows: Rows) -> None:
+        self._config, self._trainer, self._strategy, self._rows = config, trainer, strategy, rows
+        self._sample = rows.epoch(None)(min(config.schedule.batch_size, rows.count))
+        self.reported = ReportedLoss()
+        self.shortfall: tuple[float, float] | None = None  # The reported loss, and the merged model's worse one.
+
+    def improves_on(self, base: Tensors) -> bool:
+        """A huge move can be right, as towards labels in the millions. The loss tells that from divergence."""
+        after = self._loss(self._sample)
+        self._trainer.load(base)
+        before = self._loss(self._sample)
+        return after is not None and before is not None and after < before
+
+    def fails(self, weights: Tensors) -> bool:
+        """Load the weights, and say whether their loss is NaN or infinite."""
+        self._trainer.load(weights)
+        return not math.isfinite(self._loss(self._sample) or 0.0)
+
+    def compare_with_reported(self) -> None:
+        """Set `shortfall` if the loaded weights do clearly worse, on rows drawn at random."""
+        batch, count = self._config.schedule.batch_size, self._rows.count
+        feed = self._rows.epoch(np.random.default_rng(self._config.seed))
+        starts = range(0, min(count, CHECKED_BATCHES * batch), batch)
+        merged = self.reported.shortfall(self._loss(feed(min(batch, count - start))) for start in starts)
+        self.shortfall = None if merged is None else (self.reported.recent, merged)
+
+    def _loss(self, batch: list[np.ndarray]) -> float | None:
+        return self._strategy.loss(self._trainer.feeder(batch, training=False))
+
+
+class ReportedLoss:
+    """The training loss that the worker has pushed, as a mean over its last steps."""
+
+    def __init__(self) -> None:
+        self._first: float | None = None
+        self._steps = 0
+        self.recent = math.nan
+
+    def add(self, loss: float | None, steps: int) -> None:
+        if loss is None:
+            return
+        self._steps += steps
+        if self._first is None:
+            self._first = self.recent = loss
+        self.recent += (loss - self.recent) * min(1.0, steps / min(self._steps, RECENT_STEPS))
+
+    def shortfall(self, batch_losses: Iterable[float | None]) -> float | None:
+        """The merged model's loss, if that is clearly worse. For a healthy model it takes a batch or two to tell."""
+        if self._first is None:
+            return None
+        bound = self.recent + max(WORSE_SHARE * abs(self.recent), FALL_SHARE * (self._first - self.recent))
+        losses: list[float] = []
+        for loss in batch_losses:
+            if loss is None or not math.isfinite(loss):
+                return None
+            losses.append(loss)
+            if statistics.fmean(losses) <= self.recent:
+                return None
+        mean = statistics.fmean(losses)
+        error = statistics.stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else 0.0
+        return mean if mean > max(bound, self.recent + STANDARD_ERRORS * error) else None

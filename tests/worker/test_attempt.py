@@ -40,8 +40,8 @@ def run(bench, number, serialized=None, **changes):
 
 def test_a_superseded_attempt_changes_nothing_and_ends_only_when_the_work_is_done(bench, monkeypatch):
     monkeypatch.setattr(attempt, "STANDBY_SECONDS", 0.02)
-    standing_by, status = threading.Event(), Client.status
-    monkeypatch.setattr(Client, "status", lambda self: standing_by.set() or status(self))
+    standing_by, worker = threading.Event(), Client.worker
+    monkeypatch.setattr(Client, "worker", lambda *passed: standing_by.set() or worker(*passed))
 
     def overtaken():
         bench.client.join(Join(worker="0", attempt=2, rows=len(X)))

@@ -15,13 +15,13 @@ os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 # For this process and all that it starts. The data is tiny, so most of the suite's time goes into starting up:
-# a JVM's optimizing compiler, parallel collector and verifier cost more than they save, as do BLAS's threads.
+# a JVM's optimizing compiler, parallel collector and verifier cost more than they save, as do threads in kernels.
 _JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 _STARTUP = str(Path(sitecustomize.__file__).parent)
 if _STARTUP not in os.environ.get("PYTHONPATH", ""):  # Under xdist, the first process has done this.
     os.environ["JAVA_TOOL_OPTIONS"] = f"{os.environ.get('JAVA_TOOL_OPTIONS', '')} {_JAVA}"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ.update(OPENBLAS_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
 
 # A shell starts a background job with SIGINT ignored, and Python and every child process would leave it so.
 # With a handler here, tests can interrupt this process, and its children start with the default action.

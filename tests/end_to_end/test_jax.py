@@ -41,5 +41,7 @@ print("All is well")
 
 def test_a_model_trains_and_predicts_on_jax_with_no_tensorflow_installed(tmp_path):
     python = drivers.environment(tmp_path / "environment", without=["tensorflow"])
-    variables = drivers.variables(tmp_path, KERAS_BACKEND="jax", PYTHONPATH=drivers.ROOT)
+    variables = drivers.variables(
+        tmp_path, KERAS_BACKEND="jax", JAX_DISABLE_MOST_OPTIMIZATIONS=1, PYTHONPATH=drivers.ROOT
+    )
     assert "All is well" in drivers.run([python, "-c", SCRIPT], tmp_path / "log", cwd=tmp_path, env=variables)

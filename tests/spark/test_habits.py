@@ -199,7 +199,7 @@ def test_a_callback_that_uses_spark_while_the_workers_hold_every_slot_is_an_erro
         spark.range(9).count()
 
     def shorten(epoch, logs):  # Only now, since starting the workers may take long.
-        vars(spark_model._run._deadlines)["idle"] = 8.0
+        vars(spark_model._run._deadlines)["idle"] = 5.0
 
     hooks = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: (use_spark if epoch else shorten)(epoch, logs))
     spark_model = SparkModel(task.classifier())

@@ -6,7 +6,7 @@ Forking is safe as long as TensorFlow has run no operation. The tests in end_to_
 import gc
 import os
 
-os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
+os.environ["TF_NUM_INTEROP_THREADS"] = "1"
 
 if __name__ == "__main__":
     import pandas  # noqa: F401

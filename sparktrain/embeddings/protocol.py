@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from sparktrain.protocol.messages import RowPush, Slots
-from sparktrain.protocol.routes import SAFETENSORS, Route
+from sparktrain.protocol.routes import SAFETENSORS, post
 from sparktrain.protocol.tensors import Tensors, encode
 
 
@@ -17,25 +17,11 @@ class VectorsApplied:
     table_version: Annotated[int, "Rises with every applied push of vectors."]
 
 
-PREFETCH = Route(
-    "prefetch",
-    "POST",
-    "/v1/tables/prefetch",
-    "Vectors of the tables.",
-    takes=(Slots,),
-    body="A safetensors file with `T/ids` for some tables T.",
-    needs_body=True,
-    reply=SAFETENSORS,
-)
-PUSH_VECTORS = Route(
-    "pushRows",
-    "POST",
-    "/v1/tables/updates",
-    "Apply a push of vectors, once.",
-    takes=(RowPush,),
-    body="A safetensors file with `T/ids` and `T/deltas`, and optionally more.",
-    needs_body=True,
-    reply=VectorsApplied,
+_IDS = "A safetensors file with `T/ids` for some tables T."
+_DELTAS = "A safetensors file with `T/ids` and `T/deltas`, and optionally more."
+PREFETCH = post("/v1/tables/prefetch", "prefetch", "Some vectors.", [Slots], SAFETENSORS, body=_IDS, needs_body=True)
+PUSH_VECTORS = post(
+    "/v1/tables/updates", "pushRows", "Apply vectors, once.", [RowPush], VectorsApplied, body=_DELTAS, needs_body=True
 )
 
 

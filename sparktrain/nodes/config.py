@@ -28,6 +28,7 @@ class NodeConfig:
     handshake: Handshake
     skip: bool
     verbose: int | str
+    workers_save: bool  # Workers elect one that saves the model during the run.
 
 
 def host_and_port(ps: Any) -> tuple[str, int]:

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from sparktrain import checks, settings
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
 from sparktrain.model import support
 from sparktrain.nodes import ps_node, worker_node
@@ -72,6 +73,7 @@ class Node:
             handshake_of(model, workers, training, schedule, must_match),
             skip=checks.one_of("handle_invalid", handle_invalid, ["error", "skip"]) == "skip",
             verbose=checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True]),
+            workers_save=not tables.layers_of(model),  # No worker ever holds a whole table.
         )
 
     def serve(
@@ -95,4 +97,6 @@ class Node:
         Returns once the whole run has finished, with the final weights in the model. If the run ends in any other
         way, it raises.
         """
-        worker_node.work(self._config, checks.whole("index", index, 0, self._config.workers - 1), [x, y, sample_weight])
+        index = checks.whole("index", index, 0, self._config.workers - 1)
+        if worker_node.work(self._config, index, [x, y, sample_weight]):
+            tables.withhold(self._config.model, "A worker does not get the trained tables. Load the ps's model.keras.")

@@ -15,7 +15,6 @@ from sparktrain import quiet, tokens
 from sparktrain.data.arrays import Arrays
 from sparktrain.data.records import as_bytes
 from sparktrain.data.signature import Signature
-from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError, ServerError, SettingError
 from sparktrain.model import batches, inputs, specs
 from sparktrain.model.serialized import SerializedModel
@@ -40,7 +39,8 @@ from sparktrain.worker.rows import Interruptible, Rows
 POLL_SECONDS = 0.5
 
 
-def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> None:
+def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
+    """Returns whether the final weights were pulled from the ps, and not loaded from its saved model."""
     arrays, skipped = Arrays(tensors, specs.several(config.model)), 0
     signature = inputs.signature_of(config.model, arrays.samples)
     require_mergeable(config.model, signature)
@@ -50,7 +50,7 @@ def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> None:
         for records, invalid in arrays.packed(signature, skip=config.skip):
             rows.add(0, *as_bytes(records))
             skipped += invalid
-        _Worker(config, index, signature, rows, skipped).run()
+        return _Worker(config, index, signature, rows, skipped).run()
 
 
 class _Worker:
@@ -58,7 +58,7 @@ class _Worker:
         self._config, self._index, self._signature, self._rows, self._skipped = config, index, signature, rows, skipped
         self._deadlines, self._say = Deadlines.from_environment(), Progress(verbose=config.verbose).say
 
-    def run(self) -> None:
+    def run(self) -> bool:
         while found := self._find_ps():
             try:
                 return self._take_part(*found)
@@ -66,6 +66,7 @@ class _Worker:
                 self._say("The ps has started again")
         self._load_final()
         self._say(f"The run has already finished; its model is {self._config.folder.model}")
+        return False
 
     def _has_finished(self) -> bool:
         return self._config.folder.has_finished(self._config.handshake)
@@ -77,6 +78,15 @@ class _Worker:
                 self._config.model.load_weights(path)
         except Exception as error:
             raise ModelError(f"The run has finished, but {path} no longer holds its model.") from error
+
+    def _fetch_final(self, client: Client) -> bool:
+        with contextlib.suppress(Refusal, UnreachableError):
+            copy_from_server(self._config.model, client)
+            return True
+        if not self._has_finished():
+            raise ServerError(f"The run has finished, but the ps at {client.address.url} left with its weights.")
+        self._load_final()
+        return False
 
     def _find_ps(self) -> tuple[Client, HandshakeReply] | None:
         """None if it has come and gone. The token is read anew each time, since the ps may yet write or replace it."""
@@ -116,8 +126,8 @@ class _Worker:
             "Give all nodes the same SPARKTRAIN_TOKEN; or give it to none, and share or copy the ps's token file."
         )
 
-    def _take_part(self, client: Client, reply: HandshakeReply) -> None:
-        """Returns if the run finishes."""
+    def _take_part(self, client: Client, reply: HandshakeReply) -> bool:
+        """Returns as `work` does, if the run finishes."""
         name, run, url = str(self._index), reply.run, client.address.url
         if not reply.terms:
             raise ServerError(f"The weight server at {url} is not the ps of a Node. Check the address.")
@@ -130,17 +140,10 @@ class _Worker:
                     f"Worker {name} does not match the ps at {url}: {differs}.\nStart every node with the same."
                 )
             with contextlib.suppress(Finished):
-                self._train(client, session, run, reply.terms)
-            try:
-                copy_from_server(self._config.model, client)
-                tables.withhold(
-                    self._config.model, "A worker does not get the trained tables. Load the ps's model.keras."
-                )
-            except (Refusal, UnreachableError):
-                if not self._has_finished():
-                    raise ServerError(f"The run has finished, but the ps at {url} left with its weights.") from None
-                self._load_final()
+                self._train(client, session, run, reply.terms["seed"])
+            pulled = self._fetch_final(client)
             self._say("The run has finished, and the ps has saved the model")
+            return pulled
         except BaseException as error:
             if trouble is None and not session.told(error):
                 trouble = str(error).partition("\n")[0] or "it was interrupted"
@@ -148,12 +151,10 @@ class _Worker:
         finally:
             session.leave(trouble)
 
-    def _train(self, client: Client, session: NodeSession, run: str, handshake: dict[str, Any]) -> None:
+    def _train(self, client: Client, session: NodeSession, run: str, seed: int) -> None:
         config, name = self._config, str(self._index)
-        schedule = Schedule(**{key: handshake["settings"][key] for key in vars(config.schedule)})
-        backend = keras.backend.backend()
         worker_config = WorkerConfig(
-            client.address, run, handshake["seed"], backend, config.training, schedule, self._deadlines
+            client.address, run, seed, keras.backend.backend(), config.training, config.schedule, self._deadlines
         )
         saver, ready = Saver(config.model, config.folder, client, LeaseRequest(worker=name, run=run), self._say), False
 
@@ -166,8 +167,7 @@ class _Worker:
         try:
             patient = Client(client.address, self._deadlines.retry)
             copy_from_server(config.model, patient)  # Frozen weights reach the trainer only through this copy.
-            # A worker never holds whole tables, so it cannot save a model that has any.
-            serialized, ready = SerializedModel.pack(config.model), not tables.layers_of(config.model)
+            serialized, ready = SerializedModel.pack(config.model), config.workers_save
             self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_resuming(patient.worker(name))}")
             rows = Interruptible(self._rows, session.check)
             attempt = Attempt(self._index, session.attempt, worker_config, rows, self._skipped, is_replaced)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Literal
 
 from sparktrain.protocol import messages, nodes, replies
+from sparktrain.protocol.messages import AtEpoch, Pull, WeightsOptions
 from sparktrain.protocol.status import ResumePosition, Status
 
 SAFETENSORS, JSON, HTML = "application/octet-stream", "application/json", "text/html"
@@ -13,130 +16,76 @@ SAFETENSORS, JSON, HTML = "application/octet-stream", "application/json", "text/
 
 @dataclass(frozen=True)
 class Route:
-    name: str  # The OpenAPI document's operationId.
     method: Literal["GET", "POST"]
     path: str
+    name: str  # The OpenAPI document's operationId.
     summary: str
+    takes: Sequence[type] = ()  # The messages whose fields make up the path and the query string.
+    reply: type | str = replies.Empty  # A dataclass that is sent as JSON, or else a media type.
     _: KW_ONLY
-    takes: tuple[type, ...] = ()  # The messages whose fields make up the path and the query string.
-    optional: type | None = None  # One of those, which the caller may leave out as a whole.
+    optional: type | None = None  # One of `takes`, which the caller may leave out as a whole.
     body: str | None = None  # What the request's body holds, if it may have one.
     needs_body: bool = False
-    reply: type | str = replies.Empty  # A dataclass that is sent as JSON, or else a media type.
     # For a reply with weights, the statuses that it can have: 200 with them, 202 to wait, 204 if they are unchanged.
     weights: tuple[int, ...] = ()
     access: Literal["anyone", "view_token", "token"] = "token"
 
 
-# Training.
-JOIN = Route(
-    "join", "POST", "/v1/workers/{worker}/join", "Fence earlier attempts.", takes=(messages.Join,), reply=ResumePosition
+get, post, _view = partial(Route, "GET"), partial(Route, "POST"), partial(Route, "GET", access="view_token")
+_WORKER, _EPOCH = "/v1/workers/{worker}", "/v1/epochs/{epoch}"
+
+# For workers.
+JOIN = post(f"{_WORKER}/join", "join", "Fence earlier attempts.", [messages.Join], ResumePosition)
+BEAT = post(f"{_WORKER}/beat", "beat", "A sign of life.", [messages.Beat])
+FAIL = post(f"{_WORKER}/failure", "failure", "Report a round thrown away.", [messages.Failure])
+PULL = get(
+    "/v1/weights", "pull", "The weights.", [WeightsOptions, Pull], SAFETENSORS, optional=Pull, weights=(200, 202, 204)
 )
-BEAT = Route("beat", "POST", "/v1/workers/{worker}/beat", "A sign of life.", takes=(messages.Beat,))
-FAIL = Route("failure", "POST", "/v1/workers/{worker}/failure", "Report a lost round.", takes=(messages.Failure,))
-PULL = Route(
-    "pull",
-    "GET",
-    "/v1/weights",
-    "The newest weights.",
-    takes=(messages.WeightsOptions, messages.Pull),
-    optional=messages.Pull,
-    reply=SAFETENSORS,
-    weights=(200, 202, 204),
-)
-PUSH = Route(
-    "push",
-    "POST",
+PUSH = post(
     "/v1/updates",
+    "push",
     "Apply a push, once.",
-    takes=(messages.Push, messages.WeightsOptions),
+    [messages.Push, WeightsOptions],
+    SAFETENSORS,
     body="A safetensors file: deltas, and values for statistics.",
     needs_body=True,
-    reply=SAFETENSORS,
     weights=(200, 202),
 )
 
-# The driver's.
-HEALTH = Route("health", "GET", "/health", "Liveness.", reply=replies.Health, access="anyone")
-FLUSH = Route("flush", "POST", "/v1/flush", "Wait out arriving pushes.", takes=(messages.Flush,), reply=replies.Flushed)
-SNAPSHOT = Route(
-    "snapshot", "GET", "/v1/snapshot", "A checkpoint with no checksum.", takes=(messages.Slots,), reply=SAFETENSORS
+# For the driver.
+HEALTH = get("/health", "health", "Liveness.", reply=replies.Health, access="anyone")
+FLUSH = post("/v1/flush", "flush", "Wait out arriving pushes.", [messages.Flush], replies.Flushed)
+SNAPSHOT = get("/v1/snapshot", "snapshot", "A checkpoint without its checksum.", [messages.Slots], SAFETENSORS)
+CHECKPOINTED = post("/v1/checkpoints", "checkpointed", "Put a checkpoint on show.", [messages.Checkpoint])
+OUTCOME = post("/v1/outcome", "outcome", "Put the ending on show.", [messages.Outcome], body="The reason, in UTF-8.")
+LOCKSTEP = post("/v1/lockstep", "lockstep", "Whether workers wait at the epoch barrier.", [messages.Lockstep])
+EPOCH_WEIGHTS = get(
+    f"{_EPOCH}/weights", "epochWeights", "As the epoch closed.", [AtEpoch, WeightsOptions], SAFETENSORS, weights=(200,)
 )
-CHECKPOINTED = Route("checkpointed", "POST", "/v1/checkpoints", "Show a checkpoint.", takes=(messages.Checkpoint,))
-OUTCOME = Route(
-    "outcome", "POST", "/v1/outcome", "Show the run's ending.", takes=(messages.Outcome,), body="The reason, in UTF-8."
-)
-LOCKSTEP = Route("lockstep", "POST", "/v1/lockstep", "Whether workers wait at epochs.", takes=(messages.Lockstep,))
-EPOCH_WEIGHTS = Route(
-    "epochWeights",
-    "GET",
-    "/v1/epochs/{epoch}/weights",
-    "The weights of an epoch that waits for the driver.",
-    takes=(messages.AtEpoch, messages.WeightsOptions),
-    reply=SAFETENSORS,
-    weights=(200,),
-)
-RELEASE_EPOCH = Route(
+RELEASE_EPOCH = post(
+    f"{_EPOCH}/review",
     "review",
-    "POST",
-    "/v1/epochs/{epoch}/review",
     "The driver is done with an epoch.",
-    takes=(messages.AtEpoch, messages.EpochDecision),
+    [AtEpoch, messages.EpochDecision],
     body="A safetensors file with any weights to set, and `metrics` in its metadata.",
 )
-METRIC_STATE = Route(
-    "metricState",
-    "GET",
-    "/v1/epochs/{epoch}/metric-state",
-    "The sums of the metrics' variables.",
-    takes=(messages.AtEpoch,),
-    reply=SAFETENSORS,
-)
-SET_METRICS = Route(
-    "setMetrics",
-    "POST",
-    "/v1/epochs/{epoch}/metrics",
-    "Put results in place of an epoch's means.",
-    takes=(messages.AtEpoch,),
-    body="A safetensors file with a float64 tensor for each metric.",
+METRIC_STATE = get(f"{_EPOCH}/metric-state", "metricState", "Sums of the metrics' variables.", [AtEpoch], SAFETENSORS)
+SET_METRICS = post(
+    f"{_EPOCH}/metrics", "setMetrics", "Replace an epoch's means.", [AtEpoch], body="A float64 tensor for each metric."
 )
 
 # For those who watch.
-STATUS = Route("status", "GET", "/v1/status", "The run's state.", reply=Status, access="view_token")
-HISTORY = Route(
-    "history",
-    "GET",
-    "/v1/history",
-    "Metrics per epoch.",
-    takes=(messages.AfterEpoch,),
-    reply=replies.HistoryReply,
-    access="view_token",
-)
-TENSORS = Route("tensors", "GET", "/v1/tensors", "Tensor statistics.", reply=replies.TensorsReply, access="view_token")
-DASHBOARD = Route("dashboard", "GET", "/", "The dashboard.", reply=HTML, access="view_token")
-DASHBOARD_DATA = Route(
-    "dashboardData",
-    "GET",
-    "/dashboard.json",
-    "Its data, which any release may change.",
-    reply=JSON,
-    access="view_token",
-)
-PROMETHEUS = Route("metrics", "GET", "/metrics", "For Prometheus.", reply="text/plain", access="view_token")
-OPENAPI = Route("openapi", "GET", "/openapi.json", "This document.", reply=JSON, access="view_token")
+STATUS = _view("/v1/status", "status", "The run's state.", reply=Status)
+HISTORY = _view("/v1/history", "history", "Metrics per epoch.", [messages.AfterEpoch], replies.HistoryReply)
+TENSORS = _view("/v1/tensors", "tensors", "Statistics of each tensor.", reply=replies.TensorsReply)
+DASHBOARD = _view("/", "dashboard", "The dashboard.", reply=HTML)
+DASHBOARD_DATA = _view("/dashboard.json", "dashboardData", "The page's own. It may change in any release.", reply=JSON)
+PROMETHEUS = _view("/metrics", "metrics", "For Prometheus.", reply="text/plain")
+OPENAPI = _view("/openapi.json", "openapi", "This document.", reply=JSON)
 
 # For nodes.
-HANDSHAKE = Route("terms", "GET", "/v1/terms", "What all nodes must agree on.", reply=nodes.HandshakeReply)
-SESSIONS = Route("seats", "GET", "/v1/seats", "Which workers have a process.", reply=nodes.SessionsReply)
-SESSION = Route(
-    "seat",
-    "POST",
-    "/v1/workers/{worker}/seat",
-    "Open, renew or end a process's session as this worker.",
-    takes=(nodes.SessionRequest,),
-    reply=nodes.SessionReply,
-)
-LEASE = Route(
-    "saveLease", "POST", "/v1/save-lease", "The save election.", takes=(nodes.LeaseRequest,), reply=nodes.LeaseReply
-)
-END_SESSIONS = Route("ending", "POST", "/v1/ending", "Tell the nodes how the run has ended.", takes=(nodes.NodeEnding,))
+HANDSHAKE = get("/v1/terms", "terms", "What the nodes of this run must agree on.", reply=nodes.HandshakeReply)
+SESSIONS = get("/v1/seats", "seats", "Which workers have a process.", reply=nodes.SessionsReply)
+SESSION = post(f"{_WORKER}/seat", "seat", "Open, renew or end a session.", [nodes.SessionRequest], nodes.SessionReply)
+LEASE = post("/v1/save-lease", "saveLease", "The save election.", [nodes.LeaseRequest], nodes.LeaseReply)
+END_SESSIONS = post("/v1/ending", "ending", "Tell the nodes how the run has ended.", [nodes.NodeEnding])

@@ -84,7 +84,7 @@ def lockstep(**hooks):
 def surroundings(monkeypatch, private_tmp):
     monkeypatch.delenv("SPARKTRAIN_TOKEN", raising=False)
     monkeypatch.setattr(session, "RENEW_SECONDS", 0.2)
-    monkeypatch.setattr(ps_node, "SEAT_SECONDS", 0.5)
+    monkeypatch.setattr(ps_node, "SESSION_SECONDS", 0.5)
     yield
     assert not servers()
 
@@ -297,7 +297,7 @@ def test_a_worker_that_comes_back_with_other_rows_is_warned_of_and_trains_them_a
     assert history.history["loss"][0] < 2  # Of these 20 rows alone. The 60 before them had losses of about 100.
 
 
-def test_tables_train_on_nodes_and_only_the_ps_gets_all_rows(tmp_path, capsys):
+def test_tables_train_on_nodes_and_only_the_ps_gets_all_vectors(tmp_path, capsys):
     run, (x, y) = Run(tmp_path), tables.ratings()
     models = [tables.recommender() for _ in range(3)]
     ps = run.serve(models[2], table_memory="1m")

@@ -123,7 +123,7 @@ def slow_peers_give_way_to_those_who_wait(large_push):
             http.wait_for_depth(0)
 
 
-def a_long_wait_for_a_place_ends_in_503(large_push):
+def a_long_wait_for_a_permit_ends_in_503(large_push):
     with serving(ones(LARGE)) as http, ThreadPoolExecutor(4) as pool:
         holders = [http.begin_push(large_push, PAST_HEADER, worker="s") for _ in range(4)]
         http.wait_for_depth(4)
@@ -148,7 +148,7 @@ def test_every_deadline_is_kept(large_push):
     scenarios = [
         slow_peers_are_dropped_when_nobody_waits,
         slow_peers_give_way_to_those_who_wait,
-        a_long_wait_for_a_place_ends_in_503,
+        a_long_wait_for_a_permit_ends_in_503,
     ]
     with ThreadPoolExecutor(len(scenarios)) as pool:
         for outcome in [pool.submit(scenario, large_push) for scenario in scenarios]:

@@ -30,8 +30,12 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 pytest_plugins = ["tests.support.hdfs"]
 
+# Collection leaves bytecode even under PYTHONDONTWRITEBYTECODE, or hundreds of processes would compile the package.
+_dont_write_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+
 
 def pytest_collection_finish():
+    sys.dont_write_bytecode = _dont_write_bytecode
     gc.freeze()  # The modules stay to the end, and every prediction on Spark starts with a full collection.
 
 

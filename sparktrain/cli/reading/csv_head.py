@@ -70,7 +70,7 @@ def examine(path: str, head: bytes, wanted: Wanted) -> CsvFile:
     """Raises DataError if the file has no header with the wanted columns."""
     name, marked = files.shown(path), json.detect_encoding(head)  # By the byte-order mark.
     encoding = wanted.encoding if wanted.encoding and marked == "utf-8" else marked.removesuffix("-sig")
-    # Not csv.Sniffer, which takes a decimal comma for the separator, and cannot pass over a title.
+    # Not csv.Sniffer, which can take a decimal comma for the separator, and cannot pass over a title.
     tables = {one: list(itertools.islice(rows(head, encoding, one), HEAD_ROWS)) for one in SEPARATORS}
     keys = set(map(_key, wanted.columns))
     candidates = [

@@ -111,7 +111,7 @@ def main() -> None:
 
         model.fit(x, y, batch_size=options.batch_size, epochs=options.epochs + 1, verbose=0, callbacks=[TakeTurns()])
 
-    print(f"{options.model} on {keras.backend.backend()}, {device.start(device.Claim('auto', None), 0)}")
+    print(f"{options.model} on {keras.backend.backend()}, {device.start(device.Assignment('auto', None), 0)}")
     for name, seconds in (("Keras fit", plain), ("worker", ours)):
         print(f"{name:10} {options.rows / statistics.median(seconds):9.0f} rows/s")
     print(f"The worker keeps {statistics.median(plain) / statistics.median(ours):.0%} (target: 95%)")

@@ -30,8 +30,8 @@ from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import location
 from sparktrain.storage.deadline import Watch
-from sparktrain.storage.faults import Fault
-from sparktrain.storage.store import Entry
+from sparktrain.storage.faults import StoreFault
+from sparktrain.storage.store import FileStatus
 
 
 class Server:
@@ -92,10 +92,10 @@ class _Store:
     def __init__(self, world: World) -> None:
         self._world, self._files = world, world.files
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> FileStatus | None:
         if path in self._files:
-            return Entry(False, len(self._files[path]))
-        return Entry(True, 0) if any(name.startswith(f"{path}/") for name in self._files) else None
+            return FileStatus(False, len(self._files[path]))
+        return FileStatus(True, 0) if any(name.startswith(f"{path}/") for name in self._files) else None
 
     def names(self, folder: str) -> list[str]:
         self._step()
@@ -120,7 +120,7 @@ class _Store:
         self._files[target] = self._files.pop(source)
         if self._world.unconfirmed:
             self._world.unconfirmed = False
-            raise Fault("the reply to a rename was lost", "")
+            raise StoreFault("the reply to a rename was lost", "")
         return True
 
     def delete(self, path: str) -> None:
@@ -130,7 +130,7 @@ class _Store:
     def _step(self) -> None:
         self._world.step()
         if self._world.now < self._world.store_down_until:
-            raise Fault("the store is down", "")
+            raise StoreFault("the store is down", "")
 
 
 class _Thread:

@@ -28,9 +28,6 @@ class InvalidRows:
     cause: str
 
 
-Fault = InvalidRows
-
-
 @dataclass(frozen=True)
 class Part:
     """One column's values, as (rows, width), or for text as one bytes object per row. Faulty rows hold anything.

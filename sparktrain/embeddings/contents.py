@@ -16,7 +16,7 @@ _PIECE = 1 << 15  # Values that are drawn at a time. They stay in the CPU's cach
 
 
 @dataclass(frozen=True)
-class Start:
+class Distribution:
     """The distribution of a new vector's values. For `uniform`, `scale` is half the range."""
 
     kind: Literal["constant", "uniform", "normal", "truncated_normal"]
@@ -30,19 +30,19 @@ class Table:
     name: str
     input_dim: int | None
     output_dim: int
-    start: Start
+    start: Distribution
     trainable: bool = True
 
     def __str__(self) -> str:
         return f"table {self.key} ({self.name})"
 
-    def stranger(self, ids: np.ndarray) -> str | None:
+    def out_of_range(self, ids: np.ndarray) -> str | None:
         """A sentence that names an id which this table cannot have, if there is one."""
         if self.input_dim is None or not (outside := ids[(ids < 0) | (ids >= self.input_dim)]).size:
             return None
         return f"The table {self.name!r} was given the id {outside.flat[0]}, but its ids are 0 to {self.input_dim - 1}"
 
-    def starting_rows(self, seed: int, ids: np.ndarray) -> np.ndarray:
+    def initial_vectors(self, seed: int, ids: np.ndarray) -> np.ndarray:
         """A function of the seed and the id alone. Saved models rely on it for ids never seen, so it cannot change."""
         vectors = np.full((len(ids), self.output_dim), self.start.centre, np.float32)
         if self.start.kind != "constant":
@@ -56,7 +56,7 @@ class Table:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Table:
-        return replace(cls(**fields), start=Start(**fields["start"]))
+        return replace(cls(**fields), start=Distribution(**fields["start"]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,12 +95,12 @@ class Contents:
     def look_up(self, table: Table, ids: np.ndarray) -> np.ndarray:
         """A vector for each of the flat `ids`. An id that is not held gets its initial vector."""
         if not len(self.ids):
-            return table.starting_rows(self.seed, ids)
+            return table.initial_vectors(self.seed, ids)
         positions = np.minimum(np.searchsorted(self.ids, ids, sorter=self.order), len(self.ids) - 1)
         positions = positions if self.order is None else self.order[positions]
         vectors, unseen = np.asarray(self.vectors.take(positions, axis=0)), self.ids[positions] != ids
         if unseen.any():
-            vectors[unseen] = table.starting_rows(self.seed, ids[unseen])
+            vectors[unseen] = table.initial_vectors(self.seed, ids[unseen])
         return vectors
 
 

@@ -9,7 +9,7 @@ import keras
 
 from sparktrain import optimizers
 from sparktrain.embeddings import model as tables
-from sparktrain.embeddings.server.store import row_bytes
+from sparktrain.embeddings.server.store import vector_bytes
 from sparktrain.embeddings.server.tables import TablePlan, gradient_slots, size_text
 from sparktrain.errors import DivergenceError, SettingError, StorageError
 from sparktrain.model.serialized import unwrapped
@@ -35,7 +35,7 @@ def plan_for(model: keras.Model, training: Training, start: Snapshot) -> TablePl
         slots = tables.slots_of(unwrapped(optimizer))
     if any(one.slots and one.slots.keys() != slots.keys() for one in start.tables.values()):
         logger.warning("The checkpoint's tables have the state of another optimizer, so theirs starts afresh.")
-    size = sum(len(start.tables[table.key].ids) * row_bytes(table, slots) for table in start.layout.tables)
+    size = sum(len(start.tables[table.key].ids) * vector_bytes(table, slots) for table in start.layout.tables)
     if size > training.table_memory:
         raise SettingError(
             f"The tables' rows and their optimizer state already take {size_text(size)}, and table_memory is "

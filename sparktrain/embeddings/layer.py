@@ -14,7 +14,7 @@ import numpy as np
 
 from sparktrain import checks
 from sparktrain.embeddings import initializers
-from sparktrain.embeddings.contents import Contents, Start, Table
+from sparktrain.embeddings.contents import Contents, Distribution, Table
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model import keras_private
 
@@ -44,7 +44,7 @@ def id_dtype() -> str:
 class Holder:
     """Where a layer's vectors are. It is no Keras object, so Keras neither tracks nor saves what it holds."""
 
-    def __init__(self, seed: int, width: int, start: Start, initial: Callable[[], np.ndarray] | None) -> None:
+    def __init__(self, seed: int, width: int, start: Distribution, initial: Callable[[], np.ndarray] | None) -> None:
         """`initial` gives the whole matrix at first use, where the initializer cannot give vectors one by one."""
         self.start, self._initial = start, initial
         self._contents = Contents.empty(seed, width)
@@ -108,7 +108,7 @@ class ServerEmbedding(keras.Layer):
         seed = getattr(initializer, "seed", None)
         seed = seed % 2**63 if isinstance(seed, int) else random.getrandbits(63)
         whole = None if start else lambda: self._checked(initializer((self.input_dim, self.output_dim), "float32"))
-        self._holder = Holder(seed, self.output_dim, start or Start("constant"), whole)
+        self._holder = Holder(seed, self.output_dim, start or Distribution("constant"), whole)
         if weights is not None:
             self.set_weights(weights if isinstance(weights, list) and len(weights) == 1 else [weights])
 
@@ -186,8 +186,8 @@ class ServerEmbedding(keras.Layer):
             raise ModelError(
                 f"The table {self.name!r} has width {self.output_dim}, and the saved one {vectors.shape[-1]}."
             )
-        if stranger := described(self).stranger(ids):
-            raise ModelError(f"{stranger}.")
+        if problem := described(self).out_of_range(ids):
+            raise ModelError(f"{problem}.")
         self._holder.contents = Contents(int(np.asarray(store["seed"])), ids, vectors)
 
     def _vectors(self, ids: Any) -> np.ndarray:
@@ -240,8 +240,8 @@ def flat_ids(table: Table, values: Any) -> np.ndarray:
                 f"The table {table.name!r} was given the id {doubtful[0]:.0f} as {flat.dtype}, which rounds ids from "
                 f'{exact} on. Start the model, and any Sequential inside it, with keras.Input(..., dtype="int64").'
             )
-    if stranger := table.stranger(ids := flat.astype(np.int64)):
-        raise DataError(f"{stranger}.")
+    if problem := table.out_of_range(ids := flat.astype(np.int64)):
+        raise DataError(f"{problem}.")
     return ids
 
 

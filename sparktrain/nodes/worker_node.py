@@ -28,7 +28,7 @@ from sparktrain.protocol.client import Address, Client, UnreachableError, WrongS
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import HandshakeReply, LeaseRequest, SessionRequest
 from sparktrain.protocol.status import WorkerStatus
-from sparktrain.settings import Deadlines, Schedule
+from sparktrain.settings import Deadlines
 from sparktrain.storage import locate
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt
@@ -171,7 +171,7 @@ class _Worker:
             self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_resuming(patient.worker(name))}")
             rows = Interruptible(self._rows, session.check)
             attempt = Attempt(self._index, session.attempt, worker_config, rows, self._skipped, is_replaced)
-            attempt.run(device.Claim("auto", None), lambda: serialized, self._signature, started)
+            attempt.run(device.Assignment("auto", None), lambda: serialized, self._signature, started)
             session.wait_for_end()
         except (ServerError, Refusal) as error:
             session.check(ask=True)  # It knows better why a request failed.

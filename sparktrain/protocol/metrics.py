@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from sparktrain.protocol.messages import Refusal
-from sparktrain.protocol.tensors import Entry
+from sparktrain.protocol.tensors import TensorInfo
 
 STATE = "metrics/state"  # All variables in one flat array.
 DESCRIPTION = "metrics/description"  # What the driver needs to read that, as JSON. The server only keeps it.
@@ -20,7 +20,7 @@ MAX_BYTES = 8 * MAX_STATE_VALUES + MAX_DESCRIPTION_BYTES
 _FORMS = {STATE: ("float64", MAX_STATE_VALUES), DESCRIPTION: ("uint8", MAX_DESCRIPTION_BYTES)}
 
 
-def other_entries(entries: Iterable[Entry]) -> list[Entry]:
+def other_entries(entries: Iterable[TensorInfo]) -> list[TensorInfo]:
     """A push's entries without those of its metrics, which are checked here."""
     others = []
     for entry in entries:

@@ -55,7 +55,7 @@ class Readable(Protocol):
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     """One tensor, as the header declares it."""
 
     name: str
@@ -162,7 +162,7 @@ def decode(
     source: Readable,
     size: int,
     *,
-    check: Callable[[list[Entry]], None] | None = None,
+    check: Callable[[list[TensorInfo]], None] | None = None,
     max_header: int = MAX_HEADER_BYTES,
 ) -> tuple[Tensors, dict[str, str]]:
     """Read a file of `size` bytes straight into new arrays, and return them with its metadata.
@@ -202,7 +202,7 @@ def _fill(source: Readable, buffer: memoryview) -> None:
         buffer = buffer[count:]
 
 
-def _parse_header(text: bytearray, data_size: int) -> tuple[list[Entry], dict[str, str]]:
+def _parse_header(text: bytearray, data_size: int) -> tuple[list[TensorInfo], dict[str, str]]:
     try:
         header = json.loads(text.decode())
     except (ValueError, RecursionError):
@@ -224,12 +224,12 @@ def _parse_header(text: bytearray, data_size: int) -> tuple[list[Entry], dict[st
     return [entry for _, _, entry in spans], metadata
 
 
-def _parse_entry(name: str, fields: Any) -> tuple[int, int, Entry]:
+def _parse_entry(name: str, fields: Any) -> tuple[int, int, TensorInfo]:
     try:
         dtype, shape, (start, end) = dtype_named(_NAMES[fields["dtype"]]), fields["shape"], fields["data_offsets"]
         sound = isinstance(shape, list) and len(shape) <= 32
         if sound and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end)):
-            return start, end, Entry(name, dtype, tuple(shape))
+            return start, end, TensorInfo(name, dtype, tuple(shape))
     except (KeyError, TypeError, ValueError):
         pass
     raise WireError(f"tensor {name[:80]!r} has no valid dtype, shape and data_offsets")

@@ -69,7 +69,7 @@ class TrainingRoutes:
         return self._send(version, options, push.worker)
 
     def _receive(self) -> tuple[wire.Tensors, dict[str, str]]:
-        def admit(entries: list[wire.Entry]) -> None:
+        def admit(entries: list[wire.TensorInfo]) -> None:
             guards.check_entries(self._state.layout, metric_state.other_entries(entries))
             g.held.enter_context(self.permits.take())  # Only now, so that junk and stalled uploads cost no permit.
 
@@ -172,18 +172,18 @@ class TrainingRoutes:
         self._queue.submit(partial(self._state.history.set_results, at.epoch, named))
 
     def _read_optional(
-        self, size: int, admit: Callable[[list[wire.Entry]], None]
+        self, size: int, admit: Callable[[list[wire.TensorInfo]], None]
     ) -> tuple[wire.Tensors, dict[str, str]]:
         return bodies.read(8 + self._max_header + size, self._max_header, admit) if request.content_length else ({}, {})
 
-    def _check_assigned(self, entries: list[wire.Entry]) -> None:
+    def _check_assigned(self, entries: list[wire.TensorInfo]) -> None:
         for entry in entries:
             weight = self._state.layout.by_key.get(entry.name)
             if weight is None or (entry.shape, entry.dtype.name) != (weight.shape, weight.dtype):
                 raise Refusal("wrong_tensors", f"the model has no tensor {entry.name[:80]!r} of that type and shape")
 
 
-def _check_results(entries: list[wire.Entry]) -> None:
+def _check_results(entries: list[wire.TensorInfo]) -> None:
     if any(entry.dtype.name != "float64" for entry in entries):
         raise Refusal("wrong_tensors", "the results of metrics must be float64")
 

@@ -16,7 +16,9 @@ def most_header_bytes(tensors: int) -> int:
     return HEADER_BYTES + HEADER_BYTES_PER_TENSOR * tensors
 
 
-def read(limit: int, max_header: int, admit: Callable[[list[wire.Entry]], None]) -> tuple[wire.Tensors, dict[str, str]]:
+def read(
+    limit: int, max_header: int, admit: Callable[[list[wire.TensorInfo]], None]
+) -> tuple[wire.Tensors, dict[str, str]]:
     """`admit` sees the header before any tensor is read, and raises to refuse it."""
     if (size := request.content_length) is None:
         raise Refusal("length_required", "a body needs a Content-Length")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain.data.records import NULL, Fault, Part, misfit, rows_with
+from sparktrain.data.records import NULL, InvalidRows, Part, misfit, rows_with
 from sparktrain.data.signature import SEPARATOR, TEXT, Field
 
 DENSE = 1  # The `type` of a dense ML vector.
@@ -35,7 +35,7 @@ def to_part(array: pa.Array, column: str, field: Field) -> Part:
         ragged |= rows_with(lengths != np.repeat(dims[-1], np.diff(bounds)), bounds)
         array, bounds = array.values, offsets[bounds]
 
-    faults = [Fault(nulls, column, NULL), Fault(ragged & ~nulls, column, "holds arrays of unequal lengths")]
+    faults = [InvalidRows(nulls, column, NULL), InvalidRows(ragged & ~nulls, column, "holds arrays of unequal lengths")]
     shapes = np.stack(dims, axis=1) if dims else np.zeros((count, 0), int)
     good = _well_shaped(field, shapes, ~(nulls | ragged), column, faults)
     if field.dtype in TEXT:
@@ -46,12 +46,14 @@ def to_part(array: pa.Array, column: str, field: Field) -> Part:
     return Part(column, _rectangle(_numbers(array), bounds[:-1], good, field.size), faults)
 
 
-def _well_shaped(field: Field, shapes: np.ndarray, good: np.ndarray, column: str, faults: list[Fault]) -> np.ndarray:
+def _well_shaped(
+    field: Field, shapes: np.ndarray, good: np.ndarray, column: str, faults: list[InvalidRows]
+) -> np.ndarray:
     """Which of the `good` rows have a shape that `field` takes. The others are added to `faults`."""
     usual = shapes[good][:1]
     for shape in usual if (shapes[good] == usual).all() else np.unique(shapes[good], axis=0):
         if not field.takes(tuple(shape)):
-            faults.append(Fault(good & (shapes == shape).all(axis=1), column, misfit(field, tuple(shape))))
+            faults.append(InvalidRows(good & (shapes == shape).all(axis=1), column, misfit(field, tuple(shape))))
             good = good & ~faults[-1].rows
     return good
 
@@ -63,7 +65,7 @@ def _vectors(array: pa.StructArray, column: str, field: Field) -> Part:
     dense = _numbers(kind) == DENSE
     offsets = values.offsets.to_numpy()
     sizes = np.where(dense, np.diff(offsets), _numbers(size))
-    faults = [Fault(nulls, column, NULL)]
+    faults = [InvalidRows(nulls, column, NULL)]
     good = _well_shaped(field, sizes[:, None], ~nulls, column, faults)
     numbers, counts = _numbers(values.values), sizes * good
     starts = np.cumsum(counts) - counts

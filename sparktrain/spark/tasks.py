@@ -35,7 +35,7 @@ def require_backend(backend: str) -> None:
             raise ClusterError(failures.missing_package(package))
 
 
-def claim_device(context: TaskContext, wanted: str, backend: str) -> device.Claim:
+def claim_device(context: TaskContext, wanted: str, backend: str) -> device.Assignment:
     gpus = context.resources().get("gpu")
     return device.claim(wanted, gpus.addresses if gpus else (), context.cpus(), backend)
 

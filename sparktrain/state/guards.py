@@ -11,7 +11,7 @@ import numpy as np
 
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.messages import Push, Refusal
-from sparktrain.protocol.tensors import Entry, Tensors
+from sparktrain.protocol.tensors import TensorInfo, Tensors
 
 ABSURD_NORM = 30.0  # A delta this many times the size of the model is refused, unless its worker verified it.
 ABSURD_STATISTIC = 1e6  # Likewise a statistic this many times the largest measured value that it replaces.
@@ -82,7 +82,7 @@ def verify(layout: Layout, pushed: Tensors, base: Tensors, improves: Callable[[]
     return (jumped or norm > ABSURD_NORM * size) and improves()
 
 
-def check_entries(layout: Layout, entries: Iterable[Entry]) -> None:
+def check_entries(layout: Layout, entries: Iterable[TensorInfo]) -> None:
     """Refuse tensors that are not the model's. Fixed ones may be left out."""
     missing = {weight.key: weight for weight in layout.merged}
     for entry in entries:

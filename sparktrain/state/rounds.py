@@ -35,7 +35,7 @@ HARMFUL_ROUNDS = 8  # A whole run of fewer long rounds than this cannot recover 
 RUINOUS_DRIFT = 1.0
 
 
-class Rounds:
+class RoundPlanner:
     """One length for all workers, so that their pushes weigh alike and synchronous ones arrive together."""
 
     def __init__(self, workload: Workload | None, workers: int, warn: Callable[[str], None]) -> None:

@@ -32,7 +32,7 @@ from sparktrain.state.epoch_barrier import EpochBarrier
 from sparktrain.state.guards import Guard
 from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.plan import Plan
-from sparktrain.state.rounds import Rounds, drift_of
+from sparktrain.state.rounds import RoundPlanner, drift_of
 from sparktrain.state.rules import Step
 from sparktrain.state.schedule import ScheduleClock
 from sparktrain.state.snapshot import COUNTERS, Snapshot
@@ -84,7 +84,7 @@ class RunState:
         self._rollbacks_here = 0
         self.epoch_barrier = EpochBarrier(plan.barrier_plan)
         self.epoch_barrier.keep(self.ledger, self.weights.current)
-        self.rounds = Rounds(plan.workload, plan.workers, functools.partial(self.note, "long_rounds", None))
+        self.rounds = RoundPlanner(plan.workload, plan.workers, functools.partial(self.note, "long_rounds", None))
         self.schedule = ScheduleClock(plan.workload, self.ledger, functools.partial(self.note, "schedule_over", None))
         self._shortfall_noted = False
 
@@ -288,7 +288,7 @@ class RunState:
             progress={name: copy.copy(record.progress) for name, record in self.ledger.records.items()},
             history=copy.deepcopy(self.history),
             counters=dict(self.counters),
-            tables=self.tables.cut(held, slots=slots),
+            tables=self.tables.contents(held, slots=slots),
             table_version=self.tables.version,
             fingerprint=self._fingerprint,
         )

@@ -49,14 +49,14 @@ _LOCAL_REMEDIES = {
 }
 
 
-class Fault(Exception):
+class StoreFault(Exception):
     """A failure that does not yet name the URI or what was being done to it."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause.rstrip('.')}.\n{remedy}")
 
 
-def hadoop_fault(kind: str, message: str, user: str) -> Fault:
+def hadoop_fault(kind: str, message: str, user: str) -> StoreFault:
     """`kind` is a Java exception's class name; its `message` may hold a whole stack trace."""
     first_line = message.strip().partition("\n")[0]
     summary = textwrap.shorten(first_line.partition("For more details see")[0].rstrip("; "), 400)
@@ -65,14 +65,14 @@ def hadoop_fault(kind: str, message: str, user: str) -> Fault:
         (remedy for signs, remedy in _HADOOP_REMEDIES if any(sign in f"{kind} {first_line}" for sign in signs)),
         "Check the URI, and the logs of the file system.",
     )
-    return Fault(cause, remedy.format(user=user))
+    return StoreFault(cause, remedy.format(user=user))
 
 
-def local_fault(error: OSError) -> Fault:
+def local_fault(error: OSError) -> StoreFault:
     cause = error.strerror or str(error)
     if error.filename:
         cause += f" ({error.filename})"
-    return Fault(cause, _LOCAL_REMEDIES.get(error.errno or 0, CHECK_PATH).format(user=login_name()))
+    return StoreFault(cause, _LOCAL_REMEDIES.get(error.errno or 0, CHECK_PATH).format(user=login_name()))
 
 
 def login_name() -> str:

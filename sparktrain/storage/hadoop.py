@@ -12,8 +12,8 @@ from typing import Any
 
 from sparktrain.storage.address import ParsedUri
 from sparktrain.storage.deadline import Watch
-from sparktrain.storage.faults import Fault, hadoop_fault, login_name
-from sparktrain.storage.store import CHUNK_BYTES, Entry
+from sparktrain.storage.faults import StoreFault, hadoop_fault, login_name
+from sparktrain.storage.store import CHUNK_BYTES, FileStatus
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class HadoopStore:
             # Hadoop caches this object and shares it with Spark, so it is never closed.
             self._fs = self._path("/").getFileSystem(self._configuration)
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> FileStatus | None:
         from py4j.protocol import Py4JJavaError
 
         with self._java_errors():
@@ -76,7 +76,7 @@ class HadoopStore:
                 if self._is_a(error.java_exception, "java.io.FileNotFoundException"):
                     return None
                 raise
-            return Entry(status.isDirectory(), status.getLen())
+            return FileStatus(status.isDirectory(), status.getLen())
 
     def names(self, folder: str) -> list[str]:
         names = []
@@ -181,7 +181,7 @@ class HadoopStore:
                 raise hadoop_fault(thrown.getClass().getName(), message, self._user) from None
             if isinstance(error, (Py4JError, ConnectionError)):
                 cause = self._address.without_secrets(str(error)).partition("\n")[0]
-                raise Fault(f"Spark's JVM failed: {cause}", "See the driver's log for why.") from None
+                raise StoreFault(f"Spark's JVM failed: {cause}", "See the driver's log for why.") from None
             raise
 
 
@@ -192,7 +192,7 @@ def _gateway() -> Any:
 
         SparkContext._ensure_initialized()
     except (Exception, SystemExit) as error:  # PySpark exits if it cannot find its jars
-        raise Fault(
+        raise StoreFault(
             f"Spark's JVM did not start: {error}",
             "Install PySpark and Java 17 or later (or set JAVA_HOME). A webhdfs:// URI needs neither.",
         ) from None

@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sparktrain.storage.deadline import Watch
-from sparktrain.storage.faults import CHECK_PATH, Fault
-from sparktrain.storage.store import CHUNK_BYTES, Entry
+from sparktrain.storage.faults import CHECK_PATH, StoreFault
+from sparktrain.storage.store import CHUNK_BYTES, FileStatus
 
 
 class LocalStore:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> FileStatus | None:
         try:
             status = os.stat(path)
         except FileNotFoundError:
             return None
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             # A rename would replace /dev/null itself.
-            raise Fault("it is a device, pipe or socket", CHECK_PATH)
-        return Entry(stat.S_ISDIR(status.st_mode), status.st_size)
+            raise StoreFault("it is a device, pipe or socket", CHECK_PATH)
+        return FileStatus(stat.S_ISDIR(status.st_mode), status.st_size)
 
     def names(self, folder: str) -> list[str]:
         return os.listdir(folder)

@@ -16,10 +16,10 @@ from typing import TypeVar
 from sparktrain.errors import StorageError
 from sparktrain.storage.address import WEB_SCHEMES, ParsedUri, parse
 from sparktrain.storage.deadline import Stalled, Watch
-from sparktrain.storage.faults import CHECK_PATH, Fault, local_fault
+from sparktrain.storage.faults import CHECK_PATH, StoreFault, local_fault
 from sparktrain.storage.hadoop import HadoopStore, spark_speaks_webhdfs
 from sparktrain.storage.local import LocalStore
-from sparktrain.storage.store import Entry, Store
+from sparktrain.storage.store import FileStatus, Store
 
 logger = logging.getLogger(__name__)
 
@@ -99,15 +99,15 @@ class Location:
         def read(store: Store, watch: Watch) -> None:
             entry = self._stat_file(store)
             if entry is None:
-                raise Fault("there is no such file", CHECK_PATH)
+                raise StoreFault("there is no such file", CHECK_PATH)
             destination = Path(target).absolute()
             destination.parent.mkdir(parents=True, exist_ok=True)
             with _temporary(LocalStore(watch), str(destination)) as temporary:
                 store.download(self._path, Path(temporary))
                 size = os.path.getsize(temporary)
                 # The second look allows for a file that was replaced just before it was opened.
-                if size != entry.size and store.stat(self._path) != Entry(is_folder=False, size=size):
-                    raise Fault(f"{size} bytes arrived, of {entry.size}", "Try again.")
+                if size != entry.size and store.stat(self._path) != FileStatus(is_folder=False, size=size):
+                    raise StoreFault(f"{size} bytes arrived, of {entry.size}", "Try again.")
                 watch.tick()
                 os.replace(temporary, destination)
 
@@ -121,7 +121,7 @@ class Location:
             if entry is None:
                 return []
             if not entry.is_folder:
-                raise Fault("it is a file", "Give the path of a folder.")
+                raise StoreFault("it is a file", "Give the path of a folder.")
             return sorted(store.names(self._path))
 
         return self._run("list", list_folder)
@@ -140,10 +140,10 @@ class Location:
     def _path(self) -> str:
         return self._address.path
 
-    def _stat_file(self, store: Store) -> Entry | None:
+    def _stat_file(self, store: Store) -> FileStatus | None:
         entry = store.stat(self._path)
         if entry is not None and entry.is_folder:
-            raise Fault("it is a folder", "Give the path of a file.")
+            raise StoreFault("it is a folder", "Give the path of a file.")
         return entry
 
     def _prepare(self, store: Store) -> None:
@@ -154,13 +154,13 @@ class Location:
         watch = Watch()
         try:
             return watch.run(lambda: work(_open_store(self._address, watch), watch))
-        except Fault as error:
+        except StoreFault as error:
             fault = error
         except OSError as error:
             fault = local_fault(error)
         except Stalled:
             suspect = "that the disk" if self.is_local else "the host and port, and that the file system"
-            fault = Fault(f"no progress for {watch.patience:g} seconds", f"Check {suspect} is responding.")
+            fault = StoreFault(f"no progress for {watch.patience:g} seconds", f"Check {suspect} is responding.")
         raise StorageError(f"Cannot {verb} {self.uri}: {fault}")
 
 
@@ -191,7 +191,7 @@ def _temporary(store: Store, beside: str) -> Iterator[str]:
     except BaseException:
         try:
             store.delete(path)
-        except (Fault, OSError) as error:
+        except (StoreFault, OSError) as error:
             logger.debug("Could not remove %s: %s", path, error)
         raise
 
@@ -204,7 +204,7 @@ def _upload(store: Store, watch: Watch, source: Path, path: str) -> None:
     entry = store.stat(path)
     if entry is None or entry.size != size:
         stored = entry.size if entry else 0
-        raise Fault(f"{stored} bytes were stored, of {size}", "Check the store's space, and try again.")
+        raise StoreFault(f"{stored} bytes were stored, of {size}", "Check the store's space, and try again.")
 
 
 def _replace(store: Store, watch: Watch, source: str, target: str) -> None:
@@ -230,7 +230,7 @@ def _replace(store: Store, watch: Watch, source: str, target: str) -> None:
         raise
     try:
         store.delete(aside)
-    except (Fault, OSError) as error:
+    except (StoreFault, OSError) as error:
         logger.warning("Could not remove %s, the previous version of %s: %s", aside, target, error)
 
 
@@ -238,6 +238,6 @@ def _put_back(store: Store, aside: str, target: str) -> None:
     try:
         if store.stat(target) is None:
             store.rename(aside, target)
-    except (Fault, OSError) as error:
+    except (StoreFault, OSError) as error:
         cause = str(error).partition("\n")[0]
-        raise Fault(cause, f"If the previous file is missing, rename {aside} back.") from None
+        raise StoreFault(cause, f"If the previous file is missing, rename {aside} back.") from None

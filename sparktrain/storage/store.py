@@ -10,15 +10,15 @@ CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileStatus:
     is_folder: bool
     size: int
 
 
 class Store(Protocol):
-    """One operation's access to a file system. Paths are absolute; failures are `Fault` or `OSError`."""
+    """One operation's access to a file system. Paths are absolute; failures are `StoreFault` or `OSError`."""
 
-    def stat(self, path: str) -> Entry | None:
+    def stat(self, path: str) -> FileStatus | None:
         """None if there is nothing at `path`."""
 
     def names(self, folder: str) -> list[str]: ...

@@ -15,8 +15,8 @@ import requests
 
 from sparktrain.storage.address import ParsedUri
 from sparktrain.storage.deadline import Watch
-from sparktrain.storage.faults import CHECK_DATA_NODES, CHECK_NAME_NODE, Fault, hadoop_fault, login_name
-from sparktrain.storage.store import CHUNK_BYTES, Entry
+from sparktrain.storage.faults import CHECK_DATA_NODES, CHECK_NAME_NODE, StoreFault, hadoop_fault, login_name
+from sparktrain.storage.store import CHUNK_BYTES, FileStatus
 
 T = TypeVar("T")
 
@@ -50,15 +50,15 @@ class WebHdfsStore:
             timeout=watch.patience / (len(self._name_nodes) + 1),
         )
 
-    def stat(self, path: str) -> Entry | None:
-        def ask() -> Entry | None:
+    def stat(self, path: str) -> FileStatus | None:
+        def ask() -> FileStatus | None:
             try:
                 status = self._client.status(path)  # strict=False would also hide a denied permission
             except hdfs.HdfsError as error:
                 if error.exception == "FileNotFoundException":
                     return None
                 raise
-            return Entry(status["type"] == "DIRECTORY", status["length"])
+            return FileStatus(status["type"] == "DIRECTORY", status["length"])
 
         return self._call(ask)
 
@@ -113,19 +113,19 @@ class WebHdfsStore:
                 if error.exception not in _FAILING_OVER or time.monotonic() > give_up:
                     raise self._refusal(error) from None
             except (requests.JSONDecodeError, KeyError, TypeError):
-                raise Fault("the server's answer is not WebHDFS", _CHECK_PORT) from None
+                raise StoreFault("the server's answer is not WebHDFS", _CHECK_PORT) from None
             except requests.RequestException as error:
                 raise self._unreachable(error) from None
             time.sleep(self._watch.patience / 60)
             self._watch.tick()
 
-    def _refusal(self, error: Any) -> Fault:
+    def _refusal(self, error: Any) -> StoreFault:
         if isinstance(error.message, bytes):  # the body of a reply that was not JSON
-            return Fault("the server's answer is not WebHDFS", _CHECK_PORT)
+            return StoreFault("the server's answer is not WebHDFS", _CHECK_PORT)
         message = self._address.without_secrets(error.message or "")
         return hadoop_fault(error.exception or "", message, self._user)
 
-    def _unreachable(self, error: Any) -> Fault:
+    def _unreachable(self, error: Any) -> StoreFault:
         # The outer messages quote the whole URL; the innermost says what happened.
         root = error
         # urllib3 1.26 makes every request while it handles a TypeError of its own.
@@ -133,10 +133,10 @@ class WebHdfsStore:
             root = inner
         reason = self._address.without_secrets(str(root))[:200]
         if error.request is None:
-            return Fault(f"the transfer broke off: {reason}", CHECK_DATA_NODES)
+            return StoreFault(f"the transfer broke off: {reason}", CHECK_DATA_NODES)
         host = urlsplit(error.request.url).netloc
         if host.lower() not in map(str.lower, self._name_nodes):
-            return Fault(f"the connection to data node {host} failed: {reason}", CHECK_DATA_NODES)
+            return StoreFault(f"the connection to data node {host} failed: {reason}", CHECK_DATA_NODES)
         tls = isinstance(error, requests.exceptions.SSLError)
         remedy = f"{_CHECK_PORT} For a private CA, set REQUESTS_CA_BUNDLE." if tls else CHECK_NAME_NODE
-        return Fault(f"the connection to name node {host} failed: {reason}", remedy)
+        return StoreFault(f"the connection to name node {host} failed: {reason}", remedy)

@@ -26,9 +26,6 @@ class Assignment:
     gpu: str | None  # As CUDA names it, if one was assigned.
 
 
-Claim = Assignment
-
-
 def cuda_name(address: str, visible: str | None) -> str:
     """Where the process is already limited to some GPUs, a numbered address counts among those."""
     if visible is None:

@@ -63,6 +63,7 @@ def test_a_server_of_the_first_release_lacks_some_keys_and_is_still_shown(http, 
     assert re.match(r"shop.*: closed, .* 1 of 2 epochs done \(50%\)", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_watch_follows_the_run_and_ends_with_it():
     with serving() as http:
         command = [sys.executable, "-m", "sparktrain", "status", http.server.dashboard_url, "--watch", "--json"]
@@ -79,6 +80,7 @@ def test_a_watch_follows_the_run_and_ends_with_it():
     assert [(one["version"], one["closed"]) for one in (first, last)] == [(0, False), (1, True)]
 
 
+@pytest.mark.slow
 def test_a_watch_of_a_fit_outlasts_the_save_and_tells_the_whole_ending(capsys, monkeypatch):
     monkeypatch.setattr(status, "WATCH_SECONDS", 0.01)
     with serving(epochs=2) as http:
@@ -96,6 +98,7 @@ def test_a_watch_of_a_fit_outlasts_the_save_and_tells_the_whole_ending(capsys, m
     assert "\nThe disk is full.\nFree \\x1b[2J some.\n" in out
 
 
+@pytest.mark.slow
 def test_a_watch_in_a_terminal_redraws_what_fits_and_gives_up_on_a_dead_server(capsys, monkeypatch):
     monkeypatch.setattr(status, "OUTAGE_SECONDS", 0.05)
     monkeypatch.setattr(status, "WATCH_SECONDS", 0.01)

@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from sparktrain.monitoring.watchers import MAX_HELD_PER_BROWSER
 from sparktrain.protocol.client import Client, view_token
 from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending, bounded
@@ -16,6 +18,7 @@ def held(http, name):
     return connection
 
 
+@pytest.mark.slow
 def test_an_ending_closes_the_run_stops_its_workers_and_reaches_every_watcher():
     with serving(epochs=2) as http:
         http.post("/v1/workers/a/join", rows=10)

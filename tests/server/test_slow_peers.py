@@ -12,6 +12,8 @@ import pytest
 from sparktrain.server.updates import Permits
 from tests.support.server import body_of, ones, reply_on, serving
 
+pytestmark = pytest.mark.slow
+
 LARGE = 7 << 20
 SMALL_PUSH = body_of(np.full(4, 0.5, np.float32))
 PAST_HEADER = 1000
@@ -142,7 +144,6 @@ def a_long_wait_for_a_permit_ends_in_503(large_push):
         assert http.push(large_push).version == 1
 
 
-@pytest.mark.slow
 def test_every_deadline_is_kept(large_push):
     """One test, so that the waits overlap."""
     scenarios = [

@@ -20,7 +20,7 @@ from sparktrain.spark import failures
 from sparktrain.spark import model as model_module
 from sparktrain.spark.job import SparkJob
 from sparktrain.worker.attempt import Attempt
-from sparktrain.worker.device import Claim
+from sparktrain.worker.device import Assignment
 from sparktrain.worker.rows import Rows
 from tests.support import task
 from tests.support.relay import BACK, FRONT, PATIENCE, kill, refusal, servers, wait_until
@@ -98,7 +98,7 @@ def test_an_attempt_that_a_duplicate_has_overtaken_changes_nothing(spark, relay,
         rows = Rows(sent.signature.record, 1 << 20)
         rows.add(0, np.array(list(zip(x, y, strict=True)), sent.signature.record).tobytes())
         duplicate = Attempt(0, 10**9, sent.config, rows, 0)
-        duplicate.run(Claim("auto", None), sent.shipped.open, sent.signature, time.monotonic())
+        duplicate.run(Assignment("auto", None), sent.shipped.open, sent.signature, time.monotonic())
         finished.append(Client(sent.config.address, PATIENCE).weights().tensors)
         return request.forward()
 

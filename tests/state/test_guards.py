@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sparktrain import optimizers
-from sparktrain.protocol.tensors import Entry
+from sparktrain.protocol.tensors import TensorInfo
 from sparktrain.state import guards
 from tests.support.server import ADAM, Run, floats, model, normalized, refused
 
@@ -162,7 +162,7 @@ def test_a_frozen_mask_may_be_sent_back_with_its_infinities_but_gain_none():
 )
 def test_tensors_that_are_not_the_models_are_refused(entries, fault):
     with refused("wrong_tensors") as caught:
-        guards.check_entries(model(floats(1, 1)).layout, [Entry(n, np.dtype(d), s) for n, d, s in entries])
+        guards.check_entries(model(floats(1, 1)).layout, [TensorInfo(n, np.dtype(d), s) for n, d, s in entries])
     assert fault in str(caught.value)
 
 

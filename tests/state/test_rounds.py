@@ -4,7 +4,7 @@ import pytest
 
 from sparktrain.protocol.messages import Beat, Push
 from sparktrain.state import rounds
-from sparktrain.state.rounds import Rounds
+from sparktrain.state.rounds import RoundPlanner
 from sparktrain.state.workload import Workload
 from tests.support.server import Run
 
@@ -14,7 +14,7 @@ BATCH = 10
 def steered(planned, drift_per_step, *, workers=8, step=0.0, exchange=0.0):
     """The lengths of a run's rounds, and its warnings. `step` and `exchange` are in seconds."""
     warnings, lengths = [], []
-    chosen = Rounds(Workload(BATCH, "auto"), workers, warnings.append)
+    chosen = RoundPlanner(Workload(BATCH, "auto"), workers, warnings.append)
     while (done := sum(lengths)) < planned:
         lengths.append(steps := min(chosen.steps, planned - done))
         push = Push(
@@ -71,7 +71,7 @@ def test_a_link_so_slow_that_accuracy_will_suffer_gets_one_warning_with_the_reme
 
 @pytest.mark.parametrize("frequency", ["epoch", 1, 32])
 def test_a_frequency_that_the_user_chose_is_left_alone(frequency):
-    chosen = Rounds(Workload(BATCH, frequency), 8, print)
+    chosen = RoundPlanner(Workload(BATCH, frequency), 8, print)
     chosen.pushed(Push(worker="0", seq=1, base=0, rows=190), drift=0.1, share=0.5, done=19, planned=475)
     assert (chosen.steps, chosen.longest) == (None, 19)
 
@@ -80,7 +80,7 @@ def test_a_frequency_that_the_user_chose_is_left_alone(frequency):
     ("train", "exchanges"), [(0.1, [0.001, 100]), (0.1, [0.001] * 9 + [500]), (5e-324, [1e-9] * 9)]
 )
 def test_one_stalled_exchange_does_not_lengthen_rounds(train, exchanges):
-    chosen = Rounds(Workload(BATCH, "auto"), 2, print)
+    chosen = RoundPlanner(Workload(BATCH, "auto"), 2, print)
     for exchange in exchanges:
         push = Push(worker="0", seq=1, base=0, rows=4 * BATCH, train_seconds=train, exchange_seconds=exchange)
         chosen.pushed(push, drift=rounds.DRIFT, share=0.5, done=4, planned=10_000)
@@ -145,7 +145,7 @@ def test_a_worse_merged_model_is_told_once_and_only_of_the_final_weights():
 )
 def test_long_epochs_are_warned_of_before_training(frequency, workers, steps, epochs, warns):
     warnings = []
-    chosen = Rounds(Workload(BATCH, frequency), workers, warnings.append)
+    chosen = RoundPlanner(Workload(BATCH, frequency), workers, warnings.append)
     for _ in range(workers):
         chosen.joined(steps * BATCH, epochs)
     assert ['Use frequency="auto"' in one for one in warnings] == [True] * warns
@@ -154,7 +154,7 @@ def test_long_epochs_are_warned_of_before_training(frequency, workers, steps, ep
 @pytest.mark.parametrize(("drift", "count"), [(0.3, 0), (1.5, 1)])
 def test_a_short_epoch_is_warned_of_if_it_rewrites_the_weights(drift, count):
     warnings = []
-    chosen = Rounds(Workload(BATCH, "epoch"), 2, warnings.append)
+    chosen = RoundPlanner(Workload(BATCH, "epoch"), 2, warnings.append)
     chosen.pushed(Push(worker="0", seq=1, base=0, rows=190), drift=drift, share=0.5, done=19, planned=475)
     assert len(warnings) == count
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparktrain.embeddings.contents import Contents, Start, Table, prefixed, under
+from sparktrain.embeddings.contents import Contents, Distribution, Table, prefixed, under
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import RowPush
@@ -18,7 +18,7 @@ HUGE_IDS = np.random.default_rng(5).integers(-(2**63), 2**63, 40)
 def with_tables(*tables, start=None):
     """Each argument overrides fields of a table of any ids, whose rows start at one."""
     start = start or ones()
-    usual = {"name": "items", "input_dim": None, "output_dim": WIDTH, "start": Start("constant", 1.0)}
+    usual = {"name": "items", "input_dim": None, "output_dim": WIDTH, "start": Distribution("constant", 1.0)}
     made = tuple(Table(**usual | {"key": str(key)} | fields) for key, fields in enumerate(tables or [{}]))
     contents = {one.key: Contents.empty(7, one.output_dim) for one in made}
     return replace(start, layout=replace(start.layout, tables=made), tables=contents)
@@ -36,7 +36,7 @@ def rows_of(ids, deltas, key="0", width=WIDTH, **more):
 
 
 def entries(tensors):
-    return [wire.Entry(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
+    return [wire.TensorInfo(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
 
 
 class TableRun(Run):

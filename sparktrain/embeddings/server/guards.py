@@ -10,7 +10,7 @@ import numpy as np
 from sparktrain.embeddings.contents import Table
 from sparktrain.embeddings.server.store import VectorStore
 from sparktrain.protocol.messages import Refusal, RowPush
-from sparktrain.protocol.tensors import Entry, Tensors
+from sparktrain.protocol.tensors import TensorInfo, Tensors
 from sparktrain.state import guards
 from sparktrain.state.guards import refusal_of
 
@@ -19,10 +19,10 @@ _SQUARES = {"accumulated_delta_var", "accumulated_grad", "accumulator", "velocit
 
 
 def check_entries(
-    stores: Mapping[str, VectorStore], entries: Iterable[Entry], *, pushed: bool, slots: bool = True
+    stores: Mapping[str, VectorStore], entries: Iterable[TensorInfo], *, pushed: bool, slots: bool = True
 ) -> None:
     """Refuse tensors that are not those of a prefetch, or of a push, for some of the tables."""
-    by_table: dict[str, dict[str, Entry]] = {}
+    by_table: dict[str, dict[str, TensorInfo]] = {}
     for entry in entries:
         key, _, name = entry.name.partition("/")
         if key not in stores:
@@ -53,8 +53,8 @@ def check_entries(
 
 
 def check_ids(table: Table, ids: np.ndarray, *, rising: bool) -> None:
-    if stranger := table.stranger(ids):
-        raise Refusal("wrong_id", stranger[0].lower() + stranger[1:], str(table))
+    if problem := table.out_of_range(ids):
+        raise Refusal("wrong_id", problem[0].lower() + problem[1:], str(table))
     if rising and not (ids[1:] > ids[:-1]).all():
         raise refusal_of("wrong_id", table, "needs the ids of a push in rising order, each once")
 

@@ -41,8 +41,8 @@ class TableRoutes:
             self._queue.submit(partial(pushes.apply, self._state, push, self._receive(self._tables.check_push)))
         return VectorsApplied(self._tables.version)
 
-    def _receive(self, check: Callable[[list[wire.Entry]], None]) -> wire.Tensors:
-        def admit(entries: list[wire.Entry]) -> None:
+    def _receive(self, check: Callable[[list[wire.TensorInfo]], None]) -> wire.Tensors:
+        def admit(entries: list[wire.TensorInfo]) -> None:
             check(entries)
             g.held.enter_context(self.permits.take())
 

@@ -16,7 +16,7 @@ from sparktrain.protocol.tensors import Streamed, Tensors
 KEPT_SHARE, KEPT_BYTES = 0.25, 64 << 20
 
 
-def row_bytes(table: Table, slots: Mapping[str, float]) -> int:
+def vector_bytes(table: Table, slots: Mapping[str, float]) -> int:
     """What a vector takes with its optimizer state, its id and its part of the index."""
     return 4 * table.output_dim * (1 + len(slots) * table.trainable) + INDEX_BYTES
 
@@ -39,7 +39,7 @@ class VectorStore:
 
     def __init__(self, table: Table, seed: int, slots: Mapping[str, float]) -> None:
         """`slots` names the optimizer's state, with its initial values."""
-        self.table, self.seed, self.vector_bytes = table, seed, row_bytes(table, slots)
+        self.table, self.seed, self.vector_bytes = table, seed, vector_bytes(table, slots)
         self._initial: dict[str, float] = {f"slots/{name}": value for name, value in slots.items() if table.trainable}
         self._index = Index(table.input_dim)
         self._columns = {name: GrowingArray(np.float32, (table.output_dim,)) for name in ("vectors", *self._initial)}
@@ -72,7 +72,7 @@ class VectorStore:
         found = {name: self._columns[name].array.take(positions, axis=0, mode="clip") for name in names}
         for name, values in found.items() if unseen.size else ():
             is_slot = name in self._initial
-            values[unseen] = self._initial[name] if is_slot else self.table.starting_rows(self.seed, ids[unseen])
+            values[unseen] = self._initial[name] if is_slot else self.table.initial_vectors(self.seed, ids[unseen])
         return found
 
     def reserve(self, change: Change) -> None:

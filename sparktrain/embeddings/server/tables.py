@@ -16,7 +16,7 @@ from sparktrain.embeddings.contents import Contents, Table, prefixed, under
 from sparktrain.embeddings.server.guards import VectorGuard, check_entries, check_ids
 from sparktrain.embeddings.server.store import Change, VectorStore
 from sparktrain.protocol.messages import Refusal, RowPush
-from sparktrain.protocol.tensors import Entry, Tensors
+from sparktrain.protocol.tensors import TensorInfo, Tensors
 from sparktrain.state import guards, rules
 
 OUTCOMES = ("applied", "duplicate", "rejected", "clipped")
@@ -61,13 +61,13 @@ class Tables:
     def nbytes(self) -> int:
         return sum(store.nbytes for store in self.stores.values())
 
-    def check_prefetch(self, entries: list[Entry]) -> None:
+    def check_prefetch(self, entries: list[TensorInfo]) -> None:
         check_entries(self.stores, entries, pushed=False)
         size = sum(entry.shape[0] * self.stores[entry.name.partition("/")[0]].vector_bytes for entry in entries)
         if size > MAX_REQUEST_BYTES:
             raise Refusal("too_large", f"these vectors take {size} bytes, and a prefetch may have {MAX_REQUEST_BYTES}")
 
-    def check_push(self, entries: list[Entry]) -> None:
+    def check_push(self, entries: list[TensorInfo]) -> None:
         check_entries(self.stores, entries, pushed=True, slots=not self._gradients)
 
     def prefetch(self, asked: Tensors, *, slots: bool) -> Tensors:
@@ -113,7 +113,7 @@ class Tables:
         self.pushes["clipped"] += least < 1
         return least
 
-    def cut(self, held: ExitStack | None, *, slots: bool) -> dict[str, Contents]:
+    def contents(self, held: ExitStack | None, *, slots: bool) -> dict[str, Contents]:
         """All tables as they are now: to be streamed until `held` ends, or without that, as copies."""
         with ExitStack() as briefly:
             found = {}

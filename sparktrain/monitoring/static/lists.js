@@ -8,7 +8,7 @@ const NATURAL = new Intl.Collator("en", { numeric: true });
  * A column has a `title` and a `value` to sort by, and may have: `text` to show in its place, `style` for the cell,
  * `tone` for the text, `share` from 0 to 1 for a bar, and `hint` for the heading.
  */
-class List {
+class HtmlTable {
   constructor(id, columns) {
     const section = byId(id);
     this.columns = columns;
@@ -91,7 +91,7 @@ function standing(worker, over, trouble) {
   return worker.seq || worker.steps ? ["running", "busy"] : ["starting", "muted"];
 }
 
-const workerTable = new List("workers", [
+const workerTable = new HtmlTable("workers", [
   plain("Worker", "worker"),
   { ...plain("State", "label"), tone: (one) => `pill ${one.tone}` },
   {
@@ -149,7 +149,7 @@ const MILD = {
   superseded: "warn",
   run_closed: "muted",
 };
-const eventTable = new List("events", [
+const eventTable = new HtmlTable("events", [
   moment,
   { ...plain("Kind", "kind"), tone: (one) => `pill ${MILD[one.kind] ?? "bad"}` },
   plain("Worker", "worker"),
@@ -169,7 +169,7 @@ function showEvents({ status: { events } }) {
   eventTable.show([...events].reverse(), aside, "Nothing has been refused, clipped or rolled back.");
 }
 
-const checkpointTable = new List("checkpoints", [
+const checkpointTable = new HtmlTable("checkpoints", [
   moment,
   numeric("Epochs", "epoch", whole, "Whole epochs in it. It also holds each worker's position in the next"),
   numeric("Version", "version", whole),
@@ -186,7 +186,7 @@ function showCheckpoints({ status, about }) {
   checkpointTable.show([...status.checkpoints].reverse(), about.checkpoint_dir, none);
 }
 
-const embeddingTable = new List("tables", [
+const embeddingTable = new HtmlTable("tables", [
   { ...plain("#", "table"), tone: () => "muted" },
   plain("Layer", "name"),
   { ...plain("Shape", "output_dim"), text: (width, one) => `${one.input_dim ? whole(one.input_dim) : "any id"} × ${width}` },
@@ -205,7 +205,7 @@ function showTables({ status }) {
   embeddingTable.aside.className = status.table_bytes > NEARLY_FULL * status.table_memory ? "warn" : "muted";
 }
 
-const tensorTable = new List("tensors", [
+const tensorTable = new HtmlTable("tensors", [
   { ...plain("#", "name"), tone: () => "muted" },
   plain("Path", "path"),
   { ...plain("Shape", "size"), text: (_, one) => one.shape.join(" × ") || "scalar" },

@@ -51,6 +51,7 @@ def test_an_outside_client_prefetches_pushes_and_is_told_what_is_wrong(monkeypat
         assert [samples[f"sparktrain_table_{name}"] for name in names] == [501, 501 * 48, 5, 2, 1 << 30]
 
 
+@pytest.mark.slow
 def test_a_flush_waits_for_a_push_of_vectors_that_is_arriving():
     with serving(with_tables(), tables=PLAN) as http, ThreadPoolExecutor() as pool:
         body = safetensors.numpy.save(rows_of([1], 0.5))
@@ -66,6 +67,7 @@ def test_a_flush_waits_for_a_push_of_vectors_that_is_arriving():
         assert http.post("/v1/tables/updates", body, **FIELDS | {"seq": 2}).error == (409, "run_closed")
 
 
+@pytest.mark.slow
 def test_prefetches_and_snapshots_among_pushes_see_each_push_whole_or_not_at_all():
     ids, pushes = np.arange(40_000), 15  # Several MB, so that replies are sent in turns with other requests.
     with serving(with_tables({"output_dim": 16}), tables=PLAN) as http, ThreadPoolExecutor() as pool:

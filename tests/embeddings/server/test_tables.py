@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sparktrain import optimizers
-from sparktrain.embeddings.contents import Start
+from sparktrain.embeddings.contents import Distribution
 from sparktrain.embeddings.server import store
 from sparktrain.embeddings.server.tables import gradient_slots
 from sparktrain.state.snapshot import Snapshot
@@ -17,7 +17,7 @@ VECTOR_BYTES = 3 * 2 * 4 + 24
 
 
 def test_a_vector_is_the_same_whoever_asks_first_and_is_stored_only_once_it_is_pushed():
-    first, second = (TableRun(with_tables({"start": Start("normal", 0, 1)})) for _ in range(2))
+    first, second = (TableRun(with_tables({"start": Distribution("normal", 0, 1)})) for _ in range(2))
     second.push_rows("a", rows_of([3, 9], 0))
     assert first.vectors([9, -4]) == second.vectors([9, -4]) != [0, 0]
     assert [run.state.tables.describe()["tables"][0]["rows"] for run in (first, second)] == [0, 2]

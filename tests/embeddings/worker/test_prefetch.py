@@ -188,7 +188,7 @@ def test_a_shared_table_of_masked_sequences_grows_its_window_beside_a_frozen_tab
 
 
 def _unseen(bench, id_):
-    return bench.start.layout.tables[0].starting_rows(bench.start.tables["0"].seed, np.array([id_]))[0]
+    return bench.start.layout.tables[0].initial_vectors(bench.start.tables["0"].seed, np.array([id_]))[0]
 
 
 class TwoTowers(keras.Model):

@@ -148,7 +148,7 @@ class Simulation:
                     raise
                 break
             if lockstep:
-                state.review(state.ledger.closed_epoch(), EpochDecision(), {})
+                state.release_epoch(state.ledger.closed_epoch(), EpochDecision(), {})
             if steps is not None:
                 suspended[index] = trainer.suspend()
                 # A worker that must wait looks again just after the next one that is training has had its turn.
@@ -177,6 +177,6 @@ class Simulation:
         for index, dealt, _ in Partitioner(workers, seed, keep_partitions=False).partition(0, [self._records]):
             rows = Rows(self._signature.record, training.memory_budget)
             rows.add(0, dealt.tobytes())
-            place = ResumePosition(**state.join(Join(worker=str(index), rows=rows.count)).place())
+            place = ResumePosition(**state.join(Join(worker=str(index), rows=rows.count)).resume_position())
             loops[index] = Loop(index, config, DirectClient(state), trainer, rows, place, clock=state.clock).run()
         return [loops[index] for index in range(workers)]

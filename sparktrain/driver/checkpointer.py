@@ -72,7 +72,7 @@ class Checkpointer:
     def take_final(self, client: Client) -> None:
         self._final = self._fetch(client)
 
-    def hand_over(self) -> Snapshot:
+    def give_up_newest(self) -> Snapshot:
         """The newest state, for the last checkpoint. From here on only its weights are kept."""
         self.settle()
         newest, self._final = self.newest, snapshots.model_in(self.newest)

@@ -121,7 +121,7 @@ class Epochs:
 
     def _send(self, client: Client) -> None:
         if self._unsent:
-            client.review(*self._unsent)
+            client.release_epoch(*self._unsent)
             self._unsent = None
 
 

@@ -311,7 +311,7 @@ class Run:
 
     def _write_checkpoint(self) -> None:
         if self.checkpoints:
-            snapshot = self._checkpointer.hand_over()
+            snapshot = self._checkpointer.give_up_newest()
             self._checkpointer.write(self._result.for_checkpoint(snapshot) if self._schedule else snapshot, self.server)
 
     def _save(self, error: BaseException | None) -> None:

@@ -12,7 +12,7 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.server.store import vector_bytes
 from sparktrain.embeddings.server.tables import TablePlan, gradient_slots, size_text
 from sparktrain.errors import DivergenceError, SettingError, StorageError
-from sparktrain.model.serialized import unwrapped
+from sparktrain.model.keras_private import unwrapped
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Training
 from sparktrain.state.snapshot import Snapshot
@@ -26,7 +26,7 @@ MAX_ROLLBACKS = 3
 
 
 def plan_for(model: keras.Model, training: Training, start: Snapshot) -> TablePlan:
-    """Raises if the model's optimizer cannot train rows, or if those that it starts with are over the cap."""
+    """Raises if the model's optimizer cannot train vectors, or if those that it starts with are over the cap."""
     tables.require_retraceable(model)
     slots: dict[str, float] = {}
     if isinstance(training.optimizer, optimizers.GradientOptimizer):
@@ -38,7 +38,7 @@ def plan_for(model: keras.Model, training: Training, start: Snapshot) -> TablePl
     size = sum(len(start.tables[table.key].ids) * vector_bytes(table, slots) for table in start.layout.tables)
     if size > training.table_memory:
         raise SettingError(
-            f"The tables' rows and their optimizer state already take {size_text(size)}, and table_memory is "
+            f"The tables' vectors and their optimizer state already take {size_text(size)}, and table_memory is "
             f"{size_text(training.table_memory)}. Raise it."
         )
     return TablePlan(training.table_memory, slots)
@@ -76,5 +76,5 @@ class Rollbacks:
             try:
                 self._checkpoints.write(snapshot, prune=False)  # The oldest may yet be the only sound one.
             except StorageError as error:
-                logger.warning("The newest checkpoint may hold spoiled rows, and could not be replaced. %s", error)
+                logger.warning("The newest checkpoint may hold spoiled vectors, and could not be replaced. %s", error)
         return first if snapshot.changes == first.changes else snapshot

@@ -24,9 +24,10 @@ from sparktrain.errors import CheckpointError, ClusterError, DataError, Divergen
 from sparktrain.model import batches, inputs, specs
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig
-from sparktrain.protocol.client import Client, UnreachableError
+from sparktrain.protocol.client import UnreachableError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import NodeOutcome
+from sparktrain.protocol.status import Status
 from sparktrain.settings import Deadlines
 from sparktrain.state.ledger import SESSION_SECONDS
 from sparktrain.state.snapshot import Snapshot
@@ -83,7 +84,7 @@ class NodeLauncher(Launcher):
         return Setup(config.workers, self._validate, handshake=config.handshake | {"seed": start.seed})
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
-        return _Workers(Client(server.local, PROBE_SECONDS, server.alive), config.deadlines.retry)
+        return _Workers(config.deadlines.retry)
 
     def fence_output(self) -> None:
         """No worker has a part in the last save, so it does not matter what becomes of the lease's holder."""
@@ -105,12 +106,13 @@ class NodeLauncher(Launcher):
 
     def tell_workers(self, server: ServerProcess, error: BaseException | None) -> None:
         with contextlib.suppress(UnreachableError, Refusal):
-            client, began = Client(server.local, PROBE_SECONDS, server.alive), time.monotonic()
+            client, began = server.client(PROBE_SECONDS), time.monotonic()
             client.end_sessions(*_outcome(error))
             while (waited := time.monotonic() - began) < FAREWELL_SECONDS:
                 # A worker that is starting again has a moment to find that it is not needed.
                 expected = error is None and waited < SESSION_SECONDS
-                if not any(seat.occupied or (expected and not seat.left) for seat in client.sessions()):
+                sessions = {one and one.session for one in client.status().planned().values()}
+                if sessions <= ({"left"} if expected else {"left", "expired", None}):
                     break
                 time.sleep(POLL_SECONDS)
 
@@ -118,26 +120,28 @@ class NodeLauncher(Launcher):
 class _Workers(Job):
     """The job of a run whose workers come and go by themselves."""
 
-    def __init__(self, client: Client, patience: float) -> None:
-        self._client, self._patience, self._began = client, patience, time.monotonic()
+    def __init__(self, patience: float) -> None:
+        self._patience, self._began, self._done = patience, time.monotonic(), False
 
     def wait(self, seconds: float) -> bool:
-        time.sleep(seconds)
-        try:
-            seats = self._client.sessions()
-        except UnreachableError:  # The run watches for a dead server.
-            return False
-        waited = time.monotonic() - self._began
-        for seat in seats:
-            silence = seat.silent_seconds
-            if not (seat.finished or seat.occupied) and (waited if silence is None else silence) > self._patience:
+        if not self._done:
+            time.sleep(seconds)
+        return self._done
+
+    def observe(self, status: Status) -> None:
+        workers, waited = status.planned(), time.monotonic() - self._began
+        for name, one in workers.items():
+            if one and (one.state == "finished" or one.session in ("open", "done")):
+                continue
+            silence = one.silent_seconds if one and one.session else None
+            if (waited if silence is None else silence) > self._patience:
                 what = "has not come in" if silence is None else "has been gone for"
                 raise ClusterError(
-                    f"Worker {seat.worker} {what} {self._patience:g} s.\n"
+                    f"Worker {name} {what} {self._patience:g} s.\n"
                     "Start all nodes again, and the run goes on. To wait longer, raise SPARKTRAIN_RETRY_SECONDS."
                 )
         # After its last push a worker still checks the merged weights, and may have them rolled back.
-        return all(seat.finished and (seat.done or not seat.occupied) for seat in seats)
+        self._done = all(one and one.state == "finished" and one.session != "open" for one in workers.values())
 
 
 def _validation(config: NodeConfig, data: Any) -> Validate | None:

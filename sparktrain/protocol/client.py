@@ -139,7 +139,7 @@ class Client(TableCalls):
     def epoch_weights(self, epoch: int) -> Pulled:
         return self.call(routes.EPOCH_WEIGHTS, messages.AtEpoch(epoch), _NO_FIXED)
 
-    def review(
+    def release_epoch(
         self,
         epoch: int,
         decision: messages.EpochDecision,
@@ -177,9 +177,6 @@ class Client(TableCalls):
 
     def session(self, request: nodes.SessionRequest) -> nodes.SessionReply:
         return self.call(routes.SESSION, request)
-
-    def sessions(self) -> list[nodes.SessionStatus]:
-        return self.call(routes.SESSIONS).seats
 
     def lease(self, request: nodes.LeaseRequest) -> nodes.LeaseReply:
         return self.call(routes.LEASE, request)

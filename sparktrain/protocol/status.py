@@ -170,10 +170,15 @@ class Status:
         """How many workers are in one of these states."""
         return sum(one.state in states for one in self.workers)
 
+    def planned(self) -> dict[str, WorkerStatus | None]:
+        """The workers that the run was started for, by name. None stands for one that has not been heard from."""
+        known = {one.worker: one for one in self.workers}
+        return {name: known.get(name) for name in map(str, range(self.workers_planned))}
+
     def error(self) -> SparkTrainError:
         """For a run that has a `failure`."""
         if self.failure_code == "tables_full":
-            return ServerError(f"{self.failure}.\nRaise table_memory, or hash the ids into fewer rows.")
+            return ServerError(f"{self.failure}.\nRaise table_memory, or hash the ids into fewer vectors.")
         return DivergenceError(
             f"{self.failure}.\nLower rates and rolling back did not help. Look for huge values in "
             "the data, a loss that takes the log of zero or divides by it, or too high a learning rate."

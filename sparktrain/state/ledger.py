@@ -101,7 +101,7 @@ class Record:
         self.beat = replace(self.beat, epochs_done=0.0)
         return further
 
-    def place(self) -> dict[str, int]:
+    def resume_position(self) -> dict[str, int]:
         """Where an attempt that has just joined goes on from."""
         done = self.progress
         return {

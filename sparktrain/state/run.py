@@ -205,7 +205,7 @@ class RunState:
     def push_rows(self, push: RowPush, tensors: Tensors) -> None:
         vector_pushes.apply(self, push, tensors)
 
-    def review(
+    def release_epoch(
         self, epoch: int, decision: EpochDecision, metrics: Mapping[str, float], assigned: Tensors | None = None
     ) -> None:
         """The driver is done with an epoch. It adds `metrics`, such as the validation loss, and callbacks' weights."""

@@ -33,7 +33,7 @@ def test_in_lockstep_a_worker_waits_for_the_driver_and_holds_nobody_else_up(plan
     assert [one.state for one in run.status.workers] == ["waiting"] * 2
 
     for _ in range(2):  # The second is a repeat, after a lost reply.
-        run.state.review(1, EpochDecision(learning_rate=0.5), {"val_loss": 3.0})
+        run.state.release_epoch(1, EpochDecision(learning_rate=0.5), {"val_loss": 3.0})
     assert run.pull("a") is not None
     assert (run.state.epoch_barrier.learning_rate, run.state.history.means[1]) == (0.5, {"val_loss": (3.0, 1)})
 
@@ -53,7 +53,7 @@ def test_workers_pause_while_the_driver_is_two_epochs_behind():
         run.push("a", 1, epoch=epoch)
         run.push("b", 1, epoch=epoch)
     assert run.pull("a") is None
-    run.state.review(1, EpochDecision(), {})
+    run.state.release_epoch(1, EpochDecision(), {})
     assert run.pull("a") is not None
 
 
@@ -61,7 +61,7 @@ def test_a_stop_closes_the_run_before_any_worker_gets_to_go_on():
     run = with_barrier(True)
     run.push("a", 1, epoch=1)
     run.push("b", 1, epoch=1)
-    run.state.review(1, EpochDecision(stop=True), {})
+    run.state.release_epoch(1, EpochDecision(stop=True), {})
     with refused("run_closed"):
         run.pull("a")
 

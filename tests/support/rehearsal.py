@@ -38,8 +38,8 @@ class DriverClient(DirectClient):
         version = self.state.epoch_barrier.weights(epoch)
         return Pulled(version.number, {one.key: version.tensors[one.key] for one in self.state.changing}, None)
 
-    def review(self, *parts):
-        self.state.review(*parts)
+    def release_epoch(self, *parts):
+        self.state.release_epoch(*parts)
 
     def metric_state(self, epoch):
         state = self.state.history.states.get(epoch)

@@ -87,7 +87,7 @@ class Bench:
     def loop(self, index=0, trainer=None):
         rows = self.rows(index)
         record = self.state.join(Join(worker=str(index), rows=rows.count))
-        place = ResumePosition(**record.place())
+        place = ResumePosition(**record.resume_position())
         return Loop(index, self.config, DirectClient(self.state), trainer or self.trainer(index), rows, place).run()
 
     def merged(self):

@@ -11,7 +11,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.embeddings.contents import Contents, prefixed, under
+from sparktrain.embeddings.contents import Contents
+from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.model import write as write_tables
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.snapshot import Snapshot

@@ -45,8 +45,8 @@ class ModelWatch:
             raise _refusal(callback, "compiled the model again", "Call fit once for each optimizer.")
         if self._trainable_flags() != self._trainable:
             raise _refusal(callback, "changed which weights are trainable", "Call fit once for each stage.")
-        if any(rows is not self._tables[key] for key, rows in tables.read(self._model).items()):
-            raise _refusal(callback, "set the rows of a ServerEmbedding", "Set them before a fit, or between two.")
+        if any(now is not self._tables[key] for key, now in tables.read(self._model).items()):
+            raise _refusal(callback, "set the vectors of a ServerEmbedding", "Set them before a fit, or between two.")
         for variable, value in self._loose:
             if variable.numpy().tobytes() != value.tobytes():
                 what = f"assigned the variable {variable.name!r}, which is not among the model's weights"

@@ -30,7 +30,7 @@ START_SECONDS = 120.0
 STOP_SECONDS = 3.0
 BACKLOG = 2048
 PIECE_BYTES = 16 << 20
-SLOWEST_LOAD = 10 << 20  # Bytes of table rows a second.
+SLOWEST_LOAD = 10 << 20  # Bytes a second.
 # Variables that would steer gunicorn or Flask, and the one that holds a token.
 _NOT_INHERITED = (
     "GUNICORN_",
@@ -72,7 +72,7 @@ class ServerProcess:
         try:
             self._feeder = threading.Thread(target=self._feed, args=(start,), daemon=True)
             self._feeder.start()
-            self._wait_until_up(sum(one.nbytes for one in start.tables.values()))
+            self._wait_until_up(sum(one.nbytes for one in start.tensors.values()))
         except BaseException:
             self.stop()
             raise
@@ -135,9 +135,7 @@ class ServerProcess:
 
     def _feed(self, start: Snapshot) -> None:
         assert self._process.stdin
-        blank = {key: Contents.empty(one.seed, one.vectors.shape[1]) for key, one in start.tables.items()}
-        encoded = replace(start, tables=blank, callbacks={}).encode(checksum=False)
-        pieces = [(key, piece) for key, contents in start.tables.items() for piece in _in_pieces(contents)]
+        encoded, pieces = start.encode_for_server(PIECE_BYTES)
         config = {"token": self.local.token, "plan": self.plan.to_json(), "size": encoded.size}
         config["pieces"] = [(key, piece.size) for key, piece in pieces]
         with contextlib.suppress(OSError, ValueError):  # A server that died early is noticed by the caller.
@@ -146,20 +144,14 @@ class ServerProcess:
                 self._process.stdin.writelines(piece.pieces)
             self._process.stdin.flush()
 
-    def _wait_until_up(self, table_bytes: int) -> None:
-        deadline = time.monotonic() + START_SECONDS + table_bytes / SLOWEST_LOAD
+    def _wait_until_up(self, size: int) -> None:
+        deadline = time.monotonic() + START_SECONDS + size / SLOWEST_LOAD
         while self.alive() and time.monotonic() < deadline:
             with contextlib.suppress(UnreachableError):
                 self.client(1.0).status()
                 self._feeder.join(STOP_SECONDS)
                 return
         raise ServerError(f"The weight server did not start: {self.last_words()}")
-
-
-def _in_pieces(contents: Contents) -> Iterator[wire.Encoded]:
-    count = max(1, PIECE_BYTES * len(contents.ids) // max(1, contents.nbytes))
-    for first in range(0, len(contents.ids), count):
-        yield wire.encode({name: tensor[first : first + count] for name, tensor in contents.tensors.items()})
 
 
 def _bind(host: str, ports: range) -> socket.socket:

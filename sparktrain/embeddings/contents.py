@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
-from sparktrain.protocol.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors, prefixed, under
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _PIECE = 1 << 15  # Values that are drawn at a time. They stay in the CPU's cache.
@@ -84,6 +84,11 @@ class Contents:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
+    def pieces(self, most_bytes: int) -> Iterator[Tensors]:
+        count = max(1, most_bytes * len(self.ids) // max(1, self.nbytes))
+        for first in range(0, len(self.ids), count):
+            yield {name: tensor[first : first + count] for name, tensor in self.tensors.items()}
+
     def without_slots(self) -> Contents:
         return replace(self, slots={}) if self.slots else self
 
@@ -102,14 +107,6 @@ class Contents:
         if unseen.any():
             vectors[unseen] = table.initial_vectors(self.seed, ids[unseen])
         return vectors
-
-
-def prefixed(prefix: str, tensors: Mapping[str, Any]) -> Tensors:
-    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
-
-
-def under(prefix: str, tensors: Mapping[str, Any]) -> Tensors:
-    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")}
 
 
 def scramble(values: np.ndarray) -> np.ndarray:

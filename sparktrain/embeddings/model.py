@@ -67,14 +67,14 @@ def slots_of(optimizer: keras.optimizers.Optimizer) -> dict[str, float]:
     name = type(optimizer).__name__
     for option in ("use_ema", "gradient_accumulation_steps"):
         if getattr(optimizer, option):
-            raise ModelError(f"A ServerEmbedding's rows come and go between steps. Compile the model without {option}.")
+            raise ModelError(f"A ServerEmbedding's vectors come and go between steps. Compile without {option}.")
     copy = type(optimizer).from_config(optimizer.get_config() | {"learning_rate": 1.0})
     sample = keras.Variable(np.ones((3, 2), np.float32), name="embeddings")
     copy.build([sample])
     state = slots_for(copy, sample)
     if sum(len(one.shape) > 0 for one in copy.variables) != sum(tuple(one.shape) == (3, 2) for one in state.values()):
         raise ModelError(
-            f"{name} shares its state among rows, so it cannot train a ServerEmbedding. Use Adam or Adagrad."
+            f"{name} shares its state among vectors, so it cannot train a ServerEmbedding. Use Adam or Adagrad."
         )
     return {name: float(one.numpy()[0, 0]) for name, one in state.items()}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -19,7 +19,6 @@ from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ModelError
 from sparktrain.model import attributes, batches, compiling, files, keras_private, lambdas
 from sparktrain.model.keras_private import all_layers, is_exempt_from_decay
-from sparktrain.model.keras_private import unwrapped as unwrapped
 from sparktrain.model.weights import layout_of
 from sparktrain.protocol.layout import Layout
 
@@ -74,6 +73,10 @@ class SerializedModel:
             batches.read_states(model),
             tuple(layer.trainable for layer in all_layers(model)),
         )
+
+    def bare(self) -> SerializedModel:
+        """Without what travels apart from it: the user's code, and the tables."""
+        return replace(self, custom_objects={}, transform=None, tables={})
 
     def unpack(self, *, compiled: bool = True) -> keras.Model:
         keras.config.set_floatx(self.floatx)

@@ -67,7 +67,7 @@ class PickledModel:
                 # A module that cannot be pickled can still be installed on the executors.
                 with contextlib.suppress(Exception), _by_value(_users_modules()):
                     code = cloudpickle.dumps(objects)
-        bare = replace(serialized, custom_objects={}, transform=None, tables={})
+        bare = serialized.bare()
         return cls(pickle.dumps(bare), by_name, code, _digest(bare, by_name + (code or b"")))
 
     @property

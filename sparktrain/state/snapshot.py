@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from sparktrain.embeddings.contents import Contents
@@ -72,6 +72,12 @@ class Snapshot:
         if checksum:
             metadata["sha256"] = _digest(state, tensors, metadata["format_version"])
         return wire.encode(tensors, metadata)
+
+    def encode_for_server(self, piece_bytes: int) -> tuple[wire.Encoded, list[tuple[str, wire.Encoded]]]:
+        """Itself with empty tables, and then their vectors in pieces, so that no table is in the server twice."""
+        empty = {key: Contents.empty(one.seed, one.vectors.shape[1]) for key, one in self.tables.items()}
+        pieces = [(key, wire.encode(piece)) for key, one in self.tables.items() for piece in one.pieces(piece_bytes)]
+        return replace(self, tables=empty, callbacks={}).encode(checksum=False), pieces
 
     @classmethod
     def decode(cls, source: wire.Readable, size: int, *, checksum: bool) -> Snapshot:

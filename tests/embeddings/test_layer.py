@@ -179,7 +179,7 @@ def test_keras_own_fit_refuses_to_leave_a_table_untrained_unless_it_is_frozen():
         (lambda: ServerEmbedding(5, 2, weights=[MATRIX]), r"shape \(5, 2\), not \(6, 2\)"),
         (lambda: ServerEmbedding(6, 2, weights=[MATRIX * np.nan]), "NaN"),
         (lambda: ServerEmbedding(None, 2).to_embedding(), "takes any id"),
-        (lambda: tables.slots_of(keras.optimizers.Adafactor()), "Adafactor shares its state among rows"),
+        (lambda: tables.slots_of(keras.optimizers.Adafactor()), "Adafactor shares its state among vectors"),
         (lambda: tables.slots_of(keras.optimizers.Adam(use_ema=True)), "without use_ema"),
         (lambda: tables.slots_of(keras.optimizers.Adam(gradient_accumulation_steps=2)), "without gradient_acc"),
         (lambda: SparkModel(around(ServerEmbedding(6, 2, name="items"))).table("item"), "Did you mean 'items'"),

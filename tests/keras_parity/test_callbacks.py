@@ -229,7 +229,7 @@ def test_a_model_with_a_table_gets_assigned_weights_and_counts_but_no_assigned_r
 
     model, history = fit({"on_epoch_end": lambda model, *_: model.layers[1].beta.assign_add(1.0)})
     assert (history["hits"][-1], model.layers[1].beta.numpy()) == (64, 3)
-    with pytest.raises(SettingError, match="Own set the rows of a ServerEmbedding"):
+    with pytest.raises(SettingError, match="Own set the vectors of a ServerEmbedding"):
         fit({"on_train_begin": lambda model, *_: tables.write(model, {"0": Contents.empty(1, 2)})})
 
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparktrain.embeddings.contents import Contents, Distribution, Table, prefixed, under
+from sparktrain.embeddings.contents import Contents, Distribution, Table
+from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import RowPush

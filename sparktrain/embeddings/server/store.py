@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain.embeddings.contents import Contents, Table, prefixed
+from sparktrain.embeddings.contents import Contents, Table
+from sparktrain.protocol.tensors import prefixed
 from sparktrain.embeddings.server.columns import INDEX_BYTES, GrowingArray, Index
 from sparktrain.protocol.tensors import Streamed, Tensors
 

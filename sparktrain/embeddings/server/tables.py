@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from sparktrain import optimizers
-from sparktrain.embeddings.contents import Contents, Table, prefixed, under
+from sparktrain.embeddings.contents import Contents, Table
+from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.server.guards import VectorGuard, check_entries, check_ids
 from sparktrain.embeddings.server.store import Change, VectorStore
 from sparktrain.protocol.messages import Refusal, RowPush

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from sparktrain.embeddings import model as tables
-from sparktrain.embeddings.contents import prefixed, under
+from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.layer import ServerEmbedding, described, flat_ids, holder_of, id_dtype
 from sparktrain.errors import ModelError
 from sparktrain.model import batches, keras_private, weights

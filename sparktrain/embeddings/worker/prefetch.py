@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sparktrain.embeddings.contents import prefixed, under
+from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.worker.cache import Caches, Fed
 from sparktrain.embeddings.worker.staleness import StalenessCompensation
 from sparktrain.model import weights

@@ -174,9 +174,9 @@ class Simulation:
         workers, schedule = state.plan.workers, Schedule(epochs=state.plan.epochs, batch_size=self._batch_size)
         config = WorkerConfig(Address("", 0, ""), "run", seed, keras.backend.backend(), training, schedule, Deadlines())
         loops = {}
-        for index, dealt, _ in Partitioner(workers, seed, keep_partitions=False).partition(0, [self._records]):
+        for index, piece, _ in Partitioner(workers, seed, keep_partitions=False).partition(0, [self._records]):
             rows = Rows(self._signature.record, training.memory_budget)
-            rows.add(0, dealt.tobytes())
+            rows.add(0, piece.tobytes())
             place = ResumePosition(**state.join(Join(worker=str(index), rows=rows.count)).resume_position())
             loops[index] = Loop(index, config, DirectClient(state), trainer, rows, place, clock=state.clock).run()
         return [loops[index] for index in range(workers)]

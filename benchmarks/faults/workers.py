@@ -90,10 +90,12 @@ class Job(job.Job):
     def _work(self, index: int, number: int) -> Iterator[None]:
         state, caller = self._state, {"worker": str(index), "run": self._server.plan.run}
         try:
-            place = yield from self._call(lambda: state.join(Join(**caller, attempt=number, rows=ROUNDS)).resume_position())
-            caller["generation"] = place["generation"]
-            left = range(place["epoch"] * ROUNDS + place["offset"], self._server.plan.epochs * ROUNDS)
-            for seq, done in enumerate(left, place["seq"]):
+            position = yield from self._call(
+                lambda: state.join(Join(**caller, attempt=number, rows=ROUNDS)).resume_position()
+            )
+            caller["generation"] = position["generation"]
+            left = range(position["epoch"] * ROUNDS + position["offset"], self._server.plan.epochs * ROUNDS)
+            for seq, done in enumerate(left, position["seq"]):
                 while (base := (yield from self._call(lambda: state.pull(Pull(**caller))))) is None:
                     pass
                 epoch, row = done // ROUNDS + 1, done % ROUNDS

@@ -12,9 +12,8 @@ import keras
 import numpy as np
 
 from sparktrain.embeddings.contents import Contents
-from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.model import write as write_tables
-from sparktrain.protocol.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.state.snapshot import Snapshot
 
 # The attributes in which Keras's callbacks count their patience. Their `on_train_begin` resets them.

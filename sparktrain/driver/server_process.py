@@ -13,14 +13,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import sparktrain
-from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ServerError
-from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan

@@ -91,8 +91,8 @@ def check_schedule(signature: Signature, schedule: Schedule) -> None:
         raise SettingError(f"{_needs_order(signature)}\nPass shuffle=False.")
 
 
-def check_partitioning(signature: Signature, schedule: Schedule, *, dealt: bool, random_split: bool) -> None:
-    """`dealt` is whether rows go to several workers at random, and `random_split` whether validation takes some so."""
+def check_partitioning(signature: Signature, schedule: Schedule, *, shuffled: bool, random_split: bool) -> None:
+    """`shuffled`: rows go to several workers at random. `random_split`: validation takes its rows at random."""
     if not (signature.batch_size or signature.stateful):
         return
     if signature.stateful:
@@ -101,7 +101,7 @@ def check_partitioning(signature: Signature, schedule: Schedule, *, dealt: bool,
         return check_schedule(signature, schedule)
     else:
         need = f"The model takes only batches of {signature.batch_size} rows, so each worker needs whole batches."
-    if dealt:
+    if shuffled:
         unshuffled = " and shuffle=False" if signature.stateful and schedule.shuffle else ""
         raise SettingError(
             f"{need}\nPass repartition=False{unshuffled}, so that each worker trains one stretch of the rows."

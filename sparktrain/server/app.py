@@ -158,7 +158,7 @@ class TrainingRoutes:
         for weight in self._state.layout.merged:
             if weight.key in assigned and not np.isfinite(assigned[weight.key]).all():
                 raise Refusal("not_finite", f"{weight} holds NaN or infinity", str(weight))
-        self._queue.submit(partial(self._state.review, at.epoch, decision, _metrics(metadata), assigned))
+        self._queue.submit(partial(self._state.release_epoch, at.epoch, decision, _metrics(metadata), assigned))
 
     @handles(routes.METRIC_STATE)
     def metric_state(self, at: AtEpoch) -> Response:

@@ -65,7 +65,7 @@ class SparkLauncher(Launcher):
             self._shipped = self.cluster.ship(bundle.ship(compiled=True)[1], undo)
             self._workers = workers = self._count_workers(start)
             shuffled = self.repartition and workers > 1
-            batches.check_partitioning(signature, self.schedule, dealt=shuffled, random_split=self.random_split)
+            batches.check_partitioning(signature, self.schedule, shuffled=shuffled, random_split=self.random_split)
             self._can_wait = self._run_at_once()
             self._rows, held, validate = self.validation.prepare(
                 bundle, self.source, start.seed, self.schedule.batch_size, undo

@@ -186,7 +186,7 @@ class SparkModel:
             return inference.evaluate(self._bundle(), data, y, _batch_size(batch_size))
 
     def table(self, layer: str | keras.Layer) -> Any:
-        """A ServerEmbedding's vectors as they are now, as a lazy DataFrame of `id` and `vector`. Give it or its name."""
+        """A ServerEmbedding's vectors as they are now: a lazy DataFrame of `id` and `vector`. Give it or its name."""
         with failures.translated():
             return inference.table(self.model, layer)
 

@@ -38,7 +38,7 @@ class EpochBarrier:
 
     def weights(self, epoch: int) -> Version:
         if epoch not in self._waiting:
-            raise Refusal("wrong_epoch", f"epoch {epoch} is not waiting for a review")
+            raise Refusal("wrong_epoch", f"epoch {epoch} is not waiting to be released")
         return self._waiting[epoch]
 
     def accept(self, epoch: int, learning_rate: float | None) -> bool:

@@ -81,16 +81,16 @@ def test_evaluate_takes_whole_batches():
 @pytest.mark.parametrize(
     ("build", "options", "words"),
     [
-        (stateful, {"dealt": True, "shuffle": True}, "(?s)'lstm.*in order.*repartition=False and shuffle=False"),
+        (stateful, {"shuffled": True, "shuffle": True}, "(?s)'lstm.*in order.*repartition=False and shuffle=False"),
         (stateful, {"shuffle": True}, "Pass shuffle=False"),
         (stateful, {"random_split": True}, "pass validation_data"),
         (stateful, {"batch_size": 32}, "Pass batch_size=8"),
-        (reshaping, {"dealt": True}, "(?s)whole batches.*repartition=False, so"),
+        (reshaping, {"shuffled": True}, "(?s)whole batches.*repartition=False, so"),
         (reshaping, {"batch_size": 32, "shuffle": True}, "Pass batch_size=8"),
     ],
 )
 def test_a_fit_that_would_break_up_the_batches_is_refused(build, options, words):
-    options = {"dealt": False, "random_split": False, "shuffle": False, "batch_size": BATCH} | options
+    options = {"shuffled": False, "random_split": False, "shuffle": False, "batch_size": BATCH} | options
     schedule = settings.schedule(epochs=1, batch_size=options.pop("batch_size"), shuffle=options.pop("shuffle"))
     with pytest.raises(SettingError, match=words):
         batches.check_partitioning(inputs.for_arrays(build(), X, Y), schedule, **options)

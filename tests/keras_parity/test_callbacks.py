@@ -167,7 +167,7 @@ def test_assigned_weights_outlive_the_server(how):
     """The checkpoint is from the middle of an epoch, whose callbacks must not add to the weights twice."""
     run = by_us(anneal(), validation=None, frequency=1)
     run.train(until=lambda: run.state.counters["applied"] == 5)
-    checkpoint, saved = through_bytes(run.state.snapshot()), run.review.saved_state()
+    checkpoint, saved = through_bytes(run.state.snapshot()), run.hooks.saved_state()
     if how == "resume":
         weights.write(run.model, checkpoint.weights)
         run.begin(checkpoint, anneal(), saved)
@@ -180,7 +180,7 @@ def test_assigned_weights_outlive_the_server(how):
 
 def test_a_rollback_keeps_what_a_callback_has_assigned():
     run = by_us(anneal(), validation=None)
-    run.train(until=lambda: run.review.done == 2)
+    run.train(until=lambda: run.hooks.done == 2)
     run.state.weights.roll_back()
     assert [run.merged().layers[index].beta.numpy() for index in (1, 2)] == pytest.approx([0.7, 0.2])
 

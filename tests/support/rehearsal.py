@@ -1,4 +1,4 @@
-"""A whole fit in this process: the product's workers, server state, review and history, without Spark or HTTP."""
+"""A whole fit in this process: the product's workers, server state, epoch hooks and history, without Spark or HTTP."""
 
 import io
 from dataclasses import replace
@@ -70,11 +70,11 @@ class Rehearsal(Bench):
             validate = validator(self.model, Feeder(signature), self.config.schedule.batch_size, rows)
         elif watching.items:
             Scorer(self.model, Feeder(self.signature)).build_metrics()
-        self.review = None
+        self.hooks = None
         if watching.items or validate:
-            self.review = EpochHooks(self.model, watching, validate, self.plan.epochs, lockstep=watching.may_steer)
-            self.review.begin(history_of(start), start.epoch, saved)
-        self.epochs = Epochs(start, self.plan.epochs, Progress(verbose=0), self.review, Results(self.model))
+            self.hooks = EpochHooks(self.model, watching, validate, self.plan.epochs, lockstep=watching.may_steer)
+            self.hooks.begin(history_of(start), start.epoch, saved)
+        self.epochs = Epochs(start, self.plan.epochs, Progress(verbose=0), self.hooks, Results(self.model))
         self._serve(start)
 
     def restore(self, start):
@@ -110,7 +110,7 @@ class Rehearsal(Bench):
         self.train()
         if not self.epochs.stopped:
             self.merged()
-        if self.review:
-            self.review.end()
+        if self.hooks:
+            self.hooks.end()
         epochs = [logs for _, logs in sorted(self.epochs.history.items())]
         return {name: [logs[name] for logs in epochs] for name in epochs[0]}

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from sparktrain.embeddings.contents import Contents, Distribution, Table
-from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import RowPush
+from sparktrain.protocol.tensors import prefixed, under
 from tests.support.server import Run, ones
 
 WIDTH = 2

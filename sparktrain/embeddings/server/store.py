@@ -9,9 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain.embeddings.contents import Contents, Table
-from sparktrain.protocol.tensors import prefixed
 from sparktrain.embeddings.server.columns import INDEX_BYTES, GrowingArray, Index
-from sparktrain.protocol.tensors import Streamed, Tensors
+from sparktrain.protocol.tensors import Streamed, Tensors, prefixed
 
 # What a view may keep of vectors that have changed since: this share of the table, or else this much.
 KEPT_SHARE, KEPT_BYTES = 0.25, 64 << 20

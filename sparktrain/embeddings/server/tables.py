@@ -13,11 +13,10 @@ import numpy as np
 
 from sparktrain import optimizers
 from sparktrain.embeddings.contents import Contents, Table
-from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.server.guards import VectorGuard, check_entries, check_ids
 from sparktrain.embeddings.server.store import Change, VectorStore
 from sparktrain.protocol.messages import Refusal, RowPush
-from sparktrain.protocol.tensors import TensorInfo, Tensors
+from sparktrain.protocol.tensors import TensorInfo, Tensors, prefixed, under
 from sparktrain.state import guards, rules
 
 OUTCOMES = ("applied", "duplicate", "rejected", "clipped")

@@ -10,11 +10,10 @@ import keras
 import numpy as np
 
 from sparktrain.embeddings import model as tables
-from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.layer import ServerEmbedding, described, flat_ids, holder_of, id_dtype
 from sparktrain.errors import ModelError
 from sparktrain.model import batches, keras_private, weights
-from sparktrain.protocol.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors, prefixed, under
 
 if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer

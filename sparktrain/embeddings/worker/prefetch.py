@@ -16,14 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sparktrain.protocol.tensors import prefixed, under
 from sparktrain.embeddings.worker.cache import Caches, Fed
 from sparktrain.embeddings.worker.staleness import StalenessCompensation
 from sparktrain.model import weights
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import GUARD_CODES, Refusal, RowPush
 from sparktrain.protocol.status import ResumePosition
-from sparktrain.protocol.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.state import guards
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rows import Feed

@@ -162,7 +162,7 @@ def _describe(reading: _Reading) -> list[str]:
     ]
     for table in status.tables:
         share = f"{100 * table.bytes / status.table_memory:.1f}% of table_memory"
-        lines.append(f"Table    {table.name}: {table.rows:,} rows of {table.output_dim}, {share}")
+        lines.append(f"Table    {table.name}: {table.rows:,} vectors of {table.output_dim}, {share}")
     for event in status.events[-MAX_EVENTS:]:
         who = f"worker {event.worker}" if event.worker else "server"
         lines.append(f"Event    {_clock(event.seconds)} {event.kind}, {who}: {event.message}")

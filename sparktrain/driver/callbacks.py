@@ -15,6 +15,7 @@ from keras import callbacks as stock
 from sparktrain import checks
 from sparktrain.driver.model_watch import is_users, names_in
 from sparktrain.errors import SettingError
+from sparktrain.model.keras_private import attributes_of
 from sparktrain.model.schedules import has_schedule
 from sparktrain.settings import Training
 
@@ -40,8 +41,8 @@ NEED_NUMBERS = (
 )
 _SAVING = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelCheckpoint))  # Not in older Keras.
 _REFUSED = {
-    stock.BackupAndRestore: "Pass checkpoint_dir, which keeps the whole run's state.",
-    stock.SwapEMAWeights: "The moving average is in the workers' optimizers, which the driver does not have.",
+    stock.BackupAndRestore: "Checkpoints keep the whole run's state: pass checkpoint_dir, or for a Node its save_dir.",
+    stock.SwapEMAWeights: "The moving average is in the workers' optimizers, out of a callback's reach.",
 }
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
@@ -88,7 +89,7 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
     name = type(item).__name__
     for kind, remedy in _REFUSED.items():
         if isinstance(item, kind):
-            raise SettingError(f"{name} cannot work on the driver. {remedy}")
+            raise SettingError(f"{name} cannot work here. {remedy}")
     if isinstance(item, _SAVING) and item.save_freq != "epoch":
         raise SettingError(f'Callbacks run once per epoch, so {name} needs save_freq="epoch".')
     if isinstance(item, _RATES) and training.gradients:
@@ -98,14 +99,14 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
         raise SettingError(f"{name} cannot set the rate of an optimizer that has a schedule. Use one or the other.")
     for hook in (*_BATCH_HOOKS, *_TEST_BATCH_HOOKS):
         # LambdaCallback keeps its hooks on the instance.
-        owner = next(kind for kind in type(item).__mro__ if hook in vars(kind))
-        if hook in vars(item) or not owner.__module__.startswith("keras."):
+        owner = next(kind for kind in type(item).__mro__ if hook in attributes_of(kind))
+        if hook in attributes_of(item) or not owner.__module__.startswith("keras."):
             if hook in _BATCH_HOOKS and _changes_training(item, getattr(item, hook), set()):
                 raise SettingError(
                     f"{name}.{hook} sets a weight or the learning rate, and callbacks run once per epoch.\n"
                     "Do it in an epoch hook, or give the optimizer a LearningRateSchedule and the weight a constraint."
                 )
-            logger.warning("%s.%s will not be called: callbacks run on the driver, once per epoch.", name, hook)
+            logger.warning("%s.%s will not be called: callbacks run beside the server, once per epoch.", name, hook)
 
 
 def _changes_training(item: stock.Callback, hook: Any, seen: set[str]) -> bool:

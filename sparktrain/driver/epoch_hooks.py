@@ -20,7 +20,7 @@ from sparktrain.driver.callbacks import NEED_NUMBERS, Callbacks
 from sparktrain.driver.model_watch import ModelWatch
 from sparktrain.errors import SettingError
 from sparktrain.model import batches, weights
-from sparktrain.model.keras_private import monitor_op_of
+from sparktrain.model.keras_private import attributes_of, monitor_op_of
 from sparktrain.model.schedules import has_schedule
 from sparktrain.model.scoring import Scorer
 from sparktrain.protocol.tensors import Tensors
@@ -189,7 +189,7 @@ class EpochHooks:
                 if key not in state.best:  # A best value without its weights would pass other weights off as the best.
                     continue
                 self._best[key], item.best_weights = state.best[key], state.best[key].weights
-            vars(item).update(state.counters.get(key, {}))
+            attributes_of(item).update(state.counters.get(key, {}))
         for item in self._callbacks.items:
             if isinstance(item, keras.callbacks.ModelCheckpoint) and item.save_best_only:
                 _recall_best(

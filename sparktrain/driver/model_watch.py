@@ -16,7 +16,7 @@ import numpy as np
 
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import SettingError
-from sparktrain.model.keras_private import all_layers, unwrapped
+from sparktrain.model.keras_private import all_layers, attributes_of, unwrapped
 
 logger = logging.getLogger(__name__)
 
@@ -100,8 +100,10 @@ def _held_by(item: Any) -> Iterator[Any]:
             yield from (item.__globals__.get(name) for name in names_in(item.__code__))
             yield from (item.__defaults__, *map(_contents, item.__closure__ or ()))
     elif hasattr(type(item), "get_config") or (callable(item) and is_users(type(item).__module__)):
-        yield from getattr(item, "__dict__", {}).values()
-        yield from (one for kind in type(item).__mro__ if is_users(kind.__module__) for one in vars(kind).values())
+        yield from attributes_of(item).values()
+        for kind in type(item).__mro__:
+            if is_users(kind.__module__):
+                yield from attributes_of(kind).values()
 
 
 def _contents(cell: Any) -> Any:
@@ -124,7 +126,7 @@ def _plain_attributes(item: Any) -> dict[str, str]:
     """As text, in which NaN equals NaN."""
     return {
         name: repr(float(value) if isinstance(value, numbers.Real) else value)
-        for name, value in getattr(item, "__dict__", {}).items()
+        for name, value in attributes_of(item).items()
         if not name.startswith(_BOOKKEEPING) and (value is None or isinstance(value, numbers.Real | str))
     }
 
@@ -138,7 +140,7 @@ def _names_used_by(kind: type) -> set[str]:
     codes = [
         (name, method.__code__)
         for base in kind.__mro__
-        for name, one in vars(base).items()
+        for name, one in attributes_of(base).items()
         if name != "__init__" and inspect.isfunction(one) and inspect.isfunction(method := inspect.unwrap(one))
     ]
     running = (one for name, code in codes if name == "call" for one in dis.get_instructions(code))

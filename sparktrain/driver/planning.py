@@ -33,6 +33,11 @@ def plan_of(model: keras.Model, training: Training, schedule: Schedule | None, s
     )
 
 
+def needs_optimizer(model: keras.Model) -> bool:
+    """For a plan with no schedule. The optimizer says what state the tables' vectors have."""
+    return weights.layout_of(model).trains_tables
+
+
 def workload_of(model: keras.Model, training: Training, batch_size: int) -> Workload:
     if training.gradients or not schedules.has_schedule(model):
         return Workload(batch_size, training.frequency)

@@ -47,10 +47,10 @@ class Recovery:
         if self._deaths > MAX_RESTORES:
             raise ServerError(
                 f"The weight server died {self._deaths} times at the same point ({cause}).\n"
-                f"The driver's machine may lack memory: allow {snapshots.memory_needed(snapshot)}."
+                f"Its machine may lack memory: allow {snapshots.memory_needed(snapshot)}."
             )
         self._go_back_to(snapshot if newer else self.start)
-        source = "the checkpoint" if self.stored else "the driver's latest copy"
+        source = "the checkpoint" if self.stored else "the latest copy in memory"
         logger.warning("The weight server died (%s). Going on %s, where %s is.", cause, position(self.start), source)
 
     def may_roll_back(self, error: BaseException) -> bool:

@@ -11,6 +11,7 @@ import keras
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
+from sparktrain.driver.planning import needs_optimizer
 from sparktrain.driver.run import Run
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import CheckpointError, ModelError, StorageError
@@ -28,10 +29,10 @@ def serve(source: Location, listen: Listen, training: Training, workers: int, ch
 
     Raises CheckpointError if that checkpoint is not there, because the pushes since the one before are then lost.
     """
-    try:
-        model = files.load(source, custom_objects=None, safe_mode=True)  # The run's plan may depend on its optimizer.
-    except ModelError:  # As for a loss of the user's own, which only the workers need.
-        model = files.load(source, custom_objects=None, safe_mode=True, compile=False)
+    model = files.load(source, custom_objects=None, safe_mode=True, compile=False)
+    if needs_optimizer(model):
+        with contextlib.suppress(ModelError):  # As for a loss of the user's own, which only the workers need.
+            model = files.load(source, custom_objects=None, safe_mode=True)
     run = Run(model, _Launcher(model, workers), training, None, listen, verbose=True)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

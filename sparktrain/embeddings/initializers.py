@@ -20,7 +20,7 @@ def distribution_of(initializer: Any, input_dim: int | None, output_dim: int) ->
     if start is None and input_dim is None:
         name = getattr(initializer, "__name__", type(initializer).__name__)
         raise SettingError(
-            f"The initializer {name} needs the number of rows, and input_dim is None.\n"
+            f"The initializer {name} needs the number of vectors, and input_dim is None.\n"
             "Use RandomUniform, RandomNormal, TruncatedNormal, or a constant."
         )
     return start

@@ -93,7 +93,7 @@ class ServerEmbedding(keras.Layer):
         if embeddings_constraint is not None or kwargs.pop("lora_rank", None):
             raise SettingError(
                 "A ServerEmbedding takes no embeddings_constraint or lora_rank: both need the whole table.\n"
-                "To bound its rows, follow it with a layer such as UnitNormalization."
+                "To bound its vectors, follow it with a layer such as UnitNormalization."
             )
         super().__init__(**kwargs)
         self.input_dim = None if input_dim is None else checks.whole("input_dim", input_dim, 1, 2**63 - 1)
@@ -136,7 +136,7 @@ class ServerEmbedding(keras.Layer):
 
     @property
     def embeddings(self) -> None:
-        raise AttributeError("A ServerEmbedding has no variable of all rows. Call it on ids, or use get_weights().")
+        raise AttributeError("A ServerEmbedding has no variable of all vectors. Call it on ids, or get_weights().")
 
     def get_weights(self) -> list[np.ndarray]:
         """The whole table as one matrix, as from an Embedding. It needs a fixed `input_dim`."""
@@ -149,7 +149,7 @@ class ServerEmbedding(keras.Layer):
         self._holder.fill(self._checked(weights[0]))
 
     def to_embedding(self) -> keras.layers.Embedding:
-        """A plain Embedding with this one's name, options and rows. It needs a fixed `input_dim`."""
+        """A plain Embedding with this one's name, options and vectors. It needs a fixed `input_dim`."""
         config = self.get_config() | {"input_dim": self._fixed_size(), "embeddings_initializer": "zeros"}
         layer = keras.layers.Embedding.from_config(config)
         layer.build(None)
@@ -204,7 +204,7 @@ class ServerEmbedding(keras.Layer):
         if self.input_dim is None:
             raise ModelError(
                 f"The ServerEmbedding {self.name!r} takes any id, so its table is no matrix.\n"
-                "Call the layer on ids for their rows, or use SparkModel.table for a DataFrame of all."
+                "Call the layer on ids for their vectors, or use SparkModel.table for a DataFrame of all."
             )
         return self.input_dim
 

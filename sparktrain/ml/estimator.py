@@ -13,7 +13,7 @@ from sparktrain import advice
 from sparktrain.errors import SettingError
 from sparktrain.ml import copies, messages
 from sparktrain.ml.model import KerasModel
-from sparktrain.ml.params import KerasParams, optional, param, setter
+from sparktrain.ml.params import KerasParams, optional, param
 from sparktrain.ml.persistence import Persistent, StageContents
 
 
@@ -106,19 +106,50 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         """The Keras model that was set, which no fit changes."""
         return initial.model if (initial := self._initial()) else None
 
-    setModel = setter("model")
-    setLabelCol = setter("labelCol")
-    setWeightCol = setter("weightCol")
-    setEpochs = setter("epochs")
-    setBatchSize = setter("batchSize")
-    setNumWorkers = setter("numWorkers")
-    setOptimizer = setter("optimizer")
-    setMode = setter("mode")
-    setFrequency = setter("frequency")
-    setScaleLearningRate = setter("scaleLearningRate")
-    setScheduleSteps = setter("scheduleSteps")
-    setTableMemory = setter("tableMemory")
-    setHost = setter("host")
-    setPort = setter("port")
-    setSeed = setter("seed")
-    setVerbose = setter("verbose")
+    def setModel(self, value: keras.Model | KerasModel | None) -> KerasEstimator:
+        return self._assign({"model": value})
+
+    def setLabelCol(self, value: str) -> KerasEstimator:
+        return self._assign({"labelCol": value})
+
+    def setWeightCol(self, value: str | None) -> KerasEstimator:
+        return self._assign({"weightCol": value})
+
+    def setEpochs(self, value: int) -> KerasEstimator:
+        return self._assign({"epochs": value})
+
+    def setBatchSize(self, value: int) -> KerasEstimator:
+        return self._assign({"batchSize": value})
+
+    def setNumWorkers(self, value: int | None) -> KerasEstimator:
+        return self._assign({"numWorkers": value})
+
+    def setOptimizer(self, value: str) -> KerasEstimator:
+        return self._assign({"optimizer": value})
+
+    def setMode(self, value: str) -> KerasEstimator:
+        return self._assign({"mode": value})
+
+    def setFrequency(self, value: str | int) -> KerasEstimator:
+        return self._assign({"frequency": value})
+
+    def setScaleLearningRate(self, value: bool | str) -> KerasEstimator:
+        return self._assign({"scaleLearningRate": value})
+
+    def setScheduleSteps(self, value: str) -> KerasEstimator:
+        return self._assign({"scheduleSteps": value})
+
+    def setTableMemory(self, value: str | int) -> KerasEstimator:
+        return self._assign({"tableMemory": value})
+
+    def setHost(self, value: str | None) -> KerasEstimator:
+        return self._assign({"host": value})
+
+    def setPort(self, value: int | str | None) -> KerasEstimator:
+        return self._assign({"port": value})
+
+    def setSeed(self, value: int | None) -> KerasEstimator:
+        return self._assign({"seed": value})
+
+    def setVerbose(self, value: bool) -> KerasEstimator:
+        return self._assign({"verbose": value})

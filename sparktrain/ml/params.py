@@ -27,14 +27,6 @@ def param(name: str, doc: str, convert: Converter) -> Param:
     return Param(Params._dummy(), name, doc, typeConverter=functools.partial(convert, name))
 
 
-def getter(name: str) -> Callable[[KerasParams], Any]:
-    return lambda self: self.getOrDefault(name)
-
-
-def setter(name: str) -> Callable[[P, Any], P]:
-    return lambda self, value: self._assign({name: value})
-
-
 def optional(convert: Converter) -> Converter:
     return lambda name, value: None if value is None else convert(name, value)
 
@@ -144,27 +136,71 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
                 self._set(**{name: value})
         return self
 
-    setFeaturesCol = setter("featuresCol")
-    setPredictionCol = setter("predictionCol")
-    setProbabilityCol = setter("probabilityCol")
-    setRawPredictionCol = setter("rawPredictionCol")
-    setHandleInvalid = setter("handleInvalid")
-    setOutputType = setter("outputType")
-    setDevice = setter("device")
+    def setFeaturesCol(self: P, value: str) -> P:
+        return self._assign({"featuresCol": value})
 
-    getHandleInvalid = getter("handleInvalid")
-    getOutputType = getter("outputType")
-    getDevice = getter("device")
-    getEpochs = getter("epochs")
-    getBatchSize = getter("batchSize")
-    getNumWorkers = getter("numWorkers")
-    getOptimizer = getter("optimizer")
-    getMode = getter("mode")
-    getFrequency = getter("frequency")
-    getScaleLearningRate = getter("scaleLearningRate")
-    getScheduleSteps = getter("scheduleSteps")
-    getTableMemory = getter("tableMemory")
-    getHost = getter("host")
-    getPort = getter("port")
-    getSeed = getter("seed")
-    getVerbose = getter("verbose")
+    def setPredictionCol(self: P, value: str) -> P:
+        return self._assign({"predictionCol": value})
+
+    def setProbabilityCol(self: P, value: str) -> P:
+        return self._assign({"probabilityCol": value})
+
+    def setRawPredictionCol(self: P, value: str) -> P:
+        return self._assign({"rawPredictionCol": value})
+
+    def setHandleInvalid(self: P, value: str) -> P:
+        return self._assign({"handleInvalid": value})
+
+    def setOutputType(self: P, value: str) -> P:
+        return self._assign({"outputType": value})
+
+    def setDevice(self: P, value: str) -> P:
+        return self._assign({"device": value})
+
+    def getHandleInvalid(self) -> str:
+        return self.getOrDefault(self.handleInvalid)
+
+    def getOutputType(self) -> str:
+        return self.getOrDefault(self.outputType)
+
+    def getDevice(self) -> str:
+        return self.getOrDefault(self.device)
+
+    def getEpochs(self) -> int:
+        return self.getOrDefault(self.epochs)
+
+    def getBatchSize(self) -> int:
+        return self.getOrDefault(self.batchSize)
+
+    def getNumWorkers(self) -> int | None:
+        return self.getOrDefault(self.numWorkers)
+
+    def getOptimizer(self) -> str:
+        return self.getOrDefault(self.optimizer)
+
+    def getMode(self) -> str:
+        return self.getOrDefault(self.mode)
+
+    def getFrequency(self) -> str | int:
+        return self.getOrDefault(self.frequency)
+
+    def getScaleLearningRate(self) -> bool | str:
+        return self.getOrDefault(self.scaleLearningRate)
+
+    def getScheduleSteps(self) -> str:
+        return self.getOrDefault(self.scheduleSteps)
+
+    def getTableMemory(self) -> str | int:
+        return self.getOrDefault(self.tableMemory)
+
+    def getHost(self) -> str | None:
+        return self.getOrDefault(self.host)
+
+    def getPort(self) -> int | str | None:
+        return self.getOrDefault(self.port)
+
+    def getSeed(self) -> int | None:
+        return self.getOrDefault(self.seed)
+
+    def getVerbose(self) -> bool:
+        return self.getOrDefault(self.verbose)

@@ -16,6 +16,8 @@ def describe(monitor: Monitor, **more: Any) -> Status:
     """`more` are the fields that other parts of the server know."""
     state, now, slow = monitor.state, monitor.now(), stragglers(monitor.throughputs)
     epoch, pushes = state.ledger.closed_epoch(), dict(state.counters)
+    ledger = state.ledger
+    records = ledger.records | {name: Record() for name in ledger.sessions if name not in ledger.records}
     return Status(
         run=state.plan.run,
         model=state.layout.name,
@@ -39,7 +41,7 @@ def describe(monitor: Monitor, **more: Any) -> Status:
         longest_round=state.rounds.longest,
         schedule_steps=state.schedule.counts,
         workers_planned=state.plan.workers,
-        workers=[_worker(monitor, name, record, now, name in slow) for name, record in state.ledger.records.items()],
+        workers=[_worker(monitor, name, record, now, name in slow) for name, record in records.items()],
         events=[Event(**event) for event in state.events],
         checkpoints=list(monitor.checkpoints),
         **more,
@@ -75,7 +77,8 @@ def _worker_state(state: RunState, record: Record, now: float) -> WorkerState:
 
 def _worker(monitor: Monitor, name: str, record: Record, now: float, slow: bool) -> WorkerStatus:
     state, throughput, loss = monitor.state, monitor.throughputs.get(name), monitor.losses.get(name)
-    phase, done, beat, session = _worker_state(state, record, now), record.progress, record.beat, record.session
+    phase, done, beat = _worker_state(state, record, now), record.progress, record.beat
+    session = state.ledger.sessions.get(name)
     heard = max(record.seen, session.renewed) if session else record.seen
     return WorkerStatus(
         worker=name,

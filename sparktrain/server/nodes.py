@@ -30,7 +30,7 @@ class NodeRoutes:
         if request.leaving and request.trouble:  # First, since the trouble may be that there is no such worker.
             self._note_trouble(request, request.trouble.rstrip("."))
         status = self._ledger.renew(request, now := self._state.clock())
-        session, ending = self._ledger.session_of(request.worker), self._ending
+        session, ending = self._ledger.sessions.get(request.worker), self._ending
         return nodes.SessionReply(
             status=status,
             attempt=session.attempt if session else 0,
@@ -60,7 +60,7 @@ class NodeRoutes:
 
     def _status(self, worker: str) -> nodes.SessionStatus:
         record, now = self._ledger.records.get(worker) or Record(), self._state.clock()
-        session = record.session
+        session = self._ledger.sessions.get(worker)
         return nodes.SessionStatus(
             worker=worker,
             occupied=bool(session and session.alive(now)),
@@ -71,7 +71,7 @@ class NodeRoutes:
         )
 
     def _note_trouble(self, request: nodes.SessionRequest, trouble: str) -> None:
-        session, note = self._ledger.session_of(request.worker), self._state.note
+        session, note = self._ledger.sessions.get(request.worker), self._state.note
         if session and session.last.process == request.process:
             note("left", request.worker, f"its process on {request.host} left: {trouble}")
         else:

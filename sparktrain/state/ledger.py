@@ -81,7 +81,6 @@ class Record:
     last_failure: str | None = None
     failed: float | None = None  # When it lost a round, if nothing of its has been applied since.
     beat: Beat = _NO_BEAT  # Its last.
-    session: Session | None = None  # The last that a node opened.
 
     @property
     def epochs_done(self) -> float:
@@ -128,6 +127,8 @@ class Ledger:
         """`warn` hears of each rewind: the worker, and a message."""
         self.run, self.workers, self.epochs, self._warn = run, workers, epochs, warn
         self.records = {name: Record(done) for name, done in progress.items()}
+        # The last that a node opened for each worker. Apart from the records, since no epoch waits for a mere session.
+        self.sessions: dict[str, Session] = {}
         self._pushes = 0
         self._line = itertools.count(1)
         self._closed_at_start = self.closed_epoch()
@@ -177,7 +178,7 @@ class Ledger:
         """Open, renew or end a node's session. A process that is alive never loses its worker to another."""
         if request.worker not in map(str, range(self.workers)):
             raise Refusal("bad_field", f"worker must be from 0 to {self.workers - 1}")
-        session = self.session_of(request.worker)
+        session = self.sessions.get(request.worker)
         own = session is not None and session.last.process == request.process
         if session and own and session.last.leaving:  # This request was overtaken by the process's last.
             return "left"
@@ -186,11 +187,8 @@ class Ledger:
         if session and not own and session.alive(now):
             return "taken"
         attempt = (session.attempt if session else 0) + (not own)
-        self.records.setdefault(request.worker, Record()).session = Session(request, attempt, now)
+        self.sessions[request.worker] = Session(request, attempt, now)
         return "left" if request.leaving else "seated"
-
-    def session_of(self, worker: str) -> Session | None:
-        return self.records[worker].session if worker in self.records else None
 
     def identify(self, caller: Caller) -> Record:
         """The caller's record, if the caller is the attempt that speaks for it. Changes nothing."""

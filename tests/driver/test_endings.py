@@ -214,7 +214,7 @@ def test_a_server_that_dies_before_any_checkpoint_comes_back_from_the_drivers_co
     monkeypatch.setattr(Checkpoints, "write", refuse)
     run(script, checkpoints=True)
     assert (pushes_at(run.output), run.fit.report.restores, trained_from) == (3, 1, [pushes])
-    assert re.search("The weight server died.*the driver's latest copy", caplog.text)
+    assert re.search("The weight server died.*the latest copy in memory", caplog.text)
 
 
 @pytest.mark.parametrize("moment", ["flush", "callback"])

@@ -174,7 +174,7 @@ def test_keras_own_fit_refuses_to_leave_a_table_untrained_unless_it_is_frozen():
     [
         (lambda: ServerEmbedding(0, 2), "input_dim must be"),
         (lambda: ServerEmbedding(None, 2.5), "output_dim must be"),
-        (lambda: ServerEmbedding(None, 2, "he_normal"), "HeNormal needs the number of rows"),
+        (lambda: ServerEmbedding(None, 2, "he_normal"), "HeNormal needs the number of vectors"),
         (lambda: ServerEmbedding(6, 2, embeddings_constraint="unit_norm"), "no embeddings_constraint"),
         (lambda: ServerEmbedding(5, 2, weights=[MATRIX]), r"shape \(5, 2\), not \(6, 2\)"),
         (lambda: ServerEmbedding(6, 2, weights=[MATRIX * np.nan]), "NaN"),

@@ -75,7 +75,7 @@ def test_at_the_cap_the_fit_says_so_and_goes_on_from_its_checkpoint_with_more(sp
 
     x, y = np.arange(3 * 128 * 128), np.ones(3 * 128 * 128)
     with pytest.raises(
-        ServerError, match=r"(?s)table_memory is 1 MiB.*'ids', has 36,864 rows.*Raise table_memory.*resumes"
+        ServerError, match=r"(?s)table_memory is 1 MiB.*'ids', has 36,864 vectors.*Raise table_memory.*resumes"
     ):
         fit("1m")
     model = fit("2m")

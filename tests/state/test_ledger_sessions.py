@@ -8,7 +8,7 @@ from tests.support.server import Run, refused
 def renew(run, process, now, worker="0", **fields):
     run.now, ledger = now, run.state.ledger
     status = ledger.renew(SessionRequest(worker=worker, process=process, **fields), now)
-    return status, ledger.session_of(worker) and ledger.session_of(worker).attempt
+    return status, ledger.sessions.get(worker) and ledger.sessions.get(worker).attempt
 
 
 def test_a_live_process_keeps_its_session_and_its_attempt():
@@ -37,7 +37,7 @@ def test_leaving_ends_only_ones_own_session_and_for_good():
     assert renew(run, "refused", 0, leaving=True) == ("left", None)
     renew(run, "first", 0)
     renew(run, "refused", 1, leaving=True)
-    assert run.state.ledger.session_of("0").alive(1)
+    assert run.state.ledger.sessions.get("0").alive(1)
     renew(run, "first", 1, leaving=True)
     assert renew(run, "first", 1) == ("left", 1)
     assert renew(run, "second", 1) == ("seated", 2)
@@ -67,3 +67,13 @@ def test_the_status_follows_a_session_from_before_the_join_until_after_the_run_h
     assert run.status.workers[0].session == "expired"
     renew(run, "first", run.now, leaving=True)
     assert run.status.workers[0].session == "left"
+
+
+def test_no_epoch_waits_for_a_mere_session():
+    run = Run(workers=1, epochs=2)
+    renew(run, "first", 0)
+    renew(run, "first", 1, leaving=True)
+    run.join("a", rows=10)
+    run.push("a", 0, epoch=1, rows=10)
+    assert run.state.ledger.closed_epoch() == 1
+    assert list(run.state.snapshot().progress) == ["a"]

@@ -29,10 +29,10 @@ def apply(state: RunState, push: RowPush, tensors: Tensors) -> None:
     progress.row_epoch, progress.row_offset = push.position or (progress.row_epoch, progress.row_offset)
     state.ledger.saw(push.worker, record, state.clock())
     if clip < 1:
-        state.note("clipped", push.worker, f"its rows were scaled by {clip:.2g}: far larger than recent ones")
+        state.note("clipped", push.worker, f"its vectors were scaled by {clip:.2g}: far larger than recent ones")
 
 
 def reject(state: RunState, worker: str | None, refusal: Refusal) -> None:
     state.tables.pushes["rejected"] += 1
     state.observer.refused(refusal)
-    state.note(refusal.code, worker, f"its push of rows was refused: {refusal}", refusal.tensor)
+    state.note(refusal.code, worker, f"its push of vectors was refused: {refusal}", refusal.tensor)

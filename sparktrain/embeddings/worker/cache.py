@@ -63,7 +63,7 @@ class VectorCache:
         if self._missed.numpy():
             raise ModelError(
                 f"The ServerEmbedding {self.table.name!r} met ids in training that could not be known beforehand, so "
-                "their rows were not fetched.\nIts ids must follow from the data alone. Draw random ones, such as "
+                "their vectors were not fetched.\nIts ids must follow from the data alone. Draw random ones, such as "
                 "negative samples, in a transform."
             )
 

@@ -231,7 +231,7 @@ class Prefetching(Strategy):
                 deltas = deltas + trained["decays"][:, None] * before
             tensors |= prefixed(key, {"ids": window.ids[key], "deltas": deltas, **trained})
         if huge and not self._helps(window):
-            raise RoundFailedError(f"the rows of {huge} moved absurdly far", str(huge))
+            raise RoundFailedError(f"the vectors of {huge} moved absurdly far", str(huge))
         return tensors, huge is not None
 
     def _helps(self, window: _Window) -> bool:

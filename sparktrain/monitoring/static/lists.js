@@ -191,10 +191,10 @@ const embeddingTable = new HtmlTable("tables", [
   plain("Layer", "name"),
   { ...plain("Shape", "output_dim"), text: (width, one) => `${one.input_dim ? whole(one.input_dim) : "any id"} × ${width}` },
   { ...plain("Optimizer state", "state"), tone: () => "muted" },
-  numeric("Rows stored", "rows", whole, "Those that have been trained or loaded"),
+  numeric("Vectors stored", "rows", whole, "Those that have been trained or loaded"),
   numeric("Memory", "bytes", size, "With the optimizer's state and the index"),
-  numeric("Rows prefetched", "rows_prefetched", whole),
-  numeric("Rows pushed", "rows_pushed", whole),
+  numeric("Vectors prefetched", "rows_prefetched", whole),
+  numeric("Vectors pushed", "rows_pushed", whole),
 ]);
 
 function showTables({ status }) {

@@ -95,7 +95,7 @@ function showWorkersTile({ status, timeline }, over) {
     const usual = rates.sort((a, b) => a - b)[rates.length >> 1];
     const how = silent.length
       ? `last seen ${duration(worst.silent_seconds)} ago`
-      : `at ${Math.round((100 * worst.rows_per_second) / usual)}% of the usual pace`;
+      : `at ${Math.round((100 * worst.rows_per_second) / usual)}% of the usual speed`;
     const tone = silent.length ? "bad" : "warn";
     return showTile("tile-workers", value.filter(Boolean).join(", "), `worker ${worst.worker} ${how}`, tone);
   }

@@ -16,8 +16,7 @@ from pyspark import TaskContext
 from sparktrain import SparkModel, SparkTrainError
 from sparktrain.errors import DataError, DeviceError, DivergenceError, ModelError, ServerError
 from sparktrain.protocol.client import Client
-from sparktrain.spark import failures
-from sparktrain.spark import model as model_module
+from sparktrain.spark import failures, launcher
 from sparktrain.spark.job import SparkJob
 from sparktrain.worker.attempt import Attempt
 from sparktrain.worker.device import Assignment
@@ -89,8 +88,8 @@ def test_a_failed_task_and_a_lost_reply_count_each_epoch_once(spark, relay):
 
 
 def test_an_attempt_that_a_duplicate_has_overtaken_changes_nothing(spark, relay, monkeypatch):
-    tasks, make = [], model_module.Task
-    monkeypatch.setattr(model_module, "Task", lambda *fields: tasks.append(make(*fields)) or tasks[-1])
+    tasks, make = [], launcher.Task
+    monkeypatch.setattr(launcher, "Task", lambda *fields: tasks.append(make(*fields)) or tasks[-1])
     x, y = task.data()
 
     def let_a_duplicate_finish_first(request):

@@ -20,7 +20,7 @@ def unlimited(monkeypatch):
     """The four slots look as they do under dynamic allocation with no maxExecutors."""
     monkeypatch.setattr(Cluster, "most_slots", lambda *_: None)
     monkeypatch.setattr(slots, "STALL_SECONDS", 0.5)
-    monkeypatch.setattr(slots, "POLL_SECONDS", 0.3)
+    monkeypatch.setattr(slots, "ASK_SECONDS", 0.3)
 
 
 @pytest.mark.slow

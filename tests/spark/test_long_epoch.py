@@ -15,7 +15,7 @@ import pytest
 from pyspark.sql import SparkSession
 
 from sparktrain import SparkModel
-from sparktrain.driver import checkpointer
+from sparktrain.driver import checkpointer, claim
 from sparktrain.state.snapshot import Snapshot
 from tests.support import drivers
 from tests.support.relay import BACK, FRONT, PATIENCE, is_gone, kill, servers, wait_until
@@ -62,7 +62,10 @@ def has_checkpoint(folder, pushes):
         return newest(folder).progress["0"].seq >= pushes
 
 
-def test_a_killed_driver_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay, tmp_path, capsys, caplog):
+def test_a_killed_driver_goes_on_in_mid_epoch_and_leaves_no_row_out(
+    spark, relay, tmp_path, capsys, caplog, monkeypatch
+):
+    monkeypatch.setattr(claim, "DEAD_SECONDS", 0.5)  # With its own TMPDIR, the driver seems on another machine.
     folder, held, killed = tmp_path / "run", threading.Event(), threading.Event()
 
     def hold(_request):

@@ -59,7 +59,7 @@ def keep(model: keras.Model, checkpoint_dir: Location | None = None) -> str:
     if checkpoint_dir:
         with contextlib.suppress(SparkTrainError):
             publish(model, target := checkpoint_dir.child(f"model-{secrets.token_hex(4)}.keras"))
-            return f"The model is kept, from {host}, at {target}"
+            return f"The run, on {host}, has kept the model at {target}"
     for parent in (None, "."):
         with contextlib.suppress(OSError, SparkTrainError), contextlib.ExitStack() as undo:
             folder = Path(tempfile.mkdtemp(prefix="sparktrain-kept-", dir=parent)).absolute()
@@ -67,5 +67,5 @@ def keep(model: keras.Model, checkpoint_dir: Location | None = None) -> str:
             files.write(model, folder / "unfinished.keras")  # So that not even a kill leaves half a model.keras.
             path = (folder / "unfinished.keras").rename(folder / "model.keras")
             undo.pop_all()
-            return f"The model is kept on the disk of {host}, at {locate(path)}"
-    return f"The disk of {host} could not take the model either; the weights are still in the Keras model."
+            return f"The model is kept on the local disk, on {host}, at {locate(path)}"
+    return f"The local disk, on {host}, could not take the model either; the weights are still in the Keras model."

@@ -62,9 +62,7 @@ def has_checkpoint(folder, pushes):
         return newest(folder).progress["0"].seq >= pushes
 
 
-def test_a_killed_driver_goes_on_in_mid_epoch_and_leaves_no_row_out(
-    spark, relay, tmp_path, capsys, caplog, monkeypatch
-):
+def test_a_killed_driver_goes_on_in_mid_epoch_and_omits_no_row(spark, relay, tmp_path, capsys, caplog, monkeypatch):
     monkeypatch.setattr(claim, "DEAD_SECONDS", 0.5)  # With its own TMPDIR, the driver seems on another machine.
     folder, held, killed = tmp_path / "run", threading.Event(), threading.Event()
 

@@ -17,7 +17,6 @@ from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import EpochDecision, Join, Pull, Refusal
-from sparktrain.protocol.status import ResumePosition
 from sparktrain.settings import Deadlines, Schedule, Training
 from sparktrain.spark.partitioning import Partitioner
 from sparktrain.state.epoch_barrier import BarrierPlan
@@ -177,6 +176,6 @@ class Simulation:
         for index, piece, _ in Partitioner(workers, seed, keep_partitions=False).partition(0, [self._records]):
             rows = Rows(self._signature.record, training.memory_budget)
             rows.add(0, piece.tobytes())
-            place = ResumePosition(**state.join(Join(worker=str(index), rows=rows.count)).resume_position())
+            place = state.join(Join(worker=str(index), rows=rows.count)).resume_position()
             loops[index] = Loop(index, config, DirectClient(state), trainer, rows, place, clock=state.clock).run()
         return [loops[index] for index in range(workers)]

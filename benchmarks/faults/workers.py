@@ -93,9 +93,9 @@ class Job(job.Job):
             position = yield from self._call(
                 lambda: state.join(Join(**caller, attempt=number, rows=ROUNDS)).resume_position()
             )
-            caller["generation"] = position["generation"]
-            left = range(position["epoch"] * ROUNDS + position["offset"], self._server.plan.epochs * ROUNDS)
-            for seq, done in enumerate(left, position["seq"]):
+            caller["generation"] = position.generation
+            left = range(position.epoch * ROUNDS + position.offset, self._server.plan.epochs * ROUNDS)
+            for seq, done in enumerate(left, position.seq):
                 while (base := (yield from self._call(lambda: state.pull(Pull(**caller))))) is None:
                     pass
                 epoch, row = done // ROUNDS + 1, done % ROUNDS

@@ -48,8 +48,7 @@ class Result:
         if not any(one.rows for one in workers):
             cause = f"all {skipped} rows were invalid, and skipped" if skipped else "the data has no rows"
             raise DataError(f"Nothing was trained: {cause}.")
-        finished = {one.worker for one in workers if one.state == "finished"}
-        unfinished = [name for name in map(str, range(self._status.workers_planned)) if name not in finished]
+        unfinished = [name for name, one in self._status.planned().items() if not (one and one.state == "finished")]
         if unfinished and not self._epochs.stopped:
             raise ClusterError(f"The job ended before worker {', '.join(unfinished[:5])} had pushed every epoch.")
         if self._rolled_back_to_start():

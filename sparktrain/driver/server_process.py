@@ -27,7 +27,7 @@ START_SECONDS = 120.0
 STOP_SECONDS = 3.0
 BACKLOG = 2048
 PIECE_BYTES = 16 << 20
-SLOWEST_LOAD = 10 << 20  # Bytes a second.
+SLOWEST_LOAD = 10 << 20  # Bytes of the tables' vectors a second.
 # Variables that would steer gunicorn or Flask, and the one that holds a token.
 _NOT_INHERITED = (
     "GUNICORN_",
@@ -69,7 +69,7 @@ class ServerProcess:
         try:
             self._feeder = threading.Thread(target=self._feed, args=(start,), daemon=True)
             self._feeder.start()
-            self._wait_until_up(sum(one.nbytes for one in start.tensors.values()))
+            self._wait_until_up(sum(one.nbytes for one in start.tables.values()))
         except BaseException:
             self.stop()
             raise
@@ -141,8 +141,8 @@ class ServerProcess:
                 self._process.stdin.writelines(piece.pieces)
             self._process.stdin.flush()
 
-    def _wait_until_up(self, size: int) -> None:
-        deadline = time.monotonic() + START_SECONDS + size / SLOWEST_LOAD
+    def _wait_until_up(self, table_bytes: int) -> None:
+        deadline = time.monotonic() + START_SECONDS + table_bytes / SLOWEST_LOAD
         while self.alive() and time.monotonic() < deadline:
             with contextlib.suppress(UnreachableError):
                 self.client(1.0).status()

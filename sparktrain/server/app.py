@@ -111,7 +111,7 @@ class TrainingRoutes:
     @handles(routes.JOIN)
     def join(self, join: messages.Join) -> ResumePosition:
         record = self._queue.submit(partial(self._state.join, join))
-        return ResumePosition(**record.resume_position(), back_off=self._state.plan.back_off)
+        return record.resume_position(self._state.plan.back_off)
 
     @handles(routes.BEAT)
     def beat(self, beat: messages.Beat) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from sparktrain.protocol.messages import Beat, Caller, Join, Push, Refusal
 from sparktrain.protocol.nodes import SessionRequest, SessionResult
-from sparktrain.protocol.status import SessionState
+from sparktrain.protocol.status import ResumePosition, SessionState
 
 MAX_WORKERS = 10_000
 SILENT_SECONDS = 30.0  # A worker sends a beat every few seconds. After this long without one, it is not running.
@@ -100,18 +100,19 @@ class Record:
         self.beat = replace(self.beat, epochs_done=0.0)
         return further
 
-    def resume_position(self) -> dict[str, int]:
+    def resume_position(self, back_off: float = 1.0) -> ResumePosition:
         """Where an attempt that has just joined goes on from."""
         done = self.progress
-        return {
-            "generation": self.generation,
-            "seq": done.seq + 1,
-            "epoch": done.epoch,
-            "offset": done.offset,
-            "row_seq": done.row_seq + 1,
-            "row_epoch": done.row_epoch,
-            "row_offset": done.row_offset,
-        }
+        return ResumePosition(
+            generation=self.generation,
+            seq=done.seq + 1,
+            epoch=done.epoch,
+            offset=done.offset,
+            row_seq=done.row_seq + 1,
+            row_epoch=done.row_epoch,
+            row_offset=done.row_offset,
+            back_off=back_off,
+        )
 
     @property
     def guest(self) -> bool:

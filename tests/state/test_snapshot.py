@@ -34,7 +34,7 @@ def test_a_file_of_format_version_2_still_resumes_with_its_table(tmp_path):
     found = run.fetch([-5, 8, 9])
     assert [found[name][:, 0].tolist() for name in ("vectors", "slots/momentum")] == [[1.5, 1.5, 1], [2, 2, 0]]
     place = run.state.ledger.records["0"].resume_position()
-    assert [place[name] for name in ("seq", "epoch", "row_seq", "row_epoch", "row_offset")] == [2, 1, 2, 1, 64]
+    assert [getattr(place, name) for name in ("seq", "epoch", "row_seq", "row_epoch", "row_offset")] == [2, 1, 2, 1, 64]
     assert (run.state.tables.version, run.state.tables.stores["0"].seed, run.weights["0"][0]) == (1, 7, 1.25)
 
 
@@ -44,7 +44,7 @@ def test_a_file_of_format_version_3_resumes_in_mid_epoch_with_the_same_rows(tmp_
     run = Run(Checkpoints(locate(folder), normalized().layout).resume(), optimizer=ADAM, epochs=1)
     run.join("0", rows=100, rows_digest=rows_digest, order_digest="fedcba9876543210")
     place = run.state.ledger.records["0"].resume_position()
-    assert [place[name] for name in ("seq", "epoch", "offset")] == [2, 0, offset]
+    assert [getattr(place, name) for name in ("seq", "epoch", "offset")] == [2, 0, offset]
     assert run.weights["0"] == pytest.approx(1.25)
 
 

@@ -13,7 +13,6 @@ from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
-from sparktrain.protocol.status import ResumePosition
 from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.partitioning import Shard
@@ -87,7 +86,7 @@ class Bench:
     def loop(self, index=0, trainer=None):
         rows = self.rows(index)
         record = self.state.join(Join(worker=str(index), rows=rows.count))
-        place = ResumePosition(**record.resume_position())
+        place = record.resume_position()
         return Loop(index, self.config, DirectClient(self.state), trainer or self.trainer(index), rows, place).run()
 
     def merged(self):

@@ -76,7 +76,7 @@ def test_a_push_of_vectors_counts_once_in_a_sequence_of_its_own_and_is_fenced():
     assert (run.vectors([1]), run.version) == ([1.5], 1)
     assert run.state.tables.pushes == {"applied": 1, "duplicate": 1, "rejected": 0, "clipped": 0}
     place = run.state.ledger.records["a"].resume_position()
-    assert [place[name] for name in ("seq", "row_seq", "row_epoch", "row_offset")] == [2, 2, 1, 64]
+    assert [getattr(place, name) for name in ("seq", "row_seq", "row_epoch", "row_offset")] == [2, 2, 1, 64]
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ class Run:
         self._callbacks, self._output = callbacks or Callbacks(), output
         self._deadlines, self._progress, self._began = launcher.deadlines(), Progress(verbose=verbose), time.monotonic()
         self._monitor = StatusMonitor(Background(), self._progress, str(self._listen.token))
+        self._signals = Signals()
         self._job: Job | None = None
         self._flushed = False
         self.checkpoints: Checkpoints | None = None
@@ -79,13 +80,13 @@ class Run:
         with ExitStack() as undo:
             self._resume(checkpoint_dir, resume, undo)
             self._prepare(self._launcher.prepare(self.start, undo))
-            with Signals() as signals, Steps() as steps:
+            with self._signals, Steps() as steps:
                 with steps.step():
                     try:
                         self._train()
                         self._conclude()
                     finally:
-                        signals.defer()
+                        self._signals.defer()
                 with steps.step():
                     self._cancel_job()
                 with steps.step():
@@ -229,6 +230,7 @@ class Run:
         while not (done or epochs.stopped):
             at_barrier = epochs.hooks and self.status and self.status.count("waiting")
             done = job is None or job.wait(BARRIER_POLL_SECONDS if at_barrier else POLL_SECONDS)
+            self._signals.raise_if_swallowed()
             if not server.alive():
                 raise ServerLostError
             try:

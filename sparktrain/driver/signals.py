@@ -26,6 +26,7 @@ class Signals:
         self._before: dict[int, Any] = {}
         self._deferred: dict[int, FrameType | None] = {}
         self._deferring = self._interrupted = False
+        self._raised: KeyboardInterrupt | None = None
 
     def __enter__(self) -> Signals:
         if threading.current_thread() is threading.main_thread():
@@ -49,6 +50,11 @@ class Signals:
         if signal.SIGINT in self._deferred:
             self._pass_on_interrupt(self._deferred[signal.SIGINT])
 
+    def raise_if_swallowed(self) -> None:
+        """A handler raises wherever the main thread happens to be, and Python drops what is raised in a finalizer."""
+        if self._raised:
+            raise self._raised
+
     def defer(self) -> None:
         """From here on, only a second Ctrl-C raises."""
         self._deferring = True
@@ -56,12 +62,17 @@ class Signals:
     def _on_terminate(self, number: int, frame: FrameType | None) -> None:
         self._deferred[number] = frame
         if not self._deferring:
-            raise Terminated
+            self._raised = Terminated()
+            raise self._raised
 
     def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
         again, self._interrupted = self._interrupted, True
         if not self._deferring:
-            self._pass_on_interrupt(frame)
+            try:
+                self._pass_on_interrupt(frame)
+            except KeyboardInterrupt as interrupt:
+                self._raised = interrupt
+                raise
         elif again:
             raise KeyboardInterrupt
         else:

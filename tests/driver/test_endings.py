@@ -271,3 +271,19 @@ def test_a_full_disk_leaves_no_partial_model(tmp_path, private_tmp, monkeypatch)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "could not take the model" in sentence
     assert [*working.iterdir(), *private_tmp.iterdir()] == []
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_that_strikes_in_a_finalizer_still_ends_the_run(run, own_handler, number, kind):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(kind):
+            run(in_lockstep, epochs=50, callbacks=[Hooks(on_epoch_end=lambda epoch, _: epoch == 1 and Garbage())])
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert pushes_in(run.model) in (2, 3)

@@ -4,19 +4,23 @@ Training is real. Only time is simulated: a step costs each worker its own fixed
 All workers take turns on one Keras model, so 32 of them cost one compilation.
 """
 
+import functools
 import heapq
+import math
 from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
 
-from sparktrain.data import records
+from sparktrain.data import records, shards
+from sparktrain.data.shards import Census, Manifest
 from sparktrain.driver.planning import workload_of
 from sparktrain.embeddings.server import pushes as vector_pushes
 from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import EpochDecision, Join, Pull, Refusal
+from sparktrain.protocol.shards import ShardsReady
 from sparktrain.settings import Deadlines, Schedule, Training
 from sparktrain.spark.partitioning import Partitioner
 from sparktrain.state.epoch_barrier import BarrierPlan
@@ -26,7 +30,11 @@ from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
+from sparktrain.worker.shard_loop import ShardLoop
+from sparktrain.worker.shard_rows import ShardRows
 from sparktrain.worker.trainer import Trainer
+
+STEP_SECONDS = 0.01  # What a step time of 1 looks like to a worker that measures its speed.
 
 
 class DirectClient:
@@ -34,7 +42,7 @@ class DirectClient:
 
     def __init__(self, state: RunState) -> None:
         self.state = state
-        self.fail = state.fail
+        self.fail, self.claim = state.fail, state.claim
 
     def pull(self, pull):
         version = self.state.pull(pull)
@@ -68,6 +76,7 @@ class SharedTrainer(Trainer):
     """One model and one compiled step, whose variables are swapped for each worker's turn."""
 
     blank = None
+    started = property(lambda _: False, lambda *_: None)  # Each worker starts it for itself.
 
     def start(self, step, total_steps, *, steered=False):
         if self.blank is None:
@@ -92,7 +101,7 @@ class SharedTrainer(Trainer):
 
 def _waits(state: RunState, worker: int) -> bool:
     record = state.ledger.records[str(worker)]
-    return bool(record.held) or state.epoch_barrier.holds(record)
+    return bool(record.held) or record.idle or state.epoch_barrier.holds(record)
 
 
 class Simulation:
@@ -114,10 +123,12 @@ class Simulation:
         watch: Callable[[float, keras.Model], bool] | None = None,
         *,
         lockstep: bool = False,
+        own_rows: bool = False,
     ) -> tuple[keras.Model, RunState]:
-        """`paces` is each worker's time for a step. `watch` sees each new version, and returns True to stop.
+        """`throughputs` is each worker's time for a step. `watch` sees each new version, and returns True to stop.
 
-        With `lockstep`, workers wait for each epoch to close, as they do under a callback that steers.
+        With `lockstep`, workers wait for each epoch to close, as they do under a callback that steers. With
+        `own_rows` each keeps an even share, as nodes and synchronous workers do; otherwise they claim rows of shards.
         """
         keras.utils.set_random_seed(seed)
         model, rng = self._build(), np.random.default_rng(seed)
@@ -130,10 +141,11 @@ class Simulation:
             training.max_staleness,
             BarrierPlan(True) if lockstep else None,
             workload=workload_of(model, training, self._batch_size),
+            sharded=not (training.synchronous or own_rows),
         )
-        state = RunState(plan, Snapshot(*weights.starting_point(model)), clock=lambda: 0.0)
+        state = RunState(plan, Snapshot(*weights.starting_point(model), seed=seed), clock=lambda: 0.0)
         trainer = self._trainer(training, len(throughputs))
-        loops = self._loops(state, trainer, training, seed)
+        loops = self._loops(state, trainer, training, seed, throughputs)
 
         events, suspended, seen = [(0.0, index) for index in range(len(throughputs))], {}, 0
         while events and not state.closed:
@@ -169,9 +181,13 @@ class Simulation:
             self._trainers[key] = SharedTrainer(self._serialized, self._signature, training, self._batch_size, 0)
         return self._trainers[key]
 
-    def _loops(self, state: RunState, trainer: Trainer, training: Training, seed: int) -> list:
+    def _loops(
+        self, state: RunState, trainer: Trainer, training: Training, seed: int, throughputs: Sequence[float]
+    ) -> list:
         workers, schedule = state.plan.workers, Schedule(epochs=state.plan.epochs, batch_size=self._batch_size)
         config = WorkerConfig(Address("", 0, ""), "run", seed, keras.backend.backend(), training, schedule, Deadlines())
+        if state.plan.sharded:
+            return self._shard_loops(state, trainer, config, throughputs)
         loops = {}
         for index, piece, _ in Partitioner(workers, seed, keep_partitions=False).partition(0, [self._records]):
             rows = Rows(self._signature.record, training.memory_budget)
@@ -179,3 +195,28 @@ class Simulation:
             place = state.join(Join(worker=str(index), rows=rows.count)).resume_position()
             loops[index] = Loop(index, config, DirectClient(state), trainer, rows, place, clock=state.clock).run()
         return [loops[index] for index in range(workers)]
+
+    def _shard_loops(
+        self, state: RunState, trainer: Trainer, config: WorkerConfig, throughputs: Sequence[float]
+    ) -> list:
+        rows, manifest = self._shards
+        state.set_shards(ShardsReady(digest="", slots=len(throughputs), everywhere=True), manifest.sizes)
+        loops, share = [], math.ceil(manifest.rows / len(throughputs))
+        for index, pace in enumerate(throughputs):
+            state.shard_ledger.place(str(index))
+            place = state.join(Join(worker=str(index))).resume_position()
+
+            def clock(pace: float = pace) -> float:
+                return trainer.steps.done * pace * STEP_SECONDS
+
+            loops.append(ShardLoop(index, config, DirectClient(state), trainer, rows, place, clock, share=share).run())
+        return loops
+
+    @functools.cached_property
+    def _shards(self) -> tuple[ShardRows, Manifest]:
+        census = Census()
+        cells = [cell for _, cell in shards.cells(0, [self._records], 1, census)]
+        manifest = census.manifest()
+        rows = ShardRows(self._signature, manifest, range(len(manifest.sizes)), 1 << 40)
+        rows.receive(cells)
+        return rows, manifest

@@ -22,7 +22,11 @@ class Fingerprint:
 
     @classmethod
     def of(cls, records: np.ndarray) -> Fingerprint:
-        return cls(len(records), int(_hashes(records).sum(dtype=np.uint64))) if len(records) else cls()
+        return cls.of_hashes(hashes(records)) if len(records) else cls()
+
+    @classmethod
+    def of_hashes(cls, values: np.ndarray) -> Fingerprint:
+        return cls(len(values), int(values.sum(dtype=np.uint64)))
 
     @classmethod
     def of_pieces(cls, _partition: int, pieces: Iterable[tuple[np.ndarray, int]]) -> Fingerprint:
@@ -49,21 +53,21 @@ class Fingerprint:
         return f"{self.rows}-{self.total:016x}"
 
 
-def _hashes(records: np.ndarray) -> np.ndarray:
+def hashes(records: np.ndarray) -> np.ndarray:
     count = len(records)
     if records.dtype == object:
         lengths = np.fromiter(map(len, records), np.uint64, count)
-        return _mixed(lengths << np.uint64(32) | np.fromiter(map(zlib.crc32, records), np.uint64, count))
-    hashes = np.zeros(count, np.uint64)
+        return mixed(lengths << np.uint64(32) | np.fromiter(map(zlib.crc32, records), np.uint64, count))
+    found = np.zeros(count, np.uint64)
     for name in records.dtype.names or ():  # One by one, since the padding between fields may hold anything.
         raw = np.ascontiguousarray(records[name]).reshape(count, -1).view(np.uint8)
         words = raw if raw.shape[1] % 4 else raw.view("<u4")
-        keys = _mixed(np.arange(words.shape[1], dtype=np.uint64)) | np.uint64(1)
-        hashes = _mixed(hashes + np.einsum("ij,j->i", words, keys))
-    return hashes
+        keys = mixed(np.arange(words.shape[1], dtype=np.uint64)) | np.uint64(1)
+        found = mixed(found + np.einsum("ij,j->i", words, keys))
+    return found
 
 
-def _mixed(values: np.ndarray) -> np.ndarray:
+def mixed(values: np.ndarray) -> np.ndarray:
     """One step of SplitMix64. Without it, two rows could swap a value and leave the sum as it was."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

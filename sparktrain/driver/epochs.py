@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sparktrain.driver import snapshots
+from sparktrain.driver import resuming, snapshots
 from sparktrain.driver.callback_state import CallbackState
 from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.monitoring.progress import Progress
@@ -57,7 +57,7 @@ class Epochs:
         self._prepare(start)
         if not self.hooks:
             self._done, self.history = start.epoch, history_of(start)
-        elif start.epoch == self._done and all(one.epochs_done <= self._done for one in start.progress.values()):
+        elif start.epoch == self._done and resuming.furthest(start) <= self._done:
             start.weights.update(self.hooks.just_assigned)  # It may have been taken just before those hooks ran.
 
     def catch_up(self, client: Client, closed: int) -> bool:
@@ -94,7 +94,7 @@ class Epochs:
     def _prepare(self, start: Snapshot) -> None:
         """Bring `start` up to date in place, before a server starts from it."""
         self._settled = start.epoch
-        self._furthest = max((one.epochs_done for one in start.progress.values() if one.rows), default=0)
+        self._furthest = resuming.furthest(start)
         for epoch, state in list(start.history.states.items()):
             if self._results and epoch <= start.epoch:
                 start.history.set_results(epoch, self._results(state.tensors))

@@ -27,6 +27,7 @@ class Setup:
     can_wait: bool = True  # All workers run at once, so they can wait for each other and for the callbacks.
     spark_ui: str | None = None
     handshake: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
+    sharded: bool = False  # Workers claim rows of shards, and have none of their own.
 
 
 class Launcher:

@@ -20,6 +20,11 @@ from sparktrain.state.snapshot import Snapshot
 logger = logging.getLogger(__name__)
 
 
+def nothing_to_train(skipped: int) -> DataError:
+    cause = f"all {skipped} rows were invalid, and skipped" if skipped else "the data has no rows"
+    return DataError(f"Nothing was trained: {cause}.")
+
+
 class Result:
     def __init__(
         self,
@@ -46,8 +51,7 @@ class Result:
         workers = self._status.workers
         skipped = sum(one.rows_skipped for one in workers)
         if not any(one.rows for one in workers):
-            cause = f"all {skipped} rows were invalid, and skipped" if skipped else "the data has no rows"
-            raise DataError(f"Nothing was trained: {cause}.")
+            raise nothing_to_train(skipped)
         unfinished = [name for name, one in self._status.planned().items() if not (one and one.state == "finished")]
         if unfinished and not self._epochs.stopped:
             raise ClusterError(f"The job ended before worker {', '.join(unfinished[:5])} had pushed every epoch.")
@@ -79,7 +83,9 @@ class Result:
         self.settle_model()
         snapshot = snapshots.with_weights_of(self._model, snapshot)
         if self._epochs.stopped:  # The server may have gone further, or have died before any copy.
-            snapshot = replace(snapshot, epoch=self._hooks.done, progress={}, version=max(snapshot.version, 1))
+            snapshot = replace(
+                snapshot, epoch=self._hooks.done, progress={}, shards=None, version=max(snapshot.version, 1)
+            )
         return replace(snapshot, finished=self._schedule.epochs)
 
     def settle_model(self) -> bool:

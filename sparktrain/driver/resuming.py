@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 def continued(checkpoint: Snapshot, training: Training) -> Snapshot:
     if checkpoint.optimizer != type(training.optimizer).__name__:
         logger.warning("The checkpoint's optimizer was %s, so this one's state starts afresh.", checkpoint.optimizer)
-    return replace(checkpoint, counters={})
+    progress = {name: replace(one, rows_trained=0) for name, one in checkpoint.progress.items()}
+    return replace(checkpoint, counters={}, progress=progress)
 
 
 def has_epochs_left(start: Snapshot, epochs: int | None) -> bool:
@@ -57,20 +58,33 @@ def require_same_rows(stored: str, now: Fingerprint, folder: Location) -> None:
         )
 
 
-def assigned_to(start: Snapshot, workers: int, epochs: int) -> Snapshot:
-    """Workers' positions carry over only if they are the same workers. Others start from the last closed epoch."""
+def needs_own_rows(start: Snapshot) -> bool:
+    """Whether it was taken in mid-epoch, of workers with rows of their own. Only the same can go on from there."""
+    return not start.shards and furthest(start) > start.epoch
+
+
+def assigned_to(start: Snapshot, workers: int, epochs: int, *, sharded: bool = False) -> Snapshot:
+    """Shards carry over to any workers. Positions in workers' own rows carry over only to the same workers.
+
+    Otherwise the run starts from the last closed epoch.
+    """
     if not start.changes:
         return replace(start, workers=workers)
-    same = start.progress if start.workers == workers else {}
+    if sharded and start.shards:
+        return replace(start, workers=workers, progress={})
+    same = start.progress if start.workers == workers and not (sharded or start.shards) else {}
     if not same:
         start.history.forget_after(start.epoch)
         if start.epoch < min(epochs, _epochs_done(start)):
+            change, kept = f"The number of workers has changed from {start.workers} to {workers}", "number"
+            if start.workers == workers or start.shards:
+                change, kept = "These settings divide the rows in another way than the checkpoint's", "settings"
             logger.warning(
-                "The number of workers has changed from %d to %d, so training goes back to the start of epoch %d, "
-                "with the checkpoint's weights. With the same number it would go on %s.",
-                start.workers,
-                workers,
+                "%s, so training goes back to the start of epoch %d, with the checkpoint's weights. "
+                "With the same %s it would go on %s.",
+                change,
                 start.epoch + 1,
+                kept,
                 position(start),
             )
     progress = {}
@@ -78,7 +92,7 @@ def assigned_to(start: Snapshot, workers: int, epochs: int) -> Snapshot:
         done = same.get(name) or WorkerProgress()
         # A worker with no rows counts as finished, and this time it may get some.
         progress[name] = replace(done, epoch=max(done.epoch, start.epoch), rows=done.rows or None, rows_skipped=0)
-    return replace(start, workers=workers, progress=progress)
+    return replace(start, workers=workers, progress=progress, shards=None)
 
 
 def position(start: Snapshot) -> str:
@@ -89,7 +103,16 @@ def position(start: Snapshot) -> str:
     return f"after epoch {epoch}" if epoch else "from the start of epoch 1"
 
 
+def furthest(start: Snapshot) -> float:
+    """In epochs. It is beyond the last closed one if any later row is trained."""
+    if start.shards:
+        return _epochs_done(start)
+    return max((one.epochs_done for one in start.progress.values() if one.rows != 0), default=0)
+
+
 def _epochs_done(start: Snapshot) -> float:
+    if start.shards:
+        return start.epoch + start.shards.open_epochs_done
     empty = sum(one.rows == 0 for one in start.progress.values())
     done = [one.epochs_done for one in start.progress.values() if one.rows != 0 and one.epochs_done]
     return max(start.epoch, sum(done) / max(start.workers - empty, len(done), 1))

@@ -138,10 +138,12 @@ class Run:
             if not self._has_work:
                 resuming.warn_of_no_epochs(start, epochs, self._launcher.how_to_start_afresh)
                 epochs = min(epochs, start.epoch)
-            start = resuming.assigned_to(start, setup.workers, epochs)
+            start = resuming.assigned_to(start, setup.workers, epochs, sharded=setup.sharded)
         if hooks:
             hooks.begin(history_of(start), start.epoch, start.callbacks)
-        self._plan = replace(self._plan, workers=setup.workers, epochs=epochs, handshake=setup.handshake)
+        self._plan = replace(
+            self._plan, workers=setup.workers, epochs=epochs, handshake=setup.handshake, sharded=setup.sharded
+        )
         self._recovery = Recovery(self.checkpoints, start)
         self._checkpointer = Checkpointer(self.checkpoints, start, hooks.saved_state if hooks else dict)
         self._epochs = Epochs(start, epochs, self._progress, hooks, Results(self._model) if self._schedule else None)

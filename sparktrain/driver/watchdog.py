@@ -31,7 +31,8 @@ class Watchdog:
     def job_outlasts_its_work(self, status: Status, closed_an_epoch: bool) -> bool:
         """Whether a task hangs after the last push. Raises ClusterError if the run stands still before that."""
         now = self._answered = time.monotonic()
-        before, self._position = self._position, (status.version, [one.steps for one in status.workers])
+        beats = [(one.steps, one.startup_seconds) for one in status.workers]  # The second rises as shards arrive.
+        before, self._position = self._position, (status.version, beats)
         if closed_an_epoch or self._position != before:
             self._trained = self._moved = self._asked_job = now
         elif now - self._asked_job > self._deadlines.idle / 10:

@@ -23,10 +23,7 @@ class Forecast:
 
     def done(self) -> float:
         """From 0 to 1: the mean over workers. It stays 0 in a run with no planned end."""
-        if not (epochs := self._ledger.epochs):
-            return 0.0
-        records, count = self._ledger.with_rows()
-        return sum(min(record.epochs_done / epochs, 1.0) for record in records.values()) / count
+        return min(1.0, self._ledger.epochs_done() / self._ledger.epochs) if self._ledger.epochs else 0.0
 
     def completion(self) -> float:
         """From 0 to 1, in step with the time: workers that train side by side are as far as the slowest of them."""

@@ -126,9 +126,7 @@ class Monitor(Observer):
         return self.timeline.at(self.state.seconds, moved=True)
 
     def _sample(self, seconds: float) -> Point:
-        # Workers that have yet to start count too, or the curve would run backwards with each wave.
-        records, count = self._ledger.with_rows()
-        return Point(seconds, sum(one.epochs_done for one in records.values()) / count, self.rows, self.loss())
+        return Point(seconds, self._ledger.epochs_done(), self.rows, self.loss())
 
 
 def _repeats(request: object, last: object) -> bool:

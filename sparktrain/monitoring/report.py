@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import tempfile
-from dataclasses import InitVar, dataclass, fields
+from dataclasses import InitVar, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ class WorkerReport:
     """The times are those of the worker's last attempt."""
 
     worker: int
-    rows: int
+    rows: int  # In one epoch. Where workers claim their rows, the mean of what it trained.
     rows_skipped: int
     epochs: int
     host: str | None
@@ -29,6 +30,7 @@ class WorkerReport:
     startup_seconds: float = 0.0  # Receiving rows, importing TensorFlow and building the model.
     train_seconds: float = 0.0
     exchange_seconds: float = 0.0  # Pushing, pulling, and waiting for other workers.
+    rows_trained: int = 0  # In all epochs of this fit.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +72,11 @@ class Report:
 def report_from(page_data: dict[str, Any], *, restores: int, seconds: float) -> Report:
     status = from_json(Status, page_data["status"])
     workers = [_worker(one) for one in status.workers if one.worker.isdecimal()]
+    if status.sharded and (trained := sum(one.rows_trained for one in workers)):
+        # Rounded at the running totals, so that they add up to the rows of an epoch.
+        rows, totals = sum(one.rows for one in workers), itertools.accumulate(one.rows_trained for one in workers)
+        edges = itertools.pairwise([0, *(round(rows * total / trained) for total in totals)])
+        workers = [replace(one, rows=stop - start) for one, (start, stop) in zip(workers, edges, strict=True)]
     return Report(
         **{f"pushes_{name}": count for name, count in vars(status.pushes).items()},
         rows_skipped=sum(worker.rows_skipped for worker in workers),

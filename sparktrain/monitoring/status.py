@@ -10,6 +10,7 @@ from sparktrain.monitoring.throughput import SURE_SECONDS, stragglers
 from sparktrain.protocol.status import Event, PushCounts, Status, WorkerState, WorkerStatus
 from sparktrain.state.ledger import FAILING_SECONDS, SILENT_SECONDS, Record
 from sparktrain.state.run import RunState
+from sparktrain.state.shard_ledger import ABSENT_SECONDS
 
 
 def describe(monitor: Monitor, **more: Any) -> Status:
@@ -25,7 +26,7 @@ def describe(monitor: Monitor, **more: Any) -> Status:
         epoch=epoch,
         epochs=state.plan.epochs,
         progress=monitor.forecast.done(),
-        completion=monitor.forecast.completion(),
+        completion=monitor.forecast.done() if state.plan.sharded else monitor.forecast.completion(),
         seconds=round(state.seconds, 3),
         seconds_left=_seconds_left(monitor, now),
         loss=monitor.loss(),
@@ -44,15 +45,18 @@ def describe(monitor: Monitor, **more: Any) -> Status:
         workers=[_worker(monitor, name, record, now, name in slow) for name, record in records.items()],
         events=[Event(**event) for event in state.events],
         checkpoints=list(monitor.checkpoints),
+        sharded=state.plan.sharded,
         **more,
     )
 
 
 def _seconds_left(monitor: Monitor, now: float) -> float | None:
-    """The throughput of all workers together says too little, if one of them is slow: the run waits for its last."""
+    """Where workers have their own rows, the run waits for the slowest, whatever the throughput of all together."""
     ledger = monitor.state.ledger
     if monitor.state.closed or (left := monitor.forecast.seconds_left()) is None:
         return None
+    if monitor.state.plan.sharded:
+        return left if ledger.count_running(now) else None
     for name, throughput in monitor.throughputs.items():
         record = ledger.records[name]
         if ledger.finished(record) or record.guest:
@@ -68,11 +72,14 @@ def _seconds_left(monitor: Monitor, now: float) -> float | None:
 def _worker_state(state: RunState, record: Record, now: float) -> WorkerState:
     if state.ledger.finished(record):
         return "finished"
+    if record.away and now - record.seen <= ABSENT_SECONDS and not state.closed:  # It is starting, or has been stuck.
+        return "waiting"
     if not state.ledger.running(record, now):
         return "silent" if record.generation or SILENT_SECONDS < now - record.seen < math.inf else "not_joined"
     if state.closed:
         return "stopped"
-    return "waiting" if record.held or (record.base is None and state.epoch_barrier.holds(record)) else "running"
+    waits = record.held or record.idle or (record.base is None and state.epoch_barrier.holds(record))
+    return "waiting" if waits else "running"
 
 
 def _worker(monitor: Monitor, name: str, record: Record, now: float, slow: bool) -> WorkerStatus:
@@ -99,6 +106,7 @@ def _worker(monitor: Monitor, name: str, record: Record, now: float, slow: bool)
         offset=done.offset,
         rows=done.rows,
         rows_skipped=done.rows_skipped,
+        rows_trained=done.rows_trained,
         row_seq=done.row_seq,
         row_epoch=done.row_epoch,
         row_offset=done.row_offset,

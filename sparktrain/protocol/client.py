@@ -11,14 +11,16 @@ import json
 import random
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
+import numpy as np
+
 from sparktrain.embeddings.protocol import TableCalls
 from sparktrain.errors import ServerError
-from sparktrain.protocol import messages, nodes, replies, routes
+from sparktrain.protocol import messages, nodes, replies, routes, shards
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Guidance, Refusal
@@ -104,6 +106,9 @@ class Client(TableCalls):
     def fail(self, failure: messages.Failure) -> None:
         self.call(routes.FAIL, replace(failure, once=failure.once or secrets.token_hex(8)))
 
+    def claim(self, claim: shards.Claim) -> shards.Grant:
+        return shards.Grant(**self.call(routes.CLAIM, claim, read=json.load))
+
     def pull(self, pull: messages.Pull) -> Pulled | None:
         """The weights that are merged, or None if the worker must go on waiting for the others."""
         return self.call(routes.PULL, pull, _NO_FIXED)
@@ -123,6 +128,12 @@ class Client(TableCalls):
 
     def status(self) -> Status:
         return self.call(routes.STATUS)
+
+    def set_shards(self, ready: shards.ShardsReady, sizes: Sequence[int]) -> None:
+        self.call(routes.SHARDS, ready, body=wire.encode({shards.SIZES: np.array(sizes, np.int64)}))
+
+    def place(self, caller: messages.Caller) -> list[int]:
+        return self.call(routes.PLACE, caller).shards
 
     def history(self, after: int) -> list[replies.EpochMetrics]:
         return self.call(routes.HISTORY, messages.AfterEpoch(after)).epochs

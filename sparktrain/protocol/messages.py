@@ -138,6 +138,7 @@ class Beat(Caller):
 
     steps: Annotated[int, "Batches trained."] = 0
     epochs_done: Annotated[float, "With the part of the one under way."] = 0.0
+    rows_trained: Annotated[int | None, "With those of the round under way, where workers claim their rows."] = None
     loss: Annotated[float | None, "Of the round so far."] = None
     device: Annotated[str | None, "What the worker trains on."] = None
     xla: Annotated[bool, "The steps are compiled with XLA."] = False

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Literal
 
-from sparktrain.protocol import messages, nodes, replies
+from sparktrain.protocol import messages, nodes, replies, shards
 from sparktrain.protocol.messages import AtEpoch, Pull, WeightsOptions
 from sparktrain.protocol.status import ResumePosition, Status
 
@@ -38,6 +38,7 @@ _WORKER, _EPOCH = "/v1/workers/{worker}", "/v1/epochs/{epoch}"
 JOIN = post(f"{_WORKER}/join", "join", "Fence earlier attempts.", [messages.Join], ResumePosition)
 BEAT = post(f"{_WORKER}/beat", "beat", "A sign of life.", [messages.Beat])
 FAIL = post(f"{_WORKER}/failure", "failure", "Report a round thrown away.", [messages.Failure])
+CLAIM = post(f"{_WORKER}/claim", "claim", "More rows to train, in a run with shards.", [shards.Claim], shards.Grant)
 PULL = get(
     "/v1/weights", "pull", "The weights.", [WeightsOptions, Pull], SAFETENSORS, optional=Pull, weights=(200, 202, 204)
 )
@@ -54,6 +55,15 @@ PUSH = post(
 
 # For the driver.
 HEALTH = get("/health", "health", "Liveness.", reply=replies.Health, access="anyone")
+SHARDS = post(
+    "/v1/shards",
+    "shards",
+    "The rows are cut into shards.",
+    [shards.ShardsReady],
+    body="A safetensors file with `sizes`, the rows of each shard as int64.",
+    needs_body=True,
+)
+PLACE = post(f"{_WORKER}/place", "place", "Choose the shards of its next task.", [messages.Caller], shards.Placement)
 FLUSH = post("/v1/flush", "flush", "Wait out arriving pushes.", [messages.Flush], replies.Flushed)
 SNAPSHOT = get("/v1/snapshot", "snapshot", "A checkpoint without its checksum.", [messages.Slots], SAFETENSORS)
 CHECKPOINTED = post("/v1/checkpoints", "checkpointed", "Put a checkpoint on show.", [messages.Checkpoint])

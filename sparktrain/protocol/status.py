@@ -45,7 +45,7 @@ class WorkerStatus(Position):
     failing: Annotated[bool, "It has lost a round in the last 2 minutes, and nothing of its has been applied since."]
     attempt: Annotated[int | None, "From its join."]
     host: Annotated[str | None, "From its join."]
-    rows: Annotated[int | None, "In one of its epochs."]
+    rows: Annotated[int | None, "In one of its epochs. Where workers claim their rows, its share at its speed now."]
     rows_skipped: Annotated[int, "Invalid rows that it left out."]
     seq: Annotated[int, "Of its last applied push."]
     row_seq: Annotated[int, "Of its last applied push of vectors."]
@@ -59,6 +59,7 @@ class WorkerStatus(Position):
         "Of a node's process: `open` while it is renewed, or `done` if the process also has nothing left to train or "
         "to check; then `left` or `expired`. Null if there has been none, as on Spark.",
     ] = None
+    rows_trained: Annotated[int, "In all its applied pushes."] = 0
     steps: Annotated[int, "Batches trained. This and the rest are from its last beat."] = 0
     device: Annotated[str | None, "What it trains on."] = None
     xla: Annotated[bool, "Its steps are compiled with XLA."] = False
@@ -81,8 +82,8 @@ class Event:
     seconds: When
     kind: Annotated[
         str,
-        "An error code, or `clipped`, `round_failed`, `rollback`, `rewound`, `left`, `refused`, `long_rounds`, "
-        "`schedule_over` or `worse_merged`.",
+        "An error code, or `clipped`, `round_failed`, `rollback`, `rewound`, `taken_over`, `left`, `refused`, "
+        "`long_rounds`, `schedule_over` or `worse_merged`.",
     ]
     worker: Annotated[str | None, "Whom it concerns."]
     message: Annotated[str, "For people."]
@@ -153,6 +154,7 @@ class Status:
     table_bytes: Annotated[int, "The memory that all tables take."]
     table_memory: Annotated[int, "The cap on that."]
     row_pushes: PushCounts
+    sharded: Annotated[bool, "Workers claim rows of shards, and have none of their own."] = False
 
     @property
     def changes(self) -> int:

@@ -24,15 +24,14 @@ from sparktrain.server import bodies, gate
 from sparktrain.server.access import Access
 from sparktrain.server.gate import handles
 from sparktrain.server.nodes import NodeRoutes
-from sparktrain.server.updates import Permits, UpdateQueue
+from sparktrain.server.shards import ShardRoutes
+from sparktrain.server.updates import HOLD_SECONDS, Permits, UpdateQueue
 from sparktrain.server.views import Views
 from sparktrain.state import guards
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.state.weights import Version
-
-HOLD_SECONDS = 5.0  # How long a pull waits for the other workers before it answers 202.
 
 
 def read_state(config: Mapping[str, Any], pipe: wire.Readable) -> RunState:
@@ -50,7 +49,8 @@ def create_app(state: RunState, token: str) -> Flask:
     def status() -> Status:
         return describe(monitor, queue_depth=queue.depth, **tables.status_fields(state))
 
-    owners = [training, vectors, Views(monitor, queue, access, status, tables.metric_families), NodeRoutes(state)]
+    views = Views(monitor, queue, access, status, tables.metric_families)
+    owners = [training, vectors, views, ShardRoutes(state, queue), NodeRoutes(state)]
     return gate.flask_app(owners, access, lambda: training.permits.crowded() or vectors.permits.crowded())
 
 

@@ -14,6 +14,7 @@ from gevent.queue import Queue
 
 from sparktrain.protocol.messages import Refusal
 
+HOLD_SECONDS = 5.0  # How long a pull or a claim waits for the other workers before it is told to ask again.
 PERMIT_WAIT_SECONDS = 20.0
 FLUSH_SECONDS = 30.0
 PERMITS_BYTES = 100 << 20

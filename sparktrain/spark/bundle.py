@@ -20,6 +20,7 @@ from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.frames import FrameSource
 from sparktrain.spark.pairs import ArraySource, RddSource
+from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.sessions import is_connect, require_running
 from sparktrain.spark.shipping import PickledModel
 from sparktrain.spark.sources import Source
@@ -32,7 +33,7 @@ def is_frame(data: Any) -> bool:
 
 
 def is_distributed(data: Any) -> bool:
-    return is_frame(data) or isinstance(data, RDD)
+    return is_frame(data) or isinstance(data, RDD | PreparedData)
 
 
 def active_session() -> Any:
@@ -41,6 +42,9 @@ def active_session() -> Any:
 
 def cluster_of(data: Any) -> Cluster | ConnectCluster:
     """Arrays go to the session that is running, or to a new one."""
+    if isinstance(data, PreparedData):
+        require_running(data._cluster.session)
+        return data._cluster
     if isinstance(data, RDD):
         return Cluster(data.context)
     if not is_frame(data) and SparkContext._active_spark_context:
@@ -73,6 +77,8 @@ class ModelBundle:
         require_running(data)
         if is_distributed(data) and y is not None:
             raise DataError("y is for arrays. A DataFrame has its labels in label_col, and an RDD in its pairs.")
+        if isinstance(data, PreparedData):
+            return data._open()
         if is_frame(data):
             return FrameSource(data, self.columns_of(data))
         if isinstance(data, RDD):

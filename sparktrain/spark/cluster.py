@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 import socket
 import sys
 import tempfile
@@ -75,6 +74,10 @@ class Cluster:
                 count, since = found, time.monotonic()
         return count
 
+    def slots_now(self) -> int:
+        """At least one, since a task that waits is what makes dynamic allocation ask for an executor."""
+        return max(1, self._registered_slots())
+
     def most_slots(self, patience: float) -> int | None:
         """The most task slots that there can ever be, or None if dynamic allocation sets no limit."""
         if not self._is_dynamic:
@@ -114,14 +117,14 @@ class Cluster:
         return failures.AbortSignal(self.context)
 
     def start(
-        self, action: Callable[[], Any], abort: failures.AbortSignal, config: WorkerConfig, description: str
+        self, action: Callable[[], Any], abort: failures.AbortSignal, config: WorkerConfig | None, description: str
     ) -> SparkJob:
         with failures.translated(self.context):
             return SparkJob(JobTag(self.context, description), action, abort)
 
     @property
     def _is_local(self) -> bool:
-        return bool(re.fullmatch(r"local(\[.*\])?", self.context.master))
+        return sessions.is_local(self.context)
 
     @property
     def _driver_is_remote(self) -> bool:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import copy
 import itertools
 import pickle
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark import StorageLevel
+from pyspark import RDD, StorageLevel
 from pyspark.sql import functions as sql
 
 from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
 from sparktrain.settings import Columns
-from sparktrain.spark import failures, sessions, tasks
+from sparktrain.spark import failures, sessions, shards, tasks
 from sparktrain.spark.columns import Packer, Selection
-from sparktrain.spark.partitioning import Partitioner, Shard
+from sparktrain.spark.partitioning import Partitioner, Portion
+from sparktrain.spark.shards import Cutter
 from sparktrain.spark.sources import Work
 from sparktrain.spark.tasks import Task
 
@@ -58,12 +60,34 @@ class FrameSource:
                 yield pa.RecordBatch.from_arrays([*map(pa.array, columns), cells], ["key", "source", "skipped", "cell"])
 
         def train(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            task.train(itertools.chain.from_iterable(map(_shards, batches)))
+            task.train(itertools.chain.from_iterable(map(_portions, batches)))
             yield from ()
 
         with failures.quietly():
             cells = self._frame.mapInArrow(to_cells, "key int, source int, skipped int, cell binary")
             return cells.repartition(partitioner.workers, "key").drop("key").mapInArrow(train, "done int").collect
+
+    def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
+        keys, pack = _keys(cutter.partitions), Packer(signature, self._columns, skip)
+
+        def to_cells(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            cut = cutter.on_executor(pack(batches))
+            while some := list(itertools.islice(cut, cutter.parts)):
+                parts, cells = zip(*some, strict=True)
+                columns = [pa.array([keys[part] for part in parts], pa.int32()), pa.array(cells, pa.binary())]
+                yield pa.RecordBatch.from_arrays(columns, ["key", "cell"])
+
+        with failures.quietly():
+            cells = self._frame.mapInArrow(to_cells, "key int, cell binary").repartition(cutter.partitions, "key")
+        return lambda: shards.binary_column(cells.select("cell"))
+
+    def kept(self, undo: ExitStack) -> FrameSource:
+        other = copy.copy(self)
+        # Spark keeps one copy for all equal plans, and would free it for all of them.
+        marked = self._frame.withColumn("own", sql.lit(secrets.token_hex(8))).persist(StorageLevel.DISK_ONLY)
+        undo.callback(failures.harmless(marked.unpersist))
+        other._frame = marked.drop("own")
+        return other
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         pack = Packer(signature, self._columns, skip)
@@ -87,7 +111,7 @@ def _cells(rows: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 
 
-def _shards(batch: pa.RecordBatch) -> Iterator[Shard]:
+def _portions(batch: pa.RecordBatch) -> Iterator[Portion]:
     sources, skipped, cells = (batch.column(name) for name in ("source", "skipped", "cell"))
     sources, skipped = sources.to_numpy(), skipped.to_numpy()
     _, offsets, data = cells.buffers()
@@ -95,7 +119,7 @@ def _shards(batch: pa.RecordBatch) -> Iterator[Shard]:
     edges = [0, *(np.flatnonzero(np.diff(sources)) + 1), len(sources)] if len(sources) else []
     for start, end in itertools.pairwise(edges):
         packed = memoryview(data or b"").cast("B")[offsets[start] : offsets[end]]
-        yield Shard(int(sources[start]), int(skipped[start:end].sum()), packed, np.diff(offsets[start : end + 1]))
+        yield Portion(int(sources[start]), int(skipped[start:end].sum()), packed, np.diff(offsets[start : end + 1]))
 
 
 def _keys(workers: int) -> list[int]:

@@ -12,7 +12,7 @@ from sparktrain.data.feeding import Feeder
 from sparktrain.data.samples import SAMPLE_ROWS, Sample
 from sparktrain.driver.epoch_hooks import is_in_callback
 from sparktrain.embeddings import spark as tables
-from sparktrain.errors import ClusterError, ModelError
+from sparktrain.errors import ClusterError, DataError, ModelError
 from sparktrain.model import batches, inputs, support
 from sparktrain.model.scoring import Scorer
 from sparktrain.spark import evaluate as evaluating
@@ -22,6 +22,7 @@ from sparktrain.spark.bundle import ModelBundle, active_session, cluster_of, is_
 from sparktrain.spark.columns import Selection
 from sparktrain.spark.model_cache import CachedModel, OpenModel
 from sparktrain.spark.predict import OutputType, Predictor
+from sparktrain.spark.prepared import PreparedData
 
 
 def predict(bundle: ModelBundle, data: Any, output_col: str, batch_size: int | None) -> Any:
@@ -32,6 +33,8 @@ def predict(bundle: ModelBundle, data: Any, output_col: str, batch_size: int | N
         types = tuple(OutputType.of(spec.shape, spec.dtype) for spec in outputs.items)
         return Predictor(signature, types, outputs.nest, batch_size, bundle.skip, states), names
 
+    if isinstance(data, PreparedData):
+        raise DataError("Prepared rows are for fit and evaluate. Predict on the data that they were made from.")
     if not is_distributed(data):
         source = pairs.ArraySource([bundle.features_in(data)], bundle.several)
         return predicting.on_arrays(source, OpenModel(bundle.model, bundle.transform), described(source.samples)[0])
@@ -56,7 +59,7 @@ def evaluate(bundle: ModelBundle, data: Any, y: Any, batch_size: int | None) -> 
     source = bundle.source(data, y)
     signature = inputs.signature_of(bundle.model, source.samples, bundle.transform)
     feeder = Feeder(signature, bundle.transform)
-    if not is_distributed(data):
+    if isinstance(source, pairs.ArraySource):
         rows = evaluating.all_rows(source, signature, skip=bundle.skip)
         return Scorer(bundle.model, feeder, signature.batch_size or batch_size).whole_result(rows)
     if signature.stateful or (signature.batch_size or 1) > 1:

@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
+from sparktrain.driver import resuming
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
+from sparktrain.driver.result import nothing_to_train
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import ClusterError, SettingError
 from sparktrain.model import batches, inputs, support
 from sparktrain.model.scoring import Scorer
+from sparktrain.protocol.shards import ShardsReady
 from sparktrain.settings import Schedule, Training
-from sparktrain.spark import failures, slots, sources
+from sparktrain.spark import failures, slots, sources, tasks
 from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
+from sparktrain.spark.dispatcher import Dispatcher
 from sparktrain.spark.partitioning import Partitioner
+from sparktrain.spark.prepared import StoredSource
+from sparktrain.spark.shards import Cutter, ShardStore
 from sparktrain.spark.sources import Source
-from sparktrain.spark.tasks import Task
+from sparktrain.spark.tasks import ShardTask, Task
 from sparktrain.spark.validation import Validation
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker.config import WorkerConfig
+
+# Every worker reads all of data this small. Then none has to end its task to take over rows, which would take longer.
+EVERYWHERE_BYTES = 32 << 20
 
 
 @dataclass(kw_only=True)
@@ -54,6 +64,9 @@ class SparkLauncher(Launcher):
                 model, self.source.samples, self.bundle.transform, self.class_weight
             )
             support.require_mergeable(model, self._signature)
+        if isinstance(self.source, StoredSource):
+            self.source.require_match(self._signature)
+            self.repartition = True  # They have no partitions of the user's to keep.
 
     def fingerprint(self) -> Fingerprint:
         with failures.translated():
@@ -63,10 +76,11 @@ class SparkLauncher(Launcher):
         bundle, signature = self.bundle, self._signature
         with failures.translated():
             self._shipped = self.cluster.ship(bundle.ship(compiled=True)[1], undo)
+            self._sharded = self._can_shard(start)
             self._workers = workers = self._count_workers(start)
             shuffled = self.repartition and workers > 1
             batches.check_partitioning(signature, self.schedule, shuffled=shuffled, random_split=self.random_split)
-            self._can_wait = self._run_at_once()
+            self._can_wait = self._sharded or self._run_at_once()
             self._rows, held, validate = self.validation.prepare(
                 bundle, self.source, start.seed, self.schedule.batch_size, undo
             )
@@ -74,9 +88,49 @@ class SparkLauncher(Launcher):
             self._held_out = self._fingerprint_of(held) if held and self._fingerprints else Fingerprint()
         if self.callbacks.items and not validate:
             Scorer(bundle.model, Feeder(signature)).build_metrics()
-        return Setup(workers, validate, self._can_wait, self.cluster.ui_url())
+        if self._sharded:
+            self._store = self._rows.store if isinstance(self._rows, StoredSource) else None
+            if not self._store:
+                self._store = ShardStore(signature, self.cluster.session)
+                undo.callback(self._store.free)
+        return Setup(workers, validate, self._can_wait, self.cluster.ui_url(), sharded=self._sharded)
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
+        description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"
+        return (self._launch_on_shards if self._sharded else self._launch_on_own_rows)(config, server, description)
+
+    def _launch_on_shards(self, config: WorkerConfig, server: ServerProcess, description: str) -> Job:
+        """Cut the rows into shards, unless that is done. Then workers claim them: see `ShardTask`."""
+        cluster, store, abort = self.cluster, self._store, self.cluster.abort()
+        assert isinstance(cluster, Cluster)
+        assert store
+        fill = None
+        if not store.filled:
+            with failures.translated():
+                check = partial(tasks.check_executor, config)
+                cutter = Cutter.for_job(self._workers, self._rows.partitions() or 1, abort, check)
+                fill = partial(store.fill, self._rows.shuffled(self._signature, cutter, skip=self.bundle.skip), cutter)
+
+        def run() -> None:
+            if fill:
+                fill()
+            if not (manifest := store.manifest).rows:
+                raise nothing_to_train(manifest.skipped)
+            workers, client = min(self._workers, manifest.rows), server.client(config.deadlines.retry)
+            ready = ShardsReady(
+                digest=manifest.digest(config.seed),
+                slots=min(workers, cluster.slots_now()),
+                everywhere=manifest.nbytes <= min(EVERYWHERE_BYTES, self.training.memory_budget // 4),
+                rows_skipped=manifest.skipped,
+                fingerprint=str(manifest.fingerprint + self._held_out) if self._fingerprints else None,
+            )
+            client.set_shards(ready, manifest.sizes)
+            task = ShardTask(config, self._signature, self._shipped, manifest, math.ceil(manifest.rows / ready.slots))
+            Dispatcher(store, task, client, description).run(workers, ready.slots)
+
+        return cluster.start(run, abort, config, description)
+
+    def _launch_on_own_rows(self, config: WorkerConfig, server: ServerProcess, description: str) -> Job:
         """One stage checks, packs and shuffles the rows. In the next, each task is a worker: see `Task.train`."""
         partitioner = Partitioner(
             self._workers, config.seed, keep_partitions=not self.repartition, fingerprints=self._fingerprints
@@ -84,14 +138,23 @@ class SparkLauncher(Launcher):
         task = Task(config, self._signature, self._shipped, self.cluster.abort(), self._held_out)
         with failures.translated():
             action = self._rows.action(task, partitioner, skip=self.bundle.skip)
-        description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"
         job = self.cluster.start(action, task.abort, config, description)
         if not self._can_wait:
             return job
         return slots.SlotWatch(job, server.client(slots.PATIENCE_SECONDS), self._needy, config.deadlines.retry)
 
     def _fingerprint_of(self, source: Source) -> Fingerprint:
+        if isinstance(source, StoredSource) and source.store:
+            return source.store.manifest.fingerprint
         return sources.fingerprint(source, signature=self._signature, skip=self.bundle.skip)
+
+    def _can_shard(self, start: Snapshot) -> bool:
+        """docs/clusters.md says why each of the others needs workers that have rows of their own."""
+        signature = self._signature
+        keeps_order = not (self.repartition and self.schedule.shuffle) or signature.stateful
+        counts_own_rows = self.training.synchronous or start.layout.tables or (signature.batch_size or 1) > 1
+        mid_epoch = resuming.needs_own_rows(start) and self.num_workers in (None, start.workers)
+        return isinstance(self.cluster, Cluster) and not (keeps_order or counts_own_rows or mid_epoch)
 
     def _count_workers(self, start: Snapshot) -> int:
         partitions = None if self.repartition else self.source.partitions()
@@ -100,7 +163,7 @@ class SparkLauncher(Launcher):
                 f"repartition=False gives each of the data's {partitions} partitions a worker, but num_workers is "
                 f"{self.num_workers}. Leave num_workers out."
             )
-        # A resumed run keeps its workers, so that each goes on with its own rows.
+        # A resumed run keeps its workers, which some learning-rate schedules and all rows of their own depend on.
         return partitions or self.num_workers or start.workers or self.cluster.slots(self.deadlines().idle)
 
     def _run_at_once(self) -> bool:

@@ -15,13 +15,14 @@ from sparktrain.data.feeding import Transform
 from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.run import Run
-from sparktrain.errors import SparkTrainError
+from sparktrain.errors import DataError, SparkTrainError
 from sparktrain.model import batches, files, inputs, lambdas, support
 from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
-from sparktrain.spark import failures, inference
+from sparktrain.spark import failures, inference, prepared
 from sparktrain.spark.bundle import ModelBundle, cluster_of, is_distributed, is_frame
 from sparktrain.spark.launcher import SparkLauncher
+from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.validation import Validation
 from sparktrain.storage import locate
 
@@ -111,6 +112,25 @@ class SparkModel:
         """The last fit, also if it failed."""
         return self._report
 
+    def prepare(self, data: Any, y: Any = None) -> PreparedData:
+        """Read, check, pack and shuffle the rows once. `fit` takes the result in place of `data`.
+
+        It serves any model with the same inputs and labels, also once the source is gone. `unpersist()` frees it, as
+        does the end of a `with` block.
+        """
+        if isinstance(data, PreparedData):
+            raise DataError("These rows are prepared already. Give them to fit.")
+        support.require_trainable(self.model)
+        bundle = self._bundle()
+        if not is_frame(data):
+            bundle.require_no_weight_column()
+        with failures.translated():
+            source, cluster = bundle.source(data, y), cluster_of(data)
+            cluster.prepare()
+            signature = inputs.signature_of(self.model, source.samples, bundle.transform)
+            shuffle = self._repartition and not (signature.stateful or (signature.batch_size or 1) > 1)
+            return prepared.prepare(source, signature, cluster, self._workers, shuffle=shuffle, skip=bundle.skip)
+
     def fit(
         self,
         data: Any,
@@ -130,9 +150,9 @@ class SparkModel:
     ) -> keras.callbacks.History:
         """Train `self.model` from the weights that it has now, or from the newest checkpoint in `checkpoint_dir`.
 
-        `data` is a DataFrame, an RDD of (x, y), or an array with labels `y`. `batch_size` is per worker.
-        `output` is where to write the `.keras` file; it is tried before training starts. If fit raises or is
-        interrupted, the model holds the latest good weights.
+        `data` is a DataFrame, an RDD of (x, y), an array with labels `y`, or what `prepare` has made of one.
+        `batch_size` is per worker. `output` is where to write the `.keras` file; it is tried before training starts.
+        If fit raises or is interrupted, the model holds the latest good weights.
         """
         schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
         checks.one_of("resume", resume, [True, False])
@@ -141,7 +161,7 @@ class SparkModel:
         bundle, class_weight = self._bundle(), settings.class_weight(class_weight)
         hooks = Callbacks.checked(callbacks, self.model, self._training)
         batches.check_callbacks(self.model, hooks.items)
-        if not is_frame(data):
+        if not (is_frame(data) or isinstance(data, PreparedData)):
             bundle.require_no_weight_column()
         with self._one_fit():
             with failures.translated():

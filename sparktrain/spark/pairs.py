@@ -19,15 +19,54 @@ from sparktrain.data.samples import SAMPLE_ROWS, Sample, by_key, keyed
 from sparktrain.data.signature import Field, Key, Kind, Signature
 from sparktrain.errors import DataError
 from sparktrain.spark import failures, tasks
-from sparktrain.spark.partitioning import FINGERPRINT, Partitioner, Pieces, Shard
+from sparktrain.spark.partitioning import FINGERPRINT, Partitioner, Pieces, Portion
+from sparktrain.spark.shards import Cutter
 from sparktrain.spark.sources import Work
 from sparktrain.spark.tasks import Task
 
 BATCH_ROWS = 4096
 SLICE_BYTES = 48 << 20  # Driver data travels inside tasks, which spark.rpc.message.maxSize limits to 128 MiB.
+UNSHUFFLED_BYTES = 512 << 10  # Shards of arrays this small go whole into each task, and need no shuffle.
 
 
-class RddSource:
+class PackedRdd:
+    """An RDD whose partitions `_packer` turns into packed rows."""
+
+    _rdd: RDD
+    samples: list[Sample]
+
+    def partitions(self) -> int:
+        return self._rdd.getNumPartitions()
+
+    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
+        partition, pack = task.partitioning(partitioner), self._packer(task.signature, skip=skip)
+
+        def to_portions(items: Iterator[Any]) -> Iterator[tuple[int, Portion]]:
+            for worker, source, rows, skipped in partition(pack(items)):
+                yield worker, Portion.of(source, skipped, rows)
+
+        return _training(task, self._rdd.mapPartitions(to_portions).partitionBy(partitioner.workers, int))
+
+    def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
+        pack = self._packer(signature, skip=skip)
+        cells = self._rdd.mapPartitions(lambda items: cutter.on_executor(pack(items)))
+        return lambda: cells.partitionBy(cutter.partitions, int)
+
+    def kept(self, undo: ExitStack) -> Any:
+        other = copy.copy(self)
+        other._rdd = self._rdd.mapPartitions(iter).persist(StorageLevel.DISK_ONLY)
+        undo.callback(failures.harmless(other._rdd.unpersist))
+        return other
+
+    def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
+        pack = self._packer(signature, skip=skip)
+        return tasks.unless_invalid(self._rdd.mapPartitions(lambda items: [tasks.scan(work, pack(items))]).collect())
+
+    def _packer(self, signature: Signature, *, skip: bool) -> Callable[[Iterator[Any]], Pieces]:
+        raise NotImplementedError
+
+
+class RddSource(PackedRdd):
     def __init__(self, rdd: RDD, several: Several) -> None:
         self._rdd = rdd
         head = functools.cache(lambda: list(map(_pair, rdd.take(SAMPLE_ROWS))))
@@ -36,28 +75,13 @@ class RddSource:
             *rdd_samples("label", lambda: [y for _, y in head()], several["label"]),
         ]
 
-    def partitions(self) -> int:
-        return self._rdd.getNumPartitions()
-
     def split(self, share: float, seed: int, undo: ExitStack) -> tuple[RddSource, RddSource]:
         first, second = copy.copy(self), copy.copy(self)
-        kept = self._rdd.mapPartitions(iter).persist(StorageLevel.DISK_ONLY)
-        undo.callback(failures.harmless(kept.unpersist))
-        first._rdd, second._rdd = kept.randomSplit([1 - share, share], seed)
+        first._rdd, second._rdd = self.kept(undo)._rdd.randomSplit([1 - share, share], seed)
         return first, second
 
-    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        partition, pack = task.partitioning(partitioner), functools.partial(_packed_pairs, task.signature, skip)
-
-        def to_shards(pairs: Iterator[Any]) -> Iterator[tuple[int, Shard]]:
-            for worker, source, rows, skipped in partition(pack(pairs)):
-                yield worker, Shard.of(source, skipped, rows)
-
-        return _training(task, self._rdd.mapPartitions(to_shards).partitionBy(partitioner.workers, int))
-
-    def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
-        results = self._rdd.mapPartitions(lambda pairs: [tasks.scan(work, _packed_pairs(signature, skip, pairs))])
-        return tasks.unless_invalid(results.collect())
+    def _packer(self, signature: Signature, *, skip: bool) -> Callable[[Iterator[Any]], Pieces]:
+        return functools.partial(_packed_pairs, signature, skip)
 
 
 class ArraySource(Arrays):
@@ -75,26 +99,42 @@ class ArraySource(Arrays):
         return first, second
 
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        shards: list[list[tuple[int, Shard]]] = [[] for _ in range(partitioner.workers)]
+        portions: list[list[tuple[int, Portion]]] = [[] for _ in range(partitioner.workers)]
         task.signature.require_whole_batches(self.count, "the data")
         # With repartition=False, each worker gets one stretch of the rows.
         stretches, unit = partitioner.workers if partitioner.keep_partitions else 1, task.signature.batch_size or 1
         edges = np.linspace(0, self.count // unit, stretches + 1).astype(int) * unit
         for source, (start, end) in enumerate(itertools.pairwise(edges)):
             pieces = self.packed(task.signature, start, end, skip=skip)
-            for worker, origin, rows, skipped in partitioner.shards(source, pieces):
-                shards[worker].append((worker, Shard.of(origin, skipped, rows)))
+            for worker, origin, rows, skipped in partitioner.portions(source, pieces):
+                portions[worker].append((worker, Portion.of(origin, skipped, rows)))
 
-        context, size = SparkContext.getOrCreate(), sum(len(shard.packed) for _, shard in itertools.chain(*shards))
+        context, size = (
+            SparkContext.getOrCreate(),
+            sum(len(portion.packed) for _, portion in itertools.chain(*portions)),
+        )
         if size <= SLICE_BYTES * partitioner.workers:
-            return _training(task, context.parallelize(shards, partitioner.workers).flatMap(iter))
-        # Numbered, because the shuffle does not keep the order of a worker's shards.
+            return _training(task, context.parallelize(portions, partitioner.workers).flatMap(iter))
+        # Numbered, because the shuffle does not keep the order of a worker's portions.
         flat = [
-            (worker, shard if shard.source == FINGERPRINT else shard._replace(source=n))
-            for n, (worker, shard) in enumerate(itertools.chain(*shards))
+            (worker, portion if portion.source == FINGERPRINT else portion._replace(source=n))
+            for n, (worker, portion) in enumerate(itertools.chain(*portions))
         ]
         slices = math.ceil(size / (SLICE_BYTES - records.PIECE_BYTES))
         return _training(task, context.parallelize(flat, slices).partitionBy(partitioner.workers, int))
+
+    def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
+        cells, context = list(cutter.cut(0, self.packed(signature, skip=skip))), SparkContext.getOrCreate()
+        if (size := sum(len(cell) for _, cell in cells)) > min(SLICE_BYTES, UNSHUFFLED_BYTES):
+            slices = math.ceil(size / (SLICE_BYTES - records.PIECE_BYTES))
+            return lambda: context.parallelize(cells, slices).partitionBy(cutter.partitions, int)
+        parts: list[list[bytes]] = [[] for _ in range(cutter.partitions)]
+        for part, cell in cells:
+            parts[part].append(cell)
+        return lambda: context.parallelize(parts, len(parts))
+
+    def kept(self, undo: ExitStack) -> ArraySource:
+        return self
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         """On the driver, which has the rows."""
@@ -135,12 +175,12 @@ def _column(values: Sequence[Any], key: Key) -> Sequence[Any]:
     return values if key is None else list(map(pick, values))
 
 
-def _training(task: Task, shards: RDD) -> Callable[[], Any]:
-    def train(keyed_shards: Iterator[tuple[int, Shard]]) -> list[None]:
-        task.train(shard for _, shard in keyed_shards)
+def _training(task: Task, portions: RDD) -> Callable[[], Any]:
+    def train(keyed_portions: Iterator[tuple[int, Portion]]) -> list[None]:
+        task.train(portion for _, portion in keyed_portions)
         return []
 
-    return shards.mapPartitions(train).collect
+    return portions.mapPartitions(train).collect
 
 
 def _pair(item: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Partition the rows among the workers: evenly, at random, and the same way every time.
+"""Partition the rows among workers that keep their own: evenly, at random, and the same way every time.
 
 Rows are checked and packed before the shuffle that takes them to their workers. Spark finishes that stage
 before it starts the next, so an invalid row anywhere stops the run before any worker has pushed.
@@ -17,12 +17,12 @@ from sparktrain.data.records import as_bytes
 
 Pieces = Iterator[tuple[np.ndarray, int]]  # Packed rows, each piece with the count of invalid rows left out of it.
 
-# A shard's `source` is the number of the partition that it comes from, or one of these:
+# A portion's `source` is the number of the partition that it comes from, or one of these:
 ABORTED = -1  # Some row was invalid, so no worker may train.
-FINGERPRINT = -2  # The shard holds no rows, but the fingerprint of a whole partition.
+FINGERPRINT = -2  # The portion holds no rows, but the fingerprint of a whole partition.
 
 
-class Shard(NamedTuple):
+class Portion(NamedTuple):
     """Some of one source partition's rows, for one worker."""
 
     source: int
@@ -31,7 +31,7 @@ class Shard(NamedTuple):
     sizes: np.ndarray | None = None  # Of each row in bytes, where those vary.
 
     @classmethod
-    def of(cls, source: int, skipped: int, records: np.ndarray) -> Shard:
+    def of(cls, source: int, skipped: int, records: np.ndarray) -> Portion:
         return cls(source, skipped, *as_bytes(records))
 
 
@@ -42,7 +42,7 @@ class Partitioner:
     keep_partitions: bool
     fingerprints: bool = False  # Send every partition's to each worker, so the first to join knows that of all rows.
 
-    def shards(self, source: int, pieces: Pieces) -> Iterator[tuple[int, int, np.ndarray, int]]:
+    def portions(self, source: int, pieces: Pieces) -> Iterator[tuple[int, int, np.ndarray, int]]:
         """All that one source partition sends, as (worker, source, records, rows skipped)."""
         total = Fingerprint()
 

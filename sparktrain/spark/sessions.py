@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from py4j.protocol import Py4JError
@@ -14,6 +15,10 @@ from sparktrain.errors import ClusterError
 
 def is_connect(holder: Any) -> bool:
     return type(holder).__module__.startswith("pyspark.sql.connect")
+
+
+def is_local(context: Any) -> bool:
+    return bool(re.fullmatch(r"local(\[.*\])?", context.master))
 
 
 def count_partitions(frame: Any) -> int:

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol
 
+from pyspark import RDD
+
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
 from sparktrain.spark.partitioning import Partitioner, Pieces
+from sparktrain.spark.shards import Cutter
 from sparktrain.spark.tasks import Task
 
 # Takes a partition's number and its rows, and returns something that can be pickled.
@@ -30,7 +33,13 @@ class Source(Protocol):
         """
 
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        """The Spark action that sends each worker its shards and runs it."""
+        """The Spark action that sends each worker rows of its own, and runs it."""
+
+    def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
+        """What gives the cells of the shards, in the cutter's partitions. It may run a Spark job."""
+
+    def kept(self, undo: ExitStack) -> Source:
+        """The same rows in the same partitions, which Spark keeps on disk from their first reading."""
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         """Run `work` on each partition. Invalid rows raise DataError, unless `skip`."""

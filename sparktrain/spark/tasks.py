@@ -7,8 +7,9 @@ import functools
 import importlib.util
 import os
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +17,20 @@ import numpy as np
 from pyspark import TaskContext
 
 from sparktrain.data.fingerprint import Fingerprint
+from sparktrain.data.shards import Manifest
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, DataError, ModelError
 from sparktrain.spark import failures
-from sparktrain.spark.partitioning import ABORTED, FINGERPRINT, Partitioner, Pieces, Shard
+from sparktrain.spark.partitioning import ABORTED, FINGERPRINT, Partitioner, Pieces, Portion
+from sparktrain.spark.shards import cells_in
 from sparktrain.spark.shipping import ShippedModel
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
 from sparktrain.worker.config import WorkerConfig
+from sparktrain.worker.handover import Handover
 from sparktrain.worker.ragged_rows import rows_for
+from sparktrain.worker.shard_attempt import ShardAttempt
+from sparktrain.worker.shard_rows import ShardRows
 
 TRIES = 1024  # An attempt's number also holds which try it is within its stage.
 
@@ -57,12 +63,16 @@ def unless_invalid(results: list[Any]) -> list[Any]:
     return results
 
 
+def check_executor(config: WorkerConfig) -> None:
+    """Every task first checks the back end and the server, so a bad set-up shows before hours of shuffling."""
+    require_backend(config.backend)
+    check_reachable(config)
+
+
 @contextlib.contextmanager
 def _on_executor(config: WorkerConfig) -> Iterator[TaskContext]:
-    """Every task first checks the back end and the server, so a bad set-up shows before hours of shuffling."""
     with failures.reported():
-        require_backend(config.backend)
-        check_reachable(config)
+        check_executor(config)
         yield TaskContext.get()
 
 
@@ -71,7 +81,7 @@ def _partition(
 ) -> Iterator[tuple[int, int, np.ndarray, int]]:
     with _on_executor(config) as context:
         try:
-            yield from partitioner.shards(context.partitionId(), pieces)
+            yield from partitioner.portions(context.partitionId(), pieces)
         except DataError as error:
             abort.send(error)
             # The driver will cancel the job, but the next stage may start first. No worker of it may train.
@@ -81,6 +91,8 @@ def _partition(
 
 @dataclass(frozen=True)
 class Task:
+    """Of a worker that has rows of its own."""
+
     config: WorkerConfig
     signature: Signature
     shipped: ShippedModel
@@ -88,29 +100,67 @@ class Task:
     held_out: Fingerprint = field(default_factory=Fingerprint)  # Of the rows that validation_split took.
 
     def partitioning(self, partitioner: Partitioner) -> Callable[[Pieces], Iterator[tuple[int, int, np.ndarray, int]]]:
-        """The stage before the shuffle, as `Partitioner.shards`. It is pickled without the model."""
+        """The stage before the shuffle, as `Partitioner.portions`. It is pickled without the model."""
         return functools.partial(_partition, self.config, self.abort, partitioner)
 
-    def train(self, shards: Iterable[Shard]) -> None:
+    def train(self, portions: Iterable[Portion]) -> None:
         started, training = time.monotonic(), self.config.training
         with _on_executor(self.config) as context:
             claim = claim_device(context, training.device, self.config.backend)
             index, skipped = context.partitionId(), 0
             received = Fingerprint()
             with contextlib.closing(rows_for(self.signature, training.memory_budget, _scratch(index))) as rows:
-                for shard in shards:
-                    if shard.source == ABORTED:
+                for portion in portions:
+                    if portion.source == ABORTED:
                         return
-                    if shard.source == FINGERPRINT:
-                        received += Fingerprint.unpack(shard.packed)
+                    if portion.source == FINGERPRINT:
+                        received += Fingerprint.unpack(portion.packed)
                         continue
-                    rows.add(shard.source, shard.packed, shard.sizes)
-                    skipped += shard.skipped
-                number = context.taskAttemptId() * TRIES + min(context.attemptNumber(), TRIES - 1)
+                    rows.add(portion.source, portion.packed, portion.sizes)
+                    skipped += portion.skipped
+                number = _attempt_number(context)
                 fingerprint = str(received + self.held_out) if received.rows else None
                 is_rerun = functools.partial(_is_rerun, number)
                 attempt = Attempt(index, number, self.config, rows, skipped, is_rerun, fingerprint)
                 attempt.run(claim, self.shipped.open, self.signature, started)
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    """Of a worker that claims its rows."""
+
+    config: WorkerConfig
+    signature: Signature
+    shipped: ShippedModel
+    manifest: Manifest
+    share: int  # A worker's part of an epoch, if all that can run are alike.
+
+    def holding(self, held: Sequence[int]) -> Callable[[Iterable[Any]], list[str]]:
+        return functools.partial(self._train, held)
+
+    def _train(self, held: Sequence[int], items: Iterable[Any]) -> list[str]:
+        """Returns the attempt's outcome, or "later" if it has left its slot to another worker."""
+        started, config, cells, outcome = time.monotonic(), self.config, cells_in(items), "later"
+        with _on_executor(config) as context:
+            index = context.partitionId()
+            handover = Handover(_scratch(0) or tempfile.gettempdir(), config.run, index)
+            if not handover.slot_is_reserved():
+                claim = claim_device(context, config.training.device, config.backend)
+                rows = ShardRows(self.signature, self.manifest, held, config.training.memory_budget, _scratch(index))
+                with contextlib.closing(rows):
+                    reused = bool(os.environ.get("SPARK_REUSE_WORKER"))
+                    attempt = ShardAttempt(
+                        index, _attempt_number(context), config, rows, cells, self.share, handover, keeps_process=reused
+                    )
+                    attempt.run(claim, self.shipped.open, self.signature, started)
+                    outcome = attempt.end()
+            for _ in cells:  # Spark does not reuse a process that has left some of its input.
+                pass
+        return [outcome]
+
+
+def _attempt_number(context: TaskContext) -> int:
+    return context.taskAttemptId() * TRIES + min(context.attemptNumber(), TRIES - 1)
 
 
 def _is_rerun(number: int, successor: int) -> bool:

@@ -56,6 +56,11 @@ class EpochBarrier:
         if self._plan:
             self._plan = replace(self._plan, lockstep=on)
 
+    @property
+    def last_open_epoch(self) -> int | None:
+        """Under lockstep, the one that workers may train."""
+        return self.done + 1 if self._plan and self._plan.lockstep else None
+
     def ahead(self, record: Record) -> bool:
         """Whether the worker must wait for an epoch to close. Others must then not wait for it."""
         return self._plan is not None and self._plan.lockstep and record.progress.epoch > self.done

@@ -6,12 +6,14 @@ On Spark, the cluster manager numbers a worker's attempts. A node's process gets
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from sparktrain.protocol.messages import Beat, Caller, Join, Push, Refusal
 from sparktrain.protocol.nodes import SessionRequest, SessionResult
 from sparktrain.protocol.status import ResumePosition, SessionState
+from sparktrain.state.shards import ShardProgress
 
 MAX_WORKERS = 10_000
 SILENT_SECONDS = 30.0  # A worker sends a beat every few seconds. After this long without one, it is not running.
@@ -20,7 +22,7 @@ FAILING_SECONDS = 120.0  # A worker that gets this far with a round that it had 
 PEER_ROUNDS = 3  # A worker that has finished stays a peer for this many rounds of each worker that has not.
 _NO_BEAT = Beat(worker="none")
 
-Warn = Callable[[str, str], None]
+Note = Callable[[str, str | None, str], None]  # Takes an event's kind, its worker and its message.
 
 
 @dataclass
@@ -32,6 +34,7 @@ class WorkerProgress:
     offset: int = 0  # Rows done of the next epoch.
     rows: int | None = None
     rows_skipped: int = 0
+    rows_trained: int = 0  # In all its applied pushes.
     # The same as the first three, for its pushes of vectors. Those run ahead of its pushes of weights.
     row_seq: int = 0
     row_epoch: int = 0
@@ -81,6 +84,11 @@ class Record:
     last_failure: str | None = None
     failed: float | None = None  # When it lost a round, if nothing of its has been applied since.
     beat: Beat = _NO_BEAT  # Its last.
+    asked: float = float("-inf")  # When it last did more than beat.
+    # Where workers claim their rows:
+    away: bool = False  # No rows are set aside for it, until it claims some.
+    idle: bool = False  # It has none, and waits for some.
+    fenced: bool = False  # Its claim was taken from it, and it has not joined since.
 
     @property
     def epochs_done(self) -> float:
@@ -89,6 +97,8 @@ class Record:
 
     @property
     def unpushed_rows(self) -> float:
+        if self.beat.rows_trained is not None:
+            return max(0, self.beat.rows_trained - self.progress.rows_trained)
         return (self.epochs_done - self.progress.epochs_done) * (self.progress.rows or 0)
 
     def rewind(self, epoch: int) -> bool:
@@ -122,11 +132,12 @@ class Record:
 
 
 class Ledger:
+    """For workers that each have rows of their own. `ShardLedger` is for those that claim them."""
+
     def __init__(
-        self, run: str, workers: int, epochs: int | None, progress: dict[str, WorkerProgress], warn: Warn
+        self, run: str, workers: int, epochs: int | None, progress: dict[str, WorkerProgress], note: Note
     ) -> None:
-        """`warn` hears of each rewind: the worker, and a message."""
-        self.run, self.workers, self.epochs, self._warn = run, workers, epochs, warn
+        self.run, self.workers, self.epochs, self._note = run, workers, epochs, note
         self.records = {name: Record(done) for name, done in progress.items()}
         # The last that a node opened for each worker. Apart from the records, since no epoch waits for a mere session.
         self.sessions: dict[str, Session] = {}
@@ -173,7 +184,7 @@ class Ledger:
         done.rows_digest, done.order_digest = join.rows_digest, join.order_digest
         if message:
             self.rewinds += 1
-            self._warn(join.worker, message)
+            self._note("rewound", join.worker, message)
 
     def renew(self, request: SessionRequest, now: float) -> SessionResult:
         """Open, renew or end a node's session. A process that is alive never loses its worker to another."""
@@ -211,15 +222,22 @@ class Ledger:
     def hold(self, record: Record) -> None:
         record.held, record.base = record.held or next(self._line), None
 
+    def check_rows(self, push: Push) -> None:
+        """Raises Refusal if the rows were not this worker's to train."""
+
+    def begins_epoch(self, record: Record) -> bool:
+        """Whether the worker's next push is the first of all that it has to train in an epoch."""
+        return not record.progress.offset
+
     def count(self, push: Push, record: Record, now: float) -> None:
         progress = record.progress
-        progress.seq = push.seq
+        progress.seq, progress.rows_trained = push.seq, progress.rows_trained + push.rows
         progress.epoch, progress.offset = push.position or (progress.epoch, progress.offset)
         self._pushes += 1
         record.marks = [*record.marks, self._pushes][-PEER_ROUNDS:]
         self.saw(push.worker, record, now)
         record.round_rows, record.strikes, record.base, record.held = push.rows, 0, None, 0
-        record.failed = None
+        record.failed, record.asked = None, now
 
     def finished(self, record: Record) -> bool:
         progress = record.progress
@@ -256,9 +274,9 @@ class Ledger:
             return False
         return other.marks[-1] - record.joined > record.joined - other.joined
 
-    def share(self, record: Record, rows: int, now: float, *, recent: bool = False) -> tuple[float, int]:
-        """The part of a round of all workers that this push of `rows` rows is, and how many they are."""
-        own_rows = record.progress.rows
+    def share(self, push: Push, record: Record, now: float, *, recent: bool = False) -> tuple[float, int]:
+        """The part of a round of all workers that this push is, and how many they are."""
+        own_rows, rows = record.progress.rows, push.rows
         others = []
         for peer in self.peers(record, now, recent=recent):
             if own_rows and peer.progress.rows is not None:
@@ -270,10 +288,26 @@ class Ledger:
             others += [1.0] * (self.workers - 1 - len(others))
         return 1 / (1 + sum(others)), 1 + len(others)
 
+    def round_share(self, worker: str | None) -> float:
+        """The part of a whole round's steps that the worker is to train."""
+        return 1.0
+
     def closed_epoch(self) -> int:
         """The last epoch that every worker with rows has pushed."""
         known = [record.progress for record in self.records.values() if not record.guest]
         return min((one.epoch for one in known if one.rows != 0), default=0) if len(known) >= self.workers else 0
+
+    def epochs_done(self) -> float:
+        """The mean over workers, with what they have not yet pushed. Those that have yet to start count too."""
+        records, count = self.with_rows()
+        return sum(min(record.epochs_done, self.epochs or math.inf) for record in records.values()) / count
+
+    def shares(self) -> list[WorkerProgress]:
+        """Each worker's rows, and how far it has pushed."""
+        return [record.progress for record in self.records.values()]
+
+    def shard_progress(self) -> ShardProgress | None:
+        return None
 
     def with_rows(self) -> tuple[dict[str, Record], int]:
         """The workers that have rows to train; and how many they will be, once all that are planned have joined."""

@@ -39,6 +39,7 @@ class Plan:
     back_off: float = 1.0  # The share of their learning rate that workers start at: less after tables have rolled back.
     handshake: dict[str, Any] | None = None  # What all nodes must agree on.
     workload: Workload | None = None  # None for a standalone server.
+    sharded: bool = False  # Workers claim rows of shards, and have none of their own.
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "optimizer": [type(self.optimizer).__name__, vars(self.optimizer)]}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from sparktrain import optimizers
@@ -26,6 +27,7 @@ from sparktrain.protocol.messages import (
     Update,
 )
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
+from sparktrain.protocol.shards import Claim, Grant, ShardsReady
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.barriers import Round, within_bound
 from sparktrain.state.epoch_barrier import EpochBarrier
@@ -35,6 +37,7 @@ from sparktrain.state.plan import Plan
 from sparktrain.state.rounds import RoundPlanner, drift_of
 from sparktrain.state.rules import Step
 from sparktrain.state.schedule import ScheduleClock
+from sparktrain.state.shard_ledger import ShardLedger
 from sparktrain.state.snapshot import COUNTERS, Snapshot
 from sparktrain.state.weights import Version, Weights
 
@@ -67,8 +70,12 @@ class RunState:
         good = Version.of(self.layout, start.version - 1, start.weights | start.good, {}) if start.good else None
         self.weights = Weights(Version.of(self.layout, start.version, start.weights, slots), good)
         self.tables = Tables(self.layout.tables, start.tables, start.table_version, plan.tables, plan.optimizer)
-        progress, rewound = copy.deepcopy(start.progress), functools.partial(self.note, "rewound")
-        self.ledger = Ledger(plan.run, plan.workers, plan.epochs, progress, rewound)
+        progress = copy.deepcopy(start.progress)
+        self.ledger = (
+            ShardLedger(plan, start, progress, self.note)
+            if plan.sharded
+            else Ledger(plan.run, plan.workers, plan.epochs, progress, self.note)
+        )
         self.history = copy.deepcopy(start.history)
         self.counters = dict.fromkeys(COUNTERS, 0) | start.counters
         self.observer = Observer()
@@ -98,6 +105,22 @@ class RunState:
         """Since the run began, and until its ending."""
         return (self.clock() if self.ended is None else self.ended) - self._began
 
+    @property
+    def shard_ledger(self) -> ShardLedger:
+        if not isinstance(self.ledger, ShardLedger):
+            raise Refusal("bad_field", "this run has no shards: its workers have their own rows")
+        return self.ledger
+
+    def set_shards(self, ready: ShardsReady, sizes: Sequence[int]) -> None:
+        if self.shard_ledger.set_shards(ready, sizes):
+            self.history.forget_after(self.ledger.closed_epoch())
+        self._fingerprint = self._fingerprint or ready.fingerprint
+        self.rounds.joined(self.ledger.records["0"].progress.rows or 0, self.plan.epochs or 0)
+
+    def claim(self, claim: Claim) -> Grant:
+        self.check_open()
+        return self.shard_ledger.claim(claim, self.clock(), self.epoch_barrier.last_open_epoch)
+
     def join(self, join: Join) -> Record:
         self.check_open()
         record = self.ledger.join(join, self.clock())
@@ -122,7 +145,7 @@ class RunState:
         record, now, current = self.ledger.identify(pull), self.clock(), self.weights.current
         if pull.base is not None:
             self._check_base(pull.base)
-        self.ledger.saw(pull.worker, record, now)
+        self.ledger.saw(pull.worker, record, now).asked = now
         if self.ledger.finished(record):
             record.held, record.base = 0, None
             return current
@@ -144,6 +167,8 @@ class RunState:
         round_steps = self.rounds.steps
         if self.plan.synchronous and worker is not None:
             round_steps = self.rounds.synchronous_steps(self.ledger, worker, self.weights.current.number)
+        elif round_steps:
+            round_steps = math.ceil(round_steps * self.ledger.round_share(worker))
         step, tick = self.schedule.read() or (None, None)
         return Guidance(
             running=self.ledger.count_running(self.clock()),
@@ -159,14 +184,14 @@ class RunState:
         if 1 <= push.seq <= record.progress.seq:
             self.counters["duplicate"] += 1
             return
-        staleness, first = self._check_turn(push, record), not record.progress.offset
+        staleness, first = self._check_turn(push, record), self.ledger.begins_epoch(record)
         metric_state = {name: tensors.pop(name) for name in (STATE, DESCRIPTION) if name in tensors}
         current, now = self.weights.current, self.clock()
         norm, clip = self._guard.inspect(push, tensors, current.tensors, current.square)
 
         last = not push.offset and push.epoch is not None and push.epoch == self.plan.epochs
         version, round_ = None, self._round
-        share, workers = self.ledger.share(record, push.rows, now)
+        share, workers = self.ledger.share(push, record, now)
         if self.plan.synchronous:
             round_ = round_.plus(self.layout, push.worker, tensors, push.rows, last)
             if round_.complete(self.ledger, self.epoch_barrier.ahead):
@@ -174,7 +199,7 @@ class RunState:
         else:
             step = Step(share, workers, damping=min(1.0, 2 * workers / max(staleness, 1)), last=last or self._lone)
             if len(self.layout.merged) > len(self.layout.trainable):  # It has moving statistics.
-                step = replace(step, recent_share=self.ledger.share(record, push.rows, now, recent=True)[0])
+                step = replace(step, recent_share=self.ledger.share(push, record, now, recent=True)[0])
             version = current.merged(self.layout, self.plan.optimizer, tensors, step)
 
         # Nothing above changed any state, and nothing below can fail.
@@ -286,6 +311,7 @@ class RunState:
             workers=self.plan.workers,
             epoch=self.ledger.closed_epoch(),
             progress={name: copy.copy(record.progress) for name, record in self.ledger.records.items()},
+            shards=self.ledger.shard_progress(),
             history=copy.deepcopy(self.history),
             counters=dict(self.counters),
             tables=self.tables.contents(held, slots=slots),
@@ -314,6 +340,7 @@ class RunState:
         self.check_next(push, record.progress.seq)
         if push.worker in self._round.members:
             raise Refusal("wrong_seq", f"worker {push.worker} has already pushed in this synchronous round")
+        self.ledger.check_rows(push)
         self._check_base(push.base)
         staleness, bound = self.weights.current.number - push.base, self.plan.max_staleness
         if bound is not None and staleness > bound:

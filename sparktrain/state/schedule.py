@@ -24,7 +24,7 @@ class ScheduleClock:
         ledger, workload = self._ledger, self._workload
         if self._settled or not (workload and workload.schedule_steps and (rows := self._known_rows())):
             return
-        self._settled = sum(one.progress.rows is not None for one in ledger.records.values()) >= ledger.workers
+        self._settled = sum(one.rows is not None for one in ledger.shares()) >= ledger.workers
         steps, end = workload.steps(round(sum(rows) / len(rows))) * (ledger.epochs or 0), workload.schedule_end or 0
         self.counts = workload.schedule_steps
         if self.counts == "auto":
@@ -52,11 +52,10 @@ class ScheduleClock:
         rows = self._known_rows()
         usual = workload.steps(round(sum(rows) / max(len(rows), 1)))
         done = 0
-        for record in ledger.records.values():
+        for share in ledger.shares():
             # After a resume with other workers, those yet to join have their epochs but no count of rows.
-            known = record.progress.rows is not None
-            done += workload.steps_done(record.progress) if known else record.progress.epoch * usual
+            done += share.epoch * usual if share.rows is None else workload.steps_done(share)
         return done * tick, tick
 
     def _known_rows(self) -> list[int]:
-        return [record.progress.rows for record in self._ledger.records.values() if record.progress.rows]
+        return [share.rows for share in self._ledger.shares() if share.rows]

@@ -13,9 +13,10 @@ from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors, WireError, prefixed, under
 from sparktrain.state.history import History
 from sparktrain.state.ledger import WorkerProgress
+from sparktrain.state.shards import ShardProgress
 
 FORMAT = "sparktrain-checkpoint"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
 
 
@@ -35,6 +36,7 @@ class Snapshot:
     workers: int = 0
     epoch: int = 0  # The last epoch that every worker has pushed.
     progress: dict[str, WorkerProgress] = field(default_factory=dict)
+    shards: ShardProgress | None = None  # Where workers claim their rows, it says what is trained. `progress` does not.
     history: History = field(default_factory=History)
     counters: dict[str, int] = field(default_factory=dict)
     tables: dict[str, Contents] = field(default_factory=dict)
@@ -63,6 +65,7 @@ class Snapshot:
             {
                 "layout": self.layout.to_json(),
                 "progress": {name: asdict(progress) for name, progress in self.progress.items()},
+                "shards": self.shards and vars(self.shards),
                 "history": self.history.means,
                 "table_seeds": {key: contents.seed for key, contents in self.tables.items()},
                 **{name: getattr(self, name) for name in _PLAIN},
@@ -107,6 +110,7 @@ class Snapshot:
                 key: Contents.of(seed, under(f"tables/{key}", tensors)) for key, seed in state["table_seeds"].items()
             },
             progress={name: WorkerProgress(**fields) for name, fields in state["progress"].items()},
+            shards=ShardProgress.from_json(state["shards"]) if state.get("shards") else None,
             history=History.of(means, under("history", tensors)),
             **{name: state[name] for name in _PLAIN},
         )

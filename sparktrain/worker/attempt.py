@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -78,13 +79,14 @@ class Attempt:
         It joins before the back end is imported, so that all workers are counted before the first one pushes.
         """
         try:
-            while (position := self._join()) and self._rows.count and position.epoch < self._config.schedule.epochs:
+            while (position := self._join()) and self._has_work(position):
                 with self._beating(position.generation), _unless("superseded"):
-                    if self._trainer is None:
+                    if self._device is None:
+                        self._receive()
                         self._device = device.start(assignment, self._index)
-                        self._trainer = self._build(serialized, signature)
+                        self._trainer = self._trainer or self._build(serialized, signature)
                         self._startup_seconds = time.monotonic() - started
-                    self._loop = Loop(self._index, self._config, self._client, self._trainer, self._rows, position)
+                    self._loop = self._make_loop(position)
                     for _ in self._loop.run():
                         pass
                     return
@@ -100,20 +102,9 @@ class Attempt:
         It must not return early, since Spark would take the partition for done and kill the attempt that is training
         it. It must not fail while Spark counts that against the job. Once Spark does not, it must, to free its slot.
         """
-        name, config = str(self._index), self._config
-        rows_digest, order_digest = self._rows.digests(config.seed if config.schedule.shuffle else None)
-        join = Join(
-            worker=name,
-            run=config.run,
-            attempt=self._number,
-            takeover=True,
-            rows=self._rows.count,
-            rows_skipped=self._skipped,
-            host=socket.gethostname(),
-            rows_digest=rows_digest,
-            order_digest=order_digest,
-            fingerprint=self._fingerprint,
-        )
+        name, host = str(self._index), socket.gethostname()
+        join = Join(worker=name, run=self._config.run, attempt=self._number, takeover=True, host=host)
+        join = self._describe_rows(join)
         while True:
             with _unless("superseded"):
                 return self._client.join(join)
@@ -126,6 +117,28 @@ class Attempt:
                     f"Spark has started worker {name} again, so this attempt makes room. No harm is done."
                 )
             time.sleep(STANDBY_SECONDS)
+
+    def _describe_rows(self, join: Join) -> Join:
+        config = self._config
+        rows_digest, order_digest = self._rows.digests(config.seed if config.schedule.shuffle else None)
+        return replace(
+            join,
+            rows=self._rows.count,
+            rows_skipped=self._skipped,
+            rows_digest=rows_digest,
+            order_digest=order_digest,
+            fingerprint=self._fingerprint,
+        )
+
+    def _has_work(self, position: ResumePosition) -> bool:
+        return self._rows.count > 0 and position.epoch < self._config.schedule.epochs
+
+    def _receive(self) -> None:
+        """Take in any rows that come after the join."""
+
+    def _make_loop(self, position: ResumePosition) -> Loop:
+        assert self._trainer
+        return Loop(self._index, self._config, self._client, self._trainer, self._rows, position)
 
     def _build(self, serialized: Callable[[], SerializedModel], signature: Signature) -> Trainer:
         from sparktrain.worker.trainer import Trainer

@@ -16,8 +16,8 @@ from sparktrain.state.guards import verify
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loss_checks import LossChecks
 from sparktrain.worker.rounds import Rounds
-from sparktrain.worker.rows import Rows
-from sparktrain.worker.strategy import RoundFailedError
+from sparktrain.worker.rows import HeldRows
+from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer
@@ -37,14 +37,13 @@ class Loop:
         config: WorkerConfig,
         client: Client,
         trainer: Trainer,
-        rows: Rows,
+        rows: HeldRows,
         position: ResumePosition,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._config, self._client, self._trainer, self._clock = config, client, trainer, clock
         self._caller: dict[str, Any] = {"worker": str(index), "generation": position.generation, "run": config.run}
-        strategy = trainer.strategy_for(client, self._caller, config, position, rows.count)
-        self.rounds = Rounds(index, config, trainer, strategy, rows, position, clock)
+        strategy, self.rounds = self._rounds(index, rows, position)
         self.checks = LossChecks(config, trainer, strategy, rows)
         self._base: Pulled | None = None  # The server's weights that the next delta counts from.
         self._exchange_seconds = 0.0
@@ -58,20 +57,28 @@ class Loop:
         """
         self.rounds.start((yield from self._pull()))
         while self.rounds.position.epoch < self._config.schedule.epochs:
-            base = yield from self._pull()
-            try:
-                metrics = yield from self._train(base)
-                self._push(metrics)
-            except RoundFailedError as failure:
-                self.rounds.abandon()
-                self._report(failure)
-                self.rounds.back_off()
-            except Refusal as refusal:
-                if refusal.code not in ("rolled_back", "too_stale"):
-                    raise
-                self.rounds.abandon()  # Through no fault of this worker, so it does not back off.
-                self._base = None
+            yield from self._round()
         yield from self._check_final_weights()
+
+    def _rounds(self, index: int, rows: HeldRows, position: ResumePosition) -> tuple[Strategy, Rounds]:
+        config, trainer = self._config, self._trainer
+        strategy = trainer.strategy_for(self._client, self._caller, config, position, rows.count)
+        return strategy, Rounds(index, config, trainer, strategy, rows, position, self._clock, rows.count)
+
+    def _round(self) -> Iterator[int]:
+        base = yield from self._pull()
+        try:
+            metrics = yield from self._train(base)
+            self._push(metrics)
+        except RoundFailedError as failure:
+            self.rounds.abandon()
+            self._report(failure)
+            self.rounds.back_off()
+        except Refusal as refusal:
+            if refusal.code not in ("rolled_back", "too_stale"):
+                raise
+            self.rounds.abandon()  # Through no fault of this worker, so it does not back off.
+            self._base = None
 
     def _pull(self) -> Generator[int, None, Pulled]:
         """The reply to a push already holds the fresh weights, unless the worker must wait for others."""
@@ -87,16 +94,15 @@ class Loop:
         self._had_peers |= has_peers
         if trial_steps := self.rounds.choose_rate(base):
             yield trial_steps
-        steps = self.rounds.begin(base)
+        steps, early = self.rounds.begin(base), 0
         if has_peers and steps >= REFRESH_MIN_STEPS and not self._config.training.synchronous:
             early = int(steps * REFRESH_AT)
             self.rounds.train(early, base.guidance.running)
             yield early
             self._base = base = self._refresh(base)
-            steps -= early
-        metrics = self.rounds.train(steps, base.guidance.running)
+        metrics = self.rounds.train(steps - early, base.guidance.running)
         self.rounds.end()
-        yield steps
+        yield max(0, self.rounds.steps - early)
         return metrics
 
     def _refresh(self, base: Pulled) -> Pulled:
@@ -147,9 +153,10 @@ class Loop:
         self._client.fail(replace(report, untouched=self.checks.fails(base.tensors)))
         self._base = None
 
-    def _check_final_weights(self) -> Iterator[int]:
+    def _check_final_weights(self, *, last: bool = True) -> Iterator[int]:
         """Nobody will train from the last weights, so nothing else would show that they are bad."""
         while self.checks.fails((final := (yield from self._pull())).tensors):
             self._report(RoundFailedError("the merged weights give a loss that is not finite"))
-        if not final.guidance.running and self._had_peers:  # It is the last to finish, so these weights are the result.
+        # The last to finish has the weights that are the result.
+        if last and not final.guidance.running and self._had_peers:
             self.checks.compare_with_reported()

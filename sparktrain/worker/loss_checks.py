@@ -11,7 +11,7 @@ import numpy as np
 
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.worker.config import WorkerConfig
-from sparktrain.worker.rows import Rows
+from sparktrain.worker.rows import HeldRows
 from sparktrain.worker.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ WORSE_SHARE, FALL_SHARE, STANDARD_ERRORS = 0.15, 0.05, 3.0
 
 
 class LossChecks:
-    def __init__(self, config: WorkerConfig, trainer: Trainer, strategy: Strategy, rows: Rows) -> None:
+    def __init__(self, config: WorkerConfig, trainer: Trainer, strategy: Strategy, rows: HeldRows) -> None:
         self._config, self._trainer, self._strategy, self._rows = config, trainer, strategy, rows
         self._sample = rows.epoch(None)(min(config.schedule.batch_size, rows.count))
         self.reported = ReportedLoss()

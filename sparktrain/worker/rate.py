@@ -69,7 +69,7 @@ class Rate:
             return self._back_off, self._total
         if self._warm_from is None:
             self._warm_from = step
-        age, warm_steps = step - self._warm_from, min(WARM_UP_STEPS, WARM_UP_SHARE * self._total)
+        age, warm_steps = max(0, step - self._warm_from), min(WARM_UP_STEPS, WARM_UP_SHARE * self._total)
         fade_steps = FADE_SHARE * self._total
         if age < warm_steps:
             steps = max(4, min(age, 16))

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -16,12 +16,15 @@ from sparktrain.state.guards import square
 from sparktrain.state.rounds import drift_of
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rate import Rate, Trial
-from sparktrain.worker.rows import Rows
+from sparktrain.worker.rows import HeldRows, Rows
 from sparktrain.worker.schedule import SchedulePosition
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer
+
+
+Rehearsal = Callable[[int], dict[str, float]]  # Trains that many steps, unknown to the server, and gives the metrics.
 
 
 class Rounds:
@@ -33,15 +36,17 @@ class Rounds:
         config: WorkerConfig,
         trainer: Trainer,
         strategy: Strategy,
-        data: Rows,
+        data: HeldRows,
         position: ResumePosition,
         clock: Callable[[], float],
+        epoch_rows: int,
     ) -> None:
         self._config, self._trainer, self._strategy, self._data, self._clock = config, trainer, strategy, data, clock
+        self._epoch_rows = epoch_rows
         # As of the last push.
-        self.position = position if position.offset < data.count else replace(position, offset=0)
+        self.position = position if position.offset < epoch_rows else replace(position, offset=0)
         self._seed, self._batch = (config.seed, index), config.schedule.batch_size
-        self._epoch_steps = math.ceil(data.count / self._batch)
+        self._epoch_steps = math.ceil(epoch_rows / self._batch)
         self._total_steps = self._epoch_steps * config.schedule.epochs
         self._rate = Rate(self._epoch_steps, config.schedule.epochs, scale=trainer.scales, back_off=position.back_off)
         self._schedule = SchedulePosition()
@@ -60,7 +65,7 @@ class Rounds:
     @property
     def next_offset(self) -> int:
         """Where this round ends. 0 is the end of the epoch."""
-        return (self.position.offset + self.rows) % self._data.count
+        return (self.position.offset + self.rows) % self._epoch_rows
 
     def start(self, first: Pulled) -> None:
         self._trainer.load(first.tensors)  # An optimizer may keep a copy of the weights that it is built on.
@@ -84,30 +89,31 @@ class Rounds:
 
     def begin(self, base: Pulled) -> int:
         """Load the weights. Returns the round's steps."""
-        epoch, offset = self.position.epoch, self.position.offset
-        rows = self._data.count - offset
+        rows = self._rows_left()
         if batches := self._config.training.push_batches:
             rows = min(rows, batches * self._batch)
         elif most := base.guidance.round_steps:
             left = math.ceil(rows / self._batch)  # Cut into equal rounds, so that the epoch does not end with a scrap.
             rows = min(rows, math.ceil(left / math.ceil(left / most)) * self._batch)
         if not self._feeding:
-            rng = np.random.default_rng((*self._seed, epoch)) if self._config.schedule.shuffle else None
-            self._strategy.begin(self._data.epoch(rng, offset), epoch, offset)
+            self._open_feed()
             self._feeding = True
         self._trainer.load(base.tensors)
         self._trainer.model.reset_metrics()
         self._first_step = self._step() - self._trainer.steps.done
-        self.rows, self._trained, self.seconds = self._strategy.begin_round(offset, rows), 0, 0.0
+        self.rows, self._trained, self.seconds = self._strategy.begin_round(self.position.offset, rows), 0, 0.0
         self.steps = math.ceil(self.rows / self._batch)
         return self.steps
 
     def train(self, steps: int, workers: int) -> dict[str, float]:
         """The round's next steps, while `workers` are running. Returns its metrics so far."""
-        started, end, metrics = self._clock(), min(self.rows, self._trained + steps * self._batch), {}
+        return self._train_rows(min(self.rows - self._trained, steps * self._batch), workers)
+
+    def _train_rows(self, rows: int, workers: int) -> dict[str, float]:
+        started, end, metrics = self._clock(), self._trained + rows, {}
         while left := end - self._trained:
             step = self._step(self._trained)
-            factor, steps = self._rate.at(step, workers)
+            factor, steps = self._rate.at(self._run_step(self._trained), workers)
             steps = min(steps, math.ceil(left / self._batch))
             steps = self._trainer.set_rate(self._schedule.at(step), factor, steps, self._schedule.stride)
             count = min(left, steps * self._batch)
@@ -143,26 +149,49 @@ class Rounds:
 
     def _trial(self, base: Pulled, position: float, factor: float) -> Trial:
         """A few steps at `factor` times the rate that a schedule has at `position`. They leave no trace."""
-        trainer, rng = self._trainer, np.random.default_rng(self._seed)
-        self._feeding = False  # Rows serve one feed at a time. The round's feed is opened again at its offset.
-        feed, left = self._data.epoch(rng), self._data.count
+        trainer, rehearse = self._trainer, self._rehearsal()
         trainer.load(base.tensors)
         with trainer.optimizer_restored():
             trainer.set_rate(position, factor, 1)
             for _ in range(2):
                 trainer.model.reset_metrics()
-                steps = self._rate.trial_steps // 2
-                while steps:
-                    if not left:
-                        feed, left = self._data.epoch(rng), self._data.count
-                    rows = min(left, steps * self._batch)
-                    loss = self._strategy.rehearse(feed, rows).get("loss", math.nan)
-                    if not math.isfinite(loss):
-                        return Trial(math.inf, math.inf)
-                    steps, left = steps - math.ceil(rows / self._batch), left - rows
+                if not math.isfinite(loss := rehearse(self._rate.trial_steps // 2).get("loss", math.nan)):
+                    return Trial(math.inf, math.inf)
         delta, keys = trainer.update_since(base.tensors), [weight.key for weight in trainer.layout.trainable]
         norm = math.sqrt(sum(square(delta[key]) for key in keys))
         return Trial(loss, drift_of(norm, sum(square(base.tensors[key]) for key in keys)))
+
+    def _rehearsal(self) -> Rehearsal:
+        """Each one takes the same rows."""
+        rng = np.random.default_rng(self._seed)
+        self._feeding = False  # Rows serve one feed at a time. The round's feed is opened again at its offset.
+        feed, left = self._data.epoch(rng), self._data.count
+
+        def rehearse(steps: int) -> dict[str, float]:
+            nonlocal feed, left
+            while True:
+                if not left:
+                    feed, left = self._data.epoch(rng), self._data.count
+                rows = min(left, steps * self._batch)
+                metrics = self._strategy.rehearse(feed, rows)
+                steps, left = steps - math.ceil(rows / self._batch), left - rows
+                if not (steps and math.isfinite(metrics.get("loss", math.nan))):
+                    return metrics
+
+        return rehearse
+
+    def _rows_left(self) -> int:
+        """In this epoch."""
+        return self._epoch_rows - self.position.offset
+
+    def _open_feed(self) -> None:
+        epoch, offset = self.position.epoch, self.position.offset
+        rng = np.random.default_rng((*self._seed, epoch)) if self._config.schedule.shuffle else None
+        self._strategy.begin(cast(Rows, self._data).epoch(rng, offset), epoch, offset)
+
+    def _run_step(self, trained: int) -> int:
+        """How far the run has come, in this worker's steps."""
+        return self._step(trained)
 
     def _step(self, trained: int = 0) -> int:
         """The worker's step in the run, `trained` rows after its last push."""

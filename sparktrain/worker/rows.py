@@ -6,7 +6,7 @@ import hashlib
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, Protocol
 
 import numpy as np
 
@@ -22,6 +22,27 @@ Buffer = tuple[np.ndarray, np.ndarray]  # Records in memory, and the order to ta
 Feed = Callable[[int], list[np.ndarray]]  # Takes that many of the next rows, as one contiguous array per field.
 
 
+class HeldRows(Protocol):
+    """What trials of the rate and checks of the loss need."""
+
+    count: int
+
+    def epoch(self, rng: np.random.Generator | None) -> Feed: ...
+
+
+def room_in(budget: int) -> int:
+    """For rows. The rest is for the chunks on their way in from Spark or out to the model, whose size is fixed."""
+    return budget - max(budget // 4, min(budget // 2, TRANSIT_BYTES))
+
+
+def spill_error(folder: str | None, error: OSError) -> StorageError:
+    setting = "spark.local.dir" if folder else "TMPDIR"  # Only Spark's tasks name a folder.
+    return StorageError(
+        f"A worker cannot spill its rows to {folder or tempfile.gettempdir()}: {error.strerror}.\n"
+        f"Give {setting} more room, raise memory_budget, or use more workers."
+    )
+
+
 class Rows:
     """Packed records. Their order depends on the sources' numbers, not on which source arrived first."""
 
@@ -29,8 +50,7 @@ class Rows:
 
     def __init__(self, record: np.dtype, budget: int, folder: str | None = None) -> None:
         self.record, self.count = record, 0
-        # The rest is for the chunks on their way in from Spark or out to the model, whose size is fixed.
-        self._room = budget - max(budget // 4, min(budget // 2, TRANSIT_BYTES))
+        self._room = room_in(budget)
         self._capacity = max(1, self._room // (record.itemsize + INDEX_BYTES))
         self._folder = folder
         self._memory = bytearray()  # Grows in place, where concatenating arrays would need twice the room.
@@ -91,11 +111,7 @@ class Rows:
             self._file.write(packed)
             self._file.flush()
         except OSError as error:
-            setting = "spark.local.dir" if self._folder else "TMPDIR"  # Only Spark's tasks name a folder.
-            raise StorageError(
-                f"A worker cannot spill its rows to {self._folder or tempfile.gettempdir()}: {error.strerror}.\n"
-                f"Give {setting} more room, raise memory_budget, or use more workers."
-            ) from None
+            raise spill_error(self._folder, error) from None
 
     def epoch(self, rng: np.random.Generator | None, skip: int = 0) -> Feed:
         """Every row once, shuffled by `rng`, less the first `skip`. One feed is good at a time."""

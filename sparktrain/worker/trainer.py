@@ -40,6 +40,7 @@ class Trainer:
         self.scales = training.scales_rate()
         self._schedule_is_intact = callable(self._own_rate)  # Whether the optimizer follows it by its own step count.
         self._factor: float | None = None
+        self.started = False
         self.feeder, self.metric_state = Feeder(signature, serialized.transform), StateReader(self.model, signature)
         normalizing = [one for one in all_layers(self.model) if isinstance(one, keras.layers.BatchNormalization)]
         self._momenta = [(layer, layer.momentum) for layer in normalizing]
@@ -58,11 +59,14 @@ class Trainer:
         self.steps = _steps_class()(self.model, self.feeder, batch_size, jit, training.push_batches)
 
     def share_with(self, workers: int) -> None:
-        """Call before `start`. Each of N workers sees 1/N of the batches, so its moving statistics must move N
-        times as fast. Otherwise they trail the weights by epochs, and the model predicts badly as it trains well.
+        """Each of N workers sees 1/N of the batches, so its moving statistics must move N times as fast.
+
+        Otherwise they trail the weights by epochs, and the model predicts badly as it trains well.
         """
         for layer, momentum in self._momenta:
             layer.momentum = max(momentum ** max(workers, 1), min(momentum, 0.5))
+        if self._momenta and self.started:  # A traced step has the old ones built in.
+            self.steps.optimizer_changed()
 
     def start(self, step: int, total_steps: int, *, steered: bool = False) -> None:
         """Give the model a new optimizer, as at the start of training or after a failed round.
@@ -77,7 +81,7 @@ class Trainer:
         if self._schedule_is_intact and not self.gradients:
             # Only for a schedule's sake: with fresh moments, Adam's bias correction is better off at step 0.
             step_counter(self.model.optimizer).assign(self.serialized.iterations + step)
-        self._factor = None
+        self._factor, self.started = None, True
         self.steps.total_steps = self.steps.done + total_steps - step
 
     def _make_optimizer(self) -> None:
@@ -99,6 +103,14 @@ class Trainer:
         """After variables of the model have been replaced. The others keep their optimizer state."""
         with weights.restored(lambda: self.model.optimizer.variables):
             self._make_optimizer()
+
+    def optimizer_state(self) -> list[np.ndarray]:
+        return [np.array(variable.numpy()) for variable in self.model.optimizer.variables]
+
+    def restore_optimizer(self, state: list[np.ndarray]) -> None:
+        for variable, value in zip(self.model.optimizer.variables, state, strict=True):
+            variable.assign(value)
+        self._factor = None
 
     def replace_own_rate(self, rate: float) -> None:
         if rate != self._own_rate:

@@ -15,7 +15,7 @@ from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
 from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.evaluate import all_rows
-from sparktrain.spark.partitioning import Shard
+from sparktrain.spark.partitioning import Portion
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
@@ -79,8 +79,11 @@ class Bench:
         return Trainer(self.serialized, self.signature, self.training, self.config.schedule.batch_size, seed)
 
     def rows(self, index=0):
-        rows, shard = rows_for(self.signature, self.budget), Shard.of(0, 0, self.records[index :: self.plan.workers])
-        rows.add(0, shard.packed, shard.sizes)
+        rows, portion = (
+            rows_for(self.signature, self.budget),
+            Portion.of(0, 0, self.records[index :: self.plan.workers]),
+        )
+        rows.add(0, portion.packed, portion.sizes)
         return rows
 
     def loop(self, index=0, trainer=None):

@@ -1,0 +1,182 @@
+"""Shards of packed rows. A row's key comes from its contents, its shard from the key's first bits, and its place in
+the shard from the others. So a shard is the same whatever order and partitions its rows arrive in.
+
+Checkpoints count in these shards, so keys must never change.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sparktrain.data import fingerprint, ragged, records
+from sparktrain.data.fingerprint import Fingerprint
+from sparktrain.data.signature import Signature
+from sparktrain.protocol.shards import MAX_SHARDS
+
+SHARD_BYTES, FEWEST_SHARD_ROWS = 4 << 20, 256
+# Equal rows have equal keys, which would put all copies of a common row side by side. So in each source partition,
+# copies beyond this many get keys of their own. Only the shards of such data depend on its partitions.
+ALIKE_COPIES = 4
+
+_HEADER = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Keyed:
+    """Rows with their keys. A row is plain bytes: a void scalar, or where sizes vary, a bytes object."""
+
+    keys: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def sorted(cls, parts: Sequence[Keyed]) -> Keyed:
+        keys, rows = np.concatenate([part.keys for part in parts]), np.concatenate([part.rows for part in parts])
+        order = np.argsort(keys)
+        return cls(keys[order], rows.take(order))
+
+    @classmethod
+    def decode(cls, cell: bytes, signature: Signature) -> Keyed:
+        (count,) = _HEADER.unpack_from(cell)
+        keys, start = np.frombuffer(cell, "<u8", count, _HEADER.size), _HEADER.size + 8 * count
+        if not signature.ragged:
+            return cls(keys, np.frombuffer(cell, (np.void, signature.record.itemsize), count, start))
+        edges = start + 8 * count + np.append(0, np.cumsum(np.frombuffer(cell, "<i8", count, start)))
+        return cls(keys, ragged.objects([cell[first:end] for first, end in itertools.pairwise(edges.tolist())]))
+
+    def encode(self) -> bytes:
+        """As a cell, which is how rows cross the shuffle and lie on disk."""
+        packed, sizes = records.as_bytes(self.rows)
+        return b"".join(
+            [_HEADER.pack(len(self.keys)), self.keys.tobytes(), b"" if sizes is None else sizes.data, packed]
+        )
+
+    def split(self, parts: int) -> Iterator[tuple[int, Keyed]]:
+        """Sorted rows, by which of `parts` equal ranges their keys lie in. Empty ones are left out."""
+        edges = np.searchsorted(range_of(self.keys, parts), np.arange(parts + 1))
+        for part in np.flatnonzero(np.diff(edges)).tolist():
+            span = slice(edges[part], edges[part + 1])
+            yield part, Keyed(self.keys[span], self.rows[span])
+
+    def records(self, signature: Signature) -> np.ndarray:
+        return self.rows if signature.ragged else self.rows.view(signature.record)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the rows alone."""
+        return sum(map(len, self.rows)) if self.rows.dtype == object else self.rows.nbytes
+
+
+def range_of(keys: np.ndarray, parts: int) -> np.ndarray:
+    """`parts` is a power of two, up to MAX_SHARDS."""
+    return (keys // np.uint64(2**64 // MAX_SHARDS)).astype(np.intp) // (MAX_SHARDS // parts)
+
+
+@dataclass
+class Census:
+    """Of the rows of some source partitions, in the finest ranges of keys. Censuses add up."""
+
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(MAX_SHARDS, np.int64))
+    sums: np.ndarray = field(default_factory=lambda: np.zeros(MAX_SHARDS, np.uint64))  # Of the keys.
+    nbytes: int = 0
+    skipped: int = 0
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
+
+    def __add__(self, other: Census) -> Census:
+        return Census(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def count(self, keyed: Keyed) -> None:
+        ranges = range_of(keyed.keys, MAX_SHARDS)
+        self.counts += np.bincount(ranges, minlength=MAX_SHARDS)
+        np.add.at(self.sums, ranges, keyed.keys)
+        self.nbytes += keyed.nbytes
+
+    def manifest(self) -> Manifest:
+        shards, rows = 1, int(self.counts.sum())
+        while shards < MAX_SHARDS and self.nbytes > shards * SHARD_BYTES and rows >= 2 * shards * FEWEST_SHARD_ROWS:
+            shards *= 2
+        sizes, sums = (values.reshape(shards, -1).sum(axis=1).tolist() for values in (self.counts, self.sums))
+        return Manifest(sizes, sums, self.nbytes, self.skipped, self.fingerprint)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    sizes: Sequence[int]  # The rows of each shard.
+    sums: Sequence[int]  # Of each shard's keys.
+    nbytes: int
+    skipped: int
+    fingerprint: Fingerprint
+
+    @property
+    def rows(self) -> int:
+        return sum(self.sizes)
+
+    def digest(self, seed: int) -> str:
+        """Of all that decides which row a position in a shard names. A release of NumPy may shuffle in another way."""
+        return hashlib.sha256(repr((self.sizes, self.sums, order(seed, 1, 0, 32).tolist())).encode()).hexdigest()[:16]
+
+
+def order(seed: int, epoch: int, shard: int, rows: int) -> np.ndarray:
+    """In which an epoch takes a shard's rows."""
+    return np.random.default_rng((seed, epoch, shard)).permutation(rows)
+
+
+def cells(
+    source: int, pieces: Iterable[tuple[np.ndarray, int]], parts: int, census: Census
+) -> Iterator[tuple[int, bytes]]:
+    """One source partition's pieces of (records, rows skipped), as cells for each of `parts` ranges of keys."""
+    pending: list[Keyed] = []
+    seen, size = _Seen(), 0
+
+    def flushed() -> Iterator[tuple[int, bytes]]:
+        keyed = Keyed.sorted(pending)
+        pending.clear()
+        return ((part, some.encode()) for part, some in keyed.split(parts))
+
+    for packed, skipped in pieces:
+        census.skipped += skipped
+        if not len(packed):
+            continue
+        keys = hashes = fingerprint.hashes(packed)
+        census.fingerprint += Fingerprint.of_hashes(hashes)
+        if packed.dtype == object:  # A fingerprint's 32 bits would give unequal rows one key, and so no order.
+            keys = np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in packed), "<u8")
+        else:
+            packed = packed.view((np.void, packed.itemsize))
+        copies = seen.copies_before(keys)
+        own = fingerprint.mixed(keys + fingerprint.mixed(copies.astype(np.uint64) + np.uint64(source << 40)))
+        pending.append(Keyed(np.where(copies < ALIKE_COPIES, keys, own), packed))
+        before = census.nbytes
+        census.count(pending[-1])
+        if (size := size + census.nbytes - before) >= records.PIECE_BYTES // 2:
+            size = 0
+            yield from flushed()
+    if pending:
+        yield from flushed()
+
+
+class _Seen:
+    """The keys so far, as a few sorted runs, each at least twice as long as the next."""
+
+    def __init__(self) -> None:
+        self._runs: list[np.ndarray] = []
+
+    def copies_before(self, keys: np.ndarray) -> np.ndarray:
+        """For each key, how often it has come up: in earlier calls, or earlier in this one."""
+        places = np.argsort(keys)
+        run = keys[places]
+        counts = np.arange(len(run)) - np.searchsorted(run, run)
+        for earlier in self._runs:
+            counts += np.searchsorted(earlier, run, "right") - np.searchsorted(earlier, run)
+        while self._runs and len(self._runs[-1]) < 2 * len(run):
+            run = np.concatenate([self._runs.pop(), run])
+            run.sort(kind="stable")  # It merges the two runs.
+        self._runs.append(run)
+        copies = np.empty_like(counts)
+        copies[places] = counts
+        return copies

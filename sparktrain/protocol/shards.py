@@ -1,0 +1,52 @@
+"""How the driver describes a run's shards, and how workers claim rows of them. The OpenAPI document quotes this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from sparktrain.protocol.messages import Caller
+
+MAX_SHARDS = 4096
+SIZES = "sizes"  # The tensor that gives the rows of each shard.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardsReady:
+    digest: Annotated[str, "Any text that changes with the shards' rows, or with their order in an epoch."]
+    slots: Annotated[int, "How many workers can start at once. The first epoch is divided among those."]
+    everywhere: Annotated[bool, "Every worker holds every shard."] = False
+    rows_skipped: Annotated[int, "Invalid rows that were left out."] = 0
+    fingerprint: Annotated[str | None, "Of the rows. Checkpoints keep the first."] = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    shards: Annotated[list[int], "Those that the worker's next task is to hold."]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim(Caller):
+    have: Annotated[int, "Rows that the worker has been granted and has not pushed. It makes a repeat harmless."] = 0
+    rows: Annotated[int, "The fewest that are worth granting, if there are as many."] = 1
+    rows_per_second: Annotated[float | None, "The worker's speed, once it has measured that."] = None
+    fetch_seconds: Annotated[float, "How long it takes the worker to get other shards."] = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    state: Annotated[
+        Literal["train", "wait", "fetch", "finished"],
+        "With `wait` there are no rows for now: push what is trained, and claim again. With `fetch` the next rows are "
+        "in shards that the worker does not hold.",
+    ]
+    epoch: Annotated[int, "That the rows belong to, from 1."] = 0
+    spans: Annotated[list[list[int]], "Each a shard, and a start and a stop in that shard's order for the epoch."] = (
+        field(default_factory=list)
+    )
+    queued: Annotated[int, "Further rows of the epoch that are set aside for the worker. Others may take them."] = 0
+    rows: Annotated[int, "The worker's share of an epoch, at its speed."] = 0
+    offset: Annotated[int, "How far into that share these spans take it."] = 0
+    rows_trained: Annotated[int, "All that the worker has pushed."] = 0
+    pull: Annotated[bool, "The weights that the worker holds are not the ones to train from."] = False
+    last: Annotated[bool, "With `finished`: this worker's push ended the run."] = False

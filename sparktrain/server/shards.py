@@ -1,0 +1,46 @@
+"""The routes by which the driver tells of its shards, and workers claim rows of them."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+
+from sparktrain.protocol import routes
+from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.messages import Caller, Refusal
+from sparktrain.protocol.shards import MAX_SHARDS, SIZES, Claim, Grant, Placement, ShardsReady
+from sparktrain.server import bodies
+from sparktrain.server.gate import handles
+from sparktrain.server.updates import HOLD_SECONDS, UpdateQueue
+from sparktrain.state.run import RunState
+
+
+class ShardRoutes:
+    def __init__(self, state: RunState, queue: UpdateQueue) -> None:
+        self._state, self._queue = state, queue
+
+    @handles(routes.SHARDS)
+    def shards(self, ready: ShardsReady) -> None:
+        header = bodies.most_header_bytes(1)
+        sizes = bodies.read(8 + header + 8 * MAX_SHARDS, header, _check_sizes)[0][SIZES].tolist()
+        if min(sizes, default=0) < 0 or not sum(sizes):
+            raise Refusal("malformed", "the shards must have rows")
+        self._queue.submit(partial(self._state.set_shards, ready, sizes))
+
+    @handles(routes.PLACE)
+    def place(self, caller: Caller) -> Placement:
+        self._state.ledger.check_run(caller)
+        return Placement(self._state.shard_ledger.place(caller.worker))
+
+    @handles(routes.CLAIM)
+    def claim(self, claim: Claim) -> Grant:
+        deadline = time.monotonic() + (0 if claim.have else HOLD_SECONDS)
+        while (grant := self._state.claim(claim)).state == "wait" and time.monotonic() < deadline:
+            self._queue.wait_for_change(1.0)
+        return grant
+
+
+def _check_sizes(entries: list[wire.TensorInfo]) -> None:
+    found = [(entry.name, entry.dtype.name, len(entry.shape)) for entry in entries]
+    if found != [(SIZES, "int64", 1)] or entries[0].shape[0] > MAX_SHARDS:
+        raise Refusal("wrong_tensors", f"the body must hold only {SIZES!r}: up to {MAX_SHARDS} int64 values")

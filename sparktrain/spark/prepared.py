@@ -1,0 +1,160 @@
+"""Rows that are read, checked and packed once, for many fits."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from pyspark import TaskContext
+
+from sparktrain.data import fingerprint, records
+from sparktrain.data.samples import Sample, keyed
+from sparktrain.data.shards import Keyed
+from sparktrain.data.signature import Field, Signature
+from sparktrain.errors import DataError
+from sparktrain.spark import sources
+from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.connect import ConnectCluster
+from sparktrain.spark.pairs import PackedRdd
+from sparktrain.spark.partitioning import Pieces
+from sparktrain.spark.shards import Cutter, ShardStore, cells_in
+from sparktrain.spark.sources import Source
+
+POLL_SECONDS = 0.2
+
+
+class PreparedData:
+    """What `SparkModel.prepare` returns. Spark holds the rows until `unpersist`, or the end of a `with` block."""
+
+    def __init__(
+        self, source: Source, signature: Signature, cluster: Cluster | ConnectCluster, rows: int, undo: ExitStack
+    ) -> None:
+        self._source: Source | None = source
+        self._signature, self._cluster, self._rows, self._undo = signature, cluster, rows, undo
+
+    def unpersist(self) -> None:
+        """Free the rows. It is safe to call again."""
+        self._source = None
+        self._undo.close()
+
+    def __enter__(self) -> PreparedData:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.unpersist()
+
+    def __repr__(self) -> str:
+        return f"<PreparedData: {self._rows:,} rows{'' if self._source else ', unpersisted'}>"
+
+    def _open(self) -> Source:
+        if self._source is None:
+            raise DataError("These prepared rows have been freed by unpersist(), or by the end of their `with` block.")
+        return self._source
+
+
+def prepare(
+    source: Source,
+    signature: Signature,
+    cluster: Cluster | ConnectCluster,
+    workers: int | None,
+    *,
+    shuffle: bool,
+    skip: bool,
+) -> PreparedData:
+    """Without `shuffle`, and under Spark Connect, the rows are only checked and kept, and each fit packs them."""
+    samples = [replace(one, head=functools.partial(_same, one.head())) for one in source.samples]
+    with ExitStack() as undo:
+        if shuffle and isinstance(cluster, Cluster):
+            store, abort = ShardStore(signature, cluster.context), cluster.abort()
+            undo.callback(store.free)
+            cutter = Cutter.for_job(workers or cluster.slots_now(), source.partitions() or 1, abort, lambda: None)
+            shuffled = source.shuffled(signature, cutter, skip=skip)
+            job = cluster.start(lambda: store.fill(shuffled, cutter), abort, None, "sparktrain: prepare")
+            try:
+                while not job.wait(POLL_SECONDS):
+                    pass
+            finally:
+                job.cancel()
+            rows, source = store.manifest.rows, StoredSource(store, samples)
+        else:
+            source = copy.copy(source.kept(undo))
+            rows, source.samples = sources.fingerprint(source, signature, skip=skip).rows, samples
+        if not rows:
+            raise DataError("The data has no valid rows.")
+        return PreparedData(source, signature, cluster, rows, undo.pop_all())
+
+
+class StoredSource(PackedRdd):
+    """Shards as a source, so that any run can read them, also one whose workers need rows of their own."""
+
+    def __init__(self, store: ShardStore, samples: Sequence[Sample]) -> None:
+        self._rdd, self.samples, self._stored = store.cells, list(samples), store.signature
+        self.store: ShardStore | None = store  # None for a part of its rows.
+        self._skipped, self._part = store.manifest.skipped, (0, 0.0, 1.0)
+
+    def split(self, share: float, seed: int, undo: ExitStack) -> tuple[StoredSource, StoredSource]:
+        first, second = copy.copy(self), copy.copy(self)
+        first.store, first._part = None, (seed, share, 1.0)
+        second.store, second._part, second._skipped = None, (seed, 0.0, share), 0
+        return first, second
+
+    def require_match(self, signature: Signature) -> None:
+        """Rows are checked and packed for the tensors of one model. Another must take the very same."""
+        have, need = ({(one.kind, one.key): one for one in some.fields} for some in (self._stored, signature))
+        remedy = "Call prepare with this model."
+        for kind, key in {**need, **have}:
+            if (one := have.get((kind, key))) != (other := need.get((kind, key))):
+                raise DataError(
+                    f"The model does not match the prepared rows. As {keyed(kind, key)} it takes {_described(other)}, "
+                    f"and they have {_described(one)}.\n{remedy}"
+                )
+        if self._stored.fields != signature.fields:
+            raise DataError(f"The model takes its tensors in another order than the prepared rows have.\n{remedy}")
+        if signature.stateful:
+            raise DataError(
+                f"The prepared rows are shuffled, and the stateful layer {signature.stateful!r} needs them in order."
+                f"\n{remedy}"
+            )
+
+    def _packer(self, signature: Signature, *, skip: bool) -> Any:
+        self.require_match(signature)
+        return functools.partial(_unpacked, self._stored, self._skipped, self._part)
+
+
+def _unpacked(signature: Signature, skipped: int, part: tuple[int, float, float], items: Iterable[Any]) -> Pieces:
+    """`part` is a seed, and the range of the random numbers that it gives the rows that are wanted."""
+    seed, low, high = part
+    if TaskContext.get().partitionId() == 0:
+        yield np.zeros(0, object if signature.ragged else signature.record), skipped
+    # In the order of the keys. That of the cells changes from one reading to the next.
+    if parts := [Keyed.decode(cell, signature) for cell in cells_in(items)]:
+        whole = Keyed.sorted(parts)
+        del parts
+        draws = (fingerprint.mixed(whole.keys + np.uint64(seed)) >> np.uint64(11)) / 2**53
+        for piece in records.in_pieces([whole.records(signature)[(low <= draws) & (draws < high)]], signature):
+            yield piece, 0
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _described(field: Field | None) -> str:
+    if field is None:
+        return "nothing"
+    traits = {
+        f"from 0 to {(field.classes or 0) - 1}": field.classes,
+        f"or {field.ignored_class}": field.ignored_class is not None,
+        "from 0 to 1": field.unit,
+        "one-hot": field.one_hot,
+        "as ids": field.exact,
+        "padded": field.padded,
+        "unpadded": field.unpadded,
+        f"of {field.shortest} steps or more": field.shortest > 1,
+    }
+    return ", ".join([f"{field.dtype} of shape {field.shape}", *(name for name, has in traits.items() if has)])

@@ -1,0 +1,91 @@
+"""A worker's side of the shard account: the rows that it has claimed, and how fast it trains them."""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.shards import Claim, Grant
+from sparktrain.state.shards import Span, cut, rows_in
+from sparktrain.worker.shard_rows import ShardRows
+
+FIRST_BATCHES = 4  # Until its speed is known, a worker claims this many, and then twice as many each time.
+SAMPLE_SECONDS, FEWEST_SAMPLES, MOST_SAMPLES = 0.05, 3, 9
+
+
+class Speed:
+    """In rows per second. A median, since steps that trace or compile take a hundred times as long as the others."""
+
+    def __init__(self) -> None:
+        self._samples: deque[float] = deque(maxlen=MOST_SAMPLES)
+        self._rows, self._seconds = 0, 0.0
+
+    def add(self, rows: int, seconds: float) -> None:
+        self._rows, self._seconds = self._rows + rows, self._seconds + seconds
+        if self._seconds >= SAMPLE_SECONDS:
+            self._samples.append(self._rows / self._seconds)
+            self._rows, self._seconds = 0, 0.0
+
+    @property
+    def value(self) -> float | None:
+        return statistics.median_high(self._samples) if len(self._samples) >= FEWEST_SAMPLES else None
+
+
+class Claims:
+    """Claimed rows are first fed, then trained, and then pushed, all in the order in which they were granted."""
+
+    def __init__(
+        self, client: Client, caller: dict[str, Any], rows: ShardRows, seed: int, batch: int, fetch_seconds: float
+    ) -> None:
+        self._client, self._caller, self._rows, self._seed = client, caller, rows, seed
+        self._batch, self._fetch_seconds, self._least = batch, fetch_seconds, FIRST_BATCHES * batch
+        self._spans: list[Span] = []  # Not yet pushed.
+        self._unfed: list[Span] = []
+        self.speed = Speed()
+        self.grant = Grant(state="wait")  # The last that had rows.
+        self.rows = 0  # Claimed, and not yet pushed.
+        self.exhausted = False  # There are no more for this round.
+
+    def ask(self, rows: int = 1) -> Grant:
+        """For at least `rows` more, if there are as many."""
+        speed = self.speed.value
+        claim = Claim(
+            **self._caller,
+            have=self.rows,
+            rows=rows if speed else max(rows, self._least),
+            rows_per_second=speed,
+            fetch_seconds=self._fetch_seconds,
+        )
+        grant = self._client.claim(claim)
+        spans = [Span(*span) for span in grant.spans]
+        self._spans += spans
+        self._unfed += spans
+        self.rows, self.exhausted = self.rows + rows_in(spans), not spans
+        self.grant = grant if spans else self.grant
+        return grant
+
+    def secure(self, rows: int) -> int:
+        """Claim until there are `rows`, or no more. Returns how many there are."""
+        while self.rows < rows and not self.exhausted:
+            self.ask(rows - self.rows)
+        return self.rows
+
+    def timed(self, rows: int, seconds: float) -> None:
+        self.speed.add(rows, seconds)
+        if seconds < SAMPLE_SECONDS and rows >= self._least:
+            self._least *= 2
+
+    def feed(self, count: int) -> list[np.ndarray]:
+        spans, self._unfed = cut(self._unfed, count)
+        return self._rows.take(self._seed, self.grant.epoch, spans)
+
+    def pushed(self, rows: int) -> None:
+        self._spans, self.rows, self.exhausted = cut(self._spans, rows)[1], self.rows - rows, False
+
+    def rewind(self) -> None:
+        """Feed all that is not pushed again."""
+        self._unfed, self.exhausted = list(self._spans), False

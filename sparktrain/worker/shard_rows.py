@@ -1,0 +1,141 @@
+"""The shards that a worker holds: in memory if they fit its budget, and otherwise on local disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import IO
+
+import numpy as np
+
+from sparktrain.data import ragged, shards
+from sparktrain.data.shards import Keyed, Manifest
+from sparktrain.data.signature import Signature
+from sparktrain.errors import ClusterError, DataError
+from sparktrain.state.shards import Span, cut
+from sparktrain.worker.rows import Feed, room_in, spill_error
+
+BUFFER_BYTES = 16 << 20  # Cells are small, so this much is gathered before it is cut into shards.
+KEY_BYTES, OBJECT_BYTES = 8, 48  # For each row in memory; the second where sizes vary.
+
+
+class ShardRows:
+    def __init__(
+        self, signature: Signature, manifest: Manifest, held: Collection[int], budget: int, folder: str | None = None
+    ) -> None:
+        self._signature, self._manifest, self._folder = signature, manifest, folder
+        self._held = sorted(shard for shard in held if manifest.sizes[shard])
+        self.count = sum(manifest.sizes[shard] for shard in self._held)
+        row_bytes = manifest.nbytes / manifest.rows + KEY_BYTES + OBJECT_BYTES * signature.ragged
+        self.spilled = self.count * row_bytes > room_in(budget)
+        self._buffer_bytes = min(BUFFER_BYTES, budget // 8)
+        self._parts: defaultdict[int, list[Keyed]] = defaultdict(list)  # In memory.
+        self._extents: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # On disk, as (start, size).
+        self._file: IO[bytes] | None = None
+        self._open: tuple[int, np.ndarray] | None = None  # The shard that was last read.
+        self._order: tuple[tuple[int, int], np.ndarray] | None = None
+
+    def receive(self, cells: Iterable[bytes]) -> None:
+        """Takes the cells of Spark's partitions, and keeps the rows of its own shards."""
+        pending: list[Keyed] = []
+        size = 0
+        counts, sums = dict.fromkeys(self._held, 0), dict.fromkeys(self._held, 0)
+
+        def flush() -> None:
+            for shard, part in Keyed.sorted(pending).split(len(self._manifest.sizes)):
+                if shard in counts:
+                    counts[shard], sums[shard] = counts[shard] + len(part.keys), sums[shard] + int(part.keys.sum())
+                    self._store(shard, part)
+            pending.clear()
+
+        for cell in cells:
+            pending.append(Keyed.decode(cell, self._signature))
+            if (size := size + len(cell)) >= self._buffer_bytes:
+                size = 0
+                flush()
+        if pending:
+            flush()
+        manifest = self._manifest
+        if any((counts[one], sums[one] % 2**64) != (manifest.sizes[one], manifest.sums[one]) for one in self._held):
+            raise DataError(
+                "Spark has lost some rows with their executors, and reading the data again gave other rows.\n"
+                "Write data that changes, or that is drawn at random, to files first."
+            )
+
+    def take(self, seed: int, epoch: int, spans: Iterable[Span]) -> list[np.ndarray]:
+        """The rows of these spans, as one contiguous array per field."""
+        parts = []
+        for shard, start, stop in spans:
+            if not self._order or self._order[0] != (epoch, shard):
+                self._order = (epoch, shard), shards.order(seed, epoch, shard, self._manifest.sizes[shard])
+            parts.append(self._gather(shard, self._order[1][start:stop]))
+        return self._joined(parts)
+
+    def epoch(self, rng: np.random.Generator | None) -> Feed:
+        """Every row that it holds once, for trials and checks. Keys have shuffled them, so `rng` picks only a start."""
+        first = int(rng.integers(self.count)) if rng and self.count else 0
+        stretches = self._stretches(first)
+        shard, start, stop = 0, 0, 0
+
+        def feed(count: int) -> list[np.ndarray]:
+            nonlocal shard, start, stop
+            parts = []
+            while count:
+                if start == stop:
+                    shard, start, stop = next(stretches)
+                rows = min(count, stop - start)
+                # By a permutation, since equal rows lie side by side.
+                parts.append(self._gather(shard, shards.order(0, 0, shard, self._manifest.sizes[shard])[start:][:rows]))
+                start, count = start + rows, count - rows
+            return self._joined(parts)
+
+        return feed
+
+    def close(self) -> None:
+        self._parts.clear()
+        self._open = None
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    def _stretches(self, first: int) -> Iterator[Span]:
+        head, tail = cut([Span(shard, 0, self._manifest.sizes[shard]) for shard in self._held], first)
+        return iter(tail + head)
+
+    def _store(self, shard: int, part: Keyed) -> None:
+        if not self.spilled:
+            self._parts[shard].append(Keyed(part.keys.copy(), part.rows.copy()))
+            return
+        try:
+            self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            self._extents[shard].append((self._file.tell(), self._file.write(part.encode())))
+            self._file.flush()
+        except OSError as error:
+            raise spill_error(self._folder, error) from None
+
+    def _records(self, shard: int) -> np.ndarray:
+        if self._open and self._open[0] == shard:
+            return self._open[1]
+        if self._file and shard in self._extents:
+            cells = (os.pread(self._file.fileno(), size, start) for start, size in self._extents[shard])
+            whole = Keyed.sorted([Keyed.decode(cell, self._signature) for cell in cells])
+        elif parts := self._parts.get(shard):
+            parts[:] = [Keyed.sorted(parts)] if len(parts) > 1 else parts
+            whole = parts[0]
+        else:
+            raise ClusterError(f"A worker was given rows of shard {shard}, which its task does not hold.")
+        self._open = shard, whole.records(self._signature)
+        return self._open[1]
+
+    def _gather(self, shard: int, places: np.ndarray) -> list[np.ndarray]:
+        records = self._records(shard)
+        if self._signature.ragged:
+            return [records[places]]
+        return [records[name][places] for name in records.dtype.names or ()]
+
+    def _joined(self, parts: list[list[np.ndarray]]) -> list[np.ndarray]:
+        columns = parts[0] if len(parts) == 1 else [np.concatenate(column) for column in zip(*parts, strict=True)]
+        return ragged.split(self._signature, columns[0].tolist()) if self._signature.ragged and columns else columns

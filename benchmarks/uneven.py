@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,6 +59,21 @@ def task(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return x, np.argmax(np.tanh(x @ teacher.normal(size=(FEATURES, 8)) / 2) @ teacher.normal(size=(8, CLASSES)), 1)
 
 
+def classifier():
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(CLASSES, "softmax")]
+    model = keras.Sequential([keras.Input((FEATURES,)), *layers])
+    model.compile(keras.optimizers.Adam(0.003), "sparse_categorical_crossentropy")
+    return model
+
+
+def accuracy(model) -> float:
+    x, y = task(20_000, 2)
+    return 100 * float(np.mean(np.argmax(model(x), 1) == y))
+
+
 def joined(spark, rows: int, padding: int):
     import pandas as pd
     from pyspark.sql import functions as sql
@@ -70,15 +86,16 @@ def joined(spark, rows: int, padding: int):
     return features.join(labels, "id").repartition(5).select(padded, "label")
 
 
-def kill_an_executor(counting: Counting, after_rows: int, done: threading.Event) -> None:
-    """The one that has trained most."""
+def kill_an_executor(counting: Counting, after_rows: int, done: threading.Event) -> str | None:
+    """The one that has trained most. Returns its number."""
     while sum(map(len, (seen := counting.seen()).values())) < after_rows:
         if done.wait(0.02):
-            return
-    worker = psutil.Process(int(max(seen, key=lambda name: len(seen[name])).partition("-")[2]))
-    executor = next(parent for parent in worker.parents() if parent.name() == "java")
+            return None
+    number, _, pid = max(seen, key=lambda name: len(seen[name])).partition("-")
+    executor = next(parent for parent in psutil.Process(int(pid)).parents() if parent.name() == "java")
     for process in [executor, *executor.children(recursive=True)]:
         process.kill()
+    return number
 
 
 def fit(spark, options: argparse.Namespace, workers: int, *, slow: bool = False, kill_at: float | None = None) -> dict:
@@ -87,30 +104,26 @@ def fit(spark, options: argparse.Namespace, workers: int, *, slow: bool = False,
 
     import sparktrain
 
-    keras.utils.set_random_seed(0)
-    layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(CLASSES, "softmax")]
-    model = keras.Sequential([keras.Input((FEATURES,)), *layers])
-    model.compile(keras.optimizers.Adam(0.003), "sparse_categorical_crossentropy")
-    with tempfile.TemporaryDirectory() as folder:
+    model = classifier()
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         (logs := Path(folder, "logs")).mkdir()
         counting, done = Counting(logs, options.batch_seconds, slow), threading.Event()
-        killer = threading.Thread(target=kill_an_executor, args=(counting, (kill_at or np.inf) * options.rows, done))
-        killer.start()
+        killed = pool.submit(kill_an_executor, counting, (kill_at or np.inf) * options.rows, done)
         spark_model = sparktrain.SparkModel(model, num_workers=workers, transform=counting, frequency=options.frequency)
         try:
             data = joined(spark, options.rows, options.padding)
             spark_model.fit(data, epochs=EPOCHS, batch_size=BATCH, output=f"{folder}/m.keras", verbose=0)
         finally:
             done.set()
-            killer.join()
         seen, written = counting.seen(), keras.saving.load_model(f"{folder}/m.keras", compile=False)
-    times, (x, y) = np.bincount(np.concatenate(list(seen.values())), minlength=options.rows), task(20_000, 2)
+    times = np.bincount(np.concatenate(list(seen.values())), minlength=options.rows)
     return {
         "least": int(times.min()),
         "mean": float(times.mean()),
         "shares": {name: len(ids) / int(times.sum()) for name, ids in sorted(seen.items())},
         "reported": [worker.rows_trained for worker in spark_model.report.workers],
-        "accuracy": 100 * float(np.mean(np.argmax(written(x), 1) == y)),
+        "accuracy": accuracy(written),
+        "killed": killed.result(),
         "seconds": spark_model.report.seconds,
     }
 
@@ -162,8 +175,8 @@ def main() -> None:
     for case, result in results.items():
         shares = ", ".join(f"{name.partition('-')[0]}: {share:.1%}" for name, share in result["shares"].items())
         print(
-            f"{case:22} {result['seconds']:5.1f} s, {result['accuracy']:.2f}%. A row is trained {result['least']} times "
-            f"at least, and {result['mean']:.3f} in the mean. By process, on executor {shares}"
+            f"{case:22} {result['seconds']:5.1f} s, {result['accuracy']:.2f}%. A row is trained {result['least']} "
+            f"times at least, and {result['mean']:.3f} in the mean. By process, on executor {shares}"
         )
 
 

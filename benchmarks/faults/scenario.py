@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import itertools
 import logging
 import re
 import shutil
@@ -13,7 +12,7 @@ import signal
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ import keras
 import numpy as np
 
 from benchmarks.faults import parts
+from benchmarks.faults.shard_workers import SHARDS, ShardJob
 from benchmarks.faults.workers import MARKS, ROUNDS, Job, Marks
 from benchmarks.faults.world import Killed, World
 from sparktrain import optimizers, settings
@@ -70,17 +70,17 @@ def _model() -> keras.Model:
 
 
 class _Launcher(Launcher):
-    def __init__(self, world: World, marks: Marks, workers: int) -> None:
-        self._world, self._marks, self._workers = world, marks, workers
+    def __init__(self, world: World, marks: Marks, workers: int, *, sharded: bool) -> None:
+        self._world, self._marks, self._workers, self._sharded = world, marks, workers, sharded
 
     def deadlines(self) -> settings.Deadlines:
         return replace(super().deadlines(), retry=60.0, idle=200.0)
 
     def prepare(self, *_: Any) -> Setup:
-        return Setup(self._workers)
+        return Setup(self._workers, sharded=self._sharded)
 
     def launch(self, *_: Any) -> Job:
-        return Job(self._world, self._marks)
+        return (ShardJob if self._sharded else Job)(self._world, self._marks)
 
 
 class _Scenario:
@@ -94,7 +94,11 @@ class _Scenario:
         self._training = settings.training(
             optimizer=optimizers.Average(learning_rate=1.0), mode=mode, frequency=1, seed=0
         )
+        self._sharded = mode == "asynchronous" and rng.random() < 0.7
+        # What an epoch must train once: of each shard or each worker, so many rows.
+        self._sizes = SHARDS if self._sharded else [ROUNDS] * self._workers
         world.log.append(f"{self._workers} workers, {self._epochs} epochs, {mode}, checkpoints: {self._checkpoints}")
+        world.log.append(f"shards: {self._sharded}")
 
     def call(self) -> bool:
         """Returns whether it succeeded."""
@@ -132,9 +136,10 @@ class _Scenario:
         schedule = settings.Schedule(epochs=self._epochs, batch_size=1)
         folder = locate(FOLDER) if self._checkpoints else None
         hook = keras.callbacks.LambdaCallback(on_epoch_end=self._on_epoch_end, on_train_end=self._may_fail)
+        workers = world.rng.randint(1, 3) if self._sharded else self._workers  # Any number may resume from shards.
         self._fit = Run(
             model,
-            _Launcher(world, self._marks, self._workers),
+            _Launcher(world, self._marks, workers, sharded=self._sharded),
             self._training,
             schedule,
             settings.Listen(host="server"),
@@ -188,15 +193,19 @@ class _Scenario:
         assert np.allclose(self._history["loss"], losses), "the history is not that of the model"
         if not (self._fit.start.changes or self._world.struck & SERVER_FAULTS):
             assert self._fit.report.pushes_applied == np.count_nonzero(weights), "the report miscounts the pushes"
+            rows = sum(worker.rows_trained for worker in self._fit.report.workers)
+            assert rows == np.count_nonzero(weights), "the report miscounts the rows"
 
     def _check_whole(self, weights: np.ndarray) -> int:
         """Every round of every epoch is in it, unless the callback has stopped the run. Returns its epochs."""
         rounds = self._rounds_in(weights)
         epochs = max((epoch for _, epoch, _ in rounds), default=0)
         assert epochs >= min(self._epochs, self._stop_at if self._has_callback else self._epochs), "epochs are missing"
-        wanted = itertools.product(range(self._workers), range(1, epochs + 1), range(ROUNDS))
-        assert set(rounds) == set(wanted), "a push is missing"
+        assert set(rounds) == self._rows_of(range(1, epochs + 1)), "a push is missing"
         return epochs
+
+    def _rows_of(self, epochs: Iterable[int]) -> set[tuple[int, int, int]]:
+        return {(part, epoch, row) for epoch in epochs for part, size in enumerate(self._sizes) for row in range(size)}
 
     def _rounds_in(self, weights: np.ndarray) -> Counter[tuple[int, int, int]]:
         marks = np.flatnonzero(weights)
@@ -213,9 +222,20 @@ class _Scenario:
         for name, data in sorted(self._world.files.items()):
             if re.fullmatch(rf"{FOLDER}/checkpoint-.*\.safetensors", name):
                 snapshot = Snapshot.decode(io.BytesIO(data), len(data), checksum=True)
-                pushes = sum(ROUNDS * one.epoch + one.offset for one in snapshot.progress.values())
-                held = len(self._rounds_in(snapshot.weights["0"][0]))
-                assert not snapshot.progress or held == pushes, "a checkpoint's weights and progress disagree"
+                held = self._rounds_in(snapshot.weights["0"][0])
+                if snapshot.shards:
+                    untrained = snapshot.shards.untrained
+                    left = {
+                        (shard, epoch, row)
+                        for epoch, spans in untrained.items()
+                        for shard, *span in spans
+                        for row in range(*span)
+                    }
+                    trained = self._rows_of([*range(1, snapshot.epoch + 1), *untrained]) - left
+                    assert set(held) == trained, "a checkpoint's weights and shard account disagree"
+                elif not self._sharded:
+                    pushes = sum(ROUNDS * one.epoch + one.offset for one in snapshot.progress.values())
+                    assert not snapshot.progress or len(held) == pushes, "a checkpoint's weights and progress disagree"
         return snapshot
 
     def _stored_models(self) -> list[bytes]:

@@ -19,7 +19,7 @@ from sparktrain.protocol.messages import Join, Pull, Push, Refusal
 MARKS = 512
 ROUNDS = 2  # An epoch has this many, of one row each.
 
-Round = tuple[int, int, int]  # Worker, epoch, row.
+Round = tuple[int, int, int]  # Worker or shard, epoch, row.
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Job(job.Job):
         self._world, self._marks, self._server = world, marks, world.servers[-1]
         self._state, self._numbers = self._server.state, itertools.count()
         self._in_transit: list[Callable[[], Any]] = []
-        self._attempts = [self._start(index) for index in range(self._server.plan.workers)]
+        self._attempts = self._first_attempts()
         self._failed = self.cancelled = False
         world.job = self
 
@@ -83,6 +83,9 @@ class Job(job.Job):
                 victim.stalled_until = self._world.now + rng.choice(STALLS)
             if fault == "worker killed" or rng.random() < 0.5:  # A retry, or a speculative twin.
                 self._attempts.append(self._start(victim.index))
+
+    def _first_attempts(self) -> list[_Attempt]:
+        return [self._start(index) for index in range(self._server.plan.workers)]
 
     def _start(self, index: int) -> _Attempt:
         return _Attempt(index, self._work(index, next(self._numbers)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -15,6 +17,7 @@ from sparktrain.ml import copies, messages
 from sparktrain.ml.model import KerasModel
 from sparktrain.ml.params import KerasParams, optional, param
 from sparktrain.ml.persistence import Persistent, StageContents
+from sparktrain.ml.search import Search
 
 
 def _as_stage(_name: str, value: Any) -> KerasModel:
@@ -26,6 +29,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
     """Trains a copy of a compiled Keras model, and returns it as a `KerasModel`. docs/ml.md describes the Params."""
 
     model = param("model", "the compiled Keras model. Each fit trains a copy of it", optional(_as_stage))
+    _search: Search | None = None
 
     @keyword_only
     def __init__(
@@ -62,6 +66,12 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         """Set any of the constructor's arguments."""
         return self._assign(params)
 
+    def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """As `CrossValidator` calls it for each fold. The rows are prepared once for all of `paramMaps`."""
+        searching = self.copy()
+        searching._search = Search(dataset, len(paramMaps)) if len(paramMaps) > 1 else None
+        return Estimator.fitMultiple(searching, dataset, paramMaps)
+
     def _fit(self, dataset: DataFrame) -> KerasModel:
         initial = self._initial()
         if initial is None:
@@ -71,9 +81,10 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         # Sharing the uid lets the estimator's Params address the model, as a grid's do in CrossValidator.
         self._copyValues(fitted._resetUid(self.uid))
         fitted._check_free(dataset)
+        weights = (self.getWeightCol() or None) if self.isDefined(self.weightCol) else None
         trainer = fitted._spark_model(
             label_col=self.getLabelCol(),
-            sample_weight_col=(self.getWeightCol() or None) if self.isDefined(self.weightCol) else None,
+            sample_weight_col=weights,
             num_workers=self.getNumWorkers(),
             optimizer=self.getOptimizer(),
             mode=self.getMode(),
@@ -86,8 +97,13 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             seed=self.getSeed(),
         )
         verbose = "auto" if self.getVerbose() else 0
-        with advice.rewording(messages.in_params):
-            history = trainer.fit(dataset, epochs=self.getEpochs(), batch_size=self.getBatchSize(), verbose=verbose)
+        rows: AbstractContextManager[Any] = nullcontext(dataset)
+        if self._search and self._search.dataset is dataset:
+            rows = self._search.rows_for(
+                trainer, (self.getFeaturesCol(), self.getLabelCol(), weights, self.getHandleInvalid())
+            )
+        with advice.rewording(messages.in_params), rows as data:
+            history = trainer.fit(data, epochs=self.getEpochs(), batch_size=self.getBatchSize(), verbose=verbose)
         fitted._history = history.history
         return fitted
 

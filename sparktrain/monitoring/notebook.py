@@ -69,12 +69,13 @@ def _workers(workers: Sequence[WorkerStatus]) -> str:
     rows = [
         (
             f"{one.worker} (slow)" if one.straggler else one.worker,
-            *(one.host, one.device, one.rows, one.rows_skipped, one.epoch, one.rows_per_second),
+            *(one.host, one.device, one.rows, one.rows_trained, one.rows_skipped, one.epoch, one.rows_per_second),
             *(f"{seconds:,.1f} s" for seconds in (one.startup_seconds, one.train_seconds, one.exchange_seconds)),
         )
         for one in ordered[:MAX_WORKERS]
     ]
-    titles = ("Worker", "Host", "Device", "Rows", "Skipped", "Epochs", "Rows/s", "Start-up", "Training", "Exchange")
+    titles = ["Worker", "Host", "Device", "Rows", "Trained", "Skipped", "Epochs", "Rows/s"]
+    titles += ["Start-up", "Training", "Exchange"]
     return _html_table(titles, rows, len(workers) - len(rows), "workers")
 
 

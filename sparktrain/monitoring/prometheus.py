@@ -36,6 +36,7 @@ _OF_RUN = (
 _OF_WORKER = (
     ("worker_epochs", "epochs_done", "Epochs trained, with the part of the one under way."),
     ("worker_rows_per_second", "rows_per_second", "Recent rows per second of training."),
+    ("worker_rows_trained", "rows_trained", "Rows in all its applied pushes."),
     ("worker_staleness", "staleness", "The staleness of its last push."),
     ("worker_silent_seconds", "silent_seconds", "The time since it was last heard from."),
     ("worker_straggler", "straggler", "1 if it trains at under two thirds of the median throughput."),

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import tempfile
-from dataclasses import InitVar, dataclass, fields, replace
+from dataclasses import InitVar, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +71,6 @@ class Report:
 def report_from(page_data: dict[str, Any], *, restores: int, seconds: float) -> Report:
     status = from_json(Status, page_data["status"])
     workers = [_worker(one) for one in status.workers if one.worker.isdecimal()]
-    if status.sharded and (trained := sum(one.rows_trained for one in workers)):
-        # Rounded at the running totals, so that they add up to the rows of an epoch.
-        rows, totals = sum(one.rows for one in workers), itertools.accumulate(one.rows_trained for one in workers)
-        edges = itertools.pairwise([0, *(round(rows * total / trained) for total in totals)])
-        workers = [replace(one, rows=stop - start) for one, (start, stop) in zip(workers, edges, strict=True)]
     return Report(
         **{f"pushes_{name}": count for name, count in vars(status.pushes).items()},
         rows_skipped=sum(worker.rows_skipped for worker in workers),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from dataclasses import replace
 from typing import Any
 
 from sparktrain.monitoring.monitor import Monitor
@@ -19,6 +21,9 @@ def describe(monitor: Monitor, **more: Any) -> Status:
     epoch, pushes = state.ledger.closed_epoch(), dict(state.counters)
     ledger = state.ledger
     records = ledger.records | {name: Record() for name in ledger.sessions if name not in ledger.records}
+    workers = [_worker(monitor, name, record, now, name in slow) for name, record in records.items()]
+    if state.plan.sharded and (epoch or state.closed):
+        workers[: state.plan.workers] = _with_rows_as_trained(workers[: state.plan.workers])
     return Status(
         run=state.plan.run,
         model=state.layout.name,
@@ -42,12 +47,24 @@ def describe(monitor: Monitor, **more: Any) -> Status:
         longest_round=state.rounds.longest,
         schedule_steps=state.schedule.counts,
         workers_planned=state.plan.workers,
-        workers=[_worker(monitor, name, record, now, name in slow) for name, record in records.items()],
+        workers=workers,
         events=[Event(**event) for event in state.events],
         checkpoints=list(monitor.checkpoints),
         sharded=state.plan.sharded,
         **more,
     )
+
+
+def _with_rows_as_trained(workers: list[WorkerStatus]) -> list[WorkerStatus]:
+    """An epoch's rows, divided as the training has been. They are rounded at the running totals, so they add up."""
+    rows, totals = (
+        sum(one.rows or 0 for one in workers),
+        list(itertools.accumulate(one.rows_trained for one in workers)),
+    )
+    if not (rows and totals[-1]):
+        return workers
+    edges = itertools.pairwise([0, *(round(rows * total / totals[-1]) for total in totals)])
+    return [replace(one, rows=stop - start) for one, (start, stop) in zip(workers, edges, strict=True)]
 
 
 def _seconds_left(monitor: Monitor, now: float) -> float | None:

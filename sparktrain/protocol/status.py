@@ -45,7 +45,7 @@ class WorkerStatus(Position):
     failing: Annotated[bool, "It has lost a round in the last 2 minutes, and nothing of its has been applied since."]
     attempt: Annotated[int | None, "From its join."]
     host: Annotated[str | None, "From its join."]
-    rows: Annotated[int | None, "In one of its epochs. Where workers claim their rows, its share at its speed now."]
+    rows: Annotated[int | None, "In one of its epochs. Where workers claim their rows, its part of an epoch so far."]
     rows_skipped: Annotated[int, "Invalid rows that it left out."]
     seq: Annotated[int, "Of its last applied push."]
     row_seq: Annotated[int, "Of its last applied push of vectors."]

@@ -226,6 +226,15 @@ class SparkModel:
             self._report, self._run = self._run.report if self._run else None, None
             self._fitting.release()
 
+    def _matches(self, data: PreparedData) -> bool:
+        try:
+            source = data._open()
+            if isinstance(source, prepared.StoredSource):
+                source.require_match(inputs.signature_of(self.model, source.samples, self._transform))
+        except DataError:
+            return False
+        return True
+
     def _bundle(self) -> ModelBundle:
         return ModelBundle(
             self.model, self._columns, self._transform, self._custom_objects, self._skip, self._training.device

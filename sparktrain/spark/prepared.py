@@ -31,11 +31,9 @@ POLL_SECONDS = 0.2
 class PreparedData:
     """What `SparkModel.prepare` returns. Spark holds the rows until `unpersist`, or the end of a `with` block."""
 
-    def __init__(
-        self, source: Source, signature: Signature, cluster: Cluster | ConnectCluster, rows: int, undo: ExitStack
-    ) -> None:
+    def __init__(self, source: Source, cluster: Cluster | ConnectCluster, rows: int, undo: ExitStack) -> None:
         self._source: Source | None = source
-        self._signature, self._cluster, self._rows, self._undo = signature, cluster, rows, undo
+        self._cluster, self._rows, self._undo = cluster, rows, undo
 
     def unpersist(self) -> None:
         """Free the rows. It is safe to call again."""
@@ -86,7 +84,7 @@ def prepare(
             rows, source.samples = sources.fingerprint(source, signature, skip=skip).rows, samples
         if not rows:
             raise DataError("The data has no valid rows.")
-        return PreparedData(source, signature, cluster, rows, undo.pop_all())
+        return PreparedData(source, cluster, rows, undo.pop_all())
 
 
 class StoredSource(PackedRdd):

@@ -15,24 +15,28 @@ from sparktrain.worker.shard_rows import ShardRows
 
 FIRST_BATCHES = 4  # Until its speed is known, a worker claims this many, and then twice as many each time.
 SAMPLE_SECONDS, FEWEST_SAMPLES, MOST_SAMPLES = 0.05, 3, 9
+SURE_BATCHES, SURE_SECONDS = 24, 2.0  # Either is enough to know it by, after the first sample.
 
 
 class Speed:
     """In rows per second. A median, since steps that trace or compile take a hundred times as long as the others."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch: int) -> None:
         self._samples: deque[float] = deque(maxlen=MOST_SAMPLES)
-        self._rows, self._seconds = 0, 0.0
+        self._batch, self._rows, self._seconds, self._sureness = batch, 0, 0.0, 0.0
 
     def add(self, rows: int, seconds: float) -> None:
         self._rows, self._seconds = self._rows + rows, self._seconds + seconds
         if self._seconds >= SAMPLE_SECONDS:
+            if self._samples:
+                self._sureness += max(self._rows / self._batch / SURE_BATCHES, self._seconds / SURE_SECONDS)
             self._samples.append(self._rows / self._seconds)
             self._rows, self._seconds = 0, 0.0
 
     @property
     def value(self) -> float | None:
-        return statistics.median_high(self._samples) if len(self._samples) >= FEWEST_SAMPLES else None
+        known = len(self._samples) >= FEWEST_SAMPLES and self._sureness >= 1
+        return statistics.median_high(self._samples) if known else None
 
 
 class Claims:
@@ -45,7 +49,7 @@ class Claims:
         self._batch, self._fetch_seconds, self._least = batch, fetch_seconds, FIRST_BATCHES * batch
         self._spans: list[Span] = []  # Not yet pushed.
         self._unfed: list[Span] = []
-        self.speed = Speed()
+        self.speed = Speed(batch)
         self.grant = Grant(state="wait")  # The last that had rows.
         self.rows = 0  # Claimed, and not yet pushed.
         self.exhausted = False  # There are no more for this round.

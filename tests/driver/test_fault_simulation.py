@@ -1,5 +1,6 @@
 """A few seconds of `benchmarks/faults`, and proof that it finds what it looks for."""
 
+import copy
 from collections import Counter
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from sparktrain.driver.launcher import Launcher
 from sparktrain.driver.result import Result
 from sparktrain.driver.run import Run
 from sparktrain.state.run import RunState
+from sparktrain.state.shards import ShardAccount
 
 SEEDS = range(60)
 
@@ -25,6 +27,7 @@ def worlds(seeds):
 def test_every_run_ends_with_each_push_counted_once_and_stores_what_it_reports():
     met = sum((world.met for world in worlds(SEEDS)), Counter())
     assert met.keys() >= {*FAULTS, "request lost", "reply lost", "late repeat", "callback failed"}
+    assert met.keys() >= {"never replaced", "fenced", "fetch"}
 
 
 def test_a_seed_replays():
@@ -37,10 +40,30 @@ def take_repeats(state, message, *rest, push=RunState.push):
     push(state, replace(message, seq=state.ledger.identify(message).progress.seq + 1), *rest)
 
 
+def forget_claims(account, progress=ShardAccount.progress):
+    bare = copy.copy(account)
+    bare.claims = {}
+    return progress(bare)
+
+
+def steal_a_copy(account, epoch, victim, *rest, steal=ShardAccount.steal):
+    before = account.queue(epoch, victim)
+    steal(account, epoch, victim, *rest)
+    account.queues[epoch][victim] = before
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "planted", "finding"),
     [
-        (RunState, "push", take_repeats, "twice|disagree|lacks pushes"),
+        (RunState, "push", take_repeats, "twice|disagree|lacks pushes|refused"),
+        (
+            ShardAccount,
+            "release",
+            lambda account, worker: account.claims.pop(worker, None),
+            "ended|finished|disagree|no fault",
+        ),
+        (ShardAccount, "progress", forget_claims, "shard account disagree"),
+        (ShardAccount, "steal", steal_a_copy, "trained twice|ended|missing"),
         (Run, "_salvage", lambda *_: None, "lacks pushes"),
         (Run, "_write_checkpoint", lambda *_: None, "checkpoint|changed a finished run"),
         (Run, "_cancel_job", lambda *_: None, "workers were left running"),

@@ -104,7 +104,7 @@ def test_an_attempt_that_a_duplicate_has_overtaken_changes_nothing(spark, relay,
     finished = []
     relay.at_push(0, 2, let_a_duplicate_finish_first)
     spark_model = SparkModel(task.classifier(), num_workers=1, **relay.options)
-    spark_model.fit(x, y, epochs=4)
+    spark_model.fit(x, y, epochs=4, shuffle=False)  # So that the worker has rows of its own.
 
     assert task.has_learned(spark_model.model)
     assert (spark_model.report.pushes_applied, spark_model.report.pushes_rejected) == (4, 1)

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
             {"frequency": "batch", "optimizer": optimizers.GradientAdam(learning_rate=0.02)}, 2 * 2 * 15, id="gradients"
         ),
         pytest.param({"frequency": 2, "max_staleness": 0}, 2 * 2 * 8, id="bounded staleness"),
-        pytest.param({"num_workers": 5, "frequency": "epoch"}, 5 * 2, id="waves"),
+        pytest.param({"num_workers": 5, "frequency": "epoch"}, 4 * 2, id="more workers than slots"),
     ],
 )
 def test_each_mode_learns_with_an_exact_number_of_pushes(spark, options, pushes):

@@ -1,4 +1,4 @@
-"""Workers that wait for one that never gets a task slot."""
+"""Workers with rows of their own, which wait for one that never gets a task slot."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -27,7 +27,7 @@ def unlimited(monkeypatch):
 def test_a_callback_that_only_watches_lets_the_workers_run_in_waves(spark, unlimited, caplog):
     seen, spark_model = [], SparkModel(task.classifier(), num_workers=5)
     watching = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: seen.append(epoch))
-    spark_model.fit(*task.data(), epochs=3, batch_size=16, callbacks=[watching])
+    spark_model.fit(*task.data(), epochs=3, batch_size=16, callbacks=[watching], shuffle=False)
     assert seen == [0, 1, 2]
     assert caplog.text.count("of the 5 workers, so they run in waves") == 1
     assert task.has_learned(spark_model.model)

@@ -1,11 +1,14 @@
 import shutil
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.storage import locate
-from tests.support.server import ADAM, Run, normalized
+from tests.support.server import ADAM, Run, normalized, ones
+from tests.support.shards import ShardRun
 from tests.support.tables import TableRun, rows_of, with_tables
 
 
@@ -46,6 +49,15 @@ def test_a_file_of_format_version_3_resumes_in_mid_epoch_with_the_same_rows(tmp_
     place = run.state.ledger.records["0"].resume_position()
     assert [getattr(place, name) for name in ("seq", "epoch", "offset")] == [2, 0, offset]
     assert run.weights["0"] == pytest.approx(1.25)
+
+
+def test_a_file_of_format_version_5_resumes_within_its_shards_with_other_workers(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-5", tmp_path / "checkpoints")
+    start = Checkpoints(locate(folder), ones().layout).resume()
+    assert (start.epoch, start.workers, start.progress["1"].rows_trained) == (1, 2, 70)
+    run = ShardRun([60, 40], workers=3, epochs=2, start=replace(start, progress={}))
+    run.finish()
+    assert run.trained == Counter([(2, 0, row) for row in range(30, 60)] + [(2, 1, row) for row in range(20, 40)])
 
 
 def test_a_file_of_format_version_4_still_knows_its_rows_its_ending_and_its_callbacks(tmp_path):

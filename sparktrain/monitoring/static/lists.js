@@ -109,7 +109,9 @@ const workerTable = new HtmlTable("workers", [
     "Rows",
     "rows",
     (rows, one) => whole(rows) + (one.rows_skipped ? ` (${whole(one.rows_skipped)} skipped)` : ""),
+    "In one epoch",
   ),
+  numeric("Trained", "rows_trained", whole, "Rows in all its applied pushes"),
   numeric("Staleness", "staleness", whole, "How many versions old the base of its last push was"),
   {
     ...numeric("Last seen", "silent_seconds", (ago) =>
@@ -141,6 +143,7 @@ function showWorkers({ status }, over, trouble) {
 const MILD = {
   clipped: "warn",
   rewound: "warn",
+  taken_over: "warn",
   long_rounds: "warn",
   schedule_over: "warn",
   worse_merged: "warn",

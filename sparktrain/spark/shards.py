@@ -10,7 +10,7 @@ import operator
 import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from pyspark import RDD, StorageLevel, TaskContext
 from pyspark.serializers import NoOpSerializer
@@ -66,7 +66,20 @@ def binary_column(frame: Any) -> RDD:
     """A DataFrame of one binary column as an RDD of its values, with no pickling. It runs the DataFrame's shuffles."""
     context = frame.sparkSession.sparkContext
     values = getattr(frame._jdf, "as")(context._jvm.org.apache.spark.sql.Encoders.BINARY())
-    return RDD(values.javaRDD(), context, NoOpSerializer())
+    return RDD(values.javaRDD(), cast(Any, _SqlWorkers(context)), NoOpSerializer())
+
+
+class _SqlWorkers:
+    """A SparkContext whose tasks run in the Python processes that DataFrames' functions have started and warmed up.
+
+    Spark keeps a pool of processes for each set of environment variables, and by default theirs differs in just one.
+    """
+
+    def __init__(self, context: Any) -> None:
+        self._context, self.environment = context, {**context.environment, "SPARK_SIMPLIFIED_TRACEBACK": "1"}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
 
 
 class ShardStore:
@@ -119,7 +132,7 @@ class ShardStore:
 
     def _wrapped(self, java: Any) -> RDD:
         assert self._cells is not None
-        return RDD(java, self.context, self._cells._jrdd_deserializer)
+        return RDD(java, self._cells.ctx, self._cells._jrdd_deserializer)
 
 
 def _remove_shuffle(cells: RDD) -> None:

@@ -42,14 +42,15 @@ class ShardAttempt(Attempt):
         self._cells = cells
         self._share, self._handover, self._keeps_process = share, handover, keeps_process
         self._trainer, self._carried = handover.take()
-        self._read_seconds = 0.0
+        self._read_seconds, self._client.seconds = 0.0, self._carried.exchange_seconds if self._carried else 0.0
 
     def end(self) -> Outcome:
         """Call after `run`."""
         if not (self._loop and self._trainer):
             return "over"
         if self._loop.ending.state == "fetch":
-            self._handover.leave(self._trainer, self._loop.rounds.state)
+            state = self._loop.rounds.state
+            self._handover.leave(self._trainer, state and replace(state, exchange_seconds=self._client.seconds))
             return "fetch"
         return "last" if self._loop.ending.last else "over"
 

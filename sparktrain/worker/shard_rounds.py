@@ -33,6 +33,8 @@ class WorkerState:
     optimizer: list[np.ndarray]
     rate: Rate
     speed: Speed
+    train_seconds: float
+    exchange_seconds: float = 0.0
 
 
 class Claimed(Strategy):
@@ -74,7 +76,7 @@ class ShardRounds(Rounds):
         super().__init__(index, config, trainer, strategy, data, position, clock, share)
         self._claims, self._ahead, self._carried = strategy.claims, strategy.ahead, carried
         if carried:
-            self._rate, self._claims.speed = carried.rate, carried.speed
+            self._rate, self._claims.speed, self.total_seconds = carried.rate, carried.speed, carried.train_seconds
         self._steps_pushed = self._reached = 0  # The first by its own count, the second in steps of `share`.
         self._rows_pushed = 0
         self._metrics: dict[str, float] = {}
@@ -82,11 +84,9 @@ class ShardRounds(Rounds):
 
     @property
     def state(self) -> WorkerState | None:
-        return (
-            WorkerState(self._trainer.optimizer_state(), self._rate, self._claims.speed)
-            if self._peers
-            else self._carried
-        )
+        if not self._peers:
+            return self._carried
+        return WorkerState(self._trainer.optimizer_state(), self._rate, self._claims.speed, self.total_seconds)
 
     @property
     def epochs_done(self) -> float:

@@ -18,7 +18,7 @@ from sparktrain.errors import ClusterError, DataError
 from sparktrain.state.shards import Span, cut
 from sparktrain.worker.rows import Feed, room_in, spill_error
 
-BUFFER_BYTES = 16 << 20  # Cells are small, so this much is gathered before it is cut into shards.
+BUFFER_BYTES = 8 << 20  # Cells are small, so this much is gathered before it is cut into shards.
 KEY_BYTES, OBJECT_BYTES = 8, 48  # For each row in memory; the second where sizes vary.
 
 
@@ -32,7 +32,7 @@ class ShardRows:
         row_bytes = manifest.nbytes / manifest.rows + KEY_BYTES + OBJECT_BYTES * signature.ragged
         self.spilled = self.count * row_bytes > room_in(budget)
         self._buffer_bytes = min(BUFFER_BYTES, budget // 8)
-        self._parts: defaultdict[int, list[Keyed]] = defaultdict(list)  # In memory.
+        self._parts: dict[int, Keyed] = {}  # In memory.
         self._extents: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # On disk, as (start, size).
         self._file: IO[bytes] | None = None
         self._open: tuple[int, np.ndarray] | None = None  # The shard that was last read.
@@ -47,8 +47,8 @@ class ShardRows:
         def flush() -> None:
             for shard, part in Keyed.sorted(pending).split(len(self._manifest.sizes)):
                 if shard in counts:
+                    self._store(shard, counts[shard], part)
                     counts[shard], sums[shard] = counts[shard] + len(part.keys), sums[shard] + int(part.keys.sum())
-                    self._store(shard, part)
             pending.clear()
 
         for cell in cells:
@@ -64,6 +64,9 @@ class ShardRows:
                 "Spark has lost some rows with their executors, and reading the data again gave other rows.\n"
                 "Write data that changes, or that is drawn at random, to files first."
             )
+        for whole in self._parts.values():
+            order = np.argsort(whole.keys)
+            whole.keys[:], whole.rows[:] = whole.keys[order], whole.rows.take(order)
 
     def take(self, seed: int, epoch: int, spans: Iterable[Span]) -> list[np.ndarray]:
         """The rows of these spans, as one contiguous array per field."""
@@ -105,9 +108,15 @@ class ShardRows:
         head, tail = cut([Span(shard, 0, self._manifest.sizes[shard]) for shard in self._held], first)
         return iter(tail + head)
 
-    def _store(self, shard: int, part: Keyed) -> None:
+    def _store(self, shard: int, start: int, part: Keyed) -> None:
+        """`start` counts the rows that the shard has so far."""
         if not self.spilled:
-            self._parts[shard].append(Keyed(part.keys.copy(), part.rows.copy()))
+            if shard not in self._parts:  # At its full size, since many small arrays would leave holes in the heap.
+                size = self._manifest.sizes[shard]
+                self._parts[shard] = Keyed(np.empty(size, part.keys.dtype), np.empty(size, part.rows.dtype))
+            if (whole := self._parts[shard]).keys.size >= start + len(part.keys):  # Otherwise `receive` will raise.
+                span = slice(start, start + len(part.keys))
+                whole.keys[span], whole.rows[span] = part.keys, part.rows
             return
         try:
             self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
@@ -122,9 +131,8 @@ class ShardRows:
         if self._file and shard in self._extents:
             cells = (os.pread(self._file.fileno(), size, start) for start, size in self._extents[shard])
             whole = Keyed.sorted([Keyed.decode(cell, self._signature) for cell in cells])
-        elif parts := self._parts.get(shard):
-            parts[:] = [Keyed.sorted(parts)] if len(parts) > 1 else parts
-            whole = parts[0]
+        elif shard in self._parts:
+            whole = self._parts[shard]
         else:
             raise ClusterError(f"A worker was given rows of shard {shard}, which its task does not hold.")
         self._open = shard, whole.records(self._signature)

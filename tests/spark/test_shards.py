@@ -59,7 +59,8 @@ def test_a_fast_worker_fetches_a_slow_ones_shards_and_keeps_its_optimizer(spark,
     (steps := tmp_path / "steps").mkdir()
     model, logs = task.classifier(), tmp_path / "rows"
     model.compile(Counted(0.02), model.loss, run_eagerly=True)
-    spark_model = SparkModel(model, num_workers=2, transform=counting(logs, [0, 0.4]), **relay.options)
+    transform = counting(logs, [0, 0.3])
+    spark_model = SparkModel(model, num_workers=2, transform=transform, scale_learning_rate=False, **relay.options)
     spark_model.fit(task.frame(spark, *numbered()), batch_size=32)
 
     fast, slow = spark_model.report.workers

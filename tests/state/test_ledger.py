@@ -50,7 +50,9 @@ def test_a_retried_task_goes_on_from_its_position_and_its_zombie_changes_nothing
     run.push("a", 0.5, epoch=1)
     run.push("a", 0.5, epoch=2, offset=40)
     assert run.join("a", attempt=2, rows=100) == zombie + 1
-    assert run.state.ledger.records["a"].progress == ledger.WorkerProgress(seq=2, epoch=1, offset=40, rows=100)
+    assert run.state.ledger.records["a"].progress == ledger.WorkerProgress(
+        seq=2, epoch=1, offset=40, rows=100, rows_trained=20
+    )
 
     before = run.frozen()
     for act in (

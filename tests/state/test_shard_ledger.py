@@ -49,7 +49,7 @@ def test_a_lost_or_stuck_worker_costs_its_round_and_cannot_push_it_later(beats, 
     run = ShardRun(SIZES, workers=2)
     run.claim("1", 50)
     run.commit("1", 20)
-    lost = run.caller("1")
+    lost = run.caller("1")["generation"]
     run.claim("0", ROWS)
     run.commit("0")
     for now, state in ((seconds - 1, "wait"), (seconds + 1, "train")):
@@ -57,7 +57,7 @@ def test_a_lost_or_stuck_worker_costs_its_round_and_cannot_push_it_later(beats, 
         run.ledger.records["1"].seen = now if beats else 0
         assert run.claim("0").state == state
     with refused("superseded"):
-        run.push("1", 0, rows=30, epoch=1, **lost)
+        run.push("1", 0, rows=30, epoch=1, generation=lost)
     run.finish({"0": 100})
     assert run.each_row_once(SIZES, 1)
     assert [(event.kind, event.worker) for event in run.status.events] == [("taken_over", "1")]

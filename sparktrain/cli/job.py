@@ -56,7 +56,7 @@ class TrainOptions:
     device: str = _setting("auto", "KIND", "auto, gpu or cpu")
     memory_budget: str = _setting("2g", "SIZE", "for the rows of each worker")
     table_memory: str = _setting("4g", "SIZE", "for the model's ServerEmbedding tables, on the server")
-    seed: int | None = _setting(None, "N", "fixes the initial weights, shards, shuffles and dropout", text=False)
+    seed: int | None = _setting(None, "N", "fixes the initial weights, shuffles and dropout", text=False)
     host: str | None = _setting(None, "HOST", "the server's address, for workers (default: Spark's driver host)")
     bind_host: str | None = _setting(None, "HOST", "the address that it listens on")
     port: str | int | None = _setting(None, "PORT", "its port, or a range such as 8000-8010", text=False)

@@ -41,6 +41,19 @@ class Keyed:
         return cls(keys[order], rows.take(order))
 
     @classmethod
+    def gathered(cls, parts: Iterable[Keyed], size: int) -> Iterator[Keyed]:
+        """The same rows, in sorted runs of about `size` bytes."""
+        pending: list[Keyed] = []
+        filled = 0
+        for part in parts:
+            pending.append(part)
+            if (filled := filled + part.nbytes + part.keys.nbytes) >= size:
+                run, pending, filled = cls.sorted(pending), [], 0
+                yield run
+        if pending:
+            yield cls.sorted(pending)
+
+    @classmethod
     def decode(cls, cell: bytes, signature: Signature) -> Keyed:
         (count,) = _HEADER.unpack_from(cell)
         keys, start = np.frombuffer(cell, "<u8", count, _HEADER.size), _HEADER.size + 8 * count
@@ -130,14 +143,12 @@ def cells(
     source: int, pieces: Iterable[tuple[np.ndarray, int]], parts: int, census: Census
 ) -> Iterator[tuple[int, bytes]]:
     """One source partition's pieces of (records, rows skipped), as cells for each of `parts` ranges of keys."""
-    pending: list[Keyed] = []
-    seen, size = _Seen(), 0
+    for run in Keyed.gathered(_keyed(source, pieces, census), records.PIECE_BYTES // 2):
+        yield from ((part, some.encode()) for part, some in run.split(parts))
 
-    def flushed() -> Iterator[tuple[int, bytes]]:
-        keyed = Keyed.sorted(pending)
-        pending.clear()
-        return ((part, some.encode()) for part, some in keyed.split(parts))
 
+def _keyed(source: int, pieces: Iterable[tuple[np.ndarray, int]], census: Census) -> Iterator[Keyed]:
+    seen = _Seen()
     for packed, skipped in pieces:
         census.skipped += skipped
         if not len(packed):
@@ -150,14 +161,8 @@ def cells(
             packed = packed.view((np.void, packed.itemsize))
         copies = seen.copies_before(keys)
         own = fingerprint.mixed(keys + fingerprint.mixed(copies.astype(np.uint64) + np.uint64(source << 40)))
-        pending.append(Keyed(np.where(copies < ALIKE_COPIES, keys, own), packed))
-        before = census.nbytes
-        census.count(pending[-1])
-        if (size := size + census.nbytes - before) >= records.PIECE_BYTES // 2:
-            size = 0
-            yield from flushed()
-    if pending:
-        yield from flushed()
+        census.count(keyed := Keyed(np.where(copies < ALIKE_COPIES, keys, own), packed))
+        yield keyed
 
 
 class _Seen:

@@ -96,7 +96,10 @@ def assigned_to(start: Snapshot, workers: int, epochs: int, *, sharded: bool = F
 
 
 def position(start: Snapshot) -> str:
-    """The workers' mean progress, in words that can follow "going on"."""
+    """The workers' mean progress, or that of the first open epoch's shards, in words that can follow "going on"."""
+    if start.shards:
+        first = {epoch: spans for epoch, spans in start.shards.untrained.items() if epoch == start.epoch + 1}
+        start = replace(start, shards=replace(start.shards, untrained=first))
     epoch, permille = divmod(math.floor(1000 * _epochs_done(start) + 1e-6), 1000)
     if permille:
         return f"from {permille / 10:g}% of epoch {epoch + 1}"

@@ -100,7 +100,7 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
     tableMemory = param("tableMemory", "the server's cap for ServerEmbedding tables, such as '16g'", _table_memory)
     host = param("host", "where workers reach the weight server, or None for Spark's driver host", optional(_host))
     port = param("port", "the weight server's port, a range such as '8000-8009', or None for any", optional(_port))
-    seed = param("seed", "fixes the shards, shuffles and dropout; None is random", optional(_whole(0, 2**63 - 1)))
+    seed = param("seed", "fixes the shuffles and dropout; None is random", optional(_whole(0, 2**63 - 1)))
     verbose = param("verbose", "whether fit shows its progress", _choice(True, False))
 
     def __init__(self) -> None:

@@ -7,6 +7,7 @@ A worker that needs other shards ends its task, and gets a new one that reads th
 from __future__ import annotations
 
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -19,79 +20,93 @@ from sparktrain.spark.shards import ShardStore
 from sparktrain.spark.tasks import ShardTask
 from sparktrain.state.shard_ledger import ABSENT_SECONDS
 
-POLL_SECONDS = 0.1
+POLL_SECONDS, STATUS_SECONDS = 0.1, 0.5
 RETRY_SECONDS = 1.0  # For a worker that has left a slot to another.
 LEAVE_SECONDS = 3.0  # After the last push, for the others to end by themselves, which keeps their processes warm.
+# Workers with no slot wait in Spark's queue, which also asks for more executors. But a worker that fetches shards
+# comes back behind them all. So only a few wait, and two more for each that has lately got a slot.
+FEWEST_QUEUED, MOST_QUEUED, LATELY_SECONDS = 2, 12, 60.0
 
 
 class Dispatcher:
     def __init__(self, store: ShardStore, task: ShardTask, client: Client, description: str) -> None:
         self._store, self._task, self._client, self._description = store, task, client, description
         self._over = threading.Event()
-        self._ended: queue.Queue[str | Exception] = queue.Queue()
-        self._started: list[tuple[threading.Thread, Handle]] = []
+        self._ended: queue.Queue[tuple[int, str | Exception]] = queue.Queue()
+        self._started: dict[int, tuple[threading.Thread, Handle]] = {}
+        self._joined: dict[int, float] = {}  # When each was first seen to have.
 
     def run(self, workers: int, slots: int) -> None:
         """Returns when the run is over, and raises the first error of any worker's job."""
         self._anchors = self._store.context.parallelize(range(workers), workers).cache()
+        self._slots, self._began = slots, time.monotonic()
         try:
-            for index in range(min(workers, slots)):
+            for index in range(slots):
                 self._start(index)
-            if workers > slots:  # These wait in Spark's queue for a slot, which also asks for more executors.
-                self._await_joins(slots)
-                for index in range(slots, workers):
-                    self._start(index)
-            self._await_end()
+            self._follow(list(range(slots, workers)))
         finally:
             self._cancel()
             failures.harmless(self._anchors.unpersist)()
+
+    def _follow(self, unstarted: list[int]) -> None:
+        deadline, ending = math.inf, False
+        while self._started and (now := time.monotonic()) < deadline:
+            try:
+                index, outcome = self._ended.get(timeout=min(STATUS_SECONDS, deadline - now))
+            except queue.Empty:
+                for _ in range(min(len(unstarted), self._room_in_queue()) if unstarted and not ending else 0):
+                    self._start(unstarted.pop(0))
+                continue
+            if isinstance(outcome, Exception):
+                raise outcome
+            del self._started[index]
+            if outcome == "later":
+                unstarted.insert(0, index)
+            ending |= outcome != "later"
+            if outcome == "last":
+                deadline = time.monotonic() + LEAVE_SECONDS
+
+    def _room_in_queue(self) -> int:
+        now = time.monotonic()
+        with contextlib.suppress(UnreachableError):
+            for one in self._client.status().planned().values():
+                if one and one.generation:
+                    self._joined.setdefault(int(one.worker), now)
+        queued = [index for index in self._started if index not in self._joined]
+        # The first epoch is divided among the first workers, so no other may take their slots.
+        if min(queued, default=self._slots) < self._slots and now - self._began < ABSENT_SECONDS:
+            return 0
+        lately = sum(index >= self._slots and now - at < LATELY_SECONDS for index, at in self._joined.items())
+        return min(FEWEST_QUEUED + 2 * lately, MOST_QUEUED) - len(queued)
 
     def _start(self, index: int) -> None:
         handle = JobTag(self._store.context, f"{self._description}, worker {index}")
         thread = handle.thread(lambda: self._work(index, handle))
         thread.daemon = True
-        self._started.append((thread, handle))
+        self._started[index] = thread, handle
         thread.start()
 
     def _work(self, index: int, handle: Handle) -> None:
-        outcome, store = "over", self._store
+        outcome, store, has_rows = "over", self._store, index < self._slots
         try:
             handle.mark()
             while not self._over.is_set():
                 held = self._client.place(Caller(worker=str(index), run=self._task.config.run))
                 cells = store.for_worker(held, self._anchors)
                 (outcome,) = store.context.runJob(cells, self._task.holding(held), [index])
-                if outcome in ("over", "last"):
+                if outcome != "fetch" and not (outcome == "later" and has_rows):
                     break
+                has_rows = True
                 self._over.wait(RETRY_SECONDS if outcome == "later" else 0)
         except Exception as error:
-            self._ended.put(error)
+            self._ended.put((index, error))
         else:
-            self._ended.put(outcome)
-
-    def _await_joins(self, slots: int) -> None:
-        """The first epoch is divided among the first workers, so no other may take their slots."""
-        deadline = time.monotonic() + ABSENT_SECONDS
-        while self._ended.empty() and time.monotonic() < deadline:
-            with contextlib.suppress(UnreachableError):
-                if sum(one.generation > 0 for one in self._client.status().workers) >= slots:
-                    return
-            time.sleep(POLL_SECONDS)
-
-    def _await_end(self) -> None:
-        deadline = None
-        with contextlib.suppress(queue.Empty):
-            for _ in self._started:
-                outcome = self._ended.get(timeout=deadline and max(0.0, deadline - time.monotonic()))
-                if isinstance(outcome, Exception):
-                    raise outcome
-                if outcome == "last":
-                    deadline = time.monotonic() + LEAVE_SECONDS
+            self._ended.put((index, outcome))
 
     def _cancel(self) -> None:
         self._over.set()
         # More than once, since a thread may be between two jobs.
-        while alive := [(thread, handle) for thread, handle in self._started if thread.is_alive()]:
+        while alive := [(thread, handle) for thread, handle in self._started.values() if thread.is_alive()]:
             for _, handle in alive:
                 failures.harmless(handle.cancel)()
             alive[0][0].join(POLL_SECONDS)

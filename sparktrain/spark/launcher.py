@@ -149,7 +149,7 @@ class SparkLauncher(Launcher):
         return sources.fingerprint(source, signature=self._signature, skip=self.bundle.skip)
 
     def _can_shard(self, start: Snapshot) -> bool:
-        """docs/clusters.md says why each of the others needs workers that have rows of their own."""
+        """docs/shards.md says why each of the others needs workers that have rows of their own."""
         signature = self._signature
         keeps_order = not (self.repartition and self.schedule.shuffle) or signature.stateful
         counts_own_rows = self.training.synchronous or start.layout.tables or (signature.batch_size or 1) > 1

@@ -20,8 +20,9 @@ from sparktrain.model import batches, files, inputs, lambdas, support
 from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
 from sparktrain.spark import failures, inference, prepared
-from sparktrain.spark.bundle import ModelBundle, cluster_of, is_distributed, is_frame
+from sparktrain.spark.bundle import ModelBundle, cluster_of, is_frame
 from sparktrain.spark.launcher import SparkLauncher
+from sparktrain.spark.pairs import ArraySource
 from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.validation import Validation
 from sparktrain.storage import locate
@@ -158,7 +159,7 @@ class SparkModel:
         checks.one_of("resume", resume, [True, False])
         checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True])
         support.require_trainable(self.model)
-        bundle, class_weight = self._bundle(), settings.class_weight(class_weight)
+        bundle, class_weight = self._bundle(data), settings.class_weight(class_weight)
         hooks = Callbacks.checked(callbacks, self.model, self._training)
         batches.check_callbacks(self.model, hooks.items)
         if not (is_frame(data) or isinstance(data, PreparedData)):
@@ -177,7 +178,7 @@ class SparkModel:
                 cluster=cluster,
                 source=source,
                 validation=validation,
-                random_split=bool(validation.share) and is_distributed(data),
+                random_split=bool(validation.share) and not isinstance(source, ArraySource),
                 class_weight=class_weight,
                 training=self._training,
                 schedule=schedule,
@@ -203,7 +204,7 @@ class SparkModel:
     def evaluate(self, data: Any, y: Any = None, *, batch_size: int | None = None) -> dict[str, Any]:
         """The loss and the metrics on all of `data`, as Keras's evaluate gives them with return_dict=True."""
         with failures.translated():
-            return inference.evaluate(self._bundle(), data, y, _batch_size(batch_size))
+            return inference.evaluate(self._bundle(data), data, y, _batch_size(batch_size))
 
     def table(self, layer: str | keras.Layer) -> Any:
         """A ServerEmbedding's vectors as they are now: a lazy DataFrame of `id` and `vector`. Give it or its name."""
@@ -235,9 +236,10 @@ class SparkModel:
             return False
         return True
 
-    def _bundle(self) -> ModelBundle:
+    def _bundle(self, data: Any = None) -> ModelBundle:
+        skip = data._skip if isinstance(data, PreparedData) else self._skip
         return ModelBundle(
-            self.model, self._columns, self._transform, self._custom_objects, self._skip, self._training.device
+            self.model, self._columns, self._transform, self._custom_objects, skip, self._training.device
         )
 
 

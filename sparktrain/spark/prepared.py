@@ -31,9 +31,12 @@ POLL_SECONDS = 0.2
 class PreparedData:
     """What `SparkModel.prepare` returns. Spark holds the rows until `unpersist`, or the end of a `with` block."""
 
-    def __init__(self, source: Source, cluster: Cluster | ConnectCluster, rows: int, undo: ExitStack) -> None:
+    def __init__(
+        self, source: Source, cluster: Cluster | ConnectCluster, rows: int, undo: ExitStack, *, skip: bool
+    ) -> None:
         self._source: Source | None = source
         self._cluster, self._rows, self._undo = cluster, rows, undo
+        self._skip = skip  # Rows that are only kept still hold the invalid ones.
 
     def unpersist(self) -> None:
         """Free the rows. It is safe to call again."""
@@ -84,7 +87,7 @@ def prepare(
             rows, source.samples = sources.fingerprint(source, signature, skip=skip).rows, samples
         if not rows:
             raise DataError("The data has no valid rows.")
-        return PreparedData(source, cluster, rows, undo.pop_all())
+        return PreparedData(source, cluster, rows, undo.pop_all(), skip=skip)
 
 
 class StoredSource(PackedRdd):
@@ -113,6 +116,8 @@ class StoredSource(PackedRdd):
                 )
         if self._stored.fields != signature.fields:
             raise DataError(f"The model takes its tensors in another order than the prepared rows have.\n{remedy}")
+        if (signature.batch_size or 1) > 1 and not signature.stateful:
+            raise DataError(f"The prepared rows are shuffled, and the model takes only whole batches.\n{remedy}")
         if signature.stateful:
             raise DataError(
                 f"The prepared rows are shuffled, and the stateful layer {signature.stateful!r} needs them in order."
@@ -129,13 +134,9 @@ def _unpacked(signature: Signature, skipped: int, part: tuple[int, float, float]
     seed, low, high = part
     if TaskContext.get().partitionId() == 0:
         yield np.zeros(0, object if signature.ragged else signature.record), skipped
-    # In the order of the keys. That of the cells changes from one reading to the next.
-    if parts := [Keyed.decode(cell, signature) for cell in cells_in(items)]:
-        whole = Keyed.sorted(parts)
-        del parts
+    for whole in Keyed.gathered((Keyed.decode(cell, signature) for cell in cells_in(items)), records.PIECE_BYTES // 2):
         draws = (fingerprint.mixed(whole.keys + np.uint64(seed)) >> np.uint64(11)) / 2**53
-        for piece in records.in_pieces([whole.records(signature)[(low <= draws) & (draws < high)]], signature):
-            yield piece, 0
+        yield whole.records(signature)[(low <= draws) & (draws < high)], 0
 
 
 def _same(value: Any) -> Any:

@@ -20,8 +20,9 @@ from sparktrain.state.stealing import Holder
 
 OPEN_EPOCHS = 2  # Workers go on to the next epoch while the last rounds of one are under way, but no further.
 # A worker that has run out of rows takes all those of one that has not been heard from for this long; or that has
-# beaten, and asked for nothing, for so many times as long. It doubles when a worker turns out to have been alive.
-ABSENT_SECONDS, STUCK_FACTOR = 10.0, 6
+# beaten, and asked for nothing, for so many times as long. It doubles for a worker that was alive after all.
+ABSENT_SECONDS, STUCK_FACTOR, MOST_PATIENCE = 10.0, 6, 16
+DEAF_SECONDS = 6.0  # If nobody is heard for this long, it is the server or the network that was absent.
 # A grant is a share of the worker's queue, so they shrink towards an epoch's end, within these bounds.
 GRANT_SHARE, SHORTEST_GRANT_SECONDS, LONGEST_GRANT_SECONDS = 1 / 8, 0.25, 10.0
 
@@ -35,7 +36,8 @@ class ShardLedger(Ledger):
         self._holders = {name: Holder() for name in map(str, range(plan.workers))}
         progress = {name: WorkerProgress(epoch=start.epoch) for name in self._holders} | progress
         super().__init__(plan.run, plan.workers, plan.epochs, progress, note)
-        self._everywhere, self._patience = False, ABSENT_SECONDS
+        self._everywhere = False
+        self._last_heard = self._hearing_since = -math.inf
         self._first_claim, self._last_pusher = math.inf, ""
 
     def set_shards(self, ready: ShardsReady, sizes: Sequence[int]) -> bool:
@@ -82,7 +84,8 @@ class ShardLedger(Ledger):
         if record.generation != generation:
             account.release(join.worker)
         elif record.fenced:
-            self._patience *= 2
+            holder = self._holders[join.worker]
+            holder.patience = min(2 * holder.patience, MOST_PATIENCE)
         record.asked, record.fenced = now, False
         return record
 
@@ -109,6 +112,18 @@ class ShardLedger(Ledger):
         record.idle = name not in account.claims
         return Grant(state="fetch" if lacks else "wait")
 
+    def saw(self, name: str, record: Record, now: float) -> Record:
+        if now - self._last_heard > DEAF_SECONDS:
+            self._hearing_since = now
+        self._last_heard = now
+        return super().saw(name, record, now)
+
+    def hold(self, record: Record) -> None:
+        """Under a staleness bound, it may be waiting for a round that will never end."""
+        super().hold(record)
+        if self.account:
+            self._replace_absent(record.seen)
+
     def check_rows(self, push: Push) -> None:
         if push.worker in self._holders:
             claim = self._account(push.worker).claims.get(push.worker)
@@ -120,7 +135,8 @@ class ShardLedger(Ledger):
         if push.worker in self._holders:
             account, closed = self._account(push.worker), self.closed_epoch()
             account.commit(push.worker, push.rows)
-            self._last_pusher = push.worker
+            self._last_pusher, holder = push.worker, self._holders[push.worker]
+            holder.pushed = max(holder.pushed, push.epoch or 0)
             for name in self._holders if account.closed > closed else ():
                 if (progress := self.records[name].progress).epoch < account.closed:
                     progress.epoch, progress.offset = account.closed, 0
@@ -155,14 +171,14 @@ class ShardLedger(Ledger):
         if not self.account:
             return self._closed + (self._stored.open_epochs_done if self._stored else 0.0)
         unpushed = sum(self.records[name].unpushed_rows for name in self.account.claims)
-        return self.account.epochs_done + unpushed / self.account.rows
+        return self.account.epochs_done(self.epochs) + unpushed / self.account.rows
 
     def shares(self) -> list[WorkerProgress]:
         """As if the planned workers had even shares, and had all come equally far."""
         if not self.account:
             return []
         rows = math.ceil(self.account.rows / self.workers)
-        epoch, part = divmod(self.account.epochs_done, 1)
+        epoch, part = divmod(self.account.epochs_done(self.epochs), 1)
         return [WorkerProgress(epoch=int(epoch), offset=round(part * rows), rows=rows)] * self.workers
 
     def shard_progress(self) -> ShardProgress | None:
@@ -177,7 +193,7 @@ class ShardLedger(Ledger):
             if epoch not in account.queues:
                 account.open(epoch, self._weights())
             if not account.queue(epoch, name):
-                self._replace_absent(name, now)
+                self._replace_absent(now)
             if not account.queue(epoch, name):
                 self._steal(epoch, name)
             if account.queue(epoch, name):
@@ -187,30 +203,34 @@ class ShardLedger(Ledger):
     def _steal(self, epoch: int, name: str) -> None:
         account, by_epoch = self._account(name), self._workload.frequency == "epoch"
         batch = self._workload.batch_size
-        if theft := stealing.best_theft(account, epoch, name, self._present(), batch, costs_a_push=by_epoch):
+        if theft := stealing.best_theft(account, epoch, name, self._present(), batch, one_push=by_epoch):
             account.steal(epoch, theft.victim, name, theft.rows, theft.among)
 
-    def _replace_absent(self, claimer: str, now: float) -> None:
-        account = self._account(claimer)
-        absent = {name: why for name in self._present() if name != claimer and (why := self._absence(name, now))}
+    def _replace_absent(self, now: float) -> None:
+        account, present = self._account("0"), self._present()
+        absent = {name: why for name in present if (why := self._absence(name, now))}
+        if len(absent) in (0, len(present)):
+            return
         for name, why in absent.items():
             record = self.records[name]
             if name in account.claims:  # If it is alive after all, it must join again, and its round is not counted.
                 record.generation, record.fenced = record.generation + 1, True
             record.away, record.base, record.held = True, None, 0
             self._note("taken_over", name, f"{why}, so the other workers take its rows")
-        if absent:
-            self._share_out()
-            account.hand_over(list(absent), self._weights())
+        self._share_out()
+        account.hand_over(list(absent), self._weights())
 
     def _absence(self, name: str, now: float) -> str | None:
         record, holder = self.records[name], self._holders[name]
+        patience = holder.patience * ABSENT_SECONDS
+        if now - self._hearing_since <= patience:
+            return None
         if not record.generation:
-            return "Spark has not started it" if now - self._first_claim > self._patience else None
-        if now - record.seen > self._patience:
+            return "Spark has not started it" if now - self._first_claim > patience else None
+        if now - record.seen > patience:
             return f"it has been silent for {now - record.seen:.0f} s"
         usual = holder.granted / holder.speed if holder.speed else 0.0
-        if now - record.asked > STUCK_FACTOR * max(self._patience, usual):
+        if now - record.asked > STUCK_FACTOR * max(patience, usual):
             return f"it has stood still for {now - record.asked:.0f} s"
         return None
 

@@ -81,9 +81,10 @@ class ShardAccount:
         self.claims: dict[str, Claimed] = {}
         self._untrained: dict[int, int] = {}  # By open epoch.
 
-    @property
-    def epochs_done(self) -> float:
-        return self.closed + sum(1 - rows / self.rows for rows in self._untrained.values())
+    def epochs_done(self, planned: int | None) -> float:
+        """A checkpoint may hold part of an epoch beyond those that are now `planned`."""
+        wanted = (rows for epoch, rows in self._untrained.items() if epoch <= (planned or epoch))
+        return self.closed + sum(1 - rows / self.rows for rows in wanted)
 
     def open(self, epoch: int, weights: Mapping[str, float], spans: Sequence[Span] | None = None) -> None:
         """Divide the epoch's rows among workers: all of them, or on a resume, the `spans` that are left."""

@@ -26,6 +26,8 @@ class Holder:
     weight: float = 1.0  # Its speed over the median.
     fetch_seconds: float = 0.0
     granted: int = 0  # The rows of its last grant.
+    pushed: int = 0  # The latest epoch of which it has pushed rows.
+    patience: float = 1.0  # How many times as long as others it may be absent.
 
 
 class Theft(NamedTuple):
@@ -50,12 +52,12 @@ def reweigh(holders: Mapping[str, Holder]) -> bool:
 
 
 def best_theft(
-    account: ShardAccount, epoch: int, thief: str, holders: Mapping[str, Holder], batch: int, *, costs_a_push: bool
+    account: ShardAccount, epoch: int, thief: str, holders: Mapping[str, Holder], batch: int, *, one_push: bool
 ) -> Theft | None:
     """As many rows as let thief and victim end together, from the victim whom that helps most.
 
-    Shards that the thief holds come first, since others take time to fetch. With `costs_a_push`, the thief would push
-    twice in an epoch if it had to fetch, or had ended the epoch already. That is only for a victim clearly slower.
+    Shards that the thief holds come first, since others take time to fetch. With `one_push`, it pushes a second time
+    in an epoch, as it must if it has pushed already or must fetch in mid-round, only for a victim clearly slower.
     """
     own, thefts = holders[thief], []
     for name, victim in holders.items():
@@ -66,7 +68,7 @@ def best_theft(
         queued, held = rows_in(queue), rows_in(span for span in queue if span.shard in own.shards)
         seconds_left = (queued + under_way * victim.granted / 2) / speed
         for most, cost, among in ((held, 0.0, own.shards), (queued, own.fetch_seconds, None)):
-            if costs_a_push and not slower and (among is None or thief not in account.claims):
+            if one_push and not slower and (own.pushed >= epoch or (among is None and thief in account.claims)):
                 continue
             rows = int((seconds_left - cost) / (1 / speed + 1 / own_speed)) // batch * batch
             rows = min(rows, most, queued - (0 if under_way else batch))

@@ -80,11 +80,11 @@ class ShardRounds(Rounds):
         self._steps_pushed = self._reached = 0  # The first by its own count, the second in steps of `share`.
         self._rows_pushed = 0
         self._metrics: dict[str, float] = {}
-        self._peers = 0  # The workers that its moving statistics are set for. 0 until it starts.
+        self._started = False
 
     @property
     def state(self) -> WorkerState | None:
-        if not self._peers:
+        if not self._started:
             return self._carried
         return WorkerState(self._trainer.optimizer_state(), self._rate, self._claims.speed, self.total_seconds)
 
@@ -95,7 +95,7 @@ class ShardRounds(Rounds):
 
     @property
     def rows_trained(self) -> int | None:
-        return self._rows_pushed + self._under_way if self._peers else None
+        return self._rows_pushed + self._under_way if self._started else None
 
     @property
     def next_offset(self) -> int:
@@ -104,7 +104,7 @@ class ShardRounds(Rounds):
 
     def start(self, first: Pulled) -> None:
         """Call once it has claimed rows. A model that has trained in this process is not traced again."""
-        self._rows_pushed, self._peers = self._claims.grant.rows_trained, max(first.guidance.running, 1)
+        self._rows_pushed, self._started = self._claims.grant.rows_trained, True
         self._steps_pushed = self._run_step(0)
         if not self._trainer.started:
             super().start(first)
@@ -114,9 +114,8 @@ class ShardRounds(Rounds):
 
     def begin(self, base: Pulled) -> int:
         self.position, self._metrics = replace(self.position, epoch=self._claims.grant.epoch - 1), {}
-        if not 1 / 2 < (running := max(base.guidance.running, 1)) / self._peers < 2:
-            self._peers = running
-            self._trainer.share_with(running)
+        if not 1 / 2 < max(base.guidance.running, 1) / self._trainer.sharing_with < 2:
+            self._trainer.share_with(base.guidance.running)
         return super().begin(base)
 
     def train(self, steps: int, workers: int) -> dict[str, float]:

@@ -40,24 +40,12 @@ class ShardRows:
 
     def receive(self, cells: Iterable[bytes]) -> None:
         """Takes the cells of Spark's partitions, and keeps the rows of its own shards."""
-        pending: list[Keyed] = []
-        size = 0
         counts, sums = dict.fromkeys(self._held, 0), dict.fromkeys(self._held, 0)
-
-        def flush() -> None:
-            for shard, part in Keyed.sorted(pending).split(len(self._manifest.sizes)):
+        for run in Keyed.gathered((Keyed.decode(cell, self._signature) for cell in cells), self._buffer_bytes):
+            for shard, part in run.split(len(self._manifest.sizes)):
                 if shard in counts:
                     self._store(shard, counts[shard], part)
                     counts[shard], sums[shard] = counts[shard] + len(part.keys), sums[shard] + int(part.keys.sum())
-            pending.clear()
-
-        for cell in cells:
-            pending.append(Keyed.decode(cell, self._signature))
-            if (size := size + len(cell)) >= self._buffer_bytes:
-                size = 0
-                flush()
-        if pending:
-            flush()
         manifest = self._manifest
         if any((counts[one], sums[one] % 2**64) != (manifest.sizes[one], manifest.sums[one]) for one in self._held):
             raise DataError(

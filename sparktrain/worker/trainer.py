@@ -41,6 +41,7 @@ class Trainer:
         self._schedule_is_intact = callable(self._own_rate)  # Whether the optimizer follows it by its own step count.
         self._factor: float | None = None
         self.started = False
+        self.sharing_with = 1  # The workers that its moving statistics are set for.
         self.feeder, self.metric_state = Feeder(signature, serialized.transform), StateReader(self.model, signature)
         normalizing = [one for one in all_layers(self.model) if isinstance(one, keras.layers.BatchNormalization)]
         self._momenta = [(layer, layer.momentum) for layer in normalizing]
@@ -63,8 +64,9 @@ class Trainer:
 
         Otherwise they trail the weights by epochs, and the model predicts badly as it trains well.
         """
+        self.sharing_with = max(workers, 1)
         for layer, momentum in self._momenta:
-            layer.momentum = max(momentum ** max(workers, 1), min(momentum, 0.5))
+            layer.momentum = max(momentum**self.sharing_with, min(momentum, 0.5))
         if self._momenta and self.started:  # A traced step has the old ones built in.
             self.steps.optimizer_changed()
 

@@ -64,10 +64,13 @@ def test_an_invalid_row_or_none_at_all_is_an_error_of_prepare(spark):
 
 
 def test_rows_that_are_not_to_be_shuffled_keep_their_partitions_and_are_freed(spark, tmp_path):
-    task.frame(spark).write.parquet(str(tmp_path / "rows"))
+    x, y = task.data()
+    task.frame(spark, [*x, None], [*y, 0]).write.parquet(str(tmp_path / "rows"))
     spark_model, kept = SparkModel(task.classifier(), repartition=False), spark.sparkContext._jsc.getPersistentRDDs
     before = set(kept())
-    with spark_model.prepare(spark.read.parquet(str(tmp_path / "rows"))) as rows:
+    with SparkModel(spark_model.model, repartition=False, handle_invalid="skip").prepare(
+        spark.read.parquet(str(tmp_path / "rows"))
+    ) as rows:
         shutil.rmtree(tmp_path / "rows")
         spark_model.fit(rows)
     assert [worker.rows for worker in spark_model.report.workers] == [240, 240]

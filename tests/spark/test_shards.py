@@ -81,9 +81,10 @@ def test_with_more_workers_than_slots_epochs_close_in_order_and_early_stopping_i
         values["score"] = abs(epoch - 1)
 
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=count), keras.callbacks.EarlyStopping("score", mode="min")]
-    spark_model = SparkModel(task.classifier(), num_workers=9, transform=counting(logs), scale_learning_rate=False)
+    spark_model = SparkModel(task.classifier(), num_workers=40, transform=counting(logs), scale_learning_rate=False)
     history = spark_model.fit(*numbered(), epochs=8, callbacks=callbacks)
     assert (counts, history.epoch) == ([{1}, {2}, {3}], [0, 1, 2])
+    assert len(list(logs.iterdir())) <= 4
     assert len(seen(logs)) == sum(worker.rows_trained for worker in spark_model.report.workers) == 3 * ROWS
 
 

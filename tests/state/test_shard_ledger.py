@@ -52,9 +52,8 @@ def test_a_lost_or_stuck_worker_costs_its_round_and_cannot_push_it_later(beats, 
     lost = run.caller("1")["generation"]
     run.claim("0", ROWS)
     run.commit("0")
-    for now, state in ((seconds - 1, "wait"), (seconds + 1, "train")):
-        run.now = now
-        run.ledger.records["1"].seen = now if beats else 0
+    for more, state in ((seconds - 1, "wait"), (2, "train")):
+        run.wait(more, "01" if beats else "0")
         assert run.claim("0").state == state
     with refused("superseded"):
         run.push("1", 0, rows=30, epoch=1, generation=lost)
@@ -68,14 +67,29 @@ def test_a_worker_that_was_only_slow_to_answer_gets_twice_as_long_next_time():
     run.join("1", attempt=5)
     for epoch, enough in ((1, ABSENT_SECONDS + 1), (2, 2 * ABSENT_SECONDS + 1)):
         run.claim("1"), run.claim("0", 100), run.commit("0")
-        run.now += enough - 2
+        run.wait(enough - 2, "0")
         assert run.claim("0").state == "wait"
-        run.now += 2
+        run.wait(2, "0")
         assert run.claim("0", 100).state == "train"
         run.commit("0")
         run.join("1", attempt=5)
         run.claimed["1"].clear()
         run.state.release_epoch(epoch, EpochDecision(), {})
+
+
+def test_a_pause_of_the_server_makes_no_worker_absent():
+    run = ShardRun(SIZES, workers=3)
+    run.claim("1"), run.claim("2"), run.claim("0", ROWS), run.commit("0")
+    run.now += 10 * ABSENT_SECONDS
+    assert (run.claim("0").state, run.status.events) == ("wait", [])
+
+
+def test_a_hung_worker_does_not_keep_its_turn_under_a_staleness_bound():
+    run = ShardRun(SIZES, workers=2, max_staleness=0)
+    run.claim("1"), run.pull("1"), run.claim("0")
+    assert run.pull("0") is None
+    run.wait(STUCK_FACTOR * ABSENT_SECONDS + 1, "01")
+    assert run.pull("0") or run.pull("0")
 
 
 def test_a_retried_task_goes_on_with_the_rows_that_were_not_pushed():
@@ -102,8 +116,9 @@ def test_a_repeated_claim_grants_nothing_more_and_a_push_needs_one():
     assert run.frozen() == before
 
 
-def test_a_late_worker_gets_work_within_the_epoch():
-    run = ShardRun(SIZES, workers=3, slots=1, everywhere=False)
+@pytest.mark.parametrize("frequency", ["auto", "epoch"])
+def test_a_late_worker_gets_work_within_the_epoch(frequency):
+    run = ShardRun(SIZES, workers=3, slots=1, everywhere=False, frequency=frequency)
     run.claim("0", 2000, rows_per_second=100)
     assert (run.start("2"), run.status.workers[1].state) == ([], "not_joined")
     run.finish({"0": 100, "2": 100}, fetch_seconds=0.5)

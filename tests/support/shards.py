@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 
+from sparktrain.protocol.messages import Beat
 from sparktrain.protocol.shards import Claim, ShardsReady
 from sparktrain.state.workload import Workload
 from tests.support.server import Run
@@ -32,6 +33,13 @@ class ShardRun(Run):
         self.claimed[name] += [(grant.epoch, shard, row) for shard, *span in grant.spans for row in range(*span)]
         return grant
 
+    def wait(self, seconds, beating):
+        """Let time pass, in which these workers send heartbeats."""
+        for _ in range(round(seconds)):
+            self.now += 1
+            for name in beating:
+                self.state.beat(Beat(**self.caller(name)))
+
     def commit(self, name, rows=None, delta=0.0):
         claimed = self.claimed[name]
         pushed, rest = claimed[:rows], claimed[rows or len(claimed) :]
@@ -47,8 +55,8 @@ class ShardRun(Run):
         while turns:
             self.now, name = heapq.heappop(turns)
             assert self.now < 1e5, "the run never ends"
-            for _, other in turns:
-                self.ledger.records[other].seen = self.now  # Its heartbeat.
+            for other in [name, *(other for _, other in turns)]:
+                self.state.beat(Beat(**self.caller(other)))
             if self.claimed[name] and not by_epoch:
                 self.commit(name)
             before = len(self.claimed[name])

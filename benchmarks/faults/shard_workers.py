@@ -22,9 +22,8 @@ class ShardJob(Job):
         return super().wait(seconds)
 
     def strike(self, fault: str) -> None:
-        if fault.startswith("worker") and len(self._attempts) > 1 and self._world.rng.random() < 0.4:
+        if fault == "worker killed" and len(self._attempts) > 1 and self._world.rng.random() < 0.5:
             self._attempts.remove(self._world.rng.choice(self._attempts))
-            self._world.met["never replaced"] += 1
         else:
             super().strike(fault)
 

@@ -242,7 +242,7 @@ class Run:
                     raise status.error()
                 if job:
                     job.observe(status)
-                with watchdog.timing_hooks(epochs.has_hooks_due(status.epoch)):
+                with watchdog.timing_hooks(epochs.has_hooks_due(status.epoch), client):
                     caught_up = epochs.catch_up(patient, status.epoch)
             except UnreachableError:
                 if watchdog.server_is_lost():

@@ -8,7 +8,9 @@ import time
 from collections.abc import Iterator
 
 from sparktrain.driver.job import Job
-from sparktrain.errors import ClusterError
+from sparktrain.errors import ClusterError, SparkTrainError
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Deadlines
 
@@ -48,7 +50,7 @@ class Watchdog:
         return False
 
     @contextlib.contextmanager
-    def timing_hooks(self, due: bool) -> Iterator[None]:
+    def timing_hooks(self, due: bool, client: Client) -> Iterator[None]:
         """A callback that starts a Spark job waits for a slot, which a worker holds while it waits for the callback."""
         if not due:
             yield
@@ -57,6 +59,8 @@ class Watchdog:
 
         def give_up() -> None:
             late.set()
+            with contextlib.suppress(SparkTrainError, Refusal):  # So that workers leave even if Spark cannot end them.
+                client.flush(final=True)
             self._job.cancel()
 
         timer = threading.Timer(self._deadlines.idle, give_up)

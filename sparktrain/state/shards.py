@@ -7,6 +7,7 @@ row of an open epoch is in exactly one place: in a worker's queue, in its claim,
 from __future__ import annotations
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -87,10 +88,19 @@ class ShardAccount:
         return self.closed + sum(1 - rows / self.rows for rows in wanted)
 
     def open(self, epoch: int, weights: Mapping[str, float], spans: Sequence[Span] | None = None) -> None:
-        """Divide the epoch's rows among workers: all of them, or on a resume, the `spans` that are left."""
-        spans = self.whole if spans is None else spans
-        self.queues[epoch], self._untrained[epoch] = {}, rows_in(spans)
-        self._deal(epoch, spans, weights)
+        """Divide the epoch's rows among workers. On a resume, each gets those of its part that `spans` leave."""
+        left: defaultdict[int, list[Span]] = defaultdict(list)
+        for span in self.whole if spans is None else spans:
+            left[span.shard].append(span)
+        self.queues[epoch] = {}
+        for worker, part in divide(self.whole, weights).items():
+            both = (
+                Span(shard, max(start, one.start), min(stop, one.stop))
+                for shard, start, stop in part
+                for one in left[shard]
+            )
+            self.queues[epoch][worker] = self._in_order(epoch, (span for span in both if span.rows > 0))
+        self._untrained[epoch] = sum(map(rows_in, self.queues[epoch].values()))
 
     def queue(self, epoch: int, worker: str) -> list[Span]:
         return self.queues[epoch].get(worker, [])

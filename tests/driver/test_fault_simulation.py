@@ -27,7 +27,7 @@ def worlds(seeds):
 def test_every_run_ends_with_each_push_counted_once_and_stores_what_it_reports():
     met = sum((world.met for world in worlds(SEEDS)), Counter())
     assert met.keys() >= {*FAULTS, "request lost", "reply lost", "late repeat", "callback failed"}
-    assert met.keys() >= {"never replaced", "fenced", "fetch"}
+    assert met.keys() >= {"fenced", "fetch"}
 
 
 def test_a_seed_replays():

@@ -113,7 +113,7 @@ def test_a_notebook_gets_a_table_and_curves_in_which_users_text_stays_text(repor
     assert [[len(points.split()) for points in chart] for chart in lines] == [[2, 1], [2]]
     (_, first), (_, second) = (map(float, point.split(",")) for point in lines[0][0].split())
     assert first < second  # In SVG, that is downwards.
-    assert [cell.text for cell in root.findall("table/tbody/tr")[0]][:6] == ["0", NASTY, None, "10", "0", "2"]
+    assert [cell.text for cell in root.findall("table/tbody/tr")[0]][:7] == ["0", NASTY, None, "10", "20", "0", "2"]
     assert (root.find("p/b").text, root.findall("{*}svg")[1][0].text) == (NASTY, NASTY)
     assert root.findall(".//img") + root.findall(".//script") == []
 

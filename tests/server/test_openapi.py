@@ -11,6 +11,7 @@ import openapi_spec_validator
 import pytest
 import safetensors.numpy
 
+from sparktrain.protocol import routes
 from sparktrain.protocol.client import view_token
 from sparktrain.server.app import create_app
 from sparktrain.state.epoch_barrier import BarrierPlan
@@ -20,7 +21,7 @@ from tests.support.tables import rows_of, with_tables
 DELTA = body_of(floats(1, 1, 1, 1), metadata={"metrics": '{"loss": 0.4}'})
 IDS, ROWS = (safetensors.numpy.save(some) for some in ({"0/ids": rows_of([1], 0)["0/ids"]}, rows_of([1], 0)))
 FIELDS = {"worker": "a", "generation": 1, "seq": 1, "base": 0, "rows": 10, "epoch": 1, "version": 1, "reason": "nan"}
-FIELDS |= {"process": "p"}
+FIELDS |= {"process": "p", "digest": "d", "slots": 1}
 
 
 @pytest.fixture(scope="module")
@@ -104,4 +105,6 @@ def test_the_docs_have_a_curl_line_that_works_for_each_route(document, tmp_path)
         assert http.status()["pushes"]["applied"] == 1
     called = re.findall(r"^=> (\w+) http://[^/]+([^?\s]*)", done.stdout.decode(), re.MULTILINE)
     templates = {(method, re.sub(r"/(epoch|worker)s/\w+/", r"/\1s/{\1}/", path)) for method, path in called}
-    assert templates == {(method, path) for method, path, _ in operations(document)}
+    # Those of shards serve only a fit's own driver and workers.
+    only_in_a_fit = {("POST", route.path) for route in (routes.SHARDS, routes.PLACE, routes.CLAIM)}
+    assert templates == {(method, path) for method, path, _ in operations(document)} - only_in_a_fit

@@ -86,9 +86,10 @@ def test_early_stopping_stops_workers_of_different_speeds_and_restores_the_best_
     assert not spark.sparkContext.statusTracker().getActiveJobsIds()
 
 
-def test_a_callback_that_steers_needs_a_slot_for_every_worker(spark):
+def test_a_callback_that_steers_needs_a_slot_for_every_worker_with_rows_of_its_own(spark):
+    spark_model = SparkModel(task.classifier(), num_workers=6)
     with pytest.raises(ClusterError, match=r"EarlyStopping needs all 6 workers to run at once.* 4 task slots"):
-        SparkModel(task.classifier(), num_workers=6).fit(X, Y, callbacks=[callbacks.EarlyStopping("loss")])
+        spark_model.fit(X, Y, callbacks=[callbacks.EarlyStopping("loss")], shuffle=False)
 
 
 def test_a_split_is_held_out_and_workers_in_waves_are_still_watched(spark, monkeypatch, caplog):

@@ -26,6 +26,7 @@ SETTINGS = {
     "all-reduce": {},  # The baseline of that name.
     "worker-sized": {},  # With the task's schedule sized for the steps of one worker.
     "lockstep": {},  # As under a callback that steers. Simulated only.
+    "int8": {"compression": "int8"},
     "adagrad": {"optimizer": "adagrad"},
     "nesterov": {"optimizer": "nesterov"},
     "average": {"optimizer": "average"},

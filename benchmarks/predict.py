@@ -10,6 +10,8 @@ from pathlib import Path
 
 os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, TF_CPP_MIN_LOG_LEVEL="3")
 
+import numpy as np
+import pyarrow as pa
 from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql import functions, types
 
@@ -44,9 +46,14 @@ def main() -> None:
             )
             return frame.withColumn("prediction", udf("features"))
 
+        def lengths(rows: pa.Array) -> pa.Array:
+            return pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32), rows.value_lengths())
+
         contenders = {
             "sparktrain": sparktrain.SparkModel(model).predict(frame),
             "predict_batch_udf": peer(),
+            # What it takes Spark to bring the rows to Python, with no model.
+            "no model": frame.withColumn("prediction", functions.arrow_udf(lengths, "array<int>")("features")),
         }
         times, sums = {name: [] for name in contenders}, {}
         for _ in range(options.repeats + 1):  # The first turn starts the workers and loads the model.
@@ -58,7 +65,7 @@ def main() -> None:
     medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
     for name, seconds in medians.items():
         print(f"{name:18} {options.copies * 60_000 / seconds:8.0f} rows/s, sum of first outputs {sums[name]:.2f}")
-    print(f"sparktrain is {medians['predict_batch_udf'] / medians['sparktrain']:.2f}x as fast (target: 1x)")
+    print(f"sparktrain is {medians['predict_batch_udf'] / medians['sparktrain']:.2f}x as fast (target: 1.5x)")
 
 
 if __name__ == "__main__":

@@ -33,11 +33,11 @@ def megabytes(tensors: Tensors) -> float:
 
 
 @contextlib.contextmanager
-def serving(tensors: Tensors, workers: int) -> Iterator[ServerProcess]:
+def serving(tensors: Tensors, workers: int, **plan: object) -> Iterator[ServerProcess]:
     weights = tuple(Weight(key, key, tensor.shape, "float32", "trainable") for key, tensor in tensors.items())
     start = Snapshot(Layout("dense", ("Dense",) * LAYERS, weights), tensors)
     server = ServerProcess(
-        Listen(host="127.0.0.1", token=secrets.token_hex()), Plan("", workers, optimizers.Adam()), start
+        Listen(host="127.0.0.1", token=secrets.token_hex()), Plan("", workers, optimizers.Adam(), **plan), start
     )
     try:
         yield server

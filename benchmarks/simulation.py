@@ -48,8 +48,10 @@ class DirectClient:
         version = self.state.pull(pull)
         if version is None:
             return None
-        tensors = {weight.key: version.tensors[weight.key] for weight in self.state.changing}
-        return Pulled(version.number, {} if version.number == pull.base else tensors, self.state.guidance(pull.worker))
+        tensors, keyframe = {}, None
+        if version.number != pull.base:
+            tensors, keyframe = self.state.tensors_of(version, fixed=False, keyframe=pull.keyframe)
+        return Pulled(version.number, tensors, self.state.guidance(pull.worker), keyframe)
 
     def push(self, push, tensors, metrics):
         self.state.check_open()
@@ -58,7 +60,7 @@ class DirectClient:
         except Refusal as refusal:
             self.state.reject(push.worker, refusal)
             raise
-        return self.pull(Pull(worker=push.worker, generation=push.generation))
+        return self.pull(Pull(worker=push.worker, generation=push.generation, keyframe=push.keyframe))
 
     def prefetch(self, ids, *, slots):
         return self.state.tables.prefetch(ids, slots=slots)

@@ -16,6 +16,7 @@ _KINDS = [kind for name, kind in vars(optimizers).items() if name in optimizers.
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in _KINDS if not issubclass(kind, optimizers.GradientOptimizer)}
 
 FREQUENCIES = ("auto", "epoch", "batch")
+COMPRESSIONS = ("auto", "int8", None)
 SCHEDULE_STEPS = ("auto", "run", "worker")
 
 # The columns behind each tensor, by its kind and, where there are several of a kind, by the model's name for it.
@@ -65,6 +66,7 @@ class Training:
     scale_learning_rate: bool | str = "auto"
     schedule_steps: str = "auto"  # A learning-rate schedule counts the steps of the whole "run", or of one "worker".
     jit_compile: bool | str = "auto"
+    compression: str | None = "auto"
     device: str = "auto"
     memory_budget: int = 2 << 30
     table_memory: int = 4 << 30
@@ -108,6 +110,7 @@ def training(
     scale_learning_rate: Any = "auto",
     schedule_steps: Any = "auto",
     jit_compile: Any = "auto",
+    compression: Any = "auto",
     device: Any = "auto",
     memory_budget: Any = "2g",
     table_memory: Any = "4g",
@@ -126,6 +129,7 @@ def training(
         scale_learning_rate=checks.one_of("scale_learning_rate", scale_learning_rate, ["auto", True, False]),
         schedule_steps=checks.one_of("schedule_steps", schedule_steps, SCHEDULE_STEPS),
         jit_compile=checks.one_of("jit_compile", jit_compile, ["auto", True, False]),
+        compression=checks.one_of("compression", compression, COMPRESSIONS),
         device=checks.one_of("device", device, ["auto", "gpu", "cpu"]),
         memory_budget=size("memory_budget", memory_budget),
         table_memory=size("table_memory", table_memory),

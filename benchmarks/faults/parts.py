@@ -53,6 +53,9 @@ class Server:
     def alive(self) -> bool:
         return self._alive
 
+    def wait_until_up(self) -> None:
+        pass
+
     def stop(self) -> None:
         self._alive = False
 

@@ -53,6 +53,7 @@ class TrainOptions:
     frequency: str | int = _setting("auto", "WHEN", "to push: auto, epoch, batch, or every N batches", text=False)
     scale_learning_rate: bool | str = _setting("auto", "HOW", "auto, true or false", text=False)
     schedule_steps: str = _setting("auto", "WHOSE", "auto, run or worker: whose steps a learning-rate schedule counts")
+    compression: str = _setting("auto", "HOW", "auto, int8 or none: how pushes and pulls travel")
     device: str = _setting("auto", "KIND", "auto, gpu or cpu")
     memory_budget: str = _setting("2g", "SIZE", "for the rows of each worker")
     table_memory: str = _setting("4g", "SIZE", "for the model's ServerEmbedding tables, on the server")
@@ -66,7 +67,9 @@ class TrainOptions:
     def training(self) -> dict[str, Any]:
         """The arguments that `SparkModel` and `settings.training` both take."""
         names = ("optimizer", "mode", "frequency", "scale_learning_rate", "schedule_steps", "device", "seed")
-        return {name: getattr(self, name) for name in (*names, "memory_budget", "table_memory")}
+        compression = checks.one_of("compression", self.compression, ["auto", "int8", "none"])
+        found = {name: getattr(self, name) for name in (*names, "memory_budget", "table_memory")}
+        return found | {"compression": None if compression == "none" else compression}
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(TrainOptions)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ Transform = Callable[..., Any]
 class Feeder:
     signature: Signature
     transform: Transform | None = None
+    trains_sparse: Container[int] = ()  # The positions of sparse fields that a training step takes as they are stored.
 
     def from_records(self, records: np.ndarray) -> list[np.ndarray]:
         """For a batch that is not trained on."""
@@ -31,6 +32,10 @@ class Feeder:
     def __call__(self, arrays: Sequence[np.ndarray], *, training: bool) -> list[np.ndarray]:
         """One array per stored field in, one per fed field out."""
         signature = self.signature
+        arrays = [
+            ragged.dense(field, array) if field.sparse and not (training and at in self.trains_sparse) else array
+            for at, (field, array) in enumerate(zip(signature.fields, arrays, strict=True))
+        ]
 
         def of(kind: str) -> tuple[list[Field], list[Field], list[np.ndarray]]:
             stored, fed = ([one for one in some if one.kind == kind] for some in (signature.fields, signature.fed))

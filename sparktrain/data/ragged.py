@@ -26,7 +26,8 @@ def records_of(signature: Signature, rows: Sequence[bytes]) -> np.ndarray:
 def split(signature: Signature, rows: Sequence[bytes]) -> list[np.ndarray]:
     """One array per field. Sequences are filled up to the longest, at their end, with zeros or empty strings.
 
-    An `unpadded` field gives an array of objects instead, each of which is one row.
+    An `unpadded` field gives an array of objects instead, each of which is one row. A `sparse` field gives
+    (rows, most values, 2): each value's position and then the value, filled up with zeros.
     """
     records = records_of(signature, rows)
     starts, arrays = np.full(len(rows), records.itemsize), []
@@ -37,7 +38,10 @@ def split(signature: Signature, rows: Sequence[bytes]) -> list[np.ndarray]:
             continue
         ends = starts + column
         tails = [row[start:end] for row, start, end in zip(rows, starts.tolist(), ends.tolist(), strict=True)]
-        arrays.append(_texts(field, tails) if field.dtype in TEXT else _numbers(field, tails, column))
+        if field.sparse:
+            arrays.append(_pairs(field, tails, column))
+        else:
+            arrays.append(_texts(field, tails) if field.dtype in TEXT else _numbers(field, tails, column))
         starts = ends
     return arrays
 
@@ -63,6 +67,24 @@ def objects(items: Sequence[object]) -> np.ndarray:
 def _numbers(field: Field, tails: list[bytes], sizes: np.ndarray) -> np.ndarray:
     values = np.frombuffer(b"".join(tails), field.dtype)
     return _to_longest(field, values, sizes // values.itemsize, 0)
+
+
+def _pairs(field: Field, tails: list[bytes], sizes: np.ndarray) -> np.ndarray:
+    counts = sizes // (4 + np.dtype(field.dtype).itemsize)
+    pairs = np.zeros((len(tails), counts.max(initial=0), 2))
+    for row, tail, count in zip(pairs, tails, counts.tolist(), strict=True):
+        row[:count, 0], row[:count, 1] = (
+            np.frombuffer(tail, "<i4", count),
+            np.frombuffer(tail, field.dtype, count, 4 * count),
+        )
+    return pairs
+
+
+def dense(field: Field, pairs: np.ndarray) -> np.ndarray:
+    """Of what `split` gives for a sparse field."""
+    result, (rows, places) = np.zeros((len(pairs), field.size), field.dtype), np.nonzero(pairs[..., 1])
+    result[rows, pairs[rows, places, 0].astype(np.intp)] = pairs[rows, places, 1]
+    return result.reshape(-1, *field.shape)
 
 
 def _texts(field: Field, tails: list[bytes]) -> np.ndarray:

@@ -33,12 +33,14 @@ class Part:
     """One column's values, as (rows, width), or for text as one bytes object per row. Faulty rows hold anything.
 
     For a sequence, `values` are the items of all rows in one flat array, and `counts` says how many each has.
+    Likewise for a sparse field, whose items also have their `indices`.
     """
 
     column: str
     values: np.ndarray
     faults: Sequence[InvalidRows] = ()
     counts: np.ndarray | None = None
+    indices: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.values if self.counts is None else self.counts)
@@ -93,16 +95,19 @@ def pack(signature: Signature, fields: Sequence[Sequence[Part]], *, skip: bool) 
 
 
 def pack_and_flag(
-    signature: Signature, fields: Sequence[Sequence[Part]], *, skip: bool
+    signature: Signature, fields: Sequence[Sequence[Part]], *, skip: bool, may_share: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
+    """With `may_share`, the records may be a view of the values, and must not be written to."""
     count = len(fields[0][0])
+    if may_share and (view := _as_records(signature, fields)) is not None:
+        return view, np.zeros(count, bool)
     records, tails = np.zeros(count, signature.record), {}
     bad = np.zeros(count, bool)
     for index, (field, parts) in enumerate(zip(signature.fields, fields, strict=True)):
         faults = [fault for part in parts for fault in part.faults]
         if field.dtype in TEXT:
             tails[index] = list(map(SEPARATOR.join, zip(*(part.values for part in parts), strict=True)))
-        elif field.varies:
+        elif field.varies or field.sparse:
             tails[index] = _tails(field, parts[0], faults)
         else:
             _store(field, parts, records[str(index)].reshape(count, field.size), faults)
@@ -115,6 +120,17 @@ def pack_and_flag(
             bad |= fault.rows
     rows = ragged.join(records, tails) if tails else records
     return (rows[~bad] if bad.any() else rows), bad
+
+
+def _as_records(signature: Signature, fields: Sequence[Sequence[Part]]) -> np.ndarray | None:
+    """A view, if the rows are one valid tensor of the right type."""
+    if len(fields) > 1 or len(fields[0]) > 1 or signature.ragged:
+        return None
+    field, part = signature.fields[0], fields[0][0]
+    values, alike = part.values, part.counts is None and part.values.dtype == field.dtype and not field.one_hot
+    if not (alike and values.flags.c_contiguous) or any(fault.rows.any() for fault in part.faults):
+        return None
+    return None if _flaws(field, values, values) else values.reshape(-1).view(signature.record)
 
 
 def as_bytes(records: np.ndarray) -> tuple[bytes, np.ndarray | None]:
@@ -154,8 +170,16 @@ def _tails(field: Field, part: Part, faults: list[InvalidRows]) -> list[bytes]:
     if field.one_hot:
         flaws.append((_not_one_hot(field, stored[None])[0].repeat(field.shape[-1]), _NOT_ONE_HOT))
     faults += [InvalidRows(rows_with(flags, bounds), part.column, cause) for flags, cause in flaws]
-    raw = stored.tobytes()
-    return [raw[start:end] for start, end in itertools.pairwise((bounds * stored.itemsize).tolist())]
+    if part.indices is None:
+        return _cut(stored, bounds)
+    kept = np.flatnonzero(stored)  # So that a row is the same whether it came as a sparse or a dense vector.
+    bounds = np.searchsorted(kept, bounds)
+    return list(map(bytes.__add__, _cut(part.indices[kept].astype("<i4"), bounds), _cut(stored[kept], bounds)))
+
+
+def _cut(items: np.ndarray, bounds: np.ndarray) -> list[bytes]:
+    raw = items.tobytes()
+    return [raw[start:end] for start, end in itertools.pairwise((bounds * items.itemsize).tolist())]
 
 
 def rows_with(flags: np.ndarray, bounds: np.ndarray) -> np.ndarray:

@@ -43,6 +43,9 @@ class Sample:
         shapes = {row.shape for row in self.rows()}
         return len(shapes) > 1 and len({shape[1:] for shape in shapes}) == 1 and () not in shapes
 
+    def is_sparse(self) -> bool:
+        return self.vector and any(hasattr(value, "indices") for value in self.head())
+
     def text_type(self) -> str | None:
         row = self.rows()[0]
         if is_numeric(row):

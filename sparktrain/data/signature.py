@@ -33,6 +33,7 @@ class Field:
     unit: bool = False  # Values lie from 0 to 1.
     shortest: int = 1  # Where the length varies: the least that the model can be called on.
     unpadded: bool = False  # Where the length varies: a transform is to get each row at its own length.
+    sparse: bool = False  # It is stored as the int32 positions of the values that are not zero, and then those.
 
     @property
     def size(self) -> int:
@@ -46,7 +47,7 @@ class Field:
     @property
     def ragged(self) -> bool:
         """Rows differ in their number of bytes."""
-        return self.varies or self.dtype in TEXT
+        return self.varies or self.sparse or self.dtype in TEXT
 
     def takes(self, shape: Sequence[int]) -> bool:
         """Values are reshaped from or to a flat array, and dimensions of 1 come and go. Axes are never mixed."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sparktrain.driver.claim import Claim
+from sparktrain.driver.spool import Spool
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import WireError
@@ -128,7 +129,7 @@ class Checkpoints:
             source.fetch(path := Path(folder, "checkpoint"))
             try:
                 with path.open("rb") as stream:
-                    snapshot = Snapshot.decode(stream, path.stat().st_size, checksum=True)
+                    snapshot = Snapshot.decode(stream, path.stat().st_size, checksum=True, keep=Spool().keep)
             except NewerFormatError as version:
                 raise CheckpointError(
                     f"{source} has format version {version}. Upgrade sparktrain to read it."

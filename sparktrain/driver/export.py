@@ -9,6 +9,7 @@ import shutil
 import socket
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import keras
@@ -32,7 +33,8 @@ def check_target(model: keras.Model, target: Location) -> None:
 def publish(model: keras.Model, target: Location) -> None:
     files.require_keras_name(target)
     layout = weights.layout_of(model)
-    weights.require_finite(layout, weights.read(model, layout.merged))
+    for weight in layout.merged:  # One at a time, to make no copy of the whole model.
+        weights.require_finite(replace(layout, weights=(weight,)), weights.read(model, [weight]))
     try:
         with files.staged(model) as path:
             target.publish(path)

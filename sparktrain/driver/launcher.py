@@ -38,8 +38,8 @@ class Launcher:
     def deadlines(self) -> Deadlines:
         return Deadlines.from_environment()
 
-    def fingerprint(self) -> Fingerprint | None:
-        """Of all rows, if they can be read from here. It is asked for only if a checkpoint has one to compare with."""
+    def fingerprint(self, stored: Fingerprint) -> Fingerprint | None:
+        """Of all rows, if they can be read from here. It is asked for only to compare it with a checkpoint's."""
         return None
 
     def prepare(self, start: Snapshot, undo: ExitStack) -> Setup:

@@ -12,7 +12,8 @@ from typing import Any
 
 import keras
 
-from sparktrain.driver import checkpointer, export, resuming, snapshots
+from sparktrain.data.fingerprint import Fingerprint
+from sparktrain.driver import checkpointer, export, memory, resuming, snapshots
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
@@ -27,7 +28,7 @@ from sparktrain.driver.result import Result
 from sparktrain.driver.server_process import ServerLostError, ServerProcess
 from sparktrain.driver.signals import Signals
 from sparktrain.driver.watchdog import Watchdog
-from sparktrain.errors import SparkTrainError
+from sparktrain.errors import ServerError, SparkTrainError
 from sparktrain.model.metric_state import Results
 from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.notebook import round_lengths
@@ -44,9 +45,15 @@ from sparktrain.worker.rate import most_boost
 
 POLL_SECONDS = 0.2
 BARRIER_POLL_SECONDS = 0.05  # Workers may be waiting for the driver to notice that an epoch has closed.
+WORKER_POLL_SECONDS = 0.003  # At least, for each worker, since the status takes the server that much longer.
 PROBE_SECONDS = 5.0
 LEAVE_SECONDS = 3.0  # For workers to find that a callback has stopped the run. One in mid-round would train it out.
 RELEASE_SECONDS = 30.0  # A killed server holds its port until the kernel has freed its memory.
+
+
+def poll_seconds(status: Status | None, *, at_barrier: bool) -> float:
+    workers = len(status.workers) if status else 0
+    return max(BARRIER_POLL_SECONDS if at_barrier else POLL_SECONDS, workers * WORKER_POLL_SECONDS)
 
 
 class Run:
@@ -80,6 +87,7 @@ class Run:
         with ExitStack() as undo:
             self._resume(checkpoint_dir, resume, undo)
             self._prepare(self._launcher.prepare(self.start, undo))
+            memory.give_back(self.start.layout)
             with self._signals, Steps() as steps:
                 with steps.step():
                     try:
@@ -118,12 +126,13 @@ class Run:
     def _resume(self, folder: Location | None, resume: bool, undo: ExitStack) -> None:
         """Start from the newest checkpoint, or else from the model as it is. The folder is this run's until it ends."""
         self.start = start = snapshots.of_model(self._model, self._training.seed)
+        memory.require_room(start.layout)
         if folder:
             self.checkpoints = undo.enter_context(Checkpoints(folder, start.layout).claimed())
             if resume and (found := self.checkpoints.resume()):
                 self.start = start = resuming.continued(found, self._training)
         self._plan = plan_of(self._model, self._training, self._schedule, start)
-        if folder and start.fingerprint and (rows := self._launcher.fingerprint()):
+        if folder and start.fingerprint and (rows := self._launcher.fingerprint(Fingerprint.parse(start.fingerprint))):
             resuming.require_same_rows(start.fingerprint, rows, folder)
         if start.changes and self._schedule:  # Workers take the frozen weights from their copy of the model.
             snapshots.restore(self._model, start)
@@ -157,8 +166,11 @@ class Run:
         while True:
             try:
                 server = self._start_server()
+                if not self._plan.sharded:  # Otherwise Spark cuts the rows into shards meanwhile.
+                    self._await_server(server)
                 if self._has_work:
                     self._launch(server)
+                self._await_server(server)
                 self._watch(server, self._job)
                 self._job = None
                 return self._flush(server, self._deadlines.retry)
@@ -192,6 +204,13 @@ class Run:
         self.server = server = ServerProcess.once_port_is_free(self._listen, plan, recovery.start, patience)
         self._listen = replace(self._listen, ports=range(server.address.port, server.address.port + 1))
         return server
+
+    def _await_server(self, server: ServerProcess) -> None:
+        try:
+            server.wait_until_up()
+        except ServerError:  # It has not died in mid-run, so there is nothing to restore.
+            self._stop_server()
+            raise
 
     def _launch(self, server: ServerProcess) -> None:
         first, training = not self._recovery.restores, self._training
@@ -230,8 +249,8 @@ class Run:
         patient = server.client(min(checkpointer.PATIENCE_SECONDS, self._deadlines.retry))
         done = False
         while not (done or epochs.stopped):
-            at_barrier = epochs.hooks and self.status and self.status.count("waiting")
-            done = job is None or job.wait(BARRIER_POLL_SECONDS if at_barrier else POLL_SECONDS)
+            at_barrier = bool(epochs.hooks and self.status and self.status.count("waiting"))
+            done = job is None or job.wait(poll_seconds(self.status, at_barrier=at_barrier))
             self._signals.raise_if_swallowed()
             if not server.alive():
                 raise ServerLostError
@@ -323,6 +342,7 @@ class Run:
             return
         folder = self.checkpoints.folder if self.checkpoints else None
         if self._result.settle_model() and self._output:
+            memory.give_back(self.start.layout)
             self._launcher.fence_output()
             export.publish_or_keep(self._model, self._output, folder)
             self._progress.say(f"Saved the model to {self._output}")

@@ -45,12 +45,16 @@ class ServerLostError(Exception):
 
 
 class ServerProcess:
-    """A running server. `address` is for workers; `local` is how this process reaches it."""
+    """A running server. `address` is for workers; `local` is how this process reaches it.
 
-    def __init__(self, listen: Listen, plan: Plan, start: Snapshot) -> None:
+    Without `wait`, it is still starting, and requests wait for it. Call `wait_until_up` to learn whether it does start.
+    """
+
+    def __init__(self, listen: Listen, plan: Plan, start: Snapshot, *, wait: bool = True) -> None:
         assert listen.host
         assert listen.token
-        self.plan = plan
+        self.plan, self._table_bytes = plan, sum(one.nbytes for one in start.tables.values())
+        self._is_up = False
         # The socket is bound here and inherited, so a taken port fails in the caller, and cannot be raced.
         with _bind(listen.bind_host or listen.host, listen.ports) as listener:
             bound, port = listener.getsockname()[:2]
@@ -69,17 +73,19 @@ class ServerProcess:
         try:
             self._feeder = threading.Thread(target=self._feed, args=(start,), daemon=True)
             self._feeder.start()
-            self._wait_until_up(sum(one.nbytes for one in start.tables.values()))
+            if wait:
+                self.wait_until_up()
         except BaseException:
             self.stop()
             raise
 
     @classmethod
     def once_port_is_free(cls, listen: Listen, plan: Plan, start: Snapshot, patience: float) -> ServerProcess:
+        """It does not wait for the server to come up."""
         deadline = time.monotonic() + patience
         while True:
             try:
-                return cls(listen, plan, start)
+                return cls(listen, plan, start, wait=False)
             except ServerError:
                 if time.monotonic() >= deadline:
                     raise
@@ -141,12 +147,15 @@ class ServerProcess:
                 self._process.stdin.writelines(piece.pieces)
             self._process.stdin.flush()
 
-    def _wait_until_up(self, table_bytes: int) -> None:
-        deadline = time.monotonic() + START_SECONDS + table_bytes / SLOWEST_LOAD
+    def wait_until_up(self) -> None:
+        if self._is_up:
+            return
+        deadline = time.monotonic() + START_SECONDS + self._table_bytes / SLOWEST_LOAD
         while self.alive() and time.monotonic() < deadline:
             with contextlib.suppress(UnreachableError):
                 self.client(1.0).status()
                 self._feeder.join(STOP_SECONDS)
+                self._is_up = True
                 return
         raise ServerError(f"The weight server did not start: {self.last_words()}")
 

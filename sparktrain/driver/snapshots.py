@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import secrets
 from dataclasses import replace
 
 import keras
 import numpy as np
 
+from sparktrain.driver import memory
+from sparktrain.driver.spool import Spool, spooled
 from sparktrain.embeddings import model as tables
 from sparktrain.model import weights
 from sparktrain.protocol.client import Client
@@ -18,7 +19,8 @@ from sparktrain.state.snapshot import Snapshot
 
 def of_model(model: keras.Model, seed: int | None) -> Snapshot:
     layout, tensors = weights.starting_point(model)
-    return Snapshot(layout, tensors, seed=secrets.randbits(32) if seed is None else seed, tables=tables.read(model))
+    seed = secrets.randbits(32) if seed is None else seed
+    return spooled(Snapshot(layout, tensors, seed=seed, tables=tables.read(model)))
 
 
 def restore(model: keras.Model, checkpoint: Snapshot) -> None:
@@ -34,7 +36,8 @@ def write(model: keras.Model, snapshot: Snapshot, *, merged: bool = True) -> Non
 
 def with_weights_of(model: keras.Model, snapshot: Snapshot) -> Snapshot:
     """If the model's differ, the optimizers' state goes, since it belongs to the snapshot's."""
-    own, own_tables = weights.read(model, snapshot.layout.weights), tables.read(model)
+    spool, own_tables = Spool(), tables.read(model)
+    own = {one.key: spool.keep("weights", weights.read(model, [one])[one.key]) for one in snapshot.layout.weights}
     same = all(np.array_equal(own[key], snapshot.weights[key]) for key in own)
     if same and all(one.vectors is snapshot.tables[key].vectors for key, one in own_tables.items()):
         return snapshot
@@ -42,7 +45,7 @@ def with_weights_of(model: keras.Model, snapshot: Snapshot) -> Snapshot:
 
 
 def has_moved(start: Snapshot, latest: Snapshot) -> bool:
-    moved = any((latest.weights[one.key] != start.weights[one.key]).any() for one in start.layout.trainable)
+    moved = not all(np.array_equal(latest.weights[one.key], start.weights[one.key]) for one in start.layout.trainable)
     return moved or latest.table_version > start.table_version
 
 
@@ -59,11 +62,11 @@ def may_be_huge(snapshot: Snapshot) -> bool:
 
 def memory_needed(snapshot: Snapshot) -> str:
     for_tables = ", and four times that of its tables" if snapshot.tables else ""
-    return f"15 times the model's size outside the JVM{for_tables}"
+    return f"{memory.COPIES + 1} times the model's size outside the JVM{for_tables}"
 
 
 def fetch(client: Client, *, slots: bool = True) -> Snapshot:
-    return client.snapshot(functools.partial(Snapshot.decode, checksum=False), slots=slots)
+    return client.snapshot(lambda *reply: Snapshot.decode(*reply, checksum=False, keep=Spool().keep), slots=slots)
 
 
 def fetch_model(client: Client, layout: Layout) -> Snapshot:
@@ -71,7 +74,7 @@ def fetch_model(client: Client, layout: Layout) -> Snapshot:
     if layout.tables:
         return model_in(fetch(client, slots=False))
     pulled = client.weights()
-    return Snapshot(layout, pulled.tensors, version=pulled.version)
+    return spooled(Snapshot(layout, pulled.tensors, version=pulled.version))
 
 
 def fetch_epoch(client: Client, layout: Layout, epoch: int) -> Snapshot:

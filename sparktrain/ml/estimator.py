@@ -53,6 +53,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         frequency: str | int = "auto",
         scaleLearningRate: bool | str = "auto",
         scheduleSteps: str = "auto",
+        compression: str | None = "auto",
         tableMemory: str | int = "4g",
         host: str | None = None,
         port: int | str | None = None,
@@ -91,6 +92,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             frequency=self.getFrequency(),
             scale_learning_rate=self.getScaleLearningRate(),
             schedule_steps=self.getScheduleSteps(),
+            compression=self.getCompression(),
             table_memory=self.getTableMemory(),
             host=self.getHost(),
             port=self.getPort(),
@@ -154,6 +156,9 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
 
     def setScheduleSteps(self, value: str) -> KerasEstimator:
         return self._assign({"scheduleSteps": value})
+
+    def setCompression(self, value: str | None) -> KerasEstimator:
+        return self._assign({"compression": value})
 
     def setTableMemory(self, value: str | int) -> KerasEstimator:
         return self._assign({"tableMemory": value})

@@ -97,6 +97,11 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
         "tell from where the schedule ends",
         _choice(*settings.SCHEDULE_STEPS),
     )
+    compression = param(
+        "compression",
+        "how pushes and pulls travel: 'int8', None for float32, or 'auto' for whichever is faster",
+        _choice(*settings.COMPRESSIONS),
+    )
     tableMemory = param("tableMemory", "the server's cap for ServerEmbedding tables, such as '16g'", _table_memory)
     host = param("host", "where workers reach the weight server, or None for Spark's driver host", optional(_host))
     port = param("port", "the weight server's port, a range such as '8000-8009', or None for any", optional(_port))
@@ -117,6 +122,7 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
             frequency="auto",
             scaleLearningRate="auto",
             scheduleSteps="auto",
+            compression="auto",
             tableMemory="4g",
             host=None,
             port=None,
@@ -189,6 +195,9 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
 
     def getScheduleSteps(self) -> str:
         return self.getOrDefault(self.scheduleSteps)
+
+    def getCompression(self) -> str | None:
+        return self.getOrDefault(self.compression)
 
     def getTableMemory(self) -> str | int:
         return self.getOrDefault(self.tableMemory)

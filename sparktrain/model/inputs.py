@@ -23,6 +23,8 @@ from sparktrain.model.specs import Spec, Specs
 
 logger = logging.getLogger(__name__)
 
+SPARSE_SIZE = 2048
+
 
 def require_model(model: Any) -> None:
     if not isinstance(model, keras.Model):
@@ -49,12 +51,22 @@ def signature_of(
         labels.check_class_weight(class_weight, fed)
         fed_weights = weights or [Field("weight", (), keras.config.floatx())]
     return Signature(
-        (*features.fields, *stored, *weights),
+        (*(_compact(field, samples) for field in features.fields), *stored, *weights),
         (*features.fed, *fed, *fed_weights),
         {**features.nests, "label": nest, "weight": weight_nest},
         class_weight,
         features.batch_size,
         features.stateful,
+    )
+
+
+def _compact(field: Field, samples: Sequence[Sample]) -> Field:
+    """Sparse vectors stay sparse until a batch is made. For short ones that is not worth a look at the rows."""
+    plain = not (field.ragged or field.padded or field.classes or field.exact) and field.dtype in ("float32", "float64")
+    if not (plain and field.size >= SPARSE_SIZE):
+        return field
+    return replace(
+        field, sparse=any((one.kind, one.key) == (field.kind, field.key) and one.is_sparse() for one in samples)
     )
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -15,10 +17,13 @@ from sparktrain.model import batches, ids
 
 Group = tuple[np.ndarray, list[np.ndarray]]  # Which rows, and each output for them.
 
+_traced: weakref.WeakKeyDictionary[keras.Model, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
+
 
 def predict(model: keras.Model, feeder: Feeder, records: np.ndarray, batch_size: int | None) -> Iterator[Group]:
     """Sequences are batched with those of their own length. With padding, a result could depend on other rows."""
-    fixed = feeder.signature.batch_size
+    fixed, varies = feeder.signature.batch_size, any(field.varies for field in feeder.signature.fed)
+    run = _without_xla(model) if varies and keras.backend.backend() == "tensorflow" else model.predict_on_batch
     size = fixed or batch_size or feeder.signature.inference_rows
     for rows in _of_one_length(feeder, records):
         for start in range(0, len(rows), size):
@@ -29,8 +34,20 @@ def predict(model: keras.Model, feeder: Feeder, records: np.ndarray, batch_size:
             ids.require_ids_fit(model, arrays)
             x = batches.as_input(feeder.signature, arrays)
             with ids.own_errors(), batches.short_batch(model, len(batch)) if short else contextlib.nullcontext():
-                outputs = list(map(np.asarray, keras.tree.flatten(model.predict_on_batch(x))))
+                outputs = list(map(np.asarray, keras.tree.flatten(run(x))))
             yield chosen, [output[: len(batch)] for output in outputs] if short else outputs
+
+
+def _without_xla(model: keras.Model) -> Callable[[Any], Any]:
+    """Keras turns XLA on wherever there is a GPU, and XLA compiles once for each length."""
+    if not model.jit_compile:
+        return model.predict_on_batch
+    if model not in _traced:
+        import tensorflow as tf
+
+        step = weakref.WeakMethod(model.predict_step)  # Or the model would never leave the dictionary.
+        _traced[model] = tf.function(lambda x: step()((x,)), reduce_retracing=True)  # type: ignore[misc]
+    return _traced[model]
 
 
 def _of_one_length(feeder: Feeder, records: np.ndarray) -> list[np.ndarray]:

@@ -33,7 +33,7 @@ class SerializedModel:
     # Apart from the archive, which forgets a rate set after compile() and the wrapper that scales the loss.
     optimizer: dict[str, Any]
     iterations: int
-    jit_compile: bool
+    jit_compile: bool  # Whether the user is known to want XLA. Keras does not record that "auto" was the cause.
     floatx: str
     attributes: attributes.Attributes
     undecayed: tuple[int, ...]  # Positions of the weights that are exempt from weight decay.
@@ -62,7 +62,7 @@ class SerializedModel:
             layout,
             keras.optimizers.serialize(optimizer) if optimizer else {},
             int(keras.ops.convert_to_numpy(optimizer.iterations)) if optimizer else 0,
-            bool(model.jit_compile),
+            bool(model.jit_compile) and not keras_private.auto_jit_compile(model),
             keras.config.floatx(),
             attributes.read(model),
             tuple(n for n, one in enumerate(model.weights) if is_exempt_from_decay(optimizer, one.name, one)),

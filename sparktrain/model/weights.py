@@ -68,7 +68,7 @@ def read(model: keras.Model, weights: Iterable[Weight]) -> Tensors:
 def write(model: keras.Model, tensors: Tensors) -> None:
     variables = variables_of(model)
     for key, tensor in tensors.items():
-        variables[int(key)].assign(tensor)
+        variables[int(key)].assign(np.asarray(tensor))
 
 
 @contextlib.contextmanager

@@ -130,6 +130,7 @@ def _worker(monitor: Monitor, name: str, record: Record, now: float, slow: bool)
         steps=beat.steps,
         device=beat.device,
         xla=beat.xla,
+        compressed=beat.compressed,
         startup_seconds=beat.startup_seconds,
         train_seconds=beat.train_seconds,
         exchange_seconds=beat.exchange_seconds,

@@ -46,6 +46,7 @@ class Node:
         seed: int | None = None,
         handle_invalid: str = "error",
         jit_compile: bool | str = "auto",
+        compression: str | None = "auto",
         verbose: int | str = "auto",
     ) -> None:
         if not isinstance(model, keras.Model):
@@ -61,6 +62,7 @@ class Node:
             scale_learning_rate=scale_learning_rate,
             schedule_steps=schedule_steps,
             jit_compile=jit_compile,
+            compression=compression,
             seed=seed,
         )
         self._config = NodeConfig(

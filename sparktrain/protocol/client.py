@@ -11,7 +11,7 @@ import json
 import random
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -28,6 +28,7 @@ from sparktrain.protocol.status import ResumePosition, Status, WorkerStatus
 
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 60.0  # Longer than any wait that the server imposes.
+HOLD_SHARE = 0.65  # Of that, for a request that is held. It may wait for a permit afterwards.
 BUSY_PATIENCE = 10  # A server that says it is busy is alive, and gets this many times longer.
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)  # As gateways give them. No other status is worth a retry.
 _NO_FIXED = messages.WeightsOptions(fixed=False)
@@ -57,6 +58,8 @@ class Pulled:
     version: int
     tensors: wire.Tensors  # Empty if the caller already holds this version.
     guidance: Guidance
+    keyframe: int | None = None  # If some tensors are in 8 bits, the keyframe that they count from.
+    seconds: float = 0.0  # That the tensors took to arrive.
 
 
 class UnreachableError(ServerError):
@@ -94,6 +97,8 @@ class Client(TableCalls):
     def __init__(self, address: Address, patience: float, alive: Callable[[], bool] | None = None) -> None:
         self.address, self.patience, self.alive = address, patience, alive
         self.seconds = 0.0  # Spent in requests that were answered.
+        self.held = False  # It waits for the reply to a request that the server holds, which takes that for a beat.
+        self._may_be_held = False
 
     # A worker's calls. Executors have no msgspec, so these read their JSON replies without it.
 
@@ -107,11 +112,13 @@ class Client(TableCalls):
         self.call(routes.FAIL, replace(failure, once=failure.once or secrets.token_hex(8)))
 
     def claim(self, claim: shards.Claim) -> shards.Grant:
-        return shards.Grant(**self.call(routes.CLAIM, claim, read=json.load))
+        with self._waiting(claim.have == 0) as seconds:
+            return shards.Grant(**self.call(routes.CLAIM, replace(claim, hold_seconds=seconds), read=json.load))
 
     def pull(self, pull: messages.Pull) -> Pulled | None:
         """The weights that are merged, or None if the worker must go on waiting for the others."""
-        return self.call(routes.PULL, pull, _NO_FIXED)
+        with self._waiting(pull.base is None) as seconds:
+            return self.call(routes.PULL, replace(pull, hold_seconds=seconds), _NO_FIXED)
 
     def push(self, push: messages.Push, tensors: wire.Tensors, metrics: Mapping[str, float]) -> Pulled | None:
         """Returns as `pull` does, once the push is applied."""
@@ -225,6 +232,15 @@ class Client(TableCalls):
             time.sleep(asked + pause * random.SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, 2.0)
 
+    @contextlib.contextmanager
+    def _waiting(self, may_be_held: bool) -> Iterator[float]:
+        """Gives the time for which the server may hold a request."""
+        self._may_be_held = may_be_held
+        try:
+            yield HOLD_SHARE * min(SILENCE_SECONDS, self.patience)
+        finally:
+            self._may_be_held = False
+
     def _raise_if_final(self, error: _StatusError, request: str) -> None:
         if error.refusal:
             if error.refusal.code not in ("busy", "too_slow", "truncated"):
@@ -249,7 +265,12 @@ class Client(TableCalls):
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                 for piece in body.slices(1 << 20) if body else ():
                     connection.sock.sendall(piece)
-            with connection.getresponse() as reply:
+            self.held = self._may_be_held
+            try:
+                reply = connection.getresponse()
+            finally:
+                self.held = False
+            with reply:
                 if reply.status < 300:
                     return read(reply)
                 raise _StatusError(reply)
@@ -272,7 +293,9 @@ def _pulled(reply: http.client.HTTPResponse) -> Pulled | None:
     if reply.status == 202:
         return None
     version, guidance = int(reply.headers.get(messages.VERSION_HEADER, "")), Guidance.from_headers(reply.headers.get)
-    return Pulled(version, {} if reply.status == 204 else _tensors(reply), guidance)
+    keyframe, started = reply.headers.get(messages.KEYFRAME_HEADER), time.monotonic()
+    tensors = {} if reply.status == 204 else _tensors(reply)
+    return Pulled(version, tensors, guidance, int(keyframe) if keyframe else None, time.monotonic() - started)
 
 
 def _first_line(text: str | None) -> str | None:

@@ -26,6 +26,7 @@ GUIDANCE_HEADERS = {
     "schedule_step": "Schedule-Step",
     "schedule_tick": "Schedule-Tick",
 }
+KEYFRAME_HEADER = "Keyframe"
 WATCHING_HEADER = "Sparktrain-Watching"  # From a viewer that polls. The driver lets it see how the run ends.
 
 MAX_TEXT = 200
@@ -72,6 +73,8 @@ class Refusal(Exception):
 
 
 Host = Annotated[str | None, "Where the worker runs."]
+HoldSeconds = Annotated[float | None, "How long the server may hold the request while the worker must wait: up to 50."]
+Keyframe = Annotated[int | None, "Asks for the weights in 8 bits: the keyframe that the worker holds, or 0 for none."]
 Base = Annotated[int, "The version that the worker has trained from."]
 
 
@@ -102,6 +105,8 @@ class Join(Caller):
 @dataclass(frozen=True, kw_only=True)
 class Pull(Caller):
     base: Annotated[int | None, "In mid-round, the version that the worker holds."] = None
+    hold_seconds: HoldSeconds = None
+    keyframe: Keyframe = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +130,7 @@ class Push(Update):
     base: Base
     train_seconds: Annotated[float, "Spent training this round."] = 0.0
     exchange_seconds: Annotated[float, "Spent on the last push, and on the pull in this round."] = 0.0
+    keyframe: Keyframe = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +148,7 @@ class Beat(Caller):
     loss: Annotated[float | None, "Of the round so far."] = None
     device: Annotated[str | None, "What the worker trains on."] = None
     xla: Annotated[bool, "The steps are compiled with XLA."] = False
+    compressed: Annotated[bool, "Its pushes and pulls travel in 8 bits."] = False
     startup_seconds: Annotated[float, "Spent receiving rows and building the model."] = 0.0
     train_seconds: Annotated[float, "Spent training."] = 0.0
     exchange_seconds: Annotated[float, "Spent pushing, pulling and waiting."] = 0.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from sparktrain.protocol.messages import Caller
+from sparktrain.protocol.messages import Caller, HoldSeconds
 
 MAX_SHARDS = 4096
 SIZES = "sizes"  # The tensor that gives the rows of each shard.
@@ -31,6 +31,7 @@ class Claim(Caller):
     rows: Annotated[int, "The fewest that are worth granting, if there are as many."] = 1
     rows_per_second: Annotated[float | None, "The worker's speed, once it has measured that."] = None
     fetch_seconds: Annotated[float, "How long it takes the worker to get other shards."] = 0.0
+    hold_seconds: HoldSeconds = None
 
 
 @dataclass(frozen=True, kw_only=True)

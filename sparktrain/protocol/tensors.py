@@ -17,6 +17,7 @@ from typing import Any, Protocol
 import numpy as np
 
 Tensors = dict[str, np.ndarray]
+Keep = Callable[[str, np.ndarray], Any]  # Takes each tensor as it is read, and gives what is to stand for it.
 
 MAX_HEADER_BYTES = 64 << 20
 _SMALL_BYTES = 32 << 10
@@ -63,7 +64,7 @@ class TensorInfo:
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Streamed:
     """Stands in for a tensor that is too large to copy at once. `read` gives a slice along its first axis."""
 
@@ -76,7 +77,7 @@ class Streamed:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self.read(slice(0, self.shape[0]))
+        return np.asarray(self.read(slice(0, self.shape[0])), dtype)
 
     def pieces(self) -> Iterator[memoryview]:
         length = self.shape[0]
@@ -164,6 +165,7 @@ def decode(
     *,
     check: Callable[[list[TensorInfo]], None] | None = None,
     max_header: int = MAX_HEADER_BYTES,
+    keep: Keep | None = None,
 ) -> tuple[Tensors, dict[str, str]]:
     """Read a file of `size` bytes straight into new arrays, and return them with its metadata.
 
@@ -185,6 +187,8 @@ def decode(
         except (ValueError, OverflowError):  # An empty tensor may still declare absurd dimensions.
             raise WireError(f"tensor {entry.name[:80]!r} has an impossible shape") from None
         _fill(source, raw(tensor))
+        if keep:
+            tensors[entry.name] = tensor = keep(entry.name, tensor)
     return tensors, metadata
 
 

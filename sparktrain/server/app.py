@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 from flask import Flask, Response, g, jsonify, make_response, request
+from gevent.event import Event
 
+from sparktrain import heap
 from sparktrain.embeddings.server import routes as tables
 from sparktrain.monitoring.monitor import Monitor
 from sparktrain.monitoring.status import describe
@@ -23,15 +25,19 @@ from sparktrain.protocol.status import ResumePosition, Status
 from sparktrain.server import bodies, gate
 from sparktrain.server.access import Access
 from sparktrain.server.gate import handles
+from sparktrain.server.holds import Holds
 from sparktrain.server.nodes import NodeRoutes
 from sparktrain.server.shards import ShardRoutes
-from sparktrain.server.updates import HOLD_SECONDS, Permits, UpdateQueue
+from sparktrain.server.updates import Permits, UpdateQueue
 from sparktrain.server.views import Views
 from sparktrain.state import guards
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.state.weights import Version
+
+LARGE_MODEL_BYTES = 32 << 20
+SLOWEST_SNAPSHOT = 200e6  # Bytes a second. Merges wait no longer for one than it would take at this speed.
 
 
 def read_state(config: Mapping[str, Any], pipe: wire.Readable) -> RunState:
@@ -43,21 +49,23 @@ def read_state(config: Mapping[str, Any], pipe: wire.Readable) -> RunState:
 
 
 def create_app(state: RunState, token: str) -> Flask:
-    monitor, queue, access = Monitor(state), UpdateQueue(), Access(token)
-    training, vectors = TrainingRoutes(monitor, queue), tables.TableRoutes(monitor, queue)
+    monitor, holds, access = Monitor(state), Holds(state), Access(token)
+    queue = UpdateQueue(holds.wake)
+    training, vectors = TrainingRoutes(monitor, queue, holds), tables.TableRoutes(monitor, queue)
 
     def status() -> Status:
         return describe(monitor, queue_depth=queue.depth, **tables.status_fields(state))
 
     views = Views(monitor, queue, access, status, tables.metric_families)
-    owners = [training, vectors, views, ShardRoutes(state, queue), NodeRoutes(state)]
+    owners = [training, vectors, views, ShardRoutes(state, queue, holds), NodeRoutes(state)]
     return gate.flask_app(owners, access, lambda: training.permits.crowded() or vectors.permits.crowded())
 
 
 class TrainingRoutes:
-    def __init__(self, monitor: Monitor, queue: UpdateQueue) -> None:
-        self._monitor, self._state, self._queue = monitor, monitor.state, queue
+    def __init__(self, monitor: Monitor, queue: UpdateQueue, holds: Holds) -> None:
+        self._monitor, self._state, self._queue, self._holds = monitor, monitor.state, queue, holds
         self.permits = Permits(self._state.layout.nbytes)
+        self._snapshot_sent, self._snapshot_due = Event(), 0.0
         self._max_header = bodies.most_header_bytes(len(self._state.layout.weights))
 
     @handles(routes.PUSH, parse=False)
@@ -65,8 +73,9 @@ class TrainingRoutes:
         """Read the delta, have the queue's one consumer apply it, and answer with the fresh weights."""
         with gate.admit_push(routes.PUSH, self._monitor, self._queue, RunState.reject) as (push, options):
             tensors, metadata = self._receive()
+            self._snapshot_sent.wait(max(0.0, self._snapshot_due - time.monotonic()))
             version = self._queue.submit(partial(self._apply, push, tensors, _metrics(metadata)))
-        return self._send(version, options, push.worker)
+        return self._send(version, options, push)
 
     def _receive(self) -> tuple[wire.Tensors, dict[str, str]]:
         def admit(entries: list[wire.TensorInfo]) -> None:
@@ -83,12 +92,16 @@ class TrainingRoutes:
             return self._state.weights.current
         return self._state.pull(Pull(worker=push.worker, generation=push.generation))
 
-    def _send(self, version: Version | None, options: WeightsOptions, worker: str | None = None) -> Response:
+    def _send(self, version: Version | None, options: WeightsOptions, caller: Pull | Push | None = None) -> Response:
         if version is None:
             return make_response(jsonify(replies.Waiting()), 202)
-        chosen = self._state.layout.weights if options.fixed else self._state.changing
-        encoded = wire.encode({weight.key: version.tensors[weight.key] for weight in chosen})
-        return bodies.stream(encoded, self._headers(version, worker))
+        tensors, keyframe = self._state.tensors_of(
+            version, fixed=options.fixed, keyframe=caller.keyframe if caller else None
+        )
+        headers = self._headers(version, caller.worker if caller else None)
+        if keyframe is not None:
+            headers[messages.KEYFRAME_HEADER] = str(keyframe)
+        return bodies.stream(wire.encode(tensors), headers)
 
     def _headers(self, version: Version, worker: str | None) -> dict[str, str]:
         return {messages.VERSION_HEADER: str(version.number), **self._state.guidance(worker).to_headers()}
@@ -98,15 +111,21 @@ class TrainingRoutes:
         if pull is None:
             g.held.enter_context(self.permits.take())
             return self._send(self._state.weights.current, options)
-        deadline = time.monotonic() + HOLD_SECONDS
         # A worker that must wait does so without a permit: the pushes that it waits for need them.
-        while (version := self._state.pull(pull)) is None and time.monotonic() < deadline:
-            self._queue.wait_for_change(1.0)
-        if version is not None and version.number == pull.base:
+        state = self._state
+        version = self._holds.until(
+            partial(state.pull, pull),
+            pull.hold_seconds,
+            g.connection.is_gone,
+            pushes=lambda: state.ledger.identify(pull).held > 0,  # Otherwise it waits for the driver.
+        )
+        if version is None:
+            return self._send(None, options)
+        if version.number == pull.base:
             return Response(status=204, headers=self._headers(version, pull.worker))
         del version
         g.held.enter_context(self.permits.take())
-        return self._send(self._state.pull(pull), options, pull.worker)
+        return self._send(self._state.pull(pull), options, pull)
 
     @handles(routes.JOIN)
     def join(self, join: messages.Join) -> ResumePosition:
@@ -135,13 +154,23 @@ class TrainingRoutes:
                 self._state.failure = self._state.failure or flush.failure
             return replies.Flushed(self._state.weights.current.number)
 
-        return self._queue.flush(settle)
+        try:
+            return self._queue.flush(settle)
+        finally:
+            self._holds.wake()
+            if flush.final:  # The driver is about to save the model, and needs the room.
+                heap.trim()
 
     @handles(routes.SNAPSHOT)
     def snapshot(self, wanted: messages.Slots) -> Response:
         g.held.enter_context(self.permits.take(first=True))  # A crowd of pushes must not keep checkpoints out.
         snapshot = self._queue.submit(partial(self._state.snapshot, g.held, slots=wanted.slots))
-        return bodies.stream(snapshot.encode(checksum=False))
+        encoded = snapshot.encode(checksum=False)
+        # A merge that cannot wait must leave the snapshot's tensors as they are, and so makes three more copies.
+        if snapshot.slots and self._state.layout.nbytes > LARGE_MODEL_BYTES and not snapshot.tables:
+            self._snapshot_sent, self._snapshot_due = Event(), time.monotonic() + encoded.size / SLOWEST_SNAPSHOT
+            g.held.callback(self._snapshot_sent.set)
+        return bodies.stream(encoded)
 
     @handles(routes.LOCKSTEP)
     def lockstep(self, lockstep: messages.Lockstep) -> None:

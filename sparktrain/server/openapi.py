@@ -63,6 +63,7 @@ def _operation(route: Route) -> Schema:
 
 def _weights_replies(route: Route) -> Schema:
     headers = {messages.VERSION_HEADER: {"required": True, "schema": {"type": "integer"}}}
+    headers[messages.KEYFRAME_HEADER] = {"required": False, "schema": {"type": "integer"}}
     for name, field in fields_of(messages.Guidance).items():
         headers[messages.GUIDANCE_HEADERS[name]] = _field(field, required=field.required)
     replies = {

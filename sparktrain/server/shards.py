@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from functools import partial
+
+from flask import g
 
 from sparktrain.protocol import routes
 from sparktrain.protocol import tensors as wire
@@ -11,13 +12,14 @@ from sparktrain.protocol.messages import Caller, Refusal
 from sparktrain.protocol.shards import MAX_SHARDS, SIZES, Claim, Grant, Placement, ShardsReady
 from sparktrain.server import bodies
 from sparktrain.server.gate import handles
-from sparktrain.server.updates import HOLD_SECONDS, UpdateQueue
+from sparktrain.server.holds import Holds
+from sparktrain.server.updates import UpdateQueue
 from sparktrain.state.run import RunState
 
 
 class ShardRoutes:
-    def __init__(self, state: RunState, queue: UpdateQueue) -> None:
-        self._state, self._queue = state, queue
+    def __init__(self, state: RunState, queue: UpdateQueue, holds: Holds) -> None:
+        self._state, self._queue, self._holds = state, queue, holds
 
     @handles(routes.SHARDS)
     def shards(self, ready: ShardsReady) -> None:
@@ -34,10 +36,13 @@ class ShardRoutes:
 
     @handles(routes.CLAIM)
     def claim(self, claim: Claim) -> Grant:
-        deadline = time.monotonic() + (0 if claim.have else HOLD_SECONDS)
-        while (grant := self._state.claim(claim)).state == "wait" and time.monotonic() < deadline:
-            self._queue.wait_for_change(1.0)
-        return grant
+        def ask() -> Grant | None:
+            return None if (grant := self._state.claim(claim)).state == "wait" else grant
+
+        grant = self._holds.until(
+            ask, 0 if claim.have else claim.hold_seconds, g.connection.is_gone, pushes=lambda: False
+        )
+        return grant or Grant(state="wait")
 
 
 def _check_sizes(entries: list[wire.TensorInfo]) -> None:

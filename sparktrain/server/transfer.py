@@ -92,6 +92,16 @@ class Connection:
                 while piece:
                     piece = piece[self._move(self._socket.send, piece) :]
 
+    def is_gone(self) -> bool:
+        """Whether the peer has hung up, while it waits for its reply."""
+        self._socket.settimeout(0)
+        try:
+            return not self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        finally:
+            self._socket.settimeout(MIB_SECONDS)
+
     def drain(self) -> None:
         """Read off a refused body for a moment. Closing on unread bytes can destroy the reply in transit."""
         left = self._left - len(self._ahead or b"")

@@ -14,7 +14,6 @@ from gevent.queue import Queue
 
 from sparktrain.protocol.messages import Refusal
 
-HOLD_SECONDS = 5.0  # How long a pull or a claim waits for the other workers before it is told to ask again.
 PERMIT_WAIT_SECONDS = 20.0
 FLUSH_SECONDS = 30.0
 PERMITS_BYTES = 100 << 20
@@ -58,11 +57,11 @@ class Permits:
 
 
 class UpdateQueue:
-    def __init__(self) -> None:
+    def __init__(self, after_each: Callable[[], None] = lambda: None) -> None:
+        self._after_each = after_each
         self._lock = RLock()
         self._jobs = Queue()  # Never longer than the permits, plus the joins and failures of the moment.
         self._arriving: set[Event] = set()
-        self._changed = Event()
         self._consumer = gevent.spawn(self._consume)
 
     @property
@@ -101,14 +100,10 @@ class UpdateQueue:
         with self._lock:
             return then()
 
-    def wait_for_change(self, seconds: float) -> None:
-        self._changed.wait(seconds)
-
     def _consume(self) -> None:
         while True:
             self._run(*self._jobs.get())
-            changed, self._changed = self._changed, Event()
-            changed.set()
+            self._after_each()
             gevent.sleep(0)
 
     def _run(self, job: Callable[[], Any], outcome: AsyncResult) -> None:

@@ -70,6 +70,12 @@ def _vectors(array: pa.StructArray, column: str, field: Field) -> Part:
     numbers, counts = _numbers(values.values), sizes * good
     starts = np.cumsum(counts) - counts
 
+    if field.sparse:
+        counts = np.diff(offsets) * good
+        positions = _spans(np.zeros_like(counts), counts)  # Right for the dense ones.
+        given = _spans(indices.offsets.to_numpy()[:-1], counts * ~dense)
+        positions[np.repeat(~dense, counts)] = _numbers(indices.values)[given]
+        return Part(column, numbers[_spans(offsets[:-1], counts)], faults, counts, positions)
     if field.varies or field.padded:
         flat = np.zeros(counts.sum(), numbers.dtype)
         flat[_spans(starts, counts * dense)] = numbers[_spans(offsets[:-1], counts * dense)]

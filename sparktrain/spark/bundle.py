@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain.data.arrays import Several
 from sparktrain.data.feeding import Transform
+from sparktrain.driver import memory
 from sparktrain.errors import DataError, SettingError
 from sparktrain.model import specs
 from sparktrain.model.serialized import SerializedModel
@@ -120,6 +121,14 @@ class ModelBundle:
             else:
                 found[kind, key] = names
         return found
+
+    def ship_to_train(self) -> PickledModel:
+        """As `ship`, with fewer copies of the model at a time."""
+        serialized = SerializedModel.pack(self.model, self.custom_objects, self.transform)
+        memory.give_back(serialized.layout)
+        serialized.unpack()
+        memory.give_back(serialized.layout)
+        return PickledModel.of(serialized)
 
     def ship(self, *, compiled: bool) -> tuple[SerializedModel, PickledModel, keras.Model]:
         """Serialize and pickle the model, and rebuild it as executors will, so that a fault shows before any job."""

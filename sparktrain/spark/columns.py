@@ -74,6 +74,8 @@ class Selection:
         first, items = self.columns[indices[0]], {self.columns[n].item for n in indices}
 
         def head() -> list[Any]:
+            if first.type == "vector":  # As they are, since sparse ones may be huge once they are dense.
+                return [row[indices[0]] for row in self._head]
             rows = [as_array([row[n] for n in indices] if len(indices) > 1 else row[indices[0]]) for row in self._head]
             dtype = _NUMPY.get(first.item) if len(items) == 1 else None  # Python has forgotten the width.
             return [row.astype(dtype) if dtype and row is not None and is_numeric(row) else row for row in rows]

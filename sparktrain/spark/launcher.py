@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from sparktrain.data.feeding import Feeder
@@ -68,14 +68,19 @@ class SparkLauncher(Launcher):
             self.source.require_match(self._signature)
             self.repartition = True  # They have no partitions of the user's to keep.
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self, stored: Fingerprint) -> Fingerprint:
         with failures.translated():
-            return self._fingerprint_of(self.source)
+            found, fields = self._fingerprint_of(self.source), self._signature.fields
+            if found == stored or found.rows != stored.rows or isinstance(self.source, StoredSource):
+                return found
+            # The run that wrote it may have held sparse vectors dense, as all did up to checkpoint format 4.
+            dense = replace(self._signature, fields=tuple(replace(one, sparse=False) for one in fields))
+            return found if dense.fields == fields else sources.fingerprint(self.source, dense, skip=self.bundle.skip)
 
     def prepare(self, start: Snapshot, undo: ExitStack) -> Setup:
         bundle, signature = self.bundle, self._signature
         with failures.translated():
-            self._shipped = self.cluster.ship(bundle.ship(compiled=True)[1], undo)
+            self._shipped = self.cluster.ship(bundle.ship_to_train(), undo)
             self._sharded = self._can_shard(start)
             self._workers = workers = self._count_workers(start)
             shuffled = self.repartition and workers > 1
@@ -107,7 +112,7 @@ class SparkLauncher(Launcher):
         fill = None
         if not store.filled:
             with failures.translated():
-                check = partial(tasks.check_executor, config)
+                check = partial(tasks.check_executor, config, may_be_starting=True)
                 cutter = Cutter.for_job(self._workers, self._rows.partitions() or 1, abort, check)
                 fill = partial(store.fill, self._rows.shuffled(self._signature, cutter, skip=self.bundle.skip), cutter)
 

@@ -75,7 +75,7 @@ class Predictor:
         for parts in pieces:
             if self.states:
                 batches.write_states(opened.model, self.states)
-            packed, bad = records.pack_and_flag(self.signature, parts, skip=self.skip)
+            packed, bad = records.pack_and_flag(self.signature, parts, skip=self.skip, may_share=not opened.transform)
             positions = start + np.flatnonzero(~bad)
             for rows, outputs in predict(opened.model, opened.feeder(self.signature), packed, self.batch_size):
                 if any(output.shape[:1] != rows.shape for output in outputs):

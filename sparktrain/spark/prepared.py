@@ -152,6 +152,7 @@ def _described(field: Field | None) -> str:
         "from 0 to 1": field.unit,
         "one-hot": field.one_hot,
         "as ids": field.exact,
+        "sparse": field.sparse,
         "padded": field.padded,
         "unpadded": field.unpadded,
         f"of {field.shortest} steps or more": field.shortest > 1,

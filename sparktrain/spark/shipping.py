@@ -100,7 +100,9 @@ def _digest(serialized: SerializedModel, code: bytes) -> str:
         for name in archive.namelist():
             if name != "metadata.json":  # It holds the time of saving, as do the zip's own headers.
                 digest.update(name.encode())
-                digest.update(archive.read(name))
+                with archive.open(name) as member:
+                    while piece := member.read(1 << 20):
+                        digest.update(piece)
     return digest.hexdigest()
 
 

@@ -63,10 +63,10 @@ def unless_invalid(results: list[Any]) -> list[Any]:
     return results
 
 
-def check_executor(config: WorkerConfig) -> None:
+def check_executor(config: WorkerConfig, *, may_be_starting: bool = False) -> None:
     """Every task first checks the back end and the server, so a bad set-up shows before hours of shuffling."""
     require_backend(config.backend)
-    check_reachable(config)
+    check_reachable(config, may_be_starting=may_be_starting)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from sparktrain.protocol import int8
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.messages import Push, Refusal
 from sparktrain.protocol.tensors import TensorInfo, Tensors
@@ -83,9 +84,15 @@ def verify(layout: Layout, pushed: Tensors, base: Tensors, improves: Callable[[]
 
 
 def check_entries(layout: Layout, entries: Iterable[TensorInfo]) -> None:
-    """Refuse tensors that are not the model's. Fixed ones may be left out."""
-    missing = {weight.key: weight for weight in layout.merged}
-    for entry in entries:
+    """Refuse tensors that are not the model's. Fixed ones may be left out, and some may be in 8 bits."""
+    missing, by_name = {weight.key: weight for weight in layout.merged}, {entry.name: entry for entry in entries}
+    for one in int8.compressible(layout):
+        if (codes := by_name.get(one.key)) and codes.dtype == np.int8:
+            name, shape = int8.SCALES.format(one.key), (int8.blocks_in(one.size),)
+            if by_name.pop(name, None) != TensorInfo(name, np.dtype(np.float32), shape):
+                raise refusal_of("wrong_tensors", one, f"is in 8 bits, and needs {name!r} as float32{list(shape)}")
+            by_name[one.key] = TensorInfo(one.key, np.dtype(np.float32), codes.shape)
+    for entry in by_name.values():
         weight = layout.by_key.get(entry.name)
         if weight is None:
             raise Refusal("wrong_tensors", f"the model has no tensor {entry.name[:80]!r}")

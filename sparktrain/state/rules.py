@@ -7,9 +7,9 @@ push is applied as it comes, so it counts for its `share` of a round.
 To add a rule, put its options in `optimizers.py`, and register a subclass of `DeltaRule` for them; or of `Rule`,
 if workers are to push raw gradients.
 
-A rule reads the old slots and writes new ones, so throwing its result away is free. The slots' names are stored in
-checkpoints. Arrays are worked on in pieces that stay in the CPU's cache, which is two to three times faster than
-whole-array NumPy.
+A rule reads the old slots and writes new ones, so throwing its result away is free; unless it `cannot_overflow`, and
+is told to work `in_place`. The slots' names are stored in checkpoints. Arrays are worked on in pieces that stay in the
+CPU's cache, which is two to three times faster than whole-array NumPy.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from sparktrain.state.guards import square
 Shape = tuple[int, ...]
 
 PIECE = 32_768
+TAME_NORM = 1e6
 STATISTIC_GAIN = 2.2
 OFFSET = 4.0  # FedAdam's tau, in units of the root of the mean of v. So large, it keeps the shaping gentle.
 # Moments of weights that no longer move decay into denormal numbers, which many CPUs handle 100 times slower.
@@ -43,6 +44,7 @@ class Step:
     last: bool = False  # No moments and no gain, as when no later push could correct an overshoot.
     whole_round: bool = False  # It is the mean of a synchronous round, not one worker's push.
     recent_share: float | None = None  # Like `share`, but only among the workers that have pushed lately.
+    in_place: bool = False  # Nothing else refers to the slots, and the merge cannot fail, so they may be overwritten.
 
     @property
     def crowd(self) -> float:
@@ -59,6 +61,7 @@ class Step:
 
 class Rule:
     moments: dict[str, float]  # The slots that have a value for each weight, with their initial values.
+    cannot_overflow = False  # As long as the weights, the slots and the push all have norms below TAME_NORM.
 
     def update(
         self, x: np.ndarray, pushed: np.ndarray, slots: Tensors, step: Step, shape: Shape = ()
@@ -82,10 +85,10 @@ class Rule:
         """Turn `pushed` into the direction, in place. Returns eta, which is NaN on an overflow, and the new slots."""
         raise NotImplementedError
 
-    def _old_and_new(self, slots: Tensors, like: np.ndarray) -> tuple[Tensors, Tensors]:
-        """The moments so far, and empty arrays for the next ones."""
+    def _old_and_new(self, slots: Tensors, like: np.ndarray, *, in_place: bool = False) -> tuple[Tensors, Tensors]:
+        """The moments so far, and arrays for the next ones."""
         old = {name: slots[name] if name in slots else np.full_like(like, fill) for name, fill in self.moments.items()}
-        return old, {name: np.empty_like(like) for name in old}
+        return old, old if in_place else {name: np.empty_like(like) for name in old}
 
 
 @functools.singledispatch
@@ -104,14 +107,14 @@ class DeltaRule(Rule):
         if step.last or not pushed.size:
             return step.share * min(self.rate or 1.0, 1.0), slots
         steps = _scalar(slots, "steps") + 1
-        scale, slots = self.precondition(pushed, slots, step.share)
+        scale, slots = self.precondition(pushed, slots, step)
         if not math.isnan(scale):
             _flush_denormals(steps, {name: slots[name] for name in self.moments})
         if self.rate is None:
             gain.amplify(pushed, shape, *gain.gains_for(step.crowd))
         return scale * step.share * (self.rate or self.default_rate), {**slots, "steps": np.array(steps)}
 
-    def precondition(self, delta: np.ndarray, slots: Tensors, share: float) -> tuple[float, Tensors]:
+    def precondition(self, delta: np.ndarray, slots: Tensors, step: Step) -> tuple[float, Tensors]:
         """Change `delta` in place. Returns a factor for it, which is NaN on an overflow, and the new slots."""
         return 1.0, slots
 
@@ -128,13 +131,14 @@ class FedAdam(DeltaRule):
         super().__init__(options)
         self.betas = options.beta_1, options.beta_2
         self.moments = {"v": 0.0, "m": 0.0} if options.beta_1 else {"v": 0.0}
+        self.cannot_overflow = options.beta_1 <= 0.999 and (self.rate or 1) <= 100
 
-    def precondition(self, delta: np.ndarray, slots: Tensors, share: float) -> tuple[float, Tensors]:
+    def precondition(self, delta: np.ndarray, slots: Tensors, step: Step) -> tuple[float, Tensors]:
         beta_1, beta_2 = self.betas
-        decay = beta_1**share
+        decay = beta_1**step.share
         mass, v_sum = decay * _scalar(slots, "mass") + 1, beta_2 * _scalar(slots, "v_sum") + square(delta)
         tau = max(OFFSET * math.sqrt(v_sum / delta.size), 1e-20)
-        old, new = self._old_and_new(slots, delta)
+        old, new = self._old_and_new(slots, delta, in_place=step.in_place)
         before = after = 0.0  # The squared norms of g and of the direction.
         first_moments = (old["m"], new["m"]) if beta_1 else (delta, delta)
         for g, v_old, v, m_old, m, spare in _pieces(delta, old["v"], new["v"], *first_moments):
@@ -147,7 +151,7 @@ class FedAdam(DeltaRule):
             before += float(np.dot(g, g))
             np.sqrt(v, out=spare)
             spare += tau
-            if not math.isfinite(spare.max()):
+            if not (step.in_place or math.isfinite(spare.max())):
                 return math.nan, slots
             g /= spare
             after += float(np.dot(g, g))
@@ -162,6 +166,7 @@ class FedAdagrad(FedAdam):
     def __init__(self, options: optimizers.Adagrad) -> None:
         DeltaRule.__init__(self, options)
         self.betas, self.moments = (0.0, 1.0), {"v": 0.0}
+        self.cannot_overflow = (self.rate or 1) <= 100
 
 
 @rule_for.register(optimizers.Nesterov)
@@ -172,8 +177,8 @@ class OuterNesterov(DeltaRule):
         super().__init__(options)
         self.mu, self.default_rate, self.moments = options.momentum, 1 - options.momentum, {"m": 0.0}
 
-    def precondition(self, delta: np.ndarray, slots: Tensors, share: float) -> tuple[float, Tensors]:
-        mu, decay = self.mu, self.mu**share
+    def precondition(self, delta: np.ndarray, slots: Tensors, step: Step) -> tuple[float, Tensors]:
+        mu, decay = self.mu, self.mu**step.share
         old, new = self._old_and_new(slots, delta)
         for g, m_old, m, spare in _pieces(delta, old["m"], new["m"]):
             np.multiply(m_old, decay, out=m)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from sparktrain import optimizers
 from sparktrain.embeddings.server import pushes as vector_pushes
 from sparktrain.embeddings.server.tables import Tables
+from sparktrain.protocol import int8
 from sparktrain.protocol.layout import Weight
 from sparktrain.protocol.messages import (
     Beat,
@@ -31,11 +32,12 @@ from sparktrain.protocol.shards import Claim, Grant, ShardsReady
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.barriers import Round, within_bound
 from sparktrain.state.epoch_barrier import EpochBarrier
-from sparktrain.state.guards import Guard
+from sparktrain.state.guards import Guard, square
+from sparktrain.state.keyframes import Keyframes
 from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.plan import Plan
 from sparktrain.state.rounds import RoundPlanner, drift_of
-from sparktrain.state.rules import Step
+from sparktrain.state.rules import TAME_NORM, Step, rule_for
 from sparktrain.state.schedule import ScheduleClock
 from sparktrain.state.shard_ledger import ShardLedger
 from sparktrain.state.snapshot import COUNTERS, Snapshot
@@ -86,9 +88,16 @@ class RunState:
         self.failure: str | None = None
         self.failure_code: str | None = None  # If it is the server that gave up: "diverged" or "tables_full".
         self._seed, self._fingerprint = start.seed, start.fingerprint
-        self._round = Round()
+        self._round, self._keyframes = Round(), Keyframes(self.layout)
         self._guard = Guard(self.layout, gradients=isinstance(plan.optimizer, optimizers.GradientOptimizer))
         self._rollbacks_here = 0
+        # The optimizer's state is overwritten where that is safe, which saves two copies of the model, and time.
+        self._slots_shared, self._slots_lent = True, 0  # With a snapshot: for good, or while it is being sent.
+        self._tame = (
+            rule_for(plan.optimizer).cannot_overflow
+            and all(weight.dtype == "float32" for weight in self.layout.trainable)
+            and all(square(tensor) < TAME_NORM**2 for tensor in start.slots.values() if tensor.ndim)
+        )
         self.epoch_barrier = EpochBarrier(plan.barrier_plan)
         self.epoch_barrier.keep(self.ledger, self.weights.current)
         self.rounds = RoundPlanner(plan.workload, plan.workers, functools.partial(self.note, "long_rounds", None))
@@ -162,6 +171,14 @@ class RunState:
         self.schedule.settle()
         return current
 
+    def tensors_of(self, version: Version, *, fixed: bool, keyframe: int | None) -> tuple[Tensors, int | None]:
+        """What a reply holds. If a `keyframe` asks for 8 bits, also the keyframe that they count from."""
+        tensors = {one.key: version.tensors[one.key] for one in (self.layout.weights if fixed else self.changing)}
+        if keyframe is None:
+            return tensors, None
+        versions = 1 if self.plan.synchronous else max(1, self.ledger.count_running(self.clock()))
+        return self._keyframes.reply(version, tensors, keyframe, versions, self.weights.jumped), self._keyframes.number
+
     def guidance(self, worker: str | None) -> Guidance:
         """What goes with the weights."""
         round_steps = self.rounds.steps
@@ -186,18 +203,23 @@ class RunState:
             return
         staleness, first = self._check_turn(push, record), self.ledger.begins_epoch(record)
         metric_state = {name: tensors.pop(name) for name in (STATE, DESCRIPTION) if name in tensors}
+        for key in [key for key in self.layout.by_key if int8.SCALES.format(key) in tensors]:
+            tensors[key] = int8.decode(key, tensors)
         current, now = self.weights.current, self.clock()
         norm, clip = self._guard.inspect(push, tensors, current.tensors, current.square)
 
         last = not push.offset and push.epoch is not None and push.epoch == self.plan.epochs
         version, round_ = None, self._round
+        self._tame &= norm < TAME_NORM
+        in_place = self._tame and current.square < TAME_NORM**2 and not (self._slots_shared or self._slots_lent)
         share, workers = self.ledger.share(push, record, now)
         if self.plan.synchronous:
             round_ = round_.plus(self.layout, push.worker, tensors, push.rows, last)
             if round_.complete(self.ledger, self.epoch_barrier.ahead):
-                version, round_ = self._merge_round(round_, round_.mean), Round()
+                version, round_ = self._merge_round(round_, round_.mean, in_place=in_place), Round()
         else:
-            step = Step(share, workers, damping=min(1.0, 2 * workers / max(staleness, 1)), last=last or self._lone)
+            damping = min(1.0, 2 * workers / max(staleness, 1))
+            step = Step(share, workers, damping, last=last or self._lone, in_place=in_place)
             if len(self.layout.merged) > len(self.layout.trainable):  # It has moving statistics.
                 step = replace(step, recent_share=self.ledger.share(push, record, now, recent=True)[0])
             version = current.merged(self.layout, self.plan.optimizer, tensors, step)
@@ -206,6 +228,7 @@ class RunState:
         if self.weights.trained_well_from(push.base):
             self._rollbacks_here = 0
         if version:
+            self._slots_shared &= any(slots is version.slots.get(key) for key, slots in current.slots.items())
             self.weights.commit(version)
         self._round = round_
         self.ledger.count(push, record, now)
@@ -294,7 +317,12 @@ class RunState:
             self.check_open()
 
     def snapshot(self, held: contextlib.ExitStack | None = None, *, slots: bool = True) -> Snapshot:
-        """With `held`, the tables are not copied, and can be encoded until it ends."""
+        """With `held`, the tables are not copied, and it can be encoded only until that ends."""
+        if slots and held:
+            self._slots_lent += 1
+            held.callback(lambda: setattr(self, "_slots_lent", self._slots_lent - 1))
+        elif slots:
+            self._slots_shared = True
         current, good = self.weights.current, self.weights.good
         if self._round.members:  # The ledger has counted these pushes, so the saved weights must hold them.
             with contextlib.suppress(Refusal):
@@ -356,10 +384,11 @@ class RunState:
         if self.weights.discarded(base):
             raise Refusal("rolled_back", f"version {base} has been rolled back")
 
-    def _merge_round(self, round_: Round, mean: Tensors) -> Version:
+    def _merge_round(self, round_: Round, mean: Tensors, *, in_place: bool = False) -> Version:
         active = [name for name, record in self.ledger.records.items() if not self.ledger.finished(record)]
         share = len(round_.members) / len(round_.members.union(active))
-        step = Step(share, len(round_.members), last=round_.last or share < 1 or self._lone, whole_round=True)
+        last = round_.last or share < 1 or self._lone
+        step = Step(share, len(round_.members), last=last, whole_round=True, in_place=in_place)
         return self.weights.current.merged(self.layout, self.plan.optimizer, mean, step)
 
     def _close_round(self) -> None:

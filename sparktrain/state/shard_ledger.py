@@ -23,6 +23,7 @@ OPEN_EPOCHS = 2  # Workers go on to the next epoch while the last rounds of one 
 # beaten, and asked for nothing, for so many times as long. It doubles for a worker that was alive after all.
 ABSENT_SECONDS, STUCK_FACTOR, MOST_PATIENCE = 10.0, 6, 16
 DEAF_SECONDS = 6.0  # If nobody is heard for this long, it is the server or the network that was absent.
+ROLL_CALL_SECONDS = 0.2  # Between looks for absent workers, which every waiting one would have at each of its turns.
 # A grant is a share of the worker's queue, so they shrink towards an epoch's end, within these bounds.
 GRANT_SHARE, SHORTEST_GRANT_SECONDS, LONGEST_GRANT_SECONDS = 1 / 8, 0.25, 10.0
 
@@ -39,6 +40,7 @@ class ShardLedger(Ledger):
         self._everywhere = False
         self._last_heard = self._hearing_since = -math.inf
         self._first_claim, self._last_pusher = math.inf, ""
+        self._next_roll_call = -math.inf
 
     def set_shards(self, ready: ShardsReady, sizes: Sequence[int]) -> bool:
         """Returns whether the open epochs must start again, since these are not the shards of the checkpoint."""
@@ -97,8 +99,9 @@ class ShardLedger(Ledger):
         if self.finished(record):
             return Grant(state="finished", last=name == self._last_pusher)
         holder, was_away, record.away = self._holders[name], record.away, False
+        is_new = was_away or claim.rows_per_second not in (None, holder.speed)
         holder.speed, holder.fetch_seconds = claim.rows_per_second or holder.speed, claim.fetch_seconds
-        if stealing.reweigh(self._present()) or was_away:
+        if (is_new and stealing.reweigh(self._present())) or was_away:
             self._share_out()
 
         lacks = False
@@ -203,11 +206,13 @@ class ShardLedger(Ledger):
     def _steal(self, epoch: int, name: str) -> None:
         account, by_epoch = self._account(name), self._workload.frequency == "epoch"
         batch = self._workload.batch_size
-        if theft := stealing.best_theft(account, epoch, name, self._present(), batch, one_push=by_epoch):
+        if theft := stealing.best_theft(account, epoch, name, self._holders, batch, one_push=by_epoch):
             account.steal(epoch, theft.victim, name, theft.rows, theft.among)
 
     def _replace_absent(self, now: float) -> None:
-        account, present = self._account("0"), self._present()
+        if now < self._next_roll_call:
+            return
+        account, present, self._next_roll_call = self._account("0"), self._present(), now + ROLL_CALL_SECONDS
         absent = {name: why for name in present if (why := self._absence(name, now))}
         if len(absent) in (0, len(present)):
             return

@@ -114,6 +114,8 @@ class ShardAccount:
         granted, rest = cut([span for span in queue if span.shard in held], rows)
         if granted:
             self.queues[epoch][worker] = rest + [span for span in queue if span.shard not in held]
+            if not self.queues[epoch][worker]:  # So that a search for rows to steal passes over it.
+                del self.queues[epoch][worker]
             self.claims.setdefault(worker, Claimed(epoch)).spans += granted
         return rows_in(granted)
 

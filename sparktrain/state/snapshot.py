@@ -83,9 +83,9 @@ class Snapshot:
         return replace(self, tables=empty, callbacks={}).encode(checksum=False), pieces
 
     @classmethod
-    def decode(cls, source: wire.Readable, size: int, *, checksum: bool) -> Snapshot:
+    def decode(cls, source: wire.Readable, size: int, *, checksum: bool, keep: wire.Keep | None = None) -> Snapshot:
         """Raises WireError if the bytes are damaged."""
-        tensors, metadata = wire.decode(source, size)
+        tensors, metadata = wire.decode(source, size, keep=keep)
         version = metadata.get("format_version", "")
         if metadata.get("format") != FORMAT or not version.isdecimal() or "state" not in metadata:
             raise WireError("it is not a sparktrain checkpoint")
@@ -124,5 +124,6 @@ def _digest(state: str, tensors: Tensors, version: str) -> str:
     digest = hashlib.sha256(f"{version}\n{state}\n".encode(errors="replace"))
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}\n".encode(errors="replace"))
-        digest.update(wire.raw(tensor))
+        for piece in tensor.pieces() if isinstance(tensor, wire.Streamed) else [wire.raw(tensor)]:
+            digest.update(piece)
     return digest.hexdigest()

@@ -60,8 +60,9 @@ def best_theft(
     in an epoch, as it must if it has pushed already or must fetch in mid-round, only for a victim clearly slower.
     """
     own, thefts = holders[thief], []
-    for name, victim in holders.items():
-        queue, speed, own_speed = account.queue(epoch, name), victim.speed or own.speed, own.speed or victim.speed
+    for name, queue in account.queues[epoch].items():
+        victim = holders[name]
+        speed, own_speed = victim.speed or own.speed, own.speed or victim.speed
         if name == thief or not (queue and speed and own_speed):
             continue
         slower, under_way = own_speed >= EVEN * speed, name in account.claims and account.claims[name].epoch == epoch

@@ -36,7 +36,7 @@ class Version:
         """The next version, built in the memory of `pushed`. Raises Refusal if it would not be finite."""
         tensors, slots, total = dict(self.tensors), dict(self.slots), 0.0
         changes, total_moved, rule = dict(self.changes), 0.0, rules.rule_for(optimizer)
-        for weight in layout.merged:
+        for weight in (*layout.statistics, *layout.trainable):  # What can fail comes before any slot changes.
             old, new = widen(self.tensors[weight.key]), widen(pushed[weight.key])
             size = 0.0
             with np.errstate(all="ignore"):
@@ -75,6 +75,7 @@ class Weights:
         self.good = good or _without_slots(current)
         self._on_trial = _without_slots(current) if good else None
         self._discarded: deque[range] = deque(maxlen=64)
+        self.jumped = -1  # The last version that a rollback or a callback has made.
 
     def commit(self, version: Version) -> None:
         self.current = version
@@ -87,6 +88,7 @@ class Weights:
         if self._on_trial:
             self._on_trial = replace(self._on_trial, tensors=self._on_trial.tensors | untrained)
         self.commit(self.current.assigned(layout, values, self.current.number + 1))
+        self.jumped = self.current.number
 
     def trained_well_from(self, base: int) -> bool:
         """Returns whether `good` moved on."""
@@ -103,7 +105,7 @@ class Weights:
             if good is not (bad := self.current.tensors[key]) and (moved := square(widen(good) - widen(bad))):
                 changes[key] = number, math.sqrt(moved)
         self.current = self.good = replace(self.good, number=number, changes=changes)
-        self._on_trial = None
+        self._on_trial, self.jumped = None, number
 
     def discarded(self, number: int) -> bool:
         return any(number in span for span in self._discarded)

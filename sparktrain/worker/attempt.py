@@ -31,8 +31,11 @@ BEAT_SECONDS = 2.0
 STANDBY_SECONDS = 1.0
 
 
-def check_reachable(config: WorkerConfig) -> None:
-    """For a Spark task. A node waits for its ps instead."""
+def check_reachable(config: WorkerConfig, *, may_be_starting: bool = False) -> None:
+    """For a Spark task. A node waits for its ps instead. A server that is starting takes connections, unanswered."""
+    if may_be_starting:
+        with contextlib.suppress(OSError), socket.create_connection((config.address.host, config.address.port), 1.0):
+            return
     try:
         Client(config.address, config.deadlines.connect).health()
     except UnreachableError as error:
@@ -156,8 +159,11 @@ class Attempt:
                 client.beat(self._heartbeat(generation))
 
         def keep_beating() -> None:
+            waited = False
             while not stop.wait(BEAT_SECONDS):
-                beat()
+                if not (waited and self._client.held):  # It has said what it has trained, and nothing is new.
+                    beat()
+                waited = self._client.held
 
         thread = threading.Thread(target=keep_beating, daemon=True)
         thread.start()
@@ -183,6 +189,7 @@ class Attempt:
             merged_loss=merged_loss,
             device=self._device,
             xla=bool(steps and steps.xla),
+            compressed=bool(loop and loop.compression.on),
             startup_seconds=self._startup_seconds,
             train_seconds=loop.rounds.total_seconds if loop else 0.0,
             exchange_seconds=self._client.seconds,

@@ -13,6 +13,7 @@ from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Failure, Pull, Push, Refusal
 from sparktrain.protocol.status import ResumePosition
 from sparktrain.state.guards import verify
+from sparktrain.worker.compression import Compression
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loss_checks import LossChecks
 from sparktrain.worker.rounds import Rounds
@@ -45,6 +46,7 @@ class Loop:
         self._caller: dict[str, Any] = {"worker": str(index), "generation": position.generation, "run": config.run}
         strategy, self.rounds = self._rounds(index, rows, position)
         self.checks = LossChecks(config, trainer, strategy, rows)
+        self.compression = Compression(trainer.layout, config.training.compression)
         self._base: Pulled | None = None  # The server's weights that the next delta counts from.
         self._exchange_seconds = 0.0
         self._had_peers = False
@@ -83,10 +85,14 @@ class Loop:
     def _pull(self) -> Generator[int, None, Pulled]:
         """The reply to a push already holds the fresh weights, unless the worker must wait for others."""
         while self._base is None:
-            self._base = self._client.pull(Pull(**self._caller))
+            self._base = self._pulled()
             if self._base is None:
                 yield 0
         return self._base
+
+    def _pulled(self, base: int | None = None) -> Pulled | None:
+        pull = Pull(**self._caller, base=base, keyframe=self.compression.keyframe)
+        return self.compression.received(self._client.pull(pull))
 
     def _train(self, base: Pulled) -> Generator[int, None, dict[str, float]]:
         """One round. Returns its metrics."""
@@ -107,7 +113,7 @@ class Loop:
 
     def _refresh(self, base: Pulled) -> Pulled:
         started = self._clock()
-        fresh = self._client.pull(Pull(**self._caller, base=base.version))
+        fresh = self._pulled(base.version)
         if fresh and fresh.tensors:
             self._trainer.move_with(base.tensors, fresh.tensors)
             base = fresh
@@ -129,10 +135,13 @@ class Loop:
             verified=verify(trainer.layout, update, base.tensors, improves, gradients=self._config.training.gradients),
             train_seconds=rounds.seconds,
             exchange_seconds=self._exchange_seconds,
+            keyframe=self.compression.keyframe,
         )
+        update = self.compression.encode(update)
         while True:
             try:
-                self._base = self._client.push(push, update, metrics)
+                self._base = self.compression.received(self._client.push(push, update, metrics))
+                self.compression.applied()
                 break
             except Refusal as refusal:
                 if refusal.code not in GUARD_CODES:

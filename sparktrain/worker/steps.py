@@ -30,7 +30,8 @@ class KerasSteps:
             field.size * np.dtype(field.dtype).itemsize for field in self._signature.fed if not field.ragged
         )
         self._chunk_steps = max(1, min(most, CHUNK_BYTES // (batch_size * max(row_bytes, 1))))
-        self._shapes_vary = any(field.ragged for field in self._signature.fed)
+        self._sparse = [at for at in range(len(self._signature.fed)) if at in feeder.trains_sparse]
+        self._shapes_vary = bool(self._sparse) or any(field.ragged for field in self._signature.fed)
         self.done = 0  # Steps so far. Another thread reads this as a sign of life.
         self.latest_loss: float | None = None
         self.total_steps = 0  # What `done` will be at the end.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from sparktrain.data.signature import TEXT, Signature
+from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.model.keras_private import all_layers
 from sparktrain.model.metric_state import scalars
 from sparktrain.worker.steps import KerasSteps
@@ -50,10 +50,12 @@ class TensorFlowSteps(KerasSteps):
 
     def _prepare(self, jit: bool | None) -> None:
         self._gathers_ahead = bool(tf.config.get_visible_devices("GPU"))
-        self._forced = jit is True
-        self.xla = self._forced
         # Keras marks layers that XLA would break or slow down, such as those that use cuDNN.
         able = not self._model.run_eagerly and all(layer.supports_jit for layer in all_layers(self._model))
+        able &= not self._sparse
+        if jit and not able:
+            logger.warning("The model does not support XLA, so it trains without, as it would in Keras.")
+        self.xla = self._forced = jit is True and able
         self._trial = _XlaTrial() if jit is None and able and not self._shapes_vary else None
         self.optimizer_changed()
 
@@ -107,6 +109,8 @@ class TensorFlowSteps(KerasSteps):
         if not self._loops:
             # The batch size is left open, so that one trace serves whole and short batches, with and without XLA.
             specs = specs_of(self._signature)
+            for at in self._sparse:
+                specs[at] = tf.TensorSpec((None, None, 2), tf.float64)
             self._traced = tf.function(self._step, input_signature=specs).get_concrete_function()
             self._stacked_specs = [tf.TensorSpec((None, *spec.shape), spec.dtype) for spec in specs]
         if xla not in self._loops:
@@ -131,8 +135,21 @@ class TensorFlowSteps(KerasSteps):
 
     @tf.autograph.experimental.do_not_convert
     def _step(self, *tensors: Any) -> Any:
-        logs = self._model.train_step(self._signature.data(tensors))
+        fed = list(tensors)
+        for at in self._sparse:
+            fed[at] = _sparse_tensor(self._signature.fed[at], fed[at])
+        logs = self._model.train_step(self._signature.data(fed))
         return tf.nest.map_structure(lambda value: tf.reduce_mean(tf.cast(value, tf.float32)), logs)
+
+
+def _sparse_tensor(field: Field, pairs: Any) -> Any:
+    """Of what `ragged.split` gives for a sparse field."""
+    places = tf.where(tf.not_equal(pairs[..., 1], 0))
+    positions, values = tf.unstack(tf.gather_nd(pairs, places), 2, axis=1)
+    indices = tf.stack([places[:, 0], tf.cast(positions, tf.int64)], axis=1)
+    tensor = tf.SparseTensor(indices, tf.cast(values, field.dtype), [tf.shape(pairs, tf.int64)[0], field.size])
+    tensor.set_shape((None, field.size))
+    return tensor
 
 
 def specs_of(signature: Signature) -> list[Any]:

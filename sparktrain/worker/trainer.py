@@ -16,7 +16,7 @@ from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.worker.prefetch import prefetching
 from sparktrain.model import schedules, weights
-from sparktrain.model.keras_private import all_layers, step_counter, unwrapped, variable_index
+from sparktrain.model.keras_private import all_layers, graph_of, step_counter, unwrapped, variable_index
 from sparktrain.model.metric_state import StateReader
 from sparktrain.model.serialized import SerializedModel, innermost
 from sparktrain.protocol.tensors import Tensors
@@ -42,7 +42,9 @@ class Trainer:
         self._factor: float | None = None
         self.started = False
         self.sharing_with = 1  # The workers that its moving statistics are set for.
-        self.feeder, self.metric_state = Feeder(signature, serialized.transform), StateReader(self.model, signature)
+        sparse = () if serialized.transform or self.layout.tables else _sparse_inputs(self.model, signature)
+        self.feeder = Feeder(signature, serialized.transform, sparse)
+        self.metric_state = StateReader(self.model, signature)
         normalizing = [one for one in all_layers(self.model) if isinstance(one, keras.layers.BatchNormalization)]
         self._momenta = [(layer, layer.momentum) for layer in normalizing]
         # Exempt from weight decay. A strategy adds any variables of its own.
@@ -54,7 +56,6 @@ class Trainer:
             self.strategy_for = prefetching(self, batch_size)
 
         jit = training.jit_compile if isinstance(training.jit_compile, bool) else None
-        # A model compiled on a machine without a GPU says False for jit_compile="auto", so only True is trusted.
         if jit is None and serialized.jit_compile and not any(one.ragged for one in signature.fed):
             jit = True
         self.steps = _steps_class()(self.model, self.feeder, batch_size, jit, training.push_batches)
@@ -190,6 +191,13 @@ class Trainer:
     def _rate_at(self, position: float) -> float:
         rate = self._own_rate
         return float(rate(self.serialized.iterations + round(position)) if callable(rate) else rate)
+
+
+def _sparse_inputs(model: keras.Model, signature: Signature) -> list[int]:
+    """The positions of the sparse fields whose Input has sparse=True, if the back end's steps can feed them so."""
+    graph = graph_of(model) if keras.backend.backend() == "tensorflow" else None
+    inputs = zip(graph.inputs if graph else (), signature.fields, strict=False)
+    return [at for at, (tensor, field) in enumerate(inputs) if tensor.sparse and field.sparse and len(field.shape) == 1]
 
 
 def _own_rate(serialized: SerializedModel) -> Any:

@@ -51,7 +51,7 @@ def test_an_invalid_row_stops_the_run_before_any_push_also_in_waves(spark, relay
     spark.sparkContext.setLocalProperty("spark.jobGroup.id", None)
 
     assert str(caught.value).splitlines()[1:] == ['Mend those rows, or pass handle_invalid="skip" to leave them out.']
-    assert set(relay.paths) == {"/health"}
+    assert set(relay.paths) <= {"/health"}
     assert task.same_weights(before, model.get_weights())
     # A task that failed would have put Spark's stack traces on the user's screen.
     tracker = spark.sparkContext.statusTracker()

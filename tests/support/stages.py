@@ -20,6 +20,7 @@ UNUSUAL = {
     "frequency": 5,
     "scaleLearningRate": False,
     "scheduleSteps": "run",
+    "compression": "int8",
     "host": "127.0.0.1",
     "port": "41000-41999",
     "seed": 2**62 + 1,

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import http.client
 import itertools
+import math
 import multiprocessing
 import socket
 import statistics
@@ -88,11 +89,12 @@ def phases(address: Address, push: Push, delta: wire.Tensors) -> list[float]:
     return [after - before for before, after in itertools.pairwise(marks)]
 
 
-def measure(width: int, rounds: int, workers: int) -> None:
+def measure(width: int, rounds: int, workers: int, *, with_elephas: bool) -> None:
     weights, delta = dense_tensors(width, 0.03, 0), dense_tensors(width, 1e-4, 1)
     size = megabytes(weights)
     pushes = (Push(worker="0", seq=seq, base=seq - 1, rows=1000) for seq in itertools.count(1))
-    with serving(weights, workers) as server, elephas(width) as theirs, bare_socket(int(size * 1e6)) as floor:
+    rival = elephas(width) if with_elephas else contextlib.nullcontext(lambda: math.nan)
+    with serving(weights, workers) as server, rival as theirs, bare_socket(int(size * 1e6)) as floor:
         client = Client(server.local, PATIENCE)
         ours = functools.partial(timed, lambda: client.push(next(pushes), delta, {"loss": 1.0}))
         # They take turns, so that a busy moment on the machine costs all three alike.
@@ -103,7 +105,10 @@ def measure(width: int, rounds: int, workers: int) -> None:
     receive, apply, send = (1000 * statistics.median(column) / size for column in zip(*splits, strict=True))
     print(f"{size:.0f} MB, median of {rounds}")
     print(f"  sparktrain {sparktrain:.0f} ms, Elephas {peer:.0f} ms, bare socket {bare:.0f} ms")
-    print(f"  {peer / sparktrain:.2f}x as fast as Elephas (target {TARGET:g}x: {verdict(peer / sparktrain >= TARGET)})")
+    if with_elephas:
+        print(
+            f"  {peer / sparktrain:.2f}x as fast as Elephas (target {TARGET:g}x: {verdict(peer / sparktrain >= TARGET)})"
+        )
     print(f"  {sparktrain / bare:.2f}x the time of a bare socket (target 1.4x: {verdict(sparktrain / bare <= 1.4)})")
     print(f"  ms per MB: receive {receive:.2f}, apply {apply:.2f}, send {send:.2f}")
 
@@ -112,9 +117,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--workers", type=int, default=8, help="that the server merges for; 1 has no gain (default: 8)")
+    parser.add_argument("--elephas", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     for width in WIDTH_OF_MB.values():
-        measure(width, options.rounds, options.workers)
+        measure(width, options.rounds, options.workers, with_elephas=options.elephas)
 
 
 if __name__ == "__main__":

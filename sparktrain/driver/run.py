@@ -126,7 +126,7 @@ class Run:
     def _resume(self, folder: Location | None, resume: bool, undo: ExitStack) -> None:
         """Start from the newest checkpoint, or else from the model as it is. The folder is this run's until it ends."""
         self.start = start = snapshots.of_model(self._model, self._training.seed)
-        memory.require_room(start.layout)
+        memory.require_room(start.layout, self._training.optimizer)
         if folder:
             self.checkpoints = undo.enter_context(Checkpoints(folder, start.layout).claimed())
             if resume and (found := self.checkpoints.resume()):

@@ -142,7 +142,8 @@ class ServerProcess:
         config = {"token": self.local.token, "plan": self.plan.to_json(), "size": encoded.size}
         config["pieces"] = [(key, piece.size) for key, piece in pieces]
         with contextlib.suppress(OSError, ValueError):  # A server that died early is noticed by the caller.
-            self._process.stdin.writelines([json.dumps(config).encode() + b"\n", *encoded.pieces])
+            self._process.stdin.write(json.dumps(config).encode() + b"\n")
+            self._process.stdin.writelines(encoded.pieces)
             for _, piece in pieces:
                 self._process.stdin.writelines(piece.pieces)
             self._process.stdin.flush()

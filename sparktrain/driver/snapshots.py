@@ -8,7 +8,6 @@ from dataclasses import replace
 import keras
 import numpy as np
 
-from sparktrain.driver import memory
 from sparktrain.driver.spool import Spool, spooled
 from sparktrain.embeddings import model as tables
 from sparktrain.model import weights
@@ -62,7 +61,7 @@ def may_be_huge(snapshot: Snapshot) -> bool:
 
 def memory_needed(snapshot: Snapshot) -> str:
     for_tables = ", and four times that of its tables" if snapshot.tables else ""
-    return f"{memory.COPIES + 1} times the model's size outside the JVM{for_tables}"
+    return f"12 times the model's size outside the JVM{for_tables}"
 
 
 def fetch(client: Client, *, slots: bool = True) -> Snapshot:

@@ -114,7 +114,7 @@ class TrainingRoutes:
         # A worker that must wait does so without a permit: the pushes that it waits for need them.
         state = self._state
         version = self._holds.until(
-            partial(state.pull, pull),
+            lambda again: state.pull(pull, again=again),
             pull.hold_seconds,
             g.connection.is_gone,
             pushes=lambda: state.ledger.identify(pull).held > 0,  # Otherwise it waits for the driver.
@@ -124,7 +124,8 @@ class TrainingRoutes:
         if version.number == pull.base:
             return Response(status=204, headers=self._headers(version, pull.worker))
         del version
-        g.held.enter_context(self.permits.take())
+        record = state.ledger.identify(pull)  # Its worker sends no heartbeats until the reply begins.
+        g.held.enter_context(self.permits.take(meanwhile=lambda: state.ledger.saw(pull.worker, record, state.clock())))
         return self._send(self._state.pull(pull), options, pull)
 
     @handles(routes.JOIN)

@@ -11,6 +11,7 @@ from gevent.event import Event
 from sparktrain.state.run import RunState
 
 HOLD_SECONDS, LONGEST_HOLD_SECONDS = 5.0, 50.0  # Unless the caller says how long it can wait; and if it does.
+QUIET_SECONDS = 3.0  # With no word from any worker, a hold ends. A new request then shows that the network is there.
 # Time alone can end a wait too, as when another worker falls silent. A look also counts as a sign of life.
 LOOKS_PER_SECOND, SHORTEST_LOOK_SECONDS, LONGEST_LOOK_SECONDS = 200, 0.25, 4.0
 
@@ -32,21 +33,28 @@ class Holds:
 
     def until(
         self,
-        ask: Callable[[], Result | None],
+        ask: Callable[[bool], Result | None],
         seconds: float | None,
         gone: Callable[[], bool],
         *,
         pushes: Callable[[], bool],
     ) -> Result | None:
-        """The first answer that is not None, or None after `seconds`, or once the caller has `gone`."""
+        """The first answer that is not None, or None after `seconds`, or once the caller has `gone`.
+
+        `ask` is told whether it is being asked again, with no new word from the caller.
+        """
+        state, again = self._state, False
         deadline = time.monotonic() + min(HOLD_SECONDS if seconds is None else seconds, LONGEST_HOLD_SECONDS)
         self._waiting += 1
         try:
-            while (answer := ask()) is None and (left := deadline - time.monotonic()) > 0:
+            while (answer := ask(again)) is None and (left := deadline - time.monotonic()) > 0:
                 look = min(max(self._waiting / LOOKS_PER_SECOND, SHORTEST_LOOK_SECONDS), LONGEST_LOOK_SECONDS)
                 self._moved[pushes()].wait(min(look, left))
                 if gone():
                     break
+                if state.clock() - state.ledger.last_heard > QUIET_SECONDS:
+                    return ask(True)
+                again = True
             return answer
         finally:
             self._waiting -= 1

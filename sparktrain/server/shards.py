@@ -36,8 +36,8 @@ class ShardRoutes:
 
     @handles(routes.CLAIM)
     def claim(self, claim: Claim) -> Grant:
-        def ask() -> Grant | None:
-            return None if (grant := self._state.claim(claim)).state == "wait" else grant
+        def ask(again: bool) -> Grant | None:
+            return None if (grant := self._state.claim(claim, again=again)).state == "wait" else grant
 
         grant = self._holds.until(
             ask, 0 if claim.have else claim.hold_seconds, g.connection.is_gone, pushes=lambda: False

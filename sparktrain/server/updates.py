@@ -14,7 +14,7 @@ from gevent.queue import Queue
 
 from sparktrain.protocol.messages import Refusal
 
-PERMIT_WAIT_SECONDS = 20.0
+PERMIT_WAIT_SECONDS, PERMIT_WAIT_STEPS = 20.0, 10
 FLUSH_SECONDS = 30.0
 PERMITS_BYTES = 100 << 20
 FEWEST_PERMITS, MOST_PERMITS = 4, 64
@@ -37,13 +37,17 @@ class Permits:
         return bool(self._line)
 
     @contextlib.contextmanager
-    def take(self, *, first: bool = False) -> Iterator[None]:
+    def take(self, *, first: bool = False, meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """`meanwhile` is called every few seconds of the wait, and must not raise."""
         if self._free:
             self._free -= 1
         else:
             turn = Event()
             self._line.insert(0 if first else len(self._line), turn)
-            turn.wait(PERMIT_WAIT_SECONDS)
+            for _ in range(PERMIT_WAIT_STEPS):
+                if turn.wait(PERMIT_WAIT_SECONDS / PERMIT_WAIT_STEPS):
+                    break
+                meanwhile()
             if not turn.is_set():
                 self._line.remove(turn)
                 raise Refusal("busy", "the queue is full; try again")

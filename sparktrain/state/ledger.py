@@ -19,6 +19,7 @@ MAX_WORKERS = 10_000
 SILENT_SECONDS = 30.0  # A worker sends a beat every few seconds. After this long without one, it is not running.
 SESSION_SECONDS = 10.0  # A node renews its session every second. After this long without that, another may open one.
 FAILING_SECONDS = 120.0  # A worker that gets this far with a round that it had lost is no longer failing.
+DEAF_SECONDS = 8.0  # If nobody is heard for this long, it is the server or the network that is absent.
 PEER_ROUNDS = 3  # A worker that has finished stays a peer for this many rounds of each worker that has not.
 _NO_BEAT = Beat(worker="none")
 
@@ -145,6 +146,7 @@ class Ledger:
         self._line = itertools.count(1)
         self._closed_at_start = self.closed_epoch()
         self.rewinds = 0
+        self.last_heard = self._hearing_since = -math.inf
 
     def join(self, join: Join, now: float) -> Record:
         """Let this attempt speak for the worker, and fence every earlier one."""
@@ -211,6 +213,16 @@ class Ledger:
                 f"worker {caller.worker} is at generation {record.generation}, not {caller.generation or 0}",
             )
         return record
+
+    def heard(self, now: float) -> None:
+        """Of any worker, by a request that has just arrived."""
+        if now - self.last_heard > DEAF_SECONDS:
+            self._hearing_since = now
+        self.last_heard = now
+
+    def hearing_seconds(self, now: float) -> float:
+        """For how long the server would have heard a worker that had spoken."""
+        return 0.0 if now - self.last_heard > DEAF_SECONDS else now - self._hearing_since
 
     def saw(self, name: str, record: Record, now: float) -> Record:
         if record.base is not None:

@@ -126,8 +126,10 @@ class RunState:
         self._fingerprint = self._fingerprint or ready.fingerprint
         self.rounds.joined(self.ledger.records["0"].progress.rows or 0, self.plan.epochs or 0)
 
-    def claim(self, claim: Claim) -> Grant:
+    def claim(self, claim: Claim, *, again: bool = False) -> Grant:
         self.check_open()
+        if not again:
+            self.ledger.heard(self.clock())
         return self.shard_ledger.claim(claim, self.clock(), self.epoch_barrier.last_open_epoch)
 
     def join(self, join: Join) -> Record:
@@ -143,14 +145,20 @@ class RunState:
 
     def beat(self, beat: Beat) -> None:
         record = self.ledger.saw(beat.worker, self.ledger.identify(beat), self.clock())
+        self.ledger.heard(record.seen)
         record.beat = beat
         if beat.merged_loss is not None and beat.loss is not None:
             self._note_shortfall(beat.merged_loss, beat.loss)
         self.observer.beat(beat, record)
 
-    def pull(self, pull: Pull) -> Version | None:
-        """The weights for the worker to train from, or None while it must wait for the others."""
+    def pull(self, pull: Pull, *, again: bool = False) -> Version | None:
+        """The weights for the worker to train from, or None while it must wait for the others.
+
+        `again` is for a request that the server holds, here and in `claim`.
+        """
         self.check_open()
+        if not again:
+            self.ledger.heard(self.clock())
         record, now, current = self.ledger.identify(pull), self.clock(), self.weights.current
         if pull.base is not None:
             self._check_base(pull.base)

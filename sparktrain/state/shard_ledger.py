@@ -22,7 +22,6 @@ OPEN_EPOCHS = 2  # Workers go on to the next epoch while the last rounds of one 
 # A worker that has run out of rows takes all those of one that has not been heard from for this long; or that has
 # beaten, and asked for nothing, for so many times as long. It doubles for a worker that was alive after all.
 ABSENT_SECONDS, STUCK_FACTOR, MOST_PATIENCE = 10.0, 6, 16
-DEAF_SECONDS = 6.0  # If nobody is heard for this long, it is the server or the network that was absent.
 ROLL_CALL_SECONDS = 0.2  # Between looks for absent workers, which every waiting one would have at each of its turns.
 # A grant is a share of the worker's queue, so they shrink towards an epoch's end, within these bounds.
 GRANT_SHARE, SHORTEST_GRANT_SECONDS, LONGEST_GRANT_SECONDS = 1 / 8, 0.25, 10.0
@@ -38,7 +37,6 @@ class ShardLedger(Ledger):
         progress = {name: WorkerProgress(epoch=start.epoch) for name in self._holders} | progress
         super().__init__(plan.run, plan.workers, plan.epochs, progress, note)
         self._everywhere = False
-        self._last_heard = self._hearing_since = -math.inf
         self._first_claim, self._last_pusher = math.inf, ""
         self._next_roll_call = -math.inf
 
@@ -114,12 +112,6 @@ class ShardLedger(Ledger):
             record.base, record.held = None, 0
         record.idle = name not in account.claims
         return Grant(state="fetch" if lacks else "wait")
-
-    def saw(self, name: str, record: Record, now: float) -> Record:
-        if now - self._last_heard > DEAF_SECONDS:
-            self._hearing_since = now
-        self._last_heard = now
-        return super().saw(name, record, now)
 
     def hold(self, record: Record) -> None:
         """Under a staleness bound, it may be waiting for a round that will never end."""
@@ -228,7 +220,7 @@ class ShardLedger(Ledger):
     def _absence(self, name: str, now: float) -> str | None:
         record, holder = self.records[name], self._holders[name]
         patience = holder.patience * ABSENT_SECONDS
-        if now - self._hearing_since <= patience:
+        if self.hearing_seconds(now) <= patience:
             return None
         if not record.generation:
             return "Spark has not started it" if now - self._first_claim > patience else None

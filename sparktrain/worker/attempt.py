@@ -159,11 +159,12 @@ class Attempt:
                 client.beat(self._heartbeat(generation))
 
         def keep_beating() -> None:
-            waited = False
+            told = None  # The steps of its last beat while it was held.
             while not stop.wait(BEAT_SECONDS):
-                if not (waited and self._client.held):  # It has said what it has trained, and nothing is new.
+                steps = (self._trainer.steps.done if self._trainer else 0) if self._client.held else None
+                if steps is None or steps != told:
                     beat()
-                waited = self._client.held
+                told = steps
 
         thread = threading.Thread(target=keep_beating, daemon=True)
         thread.start()

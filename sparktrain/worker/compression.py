@@ -8,11 +8,15 @@ from sparktrain.protocol import int8
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.state.guards import square
 
 # Under "auto". On a faster link, encoding and decoding take longer than the bytes that they save. Transfers of a
 # smaller model are too short to time.
 FAST_BYTES_PER_SECOND, SMALLEST_BYTES = 250e6, 2 << 20
 SLOW_PULLS = 3  # A busy moment makes a fast link look slow, but nothing makes a slow one look fast.
+# Rounding loses under a hundredth of a push. If that is more than this share of the next, it stems from a huge one,
+# which the server may have clipped or rolled back.
+MOST_ERROR = 0.25
 
 
 class Compression:
@@ -52,7 +56,7 @@ class Compression:
             return update
         encoded, self._next_error = dict(update), {key: update[key] for key in self._keys}
         for key, tensor in self._next_error.items():
-            if key in self._error:
+            if key in self._error and square(self._error[key]) <= MOST_ERROR**2 * square(tensor):
                 tensor += self._error[key]
             encoded |= int8.encode(key, tensor, leave_error=True)
         return encoded

@@ -16,9 +16,10 @@ from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.worker.prefetch import prefetching
 from sparktrain.model import schedules, weights
-from sparktrain.model.keras_private import all_layers, graph_of, step_counter, unwrapped, variable_index
+from sparktrain.model.keras_private import all_layers, consumers_of, graph_of, step_counter, unwrapped, variable_index
 from sparktrain.model.metric_state import StateReader
 from sparktrain.model.serialized import SerializedModel, innermost
+from sparktrain.model.support import overrides
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 from sparktrain.worker.steps import CHUNK_STEPS, KerasSteps
@@ -194,10 +195,17 @@ class Trainer:
 
 
 def _sparse_inputs(model: keras.Model, signature: Signature) -> list[int]:
-    """The positions of the sparse fields whose Input has sparse=True, if the back end's steps can feed them so."""
-    graph = graph_of(model) if keras.backend.backend() == "tensorflow" else None
-    inputs = zip(graph.inputs if graph else (), signature.fields, strict=False)
-    return [at for at, (tensor, field) in enumerate(inputs) if tensor.sparse and field.sparse and len(field.shape) == 1]
+    """The positions of the sparse fields that are fed so: to an Input with sparse=True, which only Dense layers read.
+
+    Most other layers fail on a sparse tensor, as may a train_step of the user's.
+    """
+    graph = graph_of(model) if keras.backend.backend() == "tensorflow" and not overrides(model, "train_step") else None
+    return [
+        at
+        for at, (tensor, field) in enumerate(zip(graph.inputs if graph else (), signature.fields, strict=False))
+        if tensor.sparse and field.sparse and len(field.shape) == 1
+        if all(type(layer) is keras.layers.Dense for layer, _ in consumers_of(tensor))
+    ]
 
 
 def _own_rate(serialized: SerializedModel) -> Any:

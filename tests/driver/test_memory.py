@@ -42,17 +42,21 @@ def test_a_snapshot_is_the_same_from_the_spool(spool_everything, monkeypatch, fu
 
 def test_a_model_that_will_not_fit_is_refused_with_its_need_before_anything_starts(tmp_path, monkeypatch):
     run = scripted.Run(tmp_path)
-    monkeypatch.setattr(memory, "available", lambda: 1000)
+    monkeypatch.setattr(memory, "available", lambda: 100)
     with pytest.raises(ModelError, match=r"needs \d+ MiB.*has 0 MiB free.\n.*memoryOverhead"):
         run(in_lockstep, checkpoints=True)
     assert not run.jobs
 
 
 def test_a_containers_limit_counts_less_its_file_cache(tmp_path, monkeypatch):
-    for name, text in {"memory.max": "5000", "memory.current": "4000", "memory.stat": "anon 1500\nfile 2500"}.items():
+    for name, text in {
+        "memory.max": "5000",
+        "memory.current": "4000",
+        "memory.stat": "anon 1500\nfile 2500\nshmem 500",
+    }.items():
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path, *memory._CGROUPS[0][1:])])
-    assert memory.available() == 3500
+    assert memory.available() == 3000
     (tmp_path / "memory.max").write_text("max\n")
     assert memory.available() > 1 << 20
 

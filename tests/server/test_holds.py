@@ -15,7 +15,7 @@ def test_a_held_pull_is_a_sign_of_life_and_is_answered_when_the_round_closes():
         first, second = ({"worker": name, "generation": other.join(Join(worker=name)).generation} for name in "01")
         delta = {"0": np.ones(4, "float32")}
         assert waiter.push(Push(**first, seq=1, base=0, rows=1), delta, {}) is None
-        pulled = pool.submit(waiter.pull, Pull(**first))
+        pulled = pool.submit(wait_until, lambda: waiter.pull(Pull(**first)))
         wait_until(lambda: waiter.held)
         time.sleep(1)
         wait_until(lambda: other.worker("0").silent_seconds < 0.5, seconds=20)
@@ -30,4 +30,9 @@ def test_a_worker_that_hangs_up_while_it_waits_is_no_longer_taken_for_alive():
         client.push(Push(worker="0", seq=1, base=0, rows=1), {"0": np.ones(4, "float32")}, {})
         with http.open("GET", "/v1/weights", worker="0", hold_seconds=50):
             time.sleep(0.5)
-        wait_until(lambda: Client(http.server.local, 30).worker("0").silent_seconds > 2, seconds=20)
+
+        def is_silent():
+            http.post("/v1/workers/1/beat")  # Or the hold would end because nobody is heard.
+            return Client(http.server.local, 30).worker("0").silent_seconds > 2
+
+        wait_until(is_silent, seconds=20)

@@ -46,6 +46,13 @@ def test_the_weights_and_losses_are_those_of_keras_on_dense_rows(spark, sparse):
     assert spark_model.evaluate(data)["loss"] == pytest.approx(expected["val_loss"][-1], abs=1e-5)
 
 
+def test_a_sparse_input_that_other_layers_read_is_fed_dense(spark):
+    layers = [keras.Input((SIZE,), sparse=True), keras.layers.Dropout(0.1), keras.layers.Dense(1)]
+    (model := keras.Sequential(layers)).compile(keras.optimizers.SGD(0.1), "mse")
+    first, last = SparkModel(model, num_workers=1).fit(frame(spark, *rows()), epochs=2).history["loss"]
+    assert last < first
+
+
 def test_an_invalid_value_is_named(spark):
     x, y = rows()
     x[9, 17] = np.nan

@@ -84,6 +84,14 @@ def test_a_pause_of_the_server_makes_no_worker_absent():
     assert (run.claim("0").state, run.status.events) == ("wait", [])
 
 
+def test_a_claim_that_the_server_holds_through_a_network_outage_takes_over_nothing():
+    run = ShardRun(SIZES, workers=2)
+    run.claim("1"), run.claim("0", ROWS), run.commit("0")
+    for run.now in range(40):
+        assert run.state.claim(Claim(**run.caller("0")), again=run.now > 0).state == "wait"
+    assert run.claim("0").state == "wait"
+
+
 def test_a_hung_worker_does_not_keep_its_turn_under_a_staleness_bound():
     run = ShardRun(SIZES, workers=2, max_staleness=0)
     run.claim("1"), run.pull("1"), run.claim("0")

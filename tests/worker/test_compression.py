@@ -63,6 +63,16 @@ def test_rounding_piles_up_neither_on_the_server_nor_on_a_worker():
     assert np.mean(worker.sizes) < 0.26 + 1 / KEYFRAME_ROUNDS
 
 
+def test_what_rounding_lost_of_a_huge_push_does_not_come_back_after_it_was_clipped():
+    run, rng = Run(start()), np.random.default_rng(1)
+    (worker := Worker(DirectClient(run.state))).pull()
+    for scale in (1e-3, 1e-3, 20, 1e-3):
+        before = run.weights["0"]
+        worker.push(rng.normal(0, scale, SHAPE))
+    assert run.state.counters["clipped"] == 1
+    assert np.std(run.weights["0"] - before) == pytest.approx(1e-3, rel=0.1)
+
+
 def test_a_worker_that_has_missed_keyframes_catches_up():
     run = Run(start(), workers=2)
     early, late = (Worker(DirectClient(run.state), name) for name in "01")

@@ -106,9 +106,7 @@ def measure(width: int, rounds: int, workers: int, *, with_elephas: bool) -> Non
     print(f"{size:.0f} MB, median of {rounds}")
     print(f"  sparktrain {sparktrain:.0f} ms, Elephas {peer:.0f} ms, bare socket {bare:.0f} ms")
     if with_elephas:
-        print(
-            f"  {peer / sparktrain:.2f}x as fast as Elephas (target {TARGET:g}x: {verdict(peer / sparktrain >= TARGET)})"
-        )
+        print(f"  {peer / sparktrain:.2f}x as fast as Elephas ({TARGET:g}x: {verdict(peer / sparktrain >= TARGET)})")
     print(f"  {sparktrain / bare:.2f}x the time of a bare socket (target 1.4x: {verdict(sparktrain / bare <= 1.4)})")
     print(f"  ms per MB: receive {receive:.2f}, apply {apply:.2f}, send {send:.2f}")
 

@@ -10,8 +10,8 @@ from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.guards import square
 
-# Under "auto". On a faster link, encoding and decoding take longer than the bytes that they save. Transfers of a
-# smaller model are too short to time.
+# Under "auto". On a faster link, encoding and decoding take about as long as the bytes that they save. Transfers of
+# a smaller model are too short to time.
 FAST_BYTES_PER_SECOND, SMALLEST_BYTES = 250e6, 2 << 20
 SLOW_PULLS = 3  # A busy moment makes a fast link look slow, but nothing makes a slow one look fast.
 # Rounding loses under a hundredth of a push. If that is more than this share of the next, it stems from a huge one,

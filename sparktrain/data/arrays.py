@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain.data import objects, ragged, records
-from sparktrain.data.samples import as_array, by_key, is_numeric, keyed, samples_of
+from sparktrain.data.samples import SAMPLE_ROWS, as_array, by_key, is_numeric, is_sparse_vector, keyed, samples_of
 from sparktrain.data.signature import TEXT, Key, Kind, Signature
 from sparktrain.errors import DataError
 
@@ -79,9 +79,12 @@ def _checked(name: str, value: Any, accepted: str) -> np.ndarray:
     """An array of numbers, or of one object per row."""
     if hasattr(value, "to_numpy"):  # From pandas.
         value = value.to_numpy()
-    array = as_array(value)
+    has_rows = isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim
+    )
+    array = None if has_rows and any(map(is_sparse_vector, value[:SAMPLE_ROWS])) else as_array(value)
     if array is not None and array.ndim:
         return array
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
-        return ragged.objects(value)  # type: ignore[arg-type]
+    if has_rows:
+        return ragged.objects(value)
     raise DataError(f"The data must be {accepted}; {name} is a {type(value).__name__} that does not make one array.")

@@ -23,6 +23,7 @@ class Sample:
     head: Callable[[], Sequence[Any]]  # The first values. It may start a Spark job, so it is called only if needed.
     scalar: bool = False  # It is known without a look that each row has one value.
     vector: bool = False  # An ML vector, which is never a class index, however short.
+    typed: bool = False  # A schema gives its type, so `vector` is known without a look.
 
     def rows(self) -> list[np.ndarray]:
         """The valid ones among the first rows; at least one."""
@@ -44,7 +45,7 @@ class Sample:
         return len(shapes) > 1 and len({shape[1:] for shape in shapes}) == 1 and () not in shapes
 
     def is_sparse(self) -> bool:
-        return self.vector and any(hasattr(value, "indices") for value in self.head())
+        return (self.vector or not self.typed) and any(map(is_sparse_vector, self.head()))
 
     def text_type(self) -> str | None:
         row = self.rows()[0]
@@ -98,6 +99,10 @@ def as_array(value: Any) -> np.ndarray | None:
     # From the value again, since NumPy turns the numbers in a list of strings into strings too.
     texts = np.asarray(value, object)
     return texts if all(isinstance(item, str | bytes) for item in texts.flat) else None
+
+
+def is_sparse_vector(value: Any) -> bool:
+    return hasattr(value, "toArray") and hasattr(value, "indices")
 
 
 def is_numeric(array: np.ndarray) -> bool:

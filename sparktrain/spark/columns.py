@@ -81,7 +81,8 @@ class Selection:
             return [row.astype(dtype) if dtype and row is not None and is_numeric(row) else row for row in rows]
 
         name = f"Column {first.name!r}" if len(indices) == 1 else keyed(_ARGUMENTS[kind], key)
-        return Sample(kind, key, name, head, scalar=len(indices) == 1 and first.scalar, vector=first.type == "vector")
+        scalar = len(indices) == 1 and first.scalar
+        return Sample(kind, key, name, head, scalar=scalar, vector=first.type == "vector", typed=True)
 
     @functools.cached_property
     def _head(self) -> list[Any]:

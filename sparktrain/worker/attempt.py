@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -85,11 +86,14 @@ class Attempt:
             while (position := self._join()) and self._has_work(position):
                 with self._beating(position.generation), _unless("superseded"):
                     if self._device is None:
-                        self._receive()
-                        self._device = device.start(assignment, self._index)
-                        self._trainer = self._trainer or self._build(serialized, signature)
+                        with ThreadPoolExecutor(1) as pool:  # Rows arrive while the back end is imported.
+                            received = pool.submit(self._receive)
+                            self._device = device.start(assignment, self._index)
+                            self._trainer = self._trainer or self._build(serialized, signature)
+                            received.result()
                         self._startup_seconds = time.monotonic() - started
                     self._loop = self._make_loop(position)
+                    self._loop.overlaps = True
                     for _ in self._loop.run():
                         pass
                     return

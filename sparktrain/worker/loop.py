@@ -6,6 +6,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 # of the round it undoes whatever it and they both corrected, so its delta does not correct that twice.
 REFRESH_AT = 0.6
 REFRESH_MIN_STEPS = 8
+OVERLAP_SECONDS = 0.02  # A quicker pull is not worth hiding.
 
 
 class Loop:
@@ -50,6 +52,8 @@ class Loop:
         self._base: Pulled | None = None  # The server's weights that the next delta counts from.
         self._exchange_seconds = 0.0
         self._had_peers = False
+        self.overlaps = False  # Whether training goes on while the pull in mid-round is under way. It takes a thread.
+        self._pull_seconds = self._step_seconds = 0.0  # Of the last such pull, and of a step in the last round.
 
     def run(self) -> Iterator[int]:
         """Train to the end of the run. Raises Refusal if this attempt is superseded or the run is closed.
@@ -103,21 +107,42 @@ class Loop:
         steps, early = self.rounds.begin(base), 0
         if has_peers and steps >= REFRESH_MIN_STEPS and not self._config.training.synchronous:
             early = int(steps * REFRESH_AT)
-            self.rounds.train(early, base.guidance.running)
+            lead = self._lead(early)
+            self.rounds.train(early - lead, base.guidance.running)
             yield early
-            self._base = base = self._refresh(base)
+            self._base = base = self._refresh(base, lead)
         metrics = self.rounds.train(steps - early, base.guidance.running)
         self.rounds.end()
+        self._step_seconds = self.rounds.seconds / max(self.rounds.steps, 1)
         yield max(0, self.rounds.steps - early)
         return metrics
 
-    def _refresh(self, base: Pulled) -> Pulled:
+    def _lead(self, early: int) -> int:
+        """For how many of the `early` steps the pull is to be under way: about as many as the last one took."""
+        if not (self.overlaps and self._step_seconds and self._pull_seconds > OVERLAP_SECONDS):
+            return 0
+        return min(early // 2, round(self._pull_seconds / self._step_seconds))
+
+    def _refresh(self, base: Pulled, lead: int) -> Pulled:
+        def pull() -> Pulled | None:
+            started = self._clock()
+            pulled = self._pulled(base.version)
+            self._pull_seconds = self._clock() - started
+            return pulled
+
+        if lead:
+            with ThreadPoolExecutor(1) as pool:
+                coming = pool.submit(pull)
+                self.rounds.train(lead, base.guidance.running)
+            fresh = coming.result()
+        else:
+            fresh = pull()
         started = self._clock()
-        fresh = self._pulled(base.version)
         if fresh and fresh.tensors:
             self._trainer.move_with(base.tensors, fresh.tensors)
             base = fresh
-        self._exchange_seconds += self._clock() - started
+        # All of the pull counts, since the server chooses the rounds' length also to bear its own load.
+        self._exchange_seconds += self._pull_seconds + self._clock() - started
         return base
 
     def _push(self, metrics: dict[str, float]) -> None:

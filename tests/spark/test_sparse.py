@@ -21,10 +21,14 @@ def rows():
     return x, rng.integers(2, size=ROWS)
 
 
-def frame(spark, x, y):
+def pairs(x, y):
     """One of the vectors is dense."""
     vectors = [Vectors.sparse(SIZE, np.flatnonzero(row), row[row != 0]) for row in x[:-1]] + [Vectors.dense(x[-1])]
-    return spark.createDataFrame(list(zip(vectors, y.tolist(), strict=True)), ["features", "label"])
+    return list(zip(vectors, y.tolist(), strict=True))
+
+
+def frame(spark, x, y):
+    return spark.createDataFrame(pairs(x, y), ["features", "label"])
 
 
 def linear(*, sparse=False):
@@ -44,6 +48,21 @@ def test_the_weights_and_losses_are_those_of_keras_on_dense_rows(spark, sparse):
     assert history == {name: pytest.approx(values, abs=1e-5) for name, values in expected.items()}
     np.testing.assert_allclose(spark_model.model.get_weights()[0], twin.get_weights()[0], atol=1e-6)
     assert spark_model.evaluate(data)["loss"] == pytest.approx(expected["val_loss"][-1], abs=1e-5)
+
+
+def test_an_rdd_and_a_list_of_them_give_the_shards_that_a_column_does(spark):
+    spark_model, valid = SparkModel(linear(), handle_invalid="skip"), pairs(*rows())
+    found = [*valid, (None, 0), (Vectors.sparse(7, [1], [1.0]), 0), (Vectors.sparse(SIZE, [1], [np.nan]), 0)]
+    manifests = []
+    for data in (
+        [frame(spark, *rows())],
+        [spark.sparkContext.parallelize(found, 2)],
+        map(list, zip(*found, strict=True)),
+    ):
+        with spark_model.prepare(*data) as prepared:
+            manifests.append(prepared._source.store.manifest)
+    assert len({str(one.fingerprint) for one in manifests}) == 1
+    assert [(one.rows, one.skipped) for one in manifests] == [(ROWS, 0), (ROWS, 3), (ROWS, 3)]
 
 
 def test_a_sparse_input_that_other_layers_read_is_fed_dense(spark):

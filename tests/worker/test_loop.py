@@ -1,10 +1,14 @@
+import threading
+import time
+
 import keras
 import numpy as np
 import pytest
 
-from benchmarks.simulation import Simulation
+from benchmarks.simulation import DirectClient, Simulation
 from sparktrain import settings
-from sparktrain.protocol.messages import Push, Refusal
+from sparktrain.protocol.messages import Join, Push, Refusal
+from sparktrain.worker.loop import Loop
 from tests.support.worker import Bench, accuracy, blobs, take_turns
 
 pytestmark = pytest.mark.slow
@@ -201,3 +205,27 @@ def test_many_workers_end_within_two_points_of_one_keras_process(spiral, workers
     assert [record.progress.epoch for record in state.ledger.records.values()] == [6] * workers
     assert reference > 0.95
     assert accuracy(model, *test) > reference - 0.02
+
+
+def test_training_goes_on_during_a_slow_pull_and_ends_as_if_it_had_waited():
+    def fit(*, overlaps):
+        keras.utils.set_random_seed(0)
+        bench, beside = Bench(classifier(), X, Y, workers=2, epochs=3, frequency="epoch", jit_compile=False), []
+        trainer, client, rows = bench.trainer(), DirectClient(bench.state), bench.rows()
+
+        def slow_pull(pull):
+            if pull.base is not None:
+                time.sleep(1)
+                beside.append(threading.current_thread() is not threading.main_thread())
+            return DirectClient.pull(client, pull)
+
+        client.pull, place = slow_pull, bench.state.join(Join(worker="0", rows=rows.count)).resume_position()
+        loop = Loop(0, bench.config, client, trainer, rows, place)
+        loop.overlaps = overlaps
+        take_turns(loop.run(), bench.loop(1))
+        return beside, bench.merged().get_weights()
+
+    (beside, found), (in_line, expected) = fit(overlaps=True), fit(overlaps=False)
+    assert (beside, in_line) == ([False, True, True], [False] * 3)  # The first pull is timed.
+    for mine, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(mine, theirs, atol=1e-5)

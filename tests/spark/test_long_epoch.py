@@ -92,8 +92,8 @@ def test_a_killed_driver_goes_on_in_mid_epoch_and_omits_no_row(spark, relay, tmp
     assert rows_pushed(folder) == ROWS
     assert (untrained(same), history.epoch, "goes back" in caplog.text) == (0, [0], False)
 
-    fit(spark, repartitioned := two_workers(), copy, partitions=3)
-    assert (untrained(repartitioned), caplog.text.count("goes back to the start of epoch 1")) == (0, 1)
+    fit(spark, repartitioned := two_workers(), copy, partitions=3)  # Its shards are the same.
+    assert (untrained(repartitioned), rows_pushed(copy), "goes back" in caplog.text) == (0, ROWS, False)
 
 
 def test_a_killed_server_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay, tmp_path, caplog, monkeypatch):

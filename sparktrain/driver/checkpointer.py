@@ -90,9 +90,8 @@ class Checkpointer:
         started, note = time.monotonic(), Checkpoint(version=snapshot.version, epoch=snapshot.epoch)
         snapshot = replace(snapshot, callbacks=self._callbacks())
         try:
-            self._checkpoints.write(snapshot)
+            size = self._checkpoints.write(snapshot)
             self._written, self._finished = snapshot.changes, snapshot.finished
-            size = sum(one.nbytes for one in snapshot.tensors.values())
             note = replace(note, bytes=size, write_seconds=time.monotonic() - started)
         except SparkTrainError as error:
             logger.warning("A checkpoint was not written; earlier ones are intact. %s", error)
@@ -105,7 +104,8 @@ class Checkpointer:
         return self._thread is not None and self._thread.is_alive()
 
     def _fetch(self, client: Client) -> Snapshot:
-        return snapshots.fetch(client) if self._checkpoints else snapshots.fetch_model(client, self._copy.layout)
+        found = snapshots.fetch(client) if self._checkpoints else snapshots.fetch_model(client, self._copy.layout)
+        return replace(found, weights=self._copy.weights | found.weights)
 
     def _take_copy(self, server: ServerProcess) -> None:
         started = time.monotonic()

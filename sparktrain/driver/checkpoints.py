@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sparktrain.driver import frozen_weights
 from sparktrain.driver.claim import Claim
+from sparktrain.driver.frozen_weights import FrozenWeights
 from sparktrain.driver.spool import Spool
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.protocol.layout import Layout
-from sparktrain.protocol.tensors import WireError
+from sparktrain.protocol.tensors import Encoded, Readable, Tensors, WireError
 from sparktrain.state.snapshot import NewerFormatError, Snapshot
 from sparktrain.storage import Location
 
@@ -23,7 +25,8 @@ logger = logging.getLogger(__name__)
 
 KEEP = 3
 _NAME = r"checkpoint-(\d{8,})-([0-9a-f]{8})\.safetensors"
-_UNFINISHED = rf"\.{_NAME}\.\w+\.tmp"  # What `Location.publish` leaves when its process is killed.
+# What `Location.publish` leaves when its process is killed.
+_UNFINISHED = r"\.(?:checkpoint|frozen)-(\d{8,})-([0-9a-f]{8})\.safetensors\.\w+\.tmp"
 
 
 @dataclass(frozen=True, order=True)
@@ -43,6 +46,7 @@ class Checkpoints:
         self._series = secrets.token_hex(4)
         self._damaged: set[_File] = set()
         self._claim: Claim | None = None
+        self._frozen: FrozenWeights | None = None  # The file that was last read or written.
         self.can_resume = False  # Whether this run has read or written a checkpoint.
         self._files()  # Refuses a path that is a file.
         folder.child("checkpoint").check_writable()
@@ -85,22 +89,36 @@ class Checkpoints:
             )
         return None
 
-    def write(self, snapshot: Snapshot, *, prune: bool = True) -> None:
-        files = self._files()
-        file = _File(files[-1].number + 1 if files else 1, self._series)
-        try:
-            with tempfile.NamedTemporaryFile(prefix="sparktrain-") as staged:
-                staged.writelines(snapshot.encode(checksum=True).pieces)
-                staged.flush()
-                self.folder.child(file.name).publish(Path(staged.name))
-        except OSError as error:
-            raise StorageError(f"Cannot stage a checkpoint in {tempfile.gettempdir()}: {error.strerror}.") from None
+    def write(self, snapshot: Snapshot, *, prune: bool = True) -> int:
+        """Returns the bytes of the tensors that it wrote."""
+        names = self._names()
+        files = sorted(_matching(_NAME, names).values())
+        file, size = _File(files[-1].number + 1 if files else 1, self._series), 0
+        frozen = self._frozen if self._frozen and self._frozen.name in names else None
+        stored = frozen.keys_in(snapshot) if frozen else set()
+        if frozen_weights.are_worth_a_file(snapshot, stored):
+            frozen = FrozenWeights.of(snapshot, file.number, file.series)
+            self._publish(frozen.name, frozen.encode())
+            self._frozen, stored, size = frozen, set(frozen.tensors), sum(one.nbytes for one in frozen.tensors.values())
+        rest = {key: tensor for key, tensor in snapshot.weights.items() if key not in stored}
+        snapshot = replace(snapshot, weights=rest, frozen=frozen.reference if frozen and stored else None)
+        self._publish(file.name, snapshot.encode(checksum=True))
         self.can_resume = True
         try:
             if prune:
                 self._prune(file)
         except StorageError as error:
             logger.warning("The checkpoint is written, but an old one could not be removed. %s", error)
+        return size + sum(one.nbytes for one in snapshot.tensors.values())
+
+    def _publish(self, name: str, encoded: Encoded) -> None:
+        try:
+            with tempfile.NamedTemporaryFile(prefix="sparktrain-") as staged:
+                staged.writelines(encoded.pieces)
+                staged.flush()
+                self.folder.child(name).publish(Path(staged.name))
+        except OSError as error:
+            raise StorageError(f"Cannot stage a checkpoint in {tempfile.gettempdir()}: {error.strerror}.") from None
 
     def _prune(self, newest: _File) -> None:
         names = self._names()
@@ -109,6 +127,12 @@ class Checkpoints:
         oldest_kept = min([one for one in own if one not in self._damaged][-KEEP:], default=newest)
         stale = [one.name for one in own if one < oldest_kept]
         stale += [name for name, one in _matching(_UNFINISHED, names).items() if one.number <= newest.number]
+        frozen = {
+            name: one for name, one in _matching(frozen_weights.NAME, names).items() if one.series == self._series
+        }
+        # Once every checkpoint that is kept came after the file in use, none needs an earlier one.
+        if self._frozen and (in_use := frozen.get(self._frozen.name)) and in_use <= oldest_kept:
+            stale += [name for name, one in frozen.items() if one < in_use]
         for name in stale:
             self.folder.child(name).delete()
 
@@ -125,23 +149,41 @@ class Checkpoints:
         return [file for file in files if file.series == self._series]
 
     def _read(self, source: Location) -> Snapshot:
-        with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
-            source.fetch(path := Path(folder, "checkpoint"))
-            try:
-                with path.open("rb") as stream:
-                    snapshot = Snapshot.decode(stream, path.stat().st_size, checksum=True, keep=Spool().keep)
-            except NewerFormatError as version:
-                raise CheckpointError(
-                    f"{source} has format version {version}. Upgrade sparktrain to read it."
-                ) from None
+        try:
+            with _opened(source) as (stream, size):
+                snapshot = Snapshot.decode(stream, size, checksum=True, keep=Spool().keep)
+        except NewerFormatError as version:
+            raise CheckpointError(f"{source} has format version {version}. Upgrade sparktrain to read it.") from None
         if difference := self._layout.difference(snapshot.layout):
             raise CheckpointError(
                 f"{source} belongs to another model, {snapshot.layout.name!r}: {difference}.\n"
                 "Give this model its own checkpoint_dir, or pass resume=False."
             )
+        if snapshot.frozen:
+            snapshot = replace(snapshot, weights=self._read_frozen(snapshot.frozen) | snapshot.weights, frozen=None)
         if weight := self._layout.first_non_finite(snapshot.weights):
             raise WireError(f"{weight} is not finite")
         return replace(snapshot, layout=self._layout)
+
+    def _read_frozen(self, reference: dict[str, str]) -> Tensors:
+        name = reference["name"]
+        if name not in self._names():
+            raise WireError(f"its frozen weights are in {name}, which is missing")
+        try:
+            with _opened(self.folder.child(name)) as (stream, size):
+                self._frozen = FrozenWeights.decode(stream, size, reference, Spool().keep)
+        except WireError as error:
+            self._frozen = None
+            raise WireError(f"its frozen weights are in {name}, and {error}") from None
+        return self._frozen.tensors
+
+
+@contextlib.contextmanager
+def _opened(source: Location) -> Iterator[tuple[Readable, int]]:
+    with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
+        source.fetch(path := Path(folder, "checkpoint"))
+        with path.open("rb") as stream:
+            yield stream, path.stat().st_size
 
 
 def _matching(pattern: str, names: list[str]) -> dict[str, _File]:

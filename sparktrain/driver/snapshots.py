@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from dataclasses import replace
 
@@ -65,14 +66,16 @@ def memory_needed(snapshot: Snapshot) -> str:
 
 
 def fetch(client: Client, *, slots: bool = True) -> Snapshot:
-    return client.snapshot(lambda *reply: Snapshot.decode(*reply, checksum=False, keep=Spool().keep), slots=slots)
+    """Like the other two, it leaves out the frozen weights, unless a callback has set them."""
+    decode = functools.partial(Snapshot.decode, checksum=False)
+    return client.snapshot(lambda *reply: decode(*reply, keep=Spool().keep), slots=slots, fixed=False)
 
 
 def fetch_model(client: Client, layout: Layout) -> Snapshot:
     """The weights and the tables, as of one moment."""
     if layout.tables:
         return model_in(fetch(client, slots=False))
-    pulled = client.weights()
+    pulled = client.weights(fixed=False)
     return spooled(Snapshot(layout, pulled.tensors, version=pulled.version))
 
 

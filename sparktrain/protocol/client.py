@@ -151,8 +151,8 @@ class Client(TableCalls):
     def checkpointed(self, checkpoint: messages.Checkpoint) -> None:
         self.call(routes.CHECKPOINTED, checkpoint)
 
-    def weights(self) -> Pulled:
-        return self.call(routes.PULL)
+    def weights(self, *, fixed: bool = True) -> Pulled:
+        return self.call(routes.PULL, messages.WeightsOptions(fixed=fixed))
 
     def epoch_weights(self, epoch: int) -> Pulled:
         return self.call(routes.EPOCH_WEIGHTS, messages.AtEpoch(epoch), _NO_FIXED)
@@ -177,8 +177,11 @@ class Client(TableCalls):
     def set_metrics(self, epoch: int, results: wire.Tensors) -> None:
         self.call(routes.SET_METRICS, messages.AtEpoch(epoch), body=wire.encode(results))
 
-    def snapshot(self, decode: Callable[[wire.Readable, int], Result], *, slots: bool = True) -> Result:
-        return self.call(routes.SNAPSHOT, messages.Slots(slots), read=lambda reply: decode(reply, reply.length or 0))
+    def snapshot(
+        self, decode: Callable[[wire.Readable, int], Result], *, slots: bool = True, fixed: bool = True
+    ) -> Result:
+        wanted = messages.Slots(slots), messages.WeightsOptions(fixed=fixed)
+        return self.call(routes.SNAPSHOT, *wanted, read=lambda reply: decode(reply, reply.length or 0))
 
     def flush(self, *, final: bool, failure: str | None = None) -> int:
         return self.call(routes.FLUSH, messages.Flush(final, _first_line(failure))).version

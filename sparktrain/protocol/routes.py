@@ -65,7 +65,9 @@ SHARDS = post(
 )
 PLACE = post(f"{_WORKER}/place", "place", "Choose the shards of its next task.", [messages.Caller], shards.Placement)
 FLUSH = post("/v1/flush", "flush", "Wait out arriving pushes.", [messages.Flush], replies.Flushed)
-SNAPSHOT = get("/v1/snapshot", "snapshot", "A checkpoint without its checksum.", [messages.Slots], SAFETENSORS)
+SNAPSHOT = get(
+    "/v1/snapshot", "snapshot", "A checkpoint without its checksum.", [messages.Slots, WeightsOptions], SAFETENSORS
+)
 CHECKPOINTED = post("/v1/checkpoints", "checkpointed", "Put a checkpoint on show.", [messages.Checkpoint])
 OUTCOME = post("/v1/outcome", "outcome", "Put the ending on show.", [messages.Outcome], body="The reason, in UTF-8.")
 LOCKSTEP = post("/v1/lockstep", "lockstep", "Whether workers wait at the epoch barrier.", [messages.Lockstep])

@@ -163,9 +163,9 @@ class TrainingRoutes:
                 heap.trim()
 
     @handles(routes.SNAPSHOT)
-    def snapshot(self, wanted: messages.Slots) -> Response:
+    def snapshot(self, wanted: messages.Slots, options: WeightsOptions) -> Response:
         g.held.enter_context(self.permits.take(first=True))  # A crowd of pushes must not keep checkpoints out.
-        snapshot = self._queue.submit(partial(self._state.snapshot, g.held, slots=wanted.slots))
+        snapshot = self._queue.submit(partial(self._state.snapshot, g.held, slots=wanted.slots, fixed=options.fixed))
         encoded = snapshot.encode(checksum=False)
         # A merge that cannot wait must leave the snapshot's tensors as they are, and so makes three more copies.
         if snapshot.slots and self._state.layout.nbytes > LARGE_MODEL_BYTES and not snapshot.tables:

@@ -324,7 +324,7 @@ class RunState:
         if self.failure:
             self.check_open()
 
-    def snapshot(self, held: contextlib.ExitStack | None = None, *, slots: bool = True) -> Snapshot:
+    def snapshot(self, held: contextlib.ExitStack | None = None, *, slots: bool = True, fixed: bool = True) -> Snapshot:
         """With `held`, the tables are not copied, and it can be encoded only until that ends."""
         if slots and held:
             self._slots_lent += 1
@@ -338,7 +338,7 @@ class RunState:
         moments = current.slots if slots else {}
         return Snapshot(
             layout=self.layout,
-            weights=current.tensors,
+            weights=self.tensors_of(current, fixed=fixed, keyframe=None)[0],
             good={key: value for key, value in good.tensors.items() if value is not current.tensors[key]},
             optimizer=type(self.plan.optimizer).__name__,
             slots={f"{key}/{name}": value for key, some in moments.items() for name, value in some.items()},

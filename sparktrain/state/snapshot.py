@@ -16,7 +16,7 @@ from sparktrain.state.ledger import WorkerProgress
 from sparktrain.state.shards import ShardProgress
 
 FORMAT = "sparktrain-checkpoint"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
 
 
@@ -42,7 +42,8 @@ class Snapshot:
     tables: dict[str, Contents] = field(default_factory=dict)
     table_version: int = 0
     fingerprint: str | None = None  # Of the run's rows.
-    # The driver adds these two to a file. A server never has them.
+    # The driver adds these to a file. A server never has them.
+    frozen: dict[str, str] | None = None  # The name and checksum of the file that has the rest of `weights`.
     callbacks: Tensors = field(default_factory=dict)  # Their patience and best weights.
     finished: int | None = None  # The `epochs` of a fit whose callbacks saw it end. `weights` are what it returned.
 
@@ -73,7 +74,7 @@ class Snapshot:
         )
         metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "state": state}
         if checksum:
-            metadata["sha256"] = _digest(state, tensors, metadata["format_version"])
+            metadata["sha256"] = digest(state, tensors, metadata["format_version"])
         return wire.encode(tensors, metadata)
 
     def encode_for_server(self, piece_bytes: int) -> tuple[wire.Encoded, list[tuple[str, wire.Encoded]]]:
@@ -90,7 +91,7 @@ class Snapshot:
         if metadata.get("format") != FORMAT or not version.isdecimal() or "state" not in metadata:
             raise WireError("it is not a sparktrain checkpoint")
         # The checksum comes first, and so is the same in every format: a damaged version number is not a newer one.
-        if checksum and metadata.get("sha256") != _digest(metadata["state"], tensors, version):
+        if checksum and metadata.get("sha256") != digest(metadata["state"], tensors, version):
             raise WireError("its checksum does not match")
         if int(version) > FORMAT_VERSION:
             raise NewerFormatError(version)
@@ -116,14 +117,31 @@ class Snapshot:
         )
 
 
-_PLAIN = ("optimizer", "version", "seed", "workers", "epoch", "counters", "table_version", "fingerprint", "finished")
-_NOT_IN_EARLIER_FORMATS: dict[str, Any] = {"table_seeds": {}, "table_version": 0, "fingerprint": None, "finished": None}
+_PLAIN = (
+    "optimizer",
+    "version",
+    "seed",
+    "workers",
+    "epoch",
+    "counters",
+    "table_version",
+    "fingerprint",
+    "finished",
+    "frozen",
+)
+_NOT_IN_EARLIER_FORMATS: dict[str, Any] = {
+    "table_seeds": {},
+    "table_version": 0,
+    "fingerprint": None,
+    "finished": None,
+    "frozen": None,
+}
 
 
-def _digest(state: str, tensors: Tensors, version: str) -> str:
-    digest = hashlib.sha256(f"{version}\n{state}\n".encode(errors="replace"))
+def digest(state: str, tensors: Tensors, version: str) -> str:
+    hashed = hashlib.sha256(f"{version}\n{state}\n".encode(errors="replace"))
     for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}\n".encode(errors="replace"))
+        hashed.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}\n".encode(errors="replace"))
         for piece in tensor.pieces() if isinstance(tensor, wire.Streamed) else [wire.raw(tensor)]:
-            digest.update(piece)
-    return digest.hexdigest()
+            hashed.update(piece)
+    return hashed.hexdigest()

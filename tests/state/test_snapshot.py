@@ -73,3 +73,11 @@ def test_a_file_of_format_version_4_still_knows_its_rows_its_ending_and_its_call
     assert (state.epoch, state.learning_rate, state.history[2]["val_loss"], state.assigned["3"]) == (2, 0.125, 0.75, 7)
     assert state.counters[key] == {"best": 0.25, "wait": 1, "best_epoch": 0}
     assert state.best[key].weights[0] == pytest.approx(1.25)
+
+
+def test_a_file_of_format_version_6_finds_its_frozen_weights_beside_it(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-6", tmp_path / "checkpoints")
+    assert len(list(folder.glob("frozen-*"))) == 1
+    start = Checkpoints(locate(folder), normalized().layout).resume()
+    assert (start.version, start.weights["3"].tolist()) == (2, 7)
+    assert start.weights["0"] == pytest.approx(1.5)

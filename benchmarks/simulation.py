@@ -98,7 +98,7 @@ class SharedTrainer(Trainer):
     def _assign(self, variables, values):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
-        self._factor = None
+        self.forget_rates()
 
 
 def _waits(state: RunState, worker: int) -> bool:

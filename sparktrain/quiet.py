@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterator
 
 # The workers held the optimizers' state, so a saved model rightly has none.
+NOT_COMPILED = r"`compile\(\)` was not called"  # Keras's, on loading a model whose class overrides that.
+NOT_BUILT = "You are saving a model that has not yet been built"
 NO_OPTIMIZER_STATE = "Skipping variable loading for optimizer"
 
 # The filters belong to the whole process. Two threads that overlap would each put back the other's.

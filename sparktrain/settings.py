@@ -20,7 +20,7 @@ COMPRESSIONS = ("auto", "int8", None)
 SCHEDULE_STEPS = ("auto", "run", "worker")
 
 # The columns behind each tensor, by its kind and, where there are several of a kind, by the model's name for it.
-Columns = Mapping[tuple[str, str | None], Sequence[str]]
+Columns = Mapping[tuple[str, str | int | None], Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,10 @@ class Training:
     def gradients(self) -> bool:
         return isinstance(self.optimizer, optimizers.GradientOptimizer)
 
-    def scales_rate(self, *, set_by_callback: bool = False) -> bool:
-        wanted = self.scale_learning_rate
-        return not self.gradients and (wanted is True or (wanted == "auto" and not set_by_callback))
+    def scales_rate(self, *, set_by_callback: bool = False, several_optimizers: bool = False) -> bool:
+        """Several optimizers may be adversaries, whose loss does not show whether a higher rate helps."""
+        wanted, doubtful = self.scale_learning_rate, set_by_callback or several_optimizers
+        return not self.gradients and (wanted is True or (wanted == "auto" and not doubtful))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,10 +144,8 @@ def training(
 
 
 def columns(*, features: Any, label: Any, weight: Any) -> Columns:
-    if not isinstance(weight, str | None):
-        raise checks.refuse("sample_weight_col", weight, "a column's name")
-    found: dict[tuple[str, str | None], Sequence[str]] = {}
-    for kind, value in {"features": features, "label": label, "weight": weight}.items():
+    found: dict[tuple[str, str | int | None], Sequence[str]] = {}
+    for kind, value in {"features": features, "label": label}.items():
         if value is None and kind != "features":
             continue
         keyed = isinstance(value, Mapping) and value and all(isinstance(key, str) for key in value)
@@ -154,7 +153,19 @@ def columns(*, features: Any, label: Any, weight: Any) -> Columns:
             found[kind, key] = names = [group] if isinstance(group, str) else group
             if not (isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names)):
                 raise checks.refuse(f"{kind}_col", value, "a column's name, a list of names, or a dict of those")
-    return found
+    return found | _weight_columns(weight)
+
+
+def _weight_columns(value: Any) -> dict[tuple[str, str | int | None], Sequence[str]]:
+    """As Keras's sample_weight: one for all outputs, or a dict or list with one for each, which may be None."""
+    several = (
+        value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
+    )
+    found = dict(several) or {None: value}
+    named = not isinstance(value, Mapping) or all(isinstance(key, str) for key in value)
+    if not (named and all(isinstance(name, str | None) for name in found.values())):
+        raise checks.refuse("sample_weight_col", value, "a column's name, or a dict or list with one for each output")
+    return {("weight", key): [name] for key, name in found.items() if name is not None}
 
 
 def custom_objects(value: Any) -> dict[str, Any]:

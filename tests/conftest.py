@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import signal
 import sys
@@ -28,6 +29,10 @@ os.environ.update(OPENBLAS_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+# end_to_end/test_keras_hub.py runs these, in the environment that has keras-hub.
+collect_ignore = [] if importlib.util.find_spec("keras_hub") else ["pretrained"]
 pytest_plugins = ["tests.support.hdfs"]
 
 # Collection leaves bytecode even under PYTHONDONTWRITEBYTECODE, or hundreds of processes would compile the package.

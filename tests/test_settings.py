@@ -38,7 +38,7 @@ def columns(**options):
         (schedule, {"shuffle": "batch"}, "shuffle must be True or False"),
         (columns, {"features": []}, "features_col must be a column's name, a list of names, or a dict"),
         (columns, {"label": ["y", 1]}, "label_col must be"),
-        (columns, {"weight": ["w"]}, "sample_weight_col must be a column's name"),
+        (columns, {"weight": {"price": ["w"]}}, "sample_weight_col must be a column's name"),
         (listen, {"host": "http://driver"}, "with no scheme or port"),
         (listen, {"bind_host": "driver:80"}, "bind_host must be a host name"),
         (listen, {"port": 65536}, "port must be a whole number from 0 to 65535"),

@@ -53,6 +53,30 @@ install_packages() {
   echo "$wanted" >"$VENV/.installed-$extra"
 }
 
+# need_overlay NAME REQUIREMENT...: an environment in .local/NAME, with these packages over those of .venv/.
+need_overlay() {
+  local wanted
+  wanted=$({ echo "$ROOT" "$@"; cat "$ROOT/pyproject.toml"; } | fingerprint)
+  if is_stamped "$LOCAL/$1/.installed" "$wanted" && [[ -x $LOCAL/$1/bin/python ]]; then return; fi
+  locked "$LOCAL/setup.lock" install_overlay "$LOCAL/$1" "$wanted" "${@:2}" >&2
+}
+
+install_overlay() {
+  local folder=$1 wanted=$2 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+  if is_stamped "$folder/.installed" "$wanted" && [[ -x $folder/bin/python ]]; then return; fi
+  say "Installing ${*:3} into $folder."
+  "$VENV/bin/python" -m venv --clear "$folder"
+  "$VENV/bin/python" -c 'import sysconfig; print(f"import site; site.addsitedir({sysconfig.get_path('"'purelib'"')!a})")' \
+    >"$("$folder/bin/python" -c "$packages")/base.pth"
+  "$folder/bin/python" -m pip install --quiet --no-compile "${@:3}" || die "pip failed, as shown above. Run this again."
+  echo "$wanted" >"$folder/.installed"
+}
+
+# extra_requirements EXTRA: those of a one-line extra in pyproject.toml, one a line.
+extra_requirements() {
+  sed -n "s/^$1 = \[\(.*\)\]$/\1/p" "$ROOT/pyproject.toml" | tr -d '" ' | tr , '\n'
+}
+
 make_venv() {
   local python
   for python in ${PYTHON:+"$PYTHON"} python3 python3.13 python3.12 python3.11 python3.10; do

@@ -7,9 +7,10 @@ import inspect
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import sparktrain
 from sparktrain import checks
@@ -116,7 +117,7 @@ def _build(path: Path, name: str) -> object:
             own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == _MODULE]
             raise ModelError(f"{path} has no function {name!r}.{checks.nearest(name, own)}")
         if inspect.isroutine(function) or inspect.isclass(function):
-            return function()
+            return _able_to_travel(function)
         return function  # A model that the file builds as it is imported.
     except sparktrain.SparkTrainError:
         raise
@@ -125,6 +126,24 @@ def _build(path: Path, name: str) -> object:
         where = f"{path}, line {frames[-1].lineno}" if frames else f"{path}:{name}"
         gist = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())[:600]
         raise ModelError(f"{where}: {type(error).__name__}: {gist}") from error
+
+
+def _able_to_travel(function: Callable[[], Any]) -> Any:
+    """Workers call the function only if they must, since it may read what only the driver has."""
+    import keras
+
+    from sparktrain import quiet
+    from sparktrain.model import builders
+    from sparktrain.model.serialized import SerializedModel
+
+    policy, model = keras.config.dtype_policy().name, function()
+    if isinstance(model, keras.Model) and getattr(model, "compiled", False):
+        try:
+            with quiet.ignoring(quiet.NOT_BUILT):
+                SerializedModel.pack(model).unpack()
+        except ModelError:
+            builders.remember(model, function, policy)
+    return model
 
 
 def _import(path: Path) -> ModuleType:

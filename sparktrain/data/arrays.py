@@ -30,7 +30,11 @@ class Arrays:
             if value is not None or kind == "features":
                 told = several.get("label" if kind == "weight" else kind, False)
                 arrays = by_key(value, _is_several(value, told, kind))
-                arrays = {key: _checked(keyed(name, key), array, self.accepted) for key, array in arrays.items()}
+                arrays = {
+                    key: _checked(keyed(name, key), array, self.accepted)
+                    for key, array in arrays.items()
+                    if array is not None or kind != "weight"  # An output need not be weighted.
+                }
                 self._arrays |= {(kind, key): array for key, array in arrays.items()}
                 self.samples += samples_of(kind, name, arrays)
         self.count, first = len(next(iter(self._arrays.values()))), self.samples[0]
@@ -67,7 +71,7 @@ class Arrays:
 def _is_several(value: Any, told: bool | None, kind: Kind) -> bool | None:
     """Whether a list is several tensors, and not the rows of one. None leaves it to the types in the list."""
     if kind == "weight" and told:  # One list of numbers may serve all outputs.
-        return None
+        return isinstance(value, list | tuple) and all(part is None or getattr(part, "ndim", 0) for part in value)
     if told is None and isinstance(value, list | tuple):
         lengths = {part.shape[:1] for part in value if isinstance(part, np.ndarray)}
         if len(lengths) > 1:  # Tensors would agree in their number of rows.

@@ -1,17 +1,17 @@
-"""From stored fields to the tensors that a model is fed: the user's transform, label encodings and class weights."""
+"""From stored fields to the tensors that a model is fed: a transform, label encodings and a preprocessor."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from sparktrain.data import ragged
 from sparktrain.data.samples import by_key, is_numeric, keyed
-from sparktrain.data.signature import TEXT, Field, Signature
+from sparktrain.data.signature import TEXT, Field, Signature, leaves
 from sparktrain.errors import DataError
 
 Transform = Callable[..., Any]
@@ -22,6 +22,7 @@ class Feeder:
     signature: Signature
     transform: Transform | None = None
     trains_sparse: Container[int] = ()  # The positions of sparse fields that a training step takes as they are stored.
+    preprocess: Callable[..., Sequence[Any]] | None = None  # The model's, from and to (x, y, sample_weight).
 
     def from_records(self, records: np.ndarray) -> list[np.ndarray]:
         """For a batch that is not trained on."""
@@ -32,6 +33,8 @@ class Feeder:
     def __call__(self, arrays: Sequence[np.ndarray], *, training: bool) -> list[np.ndarray]:
         """One array per stored field in, one per fed field out."""
         signature = self.signature
+        if signature.raw:
+            return _by_length(signature.fields, signature.fed, arrays, lambda some: self._preprocessed(some, training))
         arrays = [
             ragged.dense(field, array) if field.sparse and not (training and at in self.trains_sparse) else array
             for at, (field, array) in enumerate(zip(signature.fields, arrays, strict=True))
@@ -51,16 +54,37 @@ class Feeder:
             weights = [(by_class.T * weights[0].T).T if weights else by_class]
         return [*features, *labels, *weights]
 
+    def _preprocessed(self, arrays: Sequence[np.ndarray], training: bool) -> list[np.ndarray]:
+        """Of rows that have one length."""
+        assert self.preprocess
+        fields = tuple(replace(one, unpadded=False) for one in self.signature.fields)
+        before = replace(self.signature.unprocessed, fields=fields)
+        result = self.preprocess(*before.batch(Feeder(before, self.transform)(arrays, training=training)))
+        fed: list[np.ndarray] = []
+        for kind, part in zip(("features", "label", "weight"), result, strict=True):
+            some = [one for one in self.signature.fed if one.kind == kind]
+            positions = leaves(self.signature.nests.get(kind, 0), part) if some else {}
+            fed += [_conformed(one, positions[at], len(arrays[0]), "preprocessor") for at, one in enumerate(some)]
+        return fed
+
 
 def _through(
     transform: Transform, stored: Sequence[Field], fed: Sequence[Field], arrays: Sequence[np.ndarray], *, training: bool
 ) -> list[np.ndarray]:
-    """Rows that differ in length go to the transform in one call for each length, so that it sees no padding."""
-
     def call(some: Sequence[np.ndarray]) -> list[np.ndarray]:
         result = by_key(transformed(transform, stored, some, training=training), fed[0].key is not None)
-        return [_conformed(field, result.get(field.key), len(some[0])) for field in fed]
+        return [_conformed(field, result.get(field.key), len(some[0]), "transform") for field in fed]
 
+    return _by_length(stored, fed, arrays, call)
+
+
+def _by_length(
+    stored: Sequence[Field],
+    fed: Sequence[Field],
+    arrays: Sequence[np.ndarray],
+    call: Callable[[Sequence[np.ndarray]], list[np.ndarray]],
+) -> list[np.ndarray]:
+    """Rows that differ in length take one call for each length, so that it sees no padding."""
     columns = list(zip(stored, arrays, strict=True))
     lengths = [list(map(len, array)) for field, array in columns if field.unpadded]
     if not lengths:
@@ -114,8 +138,8 @@ def _decoded(array: np.ndarray) -> np.ndarray:
     return ragged.objects(items).reshape(array.shape)
 
 
-def _conformed(field: Field, value: Any, count: int) -> np.ndarray:
-    name = keyed("The transform's result", field.key)
+def _conformed(field: Field, value: Any, count: int, maker: str) -> np.ndarray:
+    name = keyed(f"The {maker}'s result", field.key)
     try:
         array = np.asarray(value, object if field.dtype in TEXT else None)
     except ValueError:

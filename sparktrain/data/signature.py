@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
@@ -69,6 +69,9 @@ class Signature:
     class_weight: Mapping[int, float] | None = None
     batch_size: int | None = None  # The only one that the model takes, if it takes no other.
     stateful: str | None = None  # The name of a layer that carries state from one batch to the next.
+    # For a model with a preprocessor: what that gets, and its nests. `fed` is then what it gives.
+    raw: tuple[Field, ...] = ()
+    raw_nests: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fed", self.fed or self.fields)
@@ -76,6 +79,11 @@ class Signature:
     @property
     def ragged(self) -> bool:
         return any(item.ragged for item in self.fields)
+
+    @property
+    def unprocessed(self) -> Signature:
+        """With the preprocessor in the place of the model."""
+        return replace(self, fed=self.raw, nests=self.raw_nests, raw=(), raw_nests={})
 
     @property
     def record(self) -> np.dtype:
@@ -89,6 +97,8 @@ class Signature:
     @property
     def inference_rows(self) -> int:
         """A batch size for inference. Activations grow with the input, so a large input gets a small batch."""
+        if self.raw:  # Pretrained models are large inside. This is Keras's own default.
+            return 32
         fed = [one for one in self.fed if one.kind == "features"]
         if any(one.ragged or (one.exact and one.size > 16) for one in fed):  # Small as input, but not inside.
             return 64
@@ -137,3 +147,11 @@ def fill(nest: Any, leaves: Sequence[Any]) -> Any:
     if isinstance(nest, list | tuple):
         return type(nest)(fill(part, leaves) for part in nest)
     return None if nest is None else leaves[nest]
+
+
+def leaves(nest: Any, filled: Any) -> dict[int, Any]:
+    """The reverse of `fill`."""
+    if not isinstance(nest, dict | list | tuple):
+        return {} if nest is None else {nest: filled}
+    parts = nest.items() if isinstance(nest, dict) else enumerate(nest)
+    return {at: leaf for key, part in parts for at, leaf in leaves(part, filled[key]).items()}

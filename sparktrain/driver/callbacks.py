@@ -15,8 +15,8 @@ from keras import callbacks as stock
 from sparktrain import checks
 from sparktrain.driver.model_watch import is_users, names_in
 from sparktrain.errors import SettingError
-from sparktrain.model.keras_private import attributes_of
-from sparktrain.model.schedules import has_schedule
+from sparktrain.model import averages
+from sparktrain.model.keras_private import attributes_of, rate_of
 from sparktrain.settings import Training
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,6 @@ NEED_NUMBERS = (
 _SAVING = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelCheckpoint))  # Not in older Keras.
 _REFUSED = {
     stock.BackupAndRestore: "Checkpoints keep the whole run's state: pass checkpoint_dir, or for a Node its save_dir.",
-    stock.SwapEMAWeights: "The moving average is in the workers' optimizers, out of a callback's reach.",
 }
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
@@ -90,12 +89,14 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
     for kind, remedy in _REFUSED.items():
         if isinstance(item, kind):
             raise SettingError(f"{name} cannot work here. {remedy}")
+    if isinstance(item, stock.SwapEMAWeights) and not averages.are_kept(model):
+        raise SettingError(f"{name} needs an optimizer with use_ema=True.")
     if isinstance(item, _SAVING) and item.save_freq != "epoch":
         raise SettingError(f'Callbacks run once per epoch, so {name} needs save_freq="epoch".')
     if isinstance(item, _RATES) and training.gradients:
         optimizer = type(training.optimizer).__name__
         raise SettingError(f"{name} sets the rate of the model's optimizer, which is not used under {optimizer}.")
-    if isinstance(item, _RATES) and has_schedule(model):
+    if isinstance(item, _RATES) and model.optimizer and callable(rate_of(model.optimizer)):
         raise SettingError(f"{name} cannot set the rate of an optimizer that has a schedule. Use one or the other.")
     for hook in (*_BATCH_HOOKS, *_TEST_BATCH_HOOKS):
         # LambdaCallback keeps its hooks on the instance.

@@ -19,7 +19,7 @@ from sparktrain.driver.callback_state import Best, CallbackState, counters_of, s
 from sparktrain.driver.callbacks import NEED_NUMBERS, Callbacks
 from sparktrain.driver.model_watch import ModelWatch
 from sparktrain.errors import SettingError
-from sparktrain.model import batches, weights
+from sparktrain.model import batches, own_optimizers, weights
 from sparktrain.model.keras_private import attributes_of, monitor_op_of
 from sparktrain.model.schedules import has_schedule
 from sparktrain.model.scoring import Scorer
@@ -183,7 +183,7 @@ class EpochHooks:
             weights.write(self._model, state.assigned)
             self.ever_assigned = dict(state.assigned)
         if state.learning_rate is not None and self._callbacks.may_steer and not has_schedule(self._model):
-            self._model.optimizer.learning_rate = state.learning_rate
+            own_optimizers.of(self._model)[0].learning_rate = state.learning_rate
         for key, item in self._stateful.items():
             if getattr(item, "restore_best_weights", False):
                 if key not in state.best:  # A best value without its weights would pass other weights off as the best.
@@ -239,7 +239,7 @@ class EpochHooks:
         return self._callbacks.sets_rate or self.learning_rate is not None or self._rate() != self._own_rate
 
     def _rate(self) -> float:
-        return float(keras.ops.convert_to_numpy(self._model.optimizer.learning_rate))
+        return float(keras.ops.convert_to_numpy(own_optimizers.of(self._model)[0].learning_rate))
 
 
 def _recall_best(item: keras.callbacks.ModelCheckpoint, earlier: list[float]) -> None:

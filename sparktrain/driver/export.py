@@ -9,13 +9,17 @@ import shutil
 import socket
 import tempfile
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import keras
 
-from sparktrain.errors import SparkTrainError, StorageError
-from sparktrain.model import files, lambdas, weights
+from sparktrain import quiet
+from sparktrain.embeddings import layer as embedding
+from sparktrain.errors import ModelError, SparkTrainError, StorageError
+from sparktrain.model import builders, files, lambdas, lora, users_code, weights
 from sparktrain.storage import Location, locate
 
 logger = logging.getLogger(__name__)
@@ -23,11 +27,37 @@ logger = logging.getLogger(__name__)
 RETRY_PAUSES = (1.0, 4.0)  # Seconds before each further try at the final write.
 
 
-def check_target(model: keras.Model, target: Location) -> None:
+def check_target(model: keras.Model, target: Location, custom_objects: Mapping[str, Any] | None = None) -> None:
     """Before training, so that a mistake does not show after it."""
     files.require_keras_name(target)
     target.check_writable()
-    lambdas.warn_if_unloadable(model)
+    warn_if_unloadable(model, custom_objects)
+
+
+def warn_if_unloadable(model: keras.Model, custom_objects: Mapping[str, Any] | None = None) -> None:
+    if fault := why_unloadable(model, custom_objects):
+        logger.warning(
+            "The model's .keras file will hold its weights, but load_model will not open it. %s\n"
+            "To use it, call your function, and then load_weights on the file.",
+            fault,
+        )
+    else:
+        lambdas.warn_if_unloadable(model)
+
+
+def why_unloadable(model: keras.Model, custom_objects: Mapping[str, Any] | None = None) -> str | None:
+    """For a model from a function. Any other has to survive a file to reach the workers."""
+    if not builders.of(model):
+        return None
+    objects = users_code.by_name(users_code.in_model(model)) | dict(custom_objects or {})
+    with embedding.without_vectors(), quiet.ignoring(quiet.NOT_BUILT), files.staged(model) as path:
+        try:
+            with quiet.ignoring(quiet.NOT_COMPILED):
+                copy = files.read(path, "it", custom_objects=objects, safe_mode=False)
+        except ModelError as error:
+            return "Something in it has no get_config." if "only weights" in str(error) else str(error)
+    difference = None if lora.adapters_of(model) else weights.own_layout(model).difference(weights.own_layout(copy))
+    return difference and f"It comes back as another model: {difference}."
 
 
 def publish(model: keras.Model, target: Location) -> None:

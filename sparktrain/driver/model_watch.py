@@ -16,11 +16,12 @@ import numpy as np
 
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import SettingError
+from sparktrain.model import own_optimizers
 from sparktrain.model.keras_private import all_layers, attributes_of, unwrapped
 
 logger = logging.getLogger(__name__)
 
-_LIBRARIES = ("builtins", "jax", "keras", "numpy", "sparktrain", "tensorflow", "torch")
+_LIBRARIES = ("builtins", "jax", "keras", "keras_hub", "numpy", "sparktrain", "tensorflow", "torch")
 _BOOKKEEPING = ("_", "built", "compiled", "stop_")  # How the names of Keras's own flags begin.
 _LONGEST_SEARCHED = 1000  # A longer list is data, such as a vocabulary.
 _USE_A_WEIGHT = "Keep the value in a weight of a layer, from add_weight(trainable=False), and assign to that."
@@ -28,12 +29,13 @@ _USE_A_WEIGHT = "Keep the value in a weight of a layer, from add_weight(trainabl
 
 class ModelWatch:
     def __init__(self, model: keras.Model) -> None:
-        self._model, self._optimizer, self._tables = model, model.optimizer, tables.read(model)
+        self._model, self._optimizers, self._tables = model, own_optimizers.of(model), tables.read(model)
+        self._other_rates = self._rates_of_other_optimizers()
         self._trainable = self._trainable_flags()
         parts, own = _parts_of(model), set(map(id, model.variables))
         variables = [one for one in parts if _is_variable(one) and "seed_generator" not in one.name]
         self._loose = [(one, np.array(one.numpy())) for one in variables if id(one) not in own]
-        holders = [one for one in parts if hasattr(type(one), "get_config")] + [unwrapped(model.optimizer)]
+        holders = [one for one in parts if hasattr(type(one), "get_config")] + list(map(unwrapped, self._optimizers))
         self._holders = [(one, _plain_attributes(one)) for one in holders]
 
     def note_merged(self) -> None:
@@ -41,8 +43,10 @@ class ModelWatch:
 
     def check(self, callback: str, *, traced: bool) -> None:
         """`traced` is whether Keras would have compiled its training step by now, with the attributes in it."""
-        if self._model.optimizer is not self._optimizer:
+        if list(map(id, own_optimizers.of(self._model))) != list(map(id, self._optimizers)):
             raise _refusal(callback, "compiled the model again", "Call fit once for each optimizer.")
+        if self._rates_of_other_optimizers() != self._other_rates:
+            raise _refusal(callback, "set the rate of another optimizer than model.optimizer", "Give it a schedule.")
         if self._trainable_flags() != self._trainable:
             raise _refusal(callback, "changed which weights are trainable", "Call fit once for each stage.")
         if any(now is not self._tables[key] for key, now in tables.read(self._model).items()):
@@ -63,6 +67,10 @@ class ModelWatch:
                 logger.warning(
                     "%s %s. As in Keras, a training step that is compiled keeps the old value.", callback, what
                 )
+
+    def _rates_of_other_optimizers(self) -> list[float]:
+        others = [one for one in self._optimizers if one is not self._model.optimizer]
+        return [float(keras.ops.convert_to_numpy(one.learning_rate)) for one in others]
 
     def _trainable_flags(self) -> list[bool]:
         return [one.trainable for one in (*all_layers(self._model), *self._model.weights)]

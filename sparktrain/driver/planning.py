@@ -8,7 +8,7 @@ import keras
 
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.errors import SettingError
-from sparktrain.model import schedules, weights
+from sparktrain.model import own_optimizers, schedules, weights
 from sparktrain.model.keras_private import rate_of, step_counter, unwrapped
 from sparktrain.settings import Schedule, Training
 from sparktrain.state.plan import Plan
@@ -41,7 +41,7 @@ def needs_optimizer(model: keras.Model) -> bool:
 def workload_of(model: keras.Model, training: Training, batch_size: int) -> Workload:
     if training.gradients or not schedules.has_schedule(model):
         return Workload(batch_size, training.frequency)
-    optimizer = unwrapped(model.optimizer)
+    optimizer = unwrapped(own_optimizers.scheduled(model)[0])
     curve, start = schedules.curve_of(rate_of(optimizer)), int(step_counter(optimizer).numpy())
     end = schedules.end_of(curve)
     dies = end is not None and schedules.dies_at(curve, end)

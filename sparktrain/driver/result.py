@@ -11,8 +11,8 @@ import keras
 from sparktrain.driver import resuming, snapshots
 from sparktrain.driver.epochs import Epochs
 from sparktrain.errors import ClusterError, DataError, DivergenceError
-from sparktrain.model.keras_private import step_counter, unwrapped
-from sparktrain.model.schedules import has_schedule
+from sparktrain.model import averages, own_optimizers
+from sparktrain.model.keras_private import step_counter
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import Snapshot
@@ -65,13 +65,15 @@ class Result:
 
     def end_training(self, *, advance_schedule: bool) -> None:
         """As in Keras, the next fit goes on along a learning-rate schedule. A resume finds its own step on it."""
+        averages.overwrite_weights(self._model)
         if self._hooks:
             self._hooks.end()
-        if advance_schedule and self._status and has_schedule(self._model):
+        if advance_schedule and self._status and (scheduled := own_optimizers.scheduled(self._model)):
             workers = [one for one in self._status.workers if one.worker.isdecimal()]
             steps = sum(one.epoch * math.ceil((one.rows or 0) / self._schedule.batch_size) for one in workers)
             taken = steps if self._status.schedule_steps == "run" else round(steps / len(workers))
-            step_counter(unwrapped(self._model.optimizer)).assign_add(taken)
+            for optimizer in scheduled:
+                step_counter(optimizer).assign_add(taken)
         self._ended = True
 
     def for_checkpoint(self, snapshot: Snapshot) -> Snapshot:
@@ -81,6 +83,7 @@ class Result:
         if not (self._ended or self._epochs.stopped):
             return snapshot
         self.settle_model()
+        averages.restart(self._model)  # The weights are final, and the next call must not go back to the averages.
         snapshot = snapshots.with_weights_of(self._model, snapshot)
         if self._epochs.stopped:  # The server may have gone further, or have died before any copy.
             snapshot = replace(
@@ -94,6 +97,8 @@ class Result:
         if self._ended:
             return True
         whole = self._has_every_epoch() and not self._rolled_back_to_start()
+        if whole:
+            averages.overwrite_weights(self._model)
         if whole and self._hooks:
             self._hooks.restore_best()
         return whole

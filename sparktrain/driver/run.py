@@ -29,6 +29,7 @@ from sparktrain.driver.server_process import ServerLostError, ServerProcess
 from sparktrain.driver.signals import Signals
 from sparktrain.driver.watchdog import Watchdog
 from sparktrain.errors import ServerError, SparkTrainError
+from sparktrain.model import averages, own_optimizers
 from sparktrain.model.metric_state import Results
 from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.notebook import round_lengths
@@ -85,6 +86,8 @@ class Run:
     def fit(self, checkpoint_dir: Location | None, *, resume: bool = True) -> keras.callbacks.History:
         """However it ends, it takes every step below, and then raises the first error that came up."""
         with ExitStack() as undo:
+            if self._schedule:
+                undo.enter_context(averages.attached(self._model))
             self._resume(checkpoint_dir, resume, undo)
             self._prepare(self._launcher.prepare(self.start, undo))
             memory.give_back(self.start.layout)
@@ -229,7 +232,8 @@ class Run:
         whom = "1 worker" if workers == 1 else f"{workers} workers"
         resumed = f", going on {resuming.position(start)}" if start.changes else ""
         self._progress.say(f"Training with {whom} through {server.address.url}{resumed}")
-        if workers > 1 and self._training.scales_rate(set_by_callback=self._callbacks.sets_rate):
+        several, set_by_callback = len(own_optimizers.of(self._model)) > 1, self._callbacks.sets_rate
+        if workers > 1 and self._training.scales_rate(set_by_callback=set_by_callback, several_optimizers=several):
             self._progress.say(
                 f"Workers raise the model's learning rate up to {most_boost(workers):.1f} times if a short trial "
                 "allows, and return to it by the end (scale_learning_rate=False turns this off)"

@@ -91,7 +91,9 @@ def own_errors() -> Iterator[None]:
 
 
 def require_ids_fit(model: keras.Model, arrays: Iterable[np.ndarray]) -> None:
-    """JAX would drop the upper half of a 64-bit id without a word, before the layer's own check could see it."""
+    """The back end may drop the upper half of a 64-bit id without a word, before the layer's own check could see it."""
     for ids in arrays if id_dtype() == "int32" else ():
         if ids.dtype.kind in "iu" and (wide := ids[ids != ids.astype(np.int32)]).size and layers_of(model):
-            raise DataError(f"The id {wide[0]} needs 64 bits, and JAX keeps 32. Set JAX_ENABLE_X64=1.")
+            on_jax = keras.backend.backend() == "jax"
+            name, setting = ("JAX", "JAX_ENABLE_X64=1") if on_jax else ("Keras", "KERAS_X64_MODE=explicit_x64")
+            raise DataError(f"The id {wide[0]} needs 64 bits, and {name} keeps 32. Set {setting}.")

@@ -10,8 +10,9 @@ from typing import Any
 import keras
 
 from sparktrain import quiet
+from sparktrain.driver import export
 from sparktrain.errors import ModelError
-from sparktrain.model import support
+from sparktrain.model import compiling, files, lora, own_optimizers, recompiling, support, users_code
 from sparktrain.model.keras_private import step_counter, unwrapped
 from sparktrain.model.serialized import SerializedModel
 
@@ -21,13 +22,11 @@ _copying = threading.Lock()
 
 def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
     support.require_scorable(model)
-    with _copying, quiet.ignoring("You are saving a model that has not yet been built"):  # The fit builds it.
+    with _copying, quiet.ignoring(quiet.NOT_BUILT):  # The fit builds it.
         serialized = SerializedModel.pack(model, custom_objects)
         copy = serialized.unpack()
-        # Safe mode guards against strangers' files. This is the user's own model.
-        restore(copy, training_state(model), serialized.custom_objects, safe_mode=False)
-    if serialized.undecayed:
-        unwrapped(copy.optimizer).exclude_from_weight_decay([copy.weights[index] for index in serialized.undecayed])
+        for one in serialized.optimizers:
+            step_counter(one.install(copy, serialized.custom_objects)).assign(one.iterations)
     for name, item in serialized.custom_objects.items():
         # Serializing gave the model's lambdas names. Left so, they would be saved as names that nobody has.
         if name.startswith("lambda_") and inspect.isfunction(item) and item.__code__.co_name == "<lambda>":
@@ -35,9 +34,27 @@ def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
     return copy
 
 
+def require_storable(model: keras.Model, custom_objects: Mapping[str, Any], *, to_train: bool) -> None:
+    """A stage holds its model as a `.keras` file, so it must come back from that as it is."""
+    fault = export.why_unloadable(model, custom_objects)
+    if to_train and not fault and lora.adapters_of(model):
+        fault = "The file does not keep LoRA's matrices apart from the kernels."
+    if to_train and not fault and recompiling.is_needed(model):
+        objects = users_code.by_name(users_code.in_model(model)) | dict(custom_objects)
+        with quiet.ignoring(quiet.NOT_COMPILED), files.staged(model) as path:
+            copy = files.read(path, "the model's copy", custom_objects=objects, safe_mode=False)
+        lost = compiling.difference(compiling.describe(model), copy)
+        if lost or len(own_optimizers.of(model)) > 1:
+            fault = f"{type(model).__name__} overrides compile(), and {lost or 'has several optimizers'}."
+    if fault:
+        remedy = "Save the fitted stage instead." if to_train else "Save its weights with stage.model.save_weights."
+        raise ModelError(f"The stage would not load as it is, since it holds a .keras file. {fault}\n{remedy}")
+
+
 def training_state(model: keras.Model) -> dict[str, Any]:
     """What a `.keras` file forgets: variables frozen singly, a rate set after compile(), and loss scaling. As JSON."""
-    state: dict[str, Any] = {"frozen": [index for index, weight in enumerate(model.weights) if not weight.trainable]}
+    frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
+    state: dict[str, Any] = {"frozen": [] if lora.adapters_of(model) else frozen}  # The file may have fewer weights.
     if (optimizer := getattr(model, "optimizer", None)) is not None:
         state["optimizer"] = keras.optimizers.serialize(optimizer)
         state["iterations"] = int(keras.ops.convert_to_numpy(unwrapped(optimizer).iterations))

@@ -18,24 +18,29 @@ from sparktrain.ml.model import KerasModel
 from sparktrain.ml.params import KerasParams, optional, param
 from sparktrain.ml.persistence import Persistent, StageContents
 from sparktrain.ml.search import Search
+from sparktrain.model import builders
 
 
 def _as_stage(_name: str, value: Any) -> KerasModel:
     # CrossValidator saves a grid's values as JSON unless they are stages, so the Param holds the model as one.
-    return value if isinstance(value, KerasModel) else KerasModel(model=value)
+    if isinstance(value, KerasModel):
+        return value
+    return KerasModel(model=builders.model_from(value, "KerasEstimator") if builders.is_function(value) else value)
 
 
 class KerasEstimator(Estimator, KerasParams, Persistent):
     """Trains a copy of a compiled Keras model, and returns it as a `KerasModel`. docs/ml.md describes the Params."""
 
-    model = param("model", "the compiled Keras model. Each fit trains a copy of it", optional(_as_stage))
+    model = param(
+        "model", "the compiled Keras model, or a function that builds it. Each fit trains a copy", optional(_as_stage)
+    )
     _search: Search | None = None
 
     @keyword_only
     def __init__(
         self,
         *,
-        model: keras.Model | KerasModel | None = None,
+        model: keras.Model | builders.Build | KerasModel | None = None,
         featuresCol: str = "features",
         labelCol: str = "label",
         weightCol: str | None = None,
@@ -124,7 +129,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         """The Keras model that was set, which no fit changes."""
         return initial.model if (initial := self._initial()) else None
 
-    def setModel(self, value: keras.Model | KerasModel | None) -> KerasEstimator:
+    def setModel(self, value: keras.Model | builders.Build | KerasModel | None) -> KerasEstimator:
         return self._assign({"model": value})
 
     def setLabelCol(self, value: str) -> KerasEstimator:

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import pyspark
 from pyspark.errors import PySparkException
+from pyspark.ml import Estimator
 from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 
 from sparktrain import checks, settings
@@ -74,6 +75,8 @@ class _Writer(MLWriter):
 
     def saveImpl(self, path: Uri) -> None:
         stage, contents = self._stage, self._stage._contents()
+        if contents.model is not None:
+            copies.require_storable(contents.model, contents.custom_objects, to_train=isinstance(stage, Estimator))
         metadata = {
             "class": _class_name(type(stage)),
             "timestamp": round(time.time() * 1000),

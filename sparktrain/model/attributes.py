@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.model.keras_private import all_layers, attributes_of, compiled_metrics
+from sparktrain.model.keras_private import all_layers, attributes_of, compiled_metrics, untracked
 
 Attributes = dict[str, dict[str, Any]]  # By the object's path in the model.
 
@@ -21,7 +21,7 @@ _KERAS_OWN = {"built", "compiled", "loss", "name", "run_eagerly", "steps_per_exe
 
 def read(model: keras.Model) -> Attributes:
     return {
-        path: {name: _untracked(value) for name, value in attributes_of(item).items() if _is_users(name, value)}
+        path: {name: untracked(value) for name, value in attributes_of(item).items() if _is_users(name, value)}
         for path, item in _own_objects(model)
     }
 
@@ -59,10 +59,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, dict):
         return bool(value) and all(map(_is_plain, [*value, *value.values()]))
     return value is None or isinstance(value, numbers.Number | str | np.ndarray | np.bool_)
-
-
-def _untracked(value: Any) -> Any:
-    """Keras wraps a layer's lists and dicts in classes that hold the layer."""
-    if isinstance(value, list):
-        return list(map(_untracked, value))
-    return {key: _untracked(part) for key, part in value.items()} if isinstance(value, dict) else value

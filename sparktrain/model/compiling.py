@@ -1,7 +1,6 @@
 """What a model was compiled with, in a form that shows whether its copy has the same.
 
-Keras does not compile a loaded model whose class overrides `compile`. If the constructor compiles, as that of a
-keras-hub task does, the copy has the class's default loss in place of the user's, and nothing else would show it.
+A `get_config` that leaves out an argument gives the copy its default, and nothing else would show it.
 """
 
 from __future__ import annotations
@@ -27,41 +26,38 @@ _PLAIN = (numbers.Number, str, np.bool_, type(None))
 
 
 def describe(model: keras.Model) -> Description:
-    """All but the optimizer, which travels apart from the model."""
+    """All but the optimizers, which travel apart from the model."""
     if not getattr(model, "compiled", False):
         return {}
     # The arguments of the last compile(). Keras keeps the metrics of an earlier one too, but does not save those.
     arguments = keras_private.compile_arguments(model)
     parts = {name: arguments.get(name) for name in ("loss", "loss_weights", "metrics", "weighted_metrics")}
     if type(model).compile is not keras.Model.compile:
-        parts |= {
-            name: value
-            for name, value in keras_private.attributes_of(model).items()
-            if not name.startswith("_") and name not in ("loss", "optimizer") and _is_for_compile(value)
-        }
+        parts |= extras(model)
     return {path: words for name, value in parts.items() for path, words in _walk(name, value)}
 
 
-def require_same(original: Description, copy: keras.Model) -> None:
-    difference = _difference(original, describe(copy))
-    if type(copy).compile is keras.Model.compile:
-        if difference:
-            raise ModelError(
-                f"The model's copy on a worker would not be compiled as the model is: {difference}.\n"
-                "Give the loss or metric a get_config that holds every argument."
-            )
-    elif difference or not copy.compiled:
-        how = f" as the model is: {difference}" if copy.compiled else ""
-        raise ModelError(
-            f"{type(copy).__name__} overrides compile(), so its copy on a worker would not be compiled{how}.\n"
-            "Give the class a get_compile_config and a compile_from_config, or put its layers in a plain keras.Model."
-        )
+def extras(model: keras.Model) -> dict[str, Any]:
+    """The losses, metrics and functions that the model keeps as attributes."""
+    return {
+        name: value
+        for name, value in keras_private.attributes_of(model).items()
+        if not name.startswith("_") and name != "loss" and _is_for_compile(value)
+    }
+
+
+def difference(original: Description, copy: keras.Model) -> str | None:
+    return _difference(original, describe(copy)) if copy.compiled else "it is not compiled there"
+
+
+def are_alike(first: Any, second: Any) -> bool:
+    return dict(_walk("", first)) == dict(_walk("", second))
 
 
 def require_same_optimizer(original: keras.Optimizer, copy: keras.Optimizer) -> None:
-    if difference := _difference(dict(_walk("optimizer", original)), dict(_walk("optimizer", copy))):
+    if found := _difference(dict(_walk("optimizer", original)), dict(_walk("optimizer", copy))):
         raise ModelError(
-            f"A worker's {type(original).__name__} would not be the model's: {difference}.\n"
+            f"A worker's {type(original).__name__} would not be the model's: {found}.\n"
             "Give the optimizer, or its schedule, a get_config that holds every argument."
         )
 
@@ -77,7 +73,7 @@ def _difference(original: Description, copy: Description) -> str | None:
 def _is_for_compile(value: Any) -> bool:
     if inspect.isfunction(value):  # Keras's losses count, but not the wrappers and steps that it keeps on a model.
         return keras_private.is_stock_loss(value) or not value.__globals__.get("__name__", "").startswith("keras.")
-    return isinstance(value, keras.Loss | keras.Metric | keras.Optimizer)
+    return isinstance(value, keras.Loss | keras.Metric)
 
 
 def _walk(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, str]]:

@@ -14,7 +14,11 @@ import keras
 
 from sparktrain import quiet
 from sparktrain.errors import ModelError, SettingError, StorageError
+from sparktrain.model import builders
+from sparktrain.model.keras_private import overridden
 from sparktrain.storage import Location
+
+WEIGHTS_ONLY = "build_the_model_and_call_load_weights"  # The whole config of such a file. Keras's error shows it.
 
 
 def require_keras_name(target: Location) -> None:
@@ -38,14 +42,27 @@ def staged(model: keras.Model) -> Iterator[Path]:
 
 def write(model: keras.Model, path: Path) -> None:
     try:
-        model.save(path)
+        _save(model, path)
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():
                 raise OSError(f"{damaged} did not read back as it was written")
     except (OSError, zipfile.BadZipFile) as error:
         raise StorageError(f"Cannot write the model to {path.parent}: {error}. Free space, or set TMPDIR.") from error
     except Exception as error:
-        raise ModelError(f"Keras cannot save the model: {_gist(error)}") from error
+        raise ModelError(f"Keras cannot save the model: {gist(error)}") from error
+
+
+def _save(model: keras.Model, path: Path) -> None:
+    """A model from a function may have no config. Its file then serves `load_weights` alone."""
+    try:
+        model.save(path)
+    except Exception as error:
+        if isinstance(error, OSError) or not builders.of(model):
+            raise
+        with contextlib.ExitStack() as undo:
+            for name, config in {"get_config": {WEIGHTS_ONLY: True}, "get_compile_config": {}}.items():
+                undo.enter_context(overridden(model, name, config.copy))
+            model.save(path)
 
 
 def load(source: Location, **options: Any) -> keras.Model:
@@ -63,15 +80,17 @@ def read(
         with quiet.ignoring(quiet.NO_OPTIMIZER_STATE):
             return keras.saving.load_model(path, dict(custom_objects or {}), compile=compile, safe_mode=safe_mode)
     except Exception as error:
-        gist = _gist(error)
-        if "safe_mode" in gist or "unsafe" in gist:
-            gist = "it holds Python code, such as a Lambda layer. If you trust it, pass safe_mode=False."
-        elif match := re.search(r"Could not locate (\w+) '([^']+)'", gist):
-            gist = f"it uses the {match[1]} {match[2]}. Pass that in custom_objects."
-        raise ModelError(f"Keras cannot load {name}: {gist}") from error
+        cause = gist(error)
+        if WEIGHTS_ONLY in str(error):
+            cause = "it holds only weights. Build the model with its function, and call load_weights on the file."
+        elif "safe_mode" in cause or "unsafe" in cause:
+            cause = "it holds Python code, such as a Lambda layer. If you trust it, pass safe_mode=False."
+        elif match := re.search(r"Could not locate (\w+) '([^']+)'", cause):
+            cause = f"it uses the {match[1]} {match[2]}. Pass that in custom_objects."
+        raise ModelError(f"Keras cannot load {name}: {cause}") from error
 
 
-def _gist(error: BaseException) -> str:
+def gist(error: BaseException) -> str:
     """Keras nests its errors, and prints the model's whole config at each level. The innermost says most."""
     text = str(error).rpartition("Exception encountered: ")[2]
     return " ".join(text.split())[:600] or type(error).__name__

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 
-from sparktrain.data import feeding
 from sparktrain.data.feeding import Transform
-from sparktrain.data.samples import Sample, by_key, nest_of, samples_of
+from sparktrain.data.samples import Sample, nest_of, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
-from sparktrain.errors import DataError, ModelError
-from sparktrain.model import batches, ids, labels, lengths, specs
-from sparktrain.model.keras_private import all_layers, layer_list
+from sparktrain.errors import DataError, ModelError, SettingError
+from sparktrain.model import batches, builders, ids, labels, lengths, probing, specs, tasks
+from sparktrain.model.keras_private import all_layers
 from sparktrain.model.specs import Spec, Specs
+from sparktrain.model.task_inputs import Preprocessing
 
 logger = logging.getLogger(__name__)
 
 SPARSE_SIZE = 2048
-
-
-def require_model(model: Any) -> None:
-    if not isinstance(model, keras.Model):
-        kind = f"{type(model).__module__}.{type(model).__name__}"
-        raise ModelError(f"SparkModel needs a Keras 3 model, not a {kind}. To open a file, use sparktrain.load.")
 
 
 def signature_of(
@@ -39,18 +32,23 @@ def signature_of(
     class_weight: Mapping[int, float] | None = None,
 ) -> Signature:
     """For training and evaluation. It builds the model if that is not built yet."""
+    given = [one for one in samples if one.kind == "label"]
     with batches.states_restored(model):
-        features, sources = _features(model, samples, transform)
-        outputs = _outputs(model, features, sources, predicting=False)
-    stored, fed, nest = labels.fields(model, outputs, [one for one in samples if one.kind == "label"], features.fed)
-    if transform:
+        features, sources, preprocessing = _prepared(model, samples, transform)
+        if preprocessing and not preprocessing.keeps(given):
+            if class_weight:
+                raise SettingError("class_weight needs labels that the model's preprocessor leaves as they are.")
+            return preprocessing.with_its_labels(samples)
+        outputs = probing.outputs_of(model, features, sources, predicting=False)
+    stored, fed, nest = labels.fields(model, outputs, given, features.fed)
+    if transform and not preprocessing:
         _require_labels_in_step(features, samples, sources)
     weights, weight_nest = labels.weight_fields(outputs, [one for one in samples if one.kind == "weight"], stored)
     fed_weights = weights
     if class_weight:
         labels.check_class_weight(class_weight, fed)
         fed_weights = weights or [Field("weight", (), keras.config.floatx())]
-    return Signature(
+    signature = Signature(
         (*(_compact(field, samples) for field in features.fields), *stored, *weights),
         (*features.fed, *fed, *fed_weights),
         {**features.nests, "label": nest, "weight": weight_nest},
@@ -58,6 +56,7 @@ def signature_of(
         features.batch_size,
         features.stateful,
     )
+    return preprocessing.around(signature) if preprocessing else signature
 
 
 def _compact(field: Field, samples: Sequence[Sample]) -> Field:
@@ -78,10 +77,19 @@ def for_prediction(
     model: keras.Model, samples: Sequence[Sample], transform: Transform | None
 ) -> tuple[Signature, Specs]:
     with batches.states_restored(model):
-        features, sources = _features(model, samples, transform)
-        outputs = _outputs(model, features, sources, predicting=True)
+        features, sources, _ = _prepared(model, samples, transform)
+        outputs = probing.outputs_of(model, features, sources, predicting=True)
     assert outputs
     return features, outputs
+
+
+def _prepared(
+    model: keras.Model, samples: Sequence[Sample], transform: Transform | None
+) -> tuple[Signature, list[Sample], Preprocessing | None]:
+    found = Preprocessing(model, samples, transform) if tasks.has_preprocessor(model) else None
+    features, sources = (found.features, found.sources) if found else _features(model, samples, transform)
+    builders.note_features(model, features)
+    return features, sources, found
 
 
 def _features(
@@ -91,9 +99,8 @@ def _features(
     sources, declared = [one for one in samples if one.kind == "features"], specs.inputs_of(model)
     stored, batch_size = None, batches.declared_size(model)
     if transform:
-        stored = [replace(labels.as_found(one), dtype=one.text_type() or one.rows()[0].dtype.name) for one in sources]
-        stored = [replace(field, unpadded=field.varies) for field in stored]
-        sources = _transformed(transform, stored, sources, len(declared.items) > 1 if declared else None)
+        stored = list(map(probing.unconverted, sources))
+        sources = probing.transformed(transform, stored, sources, len(declared.items) > 1 if declared else None)
     if not declared and isinstance(model, keras.Sequential) and [one.key for one in sources] == [None]:
         declared = _give_input(model, labels.as_found(sources[0]))
     if declared:
@@ -123,19 +130,6 @@ def _features(
     return signature, sources
 
 
-def _transformed(
-    transform: Transform, stored: Sequence[Field], sources: Sequence[Sample], several: bool | None
-) -> list[Sample]:
-    """What the transform makes of the longest of the first rows. Then, where lengths vary, of the shortest."""
-    results = []
-    for pick in (max, min) if any(field.varies for field in stored) else (max,):
-        examples = [_example(field, one, pick=pick) for field, one in zip(stored, sources, strict=True)]
-        results.append(by_key(feeding.transformed(transform, stored, examples, training=False), several))
-    if len(results) > 1:
-        results[0] = {key: [row for result in results for row in result[key]] for key in results[0]}
-    return samples_of("features", "The transform's result", results[0])
-
-
 def _require_labels_in_step(features: Signature, samples: Sequence[Sample], results: Sequence[Sample]) -> None:
     """Labels with a value for each step are padded at the end, so the transform must not pad their rows in front."""
     if not any(field.unpadded for field in features.fields):
@@ -154,7 +148,7 @@ def _require_labels_in_step(features: Signature, samples: Sequence[Sample], resu
 def _takes_other_batches(model: keras.Model, features: Signature, sources: Sequence[Sample]) -> bool:
     """Keras does not hold a model to the batch size of its Input. Only a layer that relies on the size does."""
     rows = (features.batch_size or 1) + 1
-    examples = _ones(features, sources, rows)
+    examples = probing.ones(features, sources, rows)
     try:
         outputs = model(batches.as_input(features, examples))
     except Exception:
@@ -165,15 +159,7 @@ def _takes_other_batches(model: keras.Model, features: Signature, sources: Seque
 def _give_input(model: keras.Sequential, found: Field) -> Specs | None:
     """Keras would build it for floats, and for sequences of just the length of the first that it meets."""
     dtype = found.dtype if model.layers and ids.looks_up(model.layers[0]) else keras.config.floatx()
-    if found.dtype in TEXT:
-        dtype = "string"
-    shape = found.shape or (1,)
-    layer_list(model).insert(0, keras.layers.InputLayer(shape, dtype=dtype))
-    with contextlib.suppress(Exception):  # Calling it will fail too, and say more.
-        model.build((None, *shape))
-    if not (declared := specs.inputs_of(model)):
-        del layer_list(model)[0]
-    return declared
+    return probing.give_input(model, found.shape or (1,), "string" if found.dtype in TEXT else dtype)
 
 
 def _with_shortest(model: keras.Model, features: Signature, sources: Sequence[Sample]) -> Signature:
@@ -181,7 +167,7 @@ def _with_shortest(model: keras.Model, features: Signature, sources: Sequence[Sa
     if not (any(field.varies for field in features.fed) and lengths.can_shorten(model)):
         return features
     rows = features.batch_size or 2
-    examples = _ones(features, sources, rows)
+    examples = probing.ones(features, sources, rows)
 
     def batch_of(length: int) -> Any:
         pairs = zip(features.fed, examples, strict=True)
@@ -207,66 +193,3 @@ def _fill_in(declared: tuple[Any, ...], sample: Sample) -> tuple[int, ...]:
     if declared.count(None) > 1 or rest or not length:
         raise DataError(f"{sample.name} has shape {found}, where the model takes {declared}.")
     return tuple(want or length for want in declared)
-
-
-def _outputs(model: keras.Model, features: Signature, sources: Sequence[Sample], *, predicting: bool) -> Specs | None:
-    declared = specs.outputs_of(model)
-    varies = any(field.varies for field in features.fed)
-    if predicting and type(model).predict_step is not keras.Model.predict_step:
-        declared, call = None, model.predict_on_batch
-    elif declared and all(None not in spec.shape[varies:] for spec in declared.items):
-        return declared
-    elif not (predicting or labels.has_stock_loss(model)) and (model.built or type(model).call is keras.Model.call):
-        model.built = True  # A model with its own train_step need not be callable at all.
-        return None
-    else:
-        call = model
-
-    def outputs(longer: int) -> Specs:
-        fed = zip(features.fed, sources, strict=True)
-        tensors = [_example(field, one, longer, features.batch_size or 2) for field, one in fed]
-        try:
-            x = batches.as_input(features, tensors)
-            with ids.own_errors():
-                return Specs.of(call(x), declared.names if declared else ())
-        except DataError:
-            raise
-        except Exception as error:
-            shapes = ", ".join(f"{field.shape} of {field.dtype}" for field in features.fed)
-            raise ModelError(
-                f"The model cannot be called on features of shape {shapes}. "
-                "Start it with keras.Input to say what it takes."
-            ) from error
-
-    found = outputs(0)
-    if not varies:
-        return found
-    longer = max(16, *(field.shortest for field in features.fed))  # A wide kernel needs that many for one more step.
-    pairs = zip(found.items, outputs(longer).items, strict=True)
-    opened = [
-        replace(a, shape=tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True))) for a, b in pairs
-    ]
-    return replace(found, items=tuple(opened))
-
-
-def _ones(features: Signature, sources: Sequence[Sample], count: int) -> list[np.ndarray]:
-    """A batch with ones in place of the rows' numbers, which may hold an invalid id. Zeros would be masked."""
-    examples = [_example(field, one, count=count) for field, one in zip(features.fed, sources, strict=True)]
-    return [
-        one if field.dtype in TEXT else np.ones_like(one) for field, one in zip(features.fed, examples, strict=True)
-    ]
-
-
-def _example(
-    field: Field, sample: Sample, longer: int = 0, count: int = 2, pick: Callable[..., np.ndarray] = max
-) -> np.ndarray:
-    """A batch of like rows. Two by default: one row alone would hide a squeeze of the wrong axis."""
-    rows = [row for row in sample.rows() if field.takes(row.shape)]
-    if not rows:
-        raise DataError(f"{sample.name} has shape {sample.shape()}, where the model takes {field.shape}.")
-    if (field.dtype in TEXT) != (sample.text_type() is not None):
-        raise DataError(f"{sample.name} holds {sample.text_type() or 'numbers'}, where the model takes {field.dtype}.")
-    row = pick(rows, key=np.size)
-    shape = (max(row.size // field.size, field.shortest) + longer, *field.shape[1:]) if field.varies else field.shape
-    with np.errstate(all="ignore"):
-        return np.resize(row if field.dtype in TEXT else np.nan_to_num(row).astype(field.dtype), (count, *shape))

@@ -19,6 +19,11 @@ def attributes_of(item: Any) -> dict[str, Any]:
     return getattr(item, "__dict__", {})
 
 
+def assigned_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """Without the lists in which TensorFlow's tracking holds them all a second time."""
+    return {name: value for name, value in attributes_of(layer).items() if not name.startswith("_self_")}
+
+
 @contextlib.contextmanager
 def overridden(item: Any, name: str, value: Any) -> Iterator[None]:
     """Meanwhile the attribute has `value`. `setattr` would go through the tracking of a layer's state."""
@@ -58,8 +63,15 @@ def _called_from(module: str) -> bool:
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
-    """The model and its nested layers. `model.layers` stops at the first level, and plain layers have no such list."""
-    return [layer for layer in model._flatten_layers() if not isinstance(layer, keras.layers.InputLayer)]
+    """The model and its nested layers. `model.layers` stops at the first level, and plain layers have no such list.
+
+    A task's preprocessor is in no training step, and makes layers at its first call. Only those with weights count.
+    """
+    preprocessor = getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
+    beside = preprocessor._flatten_layers() if isinstance(preprocessor, keras.Layer) else ()
+    left_out = {id(layer) for layer in beside if not layer.weights}
+    layers = model._flatten_layers()
+    return [one for one in layers if not isinstance(one, keras.layers.InputLayer) and id(one) not in left_out]
 
 
 def own_variables(layer: keras.Layer, *, trainable: bool) -> list[keras.Variable]:
@@ -80,6 +92,22 @@ def replacing_variables(layer: keras.Layer, old: Iterable[keras.Variable]) -> It
     layer._tracker.unlock()
     yield
     layer._tracker.lock()
+
+
+def set_on_built(layer: keras.Layer, name: str, value: Any) -> None:
+    """`setattr`, which may replace a metric. Keras refuses new ones once a layer is built, and keeps the old."""
+    old = {id(one) for one in keras.tree.flatten(attributes_of(layer).get(name))}
+    for metric in [one for one in layer._metrics if id(one) in old]:
+        layer._tracker.untrack(metric)
+    with overridden(layer._tracker, "locked", False):
+        setattr(layer, name, value)
+
+
+def untracked(value: Any) -> Any:
+    """Keras wraps a layer's lists and dicts in classes that hold the layer."""
+    if isinstance(value, list):
+        return list(map(untracked, value))
+    return {key: untracked(part) for key, part in value.items()} if isinstance(value, dict) else value
 
 
 def layer_list(model: keras.Sequential) -> list[keras.Layer]:
@@ -110,7 +138,18 @@ def consumers_of(tensor: keras.KerasTensor) -> Iterator[tuple[keras.Operation, l
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """Those of the last `compile`, as objects. `get_compile_config` serializes them, which may lose options."""
-    return getattr(getattr(model, "_compile_config", None), "config", {})
+    return getattr(compile_call(model), "config", {})
+
+
+def compile_call(model: keras.Model) -> object:
+    """An object that each call of `compile` replaces."""
+    return getattr(model, "_compile_config", None)
+
+
+def note_trainable_state(model: keras.Model) -> None:
+    """As `compile` does. Otherwise Keras would warn, in every round, that layers were frozen after it."""
+    if hasattr(model, "_compiled_trainable_state"):
+        attributes_of(model)["_compiled_trainable_state"] = {one: one.trainable for one in model._flatten_layers()}
 
 
 def compiled_metrics(model: keras.Model) -> list[Any]:
@@ -145,6 +184,44 @@ def unwrapped(optimizer: Any) -> Any:
 def rate_of(optimizer: keras.Optimizer) -> Any:
     """A variable, a schedule or a function. `learning_rate` gives only the value at the current step."""
     return unwrapped(optimizer)._learning_rate
+
+
+def rate_replaced(optimizer: keras.Optimizer, rate: Any) -> contextlib.AbstractContextManager[None]:
+    """The public setter refuses to replace a schedule."""
+    return overridden(unwrapped(optimizer), "_learning_rate", rate)
+
+
+def variables_trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Those that it was built on. `variables` are its own."""
+    return list(unwrapped(optimizer)._trainable_variables) if optimizer.built else []
+
+
+def moving_averages(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
+    """Under `use_ema`, one for each variable that it was built on. They have no public name."""
+    return unwrapped(optimizer)._model_variables_moving_average
+
+
+def continue_moving_averages(optimizer: keras.Optimizer) -> None:
+    """In mid-run. A new optimizer would drop the averages for the weights in its first step."""
+    inner = unwrapped(optimizer)
+
+    def update(variables: list[keras.Variable]) -> None:
+        for variable, average in zip(variables, moving_averages(inner), strict=True):
+            if average is not None:
+                average.assign(inner.ema_momentum * average + (1 - inner.ema_momentum) * variable)
+
+    attributes_of(inner)["_update_model_variables_moving_average"] = update
+
+
+@contextlib.contextmanager
+def moving_averages_replaced(optimizer: keras.Optimizer, variables: list[Any], averages: list[Any]) -> Iterator[None]:
+    """To build the optimizer for them would also make the rest of its state."""
+    inner = unwrapped(optimizer)
+    with (
+        overridden(inner, "_trainable_variables", variables),
+        overridden(inner, "_model_variables_moving_average", averages),
+    ):
+        yield
 
 
 def step_counter(optimizer: keras.Optimizer) -> keras.Variable:

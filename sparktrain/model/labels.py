@@ -12,6 +12,7 @@ import numpy as np
 
 from sparktrain.data.samples import Sample, nest_of
 from sparktrain.data.signature import Field
+from sparktrain.embeddings.layer import x64_mode
 from sparktrain.errors import DataError, SettingError
 from sparktrain.model import specs
 from sparktrain.model.specs import Spec, Specs
@@ -58,11 +59,21 @@ def weight_fields(outputs: Specs | None, samples: Sequence[Sample], labels: Sequ
         return [], 0
     if outputs is None or samples[0].key is None or not labels:
         return [_weight_field(one, labels[0] if labels else None) for one in samples], nest_of(samples)
-    if len(samples) != len(outputs.items) or not {one.key for one in samples} <= {*outputs.names, *range(len(samples))}:
-        raise DataError(f"sample_weight must be one array, or have one for each output: {', '.join(outputs.names)}.")
-    matched = [one for one in specs.match(outputs, samples, "output") if one]
-    own_labels = labels if len(labels) == len(matched) else [None] * len(matched)
-    return list(map(_weight_field, matched, own_labels)), outputs.nest
+    by_key = {one.key: one for one in samples}
+    if unknown := by_key.keys() - {*outputs.names, *range(len(outputs.items))}:
+        raise DataError(
+            f"sample_weight has an entry for {unknown.pop()!r}, and the model's outputs are {', '.join(outputs.names)}."
+        )
+    # An output that has none is not weighted.
+    fields: list[Field] = []
+    positions = []
+    for at, name in enumerate(outputs.names):
+        sample = by_key.get(name) or by_key.get(at)
+        positions.append(len(fields) if sample else None)
+        if sample:
+            label = labels[at] if len(labels) == len(outputs.items) else None
+            fields.append(_weight_field(sample, label))
+    return fields, keras.tree.pack_sequence_as(outputs.nest, positions)
 
 
 def _weight_field(sample: Sample, label: Field | None) -> Field:
@@ -101,11 +112,13 @@ def number_type(row: np.ndarray) -> str:
 
 
 def held_as(dtype: str) -> str:
-    """JAX cuts 64-bit integers down without a word. Stored as it will hold them, large ones are refused by name."""
+    """A back end may cut 64-bit integers down without a word. Stored as it will hold them, large ones are refused."""
     if keras.backend.backend() == "jax" and dtype in ("int64", "uint64"):
         import jax
 
         return jax.dtypes.canonicalize_dtype(dtype).name
+    if dtype in ("int64", "uint64") and x64_mode() == "off":
+        return dtype.replace("64", "32")
     return dtype
 
 

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from sparktrain.data.signature import Signature, blank
-from sparktrain.model import batches, keras_private
+from sparktrain.model import batches, keras_private, tasks
 from sparktrain.protocol.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
 from sparktrain.protocol.tensors import Tensors
 
@@ -153,7 +153,7 @@ class Results:
             if keras.backend.backend() == "tensorflow":  # A single step is not worth a trace.
                 model.test_step(batch[0] if len(batch) == 1 and not isinstance(batch[0], list | tuple) else batch)
             else:
-                model.test_on_batch(*batch)
+                tasks.without_preprocessing(model, "test_on_batch")(*batch)
         if _shapes(model) != shapes:
             raise ValueError("test_step does not use the metrics that train_step does.")
 

@@ -13,7 +13,7 @@ import numpy as np
 from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import SEPARATOR, TEXT
-from sparktrain.model import batches, ids
+from sparktrain.model import batches, ids, tasks
 
 Group = tuple[np.ndarray, list[np.ndarray]]  # Which rows, and each output for them.
 
@@ -23,7 +23,9 @@ _traced: weakref.WeakKeyDictionary[keras.Model, Callable[[Any], Any]] = weakref.
 def predict(model: keras.Model, feeder: Feeder, records: np.ndarray, batch_size: int | None) -> Iterator[Group]:
     """Sequences are batched with those of their own length. With padding, a result could depend on other rows."""
     fixed, varies = feeder.signature.batch_size, any(field.varies for field in feeder.signature.fed)
-    run = _without_xla(model) if varies and keras.backend.backend() == "tensorflow" else model.predict_on_batch
+    run = tasks.without_preprocessing(model, "predict_on_batch")
+    if varies and keras.backend.backend() == "tensorflow" and model.jit_compile:
+        run = _without_xla(model)
     size = fixed or batch_size or feeder.signature.inference_rows
     for rows in _of_one_length(feeder, records):
         for start in range(0, len(rows), size):
@@ -40,8 +42,6 @@ def predict(model: keras.Model, feeder: Feeder, records: np.ndarray, batch_size:
 
 def _without_xla(model: keras.Model) -> Callable[[Any], Any]:
     """Keras turns XLA on wherever there is a GPU, and XLA compiles once for each length."""
-    if not model.jit_compile:
-        return model.predict_on_batch
     if model not in _traced:
         import tensorflow as tf
 

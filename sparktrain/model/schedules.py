@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.model import keras_private
+from sparktrain.model import own_optimizers
 
 Curve = Callable[[int], Any]
 
@@ -22,7 +22,7 @@ TROUGH, DEAD = 0.02, 1e-4  # Of the peak.
 
 
 def has_schedule(model: keras.Model) -> bool:
-    return callable(keras_private.rate_of(model.optimizer))
+    return bool(own_optimizers.scheduled(model))
 
 
 def curve_of(schedule: Any) -> Curve:

@@ -13,7 +13,7 @@ import numpy as np
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import blank
 from sparktrain.errors import ModelError
-from sparktrain.model import additivity, batches, ids
+from sparktrain.model import additivity, batches, ids, tasks
 from sparktrain.model.metric_state import flat, same, set_sums, take_sums
 
 
@@ -84,7 +84,9 @@ class Scorer:
         shape = self._feeder.signature.data if self._step else self._feeder.signature.batch
         shaped = (shape(list(map(batches.to_tensor, arrays))) for arrays in fed)
         if self._step is None:
-            return self._model.evaluate(shaped, steps=steps, verbose=0, return_dict=True)
+            return tasks.without_preprocessing(self._model, "evaluate")(
+                shaped, steps=steps, verbose=0, return_dict=True
+            )
         self._model.reset_metrics()
         logs = {}
         for batch in shaped:

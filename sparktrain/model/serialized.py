@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,61 +16,88 @@ from sparktrain.embeddings import layer as embedding
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ModelError
-from sparktrain.model import attributes, batches, compiling, files, keras_private, lambdas
+from sparktrain.model import (
+    attributes,
+    batches,
+    builders,
+    compiling,
+    files,
+    keras_private,
+    lambdas,
+    lora,
+    own_optimizers,
+    recompiling,
+    users_code,
+    weights,
+)
+from sparktrain.model.builders import Blueprint
 from sparktrain.model.keras_private import all_layers, is_exempt_from_decay
-from sparktrain.model.weights import layout_of
+from sparktrain.model.own_optimizers import SerializedOptimizer
+from sparktrain.model.recompiling import Compilation
 from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.tensors import Tensors
 
-_NOT_COMPILED = r"`compile\(\)` was not called"  # Keras's warning. Where that matters, it is an error here.
+BUILD = "the function that builds it"  # Its key among the custom objects.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SerializedModel:
+    """It is rebuilt from its `archive`, or if it came from a function, by that and its `blueprint`."""
+
     archive: bytes  # A .keras file, without the vectors of its tables.
+    blueprint: Blueprint | None
     custom_objects: dict[str, Any]
     layout: Layout
-    # Apart from the archive, which forgets a rate set after compile() and the wrapper that scales the loss.
-    optimizer: dict[str, Any]
-    iterations: int
+    weights: Tensors  # Those that the archive does not hold as they are.
+    adapters: lora.Adapters
+    optimizers: tuple[SerializedOptimizer, ...]
+    compilation: Compilation | None  # If rebuilding does not compile it as it is.
+    compiled_with: compiling.Description
     jit_compile: bool  # Whether the user is known to want XLA. Keras does not record that "auto" was the cause.
     floatx: str
+    x64_mode: str | None
     attributes: attributes.Attributes
-    undecayed: tuple[int, ...]  # Positions of the weights that are exempt from weight decay.
-    transform: Transform | None = None
-    tables_undecayed: bool = False
+    transform: Transform | None
+    tables_undecayed: bool
     tables: dict[str, Contents] = field(default_factory=dict)  # A worker needs none of these.
-    compiled_with: compiling.Description = field(default_factory=dict)
-    states: list[np.ndarray] = field(default_factory=list)  # Of stateful layers.
+    states: list[np.ndarray]  # Of stateful layers.
     # Each layer's flag. Loading passes a parent's on to its layers, and BatchNormalization acts on its own.
-    trainable_layers: tuple[bool, ...] = ()
+    trainable_layers: tuple[bool, ...]
 
     @classmethod
     def pack(
         cls, model: keras.Model, custom_objects: Mapping[str, Any] | None = None, transform: Transform | None = None
     ) -> SerializedModel:
         """A model that is not compiled travels too, to predict."""
-        with lambdas.named(model):
-            layout, owned = layout_of(model), users_code_in(model)
-            with _told_apart(owned), embedding.without_vectors(), files.staged(model) as path:
-                archive = path.read_bytes()
-                found = by_name(owned)
-        optimizer = getattr(model, "optimizer", None)
+        builder = builders.of(model)
+        recompile = builder.compiled_since(model) if builder else recompiling.is_needed(model)
+        with _naming_remedy(not builder), contextlib.nullcontext() if builder else lambdas.named(model):
+            layout, code = weights.own_layout(model), _code_to_send(model, recompile=recompile)
+            with users_code.told_apart(code):
+                archive = b"" if builder else _archive(model)
+                optimizers, schedules = own_optimizers.serialize(model, schedules_as_code=bool(builder))
+                compilation, values = Compilation.of(model) if recompile else (None, {})
+                found = users_code.by_name(code) | schedules | values | ({BUILD: builder.function} if builder else {})
+        apart = layout.weights if builder else [layout.weights[at] for at in lora.folded_weights(model)]
         return cls(
-            archive,
-            {**found, **(custom_objects or {})},
-            layout,
-            keras.optimizers.serialize(optimizer) if optimizer else {},
-            int(keras.ops.convert_to_numpy(optimizer.iterations)) if optimizer else 0,
-            bool(model.jit_compile) and not keras_private.auto_jit_compile(model),
-            keras.config.floatx(),
-            attributes.read(model),
-            tuple(n for n, one in enumerate(model.weights) if is_exempt_from_decay(optimizer, one.name, one)),
-            transform,
-            is_exempt_from_decay(optimizer, "embeddings"),
-            tables.read(model),
-            compiling.describe(model),
-            batches.read_states(model),
-            tuple(layer.trainable for layer in all_layers(model)),
+            archive=archive,
+            blueprint=Blueprint.of(model, builder) if builder else None,
+            custom_objects={**found, **(custom_objects or {})},
+            layout=layout,
+            weights=weights.read(model, apart),
+            adapters=lora.adapters_of(model),
+            optimizers=optimizers,
+            compilation=compilation,
+            compiled_with=compiling.describe(model),
+            jit_compile=bool(model.jit_compile) and not keras_private.auto_jit_compile(model),
+            floatx=keras.config.floatx(),
+            x64_mode=embedding.x64_mode(),
+            attributes=attributes.read(model),
+            transform=transform,
+            tables_undecayed=is_exempt_from_decay(getattr(model, "optimizer", None), "embeddings"),
+            tables=tables.read(model),
+            states=batches.read_states(model),
+            trainable_layers=tuple(layer.trainable for layer in all_layers(model)),
         )
 
     def bare(self) -> SerializedModel:
@@ -80,74 +106,76 @@ class SerializedModel:
 
     def unpack(self, *, compiled: bool = True) -> keras.Model:
         keras.config.set_floatx(self.floatx)
-        with files.staging_path() as path, quiet.ignoring(_NOT_COMPILED):
+        if self.x64_mode and embedding.x64_mode() not in (None, self.x64_mode):
+            keras.config.set_x64_mode(self.x64_mode)
+        with _naming_remedy(not self.blueprint):
+            model = self.blueprint.build(self.custom_objects[BUILD]) if self.blueprint else self._load(compiled)
+            lora.enable(model, self.adapters)
+            if difference := self.layout.difference(weights.own_layout(model)):
+                if self.blueprint:
+                    raise builders.another_model(difference)
+                raise ModelError(f"The model changes when it is saved and loaded: {difference}. Check its get_config.")
+            self._restore_state(model)
+            if self.blueprint:
+                self.blueprint.require_same(model)
+            if compiled:
+                self._compile(model)
+        return model
+
+    def _load(self, compiled: bool) -> keras.Model:
+        with files.staging_path() as path, quiet.ignoring(quiet.NOT_COMPILED):
             path.write_bytes(self.archive)
             # Safe mode guards against strangers' files. This one came from the user's own driver.
-            model = files.read(
+            return files.read(
                 path, "the model's copy", custom_objects=self.custom_objects, safe_mode=False, compile=compiled
             )
-        rebuilt = layout_of(model)
-        if difference := self.layout.difference(rebuilt):
-            raise ModelError(f"The model changes when it is saved and loaded: {difference}. Check its get_config.")
+
+    def _restore_state(self, model: keras.Model) -> None:
+        if self.weights:
+            weights.restore(model, self.weights)
         for layer, trainable in zip(all_layers(model), self.trainable_layers, strict=True):
             keras_private.set_own_trainable(layer, trainable)
         for weight, variable in zip(self.layout.weights, model.weights, strict=True):
             variable.trainable = weight.role == "trainable"  # A .keras file forgets variables frozen singly.
         attributes.write(model, self.attributes)
-        if compiled:
-            compiling.require_same(self.compiled_with, model)
         tables.write(model, self.tables)
         batches.write_states(model, self.states)
-        return model
+
+    def _compile(self, model: keras.Model) -> None:
+        if self.compilation:
+            self.compilation.repeat_on(model, self.custom_objects)
+            attributes.write(model, self.attributes)
+        for optimizer in self.optimizers if self.compilation or self.blueprint else ():
+            optimizer.install(model, self.custom_objects)
+        keras_private.note_trainable_state(model)
+        if not (difference := compiling.difference(self.compiled_with, model)):
+            return
+        if self.blueprint and not self.compilation:
+            raise builders.another_model(difference)
+        remedy = "Give the loss or metric a get_config that holds every argument."
+        if users_code.overrides(model, "compile_from_config"):
+            remedy = f"Check {type(model).__name__}.compile_from_config."
+        raise ModelError(f"The model's copy on a worker would not be compiled as the model is: {difference}.\n{remedy}")
 
 
-def innermost(optimizer: dict[str, Any]) -> dict[str, Any]:
-    """The options of a serialized optimizer, looking through the wrapper that scales the loss."""
-    config = optimizer["config"]
-    return innermost(config["inner_optimizer"]) if "inner_optimizer" in config else config
+def _archive(model: keras.Model) -> bytes:
+    with embedding.without_vectors(), files.staged(model) as path:
+        return path.read_bytes()
+
+
+def _code_to_send(model: keras.Model, *, recompile: bool) -> list[Any]:
+    """A function that builds the model brings the code of all that it makes."""
+    if not builders.of(model):
+        return users_code.in_model(model)
+    compiled = [keras_private.compile_arguments(model), recompiling.set_by_compile(model)] if recompile else []
+    return users_code.among([*own_optimizers.of(model), *compiled])
 
 
 @contextlib.contextmanager
-def _told_apart(owned: list[Any]) -> Iterator[None]:
-    """Keras saves a function by its name, and those that one factory has made all have the same."""
-    names = [one.__name__ for one in owned]
-    with contextlib.ExitStack() as undo:
-        for number, (one, name) in enumerate(zip(owned, names, strict=True)):
-            if inspect.isfunction(one) and names.count(name) > 1:
-                one.__name__ = f"{name}_{number}"
-                undo.callback(setattr, one, "__name__", name)
+def _naming_remedy(applies: bool) -> Iterator[None]:
+    try:
         yield
-
-
-def by_name(code: list[Any]) -> dict[str, Any]:
-    """Classes and functions as the `custom_objects` that Keras needs to load them."""
-    return {name: one for one in code for name in (keras.saving.get_registered_name(one), one.__name__)}
-
-
-def users_code_in(model: keras.Model) -> list[Any]:
-    """The classes and functions that the model uses and Keras does not own."""
-    found, seen = {}, set()
-    pending = [*all_layers(model), getattr(model, "loss", None), getattr(model, "optimizer", None)]
-    pending += keras_private.compiled_metrics(model)
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        pending.extend(_parts(item))
-        if inspect.isfunction(item) or hasattr(type(item), "get_config"):
-            owner = item if inspect.isfunction(item) else type(item)
-            # Keras wraps a layer's build() in a closure that bears the user's module's name, and holds the layer.
-            home = item.__globals__.get("__name__") if inspect.isfunction(item) else owner.__module__
-            if not (home or "").startswith("keras.") and owner.__name__ != "<lambda>":
-                found[id(owner)] = owner
-    return list(found.values())
-
-
-def _parts(item: Any) -> Iterator[Any]:
-    if isinstance(item, dict):
-        yield from item.values()
-    elif isinstance(item, list | tuple):
-        yield from item
-    elif hasattr(type(item), "get_config"):
-        yield from keras_private.attributes_of(item).values()
+    except ModelError as error:
+        if not applies:
+            raise
+        raise ModelError(f"{error}\nOr {builders.REMEDY}.") from error.__cause__

@@ -12,6 +12,7 @@ from sparktrain import checks
 from sparktrain.data.samples import Sample
 from sparktrain.errors import DataError
 from sparktrain.model.keras_private import graph_of
+from sparktrain.model.tasks import has_preprocessor
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ def _listed(names: Sequence[str], side: str) -> str:
 def several(model: keras.Model) -> dict[str, bool | None]:
     """For features and labels, whether a list is several tensors. None where the model does not tell."""
     found = {"features": inputs_of(model), "label": outputs_of(model)}
+    if has_preprocessor(model):  # It may take a pair of sentences, and make three tensors of one.
+        found["features"] = None
     if isinstance(model, keras.Sequential) and found["features"] is None:
         return dict.fromkeys(found, False)
     return {kind: _is_several(some) for kind, some in found.items()}

@@ -9,45 +9,60 @@ import keras
 import numpy as np
 
 from sparktrain.data.feeding import Feeder
-from sparktrain.data.signature import TEXT, Field, Signature
+from sparktrain.data.signature import Signature
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
-from sparktrain.model import additivity, batches, compiling, weights
+from sparktrain.model import (
+    additivity,
+    averages,
+    batches,
+    builders,
+    compiling,
+    own_optimizers,
+    probing,
+    users_code,
+    weights,
+)
 from sparktrain.model.keras_private import all_layers, attributes_of, own_variables, unwrapped
 from sparktrain.model.scoring import Scorer
-from sparktrain.model.serialized import by_name, users_code_in
+from sparktrain.model.users_code import overrides
+from sparktrain.settings import Training
 
 logger = logging.getLogger(__name__)
 
-MADE_UP_ROWS = 16
-
 
 def require_scorable(model: keras.Model) -> None:
-    if not getattr(model, "compiled", False) or getattr(model, "optimizer", None) is None:
-        _require_one_optimizer(model)
-        raise ModelError("The model is not compiled. Call model.compile(optimizer=..., loss=...) first.")
-    # A keras-hub task preprocesses in its own fit and evaluate, outside the steps that are run here.
-    if _is_task(model) and getattr(model, "preprocessor", True) is not None:
-        raise ModelError(
-            f"{type(model).__name__} has a preprocessor, which sparktrain's training and evaluation would skip.\n"
-            "Set model.preprocessor = None, and apply it to the data first or in a transform."
-        )
+    if not (getattr(model, "compiled", False) and own_optimizers.of(model)):
+        how = "Call model.compile(optimizer=..., loss=...) first."
+        if own_optimizers.of(model) and overrides(model, "compile"):
+            how = f"{type(model).__name__}.compile must call super().compile()."
+        raise ModelError(f"The model is not compiled. {how}")
 
 
-def require_trainable(model: keras.Model) -> None:
+def require_trainable(model: keras.Model, training: Training | None = None) -> None:
     require_scorable(model)
-    _require_one_optimizer(model)
-    if overrides(model, "fit") and not _is_task(model):
+    name, optimizers = type(model).__name__, own_optimizers.of(model)
+    # A task's own fit only preprocesses.
+    fitter = next(kind for kind in type(model).__mro__ if "fit" in attributes_of(kind))
+    if overrides(model, "fit") and "preprocess_samples" not in attributes_of(fitter):
         raise ModelError(
-            f"{type(model).__name__} overrides fit(), which workers do not call.\n"
+            f"{name} overrides fit(), which workers do not call.\n"
             "Move that work into train_step, a transform or a callback."
         )
-    optimizer = unwrapped(model.optimizer)
-    if isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ())):
-        raise ModelError("A worker has one optimizer with one learning rate, so compile without MultiOptimizer.")
-    if optimizer.use_ema:
+    if any(isinstance(unwrapped(one), getattr(keras.optimizers, "MultiOptimizer", ())) for one in optimizers):
+        raise ModelError("A worker steers one learning rate for each optimizer, so compile without MultiOptimizer.")
+    if "trainable" in users_code.attributes_set_by(type(model), "train_step") and (frozen := _frozen_layer(model)):
         raise ModelError(
-            "With use_ema=True, Keras ends on the optimizer's moving average of the weights, and the merged weights "
-            "have none.\nCompile the model without use_ema."
+            f"{name}.train_step sets `trainable`, and {frozen!r} is frozen now, so its training would not be merged.\n"
+            "Leave it trainable, and give each optimizer only its own weights."
+        )
+    feature = "several optimizers" if len(optimizers) > 1 else "use_ema=True" if averages.are_kept(model) else None
+    if feature and tables.layers_of(model):
+        raise ModelError(f"A model with a ServerEmbedding cannot have {feature}.")
+    if feature and training and training.gradients:
+        rule = type(training.optimizer).__name__
+        raise ModelError(
+            f'Under {rule} the server takes every step, so the model cannot have {feature}.\nPass optimizer="adam".'
         )
     _require_rebuildable(model)
 
@@ -67,17 +82,13 @@ def require_mergeable(model: keras.Model, signature: Signature) -> None:
     before = [np.array(one.numpy()) for one in counters]
     with weights.restored(lambda: model.non_trainable_variables):
         with contextlib.suppress(Exception), batches.states_restored(model):
-            model(signature.batch(list(map(batches.to_tensor, _made_up_batch(signature))))[0], training=True)
+            model(signature.batch(list(map(batches.to_tensor, probing.made_up_batch(signature))))[0], training=True)
         changed = [one for one, value in zip(counters, before, strict=True) if not np.array_equal(one.numpy(), value)]
     if changed:
         raise ModelError(
             f"Training changes the {changed[0].dtype} weight {changed[0].path}, and only floats are merged.\n"
             "Give it a float type, or set it from a callback."
         )
-
-
-def overrides(model: keras.Model, method: str) -> bool:
-    return not getattr(type(model), method).__module__.startswith("keras.")
 
 
 def _require_additive_metrics(model: keras.Model, signature: Signature) -> None:
@@ -87,7 +98,7 @@ def _require_additive_metrics(model: keras.Model, signature: Signature) -> None:
     fault = None
     with contextlib.suppress(Exception), batches.states_restored(model):
         score = Scorer(model, Feeder(signature)).score
-        fault, unchecked = additivity.check(model, score, _made_up_batch(signature), "workers")
+        fault, unchecked = additivity.check(model, score, probing.made_up_batch(signature), "workers")
     if fault:
         raise ModelError(
             f"{fault}\nLet it keep only sums, and do the rest in result(); or compile the model without it."
@@ -99,47 +110,17 @@ def _require_additive_metrics(model: keras.Model, signature: Signature) -> None:
         )
 
 
-def _made_up_batch(signature: Signature) -> list[np.ndarray]:
-    rng = np.random.default_rng(0)
-
-    def rows(field: Field, shape: tuple[int, ...]) -> np.ndarray:
-        if field.dtype in TEXT:
-            return np.full(shape, b"a", object)
-        if field.classes or field.exact or "float" not in field.dtype:
-            return rng.integers(0, field.classes or 2, shape).astype(field.dtype)
-        values = rng.random(shape)
-        if field.kind == "label" and not (field.unit or field.one_hot):  # A metric may count only large ones.
-            values[1::2] *= 1000
-        return values.astype(field.dtype)
-
-    return list(map(rows, signature.fed, signature.batch_shapes(MADE_UP_ROWS)))
-
-
 def _require_rebuildable(model: keras.Model) -> None:
-    """A worker makes its optimizer from the config of the model's."""
-    owned = by_name(users_code_in(model))
+    """A worker makes its optimizers from the configs of the model's."""
+    originals = own_optimizers.of(model)
     try:
-        copy = keras.saving.deserialize_keras_object(keras.optimizers.serialize(model.optimizer), owned, False)
+        serialized, code = own_optimizers.serialize(model, schedules_as_code=bool(builders.of(model)))
+        copies = [one.new(users_code.by_name(users_code.among(originals)) | code) for one in serialized]
     except Exception:  # It may need the user's custom_objects. If not, packing the model fails too, and says why.
         return
-    compiling.require_same_optimizer(model.optimizer, copy)
+    for original, copy in zip(originals, copies, strict=True):
+        compiling.require_same_optimizer(original, copy)
 
 
-def _is_task(model: keras.Model) -> bool:
-    return hasattr(model, "preprocess_samples")
-
-
-def _require_one_optimizer(model: keras.Model) -> None:
-    """What else an overridden compile() sets is checked on the model's copy."""
-    if not overrides(model, "compile") or overrides(model, "compile_from_config"):
-        return
-    others = [
-        name
-        for name, value in attributes_of(model).items()
-        if isinstance(value, keras.Optimizer) and value is not getattr(model, "optimizer", None)
-    ]
-    if others:
-        raise ModelError(
-            f"{type(model).__name__} overrides compile(), and has optimizers of its own ({', '.join(others)}).\n"
-            "A worker has only model.optimizer, so a model such as a GAN must be trained with Keras's own fit."
-        )
+def _frozen_layer(model: keras.Model) -> str | None:
+    return next((layer.name for layer in all_layers(model) if layer.weights and not layer.trainable), None)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import keras
 import numpy as np
 
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
+from sparktrain.model import averages
 from sparktrain.model.keras_private import all_layers, own_variables
 from sparktrain.protocol.layout import Layout, Role, Weight
 from sparktrain.protocol.tensors import DTYPE_NAMES, Tensors
@@ -24,10 +26,21 @@ def set_apart(variables: Iterable[keras.Variable]) -> None:
 
 
 def variables_of(model: keras.Model) -> list[keras.Variable]:
-    return [variable for variable in model.weights if id(variable) not in _set_apart]
+    """By their keys: the model's weights, and then any averages that are attached."""
+    return [*_own_variables(model), *(average for _, average in averages.pairs_of(model))]
 
 
 def layout_of(model: keras.Model) -> Layout:
+    """With any averages that are attached."""
+    layout, pairs = own_layout(model), averages.pairs_of(model)
+    added = [
+        Weight(str(key), f"{one.path}/average", tuple(map(int, one.shape)), one.dtype, "statistic")
+        for key, (one, _) in enumerate(pairs, len(layout.weights))
+    ]
+    return replace(layout, weights=(*layout.weights, *added))
+
+
+def own_layout(model: keras.Model) -> Layout:
     layers = all_layers(model)
     trainable = {id(variable) for variable in model.trainable_weights}
     # Normalization's mean and variance are set by adapt(), not by training.
@@ -43,7 +56,7 @@ def layout_of(model: keras.Model) -> Layout:
     # Made trainable, and perhaps frozen singly since: never a statistic.
     fixed |= {id(variable) for layer in layers for variable in own_variables(layer, trainable=True)}
     weights = []
-    for position, variable in enumerate(variables_of(model)):
+    for position, variable in enumerate(_own_variables(model)):
         if variable.dtype not in DTYPE_NAMES:
             raise ModelError(f"The weight {variable.path} has type {variable.dtype}, which cannot be exchanged.")
         role: Role
@@ -122,6 +135,10 @@ def starting_point(model: keras.Model) -> tuple[Layout, Tensors]:
 def require_finite(layout: Layout, tensors: Tensors) -> None:
     if weight := layout.first_non_finite(tensors):
         raise ModelError(f"The model's {weight} holds NaN or infinity. Build the model again, or load a sound one.")
+
+
+def _own_variables(model: keras.Model) -> list[keras.Variable]:
+    return [variable for variable in model.weights if id(variable) not in _set_apart]
 
 
 def _owned(value: np.ndarray, dtype: str) -> np.ndarray:

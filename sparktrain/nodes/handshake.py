@@ -11,7 +11,7 @@ import keras
 
 from sparktrain import checks
 from sparktrain.errors import ModelError, SettingError
-from sparktrain.model import weights
+from sparktrain.model import own_optimizers, weights
 from sparktrain.protocol.layout import Layout
 from sparktrain.settings import Schedule, Training
 
@@ -42,13 +42,22 @@ def handshake_of(
     layout = weights.layout_of(model)
     described = {
         "input shapes": [tensor.shape for tensor in getattr(model, "inputs", None) or ()],
-        "optimizer": keras.optimizers.serialize(model.optimizer),
-        **{name: value for name, value in (model.get_compile_config() or {}).items() if name.startswith("loss")},
+        **_compiled_with(model),
         **{f"layer {index}": _config(layer) for index, layer in enumerate(weights.all_layers(model)[1:])},
         "frozen weights": [weight.key for weight in layout.weights if weight.role == "fixed"],
     }
     handshake = {"must_match": _checked(must_match), "settings": settings, "layout": layout.to_json()}
     return json.loads(json.dumps(handshake | {"model": _essence(described)}))
+
+
+def _compiled_with(model: keras.Model) -> dict[str, Any]:
+    """A model from a function may hold what has no config. That is not compared."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(NotImplementedError):
+        for number, optimizer in enumerate(own_optimizers.of(model)):
+            found[f"optimizer {number}" if number else "optimizer"] = keras.optimizers.serialize(optimizer)
+        found |= {name: value for name, value in (model.get_compile_config() or {}).items() if name.startswith("loss")}
+    return found
 
 
 def difference(here: Handshake, there: Handshake) -> str | None:

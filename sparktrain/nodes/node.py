@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,7 @@ import keras
 
 from sparktrain import checks, settings
 from sparktrain.embeddings import model as tables
-from sparktrain.errors import ModelError
-from sparktrain.model import support
+from sparktrain.model import builders, support
 from sparktrain.nodes import ps_node, worker_node
 from sparktrain.nodes.config import NodeConfig, host_and_port
 from sparktrain.nodes.folder import Folder
@@ -28,7 +27,7 @@ class Node:
 
     def __init__(
         self,
-        model: keras.Model,
+        model: keras.Model | Callable[[], keras.Model],
         *,
         ps: str,
         num_workers: int,
@@ -49,9 +48,7 @@ class Node:
         compression: str | None = "auto",
         verbose: int | str = "auto",
     ) -> None:
-        if not isinstance(model, keras.Model):
-            raise ModelError(f"Node needs a Keras 3 model, not a {type(model).__module__}.{type(model).__name__}.")
-        support.require_trainable(model)
+        self.model = model = builders.model_from(model, "Node")
         workers = checks.whole("num_workers", num_workers, 1)
         schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
         training = settings.training(
@@ -65,6 +62,7 @@ class Node:
             compression=compression,
             seed=seed,
         )
+        support.require_trainable(model, training)
         self._config = NodeConfig(
             model,
             *host_and_port(ps),

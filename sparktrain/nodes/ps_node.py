@@ -12,7 +12,6 @@ import numpy as np
 
 from sparktrain import settings, tokens
 from sparktrain.data.arrays import Arrays
-from sparktrain.data.feeding import Feeder
 from sparktrain.driver import export, resuming
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.epoch_hooks import Validate, validator
@@ -21,7 +20,7 @@ from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.run import Run
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
-from sparktrain.model import batches, inputs, specs
+from sparktrain.model import batches, inputs, specs, tasks
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig
 from sparktrain.protocol.client import UnreachableError
@@ -154,7 +153,7 @@ def _validation(config: NodeConfig, data: Any) -> Validate | None:
     pieces = [piece for piece, _ in arrays.packed(signature, skip=config.skip)]
     if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):
         raise DataError(f"The validation data has no valid rows: all {arrays.count} were skipped.")
-    return validator(config.model, Feeder(signature), config.schedule.batch_size, rows)
+    return validator(config.model, tasks.feeder_for(config.model, signature), config.schedule.batch_size, rows)
 
 
 def _outcome(error: BaseException | None) -> tuple[NodeOutcome, str | None]:

@@ -15,7 +15,7 @@ import keras
 
 from sparktrain.driver import export
 from sparktrain.errors import SparkTrainError
-from sparktrain.model import weights
+from sparktrain.model import averages, weights
 from sparktrain.nodes.folder import Folder
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
@@ -33,7 +33,7 @@ PATIENCE_SECONDS = 30.0
 def copy_from_server(model: keras.Model, client: Client, file: Path | None = None) -> int:
     """Give the model all of the server's weights, and write it to `file` if there is one. Returns their version."""
     pulled = client.weights()
-    weights.restore(model, pulled.tensors)
+    weights.restore(model, averages.in_place_of_weights(model, pulled.tensors))
     weights.constrain(model)
     if file:
         export.publish(model, locate(file))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 from pyspark import RDD, SparkContext
 from pyspark.sql import DataFrame, SparkSession
 
@@ -14,7 +15,7 @@ from sparktrain.data.arrays import Several
 from sparktrain.data.feeding import Transform
 from sparktrain.driver import memory
 from sparktrain.errors import DataError, SettingError
-from sparktrain.model import specs
+from sparktrain.model import specs, tasks
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.settings import Columns
 from sparktrain.spark.cluster import Cluster
@@ -78,6 +79,8 @@ class ModelBundle:
         require_running(data)
         if is_distributed(data) and y is not None:
             raise DataError("y is for arrays. A DataFrame has its labels in label_col, and an RDD in its pairs.")
+        if is_distributed(data) and sample_weight is not None:
+            raise DataError("sample_weight is for arrays. A DataFrame takes sample_weight_col, and an RDD triples.")
         if isinstance(data, PreparedData):
             return data._open()
         if is_frame(data):
@@ -93,6 +96,8 @@ class ModelBundle:
         """The features of data on the driver. Of a pandas DataFrame that has the named columns, just those."""
         if type(data).__module__.startswith("pyspark.pandas"):
             raise DataError("A pandas-on-Spark object would be collected to the driver. Call to_spark() on it.")
+        if isinstance(data, tuple) and tasks.has_preprocessor(self.model):  # As in keras-hub: a pair's two sentences.
+            return [np.asarray(part, object) if isinstance(part, list) else np.asarray(part) for part in data]
         picked = self._picked(data, "features")
         if picked is None and _is_pandas(data) and list(self.columns.get(("features", None), ())) != ["features"]:
             raise DataError(f"The pandas DataFrame lacks some of features_col; it has {list(data.columns)[:20]}.")
@@ -106,19 +111,23 @@ class ModelBundle:
         return picked.get(None, picked)
 
     def require_no_weight_column(self) -> None:
-        if ("weight", None) in self.columns:
+        if any(kind == "weight" for kind, _ in self.columns):
             raise SettingError("sample_weight_col names a column, so it needs a DataFrame.")
 
     def columns_of(self, frame: Any) -> Columns:
-        """Where a default name is no column, columns that are named like the model's inputs or outputs stand in."""
-        found: dict[tuple[str, str | None], Any] = {}
+        """Where a default name is no column, columns that are named like the model's inputs or outputs stand in.
+
+        A model with a preprocessor does without labels, which that may make.
+        """
+        found: dict[tuple[str, str | int | None], Any] = {}
         present = {name.lower() for name in frame.columns}
         for (kind, key), names in self.columns.items():
             is_default = key is None and kind in _DEFAULTS and list(names) == [kind] and kind not in present
-            own = _DEFAULTS[kind](self.model) if is_default and not (self.transform and kind == "features") else None
+            is_raw = kind == "features" and (self.transform or tasks.has_preprocessor(self.model))
+            own = _DEFAULTS[kind](self.model) if is_default and not is_raw else None
             if own and all(name.lower() in present for name in own.names):
                 found |= {(kind, name): [name] for name in own.names}
-            else:
+            elif not (is_default and kind == "label" and tasks.has_preprocessor(self.model)):
                 found[kind, key] = names
         return found
 

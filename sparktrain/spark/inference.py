@@ -8,12 +8,11 @@ from typing import Any
 import keras
 from pyspark import RDD
 
-from sparktrain.data.feeding import Feeder
 from sparktrain.data.samples import SAMPLE_ROWS, Sample
 from sparktrain.driver.epoch_hooks import is_in_callback
 from sparktrain.embeddings import spark as tables
 from sparktrain.errors import ClusterError, DataError, ModelError
-from sparktrain.model import batches, inputs, support
+from sparktrain.model import batches, inputs, support, tasks
 from sparktrain.model.scoring import Scorer
 from sparktrain.spark import evaluate as evaluating
 from sparktrain.spark import failures, pairs
@@ -52,13 +51,13 @@ def predict(bundle: ModelBundle, data: Any, output_col: str, batch_size: int | N
     return predicting.on_rdd(data, _cached(bundle, data, compiled=False)[0], predictor)
 
 
-def evaluate(bundle: ModelBundle, data: Any, y: Any, batch_size: int | None) -> dict[str, Any]:
+def evaluate(bundle: ModelBundle, data: Any, y: Any, sample_weight: Any, batch_size: int | None) -> dict[str, Any]:
     support.require_scorable(bundle.model)
     if is_distributed(data):
         _prepare(data)
-    source = bundle.source(data, y)
+    source = bundle.source(data, y, sample_weight)
     signature = inputs.signature_of(bundle.model, source.samples, bundle.transform)
-    feeder = Feeder(signature, bundle.transform)
+    feeder = tasks.feeder_for(bundle.model, signature, bundle.transform)
     if isinstance(source, pairs.ArraySource):
         rows = evaluating.all_rows(source, signature, skip=bundle.skip)
         return Scorer(bundle.model, feeder, signature.batch_size or batch_size).whole_result(rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -16,7 +16,7 @@ from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.run import Run
 from sparktrain.errors import DataError, SparkTrainError
-from sparktrain.model import batches, files, inputs, lambdas, support
+from sparktrain.model import batches, builders, files, inputs, support
 from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
 from sparktrain.spark import failures, inference, prepared
@@ -34,12 +34,13 @@ ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 class SparkModel:
     """Trains a Keras model on Spark's executors, through a weight server on the driver.
 
+    `model` is a compiled model, or a function that returns one, which the driver and each worker then call.
     docs/api.md describes each argument. `optimizer` is the server's; the model's own runs on the workers.
     """
 
     def __init__(
         self,
-        model: keras.Model,
+        model: keras.Model | Callable[[], keras.Model],
         *,
         optimizer: str | Optimizer = "adam",
         mode: str = "asynchronous",
@@ -51,7 +52,7 @@ class SparkModel:
         repartition: bool = True,
         features_col: ColumnNames = "features",
         label_col: ColumnNames | None = "label",
-        sample_weight_col: str | None = None,
+        sample_weight_col: str | Sequence[str | None] | Mapping[str, str | None] | None = None,
         output_col: str = "prediction",
         transform: Transform | None = None,
         handle_invalid: str = "error",
@@ -67,8 +68,7 @@ class SparkModel:
         token: str | None = None,
         seed: int | None = None,
     ) -> None:
-        inputs.require_model(model)
-        self.model = model
+        self.model = builders.model_from(model, "SparkModel")
         self._training = settings.training(
             optimizer=optimizer,
             mode=mode,
@@ -144,6 +144,7 @@ class SparkModel:
         validation_data: Any = None,
         validation_split: float = 0.0,
         class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
         shuffle: bool = True,
         callbacks: Sequence[keras.callbacks.Callback] | None = (),
         output: Uri | None = None,
@@ -160,7 +161,7 @@ class SparkModel:
         schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
         checks.one_of("resume", resume, [True, False])
         checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True])
-        support.require_trainable(self.model)
+        support.require_trainable(self.model, self._training)
         bundle, class_weight = self._bundle(data), settings.class_weight(class_weight)
         hooks = Callbacks.checked(callbacks, self.model, self._training)
         batches.check_callbacks(self.model, hooks.items)
@@ -168,13 +169,13 @@ class SparkModel:
             bundle.require_no_weight_column()
         with self._one_fit():
             with failures.translated():
-                source, cluster = bundle.source(data, y), cluster_of(data)
+                source, cluster = bundle.source(data, y, sample_weight), cluster_of(data)
                 validation = Validation.checked(bundle, validation_data, validation_split)
                 listen = cluster.listen(self._listen)
             target = None if output is None else cluster.lasting("output", output)
             folder = None if checkpoint_dir is None else cluster.lasting("checkpoint_dir", checkpoint_dir)
             if target:
-                export.check_target(self.model, target)
+                export.check_target(self.model, target, self._custom_objects)
             launcher = SparkLauncher(
                 bundle=bundle,
                 cluster=cluster,
@@ -203,10 +204,12 @@ class SparkModel:
         with failures.translated():
             return inference.predict(self._bundle(), data, self._output_col, _batch_size(batch_size))
 
-    def evaluate(self, data: Any, y: Any = None, *, batch_size: int | None = None) -> dict[str, Any]:
+    def evaluate(
+        self, data: Any, y: Any = None, *, batch_size: int | None = None, sample_weight: Any = None
+    ) -> dict[str, Any]:
         """The loss and the metrics on all of `data`, as Keras's evaluate gives them with return_dict=True."""
         with failures.translated():
-            return inference.evaluate(self._bundle(data), data, y, _batch_size(batch_size))
+            return inference.evaluate(self._bundle(data), data, y, sample_weight, _batch_size(batch_size))
 
     def table(self, layer: str | keras.Layer) -> Any:
         """A ServerEmbedding's vectors as they are now: a lazy DataFrame of `id` and `vector`. Give it or its name."""
@@ -216,7 +219,7 @@ class SparkModel:
     def save(self, uri: Uri) -> None:
         """Write the model as a plain `.keras` file. A file that is there is replaced atomically."""
         export.publish(self.model, locate(uri))
-        lambdas.warn_if_unloadable(self.model)
+        export.warn_if_unloadable(self.model, self._custom_objects)
 
     @contextlib.contextmanager
     def _one_fit(self) -> Iterator[None]:

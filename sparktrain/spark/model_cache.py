@@ -31,7 +31,9 @@ class OpenModel:
     scorers: dict[str, Any] = field(default_factory=dict)  # Kept because each traces a step.
 
     def feeder(self, signature: Signature) -> Feeder:
-        return Feeder(signature, self.transform)
+        from sparktrain.model.tasks import feeder_for  # It imports Keras, which must wait for the device.
+
+        return feeder_for(self.model, signature, self.transform)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Rows that are Python objects to begin with: an RDD of (x, y), or arrays on the driver."""
+"""Rows that are Python objects to begin with: an RDD of (x, y) or the like, or arrays on the driver."""
 
 from __future__ import annotations
 
@@ -69,11 +69,11 @@ class PackedRdd:
 class RddSource(PackedRdd):
     def __init__(self, rdd: RDD, several: Several) -> None:
         self._rdd = rdd
-        head = functools.cache(lambda: list(map(_pair, rdd.take(SAMPLE_ROWS))))
-        self.samples = [
-            *rdd_samples("features", lambda: [x for x, _ in head()], several["features"]),
-            *rdd_samples("label", lambda: [y for _, y in head()], several["label"]),
-        ]
+        head = list(map(_parts, rdd.take(SAMPLE_ROWS)))
+        self._width, self.samples = len(head[0]) if head else 2, []
+        for at, kind in enumerate(list(NAMES)[: self._width]):
+            values = [_of_width(self._width, parts)[at] for parts in head]
+            self.samples += rdd_samples(kind, values.copy, several["label" if kind == "weight" else kind])
 
     def split(self, share: float, seed: int, undo: ExitStack) -> tuple[RddSource, RddSource]:
         first, second = copy.copy(self), copy.copy(self)
@@ -81,7 +81,7 @@ class RddSource(PackedRdd):
         return first, second
 
     def _packer(self, signature: Signature, *, skip: bool) -> Callable[[Iterator[Any]], Pieces]:
-        return functools.partial(_packed_pairs, signature, skip)
+        return functools.partial(_packed_rows, signature, self._width, skip)
 
 
 class ArraySource(Arrays):
@@ -156,13 +156,14 @@ def rdd_part(field: Field, values: Sequence[Any]) -> list[records.Part]:
 
 
 def rdd_samples(kind: Kind, head: Callable[[], Sequence[Any]], several: bool | None) -> list[Sample]:
-    """`head` starts a Spark job, so it is not called for a model that is known to take one tensor."""
+    """`head` may start a Spark job, so it is not called for a model that is known to take one tensor."""
 
     def sample(key: Key) -> Sample:
         return Sample(kind, key, rdd_name(kind, key), lambda: _column(head(), key))
 
-    keys = [None] if several is False else list(by_key(next((x for x in head() if x is not None), None), several))
-    return list(map(sample, keys))
+    first = {None: None} if several is False else by_key(next((x for x in head() if x is not None), None), several)
+    # An output need not be weighted.
+    return [sample(key) for key, value in first.items() if value is not None or kind != "weight" or key is None]
 
 
 def _column(values: Sequence[Any], key: Key) -> Sequence[Any]:
@@ -183,14 +184,29 @@ def _training(task: Task, portions: RDD) -> Callable[[], Any]:
     return portions.mapPartitions(train).collect
 
 
-def _pair(item: Any) -> Any:
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise DataError(f"An RDD must hold (x, y) pairs, and this one holds a {type(item).__name__}: {repr(item)[:80]}")
-    return item
+def _parts(item: Any) -> Sequence[Any]:
+    """As Keras takes them from a dataset: (x, y), (x, y, sample_weight), or x alone."""
+    if (isinstance(item, tuple) and 1 <= len(item) <= 3) or (isinstance(item, list) and len(item) == 2):
+        return item
+    if isinstance(item, str | np.ndarray | dict) or hasattr(item, "toArray"):
+        return (item,)
+    raise _not_a_row(item)
 
 
-def _packed_pairs(signature: Signature, skip: bool, pairs: Iterator[Any]) -> Pieces:
-    for batch in in_batches(signature, pairs):
-        x, y = zip(*map(_pair, batch), strict=True)
-        parts = [rdd_part(field, x if field.kind == "features" else y) for field in signature.fields]
-        yield records.pack(signature, parts, skip=skip)
+def _of_width(width: int, item: Any) -> Sequence[Any]:
+    if len(parts := (item,) if width == 1 and item is None else _parts(item)) != width:
+        raise _not_a_row(item)
+    return parts
+
+
+def _not_a_row(item: Any) -> DataError:
+    return DataError(
+        f"An RDD must hold (x, y) pairs, and this one holds a {type(item).__name__}: {repr(item)[:80]}\n"
+        "(x, y, sample_weight) or (x,) will do too, if all rows are alike."
+    )
+
+
+def _packed_rows(signature: Signature, width: int, skip: bool, items: Iterator[Any]) -> Pieces:
+    for batch in in_batches(signature, items):
+        columns = dict(zip(NAMES, zip(*(_of_width(width, item) for item in batch), strict=True), strict=False))
+        yield records.pack(signature, [rdd_part(field, columns[field.kind]) for field in signature.fields], skip=skip)

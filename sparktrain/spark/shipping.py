@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from sparktrain.model.serialized import SerializedModel
 
 # Executors have these, wherever the driver has them from.
-_EVERYWHERE = {"__main__", "sparktrain", "pyspark", "py4j", "keras", "tensorflow", "jax", "torch", "numpy"}
+_EVERYWHERE = {"__main__", "sparktrain", "pyspark", "py4j", "keras", "keras_hub", "tensorflow", "jax", "torch", "numpy"}
 
 _sent: weakref.WeakSet[Any] = weakref.WeakSet()
 _lock = threading.Lock()
@@ -96,6 +96,8 @@ def send_package(session: Any, add: Callable[[str, bytes], None]) -> None:
 
 def _digest(serialized: SerializedModel, code: bytes) -> str:
     digest = hashlib.sha256(pickle.dumps(replace(serialized, archive=b"")) + code)
+    if not serialized.archive:
+        return digest.hexdigest()
     with zipfile.ZipFile(io.BytesIO(serialized.archive)) as archive:
         for name in archive.namelist():
             if name != "metadata.json":  # It holds the time of saving, as do the zip's own headers.

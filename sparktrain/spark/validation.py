@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparktrain import checks
-from sparktrain.data.feeding import Feeder
 from sparktrain.driver.epoch_hooks import Validate, validator
 from sparktrain.errors import SettingError
-from sparktrain.model import inputs
+from sparktrain.model import inputs, tasks
 from sparktrain.spark import evaluate
 from sparktrain.spark.bundle import ModelBundle, is_distributed
 from sparktrain.spark.sources import Source
@@ -47,5 +46,7 @@ class Validation:
             return source, None, None
         signature = inputs.signature_of(bundle.model, held.samples, bundle.transform)
         rows = evaluate.validation_rows(held, signature, seed, skip=bundle.skip)
-        validate = validator(bundle.model, Feeder(signature, bundle.transform), batch_size, rows)
+        validate = validator(
+            bundle.model, tasks.feeder_for(bundle.model, signature, bundle.transform), batch_size, rows
+        )
         return source, held if self.share else None, validate

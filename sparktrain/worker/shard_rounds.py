@@ -165,7 +165,7 @@ class ShardRounds(Rounds):
     def _rehearsal(self) -> Rehearsal:
         """With a transform, trials take the batches that it is about to train, so that no row is transformed twice."""
         trainer, ahead, batch = self._trainer, self._ahead, self._batch
-        if trainer.feeder.transform:
+        if trainer.feeder.transform or trainer.feeder.preprocess:
             batches = min(self._rate.trial_steps, self._claims.secure(self._rate.trial_steps * batch) // batch)
             while len(ahead) < batches and sum(array.nbytes for one in ahead for array in one) < AHEAD_BYTES:
                 ahead.extend(trainer.steps.chunks(self._claims.feed, batch))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,7 +11,7 @@ import keras
 import numpy as np
 
 from sparktrain.data.feeding import Feeder
-from sparktrain.model import keras_private
+from sparktrain.model import keras_private, tasks
 from sparktrain.model.metric_state import scalars
 from sparktrain.worker.rows import Feed
 
@@ -25,7 +26,8 @@ class KerasSteps:
         """`jit` of None leaves the use of XLA to this class."""
         self._model, self._feeder, self._signature, self._batch_size = model, feeder, feeder.signature, batch_size
         # A transform is promised one batch at a time, and sequences are padded to the longest of their own batch.
-        most = 1 if feeder.transform or self._signature.ragged else min(CHUNK_STEPS, round_steps or CHUNK_STEPS)
+        one_by_one = feeder.transform or feeder.preprocess or self._signature.ragged
+        most = 1 if one_by_one else min(CHUNK_STEPS, round_steps or CHUNK_STEPS)
         row_bytes = sum(
             field.size * np.dtype(field.dtype).itemsize for field in self._signature.fed if not field.ragged
         )
@@ -46,9 +48,13 @@ class KerasSteps:
     def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
         """The same, on the result of `chunks`, or on whole batches of that."""
         steps = -(-rows // self._batch_size)
-        # Keras's fit would reset the metrics, which must count the whole round.
-        with keras_private.overridden(self._model, "reset_metrics", lambda: None):
-            history = self._model.fit(self._batches(chunks), steps_per_epoch=steps, shuffle=False, verbose=0)
+        with contextlib.ExitStack() as undo:
+            # Keras's fit would reset the metrics, which must count the whole round, and end on the moving averages.
+            undo.enter_context(keras_private.overridden(self._model, "reset_metrics", lambda: None))
+            if optimizer := self._model.optimizer:
+                undo.enter_context(keras_private.overridden(optimizer, "finalize_variable_values", lambda _: None))
+            fit = tasks.without_preprocessing(self._model, "fit")
+            history = fit(self._batches(chunks), steps_per_epoch=steps, shuffle=False, verbose=0)
         metrics = scalars({name: values[0] for name, values in history.history.items()})
         self.latest_loss = metrics.get("loss")
         return metrics
@@ -56,7 +62,8 @@ class KerasSteps:
     def loss(self, arrays: list[np.ndarray]) -> float:
         """The loss of one fed batch, in inference mode."""
         self._model.reset_metrics()
-        return float(self._model.test_on_batch(*self._signature.batch(arrays), return_dict=True)["loss"])
+        test = tasks.without_preprocessing(self._model, "test_on_batch")
+        return float(test(*self._signature.batch(arrays), return_dict=True)["loss"])
 
     def optimizer_changed(self) -> None:
         self._model.make_train_function(force=True)

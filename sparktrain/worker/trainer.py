@@ -1,33 +1,34 @@
-"""A worker's copy of the model, with its own optimizer."""
+"""A worker's copy of the model, with its own optimizers."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import logging
-import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import numpy as np
 
-from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.worker.prefetch import prefetching
-from sparktrain.model import schedules, weights
-from sparktrain.model.keras_private import all_layers, consumers_of, graph_of, step_counter, unwrapped, variable_index
+from sparktrain.model import averages, tasks, weights
+from sparktrain.model.keras_private import (
+    all_layers,
+    consumers_of,
+    continue_moving_averages,
+    graph_of,
+    unwrapped,
+)
 from sparktrain.model.metric_state import StateReader
-from sparktrain.model.serialized import SerializedModel, innermost
-from sparktrain.model.support import overrides
+from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.users_code import overrides
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
-from sparktrain.worker.steps import CHUNK_STEPS, KerasSteps
+from sparktrain.worker.local_optimizer import LocalOptimizer
+from sparktrain.worker.steps import KerasSteps
 from sparktrain.worker.strategy import Strategy
 
 logger = logging.getLogger(__name__)
-
-STAIR = 0.05  # A schedule is followed in stairs, within each of which it changes by this share at most.
 
 
 class Trainer:
@@ -37,19 +38,24 @@ class Trainer:
         keras.utils.set_random_seed(seed)  # Before loading, which is when dropout layers draw their seeds.
         self.layout, self.model = serialized.layout, serialized.unpack()
         self.serialized, self.gradients = serialized, training.gradients
-        self._own_rate = _own_rate(serialized)
-        self.scales = training.scales_rate()
-        self._schedule_is_intact = callable(self._own_rate)  # Whether the optimizer follows it by its own step count.
-        self._factor: float | None = None
+        self._optimizers = [
+            LocalOptimizer(self.model, one, serialized.custom_objects, gradients=self.gradients)
+            for one in serialized.optimizers
+        ]
+        self.scales = training.scales_rate(several_optimizers=len(self._optimizers) > 1)
+        self._ema_momentum = unwrapped(self.model.optimizer).ema_momentum if averages.are_kept(self.model) else None
+        if self._ema_momentum is not None:
+            self._optimizers[0].make()
+            averages.attach(self.model)
+            self.layout = weights.layout_of(self.model)
         self.started = False
         self.sharing_with = 1  # The workers that its moving statistics are set for.
-        sparse = () if serialized.transform or self.layout.tables else _sparse_inputs(self.model, signature)
-        self.feeder = Feeder(signature, serialized.transform, sparse)
+        dense = serialized.transform or signature.raw or self.layout.tables
+        sparse = () if dense else _sparse_inputs(self.model, signature)
+        self.feeder = tasks.feeder_for(self.model, signature, serialized.transform, sparse)
         self.metric_state = StateReader(self.model, signature)
         normalizing = [one for one in all_layers(self.model) if isinstance(one, keras.layers.BatchNormalization)]
         self._momenta = [(layer, layer.momentum) for layer in normalizing]
-        # Exempt from weight decay. A strategy adds any variables of its own.
-        self.undecayed: dict[object, keras.Variable] = {at: self.model.weights[at] for at in serialized.undecayed}
 
         # Makes the strategy of one loop. It comes before the steps, since it changes the model's layers.
         self.strategy_for: Callable[..., Strategy] = lambda *_: Strategy(self)
@@ -61,6 +67,10 @@ class Trainer:
             jit = True
         self.steps = _steps_class()(self.model, self.feeder, batch_size, jit, training.push_batches)
 
+    @property
+    def undecayed(self) -> dict[object, keras.Variable]:
+        return self._optimizers[0].undecayed
+
     def share_with(self, workers: int) -> None:
         """Each of N workers sees 1/N of the batches, so its moving statistics must move N times as fast.
 
@@ -68,91 +78,73 @@ class Trainer:
         """
         self.sharing_with = max(workers, 1)
         for layer, momentum in self._momenta:
-            layer.momentum = max(momentum**self.sharing_with, min(momentum, 0.5))
-        if self._momenta and self.started:  # A traced step has the old ones built in.
+            layer.momentum = self._shared(momentum)
+        if self._ema_momentum is not None:
+            unwrapped(self.model.optimizer).ema_momentum = self._shared(self._ema_momentum)
+        if self.started and (self._momenta or self._ema_momentum):  # A traced step has the old ones built in.
             self.steps.optimizer_changed()
 
     def start(self, step: int, total_steps: int, *, steered: bool = False) -> None:
-        """Give the model a new optimizer, as at the start of training or after a failed round.
+        """Give the model new optimizers, as at the start of training or after a failed round.
 
         Once it has been `steered`, a schedule is followed through `set_rate`, and not by the optimizer itself.
         """
-        self._schedule_is_intact &= not steered
-        self._config = copy.deepcopy(self.serialized.optimizer)
-        if not self._schedule_is_intact:
-            innermost(self._config)["learning_rate"] = self._rate_at(step)
-        self._make_optimizer()
-        if self._schedule_is_intact and not self.gradients:
-            # Only for a schedule's sake: with fresh moments, Adam's bias correction is better off at step 0.
-            step_counter(self.model.optimizer).assign(self.serialized.iterations + step)
-        self._factor, self.started = None, True
-        self.steps.total_steps = self.steps.done + total_steps - step
-
-    def _make_optimizer(self) -> None:
-        config = copy.deepcopy(self._config)
-        optimizer: Any
-        if self.gradients:
-            optimizer = _GradientRecorder()
-            if "inner_optimizer" in config["config"]:
-                optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        else:
-            optimizer = keras.optimizers.deserialize(config, self.serialized.custom_objects)
-            if self.undecayed:
-                unwrapped(optimizer).exclude_from_weight_decay(list(self.undecayed.values()))
-        optimizer.build(self.model.trainable_weights)
-        self.model.optimizer = optimizer
+        for optimizer in self._optimizers:
+            optimizer.start(step, steered=steered)
+        if self._ema_momentum is not None:
+            averages.attach(self.model)
+            if step:
+                continue_moving_averages(self.model.optimizer)
+            self.share_with(self.sharing_with)
         self.steps.optimizer_changed()
+        self.started = True
+        self.steps.total_steps = self.steps.done + total_steps - step
 
     def rebuild_optimizer(self) -> None:
         """After variables of the model have been replaced. The others keep their optimizer state."""
-        with weights.restored(lambda: self.model.optimizer.variables):
-            self._make_optimizer()
+        with weights.restored(self._optimizer_variables):
+            self._optimizers[0].make()
+        self.steps.optimizer_changed()
 
     def optimizer_state(self) -> list[np.ndarray]:
-        return [np.array(variable.numpy()) for variable in self.model.optimizer.variables]
+        return [np.array(variable.numpy()) for variable in self._optimizer_variables()]
 
     def restore_optimizer(self, state: list[np.ndarray]) -> None:
-        for variable, value in zip(self.model.optimizer.variables, state, strict=True):
+        for variable, value in zip(self._optimizer_variables(), state, strict=True):
             variable.assign(value)
-        self._factor = None
+        self.forget_rates()
+
+    def forget_rates(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.forget_rate()
 
     def replace_own_rate(self, rate: float) -> None:
-        if rate != self._own_rate:
-            self._own_rate, self._factor = rate, None
+        """As a callback's in Keras, it is that of `model.optimizer`."""
+        for optimizer in self._optimizers:
+            if optimizer.serialized.is_main:
+                optimizer.replace_own_rate(rate)
 
     def set_rate(self, position: float, factor: float, steps: int, stride: float = 1.0) -> int:
-        """Multiply the model's own rate for the next steps. Returns for how many of `steps` that holds.
+        """Multiply the model's own rates for the next steps. Returns for how many of `steps` that holds.
 
         A schedule is at `position`, and goes on by `stride` with each step.
         """
-        if self.gradients or self._schedule_is_intact:
-            return steps
-        if not callable(self._own_rate):
-            if factor != self._factor:
-                self.model.optimizer.learning_rate, self._factor = self._own_rate * factor, factor
-            return steps
-        first, steps = self._rate_at(position), min(steps, CHUNK_STEPS)
-        while steps > 1:
-            last = self._rate_at(position + (steps - 1) * stride)
-            if math.isclose(first, last, rel_tol=STAIR):
-                break
-            steps //= 2
-        else:
-            last = first
-        self.model.optimizer.learning_rate = factor * (first + last) / 2
+        steps = min(optimizer.stair(position, steps, stride) for optimizer in self._optimizers)
+        for optimizer in self._optimizers:
+            optimizer.set_rate(position, position + (steps - 1) * stride, factor)
         return steps
 
     def peak_between(self, first: float, last: float) -> float:
         """The position at which the model's own rate is highest."""
-        return schedules.peak_step(self._rate_at, first, last) if callable(self._own_rate) else first
+        return next((one.peak_between(first, last) for one in self._optimizers if one.has_schedule), first)
 
     @contextlib.contextmanager
     def optimizer_restored(self) -> Iterator[None]:
         try:
-            with weights.restored(lambda: self.model.optimizer.variables):
+            with weights.restored(self._optimizer_variables):
                 yield
         finally:
-            self._factor = None
+            self.forget_rates()
 
     def load(self, tensors: Tensors) -> None:
         weights.write(self.model, tensors)
@@ -189,9 +181,11 @@ class Trainer:
             logger.info("The model cannot be evaluated, so its merged weights go unchecked: %s", error)
             return None
 
-    def _rate_at(self, position: float) -> float:
-        rate = self._own_rate
-        return float(rate(self.serialized.iterations + round(position)) if callable(rate) else rate)
+    def _shared(self, momentum: float) -> float:
+        return max(momentum**self.sharing_with, min(momentum, 0.5))
+
+    def _optimizer_variables(self) -> list[keras.Variable]:
+        return [variable for one in self._optimizers for variable in one.optimizer.variables]
 
 
 def _sparse_inputs(model: keras.Model, signature: Signature) -> list[int]:
@@ -208,37 +202,9 @@ def _sparse_inputs(model: keras.Model, signature: Signature) -> list[int]:
     ]
 
 
-def _own_rate(serialized: SerializedModel) -> Any:
-    rate = innermost(serialized.optimizer)["learning_rate"]
-    if not isinstance(rate, dict):
-        return rate
-    return schedules.curve_of(keras.saving.deserialize_keras_object(rate, serialized.custom_objects, safe_mode=False))
-
-
 def _steps_class() -> type[KerasSteps]:
     if keras.backend.backend() != "tensorflow":
         return KerasSteps
     from sparktrain.worker.steps_tensorflow import TensorFlowSteps
 
     return TensorFlowSteps
-
-
-class _GradientRecorder(keras.optimizers.Optimizer):
-    """Keeps each gradient and moves nothing. Through it, any train_step on any back end yields its gradients."""
-
-    def __init__(self) -> None:
-        super().__init__(learning_rate=1.0, name="gradient_recorder")
-
-    def build(self, variables: list[Any]) -> None:
-        if not self.built:
-            super().build(variables)
-            self._sums = [self.add_variable_from_reference(variable, "gradient") for variable in variables]
-
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        self.assign_add(self._sums[variable_index(self, variable)], keras.ops.cast(gradient, variable.dtype))
-
-    def take(self, variable: Any) -> np.ndarray:
-        total = self._sums[variable_index(self, variable)]
-        gradient = np.array(total.numpy())
-        total.assign(keras.ops.zeros_like(total))
-        return gradient

@@ -5,13 +5,13 @@ from tests.support import drivers
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import keras, numpy as np, pytest
+import importlib.util, os, keras, numpy as np, pytest
 from pyspark.sql import SparkSession
 import sparktrain
 from sparktrain.errors import DataError
 from tests.support import tables, task
 
-assert keras.backend.backend() == "jax"
+assert keras.backend.backend() == os.environ["KERAS_BACKEND"] and not importlib.util.find_spec("tensorflow")
 spark = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
 spark_model = sparktrain.SparkModel(task.classifier(keras.layers.BatchNormalization()), frequency="epoch")
 stopping = keras.callbacks.EarlyStopping("sparse_categorical_accuracy", patience=9)
@@ -24,10 +24,23 @@ x, y = task.data()
 expected = spark_model.model.evaluate(x, y, return_dict=True)
 assert spark_model.evaluate(task.frame(spark)) == pytest.approx(expected, 1e-3)
 found = [row.prediction for row in spark_model.predict(task.frame(spark)).collect()]
-np.testing.assert_allclose(found, spark_model.model(x), atol=1e-5)
+np.testing.assert_allclose(found, spark_model.model.predict_on_batch(x), atol=1e-5)
+
+def averaged():
+    model = task.classifier(keras.layers.Dense(5, trainable=False), keras.layers.Dense(5))
+    model.layers[1].enable_lora(2)
+    model.compile(keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.9), model.loss)
+    return model
+
+ours, theirs = sparktrain.SparkModel(averaged, num_workers=1), averaged()
+theirs.set_weights(ours.model.get_weights())
+options = {"epochs": 2, "shuffle": False, "verbose": 0, "sample_weight": np.linspace(0, 2, len(x), dtype="float32")}
+assert ours.fit(x, y, **options).history["loss"] == pytest.approx(theirs.fit(x, y, **options).history["loss"], 1e-4)
+for mine, other in zip(ours.model.get_weights(), theirs.get_weights(), strict=True):
+    np.testing.assert_allclose(mine, other, atol=1e-4)
 
 ids = keras.Input((1,), dtype="int64")
-with pytest.raises(DataError, match="overflows int32"):  # JAX would cut it down without a word.
+with pytest.raises(DataError, match="overflows int32"):  # The back end would cut it down without a word.
     sparktrain.SparkModel(keras.Model(ids, ids + 1)).predict(np.array([2**40]))
 
 recommender = sparktrain.SparkModel(tables.recommender(), num_workers=2)
@@ -35,13 +48,27 @@ recommender.fit(*tables.ratings(), epochs=3, batch_size=16, validation_split=0.1
 assert tables.error(recommender.model) < 0.1
 with pytest.raises(DataError, match="overflows int32"):
     recommender.predict([np.array([2**40]), np.array([1])])
-print("All is well")
+"""
+
+# A train_step for JAX has no state of its own, so it could not have two optimizers.
+TORCH = """
+from tests.support.adversaries import gan
+
+ours, theirs = sparktrain.SparkModel(gan, num_workers=1), gan()
+theirs.set_weights(ours.model.get_weights())
+options = {"epochs": 2, "shuffle": False, "verbose": 0}
+found, expected = (one.fit(x[:, :4] / 5, **options).history for one in (ours, theirs))
+assert found == {name: pytest.approx(values, 1e-3) for name, values in expected.items()}
 """
 
 
-def test_a_model_trains_and_predicts_on_jax_with_no_tensorflow_installed(tmp_path):
-    python = drivers.environment(tmp_path / "environment", without=["tensorflow"])
+@pytest.mark.parametrize(
+    ("back_end", "rest", "overlay"), [("jax", "", None), ("torch", TORCH, "torch")], ids=["jax", "torch"]
+)
+def test_a_model_trains_and_predicts_with_no_tensorflow_installed(tmp_path, back_end, rest, overlay):
+    python = drivers.environment(tmp_path / "environment", without=["tensorflow"], plus=overlay)
     variables = drivers.variables(
-        tmp_path, KERAS_BACKEND="jax", JAX_DISABLE_MOST_OPTIMIZATIONS=1, PYTHONPATH=drivers.ROOT
+        tmp_path, KERAS_BACKEND=back_end, JAX_DISABLE_MOST_OPTIMIZATIONS=1, PYTHONPATH=drivers.ROOT
     )
-    assert "All is well" in drivers.run([python, "-c", SCRIPT], tmp_path / "log", cwd=tmp_path, env=variables)
+    script = f"{SCRIPT}{rest}print('All is well')"
+    assert "All is well" in drivers.run([python, "-c", script], tmp_path / "log", cwd=tmp_path, env=variables)

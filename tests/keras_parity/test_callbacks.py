@@ -96,12 +96,13 @@ CASES = {
         Own(on_epoch_end=read_history),
     ],
 }
-REFUSED = {"BackupAndRestore": lambda: callbacks.BackupAndRestore("backup"), "SwapEMAWeights": callbacks.SwapEMAWeights}
+REFUSED = {"BackupAndRestore": lambda: callbacks.BackupAndRestore("backup")}
 NOT_IN_THE_TABLES = {
     "Callback": "the base class, of Own among others",
     "CallbackList": "only holds others",
     "OrbaxCheckpoint": "needs the orbax package, and like ModelCheckpoint only reads the model",
     "RemoteMonitor": "only sends the logs to a server",
+    "SwapEMAWeights": "needs the end of a real fit, so spark/test_fine_tuning.py compares it",
     "TensorBoard": "fails in Keras on a metric with several values, and has a test of its own",
 }
 

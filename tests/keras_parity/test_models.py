@@ -106,19 +106,19 @@ class Task(keras.Model):
         self.compile()
 
     def get_config(self):
-        return {"name": self.name}
+        return {"name": self.name, "preprocessor": keras.saving.serialize_keras_object(self.preprocessor)}
 
     @classmethod
     def from_config(cls, config):
-        return cls(**config)
+        return cls(**keras.saving.deserialize_keras_object(config))
 
     def compile(self, optimizer="adam", loss="auto", *, metrics="auto", **options):
         loss = keras.losses.Huber() if loss == "auto" else loss
         metrics = [keras.metrics.MeanAbsoluteError()] if metrics == "auto" else metrics
         super().compile(optimizer, loss, metrics=metrics, **options)
 
-    def preprocess_samples(self, x):
-        return self.preprocessor(x) if self.preprocessor else x
+    def preprocess_samples(self, x, y=None, sample_weight=None):
+        return keras.utils.pack_x_y_sample_weight(self.preprocessor(x) if self.preprocessor else x, y, sample_weight)
 
     def fit(self, x, y, **options):
         return super().fit(self.preprocess_samples(x), y, **options)
@@ -132,22 +132,9 @@ class Restorable(Task):
         self.compile(**keras.saving.deserialize_keras_object(config))
 
 
-class Gan(keras.Model):
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.generator = keras.Sequential([keras.Input((2,)), layers.Dense(4)])
-        self.discriminator = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
-
-    def compile(self, d_optimizer, g_optimizer):
-        super().compile()
-        self.d_optimizer, self.g_optimizer = d_optimizer, g_optimizer
-
-
-class Distiller(Task):
-    def compile(self, teacher_loss=None):
-        super().compile()
-        if teacher_loss:
-            self.teacher_loss = teacher_loss
+class Forgetful(Task):
+    def compile_from_config(self, config):
+        self.compile()
 
 
 class Rescaled(keras.Sequential):
@@ -164,6 +151,14 @@ class Weighted(keras.Loss):
 
     def call(self, y, guess):
         return self.base(y, guess) * (1.0 if self.factors is None else self.factors[0])
+
+
+def adapted():
+    model = stack(layers.Dense(3), layers.EinsumDense("ab,bc->ac", 1))
+    for layer in model.layers:
+        layer.enable_lora(2)
+        layer.lora_kernel_b.assign(np.full(layer.lora_kernel_b.shape, 0.3, "float32"))
+    return compiled(model)
 
 
 def zeros(rate):
@@ -185,6 +180,11 @@ CASES = {
     "own train_step and compute_loss": Case(lambda: compiled(OwnStep([keras.Input((4,)), layers.Dense(1)])), X, Y),
     "a task with its default loss": Case(lambda: compiled(Task(), loss="auto"), X, Y),
     "a task that restores its compile": Case(lambda: compiled(Restorable(), loss="mae", metrics=["mse"]), X, Y),
+    "a task with a loss, its weight and metrics of one's own": Case(
+        lambda: task(loss=keras.losses.Huber(0.1), loss_weights=100.0, metrics=["mse"], weighted_metrics=["mae"]), X, Y
+    ),
+    "a task with a preprocessor": Case(lambda: compiled(Task(layers.Rescaling(0.5, 1))), X, Y),
+    "LoRA, with matrices that are trained already": Case(adapted, X, Y),
     "float64": Case(lambda: stack(layers.Dense(1, dtype="float64"), dtype="float64"), X.astype(float), Y),
     "mixed precision": Case(
         lambda: stack(layers.Dense(3, dtype="mixed_bfloat16"), layers.Dense(1)), X, Y, tolerance=3e-3
@@ -213,6 +213,9 @@ CASES = {
         {"sample_weight": {"price": WEIGHTS, "kind": WEIGHTS[::-1]}},
         batch_size=6,
     ),
+    "lists, with weights for one output of two": Case(
+        lambda: two_headed(list), [X, WORDS], [CLASSES, Y], {"sample_weight": [None, WEIGHTS]}, batch_size=6
+    ),
     "ragged rows, open length": Case(lambda: pooled(None), SEQUENCES, Y, keras_x=PADDED),
     "ragged rows and labels, masked": Case(
         tagger, SEQUENCES, [row % 3 for row in SEQUENCES], keras_x=PADDED, keras_y=PADDED % 3
@@ -238,15 +241,7 @@ def test_models_train_as_in_keras(name):
     CASES[name].check()
 
 
-def gan():
-    model = Gan()
-    model.compile(keras.optimizers.Adam(), keras.optimizers.Adam())
-    return model
-
-
 REFUSED = {
-    "a preprocessor": (lambda: Task(layers.Rescaling(0.5)), "Task has a preprocessor"),
-    "a GAN": (gan, r"Gan overrides compile\(\), and has optimizers of its own \(d_optimizer, g_optimizer\)"),
     "its own fit": (lambda: compiled(Rescaled([keras.Input((4,)), layers.Dense(1)])), r"Rescaled overrides fit\(\)"),
 }
 
@@ -258,32 +253,18 @@ def test_a_model_that_workers_would_train_otherwise_is_refused_by_name(name):
         SparkModel(build()).fit(X, Y)
 
 
-def test_a_preprocessor_is_applied_by_predict_and_refused_by_evaluate():
-    model = Task(layers.Rescaling(0.5))
-    np.testing.assert_allclose(SparkModel(model).predict(X), model(X / 2), atol=1e-6)
-    with pytest.raises(ModelError, match="Task has a preprocessor"):
-        SparkModel(model).evaluate(X, Y)
-
-
-def distiller():
-    model = Distiller()
-    model.compile(keras.losses.KLDivergence())
-    return model
-
-
-def task(**options):
-    model = Task()
+def task(kind=Task, **options):
+    model = kind()
     model.compile(**options)
     return model
 
 
 LOST = {
-    "loss": (lambda: task(loss="mse"), r"Task overrides compile\(\).*loss is mse here and Huber there"),
-    "loss's option": (lambda: task(loss=keras.losses.Huber(0.1)), r"\['delta'\] is 0.1 here and 1 there"),
-    "loss weight": (lambda: task(loss_weights=100.0), "loss_weights is 100 here and None there"),
-    "metric": (lambda: task(metrics=["mse"]), r"metrics\[0\] is mse here and MeanAbsoluteError there"),
-    "weighted metric": (lambda: task(weighted_metrics=["mse"]), "weighted_metrics is a list of 1 here"),
-    "attribute": (distiller, "teacher_loss is KLDivergence here and missing there"),
+    "loss": (lambda: task(Forgetful, loss="mse"), r"(?s)loss is mse here and Huber there.*Forgetful.compile_from"),
+    "loss's option": (lambda: task(Forgetful, loss=keras.losses.Huber(0.1)), r"\['delta'\] is 0.1 here and 1 there"),
+    "loss weight": (lambda: task(Forgetful, loss_weights=100.0), "loss_weights is 100 here and None there"),
+    "metric": (lambda: task(Forgetful, metrics=["mse"]), r"metrics\[0\] is mse here and MeanAbsoluteError there"),
+    "weighted metric": (lambda: task(Forgetful, weighted_metrics=["mse"]), "weighted_metrics is a list of 1 here"),
     "tensor": (
         lambda: stack(layers.Dense(1), loss=Weighted(keras.ops.array([9.0]))),
         r"(?s)loss.factors is 9 here and None there.*get_config",

@@ -68,11 +68,13 @@ COMPARED = {
         schedules.CosineDecay(0.01, 2, 0.1, warmup_target=0.1, warmup_steps=1), momentum=0.8, nesterov=True
     ),
     "gradient accumulation": lambda: sgd(schedules.ExponentialDecay(0.1, 1, 0.5), gradient_accumulation_steps=2),
+    "use_ema": lambda: sgd(use_ema=True, ema_momentum=0.7),
+    "use_ema, wrapped and overwriting": lambda: optimizers.LossScaleOptimizer(
+        optimizers.Adam(0.1, use_ema=True, ema_momentum=0.6, ema_overwrite_frequency=3), 4.0
+    ),
     "one's own": lambda: WholeSign(factor=3.0),
 }
 REFUSED = {
-    "use_ema": (lambda: sgd(use_ema=True), "without use_ema"),
-    "wrapped use_ema": (lambda: optimizers.LossScaleOptimizer(sgd(use_ema=True)), "without use_ema"),
     "MultiOptimizer": (lambda: optimizers.MultiOptimizer(optimizers.OptimizerMap(sgd())), "without MultiOptimizer"),
     "a forgotten option": (lambda: Sign(factor=3.0), "optimizer.factor is 3 here and 1 there"),
     "a forgetful schedule": (lambda: sgd(Forgetful(0.5)), "rate is 0.5 here and 0.01 there"),

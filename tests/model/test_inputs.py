@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from keras import layers
 
+from sparktrain import SparkModel
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Field
 from sparktrain.errors import DataError, ModelError, SettingError
@@ -119,4 +120,4 @@ def test_what_is_no_usable_model_is_refused():
     with pytest.raises(ModelError, match="cannot be called on features of shape"):
         signature(keras.Sequential([layers.Conv2D(1, 3)]), sample("features", np.zeros(2)), Y)
     with pytest.raises(ModelError, match=r"not a builtins\.str.*sparktrain\.load"):
-        inputs.require_model("model.keras")
+        SparkModel("model.keras")

@@ -112,7 +112,7 @@ def test_variables_frozen_singly_stay_frozen():
 def test_a_rate_set_after_compile_and_loss_scaling_are_kept():
     model = compiled(layers.Dense(1), optimizer=keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(0.5)))
     model.optimizer.learning_rate = 0.125
-    optimizer = keras.optimizers.deserialize(SerializedModel.pack(model).optimizer)
+    optimizer = SerializedModel.pack(model).optimizers[0].new({})
     assert (type(optimizer), float(optimizer.learning_rate)) == (keras.optimizers.LossScaleOptimizer, 0.125)
 
 

@@ -15,12 +15,19 @@ ROOT = Path(__file__).parents[2]
 STARTUP = Path(__file__).with_name("startup")
 
 
-def environment(folder, without=()):
+def overlay(name):
+    """The folder of an environment that scripts/test has set up."""
+    assert (ROOT / ".local" / name / ".installed").exists(), "Run this through scripts/test."
+    return ROOT / ".local" / name
+
+
+def environment(folder, without=(), plus=None):
     """A virtual environment that links to the packages of this one, less sparktrain. Returns its Python."""
     venv.create(folder, symlinks=True)
     packages = next(folder.glob("lib/python*/site-packages"))
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(word in entry.name for word in ("sparktrain", *without)):
+    added = overlay(plus).glob("lib/python*/site-packages/*") if plus else ()
+    for entry in {one.name: one for one in (*Path(sysconfig.get_path("purelib")).iterdir(), *added)}.values():
+        if not any(word in entry.name for word in ("sparktrain", "base.pth", *without)):
             (packages / entry.name).symlink_to(entry)
     return folder / "bin" / "python"
 

@@ -12,6 +12,7 @@ from sparktrain.model import inputs
 from sparktrain.model.metric_state import Results
 from sparktrain.model.scoring import Scorer
 from sparktrain.model.support import require_mergeable
+from sparktrain.model.tasks import feeder_for
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal
@@ -27,8 +28,8 @@ class DriverClient(DirectClient):
     def status(self):
         return status_of(self.state)
 
-    def snapshot(self, decode, *, slots):
-        data = bytes(self.state.snapshot(slots=slots).encode(checksum=False))
+    def snapshot(self, decode, *, slots, fixed):
+        data = bytes(self.state.snapshot(slots=slots, fixed=fixed).encode(checksum=False))
         return decode(io.BytesIO(data), len(data))
 
     def history(self, after):
@@ -67,7 +68,7 @@ class Rehearsal(Bench):
             source = ModelBundle(self.model, {}, None, {}, False, "auto").source(*self._validation)
             signature = inputs.signature_of(self.model, source.samples, None)
             rows = all_rows(source, signature, skip=False)
-            validate = validator(self.model, Feeder(signature), self.config.schedule.batch_size, rows)
+            validate = validator(self.model, feeder_for(self.model, signature), self.config.schedule.batch_size, rows)
         elif watching.items:
             Scorer(self.model, Feeder(self.signature)).build_metrics()
         self.hooks = None

@@ -85,5 +85,7 @@ def recommender(make=None, optimizer=None, dense=True):
 
 def error(model, ids=None):
     """On pairs drawn anew."""
+    import keras
+
     x, y = ratings(500, seed=9, ids=ids)
-    return float(np.mean((np.asarray(model(x))[:, 0] - y) ** 2))
+    return float(np.mean((keras.ops.convert_to_numpy(model(x))[:, 0] - y) ** 2))

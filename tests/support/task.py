@@ -32,8 +32,10 @@ def classifier(*layers, features=FEATURES, loss="sparse_categorical_crossentropy
 
 def accuracy(model, prepare=lambda x: x):
     """On rows that no test trains on."""
+    import keras
+
     x, y = data(1000, seed=99)
-    return float(np.mean(np.argmax(model(prepare(x)), axis=1) == y))
+    return float(np.mean(np.argmax(keras.ops.convert_to_numpy(model(prepare(x))), axis=1) == y))
 
 
 def has_learned(model, prepare=lambda x: x):

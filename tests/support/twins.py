@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from sparktrain import SparkModel
-from sparktrain.model import batches, support
+from sparktrain.model import averages, batches, builders, support
 from tests.support.worker import Bench, take_turns
 
 # A whole batch and a short one, in each of two epochs.
@@ -40,11 +40,13 @@ class Case:
     keras_y: Any = None
     tolerance: float = 1e-4
     batch_size: int = BATCH
+    as_function: bool = False  # Workers call `build`.
+    predicts: bool = True
     we_trace: bool = True  # As in a real fit. Keras's side always runs eagerly, which costs far less.
 
     def model(self):
         keras.utils.set_random_seed(0)
-        return self.build()
+        return builders.model_from(self.build, "Case") if self.as_function else self.build()
 
     def by_keras(self):
         """Returns the model and its history."""
@@ -65,12 +67,14 @@ class Case:
             model.compile(**model._compile_config.config | {"run_eagerly": True, "jit_compile": False})
         support.require_trainable(model)
         options = {"epochs": EPOCHS, "batch_size": self.batch_size, "shuffle": False, "transform": self.transform}
-        bench = Bench(model, self.x, self.y, **options, **self.weights)
-        batches.check_schedule(bench.signature, bench.config.schedule)
-        take_turns(bench.loop())
+        with averages.attached(model):
+            bench = Bench(model, self.x, self.y, **options, **self.weights)
+            batches.check_schedule(bench.signature, bench.config.schedule)
+            take_turns(bench.loop())
+            averages.overwrite_weights(bench.merged())
         assert list(bench.state.events) == []
         epochs = [epoch["metrics"] for epoch in bench.state.history.between(0, EPOCHS)]
-        return bench.merged(), {name: [epoch[name] for epoch in epochs] for name in epochs[0]}
+        return model, {name: [epoch[name] for epoch in epochs] for name in epochs[0]}
 
     @property
     def fed(self):
@@ -80,6 +84,8 @@ class Case:
         ours, history = self.by_us()
         theirs, expected = self.by_keras()
         self.same_training(ours, history, theirs, expected)
+        if not self.predicts:
+            return
         for model in (ours, theirs):
             model.jit_compile, model.run_eagerly = False, True
             batches.write_states(model, map(np.zeros_like, batches.read_states(model)))

@@ -1,0 +1,86 @@
+"""The moving averages of the weights that `use_ema=True` keeps, and that a fit ends on.
+
+During a fit they follow the model's weights in its layout, as moving statistics. So they are pushed, blended, rolled
+back and checkpointed as those of batch normalization are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import keras
+
+from sparktrain.model import keras_private
+from sparktrain.model.keras_private import attributes_of, unwrapped
+from sparktrain.protocol.tensors import Tensors
+
+_ATTRIBUTE = "_sparktrain_averages"
+
+
+@dataclass(frozen=True)
+class _Attached:
+    """Keras would save a bare list among the model's attributes."""
+
+    pairs: list[tuple[keras.Variable, keras.Variable]]
+
+
+def are_kept(model: keras.Model) -> bool:
+    """As in Keras, only those of `model.optimizer` count."""
+    return getattr(unwrapped(getattr(model, "optimizer", None)), "use_ema", False)
+
+
+def pairs_of(model: keras.Model) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Each weight with its average. Empty unless they are attached."""
+    attached = attributes_of(model).get(_ATTRIBUTE)
+    return attached.pairs if attached else []
+
+
+def attach(model: keras.Model) -> None:
+    """On a worker: those of the optimizer, which must be built."""
+    _attach(model, keras_private.moving_averages(model.optimizer))
+
+
+@contextlib.contextmanager
+def attached(model: keras.Model) -> Iterator[None]:
+    """On the driver: new ones, which start at the weights. The optimizer lends them to SwapEMAWeights."""
+    if not are_kept(model):
+        yield
+        return
+    weights = model.trainable_weights
+    averages = [
+        None if one.overwrite_with_gradient else keras.Variable(one.numpy(), dtype=one.dtype, trainable=False)
+        for one in weights
+    ]
+    _attach(model, averages)
+    try:
+        with keras_private.moving_averages_replaced(model.optimizer, weights, averages):
+            yield
+    finally:
+        del attributes_of(model)[_ATTRIBUTE]
+
+
+def overwrite_weights(model: keras.Model) -> None:
+    """What Keras does at the end of a fit."""
+    for weight, average in pairs_of(model):
+        weight.assign(average.numpy())
+
+
+def restart(model: keras.Model) -> None:
+    for weight, average in pairs_of(model):
+        average.assign(weight.numpy())
+
+
+def in_place_of_weights(model: keras.Model, tensors: Tensors) -> Tensors:
+    """A server's tensors as a model that has no averages attached would end on them."""
+    count, trained = len(model.weights), {id(one) for one in model.trainable_weights if not one.overwrite_with_gradient}
+    averaged = [at for at, one in enumerate(model.weights) if id(one) in trained] if len(tensors) > count else []
+    sources = {at: at for at in range(count)} | {at: count + number for number, at in enumerate(averaged)}
+    return {str(at): tensors[str(source)] for at, source in sources.items()}
+
+
+def _attach(model: keras.Model, averages: Sequence[keras.Variable | None]) -> None:
+    by_weight = {id(weight): average for weight, average in zip(model.trainable_weights, averages, strict=True)}
+    pairs = [(weight, by_weight.get(id(weight))) for weight in model.weights]
+    attributes_of(model)[_ATTRIBUTE] = _Attached([pair for pair in pairs if pair[1] is not None])

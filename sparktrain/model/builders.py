@@ -1,0 +1,208 @@
+"""Models that come from a function. Each worker calls it again, so they need not survive a `.keras` file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import numbers
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from sparktrain.data.signature import Signature
+from sparktrain.errors import ModelError, SparkTrainError
+from sparktrain.model import batches, keras_private, probing
+from sparktrain.model.keras_private import all_layers, attributes_of, graph_of
+
+Build = Callable[[], keras.Model]
+
+REMEDY = "pass SparkModel a function that builds and compiles the model"
+OUTPUT_VALUES = 256  # So many of each output are compared.
+OUTPUT_TOLERANCE = 0.03  # Of the largest value. A GPU rounds otherwise than the driver's CPU.
+_ATTRIBUTE = "_sparktrain_builder"
+_INCIDENTAL = ("name", "seed", "trainable", "vocabulary", "vocabulary_size", "idf_weights", "lora_rank", "lora_alpha")
+
+
+@dataclass
+class Builder:
+    """What a model remembers of the function that made it."""
+
+    function: Build
+    policy: str  # Keras's global one, when it was called.
+    compile_call: Any
+    features: Signature | None = None  # What the model was last seen to take.
+
+    def compiled_since(self, model: keras.Model) -> bool:
+        return keras_private.compile_call(model) is not self.compile_call
+
+
+def of(model: keras.Model) -> Builder | None:
+    return attributes_of(model).get(_ATTRIBUTE)
+
+
+def is_function(value: Any) -> bool:
+    """A model of another library is callable too."""
+    return inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, functools.partial)
+
+
+def model_from(value: Any, taker: str) -> keras.Model:
+    """`value` is a model, or a function that returns one."""
+    if is_function(value):
+        return _call(value)
+    if not isinstance(value, keras.Model):
+        kind = f"{type(value).__module__}.{type(value).__name__}"
+        raise ModelError(
+            f"{taker} needs a Keras 3 model, not a {kind}. To open a file, use sparktrain.load. "
+            "A function that returns a model will do too."
+        )
+    return value
+
+
+def remember(model: keras.Model, function: Build, policy: str) -> None:
+    attributes_of(model)[_ATTRIBUTE] = Builder(function, policy, keras_private.compile_call(model))
+
+
+def note_features(model: keras.Model, features: Signature) -> None:
+    if builder := of(model):
+        builder.features = features
+
+
+def another_model(difference: str) -> ModelError:
+    return ModelError(
+        f"The function builds another model on a worker than on the driver: {difference}.\n"
+        "It must give the same layers on every call, and they must not be changed afterwards. Only weights may differ."
+    )
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """How to finish the function's model in another process, and tell that it is the driver's."""
+
+    policy: str
+    features: Signature | None
+    sequential_input: tuple[tuple[Any, ...], str] | None  # The shape of a row, and its type.
+    vocabularies: dict[int, dict[str, Any]]  # The arguments of `set_vocabulary`, by the layer's position.
+    options: list[dict[str, str]]  # Of each layer.
+    outputs: list[np.ndarray]  # On made-up rows. Empty if they cannot be had, or are random.
+
+    @classmethod
+    def of(cls, model: keras.Model, builder: Builder) -> Blueprint:
+        graph = graph_of(model) if isinstance(model, keras.Sequential) else None
+        first = graph.inputs[0] if graph and len(graph.inputs) == 1 else None
+        outputs, again = (_outputs(model, builder.features) for _ in range(2))
+        return cls(
+            builder.policy,
+            builder.features,
+            None if first is None else (tuple(first.shape[1:]), first.dtype),
+            {at: found for at, layer in enumerate(all_layers(model)) if (found := _vocabulary(layer))},
+            list(map(_options, all_layers(model)[1:])),
+            outputs if all(map(np.array_equal, outputs, again)) else [],
+        )
+
+    def build(self, function: Build) -> keras.Model:
+        try:
+            with _global_policy(self.policy):
+                model = _call(function)
+        except (SparkTrainError, ImportError):  # The second is about the worker's Python.
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The function that builds the model failed on a later call, with {type(error).__name__}: "
+                f"{' '.join(str(error).split())[:500]}\nEach worker calls it, so it must need nothing of the driver's."
+            ) from error
+        for at, layer in enumerate(all_layers(model)):
+            if (
+                at in self.vocabularies
+                and hasattr(layer, "set_vocabulary")
+                and _vocabulary(layer) != self.vocabularies[at]
+            ):
+                with contextlib.suppress(ValueError):  # Its options, or the next layer's shape, will show why.
+                    layer.set_vocabulary(**self.vocabularies[at])
+        if self.sequential_input and isinstance(model, keras.Sequential) and not graph_of(model):
+            probing.give_input(model, *self.sequential_input)
+        if not all(layer.built for layer in all_layers(model)):
+            _outputs(model, self.features)
+        builder = of(model)
+        assert builder
+        builder.features = self.features
+        return model
+
+    def require_same(self, model: keras.Model) -> None:
+        """Of a model with the driver's layout and weights."""
+        for at, (layer, here) in enumerate(zip(all_layers(model)[1:], self.options, strict=True)):
+            there = _options(layer)
+            for name in (name for name in here if there.get(name, here[name]) != here[name]):
+                where = f"layer {at} ({type(layer).__name__})"
+                raise another_model(f"the {name} of {where} is {there[name]} there and {here[name]} here")
+            if self.vocabularies.get(at + 1) != _vocabulary(layer):
+                raise another_model(f"layer {at} ({type(layer).__name__}) has another vocabulary there")
+        found = _outputs(model, self.features) if self.outputs else []
+        for mine, theirs in zip(self.outputs, found, strict=False):
+            gap = np.abs(mine - theirs).max(initial=0) if mine.shape == theirs.shape else np.inf
+            if gap > OUTPUT_TOLERANCE * np.abs(mine).max(initial=0):
+                raise another_model(
+                    "it has the same layers and weights, yet gives other outputs, as when a constant is drawn at random"
+                )
+
+
+def _call(function: Build) -> keras.Model:
+    name, policy = getattr(function, "__name__", "The function"), keras.config.dtype_policy().name
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise ModelError(f"{name} must build the model with no arguments: {error}. Use functools.partial.") from None
+    if not isinstance(model := function(), keras.Model):
+        raise ModelError(f"{name} must return a Keras 3 model, and returned {type(model).__name__}.")
+    if (builder := of(model)) and builder.function is function:
+        raise ModelError(f"{name} returns the same model on every call. It must make a new one.")
+    remember(model, function, policy)
+    return model
+
+
+@contextlib.contextmanager
+def _global_policy(name: str) -> Iterator[None]:
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(name)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def _vocabulary(layer: keras.Layer) -> dict[str, Any] | None:
+    """What `adapt` has found is no weight, yet belongs with them."""
+    if not isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup) or not layer.vocabulary_size():
+        return None
+    idf = getattr(layer, "idf_weights", None) if layer.output_mode == "tf_idf" else None
+    return {"vocabulary": list(layer.get_vocabulary()), "idf_weights": None if idf is None else idf.numpy().tolist()}
+
+
+def _options(layer: keras.Layer) -> dict[str, str]:
+    """The plain ones of Keras's own layers. Those of the user's are set to the driver's."""
+    found = {"dtype": layer.dtype_policy.name}
+    if type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model):
+        with contextlib.suppress(Exception):  # It holds something that Keras cannot save.
+            for name, value in layer.get_config().items():
+                parts = value if isinstance(value, list | tuple) else [value]
+                if name not in _INCIDENTAL and all(isinstance(one, numbers.Real | str | None) for one in parts):
+                    # A function's name may have been numbered, to tell it from others.
+                    found[name] = ", ".join(re.sub(r"_\d+$", "", str(one)) for one in parts)
+    return found
+
+
+def _outputs(model: keras.Model, features: Signature | None) -> list[np.ndarray]:
+    """A call that also builds the model."""
+    if features is None:
+        return []
+    try:
+        with batches.states_restored(model):
+            outputs = model(batches.as_input(features, probing.made_up_batch(features, 2)))
+        arrays = [keras.ops.convert_to_numpy(one).astype(np.float64).ravel() for one in keras.tree.flatten(outputs)]
+    except Exception:  # A model with its own train_step need not be callable at all.
+        return []
+    return [np.nan_to_num(one[:: max(1, one.size // OUTPUT_VALUES)]).copy() for one in arrays]

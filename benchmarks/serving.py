@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import psutil
 
-from sparktrain import optimizers
+from sparktrain import certificates, optimizers
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.tensors import Tensors
@@ -33,12 +33,11 @@ def megabytes(tensors: Tensors) -> float:
 
 
 @contextlib.contextmanager
-def serving(tensors: Tensors, workers: int, **plan: object) -> Iterator[ServerProcess]:
+def serving(tensors: Tensors, workers: int, *, tls: bool = False, **plan: object) -> Iterator[ServerProcess]:
     weights = tuple(Weight(key, key, tensor.shape, "float32", "trainable") for key, tensor in tensors.items())
     start = Snapshot(Layout("dense", ("Dense",) * LAYERS, weights), tensors)
-    server = ServerProcess(
-        Listen(host="127.0.0.1", token=secrets.token_hex()), Plan("", workers, optimizers.Adam(), **plan), start
-    )
+    listen = Listen(host="127.0.0.1", token=secrets.token_hex(), tls=tls and certificates.make([]))
+    server = ServerProcess(listen, Plan("", workers, optimizers.Adam(), **plan), start)
     try:
         yield server
     finally:

@@ -6,9 +6,11 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
-from sparktrain import checks, optimizers
+from sparktrain import certificates, checks, optimizers
+from sparktrain.certificates import Credentials
 from sparktrain.errors import SettingError
 
 _KINDS = [kind for name, kind in vars(optimizers).items() if name in optimizers.__all__]
@@ -52,6 +54,7 @@ class Listen:
     bind_host: str | None = None
     ports: range = range(1)  # Port 0 is any free port.
     token: str | None = field(default=None, repr=False)
+    tls: bool | Credentials = False  # True is for a run to replace, once it knows the host.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,10 +99,16 @@ class Schedule:
     shuffle: bool = True
 
 
-def listen(*, host: Any = None, bind_host: Any = None, port: Any = None, token: Any = None) -> Listen:
+def listen(*, host: Any = None, bind_host: Any = None, port: Any = None, token: Any = None, tls: Any = False) -> Listen:
     if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,1024}", token)):
         raise SettingError("The token must be 1 to 1024 printable ASCII characters, with no spaces.")
-    return Listen(host=_host("host", host), bind_host=_host("bind_host", bind_host), ports=_ports(port), token=token)
+    return Listen(
+        host=_host("host", host),
+        bind_host=_host("bind_host", bind_host),
+        ports=_ports(port),
+        token=token,
+        tls=_tls(tls),
+    )
 
 
 def training(
@@ -201,6 +210,20 @@ def _optimizer(value: Any) -> optimizers.Optimizer:
         error = checks.refuse("optimizer", value, "a name or an object from sparktrain.optimizers")
         raise SettingError(f"{error} It is the server's optimizer; a Keras one belongs in model.compile().")
     return OPTIMIZERS[checks.one_of("optimizer", value.lower(), list(OPTIMIZERS))]()
+
+
+def tls_option(value: Any) -> bool | tuple[Path, Path]:
+    """It reads no file."""
+    if isinstance(value, bool):
+        return value
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    if not (is_pair and all(isinstance(one, str | os.PathLike) and str(one) for one in value)):
+        raise checks.refuse("tls", value, "True, False, or the paths (certfile, keyfile)")
+    return Path(value[0]).expanduser(), Path(value[1]).expanduser()
+
+
+def _tls(value: Any) -> bool | Credentials:
+    return option if isinstance(option := tls_option(value), bool) else certificates.read(*option)
 
 
 def _host(name: str, value: Any) -> str | None:

@@ -56,7 +56,7 @@ install_packages() {
 # need_overlay NAME REQUIREMENT...: an environment in .local/NAME, with these packages over those of .venv/.
 need_overlay() {
   local wanted
-  wanted=$({ echo "$ROOT" "$@"; cat "$ROOT/pyproject.toml"; } | fingerprint)
+  wanted=$(echo "$ROOT" "$@" | fingerprint)
   if is_stamped "$LOCAL/$1/.installed" "$wanted" && [[ -x $LOCAL/$1/bin/python ]]; then return; fi
   locked "$LOCAL/setup.lock" install_overlay "$LOCAL/$1" "$wanted" "${@:2}" >&2
 }

@@ -62,6 +62,9 @@ class TrainOptions:
     bind_host: str | None = _setting(None, "HOST", "the address that it listens on")
     port: str | int | None = _setting(None, "PORT", "its port, or a range such as 8000-8010", text=False)
     token_file: str | None = _setting(None, "PATH", "its token, made if missing (default: SPARKTRAIN_TOKEN, or random)")
+    tls: bool = _setting(False, "", "encrypt its traffic, with a certificate that is made for the run", text=False)
+    tls_cert: str | None = _setting(None, "PATH", "or with this certificate, as PEM")
+    tls_key: str | None = _setting(None, "PATH", "and this key")
 
     @property
     def training(self) -> dict[str, Any]:
@@ -105,6 +108,7 @@ def checked(values: Mapping[str, Any]) -> TrainOptions:
 
     settings.training(**job.training)
     settings.listen(host=job.host, bind_host=job.bind_host, port=job.port)
+    checks.one_of("tls", job.tls, [True, False])
     checks.whole("epochs", job.epochs, 1)
     checks.whole("batch_size", job.batch_size, 1)
     checks.fraction("validation_split", job.validation_split)
@@ -126,6 +130,15 @@ def checked(values: Mapping[str, Any]) -> TrainOptions:
     return job
 
 
+def tls_of(tls: bool, certfile: str | None, keyfile: str | None) -> bool | tuple[str, str]:
+    """The three flags as the one argument."""
+    if certfile and keyfile:
+        return certfile, keyfile
+    if certfile or keyfile:
+        raise SettingError("--tls-cert and --tls-key go together. --tls alone makes a certificate.")
+    return tls
+
+
 def names_in(columns: Columns | None) -> list[str]:
     if isinstance(columns, dict):
         return [name for part in columns.values() for name in names_in(part)]
@@ -141,8 +154,8 @@ def _as_flag(argument: str, value: str | None) -> str | None:
     name = PYTHON_NAMES.get(argument, argument)
     if name not in FIELDS or not (value or "_" in argument):
         return None  # By itself, a word such as "model" is just a word.
-    if name == "resume":
-        return "--no-resume" if value == "False" else "--resume"
+    if name in ("resume", "tls"):
+        return f"--no-{name}" if value == "False" else flag(name)
     value = value.lower() if value in ("True", "False") else (value or "").strip('"')
     return f"{flag(name)} {value}".strip()
 

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from sparktrain import checks, settings, tokens
+from sparktrain.cli.job import tls_of
 from sparktrain.cli.parser import Commands
 from sparktrain.errors import SettingError
 from sparktrain.storage import locate
@@ -26,13 +27,17 @@ def add_to(commands: Commands) -> None:
     server.add_argument("--optimizer", default="adam", choices=settings.OPTIMIZERS, help="(default: %(default)s)")
     server.add_argument("--checkpoint-dir", metavar="URI", help="write checkpoints here, and resume from them")
     server.add_argument("--token-file", type=Path, metavar="PATH", help="read the token here; made if missing")
+    server.add_argument("--tls", action="store_true", help="encrypt, with a certificate that is made and printed")
+    server.add_argument("--tls-cert", metavar="PATH", help="or with this certificate, as PEM")
+    server.add_argument("--tls-key", metavar="PATH", help="and this key")
 
 
 def run(options: argparse.Namespace) -> None:
     workers = checks.whole("--workers", options.workers, 1)
     if (token := tokens.for_server(options.token_file)) is None:
         raise SettingError("The server needs a token. Set SPARKTRAIN_TOKEN, or pass --token-file PATH to make one.")
-    listen = settings.listen(host=options.host, bind_host=None, port=options.port, token=token)
+    tls = tls_of(options.tls, options.tls_cert, options.tls_key)
+    listen = settings.listen(host=options.host, bind_host=None, port=options.port, token=token, tls=tls)
     model, folder = locate(options.model), locate(options.checkpoint_dir) if options.checkpoint_dir else None
 
     # Keras is needed only to read the file. It should be quiet about that, and take no GPU for it.

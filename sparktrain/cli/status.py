@@ -9,6 +9,7 @@ import json
 import math
 import secrets
 import shutil
+import ssl
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -17,10 +18,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-from sparktrain import tokens
+from sparktrain import certificates, tokens
 from sparktrain.cli.parser import Commands
 from sparktrain.errors import ServerError, SettingError
-from sparktrain.protocol.messages import WATCHING_HEADER
+from sparktrain.protocol.connections import UntrustedError, connection_to
+from sparktrain.protocol.messages import NEEDS_TLS_STATUS, WATCHING_HEADER
 from sparktrain.protocol.replies import from_json
 from sparktrain.protocol.routes import STATUS
 from sparktrain.protocol.status import Status, WorkerStatus
@@ -74,10 +76,11 @@ def add_to(commands: Commands) -> None:
     status.add_argument("--watch", action="store_true", help="refresh every second, until the run ends")
     status.add_argument("--json", action="store_true", help="print /v1/status; with --watch, one line each time")
     status.add_argument("--token-file", type=Path, metavar="PATH", help="read the token here")
+    status.add_argument("--tls-cert", type=Path, metavar="PATH", help="for https: trust only this certificate")
 
 
 def run(options: argparse.Namespace) -> None:
-    poller = _Poller(options.url, options.token_file, watching=options.watch)
+    poller = _Poller(options.url, options.token_file, options.tls_cert, watching=options.watch)
     redraw = options.watch and not options.json and sys.stdout.isatty()
     reading = poller.read()
     with contextlib.suppress(BrokenPipeError):  # As with `| head`.
@@ -98,9 +101,10 @@ def run(options: argparse.Namespace) -> None:
 class _Poller:
     """It follows no redirect and no HTTP_PROXY, so the token goes nowhere but to the address in URL."""
 
-    def __init__(self, url: str, token_file: Path | None, *, watching: bool) -> None:
+    def __init__(self, url: str, token_file: Path | None, certfile: Path | None, *, watching: bool) -> None:
+        self._certificate = certificates.read_certificate(certfile) if certfile else None
         try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
+            parts = urlsplit(url if "://" in url else f"{'https' if certfile else 'http'}://{url}")
             self._address = parts.hostname or "", parts.port
             self._kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
             self._kind(*self._address)
@@ -108,6 +112,8 @@ class _Poller:
                 raise ValueError
         except (ValueError, KeyError, http.client.InvalidURL):
             raise SettingError("URL must be the server's address, such as http://driver:8000.") from None
+        if certfile and parts.scheme != "https":
+            raise SettingError("--tls-cert needs a URL that starts with https://.")
         self._path = f"{parts.path.rstrip('/')}{STATUS.path}"
         self._name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
         token = tokens.for_viewer(token_file, parse_qs(parts.query).get("token", [""])[0])
@@ -117,13 +123,24 @@ class _Poller:
 
     def read(self) -> _Reading:
         try:
-            with contextlib.closing(self._kind(*self._address, timeout=ANSWER_SECONDS)) as connection:
+            with contextlib.closing(self._connection()) as connection:
                 connection.request("GET", self._path, headers=self._headers)
                 reply = connection.getresponse()
                 body = reply.read()
+        except UntrustedError as error:
+            raise ServerError(f"{self._name} {error}.") from None
+        except ssl.SSLCertVerificationError as error:
+            raise ServerError(
+                f"{self._name} has a certificate that this machine does not trust ({error.verify_message}).\n"
+                "Pass the run's as --tls-cert PATH."
+            ) from None
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             cause = _plain(getattr(error, "strerror", None) or str(error))
             raise _SilentError(f"{self._name} does not answer ({cause}). A fit's server ends with the fit.") from None
+        if reply.status == NEEDS_TLS_STATUS:
+            raise ServerError(
+                f"{self._name} takes only TLS. Use https://, and pass its certificate as --tls-cert PATH."
+            )
         if reply.status == 401:
             raise ServerError(f"{self._name} refused the token. Each fit makes a new one, unless it is given one.")
         with contextlib.suppress(ValueError, TypeError, KeyError):
@@ -131,6 +148,11 @@ class _Poller:
                 return _Reading.of(json.loads(body))
         kind = _SilentError if reply.status >= 500 else ServerError  # A proxy speaks for a server that is away.
         raise kind(f"{self._name} gave no status of a sparktrain server (HTTP {reply.status}).")
+
+    def _connection(self) -> http.client.HTTPConnection:
+        if self._certificate:
+            return connection_to(*self._address, self._certificate, ANSWER_SECONDS)
+        return self._kind(*self._address, timeout=ANSWER_SECONDS)
 
     def read_next(self) -> _Reading:
         deadline = time.monotonic() + OUTAGE_SECONDS

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import sparktrain
 from sparktrain import advice, settings, tokens
 from sparktrain.cli import config, models, session
-from sparktrain.cli.job import DECIMAL_MARKS, FIELDS, TrainOptions, add_flags, from_values, in_flags, names_in
+from sparktrain.cli.job import DECIMAL_MARKS, FIELDS, TrainOptions, add_flags, from_values, in_flags, names_in, tls_of
 from sparktrain.cli.parser import Commands
 from sparktrain.storage import locate
 
@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
 def _train(job: TrainOptions) -> None:
     """The checks that are quickest come first, and the rows are read last."""
     token = tokens.for_server(Path(job.token_file).expanduser() if job.token_file else None)
-    settings.listen(token=token)
+    settings.listen(token=token, tls=tls_of(job.tls, job.tls_cert, job.tls_key))
     models.check_name(job.model)
     sources = [name for name in (job.data, job.validation_data) if name]
     for name in sources:
@@ -103,6 +103,7 @@ def _spark_model(model: keras.Model, job: TrainOptions, token: str | None) -> sp
         bind_host=job.bind_host,
         port=job.port,
         token=token,
+        tls=tls_of(job.tls, job.tls_cert, job.tls_key),
         **job.training,
     )
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 
+from sparktrain import certificates
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.driver import checkpointer, export, memory, resuming, snapshots
 from sparktrain.driver.callbacks import Callbacks
@@ -74,6 +75,8 @@ class Run:
     ) -> None:
         self._model, self._launcher, self._training, self._schedule = model, launcher, training, schedule
         self._listen = replace(listen, token=listen.token or secrets.token_urlsafe(32))
+        tls = certificates.make([listen.host, listen.bind_host]) if listen.tls is True else listen.tls
+        self._listen, self.certificate = replace(self._listen, tls=tls), tls.certificate if tls else None
         self._callbacks, self._output = callbacks or Callbacks(), output
         self._deadlines, self._progress, self._began = launcher.deadlines(), Progress(verbose=verbose), time.monotonic()
         self._monitor = StatusMonitor(Background(), self._progress, str(self._listen.token))
@@ -226,6 +229,10 @@ class Run:
         self._job = self._launcher.launch(config, server)
         if first:
             self._progress.link("Dashboard", server.dashboard_url)
+            if self.certificate:
+                self._progress.say(
+                    f"Its certificate's SHA-256: {certificates.fingerprint(certificates.der(self.certificate))}"
+                )
 
     def _announce(self, server: ServerProcess) -> None:
         start, workers = self._recovery.start, self._plan.workers

@@ -13,8 +13,9 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import sparktrain
 from sparktrain.errors import ServerError
@@ -55,11 +56,13 @@ class ServerProcess:
         assert listen.token
         self.plan, self._table_bytes = plan, sum(one.nbytes for one in start.tables.values())
         self._is_up = False
+        assert listen.tls is not True
+        self._credentials = credentials = listen.tls or None
         # The socket is bound here and inherited, so a taken port fails in the caller, and cannot be raced.
         with _bind(listen.bind_host or listen.host, listen.ports) as listener:
             bound, port = listener.getsockname()[:2]
-            self.address = Address(listen.host, port, listen.token)
-            self.local = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound), port, listen.token)
+            self.address = Address(listen.host, port, listen.token, credentials.certificate if credentials else None)
+            self.local = replace(self.address, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound))
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "sparktrain.server", str(listener.fileno())],
@@ -139,7 +142,8 @@ class ServerProcess:
     def _feed(self, start: Snapshot) -> None:
         assert self._process.stdin
         encoded, pieces = start.encode_for_server(PIECE_BYTES)
-        config = {"token": self.local.token, "plan": self.plan.to_json(), "size": encoded.size}
+        config: dict[str, Any] = {"token": self.local.token, "plan": self.plan.to_json(), "size": encoded.size}
+        config["tls"] = asdict(self._credentials) if self._credentials else None
         config["pieces"] = [(key, piece.size) for key, piece in pieces]
         with contextlib.suppress(OSError, ValueError):  # A server that died early is noticed by the caller.
             self._process.stdin.write(json.dumps(config).encode() + b"\n")

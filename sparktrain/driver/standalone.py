@@ -55,6 +55,8 @@ class _Launcher(Launcher):
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
         whom = "1 worker" if self._workers == 1 else f"{self._workers} workers"
+        if server.address.certificate:  # Its clients need it.
+            Progress(verbose=True).say(server.address.certificate.strip())
         Progress(verbose=True).say(f"Serving {self._model.name!r} for {whom} at {server.address.url}")
         return Job()
 

@@ -62,6 +62,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         tableMemory: str | int = "4g",
         host: str | None = None,
         port: int | str | None = None,
+        tls: bool | Sequence[str] = False,
         seed: int | None = None,
         verbose: bool = False,
     ) -> None:
@@ -101,6 +102,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             table_memory=self.getTableMemory(),
             host=self.getHost(),
             port=self.getPort(),
+            tls=self.getTls(),
             seed=self.getSeed(),
         )
         verbose = "auto" if self.getVerbose() else 0
@@ -173,6 +175,9 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
 
     def setPort(self, value: int | str | None) -> KerasEstimator:
         return self._assign({"port": value})
+
+    def setTls(self, value: bool | Sequence[str]) -> KerasEstimator:
+        return self._assign({"tls": value})
 
     def setSeed(self, value: int | None) -> KerasEstimator:
         return self._assign({"seed": value})

@@ -52,6 +52,10 @@ def _host(name: str, value: Any) -> str | None:
     return settings.listen(host=value).host
 
 
+def _tls(name: str, value: Any) -> bool | list[str]:
+    return option if isinstance(option := settings.tls_option(value), bool) else list(map(str, option))
+
+
 def _port(name: str, value: Any) -> str | int:
     # No range objects: a Param's value is stored as JSON, by CrossValidator too.
     if not isinstance(value, str | int):
@@ -105,6 +109,7 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
     tableMemory = param("tableMemory", "the server's cap for ServerEmbedding tables, such as '16g'", _table_memory)
     host = param("host", "where workers reach the weight server, or None for Spark's driver host", optional(_host))
     port = param("port", "the weight server's port, a range such as '8000-8009', or None for any", optional(_port))
+    tls = param("tls", "True to encrypt the weight server's traffic, or [certfile, keyfile] to use one's own", _tls)
     seed = param("seed", "fixes the shuffles and dropout; None is random", optional(_whole(0, 2**63 - 1)))
     verbose = param("verbose", "whether fit shows its progress", _choice(True, False))
 
@@ -126,6 +131,7 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
             tableMemory="4g",
             host=None,
             port=None,
+            tls=False,
             seed=None,
             verbose=False,
         )
@@ -207,6 +213,9 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
 
     def getPort(self) -> int | str | None:
         return self.getOrDefault(self.port)
+
+    def getTls(self) -> bool | list[str]:
+        return self.getOrDefault(self.tls)
 
     def getSeed(self) -> int | None:
         return self.getOrDefault(self.seed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -29,6 +30,7 @@ class NodeConfig:
     skip: bool
     verbose: int | str
     workers_save: bool  # Workers elect one that saves the model during the run.
+    tls: bool | tuple[Path, Path] = False
 
 
 def host_and_port(ps: Any) -> tuple[str, int]:

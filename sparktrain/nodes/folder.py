@@ -28,6 +28,7 @@ class Folder:
             raise checks.refuse("save_dir", path, "the path of a folder on a local or mounted disk")
         self.path = Path(path).expanduser().absolute()
         self.model, self.token = self.path / "model.keras", self.path / "token"
+        self.certificate, self.key = self.path / "certificate.pem", self.path / "key.pem"
         self.checkpoints = self.path / "checkpoints"
         self._drafts = self.path / ".drafts"
         self._finished = self.checkpoints / "finished.json"  # Whoever deletes those to start again deletes this too.

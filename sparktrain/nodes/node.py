@@ -46,6 +46,7 @@ class Node:
         handle_invalid: str = "error",
         jit_compile: bool | str = "auto",
         compression: str | None = "auto",
+        tls: bool | tuple[str | os.PathLike[str], str | os.PathLike[str]] = False,
         verbose: int | str = "auto",
     ) -> None:
         self.model = model = builders.model_from(model, "Node")
@@ -74,6 +75,7 @@ class Node:
             skip=checks.one_of("handle_invalid", handle_invalid, ["error", "skip"]) == "skip",
             verbose=checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True]),
             workers_save=not tables.layers_of(model),  # No worker ever holds a whole table.
+            tls=settings.tls_option(tls),
         )
 
     def serve(

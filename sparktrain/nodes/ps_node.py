@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain import settings, tokens
+from sparktrain import certificates, settings, tokens
 from sparktrain.data.arrays import Arrays
 from sparktrain.driver import export, resuming
 from sparktrain.driver.callbacks import Callbacks
@@ -44,7 +44,9 @@ def serve(config: NodeConfig, validation_data: Any, callbacks: Any, bind_host: A
     folder.require_same_run(config.handshake)
     export.check_target(model, output)
     token = tokens.from_environment() or tokens.kept_private(folder.token)
-    listen = settings.listen(host=config.host, bind_host=bind_host, port=config.port, token=token)
+    listen = settings.listen(host=config.host, bind_host=bind_host, port=config.port, token=token, tls=config.tls)
+    if listen.tls is True:
+        listen = replace(listen, tls=certificates.kept(folder.certificate, folder.key, [listen.host, listen.bind_host]))
     launcher = NodeLauncher(config, validate)
     run = Run(
         model,

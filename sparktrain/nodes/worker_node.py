@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import keras
 
-from sparktrain import quiet, tokens
+from sparktrain import certificates, quiet, tokens
 from sparktrain.data.arrays import Arrays
 from sparktrain.data.records import as_bytes
 from sparktrain.data.signature import Signature
@@ -90,10 +90,13 @@ class _Worker:
 
     def _find_ps(self) -> tuple[Client, HandshakeReply] | None:
         """None if it has come and gone. The token is read anew each time, since the ps may yet write or replace it."""
+        if self._config.tls is True and not self._await_certificate():
+            return None
         config, began, refused, told = self._config, time.monotonic(), None, False
         while True:
             token = tokens.from_environment() or (config.folder.token.exists() and tokens.read(config.folder.token))
-            client = Client(Address(config.host, config.port, checked_token(token or "none")), PROBE_SECONDS)
+            address = Address(config.host, config.port, checked_token(token or "none"), self._certificate())
+            client = Client(address, PROBE_SECONDS)
             try:
                 return client, client.handshake()
             except Refusal as refusal:
@@ -116,6 +119,26 @@ class _Worker:
                 self._say(f"Waiting for the ps at {client.address.url}")
                 told = True
             time.sleep(POLL_SECONDS)
+
+    def _await_certificate(self) -> bool:
+        """Until the ps has written it, nothing may be sent. False if the run has finished meanwhile."""
+        file, deadline = self._config.folder.certificate, time.monotonic() + self._deadlines.retry
+        if not file.exists():
+            self._say(f"Waiting for the ps to write {file}")
+        while not (file.exists() or self._has_finished()):
+            if time.monotonic() > deadline:
+                raise SettingError(
+                    f"There is no {file} after {self._deadlines.retry:g} s.\n"
+                    "Start the ps with tls=True, and share its save_dir or copy that file."
+                )
+            time.sleep(POLL_SECONDS)
+        return file.exists()
+
+    def _certificate(self) -> str | None:
+        """A worker needs no key."""
+        if not (tls := self._config.tls):
+            return None
+        return certificates.read_certificate(tls[0] if isinstance(tls, tuple) else self._config.folder.certificate)
 
     def _token_error(self, url: str, *, has_one: bool) -> SettingError:
         file = self._config.folder.token

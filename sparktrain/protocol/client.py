@@ -10,6 +10,7 @@ import http.client
 import json
 import random
 import secrets
+import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from sparktrain.embeddings.protocol import TableCalls
 from sparktrain.errors import ServerError
 from sparktrain.protocol import messages, nodes, replies, routes, shards
 from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.connections import UntrustedError, connection_to
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Guidance, Refusal
 from sparktrain.protocol.status import ResumePosition, Status, WorkerStatus
@@ -42,10 +44,12 @@ class Address:
     host: str
     port: int
     token: str = field(repr=False)
+    certificate: str | None = field(default=None, repr=False)  # As PEM, under TLS. No other is trusted.
 
     @property
     def url(self) -> str:
-        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.certificate else 'http'}://{host}:{self.port}"
 
 
 def view_token(token: str) -> str:
@@ -223,6 +227,11 @@ class Client(TableCalls):
                 fault, cause, asked = "gave only errors", str(error), error.retry_after
                 if error.refusal and error.refusal.code == "busy":
                     allowed *= BUSY_PATIENCE
+            except UntrustedError as error:
+                raise WrongServerError(
+                    f"The server at {self.address.url} {error}.\nCheck the host and the port, and that both sides have "
+                    "the same tls. A proxy in between must pass TLS through."
+                ) from None
             except (OSError, http.client.HTTPException, ValueError) as error:
                 fault, cause = "gave no answer", str(error) or type(error).__name__
             if self.alive and not self.alive():
@@ -248,6 +257,8 @@ class Client(TableCalls):
         if error.refusal:
             if error.refusal.code not in ("busy", "too_slow", "truncated"):
                 raise error.refusal from None
+        elif error.status == messages.NEEDS_TLS_STATUS:
+            raise WrongServerError(f"The server at {self.address.url} takes only TLS. Give both sides the same tls.")
         elif error.status not in PASSING_STATUSES:
             raise WrongServerError(
                 f"The server at {self.address.url} answered {request} with {error}\n"
@@ -255,8 +266,8 @@ class Client(TableCalls):
             ) from None
 
     def _attempt(self, method: str, target: str, read: Read, body: wire.Encoded | None) -> Any:
-        host, port = self.address.host, self.address.port
-        connection = http.client.HTTPConnection(host, port, timeout=min(CONNECT_SECONDS, self.patience))
+        address = self.address
+        connection = connection_to(address.host, address.port, address.certificate, min(CONNECT_SECONDS, self.patience))
         with contextlib.closing(connection):
             connection.connect()
             connection.sock.settimeout(min(SILENCE_SECONDS, self.patience))
@@ -265,7 +276,7 @@ class Client(TableCalls):
             connection.putheader("Content-Length", str(body.size if body else 0))
             connection.endheaders()
             # The server may refuse without reading on. Its reply then says more than the broken pipe.
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
                 for piece in body.slices(1 << 20) if body else ():
                     connection.sock.sendall(piece)
             self.held = self._may_be_held

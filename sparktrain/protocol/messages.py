@@ -32,6 +32,7 @@ WATCHING_HEADER = "Sparktrain-Watching"  # From a viewer that polls. The driver 
 MAX_TEXT = 200
 MAX_NUMBER = 2**53  # Beyond this, JSON readers lose digits.
 
+NEEDS_TLS_STATUS = 426  # For plain HTTP to a server that takes only TLS. The reply is plain text.
 STATUS_OF = {
     "bad_field": 400,
     "malformed": 400,

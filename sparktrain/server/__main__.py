@@ -1,7 +1,7 @@
 """The server's process: `python -m sparktrain.server FD`, where FD is a listening socket.
 
-Standard input brings one line of JSON (token, plan, sizes), and then the state to start from. So the token is in no
-command line, environment or file. The pipe then stays open as a lifeline: when the parent closes it, or dies, the
+Standard input brings one line of JSON (token, TLS key, plan, sizes), and then the state to start from. So no secret is
+in a command line, environment or file. The pipe then stays open as a lifeline: when the parent closes it, or dies, the
 server ends.
 """
 
@@ -29,7 +29,7 @@ class _Application(BaseApplication):
         for name, value in {
             "bind": f"fd://{sys.argv[1]}",
             "workers": 1,
-            "worker_class": "gevent",
+            "worker_class": "sparktrain.server.tls.Worker",
             "worker_connections": MAX_CONNECTIONS,
             "timeout": 0,  # A long step must not get the worker, and the run's state with it, killed.
             "graceful_timeout": 1,
@@ -45,11 +45,15 @@ class _Application(BaseApplication):
         # This runs in gunicorn's worker, after gevent has patched it. The arbiter never holds the weights.
         import gevent
 
+        from sparktrain.certificates import Credentials
         from sparktrain.server.app import create_app, read_state
+        from sparktrain.server.tls import Worker
 
         config = json.loads(sys.stdin.buffer.readline())
         state = read_state(config, sys.stdin.buffer)  # type: ignore[arg-type]
         _keep_out_of_log(config["token"])
+        if config.get("tls"):
+            Worker.use(Credentials(**config["tls"]))
         gevent.spawn(_end_with_parent)
         return create_app(state, config["token"])
 

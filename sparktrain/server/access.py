@@ -42,7 +42,8 @@ class Access:
             return
         name = _cookie_name(request)
         # With no path, the browser takes the page's own folder, which is right behind a proxy's prefix too.
-        response.set_cookie(name, self._view, path=None, httponly=True, samesite="Lax")
+        secure = hasattr(request.environ.get("gunicorn.socket"), "getpeercert")
+        response.set_cookie(name, self._view, path=None, secure=secure, httponly=True, samesite="Lax")
         # A host's cookies go to all its ports, oldest first. Those of past runs would pile up until no request fits.
         others = [one for one in request.cookies if one.removeprefix(COOKIE_PREFIX).isdecimal() and one != name]
         for old in [one for one in others if one.startswith(COOKIE_PREFIX)][: 1 - MAX_COOKIES]:

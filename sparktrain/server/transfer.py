@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
 import sys
 import time
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gevent
+from gevent import monkey
 
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.tensors import Encoded
@@ -21,6 +23,8 @@ CROWDED_BYTES, CROWDED_SECONDS = 64 << 10, 2.0  # And so must this, while anothe
 DRAIN_SECONDS = 2.0
 # A single wait counts for this much at most. The rest of it was the server's own work on other requests.
 TICK_SECONDS = 0.25
+
+_poll = monkey.get_original("select", "poll")  # gevent's knows nothing of POLLRDHUP.
 
 
 @dataclass
@@ -94,13 +98,9 @@ class Connection:
 
     def is_gone(self) -> bool:
         """Whether the peer has hung up, while it waits for its reply."""
-        self._socket.settimeout(0)
-        try:
-            return not self._socket.recv(1, socket.MSG_PEEK)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
-        finally:
-            self._socket.settimeout(MIB_SECONDS)
+        poll = _poll()  # A TLS socket cannot be peeked at.
+        poll.register(self._socket, select.POLLRDHUP)
+        return bool(poll.poll(0))
 
     def drain(self) -> None:
         """Read off a refused body for a moment. Closing on unread bytes can destroy the reply in transit."""

@@ -23,6 +23,7 @@ from sparktrain.worker.config import WorkerConfig
 
 logger = logging.getLogger(__name__)
 
+_ENCRYPTED = ("spark.network.crypto.enabled", "spark.ssl.rpc.enabled", "spark.authenticate.enableSaslEncryption")
 SETTLE_SECONDS = 3.0  # Executors register one by one. The count is taken once it has stood this long.
 
 
@@ -34,6 +35,11 @@ class Cluster:
 
     def listen(self, asked: Listen) -> Listen:
         """Executors already reach the driver at spark.driver.host, which a guess from the host name may not."""
+        if asked.tls and not (self._is_local or any(self._conf.get(one, "").lower() == "true" for one in _ENCRYPTED)):
+            logger.warning(
+                "tls covers the weight server, but Spark brings the token and the first weights to the executors, and "
+                "its traffic is not encrypted. Set spark.authenticate and spark.network.crypto.enabled to true."
+            )
         driver = self._conf.get("spark.driver.host").strip("[]")
         bind = asked.bind_host or self._conf.get("spark.driver.bindAddress", None)
         if bind is None and asked.host and is_own(asked.host):

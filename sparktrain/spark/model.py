@@ -66,6 +66,7 @@ class SparkModel:
         bind_host: str | None = None,
         port: int | range | tuple[int, int] | str | None = None,
         token: str | None = None,
+        tls: bool | tuple[Uri, Uri] = False,
         seed: int | None = None,
     ) -> None:
         self.model = builders.model_from(model, "SparkModel")
@@ -83,7 +84,8 @@ class SparkModel:
             table_memory=table_memory,
             seed=seed,
         )
-        self._listen = settings.listen(host=host, bind_host=bind_host, port=port, token=token)
+        self._listen = settings.listen(host=host, bind_host=bind_host, port=port, token=token, tls=tls)
+        self._certificate = None if isinstance(own := self._listen.tls, bool) else own.certificate
         self._columns = settings.columns(features=features_col, label=label_col, weight=sample_weight_col)
         if not (isinstance(output_col, str) and output_col):
             raise checks.refuse("output_col", output_col, "a column's name")
@@ -109,6 +111,11 @@ class SparkModel:
         """What the server wants as `Authorization: Bearer TOKEN`, while a fit is running."""
         server = run.server if (run := self._run) else None
         return server.address.token if server else None
+
+    @property
+    def certificate(self) -> str | None:
+        """Under TLS, the server's certificate as PEM: one's own, or the one that was made for the latest fit."""
+        return self._certificate
 
     @property
     def report(self) -> Report | None:
@@ -193,6 +200,7 @@ class SparkModel:
             self._run = Run(
                 self.model, launcher, self._training, schedule, listen, callbacks=hooks, output=target, verbose=verbose
             )
+            self._certificate = self._run.certificate
             return self._run.fit(folder, resume=resume)
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> Any:

@@ -17,7 +17,7 @@ from tests.support.server import TOKEN, Http, body_of, gone, wait_until
 
 
 @contextlib.contextmanager
-def command(*arguments):
+def command(*arguments, printed=None):
     with subprocess.Popen(
         [sys.executable, "-m", "sparktrain", "server", *arguments],
         stdout=subprocess.PIPE,
@@ -25,7 +25,7 @@ def command(*arguments):
         text=True,
     ) as process:
         try:
-            lines = []
+            lines = [] if printed is None else printed
             while not lines or not lines[-1].startswith("Serving"):
                 lines.append(process.stdout.readline())
                 assert lines[-1], "".join(lines)
@@ -135,3 +135,16 @@ def test_the_version_is_shown(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["--version"])
     assert capsys.readouterr().out == f"sparktrain {sparktrain.__version__}\n"
+
+
+@pytest.mark.slow
+def test_under_tls_the_server_prints_the_certificate_that_it_serves(tmp_path, monkeypatch, capsys):
+    import keras
+
+    keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)]).save(model := tmp_path / "model.keras")
+    monkeypatch.setenv("SPARKTRAIN_TOKEN", TOKEN)
+    with command("--model", model, "--tls", printed=(lines := [])):
+        (certfile := tmp_path / "printed").write_text("".join(lines))
+        assert cli.main(["status", lines[-1].split()[-1], "--tls-cert", str(certfile)]) == 0
+    assert cli.main(["server", "--model", str(model), "--tls-cert", str(certfile)]) != 0
+    assert "--tls-cert and --tls-key go together" in capsys.readouterr().err

@@ -310,3 +310,20 @@ def test_tables_train_on_nodes_and_only_the_ps_gets_all_vectors(tmp_path, capsys
     assert "Saved version" not in capsys.readouterr().out
     with pytest.raises(ModelError, match="A worker does not get the trained tables"):
         models[0].save(tmp_path / "stale.keras")
+
+
+def test_under_tls_workers_wait_for_the_certificate_which_outlasts_the_ps(tmp_path, capsys):
+    run = Run(tmp_path, tls=True)
+    workers = [run.work(0), run.work(1)]
+    results(run.serve(), *workers)
+    assert task.has_learned(run.saved())
+    assert "through https://" in capsys.readouterr().out
+    certificate = (tmp_path / "certificate.pem").read_text()
+    assert (tmp_path / "key.pem").stat().st_mode & 0o777 == 0o600
+
+    run.options["epochs"] = 4
+    ps = run.serve()
+    with pytest.raises(ServerError, match="takes only TLS"):
+        results(run.work(0, tls=False))
+    results(run.work(0), run.work(1), ps)
+    assert (tmp_path / "certificate.pem").read_text() == certificate

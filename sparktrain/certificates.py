@@ -1,0 +1,131 @@
+"""The certificate and key of a server under TLS: made for the run, or read from the user's files."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import hashlib
+import ipaddress
+import os
+import re
+import socket
+import ssl
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sparktrain.errors import SettingError
+
+VALID_DAYS = 397  # The most that browsers take. Workers do not look at the dates.
+_PEM = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """Both as PEM."""
+
+    certificate: str  # The server's own comes first, and may be followed by its issuers'.
+    key: str = field(repr=False)
+
+
+def make(hosts: Iterable[str | None]) -> Credentials:
+    """Self-signed, for these names and this machine's own, so that curl and browsers can check it too."""
+    from cryptography import x509  # Executors do without it.
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    def general_name(host: str) -> x509.GeneralName:
+        try:
+            return x509.IPAddress(ipaddress.ip_address(host.partition("%")[0]))
+        except ValueError:
+            return x509.DNSName(host if host.isascii() else host.encode("idna").decode())
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"sparktrain {os.urandom(4).hex()}")])
+    names = dict.fromkeys(filter(None, [*hosts, socket.gethostname(), "localhost", "127.0.0.1", "::1"]))
+    start = now - datetime.timedelta(days=1)  # Clocks differ.
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        .not_valid_before(start)
+        .not_valid_after(start + datetime.timedelta(days=VALID_DAYS))
+        .add_extension(x509.SubjectAlternativeName(list(map(general_name, names))), critical=False)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    private = key.private_bytes(pem, pkcs8, serialization.NoEncryption())
+    return Credentials(certificate.public_bytes(pem).decode(), private.decode())
+
+
+def read(certfile: Path, keyfile: Path) -> Credentials:
+    certificate, key = read_certificate(certfile), _text(keyfile, "key")
+
+    def no_password() -> bytes:
+        raise SettingError(f"The TLS key {keyfile} has a password. Remove it: openssl pkey -in KEY -out PLAIN")
+
+    credentials = Credentials(certificate, key)
+    try:
+        load_into(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), credentials, no_password)
+    except ssl.SSLError as error:
+        if "MISMATCH" in str(error) or "NO_CERTIFICATE_ASSIGNED" in str(error):
+            raise SettingError(
+                f"The TLS key {keyfile} does not belong to the first certificate in {certfile}."
+            ) from None
+        raise SettingError(f"{keyfile} holds no private key as PEM that suits {certfile}: {error.reason}.") from None
+    return credentials
+
+
+def read_certificate(file: Path) -> str:
+    """Only the certificates: the file may hold the key too, and this goes to every worker."""
+    blocks = _PEM.findall(_text(file, "certificate"))
+    with contextlib.suppress(ssl.SSLError, ValueError):
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=(pem := "\n".join(blocks) + "\n"))
+        return pem
+    raise SettingError(f"{file} holds no certificate as PEM, which starts with -----BEGIN CERTIFICATE-----.")
+
+
+def kept(certfile: Path, keyfile: Path, hosts: Iterable[str | None]) -> Credentials:
+    """In files that are this process's to manage, and that outlast its restart, since others hold the certificate."""
+    with contextlib.suppress(FileNotFoundError, SettingError):
+        status = keyfile.lstat()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o077:
+            return read(certfile, keyfile)
+    credentials = make(hosts)
+    try:
+        for file, text, mode in ((keyfile, credentials.key, 0o600), (certfile, credentials.certificate, 0o644)):
+            # Renamed into place, because others may be waiting to read it.
+            descriptor, staged = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
+            with open(descriptor, "w") as stream:
+                stream.write(text)
+            os.chmod(staged, mode)
+            os.replace(staged, file)
+    except OSError as error:
+        raise SettingError(f"Cannot write the TLS certificate to {certfile.parent}: {error.strerror}.") from None
+    return credentials
+
+
+def load_into(context: ssl.SSLContext, credentials: Credentials, password: Callable[[], bytes] | None = None) -> None:
+    """OpenSSL reads only files. This one is in memory, so the key touches no disk."""
+    with open(os.memfd_create("tls"), "w") as stream:
+        stream.write(f"{credentials.certificate}\n{credentials.key}")
+        stream.flush()
+        context.load_cert_chain(f"/proc/self/fd/{stream.fileno()}", password=password)
+
+
+def der(certificate: str) -> bytes:
+    """Of the server's own, as a handshake gives it."""
+    return ssl.PEM_cert_to_DER_cert(_PEM.findall(certificate)[0])
+
+
+def fingerprint(certificate: bytes) -> str:
+    """As browsers and `openssl x509 -fingerprint -sha256` show it."""
+    return hashlib.sha256(certificate).digest().hex(":").upper()
+
+
+def _text(file: Path, what: str) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise SettingError(f"Cannot read the TLS {what} {file}: {error.strerror}.") from None

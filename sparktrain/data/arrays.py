@@ -70,8 +70,10 @@ class Arrays:
 
 def _is_several(value: Any, told: bool | None, kind: Kind) -> bool | None:
     """Whether a list is several tensors, and not the rows of one. None leaves it to the types in the list."""
-    if kind == "weight" and told:  # One list of numbers may serve all outputs.
-        return isinstance(value, list | tuple) and all(part is None or getattr(part, "ndim", 0) for part in value)
+    if kind == "weight" and told is not False:
+        arrays = isinstance(value, list | tuple) and all(part is None or getattr(part, "ndim", 0) for part in value)
+        if told or (arrays and any(part is None for part in value)):  # One list of numbers may serve all outputs.
+            return arrays
     if told is None and isinstance(value, list | tuple):
         lengths = {part.shape[:1] for part in value if isinstance(part, np.ndarray)}
         if len(lengths) > 1:  # Tensors would agree in their number of rows.

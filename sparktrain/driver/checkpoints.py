@@ -17,7 +17,7 @@ from sparktrain.driver.frozen_weights import FrozenWeights
 from sparktrain.driver.spool import Spool
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.protocol.layout import Layout
-from sparktrain.protocol.tensors import Encoded, Readable, Tensors, WireError
+from sparktrain.protocol.tensors import Encoded, Readable, WireError
 from sparktrain.state.snapshot import NewerFormatError, Snapshot
 from sparktrain.storage import Location
 
@@ -100,8 +100,8 @@ class Checkpoints:
             frozen = FrozenWeights.of(snapshot, file.number, file.series)
             self._publish(frozen.name, frozen.encode())
             self._frozen, stored, size = frozen, set(frozen.tensors), sum(one.nbytes for one in frozen.tensors.values())
-        rest = {key: tensor for key, tensor in snapshot.weights.items() if key not in stored}
-        snapshot = replace(snapshot, weights=rest, frozen=frozen.reference if frozen and stored else None)
+        if frozen and stored:
+            snapshot = frozen.taken_from(snapshot, stored)
         self._publish(file.name, snapshot.encode(checksum=True))
         self.can_resume = True
         try:
@@ -160,12 +160,12 @@ class Checkpoints:
                 "Give this model its own checkpoint_dir, or pass resume=False."
             )
         if snapshot.frozen:
-            snapshot = replace(snapshot, weights=self._read_frozen(snapshot.frozen) | snapshot.weights, frozen=None)
+            snapshot = self._read_frozen(snapshot.frozen).given_to(snapshot)
         if weight := self._layout.first_non_finite(snapshot.weights):
             raise WireError(f"{weight} is not finite")
         return replace(snapshot, layout=self._layout)
 
-    def _read_frozen(self, reference: dict[str, str]) -> Tensors:
+    def _read_frozen(self, reference: dict[str, str]) -> FrozenWeights:
         name = reference["name"]
         if name not in self._names():
             raise WireError(f"its frozen weights are in {name}, which is missing")
@@ -175,7 +175,7 @@ class Checkpoints:
         except WireError as error:
             self._frozen = None
             raise WireError(f"its frozen weights are in {name}, and {error}") from None
-        return self._frozen.tensors
+        return self._frozen
 
 
 @contextlib.contextmanager

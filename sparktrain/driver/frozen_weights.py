@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from sparktrain.state.snapshot import Snapshot, digest
 
 FORMAT, FORMAT_VERSION = "sparktrain-frozen-weights", "1"
 NAME = r"frozen-(\d{8,})-([0-9a-f]{8})\.safetensors"  # The number and the series of the first checkpoint to use it.
+_BEST = r"(best/\d+/weights)/(\d+)"  # As `CallbackState` names them.
 SMALLEST_BYTES = 1 << 20  # Fewer stay in the checkpoint, which then needs no other file.
 
 
@@ -45,6 +47,23 @@ class FrozenWeights:
         """The snapshot's frozen weights that this file has as they are. A callback may have set others."""
         pairs = ((key, self.tensors.get(key), snapshot.weights[key]) for key in _frozen_keys(snapshot))
         return {key for key, old, new in pairs if old is new or (old is not None and np.array_equal(old, new))}
+
+    def taken_from(self, snapshot: Snapshot, stored: set[str]) -> Snapshot:
+        """Without the `stored` weights, also where an EarlyStopping holds them among its best."""
+
+        def is_stored(name: str, tensor: np.ndarray) -> bool:
+            match = re.fullmatch(_BEST, name)
+            return bool(match and match[2] in stored and np.array_equal(tensor, self.tensors[match[2]]))
+
+        weights = {key: tensor for key, tensor in snapshot.weights.items() if key not in stored}
+        callbacks = {name: tensor for name, tensor in snapshot.callbacks.items() if not is_stored(name, tensor)}
+        return replace(snapshot, weights=weights, callbacks=callbacks, frozen=self.reference)
+
+    def given_to(self, snapshot: Snapshot) -> Snapshot:
+        groups = {match[1] for name in snapshot.callbacks if (match := re.fullmatch(_BEST, name))}
+        best = {f"{group}/{key}": tensor for group in groups for key, tensor in self.tensors.items()}
+        weights = self.tensors | snapshot.weights
+        return replace(snapshot, weights=weights, callbacks=best | snapshot.callbacks, frozen=None)
 
 
 def are_worth_a_file(snapshot: Snapshot, stored: set[str]) -> bool:

@@ -12,7 +12,7 @@ import keras
 from sparktrain import quiet
 from sparktrain.driver import export
 from sparktrain.errors import ModelError
-from sparktrain.model import compiling, files, lora, own_optimizers, recompiling, support, users_code
+from sparktrain.model import builders, compiling, files, lora, own_optimizers, recompiling, support, users_code
 from sparktrain.model.keras_private import step_counter, unwrapped
 from sparktrain.model.serialized import SerializedModel
 
@@ -25,6 +25,7 @@ def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
     with _copying, quiet.ignoring(quiet.NOT_BUILT):  # The fit builds it.
         serialized = SerializedModel.pack(model, custom_objects)
         copy = serialized.unpack()
+        builders.require_own_weights(model, copy)
         for one in serialized.optimizers:
             step_counter(one.install(copy, serialized.custom_objects)).assign(one.iterations)
     for name, item in serialized.custom_objects.items():

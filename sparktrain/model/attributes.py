@@ -12,10 +12,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.model.keras_private import all_layers, attributes_of, compiled_metrics, untracked
+from sparktrain.model.keras_private import all_layers, attributes_of, compiled_metrics, preprocessor_layers, untracked
 
 Attributes = dict[str, dict[str, Any]]  # By the object's path in the model.
 
+_LIBRARIES = ("keras.", "keras_hub.")
 _KERAS_OWN = {"built", "compiled", "loss", "name", "run_eagerly", "steps_per_execution"}
 
 
@@ -36,6 +37,7 @@ def write(model: keras.Model, attributes: Attributes) -> None:
 def _own_objects(model: keras.Model) -> Iterator[tuple[str, Any]]:
     groups = {
         "layer": all_layers(model),
+        "preprocessor": [one for one in preprocessor_layers(model) if not type(one).__module__.startswith(_LIBRARIES)],
         "loss": keras.tree.flatten(getattr(model, "loss", None)),
         "metric": keras.tree.flatten(compiled_metrics(model)),
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import inspect
 import numbers
 import re
@@ -72,6 +73,18 @@ def note_features(model: keras.Model, features: Signature) -> None:
         builder.features = features
 
 
+def require_own_weights(model: keras.Model, copy: keras.Model) -> None:
+    """For a copy that stays in this process. One that reaches a worker is cut loose by pickling."""
+    changing = [one for one in all_layers(model) if one.trainable]
+    own = {id(one) for layer in changing for one in keras_private.own_variables(layer, trainable=False)}
+    own |= set(map(id, model.trainable_weights))
+    if shared := [one.path for one in copy.weights if id(one) in own]:
+        raise ModelError(
+            f"The function's models share the weight {shared[0]}, so training one would change the others.\n"
+            "Make or load its layer inside the function, or freeze it."
+        )
+
+
 def another_model(difference: str) -> ModelError:
     return ModelError(
         f"The function builds another model on a worker than on the driver: {difference}.\n"
@@ -88,6 +101,7 @@ class Blueprint:
     sequential_input: tuple[tuple[Any, ...], str] | None  # The shape of a row, and its type.
     vocabularies: dict[int, dict[str, Any]]  # The arguments of `set_vocabulary`, by the layer's position.
     options: list[dict[str, str]]  # Of each layer.
+    preprocessor: dict[str, str]  # Its options and vocabularies.
     outputs: list[np.ndarray]  # On made-up rows. Empty if they cannot be had, or are random.
 
     @classmethod
@@ -101,6 +115,7 @@ class Blueprint:
             None if first is None else (tuple(first.shape[1:]), first.dtype),
             {at: found for at, layer in enumerate(all_layers(model)) if (found := _vocabulary(layer))},
             list(map(_options, all_layers(model)[1:])),
+            _preprocessor(model),
             outputs if all(map(np.array_equal, outputs, again)) else [],
         )
 
@@ -141,6 +156,10 @@ class Blueprint:
                 raise another_model(f"the {name} of {where} is {there[name]} there and {here[name]} here")
             if self.vocabularies.get(at + 1) != _vocabulary(layer):
                 raise another_model(f"layer {at} ({type(layer).__name__}) has another vocabulary there")
+        there = _preprocessor(model)
+        for name in dict.fromkeys([*self.preprocessor, *there]):
+            if (ours := self.preprocessor.get(name)) != there.get(name):
+                raise another_model(f"the preprocessor's {name} is {there.get(name)} there and {ours} here")
         found = _outputs(model, self.features) if self.outputs else []
         for mine, theirs in zip(self.outputs, found, strict=False):
             gap = np.abs(mine - theirs).max(initial=0) if mine.shape == theirs.shape else np.inf
@@ -188,11 +207,42 @@ def _options(layer: keras.Layer) -> dict[str, str]:
     if type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model):
         with contextlib.suppress(Exception):  # It holds something that Keras cannot save.
             for name, value in layer.get_config().items():
+                if name.endswith(("_regularizer", "_constraint")) and isinstance(value, dict):
+                    value = [value["class_name"], *(f"{key}={one}" for key, one in _plain(value["config"]))]
                 parts = value if isinstance(value, list | tuple) else [value]
                 if name not in _INCIDENTAL and all(isinstance(one, numbers.Real | str | None) for one in parts):
                     # A function's name may have been numbered, to tell it from others.
                     found[name] = ", ".join(re.sub(r"_\d+$", "", str(one)) for one in parts)
+    if isinstance(layer, keras.Model) and (optimizer := getattr(layer, "optimizer", None)):  # A train_step may use it.
+        with contextlib.suppress(Exception):
+            found |= {f"optimizer's {name}": value for name, value in _plain(optimizer.get_config())}
     return found
+
+
+def _preprocessor(model: keras.Model) -> dict[str, str]:
+    layers, found = keras_private.preprocessor_layers(model), {}
+    for preprocessor in layers[:1]:
+        found["class"] = type(preprocessor).__name__
+        with contextlib.suppress(Exception):
+            found |= _plain(preprocessor.get_config())
+    for number, tokenizer in enumerate(one for one in layers if hasattr(one, "token_to_id")):
+        with contextlib.suppress(Exception):  # It has none.
+            words = getattr(tokenizer, "vocabulary", None) or tokenizer.get_vocabulary()
+            words = sorted(words.items()) if isinstance(words, dict) else list(words)
+            merges = list(getattr(tokenizer, "merges", None) or ())
+            digest = hashlib.sha256(ascii((words, merges)).encode()).hexdigest()[:8]
+            found[f"vocabulary {number + 1}"] = f"{len(words)} tokens with the checksum {digest}"
+    return found
+
+
+def _plain(config: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """The numbers and texts in a nested config, by their paths."""
+    if isinstance(config, dict):
+        for name, value in (config["config"] if "class_name" in config else config).items():
+            if name not in _INCIDENTAL:
+                yield from _plain(value, f"{path}.{name}" if path else name)
+    elif all(isinstance(one, numbers.Real | str | None) for one in keras.tree.flatten(config)):
+        yield path, ", ".join(map(str, keras.tree.flatten(config)))
 
 
 def _outputs(model: keras.Model, features: Signature | None) -> list[np.ndarray]:

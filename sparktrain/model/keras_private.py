@@ -67,11 +67,15 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
 
     A task's preprocessor is in no training step, and makes layers at its first call. Only those with weights count.
     """
-    preprocessor = getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
-    beside = preprocessor._flatten_layers() if isinstance(preprocessor, keras.Layer) else ()
-    left_out = {id(layer) for layer in beside if not layer.weights}
+    left_out = {id(layer) for layer in preprocessor_layers(model) if not layer.weights}
     layers = model._flatten_layers()
     return [one for one in layers if not isinstance(one, keras.layers.InputLayer) and id(one) not in left_out]
+
+
+def preprocessor_layers(model: keras.Layer) -> list[keras.Layer]:
+    """A task's preprocessor, and the layers in it."""
+    preprocessor = getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
+    return preprocessor._flatten_layers() if isinstance(preprocessor, keras.Layer) else []
 
 
 def own_variables(layer: keras.Layer, *, trainable: bool) -> list[keras.Variable]:

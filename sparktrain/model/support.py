@@ -56,6 +56,8 @@ def require_trainable(model: keras.Model, training: Training | None = None) -> N
             f"{name}.train_step sets `trainable`, and {frozen!r} is frozen now, so its training would not be merged.\n"
             "Leave it trainable, and give each optimizer only its own weights."
         )
+    if any(unwrapped(one).use_ema for one in optimizers if one is not getattr(model, "optimizer", None)):
+        raise ModelError("Only the moving averages of model.optimizer are merged, so no other may have use_ema=True.")
     feature = "several optimizers" if len(optimizers) > 1 else "use_ema=True" if averages.are_kept(model) else None
     if feature and tables.layers_of(model):
         raise ModelError(f"A model with a ServerEmbedding cannot have {feature}.")

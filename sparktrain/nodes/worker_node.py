@@ -16,7 +16,7 @@ from sparktrain.data.arrays import Arrays
 from sparktrain.data.records import as_bytes
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, ServerError, SettingError
-from sparktrain.model import batches, inputs, specs
+from sparktrain.model import batches, builders, inputs, specs
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.model.support import require_mergeable
 from sparktrain.monitoring.progress import Progress
@@ -191,6 +191,8 @@ class _Worker:
             patient = Client(client.address, self._deadlines.retry)
             copy_from_server(config.model, patient)  # Frozen weights reach the trainer only through this copy.
             serialized, ready = SerializedModel.pack(config.model), config.workers_save
+            if serialized.blueprint and config.workers_save:  # The saver writes to the one while the other trains.
+                builders.require_own_weights(config.model, serialized.unpack())
             self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_resuming(patient.worker(name))}")
             rows = Interruptible(self._rows, session.check)
             attempt = Attempt(self._index, session.attempt, worker_config, rows, self._skipped, is_replaced)

@@ -69,10 +69,10 @@ class PackedRdd:
 class RddSource(PackedRdd):
     def __init__(self, rdd: RDD, several: Several) -> None:
         self._rdd = rdd
-        head = list(map(_parts, rdd.take(SAMPLE_ROWS)))
-        self._width, self.samples = len(head[0]) if head else 2, []
+        head = rdd.take(SAMPLE_ROWS)
+        self._width, self.samples = next((len(_parts(item)) for item in head if item is not None), 2), []
         for at, kind in enumerate(list(NAMES)[: self._width]):
-            values = [_of_width(self._width, parts)[at] for parts in head]
+            values = [_of_width(self._width, item)[at] for item in head]
             self.samples += rdd_samples(kind, values.copy, several["label" if kind == "weight" else kind])
 
     def split(self, share: float, seed: int, undo: ExitStack) -> tuple[RddSource, RddSource]:

@@ -44,6 +44,13 @@ def test_they_are_written_once_also_over_a_resume_and_a_small_change(tmp_path):
     assert resumed(tmp_path, unfrozen) == [5, 1, 0.5]
 
 
+def test_the_best_weights_of_early_stopping_do_not_repeat_them(tmp_path):
+    best = {f"best/0/weights/{key}": tensor for key, tensor in snapshot(7, beta=0.5).weights.items()}
+    Checkpoints(locate(tmp_path), LAYOUT).write(replace(snapshot(9), callbacks=best))
+    assert next(tmp_path.glob("checkpoint-*")).stat().st_size < 2000
+    np.testing.assert_equal(Checkpoints(locate(tmp_path), LAYOUT).resume().callbacks, best)
+
+
 def test_a_file_goes_only_when_no_checkpoint_needs_it(tmp_path):
     checkpoints, found = Checkpoints(locate(tmp_path), LAYOUT), []
     for version, base in enumerate([1, 1, 2, 2, 2], 1):

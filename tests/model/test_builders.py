@@ -12,7 +12,8 @@ from keras import layers
 import sparktrain
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
-from sparktrain.model import builders, inputs
+from sparktrain.ml import copies
+from sparktrain.model import builders, inputs, support
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.spark.shipping import PickledModel
 from tests.support.adversaries import gan
@@ -122,6 +123,15 @@ OTHER = {
         layers.Dropout(0.1 if first else 0.5),
         layers.Dense(1),
     ],
+    r"kernel_regularizer of layer 0 \(Dense\) is L2, l2=0.25 there and L2, l2=0.5 here": lambda first: [
+        layers.Dense(1, kernel_regularizer=keras.regularizers.L2(0.5 if first else 0.25))
+    ],
+    "bias_constraint .* is NonNeg there and None here": lambda first: [
+        layers.Dense(1, bias_constraint=None if first else "non_neg")
+    ],
+    "optimizer's learning_rate .* is 0.25 there and 0.5 here": lambda first: [
+        compiled(keras.Sequential([layers.Dense(1)]), keras.optimizers.SGD(0.5 if first else 0.25))
+    ],
     "yet gives other outputs": lambda first: [layers.Lambda(lambda x: x + (1 if first else 9)), layers.Dense(1)],
 }
 
@@ -142,6 +152,34 @@ def test_one_that_compiles_otherwise_is_refused_too():
     ).model
     with pytest.raises(ModelError, match="loss is mse here and mae there"):
         SerializedModel.pack(model).unpack()
+
+
+def test_copies_in_one_process_may_share_only_what_is_frozen():
+    base = keras.Sequential([keras.Input((4,)), layers.Dense(3, name="shared"), layers.BatchNormalization()])
+
+    def build():
+        return compiled(keras.Sequential([keras.Input((4,)), base, layers.Dense(1)]))
+
+    with pytest.raises(ModelError, match=r"share the weight .*shared/kernel"):
+        copies.clone(SparkModel(build).model, {})
+    base.trainable = False
+    assert len(copies.clone(SparkModel(build).model, {}).trainable_weights) == 2
+
+
+def test_averages_of_a_second_optimizer_are_refused():
+    (model := gan()).g_optimizer = keras.optimizers.Adam(use_ema=True)
+    with pytest.raises(ModelError, match="no other may have use_ema=True"):
+        support.require_trainable(model)
+
+
+def test_a_list_of_sample_weights_may_skip_an_output_of_a_subclassed_model():
+    class Two(keras.Model):
+        def call(self, x):
+            return [x[:, :1], x[:, 1:2]]
+
+    model, weights = compiled(Two(), loss=["mse", "mae"]), [None, np.linspace(0, 3, len(X), dtype="float32")]
+    expected = model.evaluate(X, [Y, 2 * Y], sample_weight=weights, verbose=0, return_dict=True)
+    assert SparkModel(model).evaluate(X, [Y, 2 * Y], sample_weight=weights) == pytest.approx(expected)
 
 
 def test_what_is_no_such_function_is_named():

@@ -9,8 +9,9 @@ import pytest
 from keras_hub import models
 
 from sparktrain import SparkModel
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, ModelError
 from sparktrain.ml import KerasEstimator
+from sparktrain.model.serialized import SerializedModel
 from tests.support import drivers
 from tests.support.twins import BATCH, EPOCHS, ROWS, Case, integers
 
@@ -114,6 +115,35 @@ def test_pictures_of_several_heights_are_not_padded_and_a_transform_comes_first(
     task, rows = image_classifier(), [picture[: 4 + number % 3] for number, picture in enumerate(PICTURES)]
     expected = np.concatenate([task.predict_on_batch(255 - row[None]) for row in rows])
     np.testing.assert_allclose(SparkModel(task, transform=lambda batch: 255 - batch).predict(rows), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("build", "change", "words"),
+    [
+        (text_classifier, lambda it: setattr(it, "sequence_length", 6), "sequence_length is 12 there and 6 here"),
+        (text_classifier, lambda it: it.tokenizer.set_vocabulary(it.tokenizer.vocabulary[::-1]), "vocabulary 1 is 10"),
+        (language_model, lambda it: it.tokenizer.merges.append("o oo"), "vocabulary 1"),
+        (image_classifier, lambda it: setattr(it, "image_size", (8, 8)), "image_size is 16, 16 there and 8, 8 here"),
+    ],
+)
+def test_a_function_must_give_the_drivers_preprocessor(build, change, words):
+    spark_model = SparkModel(build)
+    spark_model.predict(PICTURES if build is image_classifier else TEXTS)
+    SerializedModel.pack(spark_model.model).unpack()
+    change(spark_model.model.preprocessor)
+    with pytest.raises(ModelError, match=f"the preprocessor's .*{words}"):
+        SerializedModel.pack(spark_model.model).unpack()
+
+
+def test_a_preprocessor_of_the_users_keeps_its_attributes():
+    class Prefixing(models.BertTextClassifierPreprocessor):
+        def __init__(self, *arguments, prefix="", **options):
+            super().__init__(*arguments, **options)
+            self.prefix = prefix
+
+    preprocessor = Prefixing(text_classifier().preprocessor.tokenizer, sequence_length=12, prefix="query: ")
+    task = models.BertTextClassifier(models.BertBackbone(10, **TINY), 2, preprocessor)
+    assert SerializedModel.pack(task).unpack().preprocessor.prefix == "query: "
 
 
 def test_a_task_is_a_stage_of_spark_ml(spark):

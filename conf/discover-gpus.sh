@@ -7,10 +7,15 @@ if ! indices=$(nvidia-smi --query-gpu=index --format=csv,noheader); then
   exit 1
 fi
 
-# Where only some are visible, a task counts its address among those.
-if [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
-  IFS=, read -ra visible <<<"$CUDA_VISIBLE_DEVICES"
-  indices=${!visible[*]}
+# Where only some are visible, a task counts its address among those. CUDA sees none under an empty list,
+# and reads a list only up to its first entry that is no GPU, such as -1.
+if [[ -n ${CUDA_VISIBLE_DEVICES+set} ]]; then
+  IFS=', ' read -ra visible <<<"$CUDA_VISIBLE_DEVICES"
+  present=" ${indices//$'\n'/ } " indices=''
+  for position in "${!visible[@]}"; do
+    [[ ${visible[position]} =~ ^(GPU|MIG)- || $present == *" ${visible[position]} "* ]] || break
+    indices+=" $position"
+  done
 fi
 
 addresses=''

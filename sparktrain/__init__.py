@@ -6,6 +6,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from sparktrain import yarn
 from sparktrain.errors import SparkTrainError
 
 if TYPE_CHECKING:
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["SparkModel", "SparkTrainError", "load"]
+
+# A back end reads these when it first uses a GPU. By default it would take all memory, and leave local workers none.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+yarn.report_uncaught_errors()
 
 
 def __getattr__(name: str) -> Any:

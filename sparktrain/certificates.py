@@ -18,6 +18,7 @@ from pathlib import Path
 from sparktrain.errors import SettingError
 
 VALID_DAYS = 397  # The most that browsers take. Workers do not look at the dates.
+_NAME = "sparktrain "  # How the subject of one that is made begins.
 _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 
 
@@ -42,7 +43,7 @@ def make(hosts: Iterable[str | None]) -> Credentials:
             return x509.DNSName(host if host.isascii() else host.encode("idna").decode())
 
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"sparktrain {os.urandom(4).hex()}")])
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _NAME + os.urandom(4).hex())])
     names = dict.fromkeys(filter(None, [*hosts, socket.gethostname(), "localhost", "127.0.0.1", "::1"]))
     start = now - datetime.timedelta(days=1)  # Clocks differ.
     certificate = (
@@ -88,13 +89,15 @@ def read_certificate(file: Path) -> str:
 
 def kept(certfile: Path, keyfile: Path, hosts: Iterable[str | None]) -> Credentials:
     """In files that are this process's to manage, and that outlast its restart, since others hold the certificate."""
+    if (certfile.exists() or keyfile.exists()) and _NAME.encode() not in der(read_certificate(certfile)):
+        return read(certfile, keyfile)  # The user's own, which must not be replaced.
     with contextlib.suppress(FileNotFoundError, SettingError):
         status = keyfile.lstat()
         if status.st_uid == os.getuid() and not status.st_mode & 0o077:
             return read(certfile, keyfile)
     credentials = make(hosts)
     try:
-        for file, text, mode in ((keyfile, credentials.key, 0o600), (certfile, credentials.certificate, 0o644)):
+        for file, text, mode in ((certfile, credentials.certificate, 0o644), (keyfile, credentials.key, 0o600)):
             # Renamed into place, because others may be waiting to read it.
             descriptor, staged = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
             with open(descriptor, "w") as stream:
@@ -107,8 +110,8 @@ def kept(certfile: Path, keyfile: Path, hosts: Iterable[str | None]) -> Credenti
 
 
 def load_into(context: ssl.SSLContext, credentials: Credentials, password: Callable[[], bytes] | None = None) -> None:
-    """OpenSSL reads only files. This one is in memory, so the key touches no disk."""
-    with open(os.memfd_create("tls"), "w") as stream:
+    """OpenSSL reads only files. This one has no name, and is in memory where /dev/shm can be written to."""
+    with tempfile.TemporaryFile("w", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as stream:
         stream.write(f"{credentials.certificate}\n{credentials.key}")
         stream.flush()
         context.load_cert_chain(f"/proc/self/fd/{stream.fileno()}", password=password)

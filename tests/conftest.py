@@ -33,7 +33,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 # end_to_end/test_keras_hub.py runs these, in the environment that has keras-hub.
 collect_ignore = [] if importlib.util.find_spec("keras_hub") else ["pretrained"]
-pytest_plugins = ["tests.support.hdfs"]
+collect_ignore += [] if "SPARKTRAIN_TEST_TOOLS" in os.environ else ["clusters"]  # scripts/test-clusters runs these.
+pytest_plugins = ["tests.support.hdfs", "tests.support.yarn"]
 
 # Collection leaves bytecode even under PYTHONDONTWRITEBYTECODE, or hundreds of processes would compile the package.
 _dont_write_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, False

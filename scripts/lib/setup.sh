@@ -5,6 +5,7 @@
 ROOT=$(CDPATH='' cd -P -- "$(dirname -- "${BASH_SOURCE[0]}")/../.." && pwd)
 VENV=$ROOT/.venv
 LOCAL=$ROOT/.local
+# shellcheck disable=SC2034
 HADOOP_JARS=$LOCAL/hadoop-jars
 
 say() { printf '%s\n' "$*" >&2; }
@@ -149,7 +150,10 @@ java_from_apt() (
   done
 )
 
-java_from_conda() {
+java_from_conda() { from_conda "$1" openjdk=17; }
+
+# from_conda FOLDER PACKAGE...
+from_conda() {
   local conda settings=${CONDARC:-$HOME/.condarc}
   [[ -f $settings ]] || settings=$LOCAL/conda/.condarc
   mkdir -p "$LOCAL/conda" && touch "$LOCAL/conda/.condarc"
@@ -157,43 +161,46 @@ java_from_conda() {
     have "$conda" || continue
     # A HOME of its own keeps conda's caches and its list of environments inside the clone.
     CONDARC=$settings HOME=$LOCAL/conda CONDA_PKGS_DIRS=$LOCAL/conda/pkgs \
-      "$conda" create --yes --prefix "$1" --override-channels --channel conda-forge openjdk=17 && return
+      "$conda" create --yes --prefix "$1" --override-channels --channel conda-forge "${@:2}" && return
   done
   return 1
 }
 
-need_hadoop_jars() {
+need_hadoop_jars() { need_jars hadoop; }
+
+# need_jars NAME: those of scripts/lib/NAME-jars.txt, in .local/NAME-jars/.
+need_jars() {
   local wanted
-  wanted=$(fingerprint <"$ROOT/scripts/lib/hadoop-jars.txt")
-  if is_stamped "$HADOOP_JARS/.complete" "$wanted"; then return; fi
+  wanted=$(fingerprint <"$ROOT/scripts/lib/$1-jars.txt")
+  if is_stamped "$LOCAL/$1-jars/.complete" "$wanted"; then return; fi
   need_packages ''
   need_java
-  locked "$LOCAL/setup.lock" fetch_hadoop_jars "$wanted" >&2
+  locked "$LOCAL/setup.lock" fetch_jars "$1-jars" "$wanted" >&2
 }
 
-fetch_hadoop_jars() {
-  local wanted=$1 spark_home group artifact version sha256 jar
-  if is_stamped "$HADOOP_JARS/.complete" "$wanted"; then return; fi
-  say "Fetching Hadoop's jars into $HADOOP_JARS."
+fetch_jars() {
+  local list=$1.txt folder=$LOCAL/$1 wanted=$2 spark_home group artifact version sha256 jar
+  if is_stamped "$folder/.complete" "$wanted"; then return; fi
+  say "Fetching jars into $folder."
   spark_home=$(pyspark_home "$VENV/bin/python")
-  rm -rf "$HADOOP_JARS" "$LOCAL/ivy"
-  mkdir -p "$HADOOP_JARS"
+  rm -rf "$folder" "$LOCAL/ivy"
+  mkdir -p "$folder"
   while read -r group artifact version sha256; do
     jar=$artifact-$version.jar
     if [[ -f $spark_home/jars/$jar ]] && has_sha256 "$spark_home/jars/$jar" "$sha256"; then
-      cp "$spark_home/jars/$jar" "$HADOOP_JARS"
+      cp "$spark_home/jars/$jar" "$folder"
       continue
     fi
     # Spark ships Ivy for its --packages option, so Maven need not be installed.
-    (cd "$HADOOP_JARS" && java -Dsun.net.client.default{Connect,Read}Timeout=60000 \
+    (cd "$folder" && java -Dsun.net.client.default{Connect,Read}Timeout=60000 \
       -cp "$spark_home/jars/*" org.apache.ivy.Main -cache "$LOCAL/ivy" \
       -settings "${SPARKTRAIN_IVY_SETTINGS:-$ROOT/scripts/lib/ivy-central.xml}" -notransitive \
       -dependency "$group" "$artifact" "$version" -retrieve '[artifact]-[revision].[ext]') \
       </dev/null &>"$LOCAL/ivy.log" || die "Could not fetch $jar from Maven Central; see $LOCAL/ivy.log."
-    has_sha256 "$HADOOP_JARS/$jar" "$sha256" || die "$jar does not match its checksum in hadoop-jars.txt."
-  done < <(grep -v '^#' "$ROOT/scripts/lib/hadoop-jars.txt")
+    has_sha256 "$folder/$jar" "$sha256" || die "$jar does not match its checksum in $list."
+  done < <(grep -v '^#' "$ROOT/scripts/lib/$list")
   rm -rf "$LOCAL/ivy"
-  echo "$wanted" >"$HADOOP_JARS/.complete"
+  echo "$wanted" >"$folder/.complete"
 }
 
 has_sha256() {

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import sparktrain
+from sparktrain import yarn
 from sparktrain.cli import server, status, train
 from sparktrain.cli.parser import Parser
 from sparktrain.errors import SparkTrainError
@@ -20,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.command(options)
     except SparkTrainError as error:
         sys.stderr.write(f"sparktrain: {error}\n")
+        yarn.report(error)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
-from sparktrain import checks
+from sparktrain import checks, yarn
+from sparktrain.errors import SettingError
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
@@ -24,6 +25,12 @@ class Parser(argparse.ArgumentParser):
                     near = checks.nearest(flag[2:], known).replace(" '", " '--")
                     self.error(f"there is no flag {flag}.{near or ' See --help.'}")
         return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        try:
+            super().error(message)
+        finally:
+            yarn.report(SettingError(message))
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
         try:

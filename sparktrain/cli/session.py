@@ -24,6 +24,8 @@ def started(*, tables: bool) -> Iterator[SparkSession]:
     from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
+    from sparktrain.spark import sessions
+
     if SparkContext._active_spark_context:
         yield SparkSession.builder.getOrCreate()
         return
@@ -32,6 +34,9 @@ def started(*, tables: bool) -> Iterator[SparkSession]:
     except Exception as error:
         lines = [line.strip(": ") for line in str(error).splitlines() if not line.startswith("An error occurred while")]
         remedy = "\nInstall Java 17 or later, or set JAVA_HOME." if "JAVA_GATEWAY_EXITED" in str(error) else ""
+        with contextlib.suppress(Exception):  # There may be no JVM to ask.
+            version = getattr(getattr(SparkContext._jvm, "org.apache.spark.package$"), "MODULE$").SPARK_VERSION()
+            remedy = f"\n{clash}" if (clash := sessions.clash(version)) else remedy
         raise ClusterError(f"Spark did not start: {''.join(lines[:1])[:600]}{remedy}") from error
     try:
         yield spark

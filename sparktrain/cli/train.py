@@ -62,7 +62,6 @@ def _train(job: TrainOptions) -> None:
             target.check_writable()
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or the driver takes the GPU from local workers.
     starting = session.started(tables=any(name.startswith(TABLE) for name in sources))
     reword = functools.partial(in_flags, verbatim=[job.output, job.checkpoint_dir or "", os.getcwd()])
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,9 @@ import dis
 import inspect
 import itertools
 import logging
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -43,6 +45,7 @@ _SAVING = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelC
 _REFUSED = {
     stock.BackupAndRestore: "Checkpoints keep the whole run's state: pass checkpoint_dir, or for a Node its save_dir.",
 }
+_PATHS = ("filepath", "filename", "log_dir", "directory")
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
 _WRITES = {"assign", "assign_add", "assign_sub", "set_value", "set_weights", "load_weights"}
@@ -62,6 +65,11 @@ class Callbacks:
             _check(item, model, training)
         rule = type(training.optimizer).__name__ if training.gradients else None
         return cls(tuple(item for item in items if type(item) is not stock.ProgbarLogger), rule)
+
+    def paths(self) -> list[tuple[str, str]]:
+        """Where each of Keras's own writes, with its name."""
+        found = ((item, getattr(item, key, None)) for item in self.items for key in _PATHS)
+        return [(type(item).__name__, os.fspath(path)) for item, path in found if path and isinstance(path, str | Path)]
 
     @property
     def own(self) -> list[stock.Callback]:

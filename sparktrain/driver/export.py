@@ -20,7 +20,7 @@ from sparktrain import quiet
 from sparktrain.embeddings import layer as embedding
 from sparktrain.errors import ModelError, SparkTrainError, StorageError
 from sparktrain.model import builders, files, lambdas, lora, users_code, weights
-from sparktrain.storage import Location, locate
+from sparktrain.storage import Location, locate, vanishing
 
 logger = logging.getLogger(__name__)
 
@@ -99,5 +99,9 @@ def keep(model: keras.Model, checkpoint_dir: Location | None = None) -> str:
             files.write(model, folder / "unfinished.keras")  # So that not even a kill leaves half a model.keras.
             path = (folder / "unfinished.keras").rename(folder / "model.keras")
             undo.pop_all()
+            if vanishing.disk_vanishes():
+                return (
+                    f"The model is only at {path}, on a disk that vanishes with the job. Next time give checkpoint_dir."
+                )
             return f"The model is kept on the local disk, on {host}, at {locate(path)}"
     return f"The local disk, on {host}, could not take the model either; the weights are still in the Keras model."

@@ -13,7 +13,7 @@ from sparktrain.state.snapshot import Snapshot, digest
 
 FORMAT, FORMAT_VERSION = "sparktrain-frozen-weights", "1"
 NAME = r"frozen-(\d{8,})-([0-9a-f]{8})\.safetensors"  # The number and the series of the first checkpoint to use it.
-_BEST = r"(best/\d+/weights)/(\d+)"  # As `CallbackState` names them.
+_BEST = r"best/\d+/weights/(\d+)"  # As `CallbackState` names them.
 SMALLEST_BYTES = 1 << 20  # Fewer stay in the checkpoint, which then needs no other file.
 
 
@@ -53,15 +53,15 @@ class FrozenWeights:
 
         def is_stored(name: str, tensor: np.ndarray) -> bool:
             match = re.fullmatch(_BEST, name)
-            return bool(match and match[2] in stored and np.array_equal(tensor, self.tensors[match[2]]))
+            return bool(match and match[1] in stored and np.array_equal(tensor, self.tensors[match[1]]))
 
         weights = {key: tensor for key, tensor in snapshot.weights.items() if key not in stored}
         callbacks = {name: tensor for name, tensor in snapshot.callbacks.items() if not is_stored(name, tensor)}
         return replace(snapshot, weights=weights, callbacks=callbacks, frozen=self.reference)
 
     def given_to(self, snapshot: Snapshot) -> Snapshot:
-        groups = {match[1] for name in snapshot.callbacks if (match := re.fullmatch(_BEST, name))}
-        best = {f"{group}/{key}": tensor for group in groups for key, tensor in self.tensors.items()}
+        groups = {name.split("/")[1] for name in snapshot.callbacks if name.startswith("best/")}
+        best = {f"best/{group}/weights/{key}": tensor for group in groups for key, tensor in self.tensors.items()}
         weights = self.tensors | snapshot.weights
         return replace(snapshot, weights=weights, callbacks=best | snapshot.callbacks, frozen=None)
 

@@ -163,6 +163,7 @@ class Run:
         self._checkpointer = Checkpointer(self.checkpoints, start, hooks.saved_state if hooks else dict)
         self._epochs = Epochs(start, epochs, self._progress, hooks, Results(self._model) if self._schedule else None)
         folder = str(self.checkpoints.folder) if self.checkpoints else None
+        self._proxy_path = setup.proxy_path
         self._about: dict[str, Any] = {"spark_ui": setup.spark_ui, "checkpoint_dir": folder}
 
     # Start
@@ -228,7 +229,10 @@ class Run:
         )
         self._job = self._launcher.launch(config, server)
         if first:
-            self._progress.link("Dashboard", server.dashboard_url)
+            link = server.dashboard_url
+            if self._proxy_path:
+                link = f"{self._proxy_path}/{server.address.port}/?{link.partition('?')[2]}"
+            self._progress.link("Dashboard", link)
             if self.certificate:
                 self._progress.say(
                     f"Its certificate's SHA-256: {certificates.fingerprint(certificates.der(self.certificate))}"

@@ -19,7 +19,7 @@ from sparktrain import checks, settings
 from sparktrain.errors import ModelError, StorageError
 from sparktrain.ml import copies, folder
 from sparktrain.model import files, lambdas
-from sparktrain.storage import Location
+from sparktrain.storage import Location, vanishing
 
 Uri = str | os.PathLike[str]
 S = TypeVar("S", bound="Persistent")
@@ -87,7 +87,10 @@ class _Writer(MLWriter):
             "history": {name: np.asarray(values).tolist() for name, values in contents.history.items()},
             "trainingState": None if contents.model is None else copies.training_state(contents.model),
         }
-        folder.write(folder.resolve(path, _session(self)), metadata, contents.model, overwrite=self.shouldOverwrite)
+        target = folder.resolve(path, _session(self))
+        folder.write(target, metadata, contents.model, overwrite=self.shouldOverwrite)
+        if target.is_local:
+            vanishing.warn_of("save", path)
         if contents.model is not None:
             lambdas.warn_if_unloadable(contents.model)
 

@@ -12,7 +12,7 @@ from sparktrain.errors import StorageError
 from sparktrain.monitoring import dashboard, notebook
 from sparktrain.protocol.replies import from_json
 from sparktrain.protocol.status import Status, WorkerStatus
-from sparktrain.storage import locate
+from sparktrain.storage import locate, vanishing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,7 @@ class Report:
                 target.publish(staged)
         except OSError as error:
             raise StorageError(f"Cannot stage the report in {tempfile.gettempdir()}: {error.strerror}.") from None
+        vanishing.warn_of("to_html", uri)
 
     def _repr_html_(self) -> str:
         return notebook.report_html(vars(self)["_page_data"])

@@ -16,6 +16,7 @@ from sparktrain.data.feeding import Transform
 from sparktrain.driver import memory
 from sparktrain.errors import DataError, SettingError
 from sparktrain.model import specs, tasks
+from sparktrain.model.keras_private import all_layers
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.settings import Columns
 from sparktrain.spark.cluster import Cluster
@@ -91,6 +92,17 @@ class ModelBundle:
         if y is None:
             y = self._picked(data, "label")
         return ArraySource([self.features_in(data), y, sample_weight], self.several)
+
+    def check_executors(self, data: Any) -> str | None:
+        """Before the first row of `data` is read. Returns a sentence on how their versions differ, if they do."""
+        if not (preflight := cluster_of(data).preflight()):
+            return None
+        backend, layers = keras.backend.backend(), all_layers(self.model)
+        packages = [backend, "keras", "numpy", *(["pandas", "pyarrow"] if is_frame(data) else [])]
+        packages += ["keras_hub"] if any(type(one).__module__.startswith("keras_hub.") for one in layers) else []
+        difference = preflight.check_environment(backend, packages, self.device)
+        preflight.check_files(data.inputFiles() if is_frame(data) else ())
+        return difference
 
     def features_in(self, data: Any) -> Any:
         """The features of data on the driver. Of a pandas DataFrame that has the named columns, just those."""

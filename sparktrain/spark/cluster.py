@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from sparktrain.errors import ClusterError, SettingError
-from sparktrain.settings import Listen
+from sparktrain.settings import Deadlines, Listen
 from sparktrain.spark import broadcasts, failures, sessions, shipping
 from sparktrain.spark.job import JobTag, SparkJob
-from sparktrain.storage import Location, locate
+from sparktrain.spark.preflight import Preflight
+from sparktrain.storage import Location, locate, vanishing
 from sparktrain.worker.config import WorkerConfig
 
 logger = logging.getLogger(__name__)
@@ -47,9 +48,9 @@ class Cluster:
         return replace(asked, host=asked.host or driver, bind_host=(bind or driver).strip("[]"))
 
     def lasting(self, name: str, uri: str | os.PathLike[str]) -> Location:
-        """A location that outlives the job. An explicit file: URI is taken at its word, as for a shared mount."""
+        """A location that outlives the job."""
         target = locate(uri)
-        if target.is_local and self._driver_is_remote and not str(uri).lower().startswith("file:"):
+        if vanishing.driver_is_remote(self._conf.get) and vanishing.is_on_own_disk(uri):
             raise SettingError(
                 f"{name}={target.uri!r} is on the driver's disk, which vanishes in cluster deploy mode.\n"
                 "Give a URI such as hdfs:///models/name, or file:///... for a shared mount."
@@ -98,6 +99,24 @@ class Cluster:
             self.context.pythonExec = sys.executable
         shipping.send_package(self.context, self._add_py_file)
 
+    def preflight(self) -> Preflight | None:
+        """None in local mode, where there is one machine."""
+        if clash := sessions.clash(self.context.version):
+            logger.warning("%s", clash)
+        if self._is_local:
+            return None
+        self.prepare()
+        return Preflight(self.context, self.slots_now(), Deadlines.from_environment().idle)
+
+    def proxy_path(self) -> str | None:
+        """Databricks serves a driver's ports below this path of the workspace's address."""
+        tags = (
+            self._conf.get(f"spark.databricks.clusterUsageTags.{one}", None)
+            for one in ("clusterOwnerOrgId", "clusterId")
+        )
+        organization, cluster = tags
+        return f"/driver-proxy/o/{organization}/{cluster}" if organization and cluster else None
+
     def _add_py_file(self, name: str, archive: bytes) -> None:
         # Spark serves the file for as long as the context lives, and removes its own folder afterwards.
         (path := Path(tempfile.mkdtemp(dir=self.context._temp_dir), name)).write_bytes(archive)
@@ -131,12 +150,6 @@ class Cluster:
     @property
     def _is_local(self) -> bool:
         return sessions.is_local(self.context)
-
-    @property
-    def _driver_is_remote(self) -> bool:
-        # On Kubernetes, the driver's pod submits the job a second time, in client mode.
-        in_pod = self._conf.get("spark.kubernetes.submitInDriver", "false").lower() == "true"
-        return in_pod or self._conf.get("spark.submit.deployMode", "client") == "cluster"
 
     @property
     def _is_dynamic(self) -> bool:

@@ -53,7 +53,11 @@ class ConnectCluster:
     def slots(self, patience: float) -> int:
         """A client cannot see the executors. Spark splits a range into as many parts as they have cores."""
         parts = sessions.count_partitions(self.session.range(100_000))
-        return max(1, int(parts / float(self._setting("spark.task.cpus", "1"))))
+        slots = parts / float(self._setting("spark.task.cpus", "1"))
+        if per_task := float(self._setting("spark.task.resource.gpu.amount", "0")):
+            executors = parts / (int(self._setting("spark.executor.cores", "0")) or 1)
+            slots = min(slots, executors * float(self._setting("spark.executor.resource.gpu.amount", "1")) / per_task)
+        return max(1, int(slots + 1e-6))
 
     def most_slots(self, patience: float) -> int | None:
         dynamic = self._setting("spark.dynamicAllocation.enabled", "false").lower() == "true"
@@ -64,6 +68,12 @@ class ConnectCluster:
             self._add_artifact(name, lambda path: path.write_bytes(archive), pyfile=True)
 
         shipping.send_package(self.session, add)
+
+    def preflight(self) -> None:
+        """It needs RDDs."""
+
+    def proxy_path(self) -> None:
+        """The server runs with the client."""
 
     def send_file(self, name: str, write: Callable[[Path], None]) -> SentFile:
         self._add_artifact(name, write, file=True)

@@ -73,7 +73,8 @@ def reported() -> Iterator[None]:
     try:
         yield
     except SparkTrainError as error:
-        raise _failure(type(error), str(error)) from None
+        public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        raise _failure(public, str(error)) from None
     except ModuleNotFoundError as error:
         raise _failure(ClusterError, missing_package(error.name or "such module")) from None
     except Exception as error:
@@ -162,6 +163,11 @@ def translate(error: Exception) -> SparkTrainError:
         )
     elif "has failed the maximum allowable number of times" in text:
         message = "Too many executors were lost.\nRaise spark.stage.maxConsecutiveAttempts and spark.task.maxFailures."
+    elif re.search(r"beyond (the )?'?virtual'? memory limit|exceeding virtual memory", text, re.IGNORECASE):
+        message = (
+            "YARN killed an executor for its virtual memory, of which TensorFlow and CUDA reserve far more than they "
+            "use.\nOn the nodes, set yarn.nodemanager.vmem-check-enabled=false, or raise the vmem-pmem-ratio."
+        )
     elif re.search(r"exited unexpectedly|ExecutorLostFailure|exceeding (physical )?memory", text):
         message = (
             "A worker's process kept dying, most often for lack of memory.\n"

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import keras
+
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
@@ -54,6 +56,7 @@ class SparkLauncher(Launcher):
     num_workers: int | None
     repartition: bool
     checkpoints: bool
+    other_versions: str | None = None  # How the executors' packages differ from the driver's.
 
     def __post_init__(self) -> None:
         """A model that does not fit the rows is refused before the run touches its folder."""
@@ -81,6 +84,8 @@ class SparkLauncher(Launcher):
         bundle, signature = self.bundle, self._signature
         with failures.translated():
             self._shipped = self.cluster.ship(bundle.ship_to_train(), undo)
+            if self.other_versions and (preflight := self.cluster.preflight()):
+                preflight.check_model(self.other_versions, self._shipped.open, keras.backend.backend(), bundle.device)
             self._sharded = self._can_shard(start)
             self._workers = workers = self._count_workers(start)
             shuffled = self.repartition and workers > 1
@@ -98,7 +103,8 @@ class SparkLauncher(Launcher):
             if not self._store:
                 self._store = ShardStore(signature, self.cluster.session)
                 undo.callback(self._store.free)
-        return Setup(workers, validate, self._can_wait, self.cluster.ui_url(), sharded=self._sharded)
+        ui, proxy = self.cluster.ui_url(), self.cluster.proxy_path()
+        return Setup(workers, validate, self._can_wait, ui, sharded=self._sharded, proxy_path=proxy)
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
         description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"

@@ -20,12 +20,12 @@ from sparktrain.model import batches, builders, files, inputs, support
 from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
 from sparktrain.spark import failures, inference, prepared
-from sparktrain.spark.bundle import ModelBundle, cluster_of, is_frame
+from sparktrain.spark.bundle import ModelBundle, cluster_of, is_distributed, is_frame
 from sparktrain.spark.launcher import SparkLauncher
 from sparktrain.spark.pairs import ArraySource
 from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.validation import Validation
-from sparktrain.storage import locate
+from sparktrain.storage import locate, vanishing
 
 Uri = str | os.PathLike[str]
 ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
@@ -135,6 +135,8 @@ class SparkModel:
         if not is_frame(data):
             bundle.require_no_weight_column()
         with failures.translated():
+            if is_distributed(data):
+                bundle.check_executors(data)
             source, cluster = bundle.source(data, y), cluster_of(data)
             cluster.prepare()
             signature = inputs.signature_of(self.model, source.samples, bundle.transform)
@@ -176,11 +178,16 @@ class SparkModel:
             bundle.require_no_weight_column()
         with self._one_fit():
             with failures.translated():
-                source, cluster = bundle.source(data, y, sample_weight), cluster_of(data)
+                # Arrays are checked first, since that needs no Spark.
+                source = None if is_distributed(data) else bundle.source(data, y, sample_weight)
+                difference = bundle.check_executors(data)
+                source, cluster = source or bundle.source(data, y, sample_weight), cluster_of(data)
                 validation = Validation.checked(bundle, validation_data, validation_split)
                 listen = cluster.listen(self._listen)
             target = None if output is None else cluster.lasting("output", output)
             folder = None if checkpoint_dir is None else cluster.lasting("checkpoint_dir", checkpoint_dir)
+            for name, path in hooks.paths():
+                vanishing.warn_of(name, path)
             if target:
                 export.check_target(self.model, target, self._custom_objects)
             launcher = SparkLauncher(
@@ -196,6 +203,7 @@ class SparkModel:
                 num_workers=self._workers,
                 repartition=self._repartition,
                 checkpoints=folder is not None,
+                other_versions=difference,
             )
             self._run = Run(
                 self.model, launcher, self._training, schedule, listen, callbacks=hooks, output=target, verbose=verbose
@@ -227,6 +235,7 @@ class SparkModel:
     def save(self, uri: Uri) -> None:
         """Write the model as a plain `.keras` file. A file that is there is replaced atomically."""
         export.publish(self.model, locate(uri))
+        vanishing.warn_of("save", uri)
         export.warn_if_unloadable(self.model, self._custom_objects)
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import pyspark
 from py4j.protocol import Py4JError
 from pyspark import RDD, SparkContext
 from pyspark.sql import SparkSession
@@ -19,6 +20,16 @@ def is_connect(holder: Any) -> bool:
 
 def is_local(context: Any) -> bool:
     return bool(re.fullmatch(r"local(\[.*\])?", context.master))
+
+
+def clash(spark_version: str) -> str | None:
+    """What to say if Python has imported another PySpark than the one that belongs to the JVM's Spark."""
+    if pyspark.__version__.split(".")[:2] == spark_version.split(".")[:2]:
+        return None
+    return (
+        f"Spark is {spark_version}, but Python has imported PySpark {pyspark.__version__} from {pyspark.__path__[0]}.\n"
+        "If pip put that beside a platform's own Spark, run: pip uninstall pyspark"
+    )
 
 
 def count_partitions(frame: Any) -> int:

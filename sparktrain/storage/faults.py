@@ -15,7 +15,10 @@ CHECK_DATA_NODES = (
 )
 _FILE_IN_PATH = "A part of the path is a file; choose another path."
 _NO_SPACE = "Free some space, or choose another location."
-_LOG_IN = "Log in with kinit and use an hdfs:// URI, or add ?delegation=TOKEN to a webhdfs:// one."
+_LOG_IN = (
+    "Log in with kinit and use an hdfs:// URI, or add ?delegation=TOKEN to a webhdfs:// one. "
+    "For a long job, give spark-submit --principal and --keytab."
+)
 _PERMISSION = "Give user {user!r} access to it, or choose another location."
 _ADD_CONNECTOR = "Check the scheme. A store other than HDFS needs its connector in spark.jars.packages."
 
@@ -38,6 +41,30 @@ _HADOOP_REMEDIES = (
     (("UnknownHost", "ConnectException", "Timeout", "NoRouteToHost", "EOFException"), CHECK_NAME_NODE),
     (("FileNotFound", "Invalid path", "not a valid DFS filename"), CHECK_PATH),
 )
+# By scheme: what holds the files, and the prefix of its settings.
+_OBJECT_STORES = {
+    "s3a": ("bucket", "fs.s3a"),
+    "s3": ("bucket", "fs.s3"),
+    "gs": ("bucket", "fs.gs"),
+    **dict.fromkeys(("abfs", "abfss", "wasb", "wasbs"), ("container", "fs.azure")),
+}
+_OBJECT_REMEDIES = (
+    (("ParentNotDirectory", "is not a directory", "FileAlreadyExists"), _FILE_IN_PATH),
+    (("UnsupportedFileSystem", "ClassNotFound", "NoClassDefFound"), _ADD_CONNECTOR),
+    (
+        ("UnknownStore", "NoSuchBucket", "does not exist"),
+        "Check the name of the {holder}, and the endpoint in {prefix}.*.",
+    ),
+    (
+        ("AccessDenied", "Auth", "redentials", "Forbidden", "403"),
+        "Check the credentials in the session's {prefix}.* settings, and that they give access to this {holder}.",
+    ),
+    (
+        ("UnknownHost", "Connect", "Timeout", "NoRouteToHost"),
+        "Check the endpoint in {prefix}.*, and that it is reachable.",
+    ),
+    (("FileNotFound",), CHECK_PATH),
+)
 _LOCAL_REMEDIES = {
     errno.EACCES: _PERMISSION,
     errno.EPERM: _PERMISSION,
@@ -56,16 +83,18 @@ class StoreFault(Exception):
         super().__init__(f"{cause.rstrip('.')}.\n{remedy}")
 
 
-def hadoop_fault(kind: str, message: str, user: str) -> StoreFault:
+def hadoop_fault(kind: str, message: str, user: str, scheme: str = "hdfs") -> StoreFault:
     """`kind` is a Java exception's class name; its `message` may hold a whole stack trace."""
     first_line = message.strip().partition("\n")[0]
     summary = textwrap.shorten(first_line.partition("For more details see")[0].rstrip("; "), 400)
     cause = f"{kind.rpartition('.')[2]}: {summary}" if kind else summary
+    holder, prefix = _OBJECT_STORES.get(scheme, (None, None))
+    remedies = _OBJECT_REMEDIES if holder else _HADOOP_REMEDIES
     remedy = next(
-        (remedy for signs, remedy in _HADOOP_REMEDIES if any(sign in f"{kind} {first_line}" for sign in signs)),
+        (remedy for signs, remedy in remedies if any(sign in f"{kind} {first_line}" for sign in signs)),
         "Check the URI, and the logs of the file system.",
     )
-    return StoreFault(cause, remedy.format(user=user))
+    return StoreFault(cause, remedy.format(user=user, holder=holder, prefix=prefix))
 
 
 def local_fault(error: OSError) -> StoreFault:

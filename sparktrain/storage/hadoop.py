@@ -13,7 +13,7 @@ from typing import Any
 from sparktrain.storage.address import ParsedUri
 from sparktrain.storage.deadline import Watch
 from sparktrain.storage.faults import StoreFault, hadoop_fault, login_name
-from sparktrain.storage.store import CHUNK_BYTES, FileStatus
+from sparktrain.storage.store import CHUNK_BYTES, FileStatus, Store
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ _ATOMIC_CLIENTS = (
     "org.apache.hadoop.hdfs.DistributedFileSystem",
     "org.apache.hadoop.hdfs.web.WebHdfsFileSystem",
 )
+_ABORTABLE = "fs.capability.outputstream.abortable"  # S3A's: nothing shows until the stream is closed.
 
 
 def _active_context() -> Any:
@@ -47,7 +48,7 @@ def spark_speaks_webhdfs() -> bool:
     return True
 
 
-class HadoopStore:
+class HadoopStore(Store):
     """Must be made and used on one thread, which py4j pairs with one thread of the JVM."""
 
     def __init__(self, address: ParsedUri, watch: Watch) -> None:
@@ -101,6 +102,21 @@ class HadoopStore:
             # An object store's client may do all its uploading in close().
             self._watch.tick(unseen_bytes=0 if self._is_hdfs(self._fs) else size)
 
+    def put(self, source: Path, path: str) -> bool:
+        with self._java_errors():
+            if not self._fs.hasPathCapability(self._path(path), _ABORTABLE):
+                return False
+            with _closing(self._jvm.java.io.FileInputStream(str(source))) as reader:
+                writer = self._fs.create(self._path(path), True)
+                try:
+                    self._watch.tick(unseen_bytes=self._copy(reader, writer))
+                except BaseException:
+                    with contextlib.suppress(Exception):
+                        writer.abort()  # Closing it would publish the part that was written.
+                    raise
+                writer.close()
+            return True
+
     def download(self, path: str, target: Path) -> None:
         with (
             self._java_errors(),
@@ -147,6 +163,12 @@ class HadoopStore:
 
     def _hadoop_configuration(self) -> Any:
         if (context := _active_context()) is not None:
+            from pyspark.sql import SparkSession
+
+            # As Spark's own readers and writers do. The JVM's active session is another thread's, so Python's is used.
+            session = SparkSession._activeSession or SparkSession._instantiatedSession
+            if getattr(session, "_sc", None) is context:
+                return session._jsparkSession.sessionState().newHadoopConf()
             return context._jsc.hadoopConfiguration()
         spark = self._jvm.org.apache.spark
         return spark.deploy.SparkHadoopUtil.get().newConfiguration(spark.SparkConf())
@@ -178,7 +200,7 @@ class HadoopStore:
                 self._jvm.java.lang.Thread.interrupted()  # clear the flag, or cleaning up would fail too
                 logger.debug("Hadoop's client failed: %s", self._address.without_secrets(str(error)))
                 message = self._address.without_secrets(thrown.getMessage() or "")
-                raise hadoop_fault(thrown.getClass().getName(), message, self._user) from None
+                raise hadoop_fault(thrown.getClass().getName(), message, self._user, self._address.scheme) from None
             if isinstance(error, (Py4JError, ConnectionError)):
                 cause = self._address.without_secrets(str(error)).partition("\n")[0]
                 raise StoreFault(f"Spark's JVM failed: {cause}", "See the driver's log for why.") from None

@@ -11,10 +11,10 @@ from typing import BinaryIO
 
 from sparktrain.storage.deadline import Watch
 from sparktrain.storage.faults import CHECK_PATH, StoreFault
-from sparktrain.storage.store import CHUNK_BYTES, FileStatus
+from sparktrain.storage.store import CHUNK_BYTES, FileStatus, Store
 
 
-class LocalStore:
+class LocalStore(Store):
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
 

@@ -87,6 +87,8 @@ class Location:
 
         def write(store: Store, watch: Watch) -> None:
             self._prepare(store)
+            if store.put(Path(source).absolute(), self._path):
+                return
             with _temporary(store, self._path) as temporary:
                 _upload(store, watch, Path(source).absolute(), temporary)
                 _replace(store, watch, temporary, self._path)

@@ -28,6 +28,10 @@ class Store(Protocol):
     def upload(self, source: Path, path: str) -> None:
         """Write a new file in one pass from start to end, reporting progress."""
 
+    def put(self, source: Path, path: str) -> bool:
+        """Write a file that appears whole or not at all, over any other. Or return False, having changed nothing."""
+        return False
+
     def download(self, path: str, target: Path) -> None: ...
 
     def replace(self, source: str, target: str) -> bool:

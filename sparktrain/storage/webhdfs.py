@@ -16,7 +16,7 @@ import requests
 from sparktrain.storage.address import ParsedUri
 from sparktrain.storage.deadline import Watch
 from sparktrain.storage.faults import CHECK_DATA_NODES, CHECK_NAME_NODE, StoreFault, hadoop_fault, login_name
-from sparktrain.storage.store import CHUNK_BYTES, FileStatus
+from sparktrain.storage.store import CHUNK_BYTES, FileStatus, Store
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class _Client(hdfs.Client):
         return hdfs_path  # already absolute, and "#LATEST" in it is a name like any other
 
 
-class WebHdfsStore:
+class WebHdfsStore(Store):
     def __init__(self, address: ParsedUri, watch: Watch) -> None:
         self._address = address
         self._watch = watch

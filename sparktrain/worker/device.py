@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +14,18 @@ from sparktrain.errors import DeviceError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _ORIGINAL = "SPARKTRAIN_ORIGINAL_VISIBLE_DEVICES"  # Kept in the environment, which outlives a task.
-_UNSET = "unset"
+_UNSET, _NONE = "unset", "-1"
 _REUSED = "Set spark.python.worker.reuse=false, so that each task starts in a new process."
 GPU_SETTINGS = (
     "Set spark.executor.resource.gpu.amount, spark.task.resource.gpu.amount and "
     "spark.executor.resource.gpu.discoveryScript"
 )
+
+_started_with: list[str] = []  # The visible devices, once a task has started the back end in this process.
+
+
+class SpentProcessError(DeviceError):
+    """This process cannot use the device, but a new one can."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +51,20 @@ def cuda_name(address: str, visible: str | None) -> str:
 
 
 def claim(wanted: str, assigned: Sequence[str], threads: int, backend: str) -> Assignment:
-    original = os.environ.setdefault(_ORIGINAL, os.environ.get(_VISIBLE, _UNSET))
-    visible = None if original == _UNSET else original
+    visible = _original()
     gpu = cuda_name(assigned[0], visible) if assigned and wanted != "cpu" else None
+    choice = _NONE if wanted == "cpu" else gpu or visible
 
-    if "keras" in sys.modules or backend in sys.modules:
+    for started in _started_with:
         # An earlier task has started the back end in this process, and its choice cannot be undone.
-        if gpu is not None and os.environ.get(_VISIBLE) != gpu:
-            raise DeviceError(f"Spark assigned GPU {gpu} to a Python worker that started without it.\n{_REUSED}")
+        if gpu is not None and started != gpu:
+            raise SpentProcessError(f"Spark assigned GPU {gpu} to a Python worker that started without it.\n{_REUSED}")
+        if started == _NONE != choice and wanted == "gpu":
+            raise SpentProcessError(f'This Python worker has run with device="cpu", and can use no GPU.\n{_REUSED}')
         return Assignment(wanted, gpu)
 
-    choice = "-1" if wanted == "cpu" else gpu or visible
-    if choice is None:
-        os.environ.pop(_VISIBLE, None)
-    else:
-        os.environ[_VISIBLE] = choice
+    # Other code may have imported the back end. CUDA reads this only when it is first used, which `start` verifies.
+    _set_visible(choice)
     os.environ["KERAS_BACKEND"] = backend
     for name, value in {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order of nvidia-smi, which discovery scripts use.
@@ -77,22 +84,61 @@ def start(assignment: Assignment, index: int) -> str:
 
     backend = keras.backend.backend()
     found = _usable_gpu(backend, index)
+    _started_with[:] = _started_with or [os.environ.get(_VISIBLE, _UNSET)]
+    if assignment.wanted == "cpu":
+        _set_visible(_original())  # The back end has read it. Later tasks, and their children, get it back.
+    if assignment.gpu is not None and found and _gpus_seen(backend) > 1:
+        raise SpentProcessError(
+            f"Spark assigned GPU {assignment.gpu} to a Python worker in which other code had already started {backend} "
+            "on all GPUs.\nCreate no tensor or model when a module is imported, or in a function that makes the rows."
+        )
     if assignment.wanted == "cpu" and found:
-        raise DeviceError(f'device="cpu", but this Python worker already uses a GPU.\n{_REUSED}')
+        raise SpentProcessError(f'device="cpu", but this Python worker already uses a GPU.\n{_REUSED}')
     if found:
         return f"gpu:{assignment.gpu or found[0]} ({found[1]})"
     if assignment.gpu is not None:
         raise DeviceError(
-            f"Spark assigned GPU {assignment.gpu} to this task, but {backend} cannot use it.\n"
+            f"Spark assigned GPU {assignment.gpu} to this task, but {backend} cannot use it.{_why_no_gpu(backend)}\n"
             "Install the NVIDIA driver and sparktrain's gpu extra (TensorFlow with CUDA) on the executors, "
             'or pass device="cpu".'
         )
     if assignment.wanted == "gpu":
         raise DeviceError(
-            f'device="gpu", but Spark assigned no GPU to this task, and {backend} sees none.\n'
+            f'device="gpu", but Spark assigned no GPU to this task, and {backend} sees none.{_why_no_gpu(backend)}\n'
             f"{GPU_SETTINGS}, and install sparktrain's gpu extra on the executors."
         )
     return "cpu"
+
+
+def _original() -> str | None:
+    original = os.environ.setdefault(_ORIGINAL, os.environ.get(_VISIBLE, _UNSET))
+    return None if original == _UNSET else original
+
+
+def _set_visible(devices: str | None) -> None:
+    if devices is None:
+        os.environ.pop(_VISIBLE, None)
+    else:
+        os.environ[_VISIBLE] = devices
+
+
+def _why_no_gpu(backend: str) -> str:
+    """TensorFlow logs the reason once, at a level that workers hide. So a new process is asked."""
+    if backend != "tensorflow":
+        return ""
+    command = [sys.executable, "-c", "import tensorflow as tf; tf.config.list_physical_devices('GPU')"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "0"}
+        log = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120).stderr
+        lines = re.findall(r"\] (.*(?:cuInit|dlopen|[Cc]ould not (?:find|load)|driver|compute capability).*)", log)
+        return f" It says: {' '.join(list(dict.fromkeys(lines))[:3])[:600]}" if lines else ""
+    return ""
+
+
+def _gpus_seen(backend: str) -> int:
+    if backend == "tensorflow":
+        return len(sys.modules[backend].config.list_physical_devices("GPU"))
+    return len(sys.modules[backend].devices()) if backend == "jax" else sys.modules[backend].cuda.device_count()
 
 
 def _usable_gpu(backend: str, index: int) -> tuple[str, str] | None:

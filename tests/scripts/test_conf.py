@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -7,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 CONF = Path(__file__).parents[2] / "conf"
 CLUSTERS = ["local", "standalone", "yarn-client", "yarn-cluster", "kubernetes"]
@@ -64,11 +66,20 @@ def test_an_executor_has_as_many_gpus_as_task_slots(cluster):
     assert slots == int(conf["spark.executor.resource.gpu.amount"]) / int(conf["spark.task.resource.gpu.amount"])
 
 
-def discover_gpus(tmp_path, nvidia_smi):
+def test_the_list_for_platforms_has_every_dependency_but_spark():
+    wanted = {Requirement(one) for one in importlib.metadata.requires("sparktrain") if "extra ==" not in one}
+    lines = (CONF / "requirements-without-spark.txt").read_text().splitlines()
+
+    assert {Requirement(line) for line in lines if line[0] != "#"} == {one for one in wanted if one.name != "pyspark"}
+
+
+def discover_gpus(tmp_path, nvidia_smi, **variables):
     fake = tmp_path / "nvidia-smi"
     fake.write_text(f"#!/bin/sh\n{nvidia_smi}\n")
     fake.chmod(0o755)
-    env = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}", **variables}
+    if not variables:
+        env.pop("CUDA_VISIBLE_DEVICES", None)
     return subprocess.run([CONF / "discover-gpus.sh"], env=env, capture_output=True, text=True, timeout=30)
 
 
@@ -77,6 +88,20 @@ def test_discovery_lists_the_gpus_in_sparks_format(tmp_path, addresses):
     result = discover_gpus(tmp_path, "\n".join(f"echo {address}" for address in addresses))
 
     assert json.loads(result.stdout) == {"name": "gpu", "addresses": addresses}
+
+
+@pytest.mark.parametrize(("visible", "count"), [("", 0), ("-1", 0), ("2,0", 2), ("1,7,2", 1), ("GPU-aa, GPU-bb", 2)])
+def test_discovery_counts_only_what_cuda_would_see(tmp_path, visible, count):
+    result = discover_gpus(tmp_path, "seq 0 2", CUDA_VISIBLE_DEVICES=visible)
+
+    assert json.loads(result.stdout)["addresses"] == list(map(str, range(count)))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("yarn")])
+def test_an_executor_fits_in_a_container_of_stock_yarn(name):
+    conf = properties(name)
+
+    assert sum(int(conf[f"spark.executor.{key}"].removesuffix("g")) for key in ("memory", "memoryOverhead")) <= 8
 
 
 def test_discovery_fails_when_the_driver_does(tmp_path):

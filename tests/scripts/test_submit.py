@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from sparktrain.storage import locate
+from tests.support.relay import wait_until
 
 
 @dataclass
@@ -116,6 +117,43 @@ def test_a_driver_on_the_cluster_gets_the_config_and_the_model(clone, submit, fl
 
     assert call.last("--files").split(",") == ["mine", "my/job.toml", *sent, str(clone.root / "conf/discover-gpus.sh")]
     assert (call.last("--config"), call.last("--model")) == ("job.toml", model)
+
+
+def test_a_driver_on_the_cluster_gets_the_settings_and_the_token_only_as_a_file(clone, submit):
+    secret = "sesame-1234"
+    clone.env.update(SPARKTRAIN_IDLE_SECONDS="77", KERAS_BACKEND="jax", SPARKTRAIN_TOKEN=secret, TMPDIR=str(clone.cwd))
+
+    call = submit("--conf-file", "yarn-cluster", "train")
+
+    for prefix in ("spark.yarn.appMasterEnv", "spark.kubernetes.driverEnv"):
+        assert call.properties[f"{prefix}.SPARKTRAIN_IDLE_SECONDS"] == "77"
+        assert call.properties[f"{prefix}.KERAS_BACKEND"] == "jax"
+    assert secret not in repr([call.arguments, call.properties])
+    assert Path(call.last("--files")).name == call.last("--token-file")
+    wait_until(lambda: not Path(call.last("--files")).parent.exists())
+
+
+def test_the_tls_pair_is_sent_under_two_names_and_a_path_of_the_drivers_is_left_alone(clone, submit):
+    for folder in ("certs", "keys"):
+        (clone.cwd / folder).mkdir()
+        (clone.cwd / folder / "tls.pem").touch()
+    flags = ["--tls-cert", "certs/tls.pem", "--tls-key", "keys/tls.pem", "--token-file", "/mounted/token"]
+
+    call = submit("--conf-file", "yarn-cluster", "train", *flags)
+
+    sent = [Path(file).name for file in call.last("--files").split(",")]
+    assert sent == [call.last("--tls-cert"), call.last("--tls-key")] == ["sparktrain-tls-cert", "sparktrain-tls-key"]
+    assert call.last("--token-file") == "/mounted/token"
+
+
+def test_a_platforms_spark_submit_on_the_path_is_used(clone, submit):
+    home = Path(clone.env.pop("SPARK_HOME"))
+    (home / "jars").mkdir()
+    (home / "conf").mkdir()
+    (home / "conf/spark-defaults.conf").write_text("spark.yarn.queue ml")
+    (clone.bin / "spark-submit").symlink_to(home / "bin/spark-submit")
+
+    assert submit("app.py").properties["spark.yarn.queue"] == "ml"
 
 
 @pytest.mark.parametrize(

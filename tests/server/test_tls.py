@@ -153,3 +153,16 @@ def test_files_that_will_not_serve_are_named(tmp_path):
             settings.listen(tls=tuple(tmp_path / name for name in pair))
     with pytest.raises(SettingError, match=r"tls must be True, False, or the paths \(certfile, keyfile\)"):
         settings.listen(tls="cert.pem")
+
+
+def test_a_kept_pair_is_replaced_once_others_can_read_it_but_never_a_users_own(tmp_path, monkeypatch):
+    files = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    first = certificates.kept(*files, [])
+    assert certificates.kept(*files, []) == first
+    files[1].chmod(0o640)
+    second = certificates.kept(*files, [])
+    assert second.key != first.key
+
+    files[1].chmod(0o640)
+    monkeypatch.setattr(certificates, "_NAME", "another issuer")
+    assert certificates.kept(*files, []) == second

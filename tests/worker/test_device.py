@@ -13,7 +13,16 @@ def fresh(monkeypatch):
     """The environment of a Python worker that has not started its back end."""
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(device, "sys", SimpleNamespace(modules={}))
+    monkeypatch.setattr(device, "_started_with", [])
     return os.environ
+
+
+def start(claim, monkeypatch, found=None, seen=1):
+    monkeypatch.setitem(sys.modules, "keras", SimpleNamespace(backend=SimpleNamespace(backend=lambda: "tensorflow")))
+    monkeypatch.setattr(device, "_usable_gpu", lambda backend, index: found)
+    monkeypatch.setattr(device, "_gpus_seen", lambda backend: seen)
+    monkeypatch.setattr(device, "_why_no_gpu", lambda backend: "")
+    return device.start(claim, 0)
 
 
 @pytest.mark.parametrize(
@@ -59,10 +68,9 @@ def test_the_users_own_thread_count_wins(fresh):
     assert "CUDA_VISIBLE_DEVICES" not in fresh
 
 
-def test_a_reused_process_may_keep_its_gpu_but_not_take_another(fresh):
+def test_a_reused_process_may_keep_its_gpu_but_not_take_another(fresh, monkeypatch):
     fresh["CUDA_VISIBLE_DEVICES"] = "2,3"
-    device.claim("auto", ["1"], 1, "tensorflow")
-    device.sys.modules["tensorflow"] = object()
+    start(device.claim("auto", ["1"], 1, "tensorflow"), monkeypatch, ("0", "A100"))
     assert device.claim("auto", ["1"], 1, "tensorflow").gpu == "3"
     with pytest.raises(DeviceError, match=r"GPU 2 .*\n.*spark\.python\.worker\.reuse=false"):
         device.claim("auto", ["0"], 1, "tensorflow")
@@ -79,11 +87,26 @@ def test_a_reused_process_may_keep_its_gpu_but_not_take_another(fresh):
         (device.Assignment("cpu", None), ("0", "A100"), DeviceError("already uses a GPU")),
     ],
 )
-def test_a_worker_never_falls_back_silently(monkeypatch, claim, found, expected):
-    monkeypatch.setitem(sys.modules, "keras", SimpleNamespace(backend=SimpleNamespace(backend=lambda: "tensorflow")))
-    monkeypatch.setattr(device, "_usable_gpu", lambda backend, index: found)
+def test_a_worker_never_falls_back_silently(fresh, monkeypatch, claim, found, expected):
     if isinstance(expected, str):
-        assert device.start(claim, 0) == expected
+        assert start(claim, monkeypatch, found) == expected
     else:
         with pytest.raises(DeviceError, match=str(expected)):
-            device.start(claim, 0)
+            start(claim, monkeypatch, found)
+
+
+def test_an_earlier_import_does_no_harm_unless_it_has_started_cuda(fresh, monkeypatch):
+    device.sys.modules["keras"] = object()
+    claim = device.claim("auto", ["1"], 1, "tensorflow")
+    assert fresh["CUDA_VISIBLE_DEVICES"] == "1"
+    assert start(claim, monkeypatch, ("0", "A100")) == "gpu:1 (A100)"
+    with pytest.raises(DeviceError, match="other code had already started tensorflow on all GPUs"):
+        start(claim, monkeypatch, ("0", "A100"), seen=2)
+
+
+def test_the_cpu_leaves_the_visible_devices_as_they_were(fresh, monkeypatch):
+    fresh["CUDA_VISIBLE_DEVICES"] = "2,3"
+    assert start(device.claim("cpu", [], 1, "tensorflow"), monkeypatch) == "cpu"
+    assert fresh["CUDA_VISIBLE_DEVICES"] == "2,3"
+    with pytest.raises(DeviceError, match='has run with device="cpu"'):
+        device.claim("gpu", [], 1, "tensorflow")

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator
+from urllib.parse import quote
 
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
@@ -15,6 +16,7 @@ from sparktrain import checks
 from sparktrain.cli.reading import csv_check, files
 from sparktrain.cli.reading.csv_head import Wanted
 from sparktrain.errors import DataError
+from sparktrain.spark.cluster import Cluster
 from sparktrain.storage import locate
 
 __all__ = ["Wanted", "read_files", "read_table"]
@@ -47,6 +49,9 @@ def read_files(spark: SparkSession, uri: str, wanted: Wanted) -> DataFrame:
     source = locate(uri)
     with _explained(source.uri):
         pattern, paths = files.find(spark, source)
+        if source.is_local and (preflight := Cluster(spark.sparkContext).preflight()):
+            preflight.check_python()
+            preflight.check_files([f"file:{quote(files.shown(path))}" for path in paths[:1]])
         heads = _heads(spark, paths)
         if (first := next(heads, None)) is None:
             raise DataError(f"{source} is empty.")

@@ -72,7 +72,7 @@ def shown(name: str) -> str:
 def _open(spark: SparkSession, name: str) -> tuple[Any, Any]:
     context = spark.sparkContext
     path = context._jvm.org.apache.hadoop.fs.Path(name)
-    return path.getFileSystem(context._jsc.hadoopConfiguration()), path
+    return path.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf()), path
 
 
 def _hint(store: Any, path: Any, source: Location) -> str:

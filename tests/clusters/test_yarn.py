@@ -28,7 +28,7 @@ def test_the_command_in_client_mode(yarn, tmp_path):
 
 @pytest.mark.parametrize(
     ("more", "message"),
-    [(["--label", "lable"], r"lable.*Did you mean 'label'"), (["--epohcs", "3"], "no flag --epohcs.*'--epochs'")],
+    [(["--label", "lable"], r"lable.*\nDid you mean 'label'"), (["--epohcs", "3"], "no flag --epohcs.*'--epochs'")],
 )
 def test_a_typing_error_reaches_the_terminal_after_one_attempt(yarn, tmp_path, more, message):
     shown = yarn.run(tmp_path, "yarn-cluster", *yarn.train_command(tmp_path, "/none.keras"), *more, status=1)

@@ -114,6 +114,9 @@ class _Store:
         self._step()
         self._files[path] = data
 
+    def put(self, source: Path, path: str) -> bool:
+        return False  # As HDFS: an upload and a rename have more steps to fail between.
+
     def download(self, path: str, target: Path) -> None:
         self._step()
         target.write_bytes(self._files[path])

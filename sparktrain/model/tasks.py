@@ -36,8 +36,9 @@ def feeder_for(
 
 def preprocess(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Any, Any, Any]:
     """Arrays in, and arrays out."""
+    features = keras.tree.map_structure(_pictures_as_floats, x)
     try:
-        result = model.preprocess_samples(*map(_as_keras_hub_takes, (x, y, sample_weight)))
+        result = model.preprocess_samples(*map(_as_keras_hub_takes, (features, y, sample_weight)))
     except ImportError:  # That is about the worker's Python, not about the data.
         raise
     except Exception as error:
@@ -52,6 +53,11 @@ def preprocess(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = N
     parts = keras.utils.unpack_x_y_sample_weight(result) if isinstance(result, tuple) else (result, None, None)
     x, y, sample_weight = (keras.tree.map_structure(_as_array, part) for part in parts)
     return x, y, sample_weight
+
+
+def _pictures_as_floats(array: np.ndarray) -> np.ndarray:
+    """As inside the `tf.data` of a task's own `fit`. Outside one, Keras rounds whole numbers again once resized."""
+    return array.astype(keras.config.floatx()) if array.ndim >= 4 and array.dtype.kind in "iu" else array
 
 
 def _as_keras_hub_takes(value: Any) -> Any:

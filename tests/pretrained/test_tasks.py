@@ -113,7 +113,7 @@ def test_a_second_fit_goes_on_from_the_adapters_and_a_third_trains_everything(sp
 
 def test_pictures_of_several_heights_are_not_padded_and_a_transform_comes_first():
     task, rows = image_classifier(), [picture[: 4 + number % 3] for number, picture in enumerate(PICTURES)]
-    expected = np.concatenate([task.predict_on_batch(255 - row[None]) for row in rows])
+    expected = np.concatenate([task.predict(255 - row[None], verbose=0) for row in rows])
     np.testing.assert_allclose(SparkModel(task, transform=lambda batch: 255 - batch).predict(rows), expected, atol=1e-5)
 
 

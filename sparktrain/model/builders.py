@@ -207,7 +207,7 @@ def _options(layer: keras.Layer) -> dict[str, str]:
     if type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model):
         with contextlib.suppress(Exception):  # It holds something that Keras cannot save.
             for name, value in layer.get_config().items():
-                if name.endswith(("_regularizer", "_constraint")) and isinstance(value, dict):
+                if name.endswith(("regularizer", "constraint")) and isinstance(value, dict):
                     value = [value["class_name"], *(f"{key}={one}" for key, one in _plain(value["config"]))]
                 parts = value if isinstance(value, list | tuple) else [value]
                 if name not in _INCIDENTAL and all(isinstance(one, numbers.Real | str | None) for one in parts):

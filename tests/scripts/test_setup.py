@@ -77,7 +77,8 @@ def test_one_line_says_what_to_install_when_no_recent_java_can_be_had(clone, cal
 @pytest.mark.parametrize(("content", "accepted"), [("genuine", True), ("tampered", False)])
 def test_a_jar_is_used_only_if_it_matches_its_checksum(clone, calls, content, accepted):
     checksum = hashlib.sha256(b"genuine").hexdigest()
-    (clone.root / "scripts/lib/hadoop-jars.txt").write_text(f"org.example thing 1.0 {checksum}\n")
+    for listed in (clone.root / "scripts/lib").glob("*-jars.txt"):
+        listed.write_text(f"org.example thing 1.0 {checksum}\n")
     clone.fake(clone.bin / "java", f'{java("17.0.1")}; [ "$1" = -version ] || printf {content} > thing-1.0.jar')
 
     result = clone.run("test")

@@ -23,6 +23,7 @@ UNUSUAL = {
     "compression": "int8",
     "host": "127.0.0.1",
     "port": "41000-41999",
+    "tls": True,
     "seed": 2**62 + 1,
     "verbose": True,
 }

@@ -63,12 +63,13 @@ need_overlay() {
 }
 
 install_overlay() {
-  local folder=$1 wanted=$2 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+  local folder=$1 wanted=$2 site packages='import sysconfig; print(sysconfig.get_path("purelib"))'
   if is_stamped "$folder/.installed" "$wanted" && [[ -x $folder/bin/python ]]; then return; fi
   say "Installing ${*:3} into $folder."
   "$VENV/bin/python" -m venv --clear "$folder"
+  site=$("$folder/bin/python" -c "$packages")
   "$VENV/bin/python" -c 'import sysconfig; print(f"import site; site.addsitedir({sysconfig.get_path('"'purelib'"')!a})")' \
-    >"$("$folder/bin/python" -c "$packages")/base.pth"
+    >"$site/base.pth"
   "$folder/bin/python" -m pip install --quiet --no-compile "${@:3}" || die "pip failed, as shown above. Run this again."
   echo "$wanted" >"$folder/.installed"
 }

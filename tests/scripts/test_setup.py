@@ -80,6 +80,8 @@ def test_a_jar_is_used_only_if_it_matches_its_checksum(clone, calls, content, ac
     for listed in (clone.root / "scripts/lib").glob("*-jars.txt"):
         listed.write_text(f"org.example thing 1.0 {checksum}\n")
     clone.fake(clone.bin / "java", f'{java("17.0.1")}; [ "$1" = -version ] || printf {content} > thing-1.0.jar')
+    for overlay in ("keras-hub", "torch"):
+        clone.fake(clone.root / ".local" / overlay / "bin/python", f"echo '{clone.cwd}'")
 
     result = clone.run("test")
 

@@ -63,7 +63,7 @@ def test_only_the_driver_reports_to_yarn_and_a_failed_read_gets_another_attempt(
     assert not yarn.is_application_master()
     os.environ["PYSPARK_GATEWAY_PORT"] = "1"
     assert yarn.is_application_master()
-    monkeypatch.setattr(os, "getpid", lambda: 0)
+    os.environ["SPARKTRAIN_DRIVER_PID"] = str(os.getppid())  # As a child of the driver finds it.
     assert not yarn.is_application_master()
 
     error = DataError("No such column.")

@@ -84,7 +84,8 @@ def test_with_more_workers_than_slots_epochs_close_in_order_and_early_stopping_i
     spark_model = SparkModel(task.classifier(), num_workers=40, transform=counting(logs), scale_learning_rate=False)
     history = spark_model.fit(*numbered(), epochs=8, callbacks=callbacks)
     assert (counts, history.epoch) == ([{1}, {2}, {3}], [0, 1, 2])
-    assert len(list(logs.iterdir())) <= 4
+    # Two workers that fetch shards at once may swap their processes, so those are not counted.
+    assert len({path.name.partition("-")[0] for path in logs.iterdir()}) <= 4
     assert len(seen(logs)) == sum(worker.rows_trained for worker in spark_model.report.workers) == 3 * ROWS
 
 

@@ -10,10 +10,11 @@ from sparktrain import yarn
 from sparktrain.errors import SparkTrainError
 
 if TYPE_CHECKING:
+    from sparktrain.spark.adapt import adapt
     from sparktrain.spark.model import SparkModel, load
 
 __version__ = "0.1.0"
-__all__ = ["SparkModel", "SparkTrainError", "load"]
+__all__ = ["SparkModel", "SparkTrainError", "adapt", "load"]
 
 # A back end reads these when it first uses a GPU. By default it would take all memory, and leave local workers none.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
@@ -23,11 +24,9 @@ yarn.report_uncaught_errors()
 
 def __getattr__(name: str) -> Any:
     # The server process imports this package too, and must not pay for Keras or PySpark.
-    if name in ("SparkModel", "load"):
+    if name in ("SparkModel", "adapt", "load"):
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # It counts only if TensorFlow has not been imported yet.
-        from sparktrain.spark import model
-
-        return getattr(model, name)
+        return getattr(importlib.import_module(f"sparktrain.spark.{'adapt' if name == 'adapt' else 'model'}"), name)
     if name == "layers":
         return importlib.import_module("sparktrain.layers")
     raise AttributeError(f"module 'sparktrain' has no attribute {name!r}")

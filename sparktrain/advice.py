@@ -11,6 +11,7 @@ from sparktrain.errors import SparkTrainError
 # What a message repeats of the user's own words, or of another library's.
 _VERBATIM = [
     r"""(?<![\w=])'(?:[^'\\\n]|\\.)*'|(?<![\w=])"(?:[^"\\\n]|\\.)*"|`[^`\n]*`""",
+    r"(?m:^  (?:df =|from pyspark).*)",  # A line of Spark.
     r"; it has .*|\d (?:in|out)puts? \(.*?\)",  # Their columns; their model's inputs.
     r"(?:\bwith \w+|\w(?:Error|Exception)|Keras cannot [^\n]*?|Spark job failed|sent to the executors): .*",
 ]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,24 @@ class Schedule:
     epochs: int = 1
     batch_size: int = 32
     shuffle: bool = True
+    steps_per_epoch: int | None = None  # Of all workers together. None is one pass over the rows.
+    initial_epoch: int = 0  # It only numbers the epochs. Server and workers count from the run's own start.
+
+    @property
+    def epoch_rows(self) -> int | None:
+        return self.steps_per_epoch and self.steps_per_epoch * self.batch_size
+
+    @property
+    def keras_params(self) -> dict[str, Any]:
+        """What callbacks find in `self.params`, once `epochs` counts from the run's own start."""
+        return {"epochs": self.initial_epoch + self.epochs, "verbose": 0, "steps": self.steps_per_epoch}
+
+    def require_steps_for(self, workers: int) -> None:
+        if self.steps_per_epoch and self.steps_per_epoch < workers:
+            raise SettingError(
+                f"steps_per_epoch counts the batches of all workers together, and {self.steps_per_epoch} are too few "
+                f"for {workers}.\nRaise steps_per_epoch, or lower num_workers."
+            )
 
 
 def listen(*, host: Any = None, bind_host: Any = None, port: Any = None, token: Any = None, tls: Any = False) -> Listen:
@@ -195,12 +214,32 @@ def class_weight(value: Any) -> dict[int, float] | None:
     return found or None
 
 
-def schedule(*, epochs: Any, batch_size: Any, shuffle: Any) -> Schedule:
-    return Schedule(
+def schedule(
+    *, epochs: Any, batch_size: Any, shuffle: Any, steps_per_epoch: Any = None, initial_epoch: Any = 0
+) -> Schedule:
+    found = Schedule(
         epochs=checks.whole("epochs", epochs, 1),
         batch_size=checks.whole("batch_size", batch_size, 1),
         shuffle=checks.one_of("shuffle", shuffle, [True, False]),
+        steps_per_epoch=optional_count("steps_per_epoch", steps_per_epoch),
+        initial_epoch=checks.whole("initial_epoch", initial_epoch, 0),
     )
+    if found.initial_epoch >= found.epochs:
+        raise SettingError(
+            f"As in Keras, epochs is the number of the last epoch, so it must be above initial_epoch, {initial_epoch}."
+        )
+    return found
+
+
+def validation_freq(value: Any) -> Container[int]:
+    """The epochs to validate after, counting from 1."""
+    if isinstance(value, list | tuple | set | frozenset | range):
+        return {checks.whole("Each of validation_freq", epoch, 1) for epoch in value}
+    return range(0, sys.maxsize, checks.whole("validation_freq", value, 1))
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else checks.whole(name, value, 1)
 
 
 def _optimizer(value: Any) -> optimizers.Optimizer:

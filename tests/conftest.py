@@ -29,7 +29,7 @@ os.environ.update(OPENBLAS_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")
 
 # end_to_end/test_keras_hub.py runs these, in the environment that has keras-hub.
 collect_ignore = [] if importlib.util.find_spec("keras_hub") else ["pretrained"]

@@ -39,8 +39,8 @@ def add_to(commands: Commands) -> None:
 def run(options: argparse.Namespace) -> None:
     values = config.read(options.config) if options.config else {}
     flags = {name: value for name, value in vars(options).items() if name in FIELDS}
-    if flags.keys() & {"validation_data", "validation_split"}:  # Either flag overrides both.
-        values = {name: value for name, value in values.items() if not name.startswith("validation_")}
+    if flags.keys() & (either := {"validation_data", "validation_split"}):  # Either flag overrides both.
+        values = {name: value for name, value in values.items() if name not in either}
     # Only around calls of the Python API. The user's model file speaks of Python, and the readers of flags already.
     with advice.rewording(in_flags):
         job = from_values(values | flags)
@@ -84,6 +84,9 @@ def _train(job: TrainOptions) -> None:
             batch_size=job.batch_size,
             validation_data=validation[0] if validation else None,
             validation_split=job.validation_split,
+            validation_freq=job.validation_freq,
+            validation_batch_size=job.validation_batch_size,
+            steps_per_epoch=job.steps_per_epoch,
             output=job.output,
             checkpoint_dir=job.checkpoint_dir,
             resume=job.resume,

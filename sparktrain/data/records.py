@@ -18,7 +18,7 @@ from sparktrain.data.signature import SEPARATOR, TEXT, Field, Signature
 from sparktrain.errors import DataError
 
 PIECE_BYTES = 8 << 20
-NULL = "holds a null"
+NULL, NAN = "holds a null", "holds NaN"
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ def _flaws(field: Field, source: np.ndarray, stored: np.ndarray) -> list[tuple[n
     with np.errstate(all="ignore"):
         faithful = np.isfinite(stored) if floating else stored == source
         if not faithful.all():
-            check(np.isnan(source), "holds NaN")
+            check(np.isnan(source), NAN)
             check(np.isinf(source), "holds infinity")
             if not floating:
                 check(~faithful & (source % 1 != 0), "holds {}, where a whole number is needed")

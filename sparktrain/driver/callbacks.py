@@ -7,6 +7,8 @@ import inspect
 import itertools
 import logging
 import os
+import sys
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from typing import Any
 import keras
 from keras import callbacks as stock
 
-from sparktrain import checks
+from sparktrain import checks, settings
 from sparktrain.driver.model_watch import is_users, names_in
 from sparktrain.errors import SettingError
 from sparktrain.model import averages
@@ -55,16 +57,18 @@ _WRITES = {"assign", "assign_add", "assign_sub", "set_value", "set_weights", "lo
 class Callbacks:
     items: tuple[stock.Callback, ...] = ()
     rate_unused_under: str | None = None  # The server's optimizer, if it takes the place of the model's.
+    validated: Container[int] = range(sys.maxsize)  # The epochs after which the model is validated, from 1.
 
     @classmethod
-    def checked(cls, callbacks: Any, model: keras.Model, training: Training) -> Callbacks:
+    def checked(cls, callbacks: Any, model: keras.Model, training: Training, validation_freq: Any = 1) -> Callbacks:
         items = keras.tree.flatten(
             callbacks.callbacks if isinstance(callbacks, stock.CallbackList) else callbacks or []
         )
         for item in items:
             _check(item, model, training)
         rule = type(training.optimizer).__name__ if training.gradients else None
-        return cls(tuple(item for item in items if type(item) is not stock.ProgbarLogger), rule)
+        kept = tuple(item for item in items if type(item) is not stock.ProgbarLogger)
+        return cls(kept, rule, settings.validation_freq(validation_freq))
 
     def paths(self) -> list[tuple[str, str]]:
         """Where each of Keras's own writes, with its name."""

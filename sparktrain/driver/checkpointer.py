@@ -39,7 +39,7 @@ class Checkpointer:
         self._checkpoints, self._callbacks = checkpoints, callbacks
         self._thread: threading.Thread | None = None
         self._began = self._last = self._not_before = time.monotonic()
-        self._copy_seconds = 0.0
+        self._copy_seconds, self._initial_epoch = 0.0, start.initial_epoch
         self.rewind(start, stored=True)
 
     @property
@@ -88,7 +88,7 @@ class Checkpointer:
         if not (self._checkpoints and snapshot.changes and new):
             return
         started, note = time.monotonic(), Checkpoint(version=snapshot.version, epoch=snapshot.epoch)
-        snapshot = replace(snapshot, callbacks=self._callbacks())
+        snapshot = replace(snapshot, callbacks=self._callbacks(), initial_epoch=self._initial_epoch)
         try:
             size = self._checkpoints.write(snapshot)
             self._written, self._finished = snapshot.changes, snapshot.finished

@@ -58,3 +58,8 @@ def add_note(error: BaseException, note: str) -> None:
         error.args = (f"{error}\n{note}",)
     else:
         logger.warning("%s", note)
+
+
+def is_pruning(error: BaseException) -> bool:
+    """Optuna's callbacks end a trial by raising. Its model is not wanted, and a search would pile them up."""
+    return any((kind.__module__, kind.__name__) == ("optuna.exceptions", "TrialPruned") for kind in type(error).__mro__)

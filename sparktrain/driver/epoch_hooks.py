@@ -24,6 +24,7 @@ from sparktrain.model.keras_private import attributes_of, monitor_op_of
 from sparktrain.model.schedules import has_schedule
 from sparktrain.model.scoring import Scorer
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.settings import Schedule
 from sparktrain.state.history import Logs, scalars
 from sparktrain.state.snapshot import Snapshot
 
@@ -48,12 +49,11 @@ def is_in_callback() -> bool:
 
 class EpochHooks:
     def __init__(
-        self, model: keras.Model, callbacks: Callbacks, validate: Validate | None, epochs: int, *, lockstep: bool
+        self, model: keras.Model, callbacks: Callbacks, validate: Validate | None, schedule: Schedule, *, lockstep: bool
     ) -> None:
-        self._model, self._callbacks, self._validate, self._epochs = model, callbacks, validate, epochs
-        self._list = keras.callbacks.CallbackList(
-            list(callbacks.items), model=model, epochs=epochs, verbose=0, steps=None
-        )
+        self._model, self._callbacks, self._validate, self._epochs = model, callbacks, validate, schedule.epochs
+        self._initial = schedule.initial_epoch  # Callbacks count from there.
+        self._list = keras.callbacks.CallbackList(list(callbacks.items), model=model, **schedule.keras_params)
         self._own_rate = self._rate()
         self._logs: dict[str, Any] = {}
         self._stateful = stateful(callbacks.items)
@@ -80,6 +80,10 @@ class EpochHooks:
     @property
     def history(self) -> Mapping[int, Mapping[str, Any]]:
         return self._state.history
+
+    def skips_validation(self, number: int) -> bool:
+        """In the epoch that callbacks know by this number, counting from 1."""
+        return bool(self._validate) and number not in self._callbacks.validated
 
     def saved_state(self) -> Tensors:
         """For a checkpoint, and from there for `begin`. Any thread may call this at any time."""
@@ -115,7 +119,7 @@ class EpochHooks:
             self._watch.note_merged()
         before, rate = self._read_weights(), self._rate()
         self._logs = logs = dict(metrics)
-        if self._validate:
+        if self._validate and not self.skips_validation(self._initial + epoch):
             self._list.on_test_begin()
             found = self._validate()
             for item in self._callbacks.items:
@@ -125,11 +129,11 @@ class EpochHooks:
         _calling.now = True
         try:
             for item in self._callbacks.items:
-                _end_epoch(item, epoch, logs)
+                _end_epoch(item, self._initial + epoch, logs)
                 self.stopped_by = (self.stopped_by or type(item).__name__) if self.stopped else None
                 self._check(item, epoch)
             reported = _numbers(logs)
-            self._history.on_epoch_end(epoch - 1, reported)
+            self._history.on_epoch_end(self._initial + epoch - 1, reported)
             self._begin_epoch(self._state_after(epoch, reported, merged), before)
         except BaseException:
             # What earlier callbacks made of this epoch stands: its weights may be the best, and it may be the last.
@@ -178,7 +182,7 @@ class EpochHooks:
         self._history.on_train_begin()
         self._model.history = self._history
         for epoch, logs in sorted(state.history.items()):
-            self._history.on_epoch_end(epoch - 1, dict(logs))
+            self._history.on_epoch_end(self._initial + epoch - 1, dict(logs))
         if self._watch:
             weights.write(self._model, state.assigned)
             self.ever_assigned = dict(state.assigned)
@@ -202,12 +206,13 @@ class EpochHooks:
         at_end = weights.read(self._model, untrained)  # A resumed fit begins this epoch again, from these.
         if self._goes_on(state.epoch):
             for item in self._callbacks.items:
-                item.on_epoch_begin(state.epoch, {})
+                item.on_epoch_begin(self._initial + state.epoch, {})
                 self._check(item, state.epoch)
             if self._rate_is_set():
                 rate = self._rate()
                 if not 0 <= rate < 1e15:
-                    raise SettingError(f"A callback set the learning rate of epoch {state.epoch + 1} to {rate}.")
+                    number = self._initial + state.epoch + 1
+                    raise SettingError(f"A callback set the learning rate of epoch {number} to {rate}.")
                 self.learning_rate = rate
         now = self._read_weights()
         self.just_assigned = {key: value for key, value in now.items() if value.tobytes() != before[key].tobytes()}

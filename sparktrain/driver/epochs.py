@@ -7,6 +7,7 @@ from collections.abc import Callable
 from sparktrain.driver import resuming, snapshots
 from sparktrain.driver.callback_state import CallbackState
 from sparktrain.driver.epoch_hooks import EpochHooks
+from sparktrain.driver.tracking import Tracker
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import EpochDecision
@@ -24,9 +25,10 @@ class Epochs:
         progress: Progress,
         hooks: EpochHooks | None,
         results: Callable[[Tensors], Tensors] | None = None,
+        tracker: Tracker | None = None,
     ) -> None:
         """`results` gives an epoch's metrics from the sums of their variables."""
-        self._results = results
+        self._results, self._tracker, self._initial = results, tracker or Tracker(), start.initial_epoch
         self._exact: dict[int, Logs] = {}  # What it gave, for epochs that are yet to be recorded.
         self._total, self._progress, self.hooks = total, progress, hooks
         self._unsent: tuple[int, EpochDecision, dict[str, float], Tensors] | None = None
@@ -85,6 +87,7 @@ class Epochs:
                 del self.history[next(iter(self.history))]
             self._exact.pop(epoch, None)
             self._progress.epoch(epoch, self._total, scalars(logs))
+            self._tracker.epoch(self._initial + epoch, scalars(logs))
             self._send(client)
             if self.stopped:
                 break

@@ -106,11 +106,14 @@ class Result:
     def history(self) -> keras.callbacks.History:
         epochs, history = self._epochs.history, keras.callbacks.History()
         history.set_model(self._model)
-        history.set_params({"epochs": self._schedule.epochs, "verbose": 0, "steps": None})
+        history.set_params(self._schedule.keras_params)
         history.on_train_begin()
         names = list(dict.fromkeys(name for metrics in epochs.values() for name in metrics))
         for epoch, metrics in sorted(epochs.items()):
-            history.on_epoch_end(epoch - 1, {name: metrics.get(name, math.nan) for name in names})
+            number = self._schedule.initial_epoch + epoch
+            skipped = self._hooks and self._hooks.skips_validation(number)  # Keras leaves no gap for those.
+            logs = {name: metrics.get(name, math.nan) for name in names if not (skipped and name.startswith("val_"))}
+            history.on_epoch_end(number - 1, logs | metrics)
         self._model.history = history
         return history
 

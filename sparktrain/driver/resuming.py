@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.errors import CheckpointError
-from sparktrain.settings import Training
+from sparktrain.settings import Schedule, Training
 from sparktrain.state.ledger import WorkerProgress
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location
@@ -24,6 +24,18 @@ def continued(checkpoint: Snapshot, training: Training) -> Snapshot:
     return replace(checkpoint, counters={}, progress=progress)
 
 
+def counted_from(start: Snapshot, schedule: Schedule) -> Schedule:
+    """With the `epochs` that the run has in all, from its own start. A checkpoint's run keeps its numbering."""
+    first, last = start.initial_epoch, start.initial_epoch + start.epoch
+    if schedule.epochs <= first or (schedule.initial_epoch and not first <= schedule.initial_epoch <= last):
+        raise CheckpointError(
+            f"The checkpoint's run began with epoch {first + 1} and has finished epoch {last}, and this "
+            f"fit is from {schedule.initial_epoch + 1} to {schedule.epochs}.\n"
+            "Leave initial_epoch out to go on with that run, or give this one its own checkpoint_dir."
+        )
+    return replace(schedule, epochs=schedule.epochs - first, initial_epoch=first)
+
+
 def has_epochs_left(start: Snapshot, epochs: int | None) -> bool:
     """A run that a callback has stopped has none, unless this fit asks for more epochs than that one did."""
     return epochs is None or epochs > max(start.epoch, start.finished or 0)
@@ -35,15 +47,16 @@ def has_hooks_left(start: Snapshot, epochs: int) -> bool:
 
 
 def warn_of_no_epochs(start: Snapshot, epochs: int, how_to_start_afresh: str) -> None:
-    if start.epoch < epochs:
-        cause = f"A callback stopped the checkpoint's run after epoch {start.epoch}"
-        remedy = f"Raise epochs above {start.finished}"
+    done, epochs = start.initial_epoch + start.epoch, start.initial_epoch + epochs
+    if done < epochs:
+        cause = f"A callback stopped the checkpoint's run after epoch {done}"
+        remedy = f"Raise epochs above {start.initial_epoch + (start.finished or 0)}"
     else:
-        cause, remedy = f"The checkpoint already holds {start.epoch} epochs", "Raise epochs"
+        cause, remedy = f"The checkpoint already holds {done} epochs", "Raise epochs"
     warnings.warn(
         f"{cause}, so none of the {epochs} is left to train. "
         f"{remedy} to go on, or {how_to_start_afresh} to start again.",
-        stacklevel=5,  # The line that called SparkModel.fit.
+        stacklevel=6,  # The line that called SparkModel.fit, or Node.serve.
     )
 
 
@@ -83,7 +96,7 @@ def assigned_to(start: Snapshot, workers: int, epochs: int, *, sharded: bool = F
                 "%s, so training goes back to the start of epoch %d, with the checkpoint's weights. "
                 "With the same %s it would go on %s.",
                 change,
-                start.epoch + 1,
+                start.initial_epoch + start.epoch + 1,
                 kept,
                 position(start),
             )
@@ -101,6 +114,7 @@ def position(start: Snapshot) -> str:
         first = {epoch: spans for epoch, spans in start.shards.untrained.items() if epoch == start.epoch + 1}
         start = replace(start, shards=replace(start.shards, untrained=first))
     epoch, permille = divmod(math.floor(1000 * _epochs_done(start) + 1e-6), 1000)
+    epoch += start.initial_epoch
     if permille:
         return f"from {permille / 10:g}% of epoch {epoch + 1}"
     return f"after epoch {epoch}" if epoch else "from the start of epoch 1"

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import secrets
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -14,11 +15,11 @@ import keras
 
 from sparktrain import certificates
 from sparktrain.data.fingerprint import Fingerprint
-from sparktrain.driver import checkpointer, export, memory, resuming, snapshots
+from sparktrain.driver import checkpointer, export, memory, resuming, snapshots, tracking
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
-from sparktrain.driver.ending import Steps, add_note, ending_of
+from sparktrain.driver.ending import Steps, add_note, ending_of, is_pruning
 from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.epochs import Epochs, history_of
 from sparktrain.driver.job import Job
@@ -80,19 +81,30 @@ class Run:
         self._callbacks, self._output = callbacks or Callbacks(), output
         self._deadlines, self._progress, self._began = launcher.deadlines(), Progress(verbose=verbose), time.monotonic()
         self._monitor = StatusMonitor(Background(), self._progress, str(self._listen.token))
-        self._signals = Signals()
+        self._signals, self._tracker = Signals(), tracking.Tracker()
         self._job: Job | None = None
         self._flushed = False
         self.checkpoints: Checkpoints | None = None
         self.server: ServerProcess | None = None
 
-    def fit(self, checkpoint_dir: Location | None, *, resume: bool = True) -> keras.callbacks.History:
-        """However it ends, it takes every step below, and then raises the first error that came up."""
+    def fit(
+        self, checkpoint_dir: Location | None, *, resume: bool = True, about: Mapping[str, Any] | None = None
+    ) -> keras.callbacks.History:
+        """However it ends, it takes every step below, and then raises the first error that came up.
+
+        `about` has more of the caller's settings, for MLflow.
+        """
         with ExitStack() as undo:
             if self._schedule:
+                logging = tracking.autologged(self._model, self._callbacks.items, is_saved=bool(self._output))
+                self._tracker = undo.enter_context(logging)
                 undo.enter_context(averages.attached(self._model))
             self._resume(checkpoint_dir, resume, undo)
             self._prepare(self._launcher.prepare(self.start, undo))
+            if self._schedule:
+                self._tracker.begin(
+                    tracking.params_of(self._training, self._schedule, self._plan.workers) | dict(about or {})
+                )
             memory.give_back(self.start.layout)
             with self._signals, Steps() as steps:
                 with steps.step():
@@ -131,12 +143,16 @@ class Run:
 
     def _resume(self, folder: Location | None, resume: bool, undo: ExitStack) -> None:
         """Start from the newest checkpoint, or else from the model as it is. The folder is this run's until it ends."""
-        self.start = start = snapshots.of_model(self._model, self._training.seed)
+        start = snapshots.of_model(self._model, self._training.seed)
+        self.start = start = replace(start, initial_epoch=self._schedule.initial_epoch if self._schedule else 0)
         memory.require_room(start.layout, self._training.optimizer)
         if folder:
             self.checkpoints = undo.enter_context(Checkpoints(folder, start.layout).claimed())
             if resume and (found := self.checkpoints.resume()):
                 self.start = start = resuming.continued(found, self._training)
+        if self._schedule:
+            self._schedule = resuming.counted_from(start, self._schedule)
+            self._progress.initial_epoch = start.initial_epoch
         self._plan = plan_of(self._model, self._training, self._schedule, start)
         if folder and start.fingerprint and (rows := self._launcher.fingerprint(Fingerprint.parse(start.fingerprint))):
             resuming.require_same_rows(start.fingerprint, rows, folder)
@@ -146,10 +162,11 @@ class Run:
     def _prepare(self, setup: Setup) -> None:
         start, epochs, callbacks, hooks = self.start, self._plan.epochs, self._callbacks, None
         self._has_work = resuming.has_epochs_left(start, epochs)
-        if epochs is not None:
+        if self._schedule and epochs is not None:
+            self._schedule.require_steps_for(setup.workers)
             if (callbacks.items or setup.validate) and (self._has_work or resuming.has_hooks_left(start, epochs)):
                 lockstep = setup.can_wait and callbacks.may_steer
-                hooks = EpochHooks(self._model, callbacks, setup.validate, epochs, lockstep=lockstep)
+                hooks = EpochHooks(self._model, callbacks, setup.validate, self._schedule, lockstep=lockstep)
             if not self._has_work:
                 resuming.warn_of_no_epochs(start, epochs, self._launcher.how_to_start_afresh)
                 epochs = min(epochs, start.epoch)
@@ -161,7 +178,8 @@ class Run:
         )
         self._recovery = Recovery(self.checkpoints, start)
         self._checkpointer = Checkpointer(self.checkpoints, start, hooks.saved_state if hooks else dict)
-        self._epochs = Epochs(start, epochs, self._progress, hooks, Results(self._model) if self._schedule else None)
+        results = Results(self._model) if self._schedule else None
+        self._epochs = Epochs(start, epochs, self._progress, hooks, results, self._tracker)
         folder = str(self.checkpoints.folder) if self.checkpoints else None
         self._proxy_path = setup.proxy_path
         self._about: dict[str, Any] = {"spark_ui": setup.spark_ui, "checkpoint_dir": folder}
@@ -223,9 +241,9 @@ class Run:
         first, training = not self._recovery.restores, self._training
         if first and self._schedule:
             self._announce(server)
-        backend, schedule = keras.backend.backend(), self._schedule or Schedule()
+        backend, schedule, plan = keras.backend.backend(), self._schedule or Schedule(), server.plan
         config = WorkerConfig(
-            server.address, server.plan.run, self.start.seed, backend, training, schedule, self._deadlines
+            server.address, plan.run, self.start.seed, backend, training, schedule, self._deadlines, plan.workers
         )
         self._job = self._launcher.launch(config, server)
         if first:
@@ -239,7 +257,7 @@ class Run:
                 )
 
     def _announce(self, server: ServerProcess) -> None:
-        start, workers = self._recovery.start, self._plan.workers
+        start, workers = replace(self._recovery.start, initial_epoch=self.start.initial_epoch), self._plan.workers
         whom = "1 worker" if workers == 1 else f"{workers} workers"
         resumed = f", going on {resuming.position(start)}" if start.changes else ""
         self._progress.say(f"Training with {whom} through {server.address.url}{resumed}")
@@ -363,7 +381,7 @@ class Run:
             self._progress.say(f"Saved the model to {self._output}")
             if error:
                 add_note(error, f"Training did finish, and the model is at {self._output}")
-        elif error and self._result.moved:  # A script that fails exits, and its model goes with it.
+        elif error and self._result.moved and not is_pruning(error):  # A script that fails exits, with its model.
             can_resume = self.checkpoints and self.checkpoints.can_resume
             resumes = f"The same call resumes from {folder}. " if can_resume else ""
             kept = self._launcher.keep(self._model, error)

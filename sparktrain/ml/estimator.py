@@ -9,16 +9,19 @@ from typing import Any
 import keras
 from pyspark import keyword_only
 from pyspark.ml import Estimator
+from pyspark.ml.param import Param
 from pyspark.sql import DataFrame
+from pyspark.sql.types import BooleanType
 
 from sparktrain import advice
-from sparktrain.errors import SettingError
+from sparktrain.errors import DataError, SettingError
 from sparktrain.ml import copies, messages
 from sparktrain.ml.model import KerasModel
 from sparktrain.ml.params import KerasParams, optional, param
 from sparktrain.ml.persistence import Persistent, StageContents
 from sparktrain.ml.search import Search
 from sparktrain.model import builders
+from sparktrain.spark.columns import locate
 
 
 def _as_stage(_name: str, value: Any) -> KerasModel:
@@ -26,6 +29,16 @@ def _as_stage(_name: str, value: Any) -> KerasModel:
     if isinstance(value, KerasModel):
         return value
     return KerasModel(model=builders.model_from(value, "KerasEstimator") if builders.is_function(value) else value)
+
+
+def _split(dataset: DataFrame, indicator: str) -> tuple[DataFrame, DataFrame]:
+    """The rows to train on and to validate on. A null is not true, so its row trains."""
+    column = locate(dataset, indicator, "validationIndicatorCol")
+    if not isinstance(column.type, BooleanType):
+        raise DataError(
+            f"Column {indicator!r} holds {column.type.simpleString()}, and validationIndicatorCol must be boolean."
+        )
+    return dataset.where(f"NOT ({column.sql} <=> true)"), dataset.where(column.sql)
 
 
 class KerasEstimator(Estimator, KerasParams, Persistent):
@@ -44,6 +57,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         featuresCol: str = "features",
         labelCol: str = "label",
         weightCol: str | None = None,
+        validationIndicatorCol: str | None = None,
         predictionCol: str = "prediction",
         probabilityCol: str = "probability",
         rawPredictionCol: str = "rawPrediction",
@@ -52,6 +66,8 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         device: str = "auto",
         epochs: int = 1,
         batchSize: int = 32,
+        stepsPerEpoch: int | None = None,
+        earlyStoppingPatience: int | None = None,
         numWorkers: int | None = None,
         optimizer: str = "adam",
         mode: str = "asynchronous",
@@ -88,7 +104,9 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         # Sharing the uid lets the estimator's Params address the model, as a grid's do in CrossValidator.
         self._copyValues(fitted._resetUid(self.uid))
         fitted._check_free(dataset)
-        weights = (self.getWeightCol() or None) if self.isDefined(self.weightCol) else None
+        weights, indicator = self._column(self.weightCol), self._column(self.validationIndicatorCol)
+        callbacks = self._callbacks(validates=bool(indicator))
+        train, validation = _split(dataset, indicator) if indicator else (dataset, None)
         trainer = fitted._spark_model(
             label_col=self.getLabelCol(),
             sample_weight_col=weights,
@@ -106,15 +124,33 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             seed=self.getSeed(),
         )
         verbose = "auto" if self.getVerbose() else 0
-        rows: AbstractContextManager[Any] = nullcontext(dataset)
+        rows: AbstractContextManager[Any] = nullcontext(train)
         if self._search and self._search.dataset is dataset:
             rows = self._search.rows_for(
-                trainer, (self.getFeaturesCol(), self.getLabelCol(), weights, self.getHandleInvalid())
+                trainer, train, (self.getFeaturesCol(), self.getLabelCol(), weights, indicator, self.getHandleInvalid())
             )
         with advice.rewording(messages.in_params), rows as data:
-            history = trainer.fit(data, epochs=self.getEpochs(), batch_size=self.getBatchSize(), verbose=verbose)
+            history = trainer.fit(
+                data,
+                epochs=self.getEpochs(),
+                batch_size=self.getBatchSize(),
+                steps_per_epoch=self.getStepsPerEpoch(),
+                validation_data=validation,
+                callbacks=callbacks,
+                verbose=verbose,
+            )
         fitted._history = history.history
         return fitted
+
+    def _column(self, name: Param) -> str | None:
+        return (self.getOrDefault(name) or None) if self.isDefined(name) else None
+
+    def _callbacks(self, *, validates: bool) -> list[keras.callbacks.Callback]:
+        if (patience := self.getEarlyStoppingPatience()) is None:
+            return []
+        if not validates:
+            raise SettingError("earlyStoppingPatience watches val_loss, so it needs validationIndicatorCol.")
+        return [keras.callbacks.EarlyStopping("val_loss", patience=patience, restore_best_weights=True)]
 
     def _initial(self) -> KerasModel | None:
         return self.getOrDefault(self.model) if self.isDefined(self.model) else None
@@ -139,6 +175,15 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
 
     def setWeightCol(self, value: str | None) -> KerasEstimator:
         return self._assign({"weightCol": value})
+
+    def setValidationIndicatorCol(self, value: str | None) -> KerasEstimator:
+        return self._assign({"validationIndicatorCol": value})
+
+    def setEarlyStoppingPatience(self, value: int | None) -> KerasEstimator:
+        return self._assign({"earlyStoppingPatience": value})
+
+    def setStepsPerEpoch(self, value: int | None) -> KerasEstimator:
+        return self._assign({"stepsPerEpoch": value})
 
     def setEpochs(self, value: int) -> KerasEstimator:
         return self._assign({"epochs": value})

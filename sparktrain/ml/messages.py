@@ -11,6 +11,7 @@ PARAMS = {
     "handle_invalid": "handleInvalid",
     "num_workers": "numWorkers",
     "batch_size": "batchSize",
+    "steps_per_epoch": "stepsPerEpoch",
     "scale_learning_rate": "scaleLearningRate",
     "schedule_steps": "scheduleSteps",
     "table_memory": "tableMemory",

@@ -13,6 +13,7 @@ from pyspark.ml.param.shared import (
     HasPredictionCol,
     HasProbabilityCol,
     HasRawPredictionCol,
+    HasValidationIndicatorCol,
     HasWeightCol,
 )
 
@@ -64,7 +65,15 @@ def _port(name: str, value: Any) -> str | int:
     return value
 
 
-class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, HasProbabilityCol, HasRawPredictionCol):
+class KerasParams(
+    HasFeaturesCol,
+    HasLabelCol,
+    HasWeightCol,
+    HasPredictionCol,
+    HasProbabilityCol,
+    HasRawPredictionCol,
+    HasValidationIndicatorCol,
+):
     """As with Spark's own models, a fitted model can be asked how it was trained, and sets only how it predicts."""
 
     handleInvalid = param(
@@ -82,6 +91,14 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
     device = param("device", "'auto', 'gpu' (required) or 'cpu'", _choice("auto", "gpu", "cpu"))
     epochs = param("epochs", "passes over all rows (>= 1)", _whole(1))
     batchSize = param("batchSize", "rows in a training batch, on each worker (>= 1)", _whole(1))
+    stepsPerEpoch = param(
+        "stepsPerEpoch", "batches of all workers in an epoch (>= 1), or None for one pass", optional(_whole(1))
+    )
+    earlyStoppingPatience = param(
+        "earlyStoppingPatience",
+        "stop after this many epochs with no better val_loss (>= 0), and restore the best weights; or None",
+        optional(_whole(0)),
+    )
     numWorkers = param("numWorkers", "training tasks (>= 1), or None for the cluster's slots", optional(_whole(1)))
     optimizer = param(
         "optimizer",
@@ -121,6 +138,8 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
             device="auto",
             epochs=1,
             batchSize=32,
+            stepsPerEpoch=None,
+            earlyStoppingPatience=None,
             numWorkers=None,
             optimizer="adam",
             mode="asynchronous",
@@ -183,6 +202,12 @@ class KerasParams(HasFeaturesCol, HasLabelCol, HasWeightCol, HasPredictionCol, H
 
     def getBatchSize(self) -> int:
         return self.getOrDefault(self.batchSize)
+
+    def getStepsPerEpoch(self) -> int | None:
+        return self.getOrDefault(self.stepsPerEpoch)
+
+    def getEarlyStoppingPatience(self) -> int | None:
+        return self.getOrDefault(self.earlyStoppingPatience)
 
     def getNumWorkers(self) -> int | None:
         return self.getOrDefault(self.numWorkers)

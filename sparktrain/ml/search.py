@@ -24,13 +24,13 @@ class Search:
         self._free.atexit = False
 
     @contextlib.contextmanager
-    def rows_for(self, trainer: SparkModel, columns: Hashable) -> Iterator[PreparedData]:
-        """For one fit. Models that read the same `columns` as the same tensors share them."""
+    def rows_for(self, trainer: SparkModel, frame: DataFrame, columns: Hashable) -> Iterator[PreparedData]:
+        """For one fit. `columns` decide which part of the dataset `frame` is. Models with the same tensors share it."""
         try:
             with self._lock:
                 known = self._prepared[columns]
                 if not (rows := next(filter(trainer._matches, known), None)):
-                    known.append(rows := self._undo.enter_context(trainer.prepare(self.dataset)))
+                    known.append(rows := self._undo.enter_context(trainer.prepare(frame)))
             yield rows
         finally:
             with self._lock:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -137,6 +137,55 @@ def consumers_of(tensor: keras.KerasTensor) -> Iterator[tuple[keras.Operation, l
             yield node.operation, node.outputs
 
 
+# Layers that adapt
+
+
+def lookup_of(layer: keras.Layer) -> keras.Layer:
+    """The layer that holds the vocabulary. A TextVectorization keeps a StringLookup to itself."""
+    return getattr(layer, "_lookup_layer", layer)
+
+
+def has_fixed_vocabulary(layer: keras.Layer) -> bool:
+    return bool(lookup_of(layer)._has_input_vocabulary)
+
+
+def learn_vocabulary(layer: keras.Layer, tokens: Any, counts: Any, documents: Any, rows: int) -> None:
+    """The end of `adapt`, from counts that were made elsewhere. `documents` are the rows that have each token."""
+    import tensorflow as tf
+
+    lookup = lookup_of(layer)
+    keys = tf.constant(tokens, lookup.vocabulary_dtype)
+    lookup.reset_state()
+    lookup.token_counts.insert(keys, tf.constant(counts, "int64"))
+    if lookup.output_mode == "tf_idf":
+        lookup.token_document_counts.insert(keys, tf.constant(documents, "int64"))
+        lookup.num_documents.assign(rows)
+    lookup.finalize_state()
+
+
+def splitter(kind: type[keras.Layer], config: dict[str, Any]) -> Callable[[Any], tuple[Any, Any]]:
+    """What gives a TextVectorization's tokens for some texts, and how many each has. Its `call` gives only indexes."""
+    import tensorflow as tf
+
+    layer = kind(**config)
+
+    def split(texts: Any) -> tuple[Any, Any]:
+        tokens = layer._preprocess(tf.constant(texts[:, None], "string"))
+        tokens = (tokens if isinstance(tokens, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(tokens)).merge_dims(
+            1, -1
+        )
+        return tokens.flat_values.numpy(), tokens.row_lengths().numpy()
+
+    return split
+
+
+def finish_adapting(space: keras.utils.FeatureSpace) -> None:
+    """The end of its `adapt`, once its layers have learned."""
+    space._is_adapted = True
+    space.get_encoded_features()
+    space.built = space._sublayers_built = True
+
+
 # Compiled models
 
 
@@ -170,6 +219,11 @@ def metrics_are_built(model: keras.Model) -> bool:
 def build_loss_metrics(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> None:
     """Make the metric of each output's loss. `compute_loss` would, but it may be overridden, and adds penalties."""
     model._compile_loss(y, y_pred, sample_weight)
+
+
+def as_list(model: keras.Model, results: dict[str, Any]) -> Any:
+    """What `evaluate` makes of them without return_dict, once the metrics are built. One alone is no list."""
+    return model._flatten_metrics_in_order(results)
 
 
 def auto_jit_compile(model: keras.Model) -> bool:

@@ -17,6 +17,7 @@ from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ModelError
 from sparktrain.model import (
+    adapting,
     attributes,
     batches,
     builders,
@@ -159,6 +160,7 @@ class SerializedModel:
 
 
 def _archive(model: keras.Model) -> bytes:
+    adapting.require_storable_vocabularies(model)
     with embedding.without_vectors(), files.staged(model) as path:
         return path.read_bytes()
 

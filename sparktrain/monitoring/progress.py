@@ -36,6 +36,7 @@ class Progress:
         self._bar: tqdm | None = None
         self._began = self._since = self._said = time.monotonic()
         self._drawn = float("-inf")
+        self.initial_epoch = 0  # Epochs are numbered from there.
 
     def say(self, line: str) -> None:
         self._said = time.monotonic()
@@ -54,10 +55,18 @@ class Progress:
             self.say(f"{label}: {url}")
 
     def epoch(self, epoch: int, epochs: int | None, metrics: Mapping[str, float]) -> None:
-        now = time.monotonic()
-        parts = [f"Epoch {epoch}/{epochs}" if epochs else f"Epoch {epoch}", f"{now - self._since:.0f}s"]
+        now, epoch = time.monotonic(), self.initial_epoch + epoch
+        parts = [
+            f"Epoch {epoch}/{self.initial_epoch + epochs}" if epochs else f"Epoch {epoch}",
+            f"{now - self._since:.0f}s",
+        ]
         self.say(" - ".join([*parts, *(_metric(name, value) for name, value in metrics.items())]))
         self._since = now
+
+    def finished(self, what: str, metrics: Mapping[str, float]) -> None:
+        """The one line of `evaluate` or `predict`."""
+        took = f"{what} in {time.monotonic() - self._began:.0f}s"
+        self.say(" - ".join([took, *(_metric(name, value) for name, value in metrics.items())]))
 
     def event(self, event: Event) -> None:
         if event.kind != "run_closed":
@@ -75,12 +84,12 @@ class Progress:
                     self._draw(status)
         elif now - self._said >= min(max(QUIET_SHARE * (now - self._began), FEWEST_QUIET_SECONDS), MOST_QUIET_SECONDS):
             # It does not begin with "Epoch", which is how people find the epochs' results in a log.
-            where = f"Trained {100 * status.completion:.1f}%, in epoch {_epoch(status)}"
+            where = f"Trained {100 * status.completion:.1f}%, in epoch {self._epoch(status)}"
             elapsed = f"{tqdm.format_interval(status.seconds)} so far"
             self.say(" - ".join([where if _has_joined(status) else "Reading rows", elapsed, *_notes(status)]))
 
     def _draw(self, status: Status) -> None:
-        title = f"Epoch {_epoch(status)}" if _has_joined(status) else "Reading rows"
+        title = f"Epoch {self._epoch(status)}" if _has_joined(status) else "Reading rows"
         if self._bar is None:
             self._bar = tqdm(
                 desc=title, total=1.0, file=sys.stdout, bar_format=_BAR, leave=False, dynamic_ncols=_is_terminal()
@@ -100,9 +109,9 @@ class Progress:
                 self._bar.clear()
             self._drawn = float("-inf")
 
-
-def _epoch(status: Status) -> str:
-    return f"{min(status.epoch + 1, status.epochs or 0)}/{status.epochs}"
+    def _epoch(self, status: Status) -> str:
+        last = self.initial_epoch + (status.epochs or 0)
+        return f"{min(self.initial_epoch + status.epoch + 1, last)}/{last}"
 
 
 def _has_joined(status: Status) -> bool:

@@ -30,7 +30,9 @@ def handshake_of(
         raise ModelError("The model is not built. Start it with keras.Input, or call model.build(input_shape).")
     settings = {
         "num_workers": workers,
-        **vars(schedule),
+        **{name: getattr(schedule, name) for name in ("epochs", "batch_size", "shuffle")},
+        # Only where it is set, since earlier releases have stored handshakes without it.
+        **({"steps_per_epoch": schedule.steps_per_epoch} if schedule.steps_per_epoch else {}),
         "optimizer": repr(training.optimizer),
         "mode": "synchronous" if training.synchronous else "asynchronous",
         "frequency": training.frequency,

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import keras
 
 from sparktrain import checks, settings
+from sparktrain.driver.callbacks import Callbacks
 from sparktrain.embeddings import model as tables
-from sparktrain.model import builders, support
+from sparktrain.model import adapting, builders, support
 from sparktrain.nodes import ps_node, worker_node
 from sparktrain.nodes.config import NodeConfig, host_and_port
 from sparktrain.nodes.folder import Folder
@@ -35,6 +36,7 @@ class Node:
         epochs: int = 1,
         batch_size: int = 32,
         shuffle: bool = True,
+        steps_per_epoch: int | None = None,
         must_match: Mapping[str, Any] | None = None,
         optimizer: str | Optimizer = "adam",
         mode: str = "asynchronous",
@@ -51,7 +53,10 @@ class Node:
     ) -> None:
         self.model = model = builders.model_from(model, "Node")
         workers = checks.whole("num_workers", num_workers, 1)
-        schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
+        schedule = settings.schedule(
+            epochs=epochs, batch_size=batch_size, shuffle=shuffle, steps_per_epoch=steps_per_epoch
+        )
+        schedule.require_steps_for(workers)
         training = settings.training(
             optimizer=optimizer,
             mode=mode,
@@ -64,6 +69,7 @@ class Node:
             seed=seed,
         )
         support.require_trainable(model, training)
+        adapting.require_adapted(model)
         self._config = NodeConfig(
             model,
             *host_and_port(ps),
@@ -85,13 +91,20 @@ class Node:
         callbacks: Sequence[keras.callbacks.Callback] | None = (),
         bind_host: str | None = None,
         table_memory: str | int = "4g",
+        validation_freq: int | Collection[int] = 1,
+        validation_batch_size: int | None = None,
     ) -> keras.callbacks.History:
         """Be the ps, from the model's weights or from the newest checkpoint in `save_dir`.
 
         Returns once every worker has pushed every epoch, and the result is in the model and in `save_dir`.
         """
         training = replace(self._config.training, table_memory=settings.size("table_memory", table_memory))
-        return ps_node.serve(replace(self._config, training=training), validation_data, callbacks, bind_host)
+        config, hooks = (
+            replace(self._config, training=training),
+            Callbacks.checked(callbacks, self.model, training, validation_freq),
+        )
+        batch_size = settings.optional_count("validation_batch_size", validation_batch_size)
+        return ps_node.serve(config, hooks, ps_node.validation(config, validation_data, batch_size), bind_host)
 
     def work(self, index: int, x: Any, y: Any = None, *, sample_weight: Any = None) -> None:
         """Be worker `index`, from 0, and train on these arrays: its own share of the rows.

@@ -37,9 +37,8 @@ POLL_SECONDS = 0.2
 FAREWELL_SECONDS = 30.0  # For workers that are there to hear how the run has ended.
 
 
-def serve(config: NodeConfig, validation_data: Any, callbacks: Any, bind_host: Any) -> keras.callbacks.History:
+def serve(config: NodeConfig, hooks: Callbacks, validate: Validate | None, bind_host: Any) -> keras.callbacks.History:
     model, folder, output = config.model, config.folder, locate(config.folder.model)
-    hooks, validate = Callbacks.checked(callbacks, model, config.training), _validation(config, validation_data)
     batches.check_callbacks(model, hooks.items)
     folder.require_same_run(config.handshake)
     export.check_target(model, output)
@@ -145,7 +144,7 @@ class _Workers(Job):
         self._done = all(one and one.state == "finished" and one.session != "open" for one in workers.values())
 
 
-def _validation(config: NodeConfig, data: Any) -> Validate | None:
+def validation(config: NodeConfig, data: Any, batch_size: int | None) -> Validate | None:
     if data is None:
         return None
     if not (isinstance(data, tuple | list) and 1 <= len(data) <= 3):
@@ -155,7 +154,8 @@ def _validation(config: NodeConfig, data: Any) -> Validate | None:
     pieces = [piece for piece, _ in arrays.packed(signature, skip=config.skip)]
     if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):
         raise DataError(f"The validation data has no valid rows: all {arrays.count} were skipped.")
-    return validator(config.model, tasks.feeder_for(config.model, signature), config.schedule.batch_size, rows)
+    batch_size = signature.batch_size or batch_size or config.schedule.batch_size
+    return validator(config.model, tasks.feeder_for(config.model, signature), batch_size, rows)
 
 
 def _outcome(error: BaseException | None) -> tuple[NodeOutcome, str | None]:

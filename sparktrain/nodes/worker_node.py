@@ -175,9 +175,9 @@ class _Worker:
             session.leave(trouble)
 
     def _train(self, client: Client, session: NodeSession, run: str, seed: int) -> None:
-        config, name = self._config, str(self._index)
+        config, name, backend = self._config, str(self._index), keras.backend.backend()
         worker_config = WorkerConfig(
-            client.address, run, seed, keras.backend.backend(), config.training, config.schedule, self._deadlines
+            client.address, run, seed, backend, config.training, config.schedule, self._deadlines, config.workers
         )
         saver, ready = Saver(config.model, config.folder, client, LeaseRequest(worker=name, run=run), self._say), False
 
@@ -193,7 +193,8 @@ class _Worker:
             serialized, ready = SerializedModel.pack(config.model), config.workers_save
             if serialized.blueprint and config.workers_save:  # The saver writes to the one while the other trains.
                 builders.require_own_weights(config.model, serialized.unpack())
-            self._say(f"Worker {name} trains {self._rows.count} rows an epoch{_resuming(patient.worker(name))}")
+            epoch_rows = worker_config.epoch_rows(self._index, self._rows.count)
+            self._say(f"Worker {name} trains {epoch_rows} rows an epoch{_resuming(patient.worker(name))}")
             rows = Interruptible(self._rows, session.check)
             attempt = Attempt(self._index, session.attempt, worker_config, rows, self._skipped, is_replaced)
             attempt.run(device.Assignment("auto", None), lambda: serialized, self._signature, started)

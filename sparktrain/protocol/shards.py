@@ -18,6 +18,7 @@ class ShardsReady:
     everywhere: Annotated[bool, "Every worker holds every shard."] = False
     rows_skipped: Annotated[int, "Invalid rows that were left out."] = 0
     fingerprint: Annotated[str | None, "Of the rows. Checkpoints keep the first."] = None
+    epoch_rows: Annotated[int | None, "If an epoch is not one pass. Spans then count on from pass to pass."] = None
 
 
 @dataclass(frozen=True)

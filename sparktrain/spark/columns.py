@@ -20,7 +20,8 @@ from sparktrain.settings import Columns
 from sparktrain.spark import arrow
 from sparktrain.spark.partitioning import Pieces
 
-_ARGUMENTS = {"features": "features_col", "label": "label_col", "weight": "sample_weight_col"}
+_ARGUMENTS = {"features": "features_col", "label": "label_col", "weight": "sample_weight_col", "adapted": "column"}
+TEMPORAL = (types.DateType, types.TimestampType, types.TimestampNTZType)
 _NUMPY = {"tinyint": "int8", "smallint": "int16", "int": "int32", "bigint": "int64", "float": "float32"}
 
 
@@ -41,6 +42,30 @@ class FrameColumn:
         return self.item in ("string", "binary")
 
 
+@dataclass(frozen=True)
+class Located:
+    """A column, or a field of a struct, as the DataFrame has it."""
+
+    kind: str
+    name: str  # As the user gave it.
+    path: Sequence[str]
+    type: Any
+
+    @property
+    def sql(self) -> str:
+        return ".".join(map(quoted, self.path))
+
+    @property
+    def typed(self) -> str:
+        """As a user would write it for `F.col`."""
+        return ".".join(part if part.isidentifier() else quoted(part) for part in self.path)
+
+
+def locate(frame: Any, name: str, kind: str) -> Located:
+    """`kind` is that of a tensor, or the argument that names the column."""
+    return Located(kind, name, *_resolve(frame.schema.fields, name, _ARGUMENTS.get(kind, kind)))
+
+
 class Selection:
     """The columns behind each of a model's tensors. They go by position: mapInArrow cannot take every name."""
 
@@ -50,7 +75,7 @@ class Selection:
         self._frame, fields = frame, frame.schema.fields
         for (kind, key), group in names.items():
             for name in group:
-                path, type_ = _resolve(fields, name, keyed(_ARGUMENTS[kind], key))
+                path, type_ = _resolve(fields, name, _argument(kind, key))
                 expression = sql.col(".".join(map(quoted, path)))
                 if _is_vector(type_):
                     if kind == "label" and _is_lone_flag(fields, path):
@@ -80,7 +105,7 @@ class Selection:
             dtype = _NUMPY.get(first.item) if len(items) == 1 else None  # Python has forgotten the width.
             return [row.astype(dtype) if dtype and row is not None and is_numeric(row) else row for row in rows]
 
-        name = f"Column {first.name!r}" if len(indices) == 1 else keyed(_ARGUMENTS[kind], key)
+        name = f"Column {first.name!r}" if len(indices) == 1 else _argument(kind, key)
         scalar = len(indices) == 1 and first.scalar
         return Sample(kind, key, name, head, scalar=scalar, vector=first.type == "vector", typed=True)
 
@@ -120,6 +145,10 @@ class Packer:
             return arrow.to_part(batch.column(n), f"Column {self.columns[n].name!r}", field)
 
         return [[part(n, one) for n in _indices(self.columns, one.kind, one.key)] for one in self.signature.fields]
+
+
+def _argument(kind: str, key: Key) -> str:
+    return keyed(_ARGUMENTS[kind], None if kind == "adapted" else key)
 
 
 def _indices(columns: Sequence[FrameColumn], kind: str, key: Key) -> list[int]:

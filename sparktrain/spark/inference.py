@@ -51,7 +51,10 @@ def predict(bundle: ModelBundle, data: Any, output_col: str, batch_size: int | N
     return predicting.on_rdd(data, _cached(bundle, data, compiled=False)[0], predictor)
 
 
-def evaluate(bundle: ModelBundle, data: Any, y: Any, sample_weight: Any, batch_size: int | None) -> dict[str, Any]:
+def evaluate(
+    bundle: ModelBundle, data: Any, y: Any, sample_weight: Any, batch_size: int | None
+) -> tuple[dict[str, Any], keras.Model]:
+    """Also returns the model, or the copy of it, that has the metrics built."""
     support.require_scorable(bundle.model)
     if is_distributed(data):
         _prepare(data)
@@ -60,7 +63,7 @@ def evaluate(bundle: ModelBundle, data: Any, y: Any, sample_weight: Any, batch_s
     feeder = tasks.feeder_for(bundle.model, signature, bundle.transform)
     if isinstance(source, pairs.ArraySource):
         rows = evaluating.all_rows(source, signature, skip=bundle.skip)
-        return Scorer(bundle.model, feeder, signature.batch_size or batch_size).whole_result(rows)
+        return Scorer(bundle.model, feeder, signature.batch_size or batch_size).whole_result(rows), bundle.model
     if signature.stateful or (signature.batch_size or 1) > 1:
         need = f"whole batches of {signature.batch_size} rows"
         if signature.stateful:
@@ -68,7 +71,7 @@ def evaluate(bundle: ModelBundle, data: Any, y: Any, sample_weight: Any, batch_s
         raise ModelError(f"The model needs {need}, so partitions cannot be scored apart.\nEvaluate on arrays.")
     batch_size = signature.batch_size or batch_size
     cached, copy = _cached(bundle, data, compiled=True)
-    return Scorer(copy, feeder).result(evaluating.tally(source, signature, cached, batch_size, skip=bundle.skip))
+    return Scorer(copy, feeder).result(evaluating.tally(source, signature, cached, batch_size, skip=bundle.skip)), copy
 
 
 def table(model: keras.Model, layer: Any) -> Any:

@@ -128,15 +128,18 @@ class SparkLauncher(Launcher):
             if not (manifest := store.manifest).rows:
                 raise nothing_to_train(manifest.skipped)
             workers, client = min(self._workers, manifest.rows), server.client(config.deadlines.retry)
+            window = self.schedule.epoch_rows
             ready = ShardsReady(
-                digest=manifest.digest(config.seed),
+                digest=manifest.digest(config.seed) + (f"-{window}" if window else ""),
+                epoch_rows=window,
                 slots=min(workers, cluster.slots_now()),
                 everywhere=manifest.nbytes <= min(EVERYWHERE_BYTES, self.training.memory_budget // 4),
                 rows_skipped=manifest.skipped,
                 fingerprint=str(manifest.fingerprint + self._held_out) if self._fingerprints else None,
             )
             client.set_shards(ready, manifest.sizes)
-            task = ShardTask(config, self._signature, self._shipped, manifest, math.ceil(manifest.rows / ready.slots))
+            share = math.ceil((window or manifest.rows) / ready.slots)
+            task = ShardTask(config, self._signature, self._shipped, manifest, share)
             Dispatcher(store, task, client, description).run(workers, ready.slots)
 
         return cluster.start(run, abort, config, description)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -16,15 +16,17 @@ from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.run import Run
 from sparktrain.errors import DataError, SparkTrainError
-from sparktrain.model import batches, builders, files, inputs, support
+from sparktrain.model import adapting, batches, builders, files, inputs, keras_private, support
+from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
-from sparktrain.spark import failures, inference, prepared
+from sparktrain.spark import failures, inference, keras_arguments, mending, prepared
 from sparktrain.spark.bundle import ModelBundle, cluster_of, is_distributed, is_frame
 from sparktrain.spark.launcher import SparkLauncher
 from sparktrain.spark.pairs import ArraySource
 from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.validation import Validation
+from sparktrain.state.history import scalars
 from sparktrain.storage import locate, vanishing
 
 Uri = str | os.PathLike[str]
@@ -134,7 +136,7 @@ class SparkModel:
         bundle = self._bundle()
         if not is_frame(data):
             bundle.require_no_weight_column()
-        with failures.translated():
+        with mending.explained(bundle, data), failures.translated():
             if is_distributed(data):
                 bundle.check_executors(data)
             source, cluster = bundle.source(data, y), cluster_of(data)
@@ -143,13 +145,14 @@ class SparkModel:
             shuffle = self._repartition and not (signature.stateful or (signature.batch_size or 1) > 1)
             return prepared.prepare(source, signature, cluster, self._workers, shuffle=shuffle, skip=bundle.skip)
 
+    @keras_arguments.named
     def fit(
         self,
         data: Any,
         y: Any = None,
         *,
         epochs: int = 1,
-        batch_size: int = 32,
+        batch_size: int | None = 32,
         validation_data: Any = None,
         validation_split: float = 0.0,
         class_weight: Mapping[int, float] | None = None,
@@ -160,29 +163,41 @@ class SparkModel:
         checkpoint_dir: Uri | None = None,
         resume: bool = True,
         verbose: int | str = "auto",
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_freq: int | Collection[int] = 1,
+        validation_batch_size: int | None = None,
     ) -> keras.callbacks.History:
         """Train `self.model` from the weights that it has now, or from the newest checkpoint in `checkpoint_dir`.
 
         `data` is a DataFrame, an RDD of (x, y), an array with labels `y`, or what `prepare` has made of one.
-        `batch_size` is per worker. `output` is where to write the `.keras` file; it is tried before training starts.
+        `batch_size` is per worker, and `steps_per_epoch` counts the batches of all workers together.
+        `output` is where to write the `.keras` file; it is tried before training starts.
         If fit raises or is interrupted, the model holds the latest good weights.
         """
-        schedule = settings.schedule(epochs=epochs, batch_size=batch_size, shuffle=shuffle)
+        schedule = settings.schedule(
+            epochs=epochs,
+            batch_size=32 if batch_size is None else batch_size,
+            shuffle=shuffle,
+            steps_per_epoch=steps_per_epoch,
+            initial_epoch=initial_epoch,
+        )
         checks.one_of("resume", resume, [True, False])
-        checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True])
+        _verbose(verbose)
         support.require_trainable(self.model, self._training)
+        adapting.require_adapted(self.model)
         bundle, class_weight = self._bundle(data), settings.class_weight(class_weight)
-        hooks = Callbacks.checked(callbacks, self.model, self._training)
+        hooks = Callbacks.checked(callbacks, self.model, self._training, validation_freq)
         batches.check_callbacks(self.model, hooks.items)
         if not (is_frame(data) or isinstance(data, PreparedData)):
             bundle.require_no_weight_column()
-        with self._one_fit():
+        with self._one_fit(), mending.explained(bundle, data, validation_data):
             with failures.translated():
                 # Arrays are checked first, since that needs no Spark.
                 source = None if is_distributed(data) else bundle.source(data, y, sample_weight)
                 difference = bundle.check_executors(data)
                 source, cluster = source or bundle.source(data, y, sample_weight), cluster_of(data)
-                validation = Validation.checked(bundle, validation_data, validation_split)
+                validation = Validation.checked(bundle, validation_data, validation_split, validation_batch_size)
                 listen = cluster.listen(self._listen)
             target = None if output is None else cluster.lasting("output", output)
             folder = None if checkpoint_dir is None else cluster.lasting("checkpoint_dir", checkpoint_dir)
@@ -209,23 +224,43 @@ class SparkModel:
                 self.model, launcher, self._training, schedule, listen, callbacks=hooks, output=target, verbose=verbose
             )
             self._certificate = self._run.certificate
-            return self._run.fit(folder, resume=resume)
+            about: dict[str, Any] = {"validation_split": validation_split, "validation_freq": validation_freq}
+            about |= {"validation_batch_size": validation_batch_size, "class_weight": class_weight}
+            return self._run.fit(folder, resume=resume, about=about)
 
-    def predict(self, data: Any, *, batch_size: int | None = None) -> Any:
+    @keras_arguments.named
+    def predict(self, data: Any, *, batch_size: int | None = None, verbose: int | str = 0) -> Any:
         """The model's raw output, with the weights that it has now.
 
         A DataFrame gives a DataFrame with `output_col` added, and an RDD of x gives an RDD of outputs. Both are lazy,
         and computed on the executors. Arrays give arrays, computed here.
         """
-        with failures.translated():
-            return inference.predict(self._bundle(), data, self._output_col, _batch_size(batch_size))
+        progress = Progress(verbose=_verbose(verbose))
+        bundle = self._bundle()
+        with failures.translated(), mending.explained(bundle, data, labels=False):
+            result = inference.predict(bundle, data, self._output_col, _batch_size(batch_size))
+        if not is_distributed(data):
+            progress.finished("Predicted", {})
+        return result
 
+    @keras_arguments.named
     def evaluate(
-        self, data: Any, y: Any = None, *, batch_size: int | None = None, sample_weight: Any = None
-    ) -> dict[str, Any]:
-        """The loss and the metrics on all of `data`, as Keras's evaluate gives them with return_dict=True."""
-        with failures.translated():
-            return inference.evaluate(self._bundle(data), data, y, sample_weight, _batch_size(batch_size))
+        self,
+        data: Any,
+        y: Any = None,
+        *,
+        batch_size: int | None = None,
+        sample_weight: Any = None,
+        verbose: int | str = 0,
+        return_dict: bool = True,
+    ) -> Any:
+        """The loss and the metrics on all of `data`, as Keras's evaluate gives them, but by default as a dict."""
+        checks.one_of("return_dict", return_dict, [True, False])
+        progress, bundle = Progress(verbose=_verbose(verbose)), self._bundle(data)
+        with failures.translated(), mending.explained(bundle, data):
+            results, scored = inference.evaluate(bundle, data, y, sample_weight, _batch_size(batch_size))
+        progress.finished("Evaluated", scalars(results))
+        return results if return_dict else keras_private.as_list(scored, results)
 
     def table(self, layer: str | keras.Layer) -> Any:
         """A ServerEmbedding's vectors as they are now: a lazy DataFrame of `id` and `vector`. Give it or its name."""
@@ -266,7 +301,11 @@ class SparkModel:
 
 
 def _batch_size(value: Any) -> int | None:
-    return None if value is None else checks.whole("batch_size", value, 1)
+    return settings.optional_count("batch_size", value)
+
+
+def _verbose(value: Any) -> int | str:
+    return checks.one_of("verbose", value, ["auto", 0, 1, 2, False, True])
 
 
 def load(uri: Uri, *, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True) -> SparkModel:

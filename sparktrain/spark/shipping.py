@@ -84,6 +84,17 @@ class PickledModel:
         return replace(pickle.loads(self.serialized), custom_objects=objects[0], transform=objects[1])
 
 
+def with_code(item: Any, name: str) -> bytes:
+    """Pickled with the code of the user's modules that it refers to, or else with their names."""
+    with _lock:
+        with contextlib.suppress(Exception), _by_value(_users_modules()):
+            return cloudpickle.dumps(item)
+        try:
+            return cloudpickle.dumps(item)
+        except Exception as error:
+            raise ModelError(f"{name} has code that cannot be sent to the executors: {error}.") from error
+
+
 def send_package(session: Any, add: Callable[[str, bytes], None]) -> None:
     """Once for each session, call `add` with the name and the contents of this package's zip file."""
     with _lock:

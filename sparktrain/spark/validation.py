@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from sparktrain import checks
+from sparktrain import checks, settings
 from sparktrain.driver.epoch_hooks import Validate, validator
 from sparktrain.errors import SettingError
 from sparktrain.model import inputs, tasks
@@ -19,17 +19,19 @@ from sparktrain.spark.sources import Source
 class Validation:
     data: Source | None
     share: float
+    batch_size: int | None  # None is that of training.
 
     @classmethod
-    def checked(cls, bundle: ModelBundle, data: Any, split: Any) -> Validation:
+    def checked(cls, bundle: ModelBundle, data: Any, split: Any, batch_size: Any = None) -> Validation:
         """As in Keras, `data` wins over `split`."""
         share = checks.fraction("validation_split", split)
+        batch_size = settings.optional_count("validation_batch_size", batch_size)
         if data is None:
-            return cls(None, share)
+            return cls(None, share, batch_size)
         if is_distributed(data):
-            return cls(bundle.source(data), 0.0)
+            return cls(bundle.source(data), 0.0, batch_size)
         if isinstance(data, tuple | list) and 1 <= len(data) <= 3:
-            return cls(bundle.source(*data), 0.0)
+            return cls(bundle.source(*data), 0.0, batch_size)
         raise SettingError(
             "validation_data must be a DataFrame, an RDD of (x, y), or a tuple (x, y) or (x, y, sample_weight), "
             f"not a {type(data).__name__}."
@@ -46,6 +48,7 @@ class Validation:
             return source, None, None
         signature = inputs.signature_of(bundle.model, held.samples, bundle.transform)
         rows = evaluate.validation_rows(held, signature, seed, skip=bundle.skip)
+        batch_size = signature.batch_size or self.batch_size or batch_size
         validate = validator(
             bundle.model, tasks.feeder_for(bundle.model, signature, bundle.transform), batch_size, rows
         )

@@ -14,7 +14,7 @@ from sparktrain.protocol.shards import Claim, Grant, ShardsReady
 from sparktrain.state import stealing
 from sparktrain.state.ledger import Ledger, Note, Record, WorkerProgress
 from sparktrain.state.plan import Plan
-from sparktrain.state.shards import ShardAccount, ShardProgress, cut, divide, rows_in
+from sparktrain.state.shards import ShardAccount, ShardProgress, Span, cut, divide, rows_in
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.state.stealing import Holder
 
@@ -44,7 +44,7 @@ class ShardLedger(Ledger):
         """Returns whether the open epochs must start again, since these are not the shards of the checkpoint."""
         if self.account:
             return False
-        self.account = account = ShardAccount(sizes, ready.digest, self._seed, self._closed)
+        self.account = account = ShardAccount(sizes, ready.digest, self._seed, self._closed, ready.epoch_rows)
         self._everywhere = ready.everywhere
         for number, name in enumerate(self._holders):
             record = self.records[name]
@@ -260,7 +260,7 @@ class ShardLedger(Ledger):
 
     def _share_out(self) -> None:
         assert self.account
-        parts = divide(self.account.whole, self._weights())
+        parts = divide([Span(0, 0, self.account.rows)], self._weights())
         for name in self._holders:
             progress, rows = self.records[name].progress, rows_in(parts.get(name, []))
             progress.offset = progress.offset * rows // (progress.rows or rows or 1)

@@ -6,11 +6,12 @@ row of an open epoch is in exactly one place: in a worker's queue, in its claim,
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from sparktrain.state import windows
 
 
 class Span(NamedTuple):
@@ -75,9 +76,11 @@ class Claimed:
 
 
 class ShardAccount:
-    def __init__(self, sizes: Sequence[int], digest: str, seed: int, closed: int) -> None:
+    def __init__(self, sizes: Sequence[int], digest: str, seed: int, closed: int, window: int | None = None) -> None:
+        """`window` is the rows of an epoch, if that is not one pass."""
+        self._sizes, self._window = list(sizes), window
         self.whole = [Span(shard, 0, size) for shard, size in enumerate(sizes) if size]
-        self.rows, self.digest, self.closed, self._seed = sum(sizes), digest, closed, seed
+        self.rows, self.digest, self.closed, self._seed = window or sum(sizes), digest, closed, seed
         self.queues: dict[int, dict[str, list[Span]]] = {}  # By open epoch and worker.
         self.claims: dict[str, Claimed] = {}
         self._untrained: dict[int, int] = {}  # By open epoch.
@@ -89,14 +92,14 @@ class ShardAccount:
 
     def open(self, epoch: int, weights: Mapping[str, float], spans: Sequence[Span] | None = None) -> None:
         """Divide the epoch's rows among workers. On a resume, each gets those of its part that `spans` leave."""
-        left: defaultdict[int, list[Span]] = defaultdict(list)
-        for span in self.whole if spans is None else spans:
+        due, left = self._due(epoch), defaultdict(list)
+        for span in due if spans is None else spans:
             left[span.shard].append(span)
         self.queues[epoch] = {}
         for worker, part in divide(self.whole, weights).items():
             both = (
                 Span(shard, max(start, one.start), min(stop, one.stop))
-                for shard, start, stop in part
+                for shard, start, stop in (self._same_part_of(due[span.shard], span) for span in part)
                 for one in left[shard]
             )
             self.queues[epoch][worker] = self._in_order(epoch, (span for span in both if span.rows > 0))
@@ -156,17 +159,24 @@ class ShardAccount:
             untrained[claim.epoch] += claim.spans
         return ShardProgress(self.digest, self.rows, {epoch: _joined(spans) for epoch, spans in untrained.items()})
 
+    def _due(self, epoch: int) -> list[Span]:
+        """The epoch's rows, as one span for each shard."""
+        if not self._window:
+            return [Span(shard, 0, size) for shard, size in enumerate(self._sizes)]
+        starts, stops = (windows.positions(self._sizes, self._seed, done * self._window) for done in (epoch - 1, epoch))
+        return [Span(shard, *ends) for shard, ends in enumerate(zip(starts, stops, strict=True))]
+
+    def _same_part_of(self, due: Span, part: Span) -> Span:
+        """Of what is `due` in a shard, as `part` is of the whole shard."""
+        start, stop = (due.start + due.rows * at // self._sizes[part.shard] for at in (part.start, part.stop))
+        return Span(part.shard, start, stop)
+
     def _deal(self, epoch: int, spans: Sequence[Span], weights: Mapping[str, float]) -> None:
         for worker, part in divide(spans, weights).items():
             self.queues[epoch][worker] = self.queue(epoch, worker) + self._in_order(epoch, part)
 
     def _in_order(self, epoch: int, spans: Iterable[Span]) -> list[Span]:
-        """Shards are shuffled for each epoch, in a way that does not depend on which of them are left."""
-
-        def rank(span: Span) -> tuple[bytes, int]:
-            return hashlib.blake2b(f"{self._seed} {epoch} {span.shard}".encode(), digest_size=8).digest(), span.start
-
-        return sorted(spans, key=rank)
+        return sorted(spans, key=lambda span: (windows.rank(self._seed, epoch, span.shard), span.start))
 
 
 def _joined(spans: Iterable[Span]) -> list[Span]:

@@ -16,7 +16,7 @@ from sparktrain.state.ledger import WorkerProgress
 from sparktrain.state.shards import ShardProgress
 
 FORMAT = "sparktrain-checkpoint"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
 
 
@@ -46,6 +46,7 @@ class Snapshot:
     frozen: dict[str, str] | None = None  # The name and checksum of the file that has the rest of `weights`.
     callbacks: Tensors = field(default_factory=dict)  # Their patience and best weights.
     finished: int | None = None  # The `epochs` of a fit whose callbacks saw it end. `weights` are what it returned.
+    initial_epoch: int = 0  # Of the run's first fit. Every other epoch here counts from there.
 
     @property
     def changes(self) -> int:
@@ -128,6 +129,7 @@ _PLAIN = (
     "fingerprint",
     "finished",
     "frozen",
+    "initial_epoch",
 )
 _NOT_IN_EARLIER_FORMATS: dict[str, Any] = {
     "table_seeds": {},
@@ -135,6 +137,7 @@ _NOT_IN_EARLIER_FORMATS: dict[str, Any] = {
     "fingerprint": None,
     "finished": None,
     "frozen": None,
+    "initial_epoch": 0,
 }
 
 

@@ -130,7 +130,7 @@ class Attempt:
         rows_digest, order_digest = self._rows.digests(config.seed if config.schedule.shuffle else None)
         return replace(
             join,
-            rows=self._rows.count,
+            rows=config.epoch_rows(self._index, self._rows.count),
             rows_skipped=self._skipped,
             rows_digest=rows_digest,
             order_digest=order_digest,

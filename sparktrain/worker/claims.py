@@ -11,6 +11,7 @@ import numpy as np
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.shards import Claim, Grant
 from sparktrain.state.shards import Span, cut, rows_in
+from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.shard_rows import ShardRows
 
 FIRST_BATCHES = 4  # Until its speed is known, a worker claims this many, and then twice as many each time.
@@ -43,9 +44,10 @@ class Claims:
     """Claimed rows are first fed, then trained, and then pushed, all in the order in which they were granted."""
 
     def __init__(
-        self, client: Client, caller: dict[str, Any], rows: ShardRows, seed: int, batch: int, fetch_seconds: float
+        self, client: Client, caller: dict[str, Any], rows: ShardRows, config: WorkerConfig, fetch_seconds: float
     ) -> None:
-        self._client, self._caller, self._rows, self._seed = client, caller, rows, seed
+        self._client, self._caller, self._rows, self._seed = client, caller, rows, config.seed
+        self._counts_on, batch = bool(config.schedule.steps_per_epoch), config.schedule.batch_size
         self._batch, self._fetch_seconds, self._least = batch, fetch_seconds, FIRST_BATCHES * batch
         self._spans: list[Span] = []  # Not yet pushed.
         self._unfed: list[Span] = []
@@ -85,7 +87,7 @@ class Claims:
 
     def feed(self, count: int) -> list[np.ndarray]:
         spans, self._unfed = cut(self._unfed, count)
-        return self._rows.take(self._seed, self.grant.epoch, spans)
+        return self._rows.take(self._seed, 1 if self._counts_on else self.grant.epoch, spans)
 
     def pushed(self, rows: int) -> None:
         self._spans, self.rows, self.exhausted = cut(self._spans, rows)[1], self.rows - rows, False

@@ -67,9 +67,9 @@ class Loop:
         yield from self._check_final_weights()
 
     def _rounds(self, index: int, rows: HeldRows, position: ResumePosition) -> tuple[Strategy, Rounds]:
-        config, trainer = self._config, self._trainer
-        strategy = trainer.strategy_for(self._client, self._caller, config, position, rows.count)
-        return strategy, Rounds(index, config, trainer, strategy, rows, position, self._clock, rows.count)
+        config, trainer, epoch_rows = self._config, self._trainer, self._config.epoch_rows(index, rows.count)
+        strategy = trainer.strategy_for(self._client, self._caller, config, position, epoch_rows)
+        return strategy, Rounds(index, config, trainer, strategy, rows, position, self._clock, epoch_rows)
 
     def _round(self) -> Iterator[int]:
         base = yield from self._pull()

@@ -16,7 +16,7 @@ from sparktrain.state.guards import square
 from sparktrain.state.rounds import drift_of
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rate import Rate, Trial
-from sparktrain.worker.rows import HeldRows, Rows
+from sparktrain.worker.rows import HeldRows, Passes, Rows
 from sparktrain.worker.schedule import SchedulePosition
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
@@ -51,6 +51,7 @@ class Rounds:
         self._rate = Rate(self._epoch_steps, config.schedule.epochs, scale=trainer.scales, back_off=position.back_off)
         self._schedule = SchedulePosition()
         self._feeding = False  # Whether the strategy has the rest of this epoch's rows.
+        self._passes: Passes | None = None
         self._first_step: int | None = None  # During a round: with the trainer's count, it gives the run's step.
         self.rows, self.steps, self.seconds = 0, 0, 0.0  # Of this round.
         self._trained = 0  # Of its rows.
@@ -140,7 +141,7 @@ class Rounds:
 
     def abandon(self) -> None:
         self._strategy.abandon()
-        self._first_step, self._feeding = None, False
+        self._first_step, self._feeding, self._passes = None, False, None
 
     def back_off(self) -> None:
         """After a failed round: a lower rate, and a new optimizer."""
@@ -164,7 +165,8 @@ class Rounds:
     def _rehearsal(self) -> Rehearsal:
         """Each one takes the same rows."""
         rng = np.random.default_rng(self._seed)
-        self._feeding = False  # Rows serve one feed at a time. The round's feed is opened again at its offset.
+        # Rows serve one feed at a time. The round's feed is opened again at its offset.
+        self._feeding, self._passes = False, None
         feed, left = self._data.epoch(rng), self._data.count
 
         def rehearse(steps: int) -> dict[str, float]:
@@ -186,8 +188,11 @@ class Rounds:
 
     def _open_feed(self) -> None:
         epoch, offset = self.position.epoch, self.position.offset
-        rng = np.random.default_rng((*self._seed, epoch)) if self._config.schedule.shuffle else None
-        self._strategy.begin(cast(Rows, self._data).epoch(rng, offset), epoch, offset)
+        seed = self._seed if self._config.schedule.shuffle else None
+        position = epoch * self._epoch_rows + offset
+        if not (self._passes and self._passes.position == position):  # To open one shuffles all the rows.
+            self._passes = Passes(cast(Rows, self._data), seed, position)
+        self._strategy.begin(self._passes, epoch, offset)
 
     def _run_step(self, trained: int) -> int:
         """How far the run has come, in this worker's steps."""

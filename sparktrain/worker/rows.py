@@ -10,6 +10,7 @@ from typing import IO, Protocol
 
 import numpy as np
 
+from sparktrain.data import ragged
 from sparktrain.data.signature import Signature
 from sparktrain.errors import StorageError
 
@@ -154,6 +155,28 @@ class Rows:
             if number == len(blocks) or filled + size > self._capacity:
                 yield buffer, rng.permutation(filled) if rng else np.arange(filled)
                 filled = 0
+
+
+class Passes:
+    """A feed of the rows over and over, from `position` on. With a `seed`, each pass has an order of its own."""
+
+    def __init__(self, rows: Rows, seed: tuple[int, ...] | None, position: int) -> None:
+        self._rows, self._seed, self.position = rows, seed, position
+        self._open()
+
+    def __call__(self, count: int) -> list[np.ndarray]:
+        parts = []
+        while count:
+            if not self._left:
+                self._open()
+            parts.append(self._feed(some := min(count, self._left)))
+            count, self._left, self.position = count - some, self._left - some, self.position + some
+        return parts[0] if len(parts) == 1 else [ragged.concatenated(column) for column in zip(*parts, strict=True)]
+
+    def _open(self) -> None:
+        number, skip = divmod(self.position, self._rows.count)
+        rng = np.random.default_rng((*self._seed, number)) if self._seed else None
+        self._feed, self._left = self._rows.epoch(rng, skip), self._rows.count - skip
 
 
 def _digest(value: object) -> str:

@@ -53,8 +53,7 @@ class ShardLoop(Loop):
 
     def _rounds(self, index: int, rows: ShardRows, position: ResumePosition) -> tuple[Strategy, ShardRounds]:  # type: ignore[override]
         config, trainer = self._config, self._trainer
-        batch = config.schedule.batch_size
-        self._claims = Claims(self._client, self._caller, rows, config.seed, batch, self._fetch_seconds)
+        self._claims = Claims(self._client, self._caller, rows, config, self._fetch_seconds)
         strategy, carried, self._carried = Claimed(trainer, self._claims), self._carried, None
         return strategy, ShardRounds(
             index, config, trainer, strategy, rows, position, self._clock, self._share, carried

@@ -57,12 +57,14 @@ class ShardRows:
             whole.keys[:], whole.rows[:] = whole.keys[order], whole.rows.take(order)
 
     def take(self, seed: int, epoch: int, spans: Iterable[Span]) -> list[np.ndarray]:
-        """The rows of these spans, as one contiguous array per field."""
+        """The rows of these spans, as one contiguous array per field. Past a shard's end comes its next order."""
         parts = []
         for shard, start, stop in spans:
-            if not self._order or self._order[0] != (epoch, shard):
-                self._order = (epoch, shard), shards.order(seed, epoch, shard, self._manifest.sizes[shard])
-            parts.append(self._gather(shard, self._order[1][start:stop]))
+            size = self._manifest.sizes[shard]
+            for later in range(start // size, (stop - 1) // size + 1):
+                if not self._order or self._order[0] != (epoch + later, shard):
+                    self._order = (epoch + later, shard), shards.order(seed, epoch + later, shard, size)
+                parts.append(self._gather(shard, self._order[1][max(0, start - later * size) : stop - later * size]))
         return self._joined(parts)
 
     def epoch(self, rng: np.random.Generator | None) -> Feed:

@@ -14,6 +14,7 @@ from sparktrain.embeddings.contents import Contents
 from sparktrain.layers import ServerEmbedding
 from sparktrain.model import weights
 from sparktrain.protocol import tensors as wire
+from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import Snapshot
 
 LOSSES = [0.9, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 0.1, 0.1]
@@ -26,7 +27,7 @@ def fresh(*items):
         callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, cooldown=2),
         callbacks.EarlyStopping("loss", patience=5, restore_best_weights=True),
     )
-    return model, EpochHooks(model, Callbacks(items), None, len(LOSSES), lockstep=True)
+    return model, EpochHooks(model, Callbacks(items), None, Schedule(epochs=len(LOSSES)), lockstep=True)
 
 
 def go_on(model, hooks, last):

@@ -5,6 +5,7 @@ from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.epochs import Epochs
 from sparktrain.model.weights import starting_point
 from sparktrain.monitoring.progress import Progress
+from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import Snapshot
 from tests.support import task
 from tests.support.rehearsal import DriverClient
@@ -14,7 +15,10 @@ from tests.support.server import Run, ones
 def test_an_epoch_without_metrics_goes_through_the_hooks_so_that_workers_go_on():
     model, seen = task.classifier(), []
     listen = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: seen.append((epoch, dict(logs))))
-    hooks, start = EpochHooks(model, Callbacks((listen,)), None, 2, lockstep=True), Snapshot(*starting_point(model))
+    hooks, start = (
+        EpochHooks(model, Callbacks((listen,)), None, Schedule(epochs=2), lockstep=True),
+        Snapshot(*starting_point(model)),
+    )
     hooks.begin({}, 0)
     epochs = Epochs(start, 2, Progress(verbose=0), hooks)
     run = Run(start, epochs=2, barrier_plan=epochs.barrier_plan())

@@ -54,6 +54,11 @@ matrix = np.random.default_rng(0).random((40_000, 8), "float32")  # Large enough
 layers = [keras.Input((), dtype="int64"), sparktrain.layers.ServerEmbedding(40_000, 8, weights=[matrix], name="items")]
 assert sparktrain.SparkModel(keras.Sequential(layers)).table("items").where("id = 7").first().vector == list(matrix[7])
 
+space = keras.utils.FeatureSpace({"label": "integer_categorical", "x": "float_discretized", "y": "float_normalized"})
+sparktrain.adapt(space, frame.selectExpr("label", "features[0] as x", "label as y"))
+assert space.preprocessors["label"].vocabulary_size() == 1 + task.CLASSES
+assert float(space.preprocessors["y"].adapt_mean[0]) == pytest.approx(y.mean())
+
 with pytest.raises(DataError, match="Column 'label' holds class"):
     spark_model.fit(frame.selectExpr("features", "label + 1 as label"))
 sparktrain.spark.connect.PROBE_SECONDS = 1

@@ -51,7 +51,8 @@ def test_a_pipeline_learns_and_survives_hdfs_both_fitted_and_not(spark, hdfs, de
     # Most labels are wrong, and only the weights say which.
     x, y = task.data(960)
     is_true = np.arange(len(y)) % 3 == 0
-    fitted = plan.fit(table(spark, x, y=np.where(is_true, y, (y + 1) % task.CLASSES) * 1.0, w=is_true * 1.0))
+    labels, held = np.where(is_true, y, (y + 1) % task.CLASSES) * 1.0, np.arange(len(y)) % 10 == 0
+    fitted = plan.fit(table(spark, x, y=labels, w=is_true * 1.0, held=held))
     stage = fitted.stages[1]
     assert task.has_learned(stage.model)
     assert task.same_weights(plan.getStages()[1].getModel().get_weights(), before)

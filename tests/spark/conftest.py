@@ -1,5 +1,7 @@
 import pytest
 
+from sparktrain.data import shards
+from sparktrain.spark import launcher
 from tests.support.relay import Relay, servers
 
 
@@ -14,3 +16,10 @@ def no_server_outlives_its_fit(private_tmp):
 def relay():
     with Relay() as relay:
         yield relay
+
+
+@pytest.fixture
+def scattered(monkeypatch):
+    """As with much data: there are many shards, and a worker holds only its own."""
+    monkeypatch.setattr(launcher, "EVERYWHERE_BYTES", 0)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1024)

@@ -1,53 +1,16 @@
 """Workers that claim their rows, on real Spark. Rows are counted in the transform."""
 
-import os
-import time
-
 import keras
 import numpy as np
 import pytest
 from pyspark import TaskContext
 
 from sparktrain import SparkModel
-from sparktrain.data import shards
 from sparktrain.errors import DataError
-from sparktrain.spark import launcher
 from tests.support import task
+from tests.support.counting import ROWS, counting, numbered, seen
 
 pytestmark = pytest.mark.slow
-
-ROWS = 4096
-
-
-def numbered(rows=ROWS):
-    x, y = task.data(rows)
-    return np.c_[np.arange(rows, dtype="float32"), x], y
-
-
-def counting(folder, seconds=()):
-    """A transform that drops the rows' numbers. `seconds` is each worker's sleep for a batch."""
-    folder.mkdir(exist_ok=True)
-
-    def transform(x, training):
-        if training:
-            worker = TaskContext.get().partitionId()
-            time.sleep(seconds[worker] if seconds else 0)
-            with (folder / f"{worker}-{os.getpid()}").open("ab") as log:
-                log.write(x[:, 0].astype("int32").tobytes())
-        return x[:, 1:]
-
-    return transform
-
-
-def seen(folder, worker="*"):
-    return np.concatenate([np.fromfile(path, "int32") for path in folder.glob(f"{worker}-*")])
-
-
-@pytest.fixture
-def scattered(monkeypatch):
-    """As with much data: there are many shards, and a worker holds only its own."""
-    monkeypatch.setattr(launcher, "EVERYWHERE_BYTES", 0)
-    monkeypatch.setattr(shards, "SHARD_BYTES", 1024)
 
 
 def test_a_fast_worker_fetches_a_slow_ones_shards_and_keeps_its_optimizer(spark, tmp_path, scattered, relay):

@@ -81,3 +81,9 @@ def test_a_file_of_format_version_6_finds_its_frozen_weights_beside_it(tmp_path)
     start = Checkpoints(locate(folder), normalized().layout).resume()
     assert (start.version, start.weights["3"].tolist()) == (2, 7)
     assert start.weights["0"] == pytest.approx(1.5)
+
+
+def test_a_file_of_format_version_7_has_the_initial_epoch(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-7", tmp_path / "checkpoints")
+    start = Checkpoints(locate(folder), normalized().layout).resume()
+    assert (start.version, start.initial_epoch, start.weights["3"].tolist()) == (2, 5, 7)

@@ -73,7 +73,7 @@ class Rehearsal(Bench):
             Scorer(self.model, Feeder(self.signature)).build_metrics()
         self.hooks = None
         if watching.items or validate:
-            self.hooks = EpochHooks(self.model, watching, validate, self.plan.epochs, lockstep=watching.may_steer)
+            self.hooks = EpochHooks(self.model, watching, validate, self.config.schedule, lockstep=watching.may_steer)
             self.hooks.begin(history_of(start), start.epoch, saved)
         self.epochs = Epochs(start, self.plan.epochs, Progress(verbose=0), self.hooks, Results(self.model))
         self._serve(start)

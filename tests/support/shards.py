@@ -14,8 +14,11 @@ BATCH = 10
 class ShardRun(Run):
     def __init__(self, sizes, *, workers, epochs=1, slots=None, frequency="auto", start=None, everywhere=True, **plan):
         workload, digest = Workload(BATCH, frequency), plan.pop("digest", "digest")
+        ready = ShardsReady(
+            digest=digest, slots=slots or workers, everywhere=everywhere, epoch_rows=plan.pop("epoch_rows", None)
+        )
         super().__init__(start, workers=workers, epochs=epochs, workload=workload, sharded=True, **plan)
-        self.state.set_shards(ShardsReady(digest=digest, slots=slots or workers, everywhere=everywhere), sizes)
+        self.state.set_shards(ready, sizes)
         self.ledger, self.names = self.state.shard_ledger, list(map(str, range(workers)))
         self.claimed = defaultdict(list)  # By worker: (epoch, shard, position).
         self.trained, self.pushes, self.fetches = Counter(), Counter(), Counter()

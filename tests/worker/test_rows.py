@@ -3,9 +3,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from sparktrain.data import records
 from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import StorageError
-from sparktrain.worker.rows import Rows
+from sparktrain.worker.ragged_rows import rows_for
+from sparktrain.worker.rows import Passes, Rows
 
 RECORD = Signature((Field("features", (50,), "float32"), Field("label", (), "int64"))).record
 IN_MEMORY, ON_DISK = 1 << 30, 100_000
@@ -111,3 +113,12 @@ def test_spilling_leaves_no_file_behind_even_if_the_worker_is_killed(tmp_path):
 def test_a_disk_that_cannot_take_the_rows_names_the_remedy(tmp_path):
     with pytest.raises(StorageError, match=r"cannot spill.*missing.*\n.*memory_budget"):
         filled(ON_DISK, folder=str(tmp_path / "missing"))
+
+
+def test_a_feed_goes_on_into_the_next_pass_and_pads_both_parts_alike():
+    signature = Signature((Field("features", (None,), "int32"),))
+    rows, sizes = rows_for(signature, 1 << 20), [3, 1, 2]
+    part = records.Part("x", np.arange(1, 7), counts=np.array(sizes))
+    rows.add(0, *records.as_bytes(records.pack(signature, [[part]], skip=False)[0]))
+
+    assert Passes(rows, None, 4)(3)[0].tolist() == [[4, 0, 0], [5, 6, 0], [1, 2, 3]]

@@ -63,5 +63,5 @@ def _needs_adapting(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.layers.Normalization):
         return not layer.built or not (np.any(layer.adapt_mean.numpy()) or np.any(layer.adapt_variance.numpy() != 1))
     if isinstance(layer, keras.layers.Discretization):
-        return layer.bin_boundaries is None
+        return not layer.bin_boundaries and layer.num_bins > 1
     return not int(keras_private.lookup_of(layer).lookup_table.size())

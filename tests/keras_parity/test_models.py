@@ -236,8 +236,16 @@ CASES = {
 }
 
 
+FAULTS_OF_OLDEST_KERAS = {
+    "a task with a loss, its weight and metrics of one's own": "Huber's config lacks delta, so we refuse the model",
+    "lists, with weights for one output of two": "its own fit takes no None among the weights",
+}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_models_train_as_in_keras(name):
+    if keras.__version__.startswith("3.7.") and name in FAULTS_OF_OLDEST_KERAS:
+        pytest.skip(f"In Keras 3.7, {FAULTS_OF_OLDEST_KERAS[name]}")
     CASES[name].check()
 
 

@@ -79,7 +79,8 @@ def test_means_and_variances_are_those_of_keras(table, axis, column):
     theirs.adapt(TABLE[column] if isinstance(column, str) else np.stack([TABLE[name] for name in column], 1))
 
     for name in ("mean", "variance"):
-        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-5, atol=1e-7, strict=True)
+        assert getattr(ours, name).shape == getattr(theirs, name).shape
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-5, atol=1e-7)
 
 
 def test_a_built_layer_takes_flat_vectors_and_sequences_of_any_length(spark):
@@ -114,7 +115,7 @@ def test_a_feature_space_adapts_in_two_passes_and_its_model_trains_predicts_and_
         name: TABLE.get(name, TABLE["price"]).astype(one.dtype.replace("string", "O"))
         for name, one in ours.features.items()
     }
-    theirs.adapt(arrays)
+    theirs.adapt(tf.data.Dataset.from_tensor_slices(arrays).batch(ROWS))
 
     assert reads.value == 2 * ROWS
     agree = np.isclose(ours(arrays), theirs(arrays), atol=1e-5).all(axis=1)

@@ -106,4 +106,5 @@ class Case:
         keras.tree.assert_same_structure(found, expected)
         for mine, other in zip(keras.tree.flatten(found), keras.tree.flatten(expected), strict=True):
             mine, other = np.asarray(mine, "float64"), np.asarray(other, "float64")
-            np.testing.assert_allclose(mine, other, self.tolerance, self.tolerance, err_msg=what, strict=True)
+            assert mine.shape == other.shape, what
+            np.testing.assert_allclose(mine, other, self.tolerance, self.tolerance, err_msg=what)

@@ -117,9 +117,9 @@ def _for_labels(frame: Any, label: Located, whose: str) -> str:
     ).first()
     values = frame.select(sql.expr(label.sql).alias("value")).dropna().distinct()
     classes = sorted(row.value for row in values.limit(MOST_CLASSES + 1).collect())
-    what, column = "numbers the classes in the order of the alphabet", f"F.col({label.typed!r})"
+    what, column = "Replace each class's name by a number, counting from 0, as this does", f"F.col({label.typed!r})"
     if numbers == count:
-        what, line = "casts them", f"{_IMPORT}; df = df" + _replacing(label, f"{column}.cast('double')")
+        what, line = "This casts them", f"{_IMPORT}; df = df" + _replacing(label, f"{column}.cast('double')")
     elif len(classes) <= MOST_CLASSES:
         pairs = [item for number, name in enumerate(classes) for item in (name, number)]
         line = f"{_IMPORT}; df = df" + _replacing(label, f"F.create_map(*map(F.lit, {pairs!r}))[{column}]")
@@ -132,7 +132,7 @@ def _for_labels(frame: Any, label: Located, whose: str) -> str:
         )
     return (
         f"Column {label.name!r} holds string, where the loss needs numbers, in {count:,} of the {total:,} {whose}.\n"
-        f"This {what}:\n  {line}" + _SAME_NUMBERS * (numbers != count)
+        f"{what}:\n  {line}" + _SAME_NUMBERS * (numbers != count)
     )
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import flags
+import keras
 import numpy as np
 import pytest
 import sample
@@ -163,6 +164,7 @@ def test_a_stored_config_of_each_format_gives_its_flags():
     )
 
 
+@pytest.mark.skipif(keras.__version__.startswith("3.7."), reason="A later Keras wrote it, with options that this lacks")
 def test_the_stored_save_writes_its_words(call):
     assert call(sample, f"--save_dir {STORED} -n 3 --prime ROM --temperature 0") == "ROMEO:\n"
     with pytest.raises(SparkTrainError, match="the training text did not: 'Z'"):

@@ -50,7 +50,8 @@ def test_an_invalid_row_stops_the_run_before_any_push_also_in_waves(spark, relay
         SparkModel(model, num_workers=6, **relay.options).fit(frame if kind == "frame" else frame.rdd)
     spark.sparkContext.setLocalProperty("spark.jobGroup.id", None)
 
-    assert str(caught.value).splitlines()[1:] == ['Mend those rows, or pass handle_invalid="skip" to leave them out.']
+    assert 'pass handle_invalid="skip" to leave' in str(caught.value).splitlines()[-1]
+    assert len(str(caught.value).splitlines()) == (4 if kind == "frame" else 2)  # A DataFrame gets a line of Spark.
     assert set(relay.paths) <= {"/health"}
     assert task.same_weights(before, model.get_weights())
     # A task that failed would have put Spark's stack traces on the user's screen.

@@ -163,7 +163,6 @@ def test_mistakes_are_named_before_any_spark_job(spark, tmp_path):
         (StorageError, "Cannot write .*file/m.keras", lambda: fit(frame, output=tmp_path / "file" / "m.keras")),
         (SettingError, "must end in .keras", lambda: fit(frame, output=tmp_path / "m.h5")),
         (DataError, "(?s)no column 'label'.*mean 'labels'", lambda: fit(frame.toDF("features", "labels"))),
-        (DataError, "'label' holds string", lambda: fit(frame.withColumn("label", sql.lit("a")))),
         (DataError, r"'features' has a single value.*\(8,\)", lambda: fit(frame.withColumn("features", sql.lit(1)))),
         (DataError, "y is for arrays", lambda: fit(frame, y)),
         (DataError, "x has 480 rows, and y has 3", lambda: fit(x, y[:3])),

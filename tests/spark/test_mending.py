@@ -38,7 +38,7 @@ def mended(error, frame):
         ("if(id > 1197, double('nan'), id)", "0", "'x' holds NaN, in 2 of the 1,200 rows", (0, 0)),
         ("if(id = 0, null, array(if(id > 1197, null, id)))", "0", "holds a null, in 3 of the 1,200 rows", ([1197], 0)),
         ("id", "if(id > 9, 'it\\'s', 'batch_size')", "'y' holds string, .* in 1,200 of the 1,200 rows", (1199, 1)),
-        ("id", "concat('c', 10 + id % 30)", "numbers the classes", (1199, 29)),
+        ("id", "concat('c', 10 + id % 30)", "by a number, counting from 0", (1199, 29)),
         ("id", "string(id % 12)", "This casts them", (1199, 11)),
     ],
 )

@@ -6,6 +6,7 @@ MLflow does this by patching `keras.Model.fit`, which no run calls. It is never 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import sys
 import time
@@ -52,7 +53,7 @@ def params_of(training: Training, schedule: Schedule, workers: int) -> dict[str,
     """By the names of `SparkModel`'s arguments. `optimizer_*` are the model's, so the server's gets another."""
     same = ["frequency", "max_staleness", "scale_learning_rate", "schedule_steps", "jit_compile", "compression"]
     return {
-        **vars(schedule),
+        **dataclasses.asdict(schedule),
         "epochs": schedule.keras_params["epochs"],
         "num_workers": workers,
         "server_optimizer": training.optimizer,

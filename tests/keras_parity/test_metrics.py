@@ -128,7 +128,7 @@ def headed(kinds):
 def assert_same(ours, theirs, rtol=2e-4):
     assert ours.keys() == theirs.keys()
     for name, values in theirs.items():
-        np.testing.assert_allclose(ours[name], np.array(values), rtol=rtol, atol=1e-6, err_msg=name, strict=False)
+        np.testing.assert_allclose(ours[name], np.array(values), rtol=rtol, atol=1e-6, err_msg=name)
         assert np.shape(ours[name]) == np.shape(values), name
 
 

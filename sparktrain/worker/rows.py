@@ -162,6 +162,7 @@ class Passes:
 
     def __init__(self, rows: Rows, seed: tuple[int, ...] | None, position: int) -> None:
         self._rows, self._seed, self.position = rows, seed, position
+        self._left = 0  # In this pass.
         self._open()
 
     def __call__(self, count: int) -> list[np.ndarray]:

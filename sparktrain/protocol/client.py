@@ -23,7 +23,7 @@ from sparktrain.embeddings.protocol import TableCalls
 from sparktrain.errors import ServerError
 from sparktrain.protocol import messages, nodes, replies, routes, shards
 from sparktrain.protocol import tensors as wire
-from sparktrain.protocol.connections import UntrustedError, connection_to
+from sparktrain.protocol.connections import UntrustedError, connection_to, full_packets
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Guidance, Refusal
 from sparktrain.protocol.status import ResumePosition, Status, WorkerStatus
@@ -276,7 +276,7 @@ class Client(TableCalls):
             connection.putheader("Content-Length", str(body.size if body else 0))
             connection.endheaders()
             # The server may refuse without reading on. Its reply then says more than the broken pipe.
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError), full_packets(connection.sock):
                 for piece in body.slices(1 << 20) if body else ():
                     connection.sock.sendall(piece)
             self.held = self._may_be_held

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import http.client
+import socket
 import ssl
+from collections.abc import Iterator
 
 from sparktrain import certificates
 
@@ -18,6 +21,20 @@ def connection_to(host: str, port: int | None, certificate: str | None, seconds:
     if certificate is None:
         return http.client.HTTPConnection(host, port, timeout=seconds)
     return _Pinned(host, port, certificates.der(certificate), seconds)
+
+
+@contextlib.contextmanager
+def full_packets(sock: socket.socket) -> Iterator[None]:
+    """For sending a body. TLS writes 16 KiB at a time, and each would go alone, and wake the reader."""
+    if not isinstance(sock, ssl.SSLSocket):
+        yield
+        return
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
 
 
 class _Pinned(http.client.HTTPSConnection):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import select
 import socket
+import ssl
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 import gevent
 from gevent import monkey
 
+from sparktrain.protocol.connections import full_packets
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.tensors import Encoded
 
@@ -55,6 +57,7 @@ class Connection:
     def __init__(self, environ: dict[str, Any], length: int | None, crowded: Callable[[], bool]) -> None:
         self._socket: socket.socket = environ["gunicorn.socket"]
         self._socket.settimeout(MIB_SECONDS)
+        self._encrypted = isinstance(self._socket, ssl.SSLSocket)  # gevent has put its own class there.
         self._stream = environ["wsgi.input"]
         self._crowded = crowded
         self._restart()
@@ -91,7 +94,7 @@ class Connection:
         """The file as a WSGI body. It is cut short if the reader goes, or falls behind."""
         yield b""  # This makes gunicorn send the headers.
         self._restart()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), full_packets(self._socket):
             for piece in encoded.slices(MIB):
                 while piece:
                     piece = piece[self._move(self._socket.send, piece) :]
@@ -126,9 +129,20 @@ class Connection:
                 with contextlib.suppress(TimeoutError):
                     count = transfer(buffer)
                 waited = min(time.monotonic() - started, TICK_SECONDS)
+                if count and self._encrypted:
+                    count += self._move_ready(transfer, buffer[count:MIB])
                 self._when_crowded.add(count or 0, waited)
                 if self._usual.add(count or 0, waited):
                     gevent.sleep(0)  # A peer that is always ready would otherwise keep the one thread to itself.
             return count
         finally:
             self._socket.settimeout(MIB_SECONDS)
+
+    def _move_ready(self, transfer: Callable[[memoryview], int], buffer: memoryview) -> int:
+        """As much as needs no wait. TLS moves one record of 16 KiB at a call, too little to keep accounts for."""
+        self._socket.settimeout(0)
+        moved, size = 0, len(buffer)
+        with contextlib.suppress(ssl.SSLWantReadError):
+            while moved < size and (count := transfer(buffer[moved:])):
+                moved += count
+        return moved

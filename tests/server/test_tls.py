@@ -5,13 +5,17 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from sparktrain import certificates, cli, optimizers, settings
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import SettingError
+from sparktrain.protocol import routes
+from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.client import Client, WrongServerError, view_token
 from sparktrain.protocol.messages import Push
 from sparktrain.state.plan import Plan
@@ -21,9 +25,9 @@ PATIENCE = 600.0  # A client that retried, where it should give up, would hang t
 
 
 @contextlib.contextmanager
-def started(tls):
+def started(tls, size=4):
     listen = settings.Listen(host="127.0.0.1", bind_host="127.0.0.1", token=TOKEN, tls=tls)
-    server = ServerProcess(listen, Plan("", 1, optimizers.Average()), ones())
+    server = ServerProcess(listen, Plan("", 1, optimizers.Average()), ones(size))
     try:
         yield server
     finally:
@@ -75,6 +79,20 @@ def test_token_and_weights_can_be_read_on_the_way_only_without_it(tls):
         fresh = client.push(Push(worker="0", seq=1, base=0, rows=1), delta, {}).tensors["0"]
     assert fresh == pytest.approx(1.375)
     assert [secret in seen for secret in (TOKEN.encode(), delta["0"].tobytes(), fresh.tobytes())] == [not tls] * 3
+
+
+def test_a_body_of_many_records_arrives_whole_though_the_reader_falls_behind():
+    delta = np.random.default_rng(0).random(3_000_001, np.float32)
+
+    def late(reply):
+        time.sleep(1)  # The sockets' buffers fill, and the server has to try a record again.
+        return wire.decode(reply, reply.length)[0]
+
+    with started(certificates.make([]), delta.size) as server:
+        client = Client(server.local, PATIENCE, alive=lambda: False)
+        fresh = client.push(Push(worker="0", seq=1, base=0, rows=1), {"0": delta}, {}).tensors["0"]
+        np.testing.assert_array_equal(fresh, 1 + delta)
+        np.testing.assert_array_equal(client.call(routes.PULL, read=late)["0"], fresh)
 
 
 def test_another_certificate_or_protocol_is_named_at_once(server):

@@ -27,6 +27,7 @@ def fixed_by(layer: keras.Layer) -> str | None:
 
 def require_adapted(model: keras.Model) -> None:
     """A Normalization that is not adapted does nothing, which Keras allows, and some of its own models rely on."""
+    _warn_of_whole_inputs(model)
     for layer in keras_private.all_layers(model):
         if not _needs_adapting(layer):
             continue
@@ -50,6 +51,18 @@ def require_storable_vocabularies(model: keras.Model) -> None:
                     f"The vocabulary of {layer.name!r} has {what}, which Keras does not load as it was saved.\n"
                     "Replace such values first, or make the layer anew with vocabulary=layer.get_vocabulary()."
                 )
+
+
+def _warn_of_whole_inputs(model: keras.Model) -> None:
+    """Before Keras 3.12, a Discretization has an integer dtype by default. Called eagerly, it still looks right."""
+    for layer in keras_private.all_layers(model):
+        if isinstance(layer, keras.layers.Discretization) and "int" in layer.compute_dtype:
+            logger.warning(
+                "The Discretization %r has the dtype %s, so Keras may cut its input to whole numbers before it finds "
+                'the bins.\nGive it dtype="float32".',
+                layer.name,
+                layer.compute_dtype,
+            )
 
 
 def _needs_adapting(layer: keras.Layer) -> bool:

@@ -10,6 +10,7 @@ from pyspark.sql import functions as sql
 
 import sparktrain
 from sparktrain.errors import DataError, ModelError, SettingError
+from sparktrain.model import adapting
 from sparktrain.spark import summaries
 
 pytestmark = pytest.mark.slow
@@ -165,6 +166,14 @@ def test_what_cannot_be_adapted_is_named(table, make, column, error, message):
 def test_no_rows_are_an_error(table):
     with pytest.raises(DataError, match="no rows"):
         sparktrain.adapt(layers.Normalization(), table.where("id > 99"), "price")
+
+
+@pytest.mark.parametrize("dtype", [None, "int64", "float32"])
+def test_bins_that_keras_gets_wrong_when_traced_are_warned_of(dtype, caplog):
+    model = keras.Sequential([keras.Input((3,)), layers.Discretization([-0.5, 0.5], dtype=dtype, name="bins")])
+    adapting.require_adapted(model)
+    is_right = model.predict(np.float32([[-0.9, 0.1, 0.9]]), verbose=0).tolist() == [[0, 1, 2]]
+    assert ("The Discretization 'bins' has the dtype int64" in caplog.text) != is_right
 
 
 def test_a_layer_that_was_not_adapted_is_named_before_the_fit(table, caplog):

@@ -7,12 +7,13 @@ import time
 import numpy as np
 import pytest
 import safetensors.numpy
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
+from sparktrain import certificates
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.monitoring import dashboard as pages
-from sparktrain.protocol.client import view_token
-from sparktrain.protocol.messages import Beat
+from sparktrain.protocol.client import Client, view_token
+from sparktrain.protocol.messages import Beat, Push
 from sparktrain.state.plan import Background
 from tests.support.browser import chromium, needs_chromium, prefixed, tab
 from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving
@@ -72,6 +73,18 @@ def test_it_works_under_a_proxys_prefix_with_or_without_the_last_slash_or_cookie
                 expect(page.locator("#loss .key")).to_contain_text("by time")
                 expect(page.get_by_role("link", name="Prometheus")).to_have_attribute("href", f"{url}/metrics")
                 assert (VIEW in page.url) != cookies
+
+
+def test_under_tls_the_browser_warns_of_the_issuer_and_then_shows_the_run(browser):
+    with serving(tls=certificates.make([])) as http:
+        with tab(browser) as page, pytest.raises(Error, match="ERR_CERT_AUTHORITY_INVALID"):
+            page.goto(http.server.dashboard_url)
+        with tab(browser, ignore_https_errors=True) as page:
+            assert page.goto(http.server.dashboard_url).security_details()["protocol"] == "TLS 1.3"
+            page.reload()  # On the cookie alone.
+            Client(http.server.local, 30).push(Push(worker="0", seq=1, base=0, rows=1), {"0": DELTA}, {"loss": 2})
+            expect(page.locator("#tile-refused p")).to_have_text("1 applied")
+            assert [cookie["secure"] for cookie in page.context.cookies()] == [True]
 
 
 def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser):

@@ -202,8 +202,8 @@ def body_of(*arrays, metadata=None):
     return safetensors.numpy.save({str(key): array for key, array in enumerate(arrays)}, metadata)
 
 
-def start_server(start=None, *, workers=1, optimizer=AVERAGE, ports=range(1), **plan):
-    listen = Listen(host="127.0.0.1", ports=ports, token=TOKEN)
+def start_server(start=None, *, workers=1, optimizer=AVERAGE, ports=range(1), tls=False, **plan):
+    listen = Listen(host="127.0.0.1", ports=ports, token=TOKEN, tls=tls)
     return ServerProcess(listen, Plan("run", workers, optimizer, **plan), start or ones())
 
 

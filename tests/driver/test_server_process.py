@@ -167,7 +167,8 @@ def test_the_advertised_host_need_not_be_the_one_listened_on():
     )
     try:
         assert server.address.url == f"http://driver.example:{server.local.port}"
-        sockets = psutil.Process(server.pid).net_connections()
+        ours = {server.pid, *(child.pid for child in psutil.Process(server.pid).children())}
+        sockets = [one for one in psutil.net_connections() if one.pid in ours]
         assert [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
     finally:
         server.stop()

@@ -18,6 +18,7 @@ from sparktrain.protocol.client import Address, Client
 from tests.support import drivers
 from tests.support.nodes import WORDS, free_port, small_text
 from tests.support.relay import PATIENCE, is_gone, wait_until
+from tests.support.versions import IS_OLDEST_KERAS
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +101,8 @@ def test_a_run_outlives_its_saving_worker_and_its_ps(start):
     events = EventAccumulator(str(max(Path("logs").iterdir()) / "train"), {"tensors": 0}).Reload()
     losses = [float(make_ndarray(event.tensor_proto)) for event in events.Tensors("epoch_loss")]
     assert losses[-1] < losses[0]
-    assert len(events.PluginTagToContent("histograms")) == 6
+    # The oldest Keras tags them by name alone, so two kernels are one, and two biases.
+    assert len(events.PluginTagToContent("histograms")) == (4 if IS_OLDEST_KERAS else 6)
     graph = keras_model_to_graph_def(json.loads(events.Tensors("keras")[0].tensor_proto.string_val[0]))
     assert any(b"LSTM" in part.attr["keras_class"].s for part in graph.node)
 

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import flags
-import keras
 import numpy as np
 import pytest
 import sample
@@ -18,6 +17,7 @@ from saves import Config
 
 from sparktrain import SparkTrainError
 from tests.support.nodes import small_text
+from tests.support.versions import IS_OLDEST_KERAS
 
 STORED = Path(__file__).parents[1] / "stored" / "char-rnn-save-format-1"
 SMALL = "--data_dir text --rnn_size 24 --num_layers 1 --seq_length 16 --batch_size 16 --learning_rate 0.02 --seed 1"
@@ -164,7 +164,7 @@ def test_a_stored_config_of_each_format_gives_its_flags():
     )
 
 
-@pytest.mark.skipif(keras.__version__.startswith("3.7."), reason="A later Keras wrote it, with options that this lacks")
+@pytest.mark.skipif(IS_OLDEST_KERAS, reason="A later Keras wrote it, with options that this lacks")
 def test_the_stored_save_writes_its_words(call):
     assert call(sample, f"--save_dir {STORED} -n 3 --prime ROM --temperature 0") == "ROMEO:\n"
     with pytest.raises(SparkTrainError, match="the training text did not: 'Z'"):

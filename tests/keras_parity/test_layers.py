@@ -6,10 +6,20 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras import layers as L
 
 from sparktrain.model.weights import all_layers
 from tests.support.twins import ROWS, Case, compiled, integers, normal
+from tests.support.versions import IS_OLDEST_KERAS
+
+
+class _OldestLayers:
+    """A layer that came later passes its input on, so that the others in its model are still compared."""
+
+    def __getattr__(self, name):
+        return getattr(keras.layers, name, lambda *_, **__: keras.layers.Identity())
+
+
+L = _OldestLayers() if IS_OLDEST_KERAS else keras.layers
 
 # Why each class is in no model below.
 NOT_COMPARED = {
@@ -23,6 +33,7 @@ NOT_COMPARED = {
     "MaxNumBoundingBoxes": "takes and gives a dict of boxes, in a data pipeline",
 }
 UNIT = {"value_range": (0, 1)}
+TF_IDF = "count" if IS_OLDEST_KERAS else "tf_idf"  # It cannot load such a layer.
 WORDS = np.array(["red", "green", "blue", "grün"], object)
 
 
@@ -110,7 +121,7 @@ def spatial(rank):
 def attention():
     return [
         paired(L.AdditiveAttention()),
-        paired(L.Attention(use_scale=True, dropout=0.2, seed=1)),
+        paired(L.Attention(use_scale=True, dropout=0.0 if IS_OLDEST_KERAS else 0.2, seed=1)),  # Its config lacks seed.
         lambda x: L.GroupQueryAttention(2, 2, 1, dropout=0.2, seed=2)(x, x),
         lambda x: L.MultiHeadAttention(2, 2, dropout=0.2, seed=3)(x, x, use_causal_mask=True),
         L.Permute((2, 1)),
@@ -142,7 +153,7 @@ def image_colours():
         L.RandomBrightness(0.2, **UNIT, seed=1),
         L.RandomColorDegeneration(0.5, **UNIT, seed=2),
         L.RandomColorJitter(**UNIT, brightness_factor=0.2, seed=3),
-        L.RandomContrast(0.2, **UNIT, seed=4),
+        L.RandomContrast(0.2, **({} if IS_OLDEST_KERAS else UNIT), seed=4),
         L.RandomGaussianBlur(**UNIT, seed=5),
         L.RandomGrayscale(seed=6),
         L.RandomHue(0.2, **UNIT, seed=7),
@@ -184,7 +195,7 @@ def audio():
     return [
         L.MelSpectrogram(fft_length=8, sequence_stride=4, num_mel_bins=2, sampling_rate=100, min_freq=1.0),
         lambda x: L.STFTSpectrogram(frame_length=8, frame_step=4, fft_length=8)(L.Reshape((16, 1))(x)),
-        adapted(L.Discretization(num_bins=3), normal(16)),
+        adapted(L.Discretization(num_bins=3, dtype="float32"), normal(16)),
     ]
 
 
@@ -196,11 +207,11 @@ def ids():
     return [
         lambda x: L.GlobalAveragePooling1D()(L.Embedding(6, 2, mask_zero=True)(x)),
         lambda x: L.GlobalAveragePooling1D()(L.Masking()(keras.ops.cast(x, "float32")[..., None])),
-        tied,
+        L.Identity() if IS_OLDEST_KERAS else tied,
         L.CategoryEncoding(6, "count"),
         lambda x: L.HashedCrossing(4, "one_hot")((x[:, :1], x[:, 1:2])),
         L.Hashing(4, salt=3),
-        adapted(L.IntegerLookup(output_mode="tf_idf"), integers(5, 3)),
+        adapted(L.IntegerLookup(output_mode=TF_IDF), integers(5, 3)),
     ]
 
 
@@ -208,7 +219,7 @@ def strings():
     words = WORDS[integers(4, 1)].astype(str)
     return [
         adapted(L.StringLookup(output_mode="one_hot"), words),
-        adapted(L.TextVectorization(output_mode="tf_idf", split="character", ngrams=2), words),
+        adapted(L.TextVectorization(output_mode=TF_IDF, split="character", ngrams=2), words),
     ]
 
 
@@ -236,6 +247,7 @@ def test_layers_train_as_in_keras(name):
 
 
 def test_every_layer_of_keras_is_compared_or_explained():
-    known = {one.__name__ for one in vars(L).values() if inspect.isclass(one) and issubclass(one, keras.Layer)}
+    classes = filter(inspect.isclass, vars(keras.layers).values())
+    known = {one.__name__ for one in classes if issubclass(one, keras.Layer)}
     compared = {type(layer).__name__ for case in CASES.values() for layer in all_layers(case.model())}
-    assert known - compared == NOT_COMPARED.keys()
+    assert known - compared == NOT_COMPARED.keys() & known

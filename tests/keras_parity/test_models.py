@@ -10,6 +10,7 @@ from sparktrain import SparkModel
 from sparktrain.errors import ModelError
 from sparktrain.model.serialized import SerializedModel
 from tests.support.twins import ROWS, Case, compiled, integers, normal
+from tests.support.versions import skip_on_oldest_keras
 
 X, Y, CLASSES = normal(4), normal(1), integers(3)
 WEIGHTS = np.linspace(0, 2, ROWS, dtype="float32")
@@ -244,8 +245,8 @@ FAULTS_OF_OLDEST_KERAS = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_models_train_as_in_keras(name):
-    if keras.__version__.startswith("3.7.") and name in FAULTS_OF_OLDEST_KERAS:
-        pytest.skip(f"In Keras 3.7, {FAULTS_OF_OLDEST_KERAS[name]}")
+    if name in FAULTS_OF_OLDEST_KERAS:
+        skip_on_oldest_keras(FAULTS_OF_OLDEST_KERAS[name])
     CASES[name].check()
 
 

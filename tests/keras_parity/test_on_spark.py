@@ -38,7 +38,8 @@ def test_a_transform_gets_the_ragged_rows_of_a_frame_at_their_true_length(spark)
     theirs, expected = case.by_keras()
     case.same_training(ours.model, history, theirs, expected)
     assert ours.evaluate(frame)["loss"] == pytest.approx(expected["val_loss"][-1], rel=1e-4)
-    case.same(np.array([row.prediction for row in ours.predict(frame).collect()]), theirs(case.x), "predictions")
+    found = np.array([row.prediction for row in ours.predict(frame).collect()])
+    case.same(found, theirs(case.x).numpy(), "predictions")
 
 
 def test_an_rdd_of_dicts_with_raw_incomes_and_class_weights_trains_with_no_refusal(spark):

@@ -18,6 +18,7 @@ from sparktrain.model.serialized import SerializedModel
 from sparktrain.spark.shipping import PickledModel
 from tests.support.adversaries import gan
 from tests.support.twins import Case, compiled, integers, normal
+from tests.support.versions import IS_OLDEST_KERAS, skip_on_oldest_keras
 
 X, Y = normal(4), normal(1)
 
@@ -107,7 +108,7 @@ def test_a_second_stage_reaches_the_copy():
     assert len(copy_of(model).trainable_weights) == 2
     model.layers[0].trainable = True
     model.layers[1].enable_lora(1)
-    model.compile(keras.optimizers.Adam(0.25), keras.losses.Huber(0.5), metrics=["mae"])
+    model.compile(keras.optimizers.Adam(0.25), keras.losses.MeanSquaredError("sum"), metrics=["mae"])
     copy = copy_of(model)
     assert [one.name for one in copy.trainable_weights] == [one.name for one in model.trainable_weights]
     assert (type(copy.optimizer), float(copy.optimizer.learning_rate)) == (keras.optimizers.Adam, 0.25)
@@ -177,6 +178,7 @@ def test_a_list_of_sample_weights_may_skip_an_output_of_a_subclassed_model():
         def call(self, x):
             return [x[:, :1], x[:, 1:2]]
 
+    skip_on_oldest_keras("evaluate takes no None among the weights")
     model, weights = compiled(Two(), loss=["mse", "mae"]), [None, np.linspace(0, 3, len(X), dtype="float32")]
     expected = model.evaluate(X, [Y, 2 * Y], sample_weight=weights, verbose=0, return_dict=True)
     assert SparkModel(model).evaluate(X, [Y, 2 * Y], sample_weight=weights) == pytest.approx(expected)
@@ -199,7 +201,8 @@ def test_a_file_that_will_not_open_is_warned_of_and_still_holds_the_weights(tmp_
     assert "load_model will not open it" in caplog.text
     (again := gan()).load_weights(path)
     np.testing.assert_equal(again.get_weights(), spark_model.model.get_weights())
-    with pytest.raises(ModelError, match="holds only weights"):
+    # The oldest Keras saves such a model with a config that lacks its arguments.
+    with pytest.raises(ModelError, match="Unable to revive" if IS_OLDEST_KERAS else "holds only weights"):
         sparktrain.load(path, custom_objects={"Gan": type(again)})
 
     caplog.clear()

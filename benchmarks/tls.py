@@ -27,7 +27,8 @@ def main() -> None:
             turns.append([timed(functools.partial(client.push, push, delta, {"loss": 1.0})) for client in clients])
         small = [[timed(client.health) for client in clients] for _ in range(200)]
     without, with_tls = (1000 * statistics.median(column) for column in zip(*turns[WARM_UP:], strict=True))
-    print(f"{megabytes(weights):.0f} MB: {without:.0f} ms without TLS, {with_tls:.0f} ms with, by {ssl.OPENSSL_VERSION}")
+    print(ssl.OPENSSL_VERSION)
+    print(f"{megabytes(weights):.0f} MB: {without:.0f} ms without TLS, {with_tls:.0f} ms with")
     print(f"  {with_tls / without:.2f}x (target {TARGET:g}x: {verdict(with_tls / without <= TARGET)})")
     without, with_tls = (1000 * statistics.median(column) for column in zip(*small, strict=True))
     print(f"A small request: {without:.2f} ms without TLS, {with_tls:.2f} ms with")

@@ -238,6 +238,10 @@ def validation_freq(value: Any) -> Container[int]:
     return range(0, sys.maxsize, checks.whole("validation_freq", value, 1))
 
 
+def verbose(value: Any) -> int | str:
+    return checks.one_of("verbose", value, ["auto", 0, 1, 2, False, True])
+
+
 def optional_count(name: str, value: Any) -> int | None:
     return None if value is None else checks.whole(name, value, 1)
 

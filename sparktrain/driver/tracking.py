@@ -100,10 +100,10 @@ class _Mlflow(Tracker):
             params = {**params, **{f"optimizer_{name}": value for name, value in optimizer.get_config().items()}}
         with contextlib.suppress(ValueError):  # Some models have no summary.
             self._model.summary(print_fn=lambda line, **_: lines.append(line))
-        client, run_id = self._mlflow.MlflowClient(), self._run_id
+        client, run_id = self._mlflow.MlflowClient, self._run_id
         entities = [self._mlflow.entities.Param(name, str(value)) for name, value in params.items()]
-        self._later("log the parameters", lambda: client.log_batch(run_id, params=entities, synchronous=True))
-        self._later("log the summary", lambda: client.log_text(run_id, "\n".join(lines), "model_summary.txt"))
+        self._later("log the parameters", lambda: client().log_batch(run_id, params=entities, synchronous=True))
+        self._later("log the summary", lambda: client().log_text(run_id, "\n".join(lines), "model_summary.txt"))
 
     def epoch(self, number: int, metrics: Mapping[str, float]) -> None:
         if not self._run_id or number <= self._last_epoch:  # After a restore, an epoch may close again.

@@ -79,7 +79,7 @@ class Node:
             schedule,
             handshake_of(model, workers, training, schedule, must_match),
             skip=checks.one_of("handle_invalid", handle_invalid, ["error", "skip"]) == "skip",
-            verbose=checks.one_of("verbose", verbose, ["auto", 0, 1, 2, False, True]),
+            verbose=settings.verbose(verbose),
             workers_save=not tables.layers_of(model),  # No worker ever holds a whole table.
             tls=settings.tls_option(tls),
         )

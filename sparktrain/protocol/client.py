@@ -276,7 +276,10 @@ class Client(TableCalls):
             connection.putheader("Content-Length", str(body.size if body else 0))
             connection.endheaders()
             # The server may refuse without reading on. Its reply then says more than the broken pipe.
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError), full_packets(connection.sock):
+            with (
+                contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError),
+                full_packets(connection.sock),
+            ):
                 for piece in body.slices(1 << 20) if body else ():
                     connection.sock.sendall(piece)
             self.held = self._may_be_held

@@ -104,9 +104,13 @@ class _Adaptation:
 
         rows, moments = self._totals()
         vocabularies, boundaries = self._vocabularies(), self._boundaries()
-        for at, plan in enumerate(plans):
-            is_empty = not moments[at].count if isinstance(layers[at], keras.layers.Normalization) else False
-            if is_empty or not (vocabularies[at] if isinstance(plan, Tokens) else boundaries.get(at, ()) is not None):
+        learnt = {
+            *vocabularies,
+            *(at for at, edges in boundaries.items() if edges is not None),
+            *(at for at, found in moments.items() if found.count),
+        }
+        for at in range(len(layers)):
+            if at not in learnt:
                 raise DataError(f"{self.wanted[at][1]} finds nothing to learn: its column is empty in all rows.")
         for at, (layer, plan) in enumerate(zip(layers, plans, strict=True)):
             if isinstance(plan, Tokens):

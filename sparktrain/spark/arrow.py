@@ -18,7 +18,7 @@ def to_part(array: pa.Array, column: str, field: Field) -> Part:
     """`column` is its name in messages. A column of single values may be one of several that make up the field."""
     if pa.types.is_struct(array.type):
         return _vectors(array, column, field)
-    if not _is_list(array.type):
+    if not is_list(array.type):
         field = replace(field, shape=(), padded=False)
     count = len(array)
     bounds = np.arange(count + 1)  # Each row's span of the items at the current level of nesting.
@@ -27,7 +27,7 @@ def to_part(array: pa.Array, column: str, field: Field) -> Part:
         array, bounds = array.slice(bounds[0], bounds[-1] - bounds[0]), bounds - bounds[0]
         if array.null_count:
             nulls |= rows_with(array.is_null().to_numpy(zero_copy_only=False), bounds)
-        if not _is_list(array.type):
+        if not is_list(array.type):
             break
         offsets = array.offsets.to_numpy() if len(array) else np.zeros(1, int)
         lengths = np.diff(offsets)
@@ -95,7 +95,7 @@ def _spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
-def _is_list(type_: pa.DataType) -> bool:
+def is_list(type_: pa.DataType) -> bool:
     return pa.types.is_list(type_) or pa.types.is_large_list(type_)
 
 

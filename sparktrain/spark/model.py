@@ -183,7 +183,7 @@ class SparkModel:
             initial_epoch=initial_epoch,
         )
         checks.one_of("resume", resume, [True, False])
-        _verbose(verbose)
+        settings.verbose(verbose)
         support.require_trainable(self.model, self._training)
         adapting.require_adapted(self.model)
         bundle, class_weight = self._bundle(data), settings.class_weight(class_weight)
@@ -235,7 +235,7 @@ class SparkModel:
         A DataFrame gives a DataFrame with `output_col` added, and an RDD of x gives an RDD of outputs. Both are lazy,
         and computed on the executors. Arrays give arrays, computed here.
         """
-        progress = Progress(verbose=_verbose(verbose))
+        progress = Progress(verbose=settings.verbose(verbose))
         bundle = self._bundle()
         with failures.translated(), mending.explained(bundle, data, labels=False):
             result = inference.predict(bundle, data, self._output_col, _batch_size(batch_size))
@@ -256,7 +256,7 @@ class SparkModel:
     ) -> Any:
         """The loss and the metrics on all of `data`, as Keras's evaluate gives them, but by default as a dict."""
         checks.one_of("return_dict", return_dict, [True, False])
-        progress, bundle = Progress(verbose=_verbose(verbose)), self._bundle(data)
+        progress, bundle = Progress(verbose=settings.verbose(verbose)), self._bundle(data)
         with failures.translated(), mending.explained(bundle, data):
             results, scored = inference.evaluate(bundle, data, y, sample_weight, _batch_size(batch_size))
         progress.finished("Evaluated", scalars(results))
@@ -302,10 +302,6 @@ class SparkModel:
 
 def _batch_size(value: Any) -> int | None:
     return settings.optional_count("batch_size", value)
-
-
-def _verbose(value: Any) -> int | str:
-    return checks.one_of("verbose", value, ["auto", 0, 1, 2, False, True])
 
 
 def load(uri: Uri, *, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True) -> SparkModel:

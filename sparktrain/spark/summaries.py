@@ -98,7 +98,7 @@ class Tokens:
         tokens, rows = [], []
         for at, name in self.columns.items():
             values, owners = batch.column(at), np.arange(len(batch))
-            while not values.null_count and (pa.types.is_list(values.type) or pa.types.is_large_list(values.type)):
+            while not values.null_count and arrow.is_list(values.type):
                 values, owners = values.flatten(), owners.repeat(values.value_lengths().to_numpy())
             if values.null_count or (pa.types.is_floating(values.type) and pc.any(pc.is_nan(values)).as_py()):
                 raise DataError(f"{name} {records.NULL if values.null_count else records.NAN}.")

@@ -59,7 +59,7 @@ def _warn_of_whole_inputs(model: keras.Model) -> None:
         if isinstance(layer, keras.layers.Discretization) and "int" in layer.compute_dtype:
             logger.warning(
                 "The Discretization %r has the dtype %s, so Keras may cut its input to whole numbers before it finds "
-                'the bins.\nGive it dtype="float32".',
+                'the bins.\nGive it dtype="float32", or use Keras 3.12 or later, as a FeatureSpace has to.',
                 layer.name,
                 layer.compute_dtype,
             )

@@ -250,4 +250,4 @@ def test_every_layer_of_keras_is_compared_or_explained():
     classes = filter(inspect.isclass, vars(keras.layers).values())
     known = {one.__name__ for one in classes if issubclass(one, keras.Layer)}
     compared = {type(layer).__name__ for case in CASES.values() for layer in all_layers(case.model())}
-    assert known - compared == NOT_COMPARED.keys() & known
+    assert known - compared == (NOT_COMPARED.keys() & known if IS_OLDEST_KERAS else NOT_COMPARED.keys())

@@ -108,7 +108,7 @@ def test_a_second_stage_reaches_the_copy():
     assert len(copy_of(model).trainable_weights) == 2
     model.layers[0].trainable = True
     model.layers[1].enable_lora(1)
-    model.compile(keras.optimizers.Adam(0.25), keras.losses.MeanSquaredError("sum"), metrics=["mae"])
+    model.compile(keras.optimizers.Adam(0.25), keras.losses.MeanAbsoluteError("sum"), metrics=["mae"])
     copy = copy_of(model)
     assert [one.name for one in copy.trainable_weights] == [one.name for one in model.trainable_weights]
     assert (type(copy.optimizer), float(copy.optimizer.learning_rate)) == (keras.optimizers.Adam, 0.25)

@@ -3,12 +3,14 @@
 import contextlib
 import select
 import socket
+import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from sparktrain import certificates
 from sparktrain.server.updates import Permits
 from tests.support.server import body_of, ones, reply_on, serving
 
@@ -23,6 +25,11 @@ PAST_HEADER = 1000
 def large_push():
     assert Permits(4 * LARGE).capacity == 4
     return body_of(np.full(LARGE, 0.5, np.float32))
+
+
+@pytest.fixture(params=["plain", "TLS"])
+def tls(request):
+    return request.param == "TLS" and certificates.make([])
 
 
 @pytest.fixture
@@ -40,7 +47,7 @@ def trickle(connection, data, size, until=lambda: False):
     for start in range(0, len(data), size):
         if answered(connection, 0.1) or until():
             return
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
             connection.sendall(data[start : start + size])
 
 
@@ -90,8 +97,11 @@ def test_a_flush_waits_for_a_push_that_has_no_permit_yet(large_push):
         assert reply_on(waiting).version == 1
 
 
-def slow_peers_are_dropped_when_nobody_waits(large_push):
-    with serving(ones(LARGE)) as http, socket.create_connection(("127.0.0.1", http.port), timeout=40) as silent:
+def slow_peers_are_dropped_when_nobody_waits(large_push, tls):
+    with (
+        serving(ones(LARGE), tls=tls) as http,
+        socket.create_connection(("127.0.0.1", http.port), timeout=40) as silent,
+    ):
         reader = http.open("GET", "/v1/weights")
         stalled, trickling = (http.begin_push(large_push, PAST_HEADER) for _ in range(2))
         flush, started = http.open("POST", "/v1/flush"), time.monotonic()
@@ -105,8 +115,8 @@ def slow_peers_are_dropped_when_nobody_waits(large_push):
             assert len(stream.read()) < len(large_push)
 
 
-def slow_peers_give_way_to_those_who_wait(large_push):
-    with serving(ones(LARGE)) as http, ThreadPoolExecutor(4) as pool:
+def slow_peers_give_way_to_those_who_wait(large_push, tls):
+    with serving(ones(LARGE), tls=tls) as http, ThreadPoolExecutor(4) as pool:
         # Each kind in turn holds every permit. At the usual deadline, the push behind them all would get 503.
         for seq, kind in enumerate(("stalled", "trickling", "never reading"), 1):
             if kind == "never reading":
@@ -125,8 +135,8 @@ def slow_peers_give_way_to_those_who_wait(large_push):
             http.wait_for_depth(0)
 
 
-def a_long_wait_for_a_permit_ends_in_503(large_push):
-    with serving(ones(LARGE)) as http, ThreadPoolExecutor(4) as pool:
+def a_long_wait_for_a_permit_ends_in_503(large_push, tls):
+    with serving(ones(LARGE), tls=tls) as http, ThreadPoolExecutor(4) as pool:
         holders = [http.begin_push(large_push, PAST_HEADER, worker="s") for _ in range(4)]
         http.wait_for_depth(4)
         waiting = http.begin_push(large_push, PAST_HEADER)
@@ -144,7 +154,16 @@ def a_long_wait_for_a_permit_ends_in_503(large_push):
         assert http.push(large_push).version == 1
 
 
-def test_every_deadline_is_kept(large_push):
+def test_an_upload_that_ends_midway_changes_nothing(large_push, tls):
+    with serving(ones(LARGE), tls=tls) as http:
+        with http.begin_push(large_push, len(large_push) // 2):
+            http.wait_for_depth(1)
+        http.wait_for_depth(0)
+        assert http.push(large_push).version == 1
+        assert (http.get("/v1/weights").tensors["0"] == 1.5).all()
+
+
+def test_every_deadline_is_kept(large_push, tls):
     """One test, so that the waits overlap."""
     scenarios = [
         slow_peers_are_dropped_when_nobody_waits,
@@ -152,5 +171,5 @@ def test_every_deadline_is_kept(large_push):
         a_long_wait_for_a_permit_ends_in_503,
     ]
     with ThreadPoolExecutor(len(scenarios)) as pool:
-        for outcome in [pool.submit(scenario, large_push) for scenario in scenarios]:
+        for outcome in [pool.submit(scenario, large_push, tls) for scenario in scenarios]:
             outcome.result()

@@ -72,9 +72,20 @@ def test_only_the_driver_reports_to_yarn_and_a_failed_read_gets_another_attempt(
     assert not yarn.is_bound_to_recur(error)
 
 
-def test_two_pysparks_are_named():
+def test_two_pysparks_are_named(spark, monkeypatch, caplog):
     assert sessions.clash(f"{pyspark.__version__}-amzn-0") is None
     assert f"Spark is 2.4.8, but Python has imported PySpark {pyspark.__version__}" in sessions.clash("2.4.8")
+
+    monkeypatch.setattr(pyspark, "__version__", "2.4.8")
+    Cluster(spark.sparkContext).preflight()
+    assert f"Spark is {spark.version}, but Python has imported PySpark 2.4.8" in caplog.text
+
+
+def test_the_proxy_path_of_databricks_comes_from_its_tags(spark):
+    cluster, tags = Cluster(spark.sparkContext), "spark.databricks.clusterUsageTags"
+    assert cluster.proxy_path() is None
+    cluster._conf = {f"{tags}.clusterOwnerOrgId": "12", f"{tags}.clusterId": "0101-abc"}
+    assert cluster.proxy_path() == "/driver-proxy/o/12/0101-abc"
 
 
 def test_a_kill_for_virtual_memory_names_yarns_check():

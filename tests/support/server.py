@@ -5,6 +5,7 @@ import http.client
 import io
 import json
 import socket
+import ssl
 import time
 from dataclasses import dataclass
 from urllib.parse import urlencode
@@ -162,6 +163,9 @@ class Http:
         lines += [f"Authorization: Bearer {token}"] * (token is not None)
         lines += [f"Content-Length: {length}"] * (length is not None)
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=40)
+        if certificate := self.server and self.server.address.certificate:
+            context = ssl.create_default_context(cadata=certificate)
+            connection = context.wrap_socket(connection, server_hostname="localhost")
         connection.sendall("\r\n".join([*lines, "", ""]).encode())
         return connection
 

@@ -1,6 +1,6 @@
 """The tables' routes on a real server."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import numpy as np
@@ -59,8 +59,7 @@ def test_a_flush_waits_for_a_push_of_vectors_that_is_arriving():
         connection.sendall(body[:-4])
         http.wait_for_depth(1)
         flushed = pool.submit(http.post, "/v1/flush", final=True)
-        with pytest.raises(TimeoutError):
-            flushed.result(0.3)
+        assert not wait([flushed], 0.3).done
         connection.sendall(body[-4:])
         assert (reply_on(connection).status, flushed.result().status) == (200, 200)
         assert http.get("/v1/snapshot").tensors["tables/0/vectors"].tolist() == [[1.5, 1.5]]

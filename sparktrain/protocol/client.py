@@ -10,6 +10,7 @@ import http.client
 import json
 import random
 import secrets
+import socket
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -275,13 +276,8 @@ class Client(TableCalls):
             connection.putheader("Authorization", f"Bearer {self.address.token}")
             connection.putheader("Content-Length", str(body.size if body else 0))
             connection.endheaders()
-            # The server may refuse without reading on. Its reply then says more than the broken pipe.
-            with (
-                contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError),
-                full_packets(connection.sock),
-            ):
-                for piece in body.slices(1 << 20) if body else ():
-                    connection.sock.sendall(piece)
+            if body:
+                _send(connection.sock, body)
             self.held = self._may_be_held
             try:
                 reply = connection.getresponse()
@@ -291,6 +287,13 @@ class Client(TableCalls):
                 if reply.status < 300:
                     return read(reply)
                 raise _StatusError(reply)
+
+
+def _send(sock: socket.socket, body: wire.Encoded) -> None:
+    # The server may refuse without reading on. Its reply then says more than the broken pipe.
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError), full_packets(sock):
+        for piece in body.slices(1 << 20):
+            sock.sendall(piece)
 
 
 def _read(route: routes.Route, reply: http.client.HTTPResponse) -> Any:

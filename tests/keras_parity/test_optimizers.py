@@ -11,6 +11,7 @@ from keras.optimizers import schedules
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
 from tests.support.twins import Case, compiled, normal
+from tests.support.versions import IS_OLDEST_KERAS
 from tests.support.worker import Bench, take_turns
 
 
@@ -80,9 +81,8 @@ REFUSED = {
     "a forgetful schedule": (lambda: sgd(Forgetful(0.5)), "rate is 0.5 here and 0.01 there"),
 }
 BASE_CLASSES = {"Optimizer", "LearningRateSchedule"}
-for lacking in {"MultiOptimizer", "Muon", "ScheduleFreeAdamW"} - set(dir(optimizers)):  # In an older Keras.
-    COMPARED.pop(lacking, None)
-    REFUSED.pop(lacking, None)
+if IS_OLDEST_KERAS:  # These came later.
+    del COMPARED["Muon"], COMPARED["ScheduleFreeAdamW"], REFUSED["MultiOptimizer"]
 
 
 def case(optimizer):
@@ -115,7 +115,7 @@ def test_every_optimizer_and_schedule_of_keras_is_compared_or_refused():
     assert known - met == BASE_CLASSES
 
 
-@pytest.mark.skipif("ScheduleFreeAdamW" not in COMPARED, reason="This Keras has no such optimizer")
+@pytest.mark.skipif(IS_OLDEST_KERAS, reason="This Keras has no such optimizer")
 def test_a_late_worker_whose_optimizer_keeps_a_copy_of_the_weights_does_not_undo_the_training():
     x = normal(4, rows=128)
     y = x[:, :2] * 3

@@ -12,8 +12,8 @@ from playwright.sync_api import Error, expect
 from sparktrain import certificates
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.monitoring import dashboard as pages
-from sparktrain.protocol.client import Client, view_token
-from sparktrain.protocol.messages import Beat, Push
+from sparktrain.protocol.client import view_token
+from sparktrain.protocol.messages import Beat
 from sparktrain.state.plan import Background
 from tests.support.browser import chromium, needs_chromium, prefixed, tab
 from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving
@@ -82,7 +82,7 @@ def test_under_tls_the_browser_warns_of_the_issuer_and_then_shows_the_run(browse
         with tab(browser, ignore_https_errors=True) as page:
             assert page.goto(http.server.dashboard_url).security_details()["protocol"] == "TLS 1.3"
             page.reload()  # On the cookie alone.
-            Client(http.server.local, 30).push(Push(worker="0", seq=1, base=0, rows=1), {"0": DELTA}, {"loss": 2})
+            http.push(body_of(DELTA))
             expect(page.locator("#tile-refused p")).to_have_text("1 applied")
             assert [cookie["secure"] for cookie in page.context.cookies()] == [True]
 

@@ -11,27 +11,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sparktrain import certificates, cli, optimizers, settings
-from sparktrain.driver.server_process import ServerProcess
+from sparktrain import certificates, cli, settings
 from sparktrain.errors import SettingError
 from sparktrain.protocol import routes
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.client import Client, WrongServerError, view_token
 from sparktrain.protocol.messages import Push
-from sparktrain.state.plan import Plan
-from tests.support.server import TOKEN, ones
+from tests.support.server import TOKEN, ones, serving
 
 PATIENCE = 600.0  # A client that retried, where it should give up, would hang the test.
 
 
 @contextlib.contextmanager
 def started(tls, size=4):
-    listen = settings.Listen(host="127.0.0.1", bind_host="127.0.0.1", token=TOKEN, tls=tls)
-    server = ServerProcess(listen, Plan("", 1, optimizers.Average()), ones(size))
-    try:
-        yield server
-    finally:
-        server.stop()
+    with serving(ones(size), tls=tls) as http:
+        yield http.server
 
 
 @pytest.fixture(scope="module")

@@ -80,8 +80,9 @@ def test_means_and_variances_are_those_of_keras(table, axis, column):
     theirs.adapt(TABLE[column] if isinstance(column, str) else np.stack([TABLE[name] for name in column], 1))
 
     for name in ("mean", "variance"):
-        assert getattr(ours, name).shape == getattr(theirs, name).shape
-        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-5, atol=1e-7)
+        found, expected = getattr(ours, name), getattr(theirs, name)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-7)
 
 
 def test_a_built_layer_takes_flat_vectors_and_sequences_of_any_length(spark):

@@ -169,10 +169,10 @@ def test_the_example_fine_tunes_a_real_preset_and_its_executors_reach_no_hub(tmp
     (conf / "spark-defaults.conf").write_text(
         f"spark.ui.enabled false\nspark.executorEnv.HF_HUB_OFFLINE 1\nspark.executorEnv.HF_HOME {tmp_path / 'empty'}\n"
     )
-    command = [sys.executable, drivers.ROOT / "examples" / "fine_tune.py", "--rows", "640", "--epochs", "1"]
+    command = [sys.executable, drivers.ROOT / "examples" / "fine_tune.py", "--rows", "1600", "--epochs", "1"]
     variables = drivers.variables(tmp_path, SPARK_CONF_DIR=conf, PYSPARK_PYTHON=sys.executable)
     printed = drivers.run(command, tmp_path / "log", cwd=tmp_path, env=variables)
-    assert float(printed.partition("Held-out accuracy: ")[2].partition("%")[0]) > 55
+    assert float(printed.partition("Held-out accuracy: ")[2].partition("%")[0]) > 65  # The larger class has 62%.
     saved = keras.saving.load_model(tmp_path / "reviews.keras")
     praise, blame = keras.ops.softmax(saved.predict(["I love it, the best!", "Stale and bland, sadly."], verbose=0))[
         :, 1

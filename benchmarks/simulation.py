@@ -1,7 +1,7 @@
 """The product's worker loop and server state in one process, on a simulated clock.
 
 Training is real. Only time is simulated: a step costs each worker its own fixed time, and the network is free.
-All workers take turns on one Keras model, so 32 of them cost one compilation.
+All workers take turns on one Keras model, so 32 of them cost one compilation. On JAX that is several times as fast.
 """
 
 import functools
@@ -19,7 +19,7 @@ from sparktrain.embeddings.server import pushes as vector_pushes
 from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Pulled
-from sparktrain.protocol.messages import EpochDecision, Join, Pull, Refusal
+from sparktrain.protocol.messages import Beat, EpochDecision, Join, Pull, Refusal
 from sparktrain.protocol.shards import ShardsReady
 from sparktrain.settings import Deadlines, Schedule, Training
 from sparktrain.spark.partitioning import Partitioner
@@ -35,6 +35,8 @@ from sparktrain.worker.shard_rows import ShardRows
 from sparktrain.worker.trainer import Trainer
 
 STEP_SECONDS = 0.01  # What a step time of 1 looks like to a worker that measures its speed.
+# And to the server. Groups go by ratios of times, and on this scale no worker seems silent, though none sends beats.
+SERVER_SECONDS = 1e-7
 
 
 class DirectClient:
@@ -45,6 +47,7 @@ class DirectClient:
         self.fail, self.claim = state.fail, state.claim
 
     def pull(self, pull):
+        self.state.close_group_if_due()
         version = self.state.pull(pull)
         if version is None:
             return None
@@ -101,9 +104,8 @@ class SharedTrainer(Trainer):
         self.forget_rates()
 
 
-def _waits(state: RunState, worker: int) -> bool:
-    record = state.ledger.records[str(worker)]
-    return bool(record.held) or record.idle or state.epoch_barrier.holds(record)
+def _clock(trainer: Trainer, pace: float) -> Callable[[], float]:
+    return lambda: trainer.steps.done * pace * STEP_SECONDS
 
 
 class Simulation:
@@ -114,7 +116,7 @@ class Simulation:
         self._serialized = SerializedModel.pack(model)
         parts = [[records.Part("", array.reshape(len(array), -1))] for array in (x, y)]
         self._records = records.pack(self._signature, parts, skip=False)
-        self._trainers = {}
+        self._compiled = {}
 
     def run(
         self,
@@ -145,15 +147,28 @@ class Simulation:
             workload=workload_of(model, training, self._batch_size),
             sharded=not (training.synchronous or own_rows),
         )
-        state = RunState(plan, Snapshot(*weights.starting_point(model), seed=seed), clock=lambda: 0.0)
-        trainer = self._trainer(training, len(throughputs))
-        loops = self._loops(state, trainer, training, seed, throughputs)
+        now = 0.0
+        state = RunState(plan, Snapshot(*weights.starting_point(model), seed=seed), lambda: now * SERVER_SECONDS)
+        trainers = self._trainers(training, len(throughputs))
+        workers = self._loops(state, trainers, training, seed, throughputs)
+        loops = [loop.run() for loop in workers]
 
         events, suspended, seen = [(0.0, index) for index in range(len(throughputs))], {}, 0
-        while events and not state.closed:
+        waiting, position = [], None
+        while (events or waiting) and not state.closed:
+            due = state.merger.deadline / SERVER_SECONDS
+            if due < (events[0][0] if events else math.inf):
+                now = max(now, due)
+                state.close_group()
+            # As on the server, workers that wait look again when the run has moved on.
+            moved = position != (position := (state.weights.current.number, state.ledger.closed_epoch()))
+            if moved or not events:
+                for index in waiting:
+                    heapq.heappush(events, (now, index))
+                waiting = []
             now, index = heapq.heappop(events)
             if index in suspended:
-                trainer.resume(suspended[index])
+                trainers[index].resume(suspended[index])
             try:
                 steps = next(loops[index], None)
             except Refusal:
@@ -162,56 +177,61 @@ class Simulation:
                 break
             if lockstep:
                 state.release_epoch(state.ledger.closed_epoch(), EpochDecision(), {})
-            if steps is not None:
-                suspended[index] = trainer.suspend()
-                # A worker that must wait looks again just after the next one that is training has had its turn.
-                busy = [at for at, other in events if not _waits(state, other)]
-                then = now + steps * throughputs[index] * rng.uniform(0.97, 1.03) if steps else min(busy, default=now)
-                heapq.heappush(events, (max(now, then) + 1e-6, index))
+            if steps:
+                suspended[index] = trainers[index].suspend()
+                heapq.heappush(events, (now + steps * throughputs[index] * rng.uniform(0.97, 1.03), index))
+            elif steps is not None:  # It has trained nothing since it was last suspended.
+                waiting.append(index)
             if watch and state.weights.current.number > seen:
                 seen = state.weights.current.number
                 weights.write(model, state.weights.current.tensors)
                 if watch(now, model):
                     break
+        for worker, loop in enumerate(workers):  # A real one says so in its last heartbeat.
+            if loop.checks.shortfall:
+                own, merged = loop.checks.shortfall
+                state.beat(Beat(worker=str(worker), generation=1, loss=own, merged_loss=merged))
         state.close()
         weights.write(model, state.weights.current.tensors)
         return model, state
 
-    def _trainer(self, training: Training, workers: int) -> SharedTrainer:
-        key = (training.gradients, training.scale_learning_rate, training.jit_compile, workers)
-        if key not in self._trainers:
-            self._trainers[key] = SharedTrainer(self._serialized, self._signature, training, self._batch_size, 0)
-        return self._trainers[key]
+    def _trainers(self, training: Training, workers: int) -> list:
+        arguments = self._serialized, self._signature, training, self._batch_size, 0
+        # Moving statistics are compiled for a number of workers.
+        key = training.gradients, training.scale_learning_rate, self._serialized.layout.statistics and workers
+        if keras.backend.backend() != "jax" or training.gradients:
+            return [self._compiled.get(key) or self._compiled.setdefault(key, SharedTrainer(*arguments))] * workers
+        from benchmarks.stateless import Compiled, StatelessTrainer
+
+        if key not in self._compiled:
+            self._compiled[key] = Compiled(Trainer(*arguments), self._batch_size, workers)
+        return [StatelessTrainer(self._compiled[key], index) for index in range(workers)]
 
     def _loops(
-        self, state: RunState, trainer: Trainer, training: Training, seed: int, throughputs: Sequence[float]
+        self, state: RunState, trainers: list, training: Training, seed: int, throughputs: Sequence[float]
     ) -> list:
         workers, schedule = state.plan.workers, Schedule(epochs=state.plan.epochs, batch_size=self._batch_size)
         config = WorkerConfig(Address("", 0, ""), "run", seed, keras.backend.backend(), training, schedule, Deadlines())
         if state.plan.sharded:
-            return self._shard_loops(state, trainer, config, throughputs)
+            return self._shard_loops(state, trainers, config, throughputs)
         loops = {}
         for index, piece, _ in Partitioner(workers, seed, keep_partitions=False).partition(0, [self._records]):
             rows = Rows(self._signature.record, training.memory_budget)
             rows.add(0, piece.tobytes())
             place = state.join(Join(worker=str(index), rows=rows.count)).resume_position()
-            loops[index] = Loop(index, config, DirectClient(state), trainer, rows, place, clock=state.clock).run()
+            clock = _clock(trainer := trainers[index], throughputs[index])
+            loops[index] = Loop(index, config, DirectClient(state), trainer, rows, place, clock)
         return [loops[index] for index in range(workers)]
 
-    def _shard_loops(
-        self, state: RunState, trainer: Trainer, config: WorkerConfig, throughputs: Sequence[float]
-    ) -> list:
+    def _shard_loops(self, state: RunState, trainers: list, config: WorkerConfig, throughputs: Sequence[float]) -> list:
         rows, manifest = self._shards
         state.set_shards(ShardsReady(digest="", slots=len(throughputs), everywhere=True), manifest.sizes)
         loops, share = [], math.ceil(manifest.rows / len(throughputs))
         for index, pace in enumerate(throughputs):
             state.shard_ledger.place(str(index))
             place = state.join(Join(worker=str(index))).resume_position()
-
-            def clock(pace: float = pace) -> float:
-                return trainer.steps.done * pace * STEP_SECONDS
-
-            loops.append(ShardLoop(index, config, DirectClient(state), trainer, rows, place, clock, share=share).run())
+            clock = _clock(trainer := trainers[index], pace)
+            loops.append(ShardLoop(index, config, DirectClient(state), trainer, rows, place, clock, share=share))
         return loops
 
     @functools.cached_property

@@ -30,7 +30,7 @@ class ServerError(SparkTrainError):
 
 
 class DivergenceError(SparkTrainError):
-    """Training keeps turning non-finite, and rolling back did not help."""
+    """Training keeps turning non-finite, and rolling back did not help; or the merge has spoiled the model."""
 
 
 class StorageError(SparkTrainError):

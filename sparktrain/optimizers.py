@@ -2,7 +2,7 @@
 
 `Adam`, `Adagrad`, `Nesterov` and `Average` merge deltas: the moves that workers made with the model's own
 optimizer. Their `learning_rate` multiplies the workers' mean move, so 1.0 is plain averaging, and None
-chooses for each direction, by the workers that are running. `GradientAdam` and `GradientAdagrad` are the textbook
+chooses for each direction, by how far the workers agree. `GradientAdam` and `GradientAdagrad` are the textbook
 rules; with them, workers push raw gradients after every batch. docs/training.md gives the formulas.
 """
 
@@ -32,7 +32,7 @@ class Adam(Optimizer):
     """Adam's moments shape each step, which is then scaled to the size of the delta itself."""
 
     beta_1: float = 0.2  # Per round of all workers.
-    beta_2: float = 0.99  # Per push.
+    beta_2: float = 0.99  # Per group of pushes.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,8 @@ class Setup:
     workers: int
     validate: Validate | None = None
     can_wait: bool = True  # All workers run at once, so they can wait for each other and for the callbacks.
+    slots: int | None = None  # That `workers` was chosen from, unless the user gave it.
+    may_shrink: bool = False  # The rows are yet to be counted. The server will learn how many workers they can use.
     spark_ui: str | None = None
     handshake: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
     sharded: bool = False  # Workers claim rows of shards, and have none of their own.

@@ -48,6 +48,8 @@ class Result:
         if not self._had_work:
             return
         assert self._status
+        if self._status.failure_code:  # It came with the last worker's last word.
+            raise self._status.error()
         workers = self._status.workers
         skipped = sum(one.rows_skipped for one in workers)
         if not any(one.rows for one in workers):

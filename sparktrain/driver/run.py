@@ -19,6 +19,7 @@ from sparktrain.driver import checkpointer, export, memory, resuming, snapshots,
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.choices import Choices
 from sparktrain.driver.ending import Steps, add_note, ending_of, is_pruning
 from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.epochs import Epochs, history_of
@@ -34,7 +35,6 @@ from sparktrain.errors import ServerError, SparkTrainError
 from sparktrain.model import averages, own_optimizers
 from sparktrain.model.metric_state import Results
 from sparktrain.monitoring.monitor import Background
-from sparktrain.monitoring.notebook import round_lengths
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report, report_from
 from sparktrain.monitoring.status_monitor import StatusMonitor
@@ -44,7 +44,6 @@ from sparktrain.protocol.status import Status
 from sparktrain.settings import Listen, Schedule, Training
 from sparktrain.storage import Location
 from sparktrain.worker.config import WorkerConfig
-from sparktrain.worker.rate import most_boost
 
 POLL_SECONDS = 0.2
 BARRIER_POLL_SECONDS = 0.05  # Workers may be waiting for the driver to notice that an epoch has closed.
@@ -83,6 +82,7 @@ class Run:
         self._monitor = StatusMonitor(Background(), self._progress, str(self._listen.token))
         self._signals, self._tracker = Signals(), tracking.Tracker()
         self._job: Job | None = None
+        self._choices: Choices | None = None
         self._flushed = False
         self.checkpoints: Checkpoints | None = None
         self.server: ServerProcess | None = None
@@ -102,9 +102,7 @@ class Run:
             self._resume(checkpoint_dir, resume, undo)
             self._prepare(self._launcher.prepare(self.start, undo))
             if self._schedule:
-                self._tracker.begin(
-                    tracking.params_of(self._training, self._schedule, self._plan.workers) | dict(about or {})
-                )
+                self._tracker.begin(tracking.params_of(self._training, self._schedule) | dict(about or {}))
             memory.give_back(self.start.layout)
             with self._signals, Steps() as steps:
                 with steps.step():
@@ -180,6 +178,10 @@ class Run:
         self._checkpointer = Checkpointer(self.checkpoints, start, hooks.saved_state if hooks else dict)
         results = Results(self._model) if self._schedule else None
         self._epochs = Epochs(start, epochs, self._progress, hooks, results, self._tracker)
+        if self._schedule and self._has_work:
+            several = len(own_optimizers.of(self._model)) > 1
+            scales = self._training.scales_rate(set_by_callback=callbacks.sets_rate, several_optimizers=several)
+            self._choices = Choices(setup, self._training, self._schedule, self._progress, self._tracker, scales=scales)
         folder = str(self.checkpoints.folder) if self.checkpoints else None
         self._proxy_path = setup.proxy_path
         self._about: dict[str, Any] = {"spark_ui": setup.spark_ui, "checkpoint_dir": folder}
@@ -239,8 +241,10 @@ class Run:
 
     def _launch(self, server: ServerProcess) -> None:
         first, training = not self._recovery.restores, self._training
-        if first and self._schedule:
-            self._announce(server)
+        if first and self._choices:
+            start = replace(self._recovery.start, initial_epoch=self.start.initial_epoch)
+            resumed = f", going on {resuming.position(start)}" if start.changes else ""
+            self._choices.tell_start(f"{server.address.url}{resumed}")
         backend, schedule, plan = keras.backend.backend(), self._schedule or Schedule(), server.plan
         config = WorkerConfig(
             server.address, plan.run, self.start.seed, backend, training, schedule, self._deadlines, plan.workers
@@ -255,18 +259,6 @@ class Run:
                 self._progress.say(
                     f"Its certificate's SHA-256: {certificates.fingerprint(certificates.der(self.certificate))}"
                 )
-
-    def _announce(self, server: ServerProcess) -> None:
-        start, workers = replace(self._recovery.start, initial_epoch=self.start.initial_epoch), self._plan.workers
-        whom = "1 worker" if workers == 1 else f"{workers} workers"
-        resumed = f", going on {resuming.position(start)}" if start.changes else ""
-        self._progress.say(f"Training with {whom} through {server.address.url}{resumed}")
-        several, set_by_callback = len(own_optimizers.of(self._model)) > 1, self._callbacks.sets_rate
-        if workers > 1 and self._training.scales_rate(set_by_callback=set_by_callback, several_optimizers=several):
-            self._progress.say(
-                f"Workers raise the model's learning rate up to {most_boost(workers):.1f} times if a short trial "
-                "allows, and return to it by the end (scale_learning_rate=False turns this off)"
-            )
 
     def _rewind(self) -> None:
         self._stop_server()
@@ -292,6 +284,8 @@ class Run:
                 watchdog.note_answer()
                 if status.failure:
                     raise status.error()
+                if self._choices:
+                    self._choices.tell_workers(status)
                 if job:
                     job.observe(status)
                 with watchdog.timing_hooks(epochs.has_hooks_due(status.epoch), client):
@@ -354,16 +348,9 @@ class Run:
 
     def _conclude(self) -> None:
         self._result.conclude()
-        if self._has_work and (report := self.report) and len(report.workers) > 1:
-            self._tell_choices(report)
+        if self._choices and (report := self.report):
+            self._choices.tell_end(report)
         self._result.end_training(advance_schedule=not self.checkpoints)
-
-    def _tell_choices(self, report: Report) -> None:
-        if self._training.frequency == "auto" and report.longest_round:
-            self._progress.say(f"Workers pushed every {round_lengths(report.shortest_round, report.longest_round)}")
-        if report.schedule_steps:
-            whose = "all workers' steps together" if report.schedule_steps == "run" else "the steps of one worker"
-            self._progress.say(f'The learning-rate schedule counted {whose} (schedule_steps="{report.schedule_steps}")')
 
     def _write_checkpoint(self) -> None:
         if self.checkpoints:

@@ -30,6 +30,8 @@ class Tracker:
 
     def begin(self, params: Mapping[str, Any]) -> None: ...
 
+    def log_params(self, params: Mapping[str, Any]) -> None: ...
+
     def epoch(self, number: int, metrics: Mapping[str, float]) -> None:
         """`number` counts from 1."""
 
@@ -49,13 +51,12 @@ def autologged(model: keras.Model, callbacks: Sequence[Any], *, is_saved: bool) 
             logger.warning("MLflow does not have the model. %s", export.keep(model))
 
 
-def params_of(training: Training, schedule: Schedule, workers: int) -> dict[str, Any]:
+def params_of(training: Training, schedule: Schedule) -> dict[str, Any]:
     """By the names of `SparkModel`'s arguments. `optimizer_*` are the model's, so the server's gets another."""
     same = ["frequency", "max_staleness", "scale_learning_rate", "schedule_steps", "jit_compile", "compression"]
     return {
         **dataclasses.asdict(schedule),
         "epochs": schedule.keras_params["epochs"],
-        "num_workers": workers,
         "server_optimizer": training.optimizer,
         "mode": "synchronous" if training.synchronous else "asynchronous",
         **{name: getattr(training, name) for name in [*same, "device", "seed"]},
@@ -100,10 +101,16 @@ class _Mlflow(Tracker):
             params = {**params, **{f"optimizer_{name}": value for name, value in optimizer.get_config().items()}}
         with contextlib.suppress(ValueError):  # Some models have no summary.
             self._model.summary(print_fn=lambda line, **_: lines.append(line))
-        client, run_id = self._mlflow.MlflowClient, self._run_id
+        self.log_params(params)
+        summary, client = "\n".join(lines), self._mlflow.MlflowClient
+        self._later("log the summary", lambda: client().log_text(self._run_id, summary, "model_summary.txt"))
+
+    def log_params(self, params: Mapping[str, Any]) -> None:
+        if not (run_id := self._run_id):
+            return
         entities = [self._mlflow.entities.Param(name, str(value)) for name, value in params.items()]
+        client = self._mlflow.MlflowClient
         self._later("log the parameters", lambda: client().log_batch(run_id, params=entities, synchronous=True))
-        self._later("log the summary", lambda: client().log_text(run_id, "\n".join(lines), "model_summary.txt"))
 
     def epoch(self, number: int, metrics: Mapping[str, float]) -> None:
         if not self._run_id or number <= self._last_epoch:  # After a restore, an epoch may close again.

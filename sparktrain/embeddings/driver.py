@@ -68,6 +68,7 @@ class Rollbacks:
             return untried and one.table_version < status.table_version
 
         hopeless = status.table_version == first.table_version or self.count >= MAX_ROLLBACKS
+        hopeless |= status.failure_code == "worse_merged"  # No vector has failed a worker.
         if hopeless or not self._checkpoints or not (snapshot := self._checkpoints.latest(is_candidate)):
             return None
         self._ruled_out.update(met)

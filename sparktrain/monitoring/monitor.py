@@ -90,20 +90,20 @@ class Monitor(Observer):
             self.losses[beat.worker].beat(record, beat.loss)
         self._moved(beat.worker, record, 0)
 
-    def applied(
-        self, push: Push, record: Record, loss: float | None, *, norm: float, step: float | None, seconds: float
-    ) -> None:
+    def applied(self, push: Push, record: Record, loss: float | None, *, norm: float, seconds: float) -> None:
         if loss is not None:
             self.losses[push.worker].pushed(record, loss, push.rows)
         point = self._moved(push.worker, record, push.rows)
         point.pushes += 1
         point.push_norms += norm
         point.apply_seconds += seconds
-        if step is not None:
-            point.commits += 1
-            point.step_norms += step
         self.apply_seconds.add(seconds)
         self.staleness.add(record.staleness)
+
+    def merged(self, step: float) -> None:
+        point = self.timeline.at(self.state.seconds, moved=True)
+        point.commits += 1
+        point.step_norms += step
 
     def refused(self, refusal: Refusal) -> None:
         self.refusals[refusal.code] += 1

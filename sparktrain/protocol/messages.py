@@ -22,6 +22,7 @@ VERSION_HEADER = "Weights-Version"
 GUIDANCE_HEADERS = {
     "running": "Workers-Running",
     "learning_rate": "Learning-Rate",
+    "rate_factor": "Learning-Rate-Factor",
     "round_steps": "Round-Steps",
     "schedule_step": "Schedule-Step",
     "schedule_tick": "Schedule-Tick",
@@ -129,8 +130,8 @@ class Update(Caller):
 @dataclass(frozen=True, kw_only=True)
 class Push(Update):
     base: Base
-    train_seconds: Annotated[float, "Spent training this round."] = 0.0
-    exchange_seconds: Annotated[float, "Spent on the last push, and on the pull in this round."] = 0.0
+    train_seconds: Annotated[float, "Spent training this round. With it, the push may wait for a group."] = 0.0
+    exchange_seconds: Annotated[float, "Spent on the last push, and on receiving the weights after it."] = 0.0
     keyframe: Keyframe = None
 
 
@@ -230,6 +231,7 @@ class Guidance:
 
     running: Annotated[int, "How many workers are running."]
     learning_rate: Annotated[float | None, "In place of the model's own, once a callback has set it."] = None
+    rate_factor: Annotated[float | None, "In a fit: what a worker may multiply its learning rate by."] = None
     round_steps: Annotated[int | None, 'The most steps for the next round, under `frequency="auto"`.'] = None
     schedule_step: Annotated[float | None, "Where the pushes so far have taken the learning-rate schedule."] = None
     schedule_tick: Annotated[float | None, "How far one step of one worker takes that schedule."] = None

@@ -15,6 +15,7 @@ SIZES = "sizes"  # The tensor that gives the rows of each shard.
 class ShardsReady:
     digest: Annotated[str, "Any text that changes with the shards' rows, or with their order in an epoch."]
     slots: Annotated[int, "How many workers can start at once. The first epoch is divided among those."]
+    workers: Annotated[int | None, "If the rows can use fewer than were planned, the run goes on with these."] = None
     everywhere: Annotated[bool, "Every worker holds every shard."] = False
     rows_skipped: Annotated[int, "Invalid rows that were left out."] = 0
     fingerprint: Annotated[str | None, "Of the rows. Checkpoints keep the first."] = None

@@ -84,7 +84,7 @@ class Event:
     kind: Annotated[
         str,
         "An error code, or `clipped`, `round_failed`, `rollback`, `rewound`, `taken_over`, `left`, `refused`, "
-        "`long_rounds`, `schedule_over` or `worse_merged`.",
+        "`long_rounds` or `schedule_over`.",
     ]
     worker: Annotated[str | None, "Whom it concerns."]
     message: Annotated[str, "For people."]
@@ -141,7 +141,7 @@ class Status:
     closed: Annotated[bool, "The run admits no more pushes."]
     ending: Annotated[EndingStatus | None, "Null until the driver has told it."]
     failure: Annotated[str | None, "Why the run gave up."]
-    failure_code: Annotated[str | None, "If the server itself gave up: `diverged` or `tables_full`."]
+    failure_code: Annotated[str | None, "If the server itself gave up: `diverged`, `worse_merged` or `tables_full`."]
     round_steps: Annotated[int | None, 'The most steps that a round has now, under `frequency="auto"`.']
     shortest_round: Annotated[int | None, "In steps, of the rounds that a fit has pushed to this server."]
     longest_round: Annotated[int | None, "Likewise."]
@@ -182,6 +182,11 @@ class Status:
         """For a run that has a `failure`."""
         if self.failure_code == "tables_full":
             return ServerError(f"{self.failure}.\nRaise table_memory, or hash the ids into fewer vectors.")
+        if self.failure_code == "worse_merged":
+            return DivergenceError(
+                f"{self.failure}.\nThey have drifted apart between pushes, or their rows differ in kind. "
+                'Use frequency="auto" and repartition=True, fewer workers, or a lower learning rate.'
+            )
         return DivergenceError(
             f"{self.failure}.\nLower rates and rolling back did not help. Look for huge values in "
             "the data, a loss that takes the log of zero or divides by it, or too high a learning rate."

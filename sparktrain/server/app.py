@@ -113,11 +113,18 @@ class TrainingRoutes:
             return self._send(self._state.weights.current, options)
         # A worker that must wait does so without a permit: the pushes that it waits for need them.
         state = self._state
+
+        def ask(again: bool) -> Version | None:
+            if state.merger.deadline <= state.clock():
+                self._queue.submit(state.close_group_if_due)
+            return state.pull(pull, again=again)
+
         version = self._holds.until(
-            lambda again: state.pull(pull, again=again),
+            ask,
             pull.hold_seconds,
             g.connection.is_gone,
-            pushes=lambda: state.ledger.identify(pull).held > 0,  # Otherwise it waits for the driver.
+            # Otherwise it waits for the driver.
+            pushes=lambda: pull.worker in state.merger.group.members or state.ledger.identify(pull).held > 0,
         )
         if version is None:
             return self._send(None, options)
@@ -150,6 +157,7 @@ class TrainingRoutes:
         self._state.closed |= flush.final
 
         def settle() -> replies.Flushed:
+            self._state.flush()
             if flush.final:
                 self._state.close()
                 self._state.failure = self._state.failure or flush.failure

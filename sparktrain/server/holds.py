@@ -49,7 +49,8 @@ class Holds:
         try:
             while (answer := ask(again)) is None and (left := deadline - time.monotonic()) > 0:
                 look = min(max(self._waiting / LOOKS_PER_SECOND, SHORTEST_LOOK_SECONDS), LONGEST_LOOK_SECONDS)
-                self._moved[pushes()].wait(min(look, left))
+                closes = max(0.0, state.merger.deadline - state.clock()) if (merges := pushes()) else look
+                self._moved[merges].wait(min(look, left, closes))
                 if gone():
                     break
                 if state.clock() - state.ledger.last_heard > QUIET_SECONDS:

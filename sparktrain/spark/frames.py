@@ -41,6 +41,9 @@ class FrameSource:
     def partitions(self) -> int:
         return sessions.count_partitions(self._frame)
 
+    def count_rows(self) -> int:
+        return self._frame.count()
+
     def split(self, share: float, seed: int, undo: ExitStack) -> tuple[FrameSource, FrameSource]:
         first, second = copy.copy(self), copy.copy(self)
         marked = self._frame.withColumn("held", sql.rand(seed) < share).persist(StorageLevel.DISK_ONLY)

@@ -36,6 +36,7 @@ from sparktrain.spark.sources import Source
 from sparktrain.spark.tasks import ShardTask, Task
 from sparktrain.spark.validation import Validation
 from sparktrain.state.snapshot import Snapshot
+from sparktrain.state.workload import useful_workers
 from sparktrain.worker.config import WorkerConfig
 
 # Every worker reads all of data this small. Then none has to end its task to take over rows, which would take longer.
@@ -104,7 +105,8 @@ class SparkLauncher(Launcher):
                 self._store = ShardStore(signature, self.cluster.session)
                 undo.callback(self._store.free)
         ui, proxy = self.cluster.ui_url(), self.cluster.proxy_path()
-        return Setup(workers, validate, self._can_wait, ui, sharded=self._sharded, proxy_path=proxy)
+        slots, may_shrink = self._slots, self._may_shrink
+        return Setup(workers, validate, self._can_wait, slots, may_shrink, ui, sharded=self._sharded, proxy_path=proxy)
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
         description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"
@@ -127,12 +129,14 @@ class SparkLauncher(Launcher):
                 fill()
             if not (manifest := store.manifest).rows:
                 raise nothing_to_train(manifest.skipped)
-            workers, client = min(self._workers, manifest.rows), server.client(config.deadlines.retry)
+            planned = min(self._workers, self._useful_workers(manifest.rows)) if self._may_shrink else self._workers
+            workers, client = min(planned, manifest.rows), server.client(config.deadlines.retry)
             window = self.schedule.epoch_rows
             ready = ShardsReady(
                 digest=manifest.digest(config.seed) + (f"-{window}" if window else ""),
                 epoch_rows=window,
                 slots=min(workers, cluster.slots_now()),
+                workers=planned,
                 everywhere=manifest.nbytes <= min(EVERYWHERE_BYTES, self.training.memory_budget // 4),
                 rows_skipped=manifest.skipped,
                 fingerprint=str(manifest.fingerprint + self._held_out) if self._fingerprints else None,
@@ -178,7 +182,20 @@ class SparkLauncher(Launcher):
                 f"{self.num_workers}. Leave num_workers out."
             )
         # A resumed run keeps its workers, which some learning-rate schedules and all rows of their own depend on.
-        return partitions or self.num_workers or start.workers or self.cluster.slots(self.deadlines().idle)
+        given = partitions or self.num_workers or start.workers
+        self._slots = slots = None if given else self.cluster.slots(self.deadlines().idle)
+        self._may_shrink = False
+        if slots is None or slots == 1:
+            return given or 1
+        if not (rows := self.schedule.epoch_rows) and self._sharded:
+            self._may_shrink = True  # Cutting the shards counts the rows, which saves reading them twice.
+            return slots
+        return min(slots, self._useful_workers(rows or self.source.count_rows() * (1 - self.validation.share)))
+
+    def _useful_workers(self, rows: float) -> int:
+        schedule = self.schedule
+        steps = math.ceil(rows / schedule.batch_size) * (schedule.epochs - schedule.initial_epoch)
+        return min(useful_workers(steps), schedule.steps_per_epoch or steps or 1)
 
     def _run_at_once(self) -> bool:
         """Whether workers are to wait for each other. Where they must and cannot, it raises."""

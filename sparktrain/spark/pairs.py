@@ -38,6 +38,9 @@ class PackedRdd:
     def partitions(self) -> int:
         return self._rdd.getNumPartitions()
 
+    def count_rows(self) -> int:
+        return self._rdd.count()
+
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
         partition, pack = task.partitioning(partitioner), self._packer(task.signature, skip=skip)
 
@@ -89,6 +92,9 @@ class ArraySource(Arrays):
 
     def partitions(self) -> None:
         """Arrays have none."""
+
+    def count_rows(self) -> int:
+        return self.count
 
     def split(self, share: float, seed: int, undo: ExitStack) -> tuple[ArraySource, ArraySource]:
         """As in Keras, the last rows are the ones to validate on."""

@@ -96,7 +96,11 @@ class StoredSource(PackedRdd):
     def __init__(self, store: ShardStore, samples: Sequence[Sample]) -> None:
         self._rdd, self.samples, self._stored = store.cells, list(samples), store.signature
         self.store: ShardStore | None = store  # None for a part of its rows.
+        self._rows = store.manifest.rows
         self._skipped, self._part = store.manifest.skipped, (0, 0.0, 1.0)
+
+    def count_rows(self) -> int:
+        return round(self._rows * (self._part[2] - self._part[1]))
 
     def split(self, share: float, seed: int, undo: ExitStack) -> tuple[StoredSource, StoredSource]:
         first, second = copy.copy(self), copy.copy(self)

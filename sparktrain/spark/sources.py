@@ -25,6 +25,9 @@ class Source(Protocol):
     def partitions(self) -> int | None:
         """None for arrays, which have none."""
 
+    def count_rows(self) -> int:
+        """With invalid ones. It may run a Spark job."""
+
     def split(self, share: float, seed: int, undo: ExitStack) -> tuple[Source, Source]:
         """The rows to train on, and `share` of them to validate on.
 

@@ -30,6 +30,10 @@ class EpochBarrier:
         self.learning_rate = barrier_plan.learning_rate if barrier_plan else None
         self.assigned = set(barrier_plan.assigned if barrier_plan else ())
 
+    def is_due(self, ledger: Ledger) -> bool:
+        """Whether an epoch has closed whose weights are yet to be kept."""
+        return self._plan is not None and ledger.closed_epoch() > max(self._waiting, default=self.done)
+
     def keep(self, ledger: Ledger, current: Version) -> None:
         """Call after anything that can close an epoch."""
         if self._plan:

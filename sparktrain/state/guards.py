@@ -22,6 +22,8 @@ NEVER_CLIPPED = 0.1  # unless it is below this share of the model's size.
 SMALLEST_SCALE = 0.1  # A model's size counts as at least this much per weight, for those that start at zero.
 RECENT_PUSHES = 16
 
+Squares = dict[str, float]
+
 
 class Clipper:
     """Remembers the sizes of recent pushes, to scale down one that is far larger."""
@@ -54,16 +56,16 @@ class Guard(Clipper):
         super().__init__(gradients=gradients)
         self._layout = layout
 
-    def inspect(self, push: Push, pushed: Tensors, current: Tensors, current_square: float) -> tuple[float, float]:
-        """Refuse the push, or clip it within `pushed`. Returns its norm after that, and the clip's factor."""
+    def inspect(self, push: Push, pushed: Tensors, current: Tensors, current_square: float) -> tuple[Squares, float]:
+        """Refuse the push, or clip it within `pushed`. Returns its deltas' squared norms, and the clip's factor."""
         layout, verified = self._layout, push.verified
         size = _size(layout, current_square)
-        norm = _check_values(layout, pushed, current, limit=self._limit(size, verified=verified), verified=verified)
-        clip = self._clip_factor(norm, size, push.rows, verified=verified)
+        squares = _check_values(layout, pushed, current, limit=self._limit(size, verified=verified), verified=verified)
+        clip = self._clip_factor(math.sqrt(sum(squares.values())), size, push.rows, verified=verified)
         if clip < 1:
             for weight in layout.trainable:
                 pushed[weight.key] = (widen(pushed[weight.key]) * clip).reshape(weight.shape)
-        return norm * clip, clip
+        return {key: value * clip**2 for key, value in squares.items()}, clip
 
 
 def verify(layout: Layout, pushed: Tensors, base: Tensors, improves: Callable[[], bool], *, gradients: bool) -> bool:
@@ -120,8 +122,8 @@ def root_mean_square(tensor: np.ndarray) -> float:
     return math.sqrt(square(tensor) / max(tensor.size, 1))
 
 
-def _check_values(layout: Layout, pushed: Tensors, current: Tensors, *, limit: float, verified: bool) -> float:
-    """Refuse non-finite and absurd values, and return the norm of the trainable part."""
+def _check_values(layout: Layout, pushed: Tensors, current: Tensors, *, limit: float, verified: bool) -> Squares:
+    """Refuse non-finite and absurd values, and return the squared norm of each trainable tensor."""
     squares = {}
     for weight in layout.weights:
         tensor = pushed.get(weight.key)
@@ -137,12 +139,11 @@ def _check_values(layout: Layout, pushed: Tensors, current: Tensors, *, limit: f
         if weight.role in ("statistic", "variance") and tensor.size:
             _check_statistic(weight, widen(tensor), widen(current[weight.key]), verified)
 
-    norm = math.sqrt(sum(squares.values()))
-    if norm > limit:
+    if math.sqrt(sum(squares.values())) > limit:
         worst = max(squares, key=squares.__getitem__)
         largest = float(np.abs(widen(pushed[worst.key])).max())
         raise refusal_of("absurd", worst, f"holds {largest:.3g}; a push's norm may be {limit:.3g} at most")
-    return norm
+    return {weight.key: value for weight, value in squares.items()}
 
 
 def _check_statistic(weight: Weight, values: np.ndarray, current: np.ndarray, verified: bool) -> None:

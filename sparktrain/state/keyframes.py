@@ -18,19 +18,19 @@ class Keyframes:
     def __init__(self, layout: Layout) -> None:
         self._keys = [weight.key for weight in int8.compressible(layout)]
         self.number = 0  # Rises with each keyframe.
-        self._version = -1
+        self._version, self._rounds = -1, 0.0  # When the keyframe was made.
         self._tensors: Tensors = {}
-        self._last: tuple[int, Tensors] | None = None  # In synchronous mode, all workers pull the same version.
+        self._last: tuple[int, Tensors] | None = None  # The workers of a group pull the same version.
 
-    def reply(self, version: Version, tensors: Tensors, held: int, round_versions: int, jumped: int) -> Tensors:
+    def reply(self, version: Version, tensors: Tensors, held: int, rounds: float, jumped: int) -> Tensors:
         """`tensors`, of `version`, for a worker that holds the keyframe numbered `held`.
 
-        A round of all workers makes `round_versions`. Version `jumped` came from a rollback or a callback, and its
-        weights must reach workers exactly.
+        The server has merged `rounds` rounds of all workers. Version `jumped` came from a rollback or a callback, and
+        its weights must reach workers exactly.
         """
-        old = version.number - self._version > KEYFRAME_ROUNDS * round_versions
+        old = rounds - self._rounds > KEYFRAME_ROUNDS
         if not self.number or old or self._version < jumped <= version.number:
-            self.number, self._version, self._last = self.number + 1, version.number, None
+            self.number, self._version, self._rounds, self._last = self.number + 1, version.number, rounds, None
             self._tensors = {key: version.tensors[key] for key in self._keys}
         reply = {key: tensor for key, tensor in tensors.items() if key not in self._tensors}
         if held != self.number:

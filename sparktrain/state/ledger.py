@@ -79,6 +79,8 @@ class Record:
     marks: list[int] = field(default_factory=list)
     joined: int = 0  # The first of those marks.
     base: int | None = None  # The version that it is training from, while it is.
+    began: float = -math.inf  # When it was given that version.
+    round_seconds: float | None = None  # From then to its push, in its last round. None if it does not time its rounds.
     held: int = 0  # While it waits for other workers before it may train on, its number in the line.
     staleness: int = 0
     strikes: int = 0  # Rounds failed in a row.
@@ -286,8 +288,8 @@ class Ledger:
             return False
         return other.marks[-1] - record.joined > record.joined - other.joined
 
-    def share(self, push: Push, record: Record, now: float, *, recent: bool = False) -> tuple[float, int]:
-        """The part of a round of all workers that this push is, and how many they are."""
+    def share(self, push: Push, record: Record, now: float, *, recent: bool = False) -> float:
+        """The part of a round of all workers that this push is."""
         own_rows, rows = record.progress.rows, push.rows
         others = []
         for peer in self.peers(record, now, recent=recent):
@@ -298,7 +300,7 @@ class Ledger:
         if not record.generation:
             # Clients that never join cannot be seen between pushes, so the announced number stands in.
             others += [1.0] * (self.workers - 1 - len(others))
-        return 1 / (1 + sum(others)), 1 + len(others)
+        return 1 / (1 + sum(others))
 
     def round_share(self, worker: str | None) -> float:
         """The part of a whole round's steps that the worker is to train."""

@@ -1,7 +1,7 @@
 """How many steps a round has under frequency="auto", and warnings about rounds that are too long.
 
-Workers that train apart for too long end in different valleys, and the mean of their weights lies in none. So a round
-is as long as it takes to move the weights by a set share of their norm: its drift.
+Workers that train apart for too long end in different valleys, and the mean of their weights lies in none. The
+weights move fastest at the start, so rounds start short, and grow with the root of the steps that came before.
 """
 
 from __future__ import annotations
@@ -15,14 +15,11 @@ from sparktrain.protocol.messages import Push
 from sparktrain.state.ledger import Ledger
 from sparktrain.state.workload import Workload
 
-DRIFT = 0.15
-FIRST_STEPS, FEWEST_STEPS, MOST_STEPS = 4, 2, 512
-GROWTH = 2.0  # At most, in one round of all workers.
-# A run has at least this many rounds, as the gain needs, unless that makes them shorter than SHORT_RUN_STEPS.
-FEWEST_ROUNDS, SHORT_RUN_STEPS = 32, 8
-# Weights that stay small always seem to drift far. So a round may have this share of the steps before it, to a limit.
-AGE_SHARE, AGE_STEPS = 1 / 16, 32
-LONE_STEPS = 64  # A lone worker drifts from nobody, and pushes only so that checkpoints hold its work.
+ROUND_SCALE = 0.5  # Times that root. Fewer than four workers bear longer rounds, in proportion.
+FEWEST_STEPS, MOST_STEPS = 2, 512
+LONE_STEPS = (
+    64  # The fewest for a lone worker. It drifts from nobody, and pushes only so that checkpoints hold its work.
+)
 
 # Exchanges may take this share of the time spent training, once an allowance is used up. The allowance pays for the
 # short first rounds, which matter most: it is some seconds, plus a share of all the training that is planned.
@@ -30,17 +27,15 @@ EXCHANGE_SHARE = 0.5
 ALLOWANCE_SECONDS, ALLOWANCE_SHARE = 20.0, 0.1
 FEWEST_TIMED, MOST_TIMED = 5, 31  # The latest pushes, whose median times count.
 
-HARMFUL_DRIFT = 3 * DRIFT
 HARMFUL_ROUNDS = 8  # A whole run of fewer long rounds than this cannot recover from them.
-RUINOUS_DRIFT = 1.0
 
 
 class RoundPlanner:
-    """One length for all workers, so that their pushes weigh alike and synchronous ones arrive together."""
+    """One length for all workers, so that their pushes weigh alike and arrive together."""
 
     def __init__(self, workload: Workload | None, workers: int, warn: Callable[[str], None]) -> None:
         self._workload, self._workers, self._warn = workload, workers, warn
-        self._wanted = float(FIRST_STEPS if workers > 1 else LONE_STEPS)
+        self._wanted = float(FEWEST_STEPS if workers > 1 else LONE_STEPS)
         self._affordable = 0.0  # The fewest steps that exchanges allow, once the allowance is used up.
         self._overspent = 0.0  # Seconds of exchanges beyond their share, for the mean worker.
         self._step_seconds: deque[float] = deque(maxlen=MOST_TIMED)
@@ -77,29 +72,24 @@ class RoundPlanner:
         if self._workload and self._workload.frequency == "epoch":
             steps = self._workload.steps(rows)
             if steps > MOST_STEPS * (1 if epochs < HARMFUL_ROUNDS else 4):
-                self._warn_of_epoch(f"{steps} steps, and the run has only {epochs}")
+                self._warn_once(
+                    f'frequency="epoch" makes rounds of {steps} steps, and the run has only {epochs}. Workers drift '
+                    "apart in such rounds, and their merged model is likely to be far worse than one process's. "
+                    'Use frequency="auto"'
+                )
 
-    def pushed(self, push: Push, *, drift: float, share: float, done: int, planned: int) -> None:
+    def pushed(self, push: Push, *, share: float, done: int, planned: int) -> None:
         """`share` is the push's part of a round of all workers. `done` and `planned` count its worker's steps."""
         if not self._workload:
             return
         steps = self._workload.steps(push.rows)
         self.shortest, self.longest = min(steps, self.shortest or steps), max(steps, self.longest or steps)
-        if self._workload.frequency == "epoch" and drift > RUINOUS_DRIFT:
-            self._warn_of_epoch(f"{steps} steps that move the weights by more than their own norm")
         if self._workload.frequency != "auto":
             return
-
-        if self._workers == 1:
-            ideal = max(LONE_STEPS, min(planned / FEWEST_ROUNDS, MOST_STEPS))
-        else:
-            most = min(max(planned / FEWEST_ROUNDS, SHORT_RUN_STEPS), MOST_STEPS)
-            fewest = max(FEWEST_STEPS, min(done * AGE_SHARE, AGE_STEPS))
-            ideal = min(most, max(fewest, steps * DRIFT / drift if drift else most))
-        self._wanted *= min(ideal / self._wanted, GROWTH) ** share
+        scale = ROUND_SCALE * max(1.0, 4 / self._workers)
+        self._wanted = ideal = max(self._wanted, min(scale * math.sqrt(done), MOST_STEPS))
         self._budget(push, steps, share, planned)
-        forced = self._affordable > self._wanted and steps > 2 * ideal
-        if forced and (drift > HARMFUL_DRIFT or steps * HARMFUL_ROUNDS > planned):
+        if min(steps, self._affordable) > 2 * ideal and (steps > 2 * MOST_STEPS or steps * HARMFUL_ROUNDS > planned):
             self._warn_once(
                 f"exchanges are slow, so rounds have {steps} steps where {ideal:.0f} would be right, and accuracy will "
                 f"suffer. An exchange takes {statistics.median(self._exchange_seconds):.2g} s. Use fewer workers or a "
@@ -117,18 +107,7 @@ class RoundPlanner:
         if used_up and len(self._step_seconds) >= FEWEST_TIMED:
             self._affordable = min(planned, exchange / (EXCHANGE_SHARE * step))
 
-    def _warn_of_epoch(self, length: str) -> None:
-        self._warn_once(
-            f'frequency="epoch" makes rounds of {length}. Workers drift apart in such rounds, and their merged model '
-            'is likely to be far worse than one process\'s. Use frequency="auto"'
-        )
-
     def _warn_once(self, message: str) -> None:
         if self._workers > 1 and not self._warned:
             self._warned = True
             self._warn(message)
-
-
-def drift_of(norm: float, weights_square: float) -> float:
-    """A delta's norm as a share of the weights'. It is 1 for the first move of weights that start at zero."""
-    return norm / (math.sqrt(weights_square) or norm or 1.0)

@@ -1,8 +1,8 @@
 """The merge rules. The method is local SGD with a server optimizer, as in FedAdam and DiLoCo.
 
 Workers train with the model's own optimizer and push their move, delta. The server then sets x = x + eta * direction.
-The symbols are those of Reddi et al., "Adaptive Federated Optimization", whose rounds are synchronous. Here each
-push is applied as it comes, so it counts for its `share` of a round.
+The symbols are those of Reddi et al., "Adaptive Federated Optimization", whose rounds are synchronous. Here delta is
+the mean of a group of pushes, which counts for its `share` of a round.
 
 To add a rule, put its options in `optimizers.py`, and register a subclass of `DeltaRule` for them; or of `Rule`,
 if workers are to push raw gradients.
@@ -23,14 +23,13 @@ import numpy as np
 
 from sparktrain import optimizers
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.state import gain
+from sparktrain.state.flattening import flatten
 from sparktrain.state.guards import square
 
 Shape = tuple[int, ...]
 
 PIECE = 32_768
 TAME_NORM = 1e6
-STATISTIC_GAIN = 2.2
 OFFSET = 4.0  # FedAdam's tau, in units of the root of the mean of v. So large, it keeps the shaping gentle.
 # Moments of weights that no longer move decay into denormal numbers, which many CPUs handle 100 times slower.
 FLUSH_EVERY, FLUSH_BELOW = 16, 1e-25
@@ -39,24 +38,11 @@ FLUSH_EVERY, FLUSH_BELOW = 16, 1e-25
 @dataclass(frozen=True)
 class Step:
     share: float  # The part of a round of all workers that this update stands for.
-    workers: int
-    damping: float = 1.0  # Below 1 for an unusually stale push.
+    pushes: int = 1  # That it is the mean of.
+    gain: float = 1.0  # By which that mean may be lengthened. Each tensor has its own.
     last: bool = False  # No moments and no gain, as when no later push could correct an overshoot.
-    whole_round: bool = False  # It is the mean of a synchronous round, not one worker's push.
-    recent_share: float | None = None  # Like `share`, but only among the workers that have pushed lately.
+    blend: float = 1.0  # How far a moving statistic goes to the pushed value.
     in_place: bool = False  # Nothing else refers to the slots, and the merge cannot fail, so they may be overwritten.
-
-    @property
-    def crowd(self) -> float:
-        """The workers by share, not by count: one that holds most of the rows has nobody to average its noise away."""
-        return self.workers if self.whole_round else min(self.workers, 1 / self.share)
-
-    @property
-    def blend(self) -> float:
-        """How far a moving statistic goes to the pushed value. It must keep up with weights that have a gain."""
-        share = self.recent_share or self.share
-        crowd = self.crowd if self.whole_round else min(self.workers, 1 / share)
-        return min(1.0, share * min(STATISTIC_GAIN, crowd**0.37)) * self.damping
 
 
 class Rule:
@@ -75,7 +61,7 @@ class Rule:
             eta, slots = self.direction(pushed, slots, step, shape)
             total = moved = 0.0
             for old, new, _ in _pieces(x, pushed):
-                new *= eta * step.damping
+                new *= eta
                 moved += float(np.dot(new, new))
                 new += old
                 total += float(np.dot(new, new))
@@ -110,8 +96,8 @@ class DeltaRule(Rule):
         scale, slots = self.precondition(pushed, slots, step)
         if not math.isnan(scale):
             _flush_denormals(steps, {name: slots[name] for name in self.moments})
-        if self.rate is None:
-            gain.amplify(pushed, shape, *gain.gains_for(step.crowd))
+        if self.rate is None and step.pushes > 1:
+            flatten(pushed, shape, step.gain, most=step.pushes)
         return scale * step.share * (self.rate or self.default_rate), {**slots, "steps": np.array(steps)}
 
     def precondition(self, delta: np.ndarray, slots: Tensors, step: Step) -> tuple[float, Tensors]:
@@ -171,7 +157,7 @@ class FedAdagrad(FedAdam):
 
 @rule_for.register(optimizers.Nesterov)
 class OuterNesterov(DeltaRule):
-    """DiLoCo's: m = mu m + delta, and the direction is delta + mu m. A round's decay is spread over its pushes."""
+    """DiLoCo's: m = mu m + delta, and the direction is delta + mu m. A round's decay is spread over its groups."""
 
     def __init__(self, options: optimizers.Nesterov) -> None:
         super().__init__(options)

@@ -30,17 +30,17 @@ from sparktrain.protocol.messages import (
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
 from sparktrain.protocol.shards import Claim, Grant, ShardsReady
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.state.barriers import Round, within_bound
 from sparktrain.state.epoch_barrier import EpochBarrier
-from sparktrain.state.guards import Guard, square
+from sparktrain.state.guards import Guard
 from sparktrain.state.keyframes import Keyframes
 from sparktrain.state.ledger import Ledger, Record
+from sparktrain.state.merger import Merger
 from sparktrain.state.plan import Plan
-from sparktrain.state.rounds import RoundPlanner, drift_of
-from sparktrain.state.rules import TAME_NORM, Step, rule_for
+from sparktrain.state.rounds import RoundPlanner
 from sparktrain.state.schedule import ScheduleClock
 from sparktrain.state.shard_ledger import ShardLedger
 from sparktrain.state.snapshot import COUNTERS, Snapshot
+from sparktrain.state.staleness import within_bound
 from sparktrain.state.weights import Version, Weights
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
@@ -53,10 +53,10 @@ class Observer:
 
     def beat(self, beat: Beat, record: Record) -> None: ...
 
-    def applied(
-        self, push: Push, record: Record, loss: float | None, *, norm: float, step: float | None, seconds: float
-    ) -> None:
-        """`step` is how far the weights moved, or None if the push only joined a synchronous round."""
+    def applied(self, push: Push, record: Record, loss: float | None, *, norm: float, seconds: float) -> None: ...
+
+    def merged(self, step: float) -> None:
+        """`step` is how far a group has moved the weights."""
 
     def refused(self, refusal: Refusal) -> None: ...
 
@@ -86,23 +86,18 @@ class RunState:
         self.ended: float | None = None  # When the driver told the run's ending.
         self.closed = False
         self.failure: str | None = None
-        self.failure_code: str | None = None  # If it is the server that gave up: "diverged" or "tables_full".
+        self.failure_code: str | None = None  # If it is the server that gave up, a code of the status.
         self._seed, self._fingerprint = start.seed, start.fingerprint
-        self._round, self._keyframes = Round(), Keyframes(self.layout)
+        self._keyframes = Keyframes(self.layout)
         self._guard = Guard(self.layout, gradients=isinstance(plan.optimizer, optimizers.GradientOptimizer))
         self._rollbacks_here = 0
-        # The optimizer's state is overwritten where that is safe, which saves two copies of the model, and time.
-        self._slots_shared, self._slots_lent = True, 0  # With a snapshot: for good, or while it is being sent.
-        self._tame = (
-            rule_for(plan.optimizer).cannot_overflow
-            and all(weight.dtype == "float32" for weight in self.layout.trainable)
-            and all(square(tensor) < TAME_NORM**2 for tensor in start.slots.values() if tensor.ndim)
-        )
         self.epoch_barrier = EpochBarrier(plan.barrier_plan)
         self.epoch_barrier.keep(self.ledger, self.weights.current)
-        self.rounds = RoundPlanner(plan.workload, plan.workers, functools.partial(self.note, "long_rounds", None))
+        self.merger = Merger(
+            plan, start, self.weights, self.ledger, self.epoch_barrier, lambda step: self.observer.merged(step)
+        )
+        self.rounds = self._round_planner()
         self.schedule = ScheduleClock(plan.workload, self.ledger, functools.partial(self.note, "schedule_over", None))
-        self._shortfall_noted = False
 
     @property
     def changing(self) -> list[Weight]:
@@ -124,6 +119,9 @@ class RunState:
         if self.shard_ledger.set_shards(ready, sizes):
             self.history.forget_after(self.ledger.closed_epoch())
         self._fingerprint = self._fingerprint or ready.fingerprint
+        if self.ledger.workers != self.plan.workers:
+            self.plan = replace(self.plan, workers=self.ledger.workers)
+            self.rounds = self._round_planner()
         self.rounds.joined(self.ledger.records["0"].progress.rows or 0, self.plan.epochs or 0)
 
     def claim(self, claim: Claim, *, again: bool = False) -> Grant:
@@ -138,9 +136,9 @@ class RunState:
         self._fingerprint = self._fingerprint or join.fingerprint
         if join.rows and self.plan.epochs:
             self.rounds.joined(join.rows, self.plan.epochs)
-        if self._round.complete(self.ledger, self.epoch_barrier.ahead):  # It was waiting for a worker that has no rows.
-            self._close_round()
-        self.epoch_barrier.keep(self.ledger, self.weights.current)
+        if self.plan.synchronous and self.merger.group.has_everyone(self.ledger, self.epoch_barrier.ahead):
+            self.close_group()  # It was waiting for a worker that has no rows.
+        self._keep_closed_epochs()
         return record
 
     def beat(self, beat: Beat) -> None:
@@ -148,7 +146,7 @@ class RunState:
         self.ledger.heard(record.seen)
         record.beat = beat
         if beat.merged_loss is not None and beat.loss is not None:
-            self._note_shortfall(beat.merged_loss, beat.loss)
+            self._fail_for_shortfall(beat.merged_loss, beat.loss)
         self.observer.beat(beat, record)
 
     def pull(self, pull: Pull, *, again: bool = False) -> Version | None:
@@ -163,6 +161,7 @@ class RunState:
         if pull.base is not None:
             self._check_base(pull.base)
         self.ledger.saw(pull.worker, record, now).asked = now
+        self.merger.returning.discard(pull.worker)
         if self.ledger.finished(record):
             record.held, record.base = 0, None
             return current
@@ -170,12 +169,15 @@ class RunState:
             # Not in the line of the staleness bound, where others would wait for it.
             record.held, record.base = 0, None
             return None
-        bound = self.plan.max_staleness
-        free = pull.base is not None or bound is None or within_bound(self.ledger, record, current.number, bound, now)
-        if pull.worker in self._round.members or not free:
+        if pull.worker in self.merger.group.members:
+            if self.plan.synchronous:  # Any other group closes in a moment, so its members count as running.
+                self.ledger.hold(record)
+            return None
+        bound, merging = self.plan.max_staleness if pull.base is None else None, bool(self.merger.group.members)
+        if bound is not None and not within_bound(self.ledger, record, current.number, bound, now, merging=merging):
             self.ledger.hold(record)
             return None
-        record.held, record.base = 0, current.number
+        record.held, record.base, record.began = 0, current.number, now if record.base is None else record.began
         self.schedule.settle()
         return current
 
@@ -184,8 +186,8 @@ class RunState:
         tensors = {one.key: version.tensors[one.key] for one in (self.layout.weights if fixed else self.changing)}
         if keyframe is None:
             return tensors, None
-        versions = 1 if self.plan.synchronous else max(1, self.ledger.count_running(self.clock()))
-        return self._keyframes.reply(version, tensors, keyframe, versions, self.weights.jumped), self._keyframes.number
+        reply = self._keyframes.reply(version, tensors, keyframe, self.merger.rounds, self.weights.jumped)
+        return reply, self._keyframes.number
 
     def guidance(self, worker: str | None) -> Guidance:
         """What goes with the weights."""
@@ -198,13 +200,14 @@ class RunState:
         return Guidance(
             running=self.ledger.count_running(self.clock()),
             learning_rate=self.epoch_barrier.learning_rate,
+            rate_factor=self.merger.rate.value if self.plan.workload else None,
             round_steps=round_steps,
             schedule_step=step,
             schedule_tick=tick,
         )
 
     def push(self, push: Push, tensors: Tensors, metrics: Mapping[str, float]) -> None:
-        """Apply a push whole, once. `tensors` have passed `guards.check_entries`, and are overwritten."""
+        """Add a push to the open group whole, once. `tensors` have passed `check_entries`, and are overwritten."""
         record = self.ledger.identify(push)
         if 1 <= push.seq <= record.progress.seq:
             self.counters["duplicate"] += 1
@@ -214,49 +217,48 @@ class RunState:
         for key in [key for key in self.layout.by_key if int8.SCALES.format(key) in tensors]:
             tensors[key] = int8.decode(key, tensors)
         current, now = self.weights.current, self.clock()
-        norm, clip = self._guard.inspect(push, tensors, current.tensors, current.square)
-
-        last = not push.offset and push.epoch is not None and push.epoch == self.plan.epochs
-        version, round_ = None, self._round
-        self._tame &= norm < TAME_NORM
-        in_place = self._tame and current.square < TAME_NORM**2 and not (self._slots_shared or self._slots_lent)
-        share, workers = self.ledger.share(push, record, now)
-        if self.plan.synchronous:
-            round_ = round_.plus(self.layout, push.worker, tensors, push.rows, last)
-            if round_.complete(self.ledger, self.epoch_barrier.ahead):
-                version, round_ = self._merge_round(round_, round_.mean, in_place=in_place), Round()
-        else:
-            damping = min(1.0, 2 * workers / max(staleness, 1))
-            step = Step(share, workers, damping, last=last or self._lone, in_place=in_place)
-            if len(self.layout.merged) > len(self.layout.trainable):  # It has moving statistics.
-                step = replace(step, recent_share=self.ledger.share(push, record, now, recent=True)[0])
-            version = current.merged(self.layout, self.plan.optimizer, tensors, step)
+        squares, clip = self._guard.inspect(push, tensors, current.tensors, current.square)
+        norm, loss = math.sqrt(sum(squares.values())), metrics.get("loss")
+        prepared = self.merger.prepare(push, record, tensors, squares, loss, now)
 
         # Nothing above changed any state, and nothing below can fail.
         if self.weights.trained_well_from(push.base):
             self._rollbacks_here = 0
-        if version:
-            self._slots_shared &= any(slots is version.slots.get(key) for key, slots in current.slots.items())
-            self.weights.commit(version)
-        self._round = round_
+        member = prepared.group.members[push.worker]
         self.ledger.count(push, record, now)
-        record.staleness = staleness
+        record.staleness, record.round_seconds = staleness, member.seconds
+        self.merger.accept(prepared, now)
         self._guard.remember(norm, push.rows)
         if workload := self.plan.workload:
             planned = workload.steps(record.progress.rows or push.rows) * (self.plan.epochs or 1)
-            done, drift = workload.steps_done(record.progress), drift_of(norm, current.square)
-            self.rounds.pushed(push, drift=drift, share=share, done=done, planned=planned)
+            self.rounds.pushed(push, share=member.share, done=workload.steps_done(record.progress), planned=planned)
         if push.epoch is not None:
             if self.plan.workload and push.epoch <= (self.plan.epochs or 0):  # Otherwise no driver will ask for it.
                 self.history.add_state(push.epoch, push.worker, metric_state, first=first)
             self.history.add_within(self.plan.epochs, push.epoch, metrics, push.rows)
-        self.epoch_barrier.keep(self.ledger, self.weights.current)
-        moved = version.step if version else None
-        self.observer.applied(push, record, metrics.get("loss"), norm=norm, step=moved, seconds=self.clock() - now)
+        self._keep_closed_epochs()
+        self.observer.applied(push, record, loss, norm=norm, seconds=self.clock() - now)
         self.counters["applied"] += 1
         if clip < 1:
             self.counters["clipped"] += 1
             self.note("clipped", push.worker, f"its push was scaled by {clip:.2g}: far larger than recent ones")
+
+    def close_group(self) -> None:
+        """Merge what the open group has gathered."""
+        try:
+            self.merger.close(self.clock())
+        except Refusal as refusal:  # Not the fault of whatever happens to close the group.
+            self.note(refusal.code, None, f"a group of pushes was dropped: {refusal}", refusal.tensor)
+
+    def close_group_if_due(self) -> None:
+        """Time alone closes a group, so call this for each worker that waits for one."""
+        if self.merger.deadline <= self.clock():
+            self.close_group()
+
+    def flush(self) -> None:
+        """Have the weights hold every push so far, unless that would break up a synchronous group."""
+        if not self.plan.synchronous:
+            self.close_group()
 
     def push_rows(self, push: RowPush, tensors: Tensors) -> None:
         vector_pushes.apply(self, push, tensors)
@@ -296,6 +298,7 @@ class RunState:
         if self.weights.discarded(failure.base):
             return
         record.strikes += 1
+        self.merger.rate.halve()
         if failure.base > self.weights.good.number and (failure.untouched or record.strikes >= 2):
             self._roll_back(failure.worker)
         if record.strikes >= MAX_STRIKES or self._rollbacks_here >= MAX_ROLLBACKS:
@@ -304,10 +307,9 @@ class RunState:
             self.give_up("diverged", f"Worker {failure.worker} keeps failing in {what}")
 
     def close(self) -> None:
-        """Admit nothing more. What an open synchronous round has gathered goes into the weights."""
+        """Admit nothing more. What an open group has gathered goes into the weights."""
         self.closed = True
-        if self._round.members:
-            self._close_round()
+        self.close_group()
 
     def check_open(self) -> None:
         if self.closed:
@@ -326,15 +328,15 @@ class RunState:
 
     def snapshot(self, held: contextlib.ExitStack | None = None, *, slots: bool = True, fixed: bool = True) -> Snapshot:
         """With `held`, the tables are not copied, and it can be encoded only until that ends."""
+        self.flush()
         if slots and held:
-            self._slots_lent += 1
-            held.callback(lambda: setattr(self, "_slots_lent", self._slots_lent - 1))
+            self.merger.slots_lent += 1
+            held.callback(lambda: setattr(self.merger, "slots_lent", self.merger.slots_lent - 1))
         elif slots:
-            self._slots_shared = True
+            self.merger.slots_shared = True
         current, good = self.weights.current, self.weights.good
-        if self._round.members:  # The ledger has counted these pushes, so the saved weights must hold them.
-            with contextlib.suppress(Refusal):
-                current = self._merge_round(self._round, copy.deepcopy(self._round.mean))
+        with contextlib.suppress(Refusal):  # The ledger has counted an open group's pushes, so these must hold them.
+            current = self.merger.preview()
         moments = current.slots if slots else {}
         return Snapshot(
             layout=self.layout,
@@ -342,7 +344,7 @@ class RunState:
             good={key: value for key, value in good.tensors.items() if value is not current.tensors[key]},
             optimizer=type(self.plan.optimizer).__name__,
             slots={f"{key}/{name}": value for key, some in moments.items() for name, value in some.items()},
-            version=self.weights.current.number,  # The next number is for the whole round, not for a part.
+            version=self.weights.current.number,  # The next number is for the whole group, not for a part.
             seed=self._seed,
             workers=self.plan.workers,
             epoch=self.ledger.closed_epoch(),
@@ -355,27 +357,25 @@ class RunState:
             fingerprint=self._fingerprint,
         )
 
-    @property
-    def _lone(self) -> bool:
-        """Whether one worker's rounds are the server's own choice. Cutting its training up must then not change it."""
-        return self.plan.workers == 1 and self.rounds.steps is not None and self.plan.optimizer.learning_rate is None
+    def _round_planner(self) -> RoundPlanner:
+        return RoundPlanner(self.plan.workload, self.plan.workers, functools.partial(self.note, "long_rounds", None))
 
-    def _note_shortfall(self, merged: float, reported: float) -> None:
-        """Only of the final weights. The last worker of a wave cannot tell that another wave is to come."""
-        if self._shortfall_noted or self.ledger.closed_epoch() < (self.plan.epochs or 0):
-            return
-        self._shortfall_noted = True
-        remedy = "fewer workers or a lower learning rate" if self.rounds.steps else 'frequency="auto"'
-        message = (
-            f"the merged model is clearly worse than the workers reported: its loss on training rows is {merged:.4g}, "
-            f"against their {reported:.4g}. Evaluate it before you use it, and try {remedy}"
-        )
-        self.note("worse_merged", None, message)
+    def _fail_for_shortfall(self, merged: float, own: float) -> None:
+        """Only for the final weights. The last worker of a wave cannot tell that another wave is to come."""
+        if not self.failure and self.ledger.closed_epoch() >= (self.plan.epochs or math.inf):
+            why = f"its loss on training rows is {merged:.4g}, against their {own:.4g}"
+            self.give_up("worse_merged", f"The merged model is clearly worse than the workers' own: {why}")
+
+    def _keep_closed_epochs(self) -> None:
+        """The weights of an epoch that the driver is to see, and those of the last, hold all its pushes."""
+        if self.epoch_barrier.is_due(self.ledger) or self.ledger.closed_epoch() == self.plan.epochs:
+            self.flush()
+        self.epoch_barrier.keep(self.ledger, self.weights.current)
 
     def _check_turn(self, push: Push, record: Record) -> int:
         self.check_next(push, record.progress.seq)
-        if push.worker in self._round.members:
-            raise Refusal("wrong_seq", f"worker {push.worker} has already pushed in this synchronous round")
+        if push.worker in self.merger.group.members:
+            raise Refusal("wrong_seq", f"worker {push.worker} has a push in the open group, and must pull first")
         self.ledger.check_rows(push)
         self._check_base(push.base)
         staleness, bound = self.weights.current.number - push.base, self.plan.max_staleness
@@ -392,24 +392,10 @@ class RunState:
         if self.weights.discarded(base):
             raise Refusal("rolled_back", f"version {base} has been rolled back")
 
-    def _merge_round(self, round_: Round, mean: Tensors, *, in_place: bool = False) -> Version:
-        active = [name for name, record in self.ledger.records.items() if not self.ledger.finished(record)]
-        share = len(round_.members) / len(round_.members.union(active))
-        last = round_.last or share < 1 or self._lone
-        step = Step(share, len(round_.members), last=last, whole_round=True, in_place=in_place)
-        return self.weights.current.merged(self.layout, self.plan.optimizer, mean, step)
-
-    def _close_round(self) -> None:
-        round_, self._round = self._round, Round()
-        try:
-            self.weights.commit(self._merge_round(round_, round_.mean))
-        except Refusal as refusal:  # Not the fault of the join or flush that happens to close the round.
-            self.note(refusal.code, None, f"a synchronous round was dropped: {refusal}", refusal.tensor)
-
     def _roll_back(self, worker: str) -> None:
         message = f"the weights failed it, and were rolled back to version {self.weights.good.number}"
         self.weights.roll_back()
-        self._round = Round()
+        self.merger.drop()
         self._rollbacks_here += 1
         self.counters["rollbacks"] += 1
         self.note("rollback", worker, message)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from sparktrain.state.ledger import Ledger
 from sparktrain.state.workload import Workload
 
-BEYOND = 1.25  # A schedule that ends after this many times one worker's steps was written for one machine.
 IDLE_SHARE = 0.25  # More of a fit than this after a schedule has reached zero is worth a warning.
 
 
@@ -26,9 +25,7 @@ class ScheduleClock:
             return
         self._settled = sum(one.rows is not None for one in ledger.shares()) >= ledger.workers
         steps, end = workload.steps(round(sum(rows) / len(rows))) * (ledger.epochs or 0), workload.schedule_end or 0
-        self.counts = workload.schedule_steps
-        if self.counts == "auto":
-            self.counts = "run" if end > BEYOND * steps else "worker"
+        self.counts = "worker" if workload.schedule_steps == "worker" else "run"
 
         counted = steps * (len(rows) if self.counts == "run" else 1)
         idle = min(1.0, (workload.schedule_start + counted - end) / max(counted, 1))

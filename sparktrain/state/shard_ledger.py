@@ -46,6 +46,9 @@ class ShardLedger(Ledger):
             return False
         self.account = account = ShardAccount(sizes, ready.digest, self._seed, self._closed, ready.epoch_rows)
         self._everywhere = ready.everywhere
+        self.workers = min(self.workers, ready.workers or self.workers)
+        for name in list(self._holders)[self.workers :]:
+            del self._holders[name], self.records[name]
         for number, name in enumerate(self._holders):
             record = self.records[name]
             record.away = number >= max(1, min(ready.slots, account.rows))
@@ -145,19 +148,20 @@ class ShardLedger(Ledger):
     def running(self, record: Record, now: float) -> bool:
         return not record.away and super().running(record, now)
 
-    def share(self, push: Push, record: Record, now: float, *, recent: bool = False) -> tuple[float, int]:
+    def share(self, push: Push, record: Record, now: float, *, recent: bool = False) -> float:
         """A push weighs as its rows do: in its epoch, or among those that the other workers train in a round."""
         peers, frequency = self.peers(record, now, recent=recent), self._workload.frequency
         if frequency == "epoch" and self.account:
-            return min(1.0, push.rows / self.account.rows), 1 + len(peers)
+            return min(1.0, push.rows / self.account.rows)
         if frequency == "auto" and (rows := record.progress.rows):
-            return rows / (rows + sum(peer.progress.rows or 0 for peer in peers)), 1 + len(peers)
-        return 1 / (1 + len(peers)), 1 + len(peers)
+            return rows / (rows + sum(peer.progress.rows or 0 for peer in peers))
+        return 1 / (1 + len(peers))
 
     def round_share(self, worker: str | None) -> float:
-        """A slower worker gets shorter rounds. Its pushes are then no staler than the others', and hold up no epoch."""
-        holder = self._holders.get(worker or "")
-        return min(1.0, holder.weight / max(self._weights().values())) if holder and self.account else 1.0
+        """A slower worker gets shorter rounds, so that its pushes arrive with the others'."""
+        if not ((holder := self._holders.get(worker or "")) and holder.speed):
+            return 1.0
+        return holder.speed / max(one.speed or 0 for one in [holder, *self._present().values()])
 
     def closed_epoch(self) -> int:
         return self.account.closed if self.account else self._closed

@@ -13,6 +13,7 @@ from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state import rules
+from sparktrain.state.groups import Group
 from sparktrain.state.guards import square, widen
 
 
@@ -32,8 +33,9 @@ class Version:
     def of(cls, layout: Layout, number: int, tensors: Tensors, slots: dict[str, Tensors]) -> Version:
         return cls(number, tensors, slots, sum(square(tensors[weight.key]) for weight in layout.trainable))
 
-    def merged(self, layout: Layout, optimizer: Optimizer, pushed: Tensors, step: rules.Step) -> Version:
-        """The next version, built in the memory of `pushed`. Raises Refusal if it would not be finite."""
+    def merged(self, layout: Layout, optimizer: Optimizer, group: Group, step: rules.Step) -> Version:
+        """The next version, built in the memory of `group`. Raises Refusal if it would not be finite."""
+        pushed, gains = group.mean()
         tensors, slots, total = dict(self.tensors), dict(self.slots), 0.0
         changes, total_moved, rule = dict(self.changes), 0.0, rules.rule_for(optimizer)
         for weight in (*layout.statistics, *layout.trainable):  # What can fail comes before any slot changes.
@@ -41,8 +43,8 @@ class Version:
             size = 0.0
             with np.errstate(all="ignore"):
                 if weight.role == "trainable":
-                    moments = slots.get(weight.key, {})
-                    size, moved, slots[weight.key] = rule.update(old, new, moments, step, weight.shape)
+                    moments, own = slots.get(weight.key, {}), replace(step, gain=gains.get(weight.key, 1.0))
+                    size, moved, slots[weight.key] = rule.update(old, new, moments, own, weight.shape)
                     total_moved += moved
                 else:
                     # In this form an unchanged value stays exact, and a variance cannot go below zero.

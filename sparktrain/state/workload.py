@@ -7,6 +7,14 @@ from dataclasses import dataclass
 
 from sparktrain.state.ledger import WorkerProgress
 
+# With fewer steps than this for each, more workers end further behind one process than they are worth.
+WORKER_STEPS = 2500
+
+
+def useful_workers(steps: int) -> int:
+    """The most workers that a run of so many steps in all can use."""
+    return max(1, math.ceil(steps / WORKER_STEPS))
+
 
 @dataclass(frozen=True)
 class Workload:

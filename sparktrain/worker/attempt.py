@@ -93,7 +93,6 @@ class Attempt:
                             received.result()
                         self._startup_seconds = time.monotonic() - started
                     self._loop = self._make_loop(position)
-                    self._loop.overlaps = True
                     for _ in self._loop.run():
                         pass
                     return

@@ -91,9 +91,6 @@ class LocalOptimizer:
         elif factor != self._factor:
             self.optimizer.learning_rate, self._factor = self._own_rate * factor, factor
 
-    def peak_between(self, first: float, last: float) -> float:
-        return schedules.peak_step(self._rate_at, first, last)
-
     def _rate_at(self, position: float) -> float:
         rate = self._own_rate
         return float(rate(self.serialized.iterations + round(position)) if callable(rate) else rate)

@@ -6,7 +6,6 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -25,12 +24,6 @@ if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-# This far into a round, the worker adds what the others have pushed meanwhile to its own weights. In the rest
-# of the round it undoes whatever it and they both corrected, so its delta does not correct that twice.
-REFRESH_AT = 0.6
-REFRESH_MIN_STEPS = 8
-OVERLAP_SECONDS = 0.02  # A quicker pull is not worth hiding.
 
 
 class Loop:
@@ -52,8 +45,6 @@ class Loop:
         self._base: Pulled | None = None  # The server's weights that the next delta counts from.
         self._exchange_seconds = 0.0
         self._had_peers = False
-        self.overlaps = False  # Whether training goes on while the pull in mid-round is under way. It takes a thread.
-        self._pull_seconds = self._step_seconds = 0.0  # Of the last such pull, and of a step in the last round.
 
     def run(self) -> Iterator[int]:
         """Train to the end of the run. Raises Refusal if this attempt is superseded or the run is closed.
@@ -89,61 +80,22 @@ class Loop:
     def _pull(self) -> Generator[int, None, Pulled]:
         """The reply to a push already holds the fresh weights, unless the worker must wait for others."""
         while self._base is None:
-            self._base = self._pulled()
+            pull = Pull(**self._caller, keyframe=self.compression.keyframe)
+            self._base = self.compression.received(self._client.pull(pull))
             if self._base is None:
                 yield 0
+            else:
+                self._exchange_seconds += self._base.seconds
         return self._base
-
-    def _pulled(self, base: int | None = None) -> Pulled | None:
-        pull = Pull(**self._caller, base=base, keyframe=self.compression.keyframe)
-        return self.compression.received(self._client.pull(pull))
 
     def _train(self, base: Pulled) -> Generator[int, None, dict[str, float]]:
         """One round. Returns its metrics."""
-        has_peers = base.guidance.running > 1
-        self._had_peers |= has_peers
-        if trial_steps := self.rounds.choose_rate(base):
-            yield trial_steps
-        steps, early = self.rounds.begin(base), 0
-        if has_peers and steps >= REFRESH_MIN_STEPS and not self._config.training.synchronous:
-            early = int(steps * REFRESH_AT)
-            lead = self._lead(early)
-            self.rounds.train(early - lead, base.guidance.running)
-            yield early
-            self._base = base = self._refresh(base, lead)
-        metrics = self.rounds.train(steps - early, base.guidance.running)
+        self._had_peers |= base.guidance.running > 1
+        self.rounds.begin(base)
+        metrics = self.rounds.train()
         self.rounds.end()
-        self._step_seconds = self.rounds.seconds / max(self.rounds.steps, 1)
-        yield max(0, self.rounds.steps - early)
+        yield self.rounds.steps
         return metrics
-
-    def _lead(self, early: int) -> int:
-        """For how many of the `early` steps the pull is to be under way: about as many as the last one took."""
-        if not (self.overlaps and self._step_seconds and self._pull_seconds > OVERLAP_SECONDS):
-            return 0
-        return min(early // 2, round(self._pull_seconds / self._step_seconds))
-
-    def _refresh(self, base: Pulled, lead: int) -> Pulled:
-        def pull() -> Pulled | None:
-            started = self._clock()
-            pulled = self._pulled(base.version)
-            self._pull_seconds = self._clock() - started
-            return pulled
-
-        if lead:
-            with ThreadPoolExecutor(1) as pool:
-                coming = pool.submit(pull)
-                self.rounds.train(lead, base.guidance.running)
-            fresh = coming.result()
-        else:
-            fresh = pull()
-        started = self._clock()
-        if fresh and fresh.tensors:
-            self._trainer.move_with(base.tensors, fresh.tensors)
-            base = fresh
-        # All of the pull counts, since the server chooses the rounds' length also to bear its own load.
-        self._exchange_seconds += self._pull_seconds + self._clock() - started
-        return base
 
     def _push(self, metrics: dict[str, float]) -> None:
         assert self._base
@@ -176,7 +128,7 @@ class Loop:
                 push = replace(push, verified=True)
         self._exchange_seconds = self._clock() - started
         self.checks.reported.add(metrics.get("loss"), rounds.steps)
-        rounds.advance(metrics.get("loss", 0.0))
+        rounds.advance()
 
     def _report(self, failure: RoundFailedError) -> None:
         """The server may answer by rolling back, and in the end by closing the run. So the next round pulls anew."""
@@ -189,8 +141,9 @@ class Loop:
 
     def _check_final_weights(self, *, last: bool = True) -> Iterator[int]:
         """Nobody will train from the last weights, so nothing else would show that they are bad."""
+        own = self._trainer.read() if last and self._had_peers else None
         while self.checks.fails((final := (yield from self._pull())).tensors):
             self._report(RoundFailedError("the merged weights give a loss that is not finite"))
         # The last to finish has the weights that are the result.
-        if last and not final.guidance.running and self._had_peers:
-            self.checks.compare_with_reported()
+        if own and not final.guidance.running:
+            self.checks.compare_with(own)

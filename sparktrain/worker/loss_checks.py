@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,7 +29,7 @@ class LossChecks:
         self._config, self._trainer, self._strategy, self._rows = config, trainer, strategy, rows
         self._sample = rows.epoch(None)(min(config.schedule.batch_size, rows.count))
         self.reported = ReportedLoss()
-        self.shortfall: tuple[float, float] | None = None  # The reported loss, and the merged model's worse one.
+        self.shortfall: tuple[float, float] | None = None  # The worker's own loss, and the merged model's worse one.
 
     def improves_on(self, base: Tensors) -> bool:
         """A huge move can be right, as towards labels in the millions. The loss tells that from divergence."""
@@ -43,13 +43,25 @@ class LossChecks:
         self._trainer.load(weights)
         return not math.isfinite(self._loss(self._sample) or 0.0)
 
-    def compare_with_reported(self) -> None:
-        """Set `shortfall` if the loaded weights do clearly worse, on rows drawn at random."""
+    def compare_with(self, own: Tensors) -> None:
+        """Set `shortfall` if the loaded weights do clearly worse than the worker reported, and than its `own` do.
+
+        Some models have a higher loss in inference than in training, which is no fault of the merge.
+        """
+        reported = self.reported
+        if (merged := reported.shortfall(self._losses())) is None:
+            return
+        self._trainer.load(own)
+        own_loss = statistics.fmean(math.nan if loss is None else loss for loss in self._losses())
+        if merged > reported.bound(own_loss):
+            self.shortfall = own_loss, merged
+
+    def _losses(self) -> Iterator[float | None]:
+        """Of batches that are drawn at random, the same each time."""
         batch, count = self._config.schedule.batch_size, self._rows.count
         feed = self._rows.epoch(np.random.default_rng(self._config.seed))
         starts = range(0, min(count, CHECKED_BATCHES * batch), batch)
-        merged = self.reported.shortfall(self._loss(feed(min(batch, count - start))) for start in starts)
-        self.shortfall = None if merged is None else (self.reported.recent, merged)
+        return (self._loss(feed(min(batch, count - start))) for start in starts)
 
     def _loss(self, batch: list[np.ndarray]) -> float | None:
         return self._strategy.loss(self._trainer.feeder(batch, training=False))
@@ -71,11 +83,14 @@ class ReportedLoss:
             self._first = self.recent = loss
         self.recent += (loss - self.recent) * min(1.0, steps / min(self._steps, RECENT_STEPS))
 
+    def bound(self, loss: float) -> float:
+        """Above this, a loss is clearly worse than `loss`."""
+        return loss + max(WORSE_SHARE * abs(loss), FALL_SHARE * ((self._first or 0.0) - loss))
+
     def shortfall(self, batch_losses: Iterable[float | None]) -> float | None:
         """The merged model's loss, if that is clearly worse. For a healthy model it takes a batch or two to tell."""
         if self._first is None:
             return None
-        bound = self.recent + max(WORSE_SHARE * abs(self.recent), FALL_SHARE * (self._first - self.recent))
         losses: list[float] = []
         for loss in batch_losses:
             if loss is None or not math.isfinite(loss):
@@ -85,4 +100,4 @@ class ReportedLoss:
                 return None
         mean = statistics.fmean(losses)
         error = statistics.stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else 0.0
-        return mean if mean > max(bound, self.recent + STANDARD_ERRORS * error) else None
+        return mean if mean > max(self.bound(self.recent), self.recent + STANDARD_ERRORS * error) else None

@@ -33,10 +33,6 @@ class Strategy:
         """On the feed's next rows, at `boost` times the rate of one process. Returns the round's metrics so far."""
         return self._trainer.steps.train(self._feed, rows)
 
-    def rehearse(self, feed: Feed, rows: int) -> dict[str, float]:
-        """Train in a way that the server never learns of. Call `begin` afterwards."""
-        return self._trainer.steps.train(feed, rows)
-
     def loss(self, batch: list[np.ndarray]) -> float | None:
         """Between rounds, a fed batch's loss in inference mode. None if the model cannot be evaluated."""
         return self._trainer.loss(batch)

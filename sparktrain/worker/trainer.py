@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -42,7 +42,7 @@ class Trainer:
             LocalOptimizer(self.model, one, serialized.custom_objects, gradients=self.gradients)
             for one in serialized.optimizers
         ]
-        self.scales = training.scales_rate(several_optimizers=len(self._optimizers) > 1)
+        self.scales_rate = functools.partial(training.scales_rate, several_optimizers=len(self._optimizers) > 1)
         self._ema_momentum = unwrapped(self.model.optimizer).ema_momentum if averages.are_kept(self.model) else None
         if self._ema_momentum is not None:
             self._optimizers[0].make()
@@ -134,29 +134,11 @@ class Trainer:
             optimizer.set_rate(position, position + (steps - 1) * stride, factor)
         return steps
 
-    def peak_between(self, first: float, last: float) -> float:
-        """The position at which the model's own rate is highest."""
-        return next((one.peak_between(first, last) for one in self._optimizers if one.has_schedule), first)
-
-    @contextlib.contextmanager
-    def optimizer_restored(self) -> Iterator[None]:
-        try:
-            with weights.restored(self._optimizer_variables):
-                yield
-        finally:
-            self.forget_rates()
-
     def load(self, tensors: Tensors) -> None:
         weights.write(self.model, tensors)
 
     def read(self) -> Tensors:
         return weights.read(self.model, self.layout.merged)
-
-    def move_with(self, old: Tensors, new: Tensors) -> None:
-        """Add to the trainable weights what the server's have moved."""
-        variables = weights.variables_of(self.model)
-        for weight in self.layout.trainable:
-            variables[int(weight.key)].assign_add(new[weight.key] - old[weight.key])
 
     def update_since(self, base: Tensors) -> Tensors:
         """What to push: deltas or gradients for trainable weights, and values for statistics."""

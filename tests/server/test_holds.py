@@ -36,3 +36,14 @@ def test_a_worker_that_hangs_up_while_it_waits_is_no_longer_taken_for_alive():
             return Client(http.server.local, 30).worker("0").silent_seconds > 2
 
         wait_until(is_silent, seconds=20)
+
+
+def test_a_group_that_waits_for_a_lost_worker_is_closed_by_the_servers_own_clock():
+    with serving(workers=2) as http:
+        client = Client(http.server.local, 300)
+        alive, lost = ({"worker": name, "generation": client.join(Join(worker=name)).generation} for name in "01")
+        client.pull(Pull(**alive)), client.pull(Pull(**lost))
+        time.sleep(1)
+        push = Push(**alive, seq=1, base=0, rows=1, train_seconds=1.0)
+        assert client.push(push, {"0": np.ones(4, "float32")}, {}) is None
+        assert client.pull(Pull(**alive)).tensors["0"].tolist() == [1.5] * 4

@@ -215,7 +215,7 @@ def test_four_workers_at_once_reach_85_percent_on_fashion_mnist_with_the_default
     print(f"Test accuracy: {accuracy:.2%}")
     assert accuracy >= 0.85
     report = spark_model.report
-    assert report.shortest_round <= rounds.FIRST_STEPS < report.longest_round < 235 / 2
+    assert report.shortest_round <= rounds.FEWEST_STEPS < report.longest_round < 235 / 2
     assert [one.epochs for one in report.workers] == [5] * 4
     assert (sum(one.rows for one in report.workers), sum(one.rows_trained for one in report.workers)) == (
         60_000,

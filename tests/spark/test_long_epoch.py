@@ -16,6 +16,7 @@ from pyspark.sql import SparkSession
 
 from sparktrain import SparkModel
 from sparktrain.driver import checkpointer, claim
+from sparktrain.errors import DivergenceError
 from sparktrain.state.snapshot import Snapshot
 from tests.support import drivers
 from tests.support.relay import BACK, FRONT, PATIENCE, is_gone, kill, servers, wait_until
@@ -110,19 +111,55 @@ def test_a_killed_server_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay
     assert "goes back" not in caplog.text
 
 
-def test_a_merged_model_that_is_worse_than_its_workers_were_is_told_of_with_what_was_chosen(spark, caplog, capsys):
-    """Each worker fits its own partition exactly, and their mean fits neither."""
+def opposed(spark, sign):
+    """Each worker fits its own partition exactly. With a `sign` of -1, their mean fits neither."""
     made = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     made.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 1200, alpha=0.5)), "mse")
-    frame = spark.range(0, 1200, 1, 2).selectExpr("1.0F as features", "float(if(id < 600, -3, 3)) as label")
-    spark_model = SparkModel(made, repartition=False, frequency="epoch", mode="synchronous")
+    frame = spark.range(0, 1200, 1, 2).selectExpr("1.0F as features", f"float(if(id < 600, {3 * sign}, 3)) as label")
+    return SparkModel(made, repartition=False, frequency="epoch", mode="synchronous"), frame
+
+
+def test_a_merged_model_that_is_worse_than_its_workers_is_an_error_that_keeps_the_weights(spark, tmp_path, private_tmp):
+    spark_model, frame = opposed(spark, -1)
+    with pytest.raises(DivergenceError, match=r"clearly worse .* its loss on training rows is (9|8\.9)") as caught:
+        spark_model.fit(frame, batch_size=1, output=tmp_path / "model.keras")
+    (kept,) = private_tmp.glob("*/model.keras")
+    assert str(kept) in str(caught.value)
+    assert not (tmp_path / "model.keras").exists()
+    for model_ in (spark_model.model, keras.models.load_model(kept)):
+        assert float(model_(np.ones((1, 1)))[0, 0]) == pytest.approx(0, abs=0.01)
+
+
+def test_a_fit_tells_what_it_has_chosen_and_warns_of_what_the_user_has(spark, caplog, capsys):
+    spark_model, frame = opposed(spark, 1)
     spark_model.fit(frame, batch_size=1, verbose=2)
     assert 'frequency="epoch" makes rounds of 600 steps' in caplog.text
-    assert re.search(r"clearly worse than the workers reported: its loss on training rows is (9|8\.9)", caplog.text)
+    assert re.search(r"2 workers are too many for a fit of 1,200 steps.*Use num_workers=1", caplog.text)
     assert 'schedule_steps="run"' in capsys.readouterr().out
     report = spark_model.report
     assert (report.shortest_round, report.longest_round, report.schedule_steps) == (600, 600, "run")
-    assert int(made.optimizer.iterations) == 1200
+    assert int(spark_model.model.optimizer.iterations) == 1200
+
+
+@pytest.mark.parametrize(
+    ("options", "fit_options", "workers"),
+    [
+        ({}, {}, 1),
+        ({}, {"epochs": 3}, 2),
+        ({}, {"epochs": 9, "initial_epoch": 6, "steps_per_epoch": 1000}, 2),
+        ({"mode": "synchronous"}, {"epochs": 3}, 2),
+        ({"mode": "synchronous"}, {"epochs": 3, "validation_split": 0.5}, 1),
+    ],
+)
+def test_by_default_a_fit_takes_the_workers_that_its_steps_can_use(
+    spark, capsys, caplog, options, fit_options, workers
+):
+    frame = spark.range(0, 1000, 1, 2).selectExpr("int(id) as features", "1.0F as label")
+    spark_model = SparkModel(model(), **options)
+    spark_model.fit(frame, batch_size=1, verbose=2, **fit_options)
+    assert len(spark_model.report.workers) == workers
+    assert f"Using {workers} of 4 task slots" in capsys.readouterr().out
+    assert "too many" not in caplog.text
 
 
 if __name__ == "__main__":  # The driver that is killed.

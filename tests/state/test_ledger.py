@@ -135,14 +135,6 @@ def test_the_last_push_of_a_wave_is_shared_and_the_next_wave_is_on_its_own():
     assert shares == [0.5] * 4
 
 
-def test_a_very_stale_push_is_damped():
-    run = Run()
-    for _ in range(50):
-        run.push("a", 0)
-    run.push("a", 0.0625, base=0)
-    assert 0 < run.weights["0"][0] - 1 < 0.0625 / 10
-
-
 def test_an_epoch_closes_when_every_worker_with_rows_has_pushed_all_of_it():
     run = Run(workers=3, epochs=2)
     closed = run.state.ledger.closed_epoch

@@ -13,14 +13,10 @@ def started(rows, counted="auto", start=0, end=1000, dies=True):
     return run.state
 
 
-@pytest.mark.parametrize(("end", "counts"), [(4000, "run"), (3000, "run"), (1060, "worker"), (None, "worker")])
-def test_auto_goes_by_where_the_schedule_ends(end, counts):
-    state = started([10_000] * 4, end=end, dies=bool(end))
-    assert (state.schedule.counts, list(state.events)) == (counts, [])
-
-
-def test_the_choice_does_not_rest_on_a_small_partition_that_comes_first():
-    assert started([7000, 11_000, 11_000, 11_000]).schedule.counts == "worker"
+@pytest.mark.parametrize("end", [4000, 1060, None])
+def test_a_schedule_counts_the_steps_of_the_run_wherever_it_ends(end):
+    state = started([10_000] * 4, end=end, dies=end == 4000)
+    assert (state.schedule.counts, list(state.events)) == ("run", [])
 
 
 @pytest.mark.parametrize(

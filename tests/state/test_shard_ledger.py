@@ -168,7 +168,7 @@ def test_a_push_weighs_as_its_rows(frequency, moved):
     run.claim("1", rows_per_second=100), run.claim("0", 800, rows_per_second=400), run.claim("1")
     run.commit("0", 800, delta=0.5)
     assert run.weights["0"] == pytest.approx(1 + 0.5 * moved)
-    assert [run.state.guidance(name).round_steps for name in "01"] == ([7, 2] if frequency == "auto" else [None] * 2)
+    assert [run.state.guidance(name).round_steps for name in "01"] == ([25, 7] if frequency == "auto" else [None] * 2)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 5])

@@ -1,14 +1,10 @@
-import threading
-import time
-
 import keras
 import numpy as np
 import pytest
 
-from benchmarks.simulation import DirectClient, Simulation
+from benchmarks.simulation import Simulation
 from sparktrain import settings
-from sparktrain.protocol.messages import Join, Push, Refusal
-from sparktrain.worker.loop import Loop
+from sparktrain.protocol.messages import Push, Refusal
 from tests.support.worker import Bench, accuracy, blobs, take_turns
 
 pytestmark = pytest.mark.slow
@@ -102,7 +98,7 @@ def test_final_weights_that_give_nan_are_rolled_back_though_nobody_trains_from_t
     bench = Bench(classifier(activation=bounded), X[:96], Y[:96], epochs=12)
     loop = bench.loop()
     advance(loop, bench, 11)
-    spoil(bench)  # While the worker trains its last round, which is too short for it to pull in the middle.
+    spoil(bench)  # While the worker trains its last round.
     take_turns(loop)
     assert bench.state.counters["rollbacks"] == 1
     assert accuracy(bench.merged(), X, Y) > 0.9
@@ -132,19 +128,18 @@ def test_a_retry_in_mid_epoch_trains_the_remaining_rows_and_no_others():
     np.testing.assert_allclose(trained(retry=True), trained(retry=False), atol=1e-6)
 
 
-def test_a_rate_at_its_limit_is_not_raised_and_the_trial_leaves_no_trace():
-    def trained(scale):
+def test_a_rate_at_its_limit_ends_well_although_workers_try_a_higher_one():
+    def build():
         # On this parabola the best rate is 0.5, and any above 1 diverges.
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
-        model.compile(keras.optimizers.SGD(0.9, momentum=0.1), "mse")
-        x = np.resize(np.float32([[1], [-1]]), (2560, 1))
-        y = 3 * x[:, 0] + np.random.default_rng(0).normal(0, 1, len(x))
-        bench = Bench(model, x, y, workers=2, epochs=2, frequency=80, scale_learning_rate=scale)
-        take_turns(bench.loop(0), bench.loop(1))
-        assert not bench.state.events
-        return bench.merged().get_weights()[0].item()
+        model.compile(keras.optimizers.SGD(0.8), "mse")
+        return model
 
-    assert trained(scale=True) == pytest.approx(trained(scale=False), rel=1e-5)
+    x = np.resize(np.float32([[1], [-1]]), (25_600, 1))
+    y = 3 * x[:, 0] + np.random.default_rng(0).normal(0, 1, len(x))
+    model, state = Simulation(build, x, y, 16).run(settings.training(), [1.0] * 8, epochs=1, seed=0)
+    assert not state.failure
+    assert model.get_weights()[0].item() == pytest.approx(3, abs=0.3)
 
 
 def test_moving_statistics_keep_up_although_each_worker_takes_few_steps():
@@ -205,27 +200,3 @@ def test_many_workers_end_within_two_points_of_one_keras_process(spiral, workers
     assert [record.progress.epoch for record in state.ledger.records.values()] == [6] * workers
     assert reference > 0.95
     assert accuracy(model, *test) > reference - 0.02
-
-
-def test_training_goes_on_during_a_slow_pull_and_ends_as_if_it_had_waited():
-    def fit(*, overlaps):
-        keras.utils.set_random_seed(0)
-        bench, beside = Bench(classifier(), X, Y, workers=2, epochs=3, frequency="epoch", jit_compile=False), []
-        trainer, client, rows = bench.trainer(), DirectClient(bench.state), bench.rows()
-
-        def slow_pull(pull):
-            if pull.base is not None:
-                time.sleep(1)
-                beside.append(threading.current_thread() is not threading.main_thread())
-            return DirectClient.pull(client, pull)
-
-        client.pull, place = slow_pull, bench.state.join(Join(worker="0", rows=rows.count)).resume_position()
-        loop = Loop(0, bench.config, client, trainer, rows, place)
-        loop.overlaps = overlaps
-        take_turns(loop.run(), bench.loop(1))
-        return beside, bench.merged().get_weights()
-
-    (beside, found), (in_line, expected) = fit(overlaps=True), fit(overlaps=False)
-    assert (beside, in_line) == ([False, True, True], [False] * 3)  # The first pull is timed.
-    for mine, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(mine, theirs, atol=1e-5)

@@ -46,11 +46,11 @@ def test_one_long_epoch_ends_near_one_process_where_a_single_push_is_far_behind(
 
 
 def test_an_lstm_on_labels_that_are_not_scaled_does_not_collapse_to_a_constant():
-    task = tasks.lstm()
+    task = tasks.TASKS["lstm"]()
     simulation = Simulation(task.build, *task.train, task.batch_size)
     for seed in range(2):
         model, _ = simulation.run(settings.training(), [0.9, 1.1], task.epochs, seed)
-        assert task.score(model) < task.test[1].std() / 2
+        assert task.score(model) ** 0.5 < task.test[1].std() / 2
 
 
 @keras.saving.register_keras_serializable("tests")

@@ -37,9 +37,9 @@ def climbed(bench):
         (RUN_STEPS, {}, "run", RUN_STEPS),
         (RUN_STEPS, {"frequency": "epoch"}, "run", RUN_STEPS),
         (RUN_STEPS, {"mode": "synchronous"}, "run", RUN_STEPS),
-        (RUN_STEPS // WORKERS, {}, "worker", RUN_STEPS // WORKERS),
+        (RUN_STEPS // WORKERS, {"schedule_steps": "worker"}, "worker", RUN_STEPS // WORKERS),
         (RUN_STEPS, {"schedule_steps": "worker"}, "worker", RUN_STEPS // WORKERS),
-        (RUN_STEPS // WORKERS, {"schedule_steps": "run"}, "run", RUN_STEPS),
+        (RUN_STEPS // WORKERS, {}, "run", RUN_STEPS),
     ],
     ids=str,
 )
@@ -66,7 +66,7 @@ def test_the_peak_rises_with_the_workers_although_the_warm_up_starts_at_zero():
     loops = [bench.loop(0, trainer), *map(bench.loop, range(1, WORKERS))]
     while loops := [loop for loop in loops if next(loop, None) is not None]:
         rates.append(float(trainer.model.optimizer.learning_rate))
-    assert max(rates) == pytest.approx(0.01 * WORKERS**0.7, rel=0.05)
+    assert max(rates) == pytest.approx(0.01 * WORKERS**0.6, rel=0.05)
     assert rates[-1] < 1e-4
 
 

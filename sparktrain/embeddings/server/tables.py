@@ -153,7 +153,7 @@ class Tables:
         shape, new = now["vectors"].shape, pushed["deltas"].reshape(-1)
         slots = {name: values.reshape(-1) for name, values in under("slots", now).items()}
         slots["steps"] = np.array(float(self.version))
-        slots = self._rule.update(now["vectors"].reshape(-1), new, slots, rules.Step(1.0, 1))[2]
+        slots = self._rule.update(now["vectors"].reshape(-1), new, slots, rules.Step(1.0))[2]
         moments = {name: slots[name].reshape(shape) for name in self._plan.slots}
         return {"vectors": new.reshape(shape), **prefixed("slots", moments)}
 

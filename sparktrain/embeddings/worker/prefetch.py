@@ -109,14 +109,6 @@ class Prefetching(Strategy):
             if not rows:
                 return metrics
 
-    def rehearse(self, feed: Feed, rows: int) -> dict[str, float]:
-        while True:
-            window = self._gather(feed, rows)
-            self._load(window)
-            metrics, rows = self._trainer.steps.train_on(window.chunks, window.rows), rows - window.rows
-            if not rows:
-                return metrics
-
     def loss(self, batch: list[np.ndarray]) -> float | None:
         self._load(self._fetch([batch], self._caches.ids_in([batch])))
         return self._trainer.loss(batch)

@@ -146,7 +146,6 @@ const MILD = {
   taken_over: "warn",
   long_rounds: "warn",
   schedule_over: "warn",
-  worse_merged: "warn",
   rolled_back: "warn",
   too_stale: "warn",
   superseded: "warn",

@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a folder with the four idx files, gzipped or not")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--workers", type=int, help="default: one per task slot")
+    parser.add_argument("--workers", type=int, help="default: as many task slots as the fit can use")
     parser.add_argument("--checkpoint-dir", help="the same command then resumes after a failure")
     options = parser.parse_args()
 

@@ -56,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Tune a model of flight delays with Optuna.")
     parser.add_argument("--data", required=True, help="what flights_table.py has written")
     parser.add_argument("--trials", type=int, default=20)
-    parser.add_argument("--workers", type=int, help="(default: the task slots)")
+    parser.add_argument("--workers", type=int, help="(default: as many task slots as a fit can use)")
     parser.add_argument("--steps", type=int, default=500, help="between two chances to prune (default: 500)")
     options = parser.parse_args()
 

@@ -50,7 +50,7 @@ class TrainOptions:
     csv_encoding: str | None = _setting(None, "NAME", "such as windows-1252, for a CSV that is not Unicode")
     checkpoint_dir: str | None = _setting(None, "URI", "write checkpoints here")
     resume: bool = _setting(True, "", "go on from the newest checkpoint", text=False)
-    workers: int | None = _setting(None, "N", "how many train at once (default: the task slots)", text=False)
+    workers: int | None = _setting(None, "N", "how many train at once (default: the slots it can use)", text=False)
     optimizer: str = _setting("adam", "NAME", f"the server's: {', '.join(settings.OPTIMIZERS)}")
     mode: str = _setting("asynchronous", "MODE", "asynchronous or synchronous")
     frequency: str | int = _setting("auto", "WHEN", "to push: auto, epoch, batch, or every N batches", text=False)

@@ -182,7 +182,7 @@ class SparkLauncher(Launcher):
                 f"{self.num_workers}. Leave num_workers out."
             )
         # A resumed run keeps its workers, which some learning-rate schedules and all rows of their own depend on.
-        given = partitions or self.num_workers or start.workers
+        given = partitions or self.num_workers or (start.changes and start.workers)
         self._slots = slots = None if given else self.cluster.slots(self.deadlines().idle)
         self._may_shrink = False
         if slots is None or slots == 1:

@@ -24,7 +24,7 @@ Feed = Callable[[int], list[np.ndarray]]  # Takes that many of the next rows, as
 
 
 class HeldRows(Protocol):
-    """What trials of the rate and checks of the loss need."""
+    """What checks of the loss need."""
 
     count: int
 
@@ -118,7 +118,7 @@ class Rows:
         """Every row once, shuffled by `rng`, less the first `skip`. One feed is good at a time."""
         if self.signature:
             self.signature.require_whole_batches(self.count, "a worker's share of the data")
-            if self.signature.stateful:  # Trials of the rate and checks of the loss would otherwise draw at random.
+            if self.signature.stateful:  # Checks of the loss would otherwise draw at random.
                 rng = None
         return self._feed(rng, skip)
 

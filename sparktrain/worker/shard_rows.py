@@ -68,7 +68,7 @@ class ShardRows:
         return self._joined(parts)
 
     def epoch(self, rng: np.random.Generator | None) -> Feed:
-        """Every row that it holds once, for trials and checks. Keys have shuffled them, so `rng` picks only a start."""
+        """Every row that it holds once, for checks. Keys have shuffled them, so `rng` picks only a start."""
         first = int(rng.integers(self.count)) if rng and self.count else 0
         stretches = self._stretches(first)
         shard, start, stop = 0, 0, 0

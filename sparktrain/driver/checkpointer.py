@@ -17,7 +17,7 @@ from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Checkpoint, Refusal
 from sparktrain.protocol.status import Status
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.state.snapshot import Snapshot
+from sparktrain.state.snapshot import WORSE_MERGED, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +85,7 @@ class Checkpointer:
     def write(self, snapshot: Snapshot, server: ServerProcess | None) -> None:
         """A checkpoint that fails is a warning: days of training should not end over a moment's outage."""
         new = snapshot.changes != self._written or snapshot.finished not in (None, self._finished)
+        new |= WORSE_MERGED in snapshot.counters
         if not (self._checkpoints and snapshot.changes and new):
             return
         started, note = time.monotonic(), Checkpoint(version=snapshot.version, epoch=snapshot.epoch)

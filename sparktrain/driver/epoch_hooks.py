@@ -159,6 +159,10 @@ class EpochHooks:
                 bests[item].restore(self._model, weights=False)
             item.on_train_end(dict(self._logs))
 
+    @property
+    def keeps_best(self) -> bool:
+        return any(getattr(item, "restore_best_weights", False) for item in self._stateful.values())
+
     def restore_best(self) -> None:
         """What `end` does to the weights, for a fit that an error keeps from getting there."""
         for best in self._best.values():

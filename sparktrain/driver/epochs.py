@@ -51,7 +51,9 @@ class Epochs:
         """What a server that starts now must be told."""
         if not (hooks := self.hooks):
             return None
-        return BarrierPlan(hooks.lockstep, self._done, hooks.learning_rate, sorted(hooks.ever_assigned))
+        return BarrierPlan(
+            hooks.lockstep, self._done, hooks.learning_rate, sorted(hooks.ever_assigned), hooks.keeps_best
+        )
 
     def rewind(self, start: Snapshot) -> None:
         """After a restore. What callbacks have seen stands: they do not see an epoch again that is trained again."""

@@ -15,7 +15,7 @@ from sparktrain.model import averages, own_optimizers
 from sparktrain.model.keras_private import step_counter
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Schedule
-from sparktrain.state.snapshot import Snapshot
+from sparktrain.state.snapshot import WORSE_MERGED, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class Result:
         self._had_work = resuming.has_epochs_left(start, schedule.epochs)
         self._collected = self._ended = False
         self.moved = snapshots.has_moved(start, latest)
+        self.rejected = bool(status and status.failure_code == WORSE_MERGED)
 
     def conclude(self) -> None:
         """After training has ended with no error. Raises if the model is not trained all the same."""
@@ -80,6 +81,8 @@ class Result:
 
     def for_checkpoint(self, snapshot: Snapshot) -> Snapshot:
         """Callbacks may have stopped the run, or put other weights back. The same call again must return those."""
+        if self.rejected:
+            return replace(snapshot, counters=snapshot.counters | {WORSE_MERGED: 1})
         if not self._hooks:
             return snapshot if self._had_work else self._start
         if not (self._ended or self._epochs.stopped):

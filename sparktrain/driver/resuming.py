@@ -8,10 +8,10 @@ import warnings
 from dataclasses import replace
 
 from sparktrain.data.fingerprint import Fingerprint
-from sparktrain.errors import CheckpointError
+from sparktrain.errors import CheckpointError, DivergenceError
 from sparktrain.settings import Schedule, Training
 from sparktrain.state.ledger import WorkerProgress
-from sparktrain.state.snapshot import Snapshot
+from sparktrain.state.snapshot import WORSE_MERGED, Snapshot
 from sparktrain.storage import Location
 
 logger = logging.getLogger(__name__)
@@ -68,6 +68,15 @@ def require_same_rows(stored: str, now: Fingerprint, folder: Location) -> None:
         raise CheckpointError(
             f"The checkpoints in {folder} are of a run on other rows: those were {how}.\n"
             "Pass resume=False to train from the model's own weights, or give this run its own checkpoint_dir."
+        )
+
+
+def require_not_rejected(checkpoint: Snapshot, schedule: Schedule, how_to_start_afresh: str) -> None:
+    """Or a job that is simply tried again would publish the model that its first try has refused to."""
+    if WORSE_MERGED in checkpoint.counters and checkpoint.initial_epoch + checkpoint.epoch >= schedule.epochs:
+        raise DivergenceError(
+            "The checkpoint's run ended with a merged model that was clearly worse than its workers' own.\n"
+            f"Raise epochs to go on from it, or {how_to_start_afresh} to start again."
         )
 
 

@@ -147,6 +147,8 @@ class Run:
         if folder:
             self.checkpoints = undo.enter_context(Checkpoints(folder, start.layout).claimed())
             if resume and (found := self.checkpoints.resume()):
+                if self._schedule:
+                    resuming.require_not_rejected(found, self._schedule, self._launcher.how_to_start_afresh)
                 self.start = start = resuming.continued(found, self._training)
         if self._schedule:
             self._schedule = resuming.counted_from(start, self._schedule)
@@ -369,7 +371,7 @@ class Run:
             if error:
                 add_note(error, f"Training did finish, and the model is at {self._output}")
         elif error and self._result.moved and not is_pruning(error):  # A script that fails exits, with its model.
-            can_resume = self.checkpoints and self.checkpoints.can_resume
+            can_resume = self.checkpoints and self.checkpoints.can_resume and not self._result.rejected
             resumes = f"The same call resumes from {folder}. " if can_resume else ""
             kept = self._launcher.keep(self._model, error)
             add_note(error, f"The last good weights are in the model. {resumes}{kept}")

@@ -99,7 +99,7 @@ class KerasParams(
         "stop after this many epochs with no better val_loss (>= 0), and restore the best weights; or None",
         optional(_whole(0)),
     )
-    numWorkers = param("numWorkers", "training tasks (>= 1), or None for the cluster's slots", optional(_whole(1)))
+    numWorkers = param("numWorkers", "training tasks (>= 1), or None for as many as are useful", optional(_whole(1)))
     optimizer = param(
         "optimizer",
         f"the server's optimizer: {', '.join(map(repr, settings.OPTIMIZERS))}. The model's own runs on the workers",

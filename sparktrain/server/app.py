@@ -115,7 +115,7 @@ class TrainingRoutes:
         state = self._state
 
         def ask(again: bool) -> Version | None:
-            if state.merger.deadline <= state.clock():
+            if state.merger.is_due(state.clock()):
                 self._queue.submit(state.close_group_if_due)
             return state.pull(pull, again=again)
 

@@ -105,8 +105,8 @@ class SparkLauncher(Launcher):
                 self._store = ShardStore(signature, self.cluster.session)
                 undo.callback(self._store.free)
         ui, proxy = self.cluster.ui_url(), self.cluster.proxy_path()
-        slots, may_shrink = self._slots, self._may_shrink
-        return Setup(workers, validate, self._can_wait, slots, may_shrink, ui, sharded=self._sharded, proxy_path=proxy)
+        setup = Setup(workers, validate, self._can_wait, self._slots, self._may_shrink, ui, sharded=self._sharded)
+        return replace(setup, proxy_path=proxy, per_partition=not self.repartition)
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
         description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"
@@ -181,12 +181,15 @@ class SparkLauncher(Launcher):
                 f"repartition=False gives each of the data's {partitions} partitions a worker, but num_workers is "
                 f"{self.num_workers}. Leave num_workers out."
             )
-        # A resumed run keeps its workers, which some learning-rate schedules and all rows of their own depend on.
-        given = partitions or self.num_workers or (start.changes and start.workers)
+        had = start.workers if start.changes else 0
+        # A resumed run keeps its workers where rows of their own or the schedule depend on them. Else it may get more.
+        keeps = not self._sharded or self.training.schedule_steps == "worker"
+        given = partitions or self.num_workers or (had if keeps else 0)
+        self._fewest = max(had, 1)
         self._slots = slots = None if given else self.cluster.slots(self.deadlines().idle)
         self._may_shrink = False
-        if slots is None or slots == 1:
-            return given or 1
+        if slots is None or slots <= self._fewest:
+            return given or self._fewest
         if not (rows := self.schedule.epoch_rows) and self._sharded:
             self._may_shrink = True  # Cutting the shards counts the rows, which saves reading them twice.
             return slots
@@ -195,7 +198,7 @@ class SparkLauncher(Launcher):
     def _useful_workers(self, rows: float) -> int:
         schedule = self.schedule
         steps = math.ceil(rows / schedule.batch_size) * (schedule.epochs - schedule.initial_epoch)
-        return min(useful_workers(steps), schedule.steps_per_epoch or steps or 1)
+        return min(max(useful_workers(steps), self._fewest), schedule.steps_per_epoch or steps or 1)
 
     def _run_at_once(self) -> bool:
         """Whether workers are to wait for each other. Where they must and cannot, it raises."""

@@ -20,6 +20,7 @@ class BarrierPlan:
     done: int = 0  # The last epoch that the driver is done with.
     learning_rate: float | None = None  # In place of the model's own.
     assigned: Sequence[str] = ()  # The keys of weights that callbacks have set since the model was sent to workers.
+    keeps_best: bool = False  # The fit returns its best epoch's weights, so it does not matter how the last ones do.
 
 
 class EpochBarrier:
@@ -29,6 +30,7 @@ class EpochBarrier:
         self.done = barrier_plan.done if barrier_plan else 0
         self.learning_rate = barrier_plan.learning_rate if barrier_plan else None
         self.assigned = set(barrier_plan.assigned if barrier_plan else ())
+        self.keeps_best = bool(barrier_plan and barrier_plan.keeps_best)
 
     def is_due(self, ledger: Ledger) -> bool:
         """Whether an epoch has closed whose weights are yet to be kept."""

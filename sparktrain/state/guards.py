@@ -21,6 +21,8 @@ CLIP_NORM = 10.0  # A push this many times the usual size is scaled down to that
 NEVER_CLIPPED = 0.1  # unless it is below this share of the model's size.
 SMALLEST_SCALE = 0.1  # A model's size counts as at least this much per weight, for those that start at zero.
 RECENT_PUSHES = 16
+# A loss is clearly above another if it is so by a share of that one, and by a share of its fall in the run.
+WORSE_SHARE, FALL_SHARE = 0.15, 0.05
 
 Squares = dict[str, float]
 
@@ -83,6 +85,11 @@ def verify(layout: Layout, pushed: Tensors, base: Tensors, improves: Callable[[]
     if jumped and norm <= size:  # The weights have not blown up, so it is the data that moved the statistic.
         return True
     return (jumped or norm > ABSURD_NORM * size) and improves()
+
+
+def clearly_above(loss: float, first: float) -> float:
+    """Above this, a loss is clearly worse than `loss`. `first` is the loss with which the run began."""
+    return loss + max(WORSE_SHARE * abs(loss), FALL_SHARE * (first - loss))
 
 
 def check_entries(layout: Layout, entries: Iterable[TensorInfo]) -> None:

@@ -77,6 +77,12 @@ class Merger:
         if prepared.version:
             self._commit(prepared.version, now)
 
+    def is_due(self, now: float) -> bool:
+        """Whether the open group has waited long enough. A worker that it waited for may have failed or gone since."""
+        if self.group.members and not self._plan.synchronous and now < self.deadline:
+            self.deadline = min(self.deadline, self._deadline_of(self.group, now))
+        return self.deadline <= now
+
     def close(self, now: float) -> None:
         """Merge the open group as it is. If the result would not be finite, it drops the group and raises Refusal."""
         try:

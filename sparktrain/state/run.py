@@ -31,7 +31,7 @@ from sparktrain.protocol.metrics import DESCRIPTION, STATE
 from sparktrain.protocol.shards import Claim, Grant, ShardsReady
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.epoch_barrier import EpochBarrier
-from sparktrain.state.guards import Guard
+from sparktrain.state.guards import Guard, clearly_above
 from sparktrain.state.keyframes import Keyframes
 from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.merger import Merger
@@ -252,7 +252,7 @@ class RunState:
 
     def close_group_if_due(self) -> None:
         """Time alone closes a group, so call this for each worker that waits for one."""
-        if self.merger.deadline <= self.clock():
+        if self.merger.is_due(self.clock()):
             self.close_group()
 
     def flush(self) -> None:
@@ -361,8 +361,14 @@ class RunState:
         return RoundPlanner(self.plan.workload, self.plan.workers, functools.partial(self.note, "long_rounds", None))
 
     def _fail_for_shortfall(self, merged: float, own: float) -> None:
-        """Only for the final weights. The last worker of a wave cannot tell that another wave is to come."""
-        if not self.failure and self.ledger.closed_epoch() >= (self.plan.epochs or math.inf):
+        """Only for the final weights. The last worker of a wave cannot tell that another wave is to come.
+
+        Nor does a worker that came late know how far the loss has fallen in the run.
+        """
+        if self.failure or self.epoch_barrier.keeps_best or self.ledger.closed_epoch() < (self.plan.epochs or math.inf):
+            return
+        first, _ = self.history.means.get(1, {}).get("loss", (own, 0))
+        if merged > clearly_above(own, first):
             why = f"its loss on training rows is {merged:.4g}, against their {own:.4g}"
             self.give_up("worse_merged", f"The merged model is clearly worse than the workers' own: {why}")
 

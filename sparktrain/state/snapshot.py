@@ -18,6 +18,7 @@ from sparktrain.state.shards import ShardProgress
 FORMAT = "sparktrain-checkpoint"
 FORMAT_VERSION = 7
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
+WORSE_MERGED = "worse_merged"  # A failure's code, and a counter in the last checkpoint of a run that failed with it.
 
 
 class NewerFormatError(Exception):

@@ -95,6 +95,8 @@ class Attempt:
                     self._loop = self._make_loop(position)
                     for _ in self._loop.run():
                         pass
+                    if self._loop.checks.shortfall:  # Unlike any other beat, this one must arrive.
+                        self._client.beat(self._heartbeat(position.generation))
                     return
         except Refusal as refusal:
             if refusal.code != "run_closed":  # The driver knows why, and will say so.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.state.guards import clearly_above
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rows import HeldRows
 from sparktrain.worker.strategy import Strategy
@@ -19,9 +20,7 @@ if TYPE_CHECKING:
 
 RECENT_STEPS = 64
 CHECKED_BATCHES = 16
-# The merged model is clearly worse if its loss is above the reported one by all three of: a share of that loss, a
-# share of how far it has fallen in the run, and a number of standard errors.
-WORSE_SHARE, FALL_SHARE, STANDARD_ERRORS = 0.15, 0.05, 3.0
+STANDARD_ERRORS = 3.0  # By which the merged model's loss must be above the reported one.
 
 
 class LossChecks:
@@ -85,7 +84,7 @@ class ReportedLoss:
 
     def bound(self, loss: float) -> float:
         """Above this, a loss is clearly worse than `loss`."""
-        return loss + max(WORSE_SHARE * abs(loss), FALL_SHARE * ((self._first or 0.0) - loss))
+        return clearly_above(loss, self._first or 0.0)
 
     def shortfall(self, batch_losses: Iterable[float | None]) -> float | None:
         """The merged model's loss, if that is clearly worse. For a healthy model it takes a batch or two to tell."""

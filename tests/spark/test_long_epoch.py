@@ -130,11 +130,23 @@ def test_a_merged_model_that_is_worse_than_its_workers_is_an_error_that_keeps_th
         assert float(model_(np.ones((1, 1)))[0, 0]) == pytest.approx(0, abs=0.01)
 
 
+def test_a_job_that_is_tried_again_does_not_publish_the_worse_model(spark, tmp_path, private_tmp):
+    places = {"output": tmp_path / "model.keras", "checkpoint_dir": tmp_path / "run"}
+    for message in ("is clearly worse", "ended with a merged model .*\nRaise epochs"):
+        spark_model, frame = opposed(spark, -1)
+        with pytest.raises(DivergenceError, match=message) as caught:
+            spark_model.fit(frame, batch_size=1, **places)
+        assert "same call resumes" not in str(caught.value)
+    assert not places["output"].exists()
+    spark_model.fit(opposed(spark, 1)[1], batch_size=1, resume=False, **places)
+    assert places["output"].exists()
+
+
 def test_a_fit_tells_what_it_has_chosen_and_warns_of_what_the_user_has(spark, caplog, capsys):
     spark_model, frame = opposed(spark, 1)
     spark_model.fit(frame, batch_size=1, verbose=2)
     assert 'frequency="epoch" makes rounds of 600 steps' in caplog.text
-    assert re.search(r"2 workers are too many for a fit of 1,200 steps.*Use num_workers=1", caplog.text)
+    assert re.search(r"2 workers are too many for a fit of 1,200 steps.*Use coalesce\(1\)", caplog.text)
     assert 'schedule_steps="run"' in capsys.readouterr().out
     report = spark_model.report
     assert (report.shortest_round, report.longest_round, report.schedule_steps) == (600, 600, "run")
@@ -160,6 +172,15 @@ def test_by_default_a_fit_takes_the_workers_that_its_steps_can_use(
     assert len(spark_model.report.workers) == workers
     assert f"Using {workers} of 4 task slots" in capsys.readouterr().out
     assert "too many" not in caplog.text
+
+
+def test_a_short_run_that_is_resumed_for_longer_gets_more_workers(spark, tmp_path):
+    frame, counts = spark.range(0, 1000, 1, 2).selectExpr("int(id) as features", "1.0F as label"), []
+    for epochs in (1, 3):
+        spark_model = SparkModel(model())
+        spark_model.fit(frame, batch_size=1, epochs=epochs, checkpoint_dir=tmp_path)
+        counts.append(len(spark_model.report.workers))
+    assert counts == [1, 2]
 
 
 if __name__ == "__main__":  # The driver that is killed.

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from sparktrain import optimizers
+from sparktrain.protocol.messages import Failure
 from sparktrain.state.epoch_barrier import BarrierPlan
 from tests.support.server import Run, model, normalized, refused, through_bytes
 
@@ -70,6 +71,13 @@ def test_a_lost_worker_costs_one_grace_and_its_late_push_joins_the_next_group():
     assert [push_at(run, 2.5, "a", 0), push_at(run, 2.5, "b", 0), pull_at(run, 2.5, "a")] == [None, 2, 2]
     assert [push_at(run, 3, "c", 3), push_at(run, 3.5, "a", 0), push_at(run, 3.5, "b", 0)] == [None, None, 3]
     assert run.weights["0"] == pytest.approx(4)
+
+
+def test_a_group_does_not_wait_on_for_a_worker_that_has_lost_its_round():
+    run = training("ab")
+    assert push_at(run, 10, "a", 1) is None
+    run.state.fail(Failure(**run.caller("b"), base=0, epoch=1, reason="its loss is NaN"))
+    assert pull_at(run, 10.1, "a") == 1
 
 
 @pytest.mark.parametrize("paces", [(1, 3), (1, 1, 1, 3), (1, 1, 2, 50), (1, 1, 1e9, 1e9, 1e9)])

@@ -4,6 +4,7 @@ import pytest
 
 from sparktrain.protocol.messages import Beat, Push
 from sparktrain.state import rounds
+from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.rounds import RoundPlanner
 from sparktrain.state.workload import Workload
 from tests.support.server import Run
@@ -119,6 +120,18 @@ def test_a_worse_merged_model_fails_the_run_but_only_if_it_is_the_final_one():
         run.state.beat(Beat(**run.caller(worker), loss=1.9, merged_loss=2.6))
         assert run.state.failure_code == code
     assert "2.6, against their 1.9" in str(run.status.error())
+
+
+@pytest.mark.parametrize(
+    ("first", "keeps_best", "fails"), [(0.1, False, True), (2.3, False, False), (0.1, True, False)]
+)
+def test_a_shortfall_is_judged_by_the_whole_runs_fall_and_only_if_the_last_weights_count(first, keeps_best, fails):
+    run = Run(workers=1, epochs=1, barrier_plan=BarrierPlan(lockstep=False, keeps_best=keeps_best))
+    run.join("0", rows=10)
+    run.push("0", 0, epoch=1)
+    run.state.history.add(1, {"loss": first}, 10**6)
+    run.state.beat(Beat(**run.caller("0"), loss=0.001, merged_loss=0.02))
+    assert bool(run.state.failure) == fails
 
 
 @pytest.mark.parametrize(

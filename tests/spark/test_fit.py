@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-import threading
 import zipfile
 from pathlib import Path
 
@@ -197,18 +196,10 @@ def test_a_late_write_failure_keeps_a_local_copy_and_says_where(spark, relay, tm
 
 @pytest.mark.skipif(not fashion_mnist.DEBIAN_FOLDER.is_dir(), reason="needs the Debian package dataset-fashion-mnist")
 def test_four_workers_at_once_reach_85_percent_on_fashion_mnist_with_the_defaults(spark, relay):
-    # Otherwise a Python worker that has TensorFlow loaded could finish before another has begun.
-    everyone = threading.Barrier(4, timeout=240)
-
-    def meet(request):
-        everyone.wait()
-        return request.forward()
-
-    for worker in range(4):
-        relay.at_push(worker, 1, meet)
+    relay.line_up(4)
     train, (x, y) = fashion_mnist.load_data()
     keras.utils.set_random_seed(0)
-    spark_model = SparkModel(fashion_mnist.build_model(), **relay.options)
+    spark_model = SparkModel(fashion_mnist.build_model(), num_workers=4, **relay.options)
     spark_model.fit(*train, epochs=5, batch_size=64)
 
     accuracy = np.mean(np.argmax(spark_model.model(x), axis=1) == y)

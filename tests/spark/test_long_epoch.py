@@ -71,6 +71,7 @@ def test_a_killed_driver_goes_on_in_mid_epoch_and_omits_no_row(spark, relay, tmp
         held.set()
         killed.wait(PATIENCE)
 
+    relay.line_up(2)
     relay.at_push(0, STRIKE, hold)
     command = [sys.executable, "-m", __name__, relay.port, folder]
     variables = drivers.variables(tmp_path, PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_DIRS=tmp_path)
@@ -104,6 +105,7 @@ def test_a_killed_server_goes_on_in_mid_epoch_and_leaves_no_row_out(spark, relay
 
     monkeypatch.setattr(checkpointer, "INTERVAL_SECONDS", 0.0)
     folder, spark_model = tmp_path / "run", two_workers(**relay.options)
+    relay.line_up(2)
     relay.at_push(0, STRIKE, kill_the_server)
     fit(spark, spark_model, folder)
     assert (untrained(spark_model), rows_pushed(folder), spark_model.report.restores) == (0, ROWS, 1)

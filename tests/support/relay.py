@@ -81,6 +81,17 @@ class Relay(socketserver.ThreadingTCPServer):
         """The first time this push comes, `fault(request)` gives the reply, or None to hang up."""
         self.faults[str(worker), str(seq)] = fault
 
+    def line_up(self, workers):
+        """Hold their first pushes until all have come. Otherwise one that starts early could train the others' rows."""
+        everyone = threading.Barrier(workers, timeout=2 * PATIENCE)
+
+        def meet(request):
+            everyone.wait()
+            return request.forward()
+
+        for worker in range(workers):
+            self.at_push(worker, 1, meet)
+
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
         return self

@@ -65,6 +65,12 @@ class DirectClient:
             raise
         return self.pull(Pull(worker=push.worker, generation=push.generation, keyframe=push.keyframe))
 
+    def local_state(self):
+        return self.state.local_state.tensors
+
+    def send_state(self, sent, tensors):
+        self.state.take_local_state(sent, tensors)
+
     def prefetch(self, ids, *, slots):
         return self.state.tables.prefetch(ids, slots=slots)
 
@@ -83,9 +89,9 @@ class SharedTrainer(Trainer):
     blank = None
     started = property(lambda _: False, lambda *_: None)  # Each worker starts it for itself.
 
-    def start(self, step, total_steps, *, steered=False):
+    def start(self, step, total_steps, state, *, steered=False):
         if self.blank is None:
-            super().start(step, 10**9, steered=True)
+            super().start(step, 10**9, {}, steered=True)
             self.blank = [variable.numpy() for variable in self.model.optimizer.variables]
         self._assign(self.model.optimizer.variables, self.blank)
 

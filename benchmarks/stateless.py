@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from sparktrain.model.keras_private import rate_of
+from sparktrain.worker.strategy import Strategy
 from sparktrain.worker.trainer import Trainer
 
 CHUNK_STEPS = 8
@@ -21,8 +22,9 @@ class Compiled:
 
     def __init__(self, trainer: Trainer, batch_size: int, workers: int) -> None:
         self.trainer, self.batch_size, model = trainer, batch_size, trainer.model
+        model._compile_metrics = None  # They would make their variables within the first step, and nobody reads them.
         trainer.share_with(workers)
-        trainer.start(0, 10**9, steered=True)
+        trainer.start(0, 10**9, {}, steered=True)
         for optimizer in trainer._optimizers:  # All workers ask for the same steps of a schedule.
             if optimizer.has_schedule:
                 optimizer._own_rate = functools.cache(optimizer._own_rate)
@@ -63,6 +65,9 @@ class StatelessTrainer:
     def __getattr__(self, name):
         return getattr(self._compiled.trainer, name)
 
+    def strategy_for(self, *_):
+        return Strategy(self)
+
     def suspend(self):
         """No other worker touches its state."""
 
@@ -72,8 +77,11 @@ class StatelessTrainer:
     def share_with(self, workers):
         """The compiled loop is for all of them."""
 
-    def start(self, step, total_steps, *, steered=False):
+    def start(self, step, total_steps, state, *, steered=False):
         self._state[2][:], self.started = self._compiled.blank[2], True
+
+    def read_state(self, *, final):
+        """No fit follows."""
 
     def reset_metrics(self):
         self._state[3][:] = self._compiled.blank[3]

@@ -28,7 +28,7 @@ def main() -> None:
 
     model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")])
     model.compile(keras.optimizers.Adam(0.003), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    sparktrain.SparkModel(model, num_workers=2).fit(train, epochs=15, batch_size=32, output=output)
+    sparktrain.SparkModel(model).fit(train, epochs=15, batch_size=32, output=output)
 
     _, accuracy = sparktrain.load(output).model.evaluate(x_test, y_test, verbose=0)
     print(f"Test accuracy: {accuracy:.1%}")

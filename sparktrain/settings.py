@@ -171,6 +171,9 @@ def training(
     return result
 
 
+HANDLE_INVALID = ("error", "skip", "keep")
+
+
 def columns(*, features: Any, label: Any, weight: Any) -> Columns:
     found: dict[tuple[str, str | int | None], Sequence[str]] = {}
     for kind, value in {"features": features, "label": label}.items():

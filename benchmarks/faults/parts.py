@@ -107,7 +107,7 @@ class _Store:
     def make_folders(self, folder: str) -> None:
         pass
 
-    def upload(self, source: Path, path: str) -> None:
+    def upload(self, source: Path, path: str, mode: int | None = None) -> None:
         data = source.read_bytes()
         if "driver killed" not in self._world.struck:
             self._files[path] = data[: len(data) // 2]
@@ -184,7 +184,7 @@ def installed(world: World) -> Iterator[None]:
             raise client._StatusError(reply)
         return read(reply)
 
-    def write(model: Any, path: Path) -> None:
+    def write(model: Any, path: Path, **_options: Any) -> None:
         world.step()
         path.write_bytes(model.get_weights()[0].tobytes())
 

@@ -45,7 +45,7 @@ class TrainOptions:
     validation_split: float = _setting(0.0, "F", "or the share of --data to hold out for that", text=False)
     validation_freq: int = _setting(1, "N", "validate only after every Nth epoch", text=False)
     validation_batch_size: int | None = _setting(None, "N", "rows in a step of that (default: batch size)", text=False)
-    handle_invalid: str = _setting("error", "HOW", "error or skip, for rows with missing or invalid values")
+    handle_invalid: str = _setting("error", "HOW", "error, skip or keep, for rows with missing or invalid values")
     csv_decimal: str | None = _setting(None, "MARK", "point or comma, for a CSV that does not show which")
     csv_encoding: str | None = _setting(None, "NAME", "such as windows-1252, for a CSV that is not Unicode")
     checkpoint_dir: str | None = _setting(None, "URI", "write checkpoints here")
@@ -118,7 +118,7 @@ def checked(values: Mapping[str, Any]) -> TrainOptions:
     settings.optional_count("steps_per_epoch", job.steps_per_epoch)
     settings.optional_count("validation_batch_size", job.validation_batch_size)
     checks.fraction("validation_split", job.validation_split)
-    checks.one_of("handle_invalid", job.handle_invalid, ["error", "skip"])
+    checks.one_of("handle_invalid", job.handle_invalid, settings.HANDLE_INVALID)
     checks.one_of("resume", job.resume, [True, False])
     if job.workers is not None:
         checks.whole("workers", job.workers, 1)

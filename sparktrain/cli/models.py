@@ -99,8 +99,10 @@ def _split(name: str) -> tuple[str, str | None]:
 
 
 def _open(uri: str) -> keras.Model:
+    from sparktrain.model import notes
+
     try:
-        return sparktrain.load(uri).model
+        model = sparktrain.load(uri).model
     except ModelError as error:
         if not re.search("custom_objects|safe_mode", str(error)):
             raise
@@ -108,6 +110,9 @@ def _open(uri: str) -> keras.Model:
             f"{error}\nTo do so, call sparktrain.load in a function that returns its .model, and give --model "
             "FILE.py:FUNCTION."
         ) from None
+    if notes.of(model).transform:
+        raise ModelError(f"{uri} was trained through a transform, which only Python can give: see sparktrain.load.")
+    return model
 
 
 def _build(path: Path, name: str) -> object:

@@ -123,5 +123,6 @@ def _read(spark: SparkSession, name: str, job: TrainOptions, text: set[str]) -> 
         decimal=DECIMAL_MARKS.get(job.csv_decimal or ""),
         encoding=job.csv_encoding,
         skip=job.handle_invalid == "skip",
+        keep=job.handle_invalid == "keep",
     )
     return reading.read_files(spark, name, wanted)

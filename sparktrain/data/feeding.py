@@ -157,7 +157,7 @@ def _conformed(field: Field, value: Any, count: int, maker: str) -> np.ndarray:
         raise DataError(f"{name} holds {array.dtype}, where the model takes {field.dtype}.")
     with np.errstate(all="ignore"):
         result = array.astype(field.dtype, copy=False)
-        if not (np.isfinite(array).all() and np.isfinite(result).all()):
+        if not ((np.isfinite(array) & np.isfinite(result)) | (field.keeps_nan and np.isnan(array))).all():
             raise DataError(f"{name} holds NaN or infinity, or a value that overflows {field.dtype}.")
     return result
 

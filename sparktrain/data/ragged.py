@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -63,6 +63,43 @@ def padded(values: np.ndarray, lengths: np.ndarray, length: int, filler: object 
     result = np.full((len(lengths), length), filler, values.dtype)
     result[np.arange(length) < lengths[:, None]] = values
     return result
+
+
+def by_length(signature: Signature, records: np.ndarray) -> list[np.ndarray]:
+    """The numbers of the rows, in groups that need no more filler together than each does alone."""
+    lengths = _lengths(signature, records) if len(records) and not signature.stateful else []
+    return of_one_length(lengths) if lengths else [np.arange(len(records))]
+
+
+def extremes(signature: Signature, _partition: int, pieces: Iterable[tuple[np.ndarray, int]]) -> np.ndarray:
+    """For `Source.scan`: the shortest and the longest row, by each feature."""
+    kept = objects([])
+    for piece, _ in pieces:
+        if len(rows := np.concatenate([kept, piece])):
+            kept = rows[[pick(one) for one in _lengths(signature, rows) for pick in (np.argmin, np.argmax)]]
+    return kept
+
+
+def _lengths(signature: Signature, records: np.ndarray) -> list[np.ndarray]:
+    """For each feature whose length varies, each row's once it is filled up."""
+    if not any(field.varies for field in signature.fields):
+        return []
+    rows = records.tolist()
+    heads = records_of(signature, rows)
+    starts, lengths = np.full(len(rows), heads.itemsize), []
+    for position, field in enumerate(signature.fields):
+        if not field.ragged:
+            continue
+        ends = starts + heads[str(position)]
+        if field.varies and field.kind == "features":
+            if field.dtype in TEXT:
+                spans = zip(rows, starts.tolist(), ends.tolist(), strict=True)
+                items = np.array([row.count(SEPARATOR, start, end) + 1 for row, start, end in spans])
+            else:
+                items = (ends - starts) // np.dtype(field.dtype).itemsize
+            lengths.append(np.maximum(items // field.size, field.shortest))
+        starts = ends
+    return lengths
 
 
 def of_one_length(lengths: Sequence[Sequence[int] | np.ndarray]) -> list[np.ndarray]:

@@ -19,6 +19,7 @@ from sparktrain.errors import DataError
 
 PIECE_BYTES = 8 << 20
 NULL, NAN = "holds a null", "holds NaN"
+KEEP = ' If the model or its loss masks NaN, pass handle_invalid="keep".'
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ def pack_and_flag(
                 raise DataError(
                     f"{fault.column} {fault.cause}, in {fault.rows.sum()} of the {count} rows of a batch.\n"
                     'Mend those rows, or pass handle_invalid="skip" to leave them out.'
+                    + KEEP
+                    * (fault.cause == NAN and "float" in field.dtype and field.kind != "weight")
                 )
             bad |= fault.rows
     rows = ragged.join(records, tails) if tails else records
@@ -208,8 +211,10 @@ def _flaws(field: Field, source: np.ndarray, stored: np.ndarray) -> list[tuple[n
     floating = stored.dtype.kind == "f" or stored.dtype == ml_dtypes.bfloat16
     with np.errstate(all="ignore"):
         faithful = np.isfinite(stored) if floating else stored == source
+        if field.keeps_nan:
+            faithful |= np.isnan(source)
         if not faithful.all():
-            check(np.isnan(source), NAN)
+            check(np.isnan(source) & ~faithful, NAN)
             check(np.isinf(source), "holds infinity")
             if not floating:
                 check(~faithful & (source % 1 != 0), "holds {}, where a whole number is needed")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import ml_dtypes
@@ -92,7 +93,10 @@ def as_array(value: Any) -> np.ndarray | None:
         array = np.asarray(value.toArray() if hasattr(value, "toArray") else value)
         if array.dtype == object and array.size and not isinstance(array.flat[0], str | bytes):
             array = np.array(array.tolist())
-    except ValueError:
+        if array.dtype == object and array.size and all(isinstance(item, Decimal | int) for item in array.flat):
+            is_whole = all(item == int(item) and abs(item) < 2**63 for item in array.flat)
+            array = array.astype(np.int64 if is_whole else np.float64)
+    except (ValueError, OverflowError):
         return None
     if is_numeric(array):
         return array

@@ -23,6 +23,7 @@ SHARD_BYTES, FEWEST_SHARD_ROWS = 4 << 20, 256
 # Equal rows have equal keys, which would put all copies of a common row side by side. So in each source partition,
 # copies beyond this many get keys of their own. Only the shards of such data depend on its partitions.
 ALIKE_COPIES = 4
+SAMPLED_KEYS = 1024
 
 _HEADER = struct.Struct("<Q")
 
@@ -90,6 +91,20 @@ def range_of(keys: np.ndarray, parts: int) -> np.ndarray:
     return (keys // np.uint64(2**64 // MAX_SHARDS)).astype(np.intp) // (MAX_SHARDS // parts)
 
 
+@dataclass(frozen=True)
+class Copies:
+    """How often the lowest keys have come up. They are a fair sample of all, and such samples add up."""
+
+    keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    def __add__(self, other: Copies) -> Copies:
+        wanted = other.keys <= self.keys[-1] if len(self.keys) == SAMPLED_KEYS else slice(None)
+        keys, places = np.unique(np.append(self.keys, other.keys[wanted]), return_inverse=True)
+        counts = np.bincount(places, np.append(self.counts, other.counts[wanted])).astype(np.int64)
+        return Copies(keys[:SAMPLED_KEYS], counts[:SAMPLED_KEYS])
+
+
 @dataclass
 class Census:
     """Of the rows of some source partitions, in the finest ranges of keys. Censuses add up."""
@@ -99,15 +114,23 @@ class Census:
     nbytes: int = 0
     skipped: int = 0
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    copies: Copies = field(default_factory=Copies)
 
     def __add__(self, other: Census) -> Census:
         return Census(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    @property
+    def is_clumped(self) -> bool:
+        """Whether a shard has many copies of few rows, as when each copy came from another partition."""
+        counts = self.copies.counts
+        return len(self.manifest().sizes) > 1 and (counts**2).sum() > (ALIKE_COPIES + 1) * counts.sum()
 
     def count(self, keyed: Keyed) -> None:
         ranges = range_of(keyed.keys, MAX_SHARDS)
         self.counts += np.bincount(ranges, minlength=MAX_SHARDS)
         np.add.at(self.sums, ranges, keyed.keys)
         self.nbytes += keyed.nbytes
+        self.copies += Copies(keyed.keys, np.ones(len(keyed.keys), np.int64))
 
     def manifest(self) -> Manifest:
         shards, rows = 1, int(self.counts.sum())
@@ -147,8 +170,14 @@ def cells(
         yield from ((part, some.encode()) for part, some in run.split(parts))
 
 
+def spread(stored: Iterable[bytes], signature: Signature, parts: int, census: Census) -> Iterator[tuple[int, bytes]]:
+    """As `cells`, from cells. These hold all copies of a row together, so now they can be told apart."""
+    runs = Keyed.gathered((Keyed.decode(cell, signature) for cell in stored), records.PIECE_BYTES // 2)
+    return cells(0, ((run.records(signature), 0) for run in runs), parts, census)
+
+
 def _keyed(source: int, pieces: Iterable[tuple[np.ndarray, int]], census: Census) -> Iterator[Keyed]:
-    seen = _Seen()
+    seen = Seen()
     for packed, skipped in pieces:
         census.skipped += skipped
         if not len(packed):
@@ -165,7 +194,7 @@ def _keyed(source: int, pieces: Iterable[tuple[np.ndarray, int]], census: Census
         yield keyed
 
 
-class _Seen:
+class Seen:
     """The keys so far, as a few sorted runs, each at least twice as long as the next."""
 
     def __init__(self) -> None:

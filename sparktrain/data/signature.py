@@ -14,6 +14,8 @@ from sparktrain.errors import DataError
 
 Kind = Literal["features", "label", "weight"]
 Key = str | int | None  # Which of several features or labels, as the data names them. None is the only one.
+# What the zeros that fill up a batch's shorter rows do to a model's output.
+Padding = Literal["masked", "adds steps", "changes steps", "changes rows"]
 TEXT = ("string", "bytes")
 INFERENCE_ROWS, INFERENCE_BYTES = 512, 2 << 20  # The most in a batch whose size is not set.
 SEPARATOR = b"\xff"  # Between the strings of one row. UTF-8 never holds this byte.
@@ -31,9 +33,10 @@ class Field:
     exact: bool = False  # The values are ids, which must not be rounded.
     one_hot: bool = False
     unit: bool = False  # Values lie from 0 to 1.
-    shortest: int = 1  # Where the length varies: the least that the model can be called on.
+    shortest: int = 1  # Where the length varies: rows are filled up to at least this.
     unpadded: bool = False  # Where the length varies: a transform is to get each row at its own length.
     sparse: bool = False  # It is stored as the int32 positions of the values that are not zero, and then those.
+    keeps_nan: bool = False  # NaN reaches the model, and a null in place of a number becomes one.
 
     @property
     def size(self) -> int:
@@ -72,6 +75,7 @@ class Signature:
     # For a model with a preprocessor: what that gets, and its nests. `fed` is then what it gives.
     raw: tuple[Field, ...] = ()
     raw_nests: Mapping[str, Any] = field(default_factory=dict)
+    padding: Padding = "masked"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fed", self.fed or self.fields)
@@ -96,13 +100,25 @@ class Signature:
 
     @property
     def inference_rows(self) -> int:
-        """A batch size for inference. Activations grow with the input, so a large input gets a small batch."""
+        """A batch size for prediction. Activations grow with the input, so a large input gets a small batch."""
         if self.raw:  # Pretrained models are large inside. This is Keras's own default.
             return 32
         fed = [one for one in self.fed if one.kind == "features"]
         if any(one.ragged or (one.exact and one.size > 16) for one in fed):  # Small as input, but not inside.
             return 64
         return max(8, min(INFERENCE_ROWS, INFERENCE_BYTES // (4 * max(1, sum(one.size for one in fed)))))
+
+    def keeping_nan(self) -> Signature:
+        """Ids, classes and weights must be numbers all the same."""
+
+        def keeping(fields: Sequence[Field]) -> tuple[Field, ...]:
+            takes = [
+                "float" in one.dtype and one.kind != "weight" and not (one.exact or one.classes or one.one_hot)
+                for one in fields
+            ]
+            return tuple(replace(one, keeps_nan=keeps) for one, keeps in zip(fields, takes, strict=True))
+
+        return replace(self, fields=keeping(self.fields), fed=keeping(self.fed), raw=keeping(self.raw))
 
     def batch_shapes(self, rows: int = 2) -> list[tuple[int, ...]]:
         """For made-up rows of each fed field, with a batch size and an open length that the model takes."""

@@ -116,7 +116,8 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
         if hook in attributes_of(item) or not owner.__module__.startswith("keras."):
             if hook in _BATCH_HOOKS and _changes_training(item, getattr(item, hook), set()):
                 raise SettingError(
-                    f"{name}.{hook} sets a weight or the learning rate, and callbacks run once per epoch.\n"
+                    f"{name}.{hook} stops training, or sets a weight or the learning rate, and callbacks run once per "
+                    "epoch.\n"
                     "Do it in an epoch hook, or give the optimizer a LearningRateSchedule and the weight a constraint."
                 )
             logger.warning("%s.%s will not be called: callbacks run beside the server, once per epoch.", name, hook)
@@ -128,11 +129,11 @@ def _changes_training(item: stock.Callback, hook: Any, seen: set[str]) -> bool:
         return False
     code = hook.__code__
     names = names_in(code) - seen
-    sets_rate = any(
-        one.opname == "STORE_ATTR" and one.argval == "learning_rate" and owner.argval != "self"
+    steers = any(
+        one.opname == "STORE_ATTR" and one.argval in ("learning_rate", "stop_training") and owner.argval != "self"
         for owner, one in itertools.pairwise(dis.get_instructions(code))
     )
-    if sets_rate or names & _WRITES:
+    if steers or names & _WRITES:
         return True
     seen |= names
     called = [inspect.getattr_static(item, name, hook.__globals__.get(name)) for name in names]

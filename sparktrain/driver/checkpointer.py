@@ -39,7 +39,7 @@ class Checkpointer:
         self._checkpoints, self._callbacks = checkpoints, callbacks
         self._thread: threading.Thread | None = None
         self._began = self._last = self._not_before = time.monotonic()
-        self._copy_seconds, self._initial_epoch = 0.0, start.initial_epoch
+        self._copy_seconds, self._initial_epoch, self._origin = 0.0, start.initial_epoch, start.origin
         self.rewind(start, stored=True)
 
     @property
@@ -70,7 +70,7 @@ class Checkpointer:
             self.settle()
 
     def take_final(self, client: Client) -> None:
-        self._final = self._fetch(client)
+        self._final = self._whole(snapshots.fetch(client) if self._checkpoints else snapshots.fetch_final(client))
 
     def give_up_newest(self) -> Snapshot:
         """The newest state, for the last checkpoint. From here on only its weights are kept."""
@@ -82,14 +82,20 @@ class Checkpointer:
         if self._thread:
             self._thread.join(SETTLE_SECONDS)
 
-    def write(self, snapshot: Snapshot, server: ServerProcess | None) -> None:
+    def write(self, snapshot: Snapshot, server: ServerProcess | None, *, last: bool = False) -> None:
         """A checkpoint that fails is a warning: days of training should not end over a moment's outage."""
         new = snapshot.changes != self._written or snapshot.finished not in (None, self._finished)
-        new |= WORSE_MERGED in snapshot.counters
+        # Workers send their optimizers' state after their last push.
+        new |= WORSE_MERGED in snapshot.counters or (last and bool(snapshot.local_state))
         if not (self._checkpoints and snapshot.changes and new):
             return
         started, note = time.monotonic(), Checkpoint(version=snapshot.version, epoch=snapshot.epoch)
-        snapshot = replace(snapshot, callbacks=self._callbacks(), initial_epoch=self._initial_epoch)
+        snapshot = replace(
+            snapshot,
+            callbacks=self._callbacks(),
+            initial_epoch=self._initial_epoch,
+            origin=snapshot.origin or self._origin,
+        )
         try:
             size = self._checkpoints.write(snapshot)
             self._written, self._finished = snapshot.changes, snapshot.finished
@@ -106,6 +112,9 @@ class Checkpointer:
 
     def _fetch(self, client: Client) -> Snapshot:
         found = snapshots.fetch(client) if self._checkpoints else snapshots.fetch_model(client, self._copy.layout)
+        return self._whole(found)
+
+    def _whole(self, found: Snapshot) -> Snapshot:
         return replace(found, weights=self._copy.weights | found.weights)
 
     def _take_copy(self, server: ServerProcess) -> None:

@@ -16,8 +16,8 @@ from sparktrain.driver.claim import Claim
 from sparktrain.driver.frozen_weights import FrozenWeights
 from sparktrain.driver.spool import Spool
 from sparktrain.errors import CheckpointError, StorageError
-from sparktrain.protocol.layout import Layout
-from sparktrain.protocol.tensors import Encoded, Readable, WireError
+from sparktrain.protocol.layout import BUFFER_SUFFIX, Layout
+from sparktrain.protocol.tensors import Encoded, Readable, Tensors, WireError
 from sparktrain.state.snapshot import NewerFormatError, Snapshot
 from sparktrain.storage import Location
 
@@ -41,8 +41,9 @@ class _File:
 
 
 class Checkpoints:
-    def __init__(self, folder: Location, layout: Layout) -> None:
-        self.folder, self._layout = folder, layout
+    def __init__(self, folder: Location, layout: Layout, own: Tensors | None = None) -> None:
+        """`own` are the model's weights."""
+        self.folder, self._layout, self._own_weights = folder, layout, own or {}
         self._series = secrets.token_hex(4)
         self._damaged: set[_File] = set()
         self._claim: Claim | None = None
@@ -154,13 +155,23 @@ class Checkpoints:
                 snapshot = Snapshot.decode(stream, size, checksum=True, keep=Spool().keep)
         except NewerFormatError as version:
             raise CheckpointError(f"{source} has format version {version}. Upgrade sparktrain to read it.") from None
-        if difference := self._layout.difference(snapshot.layout):
+        layout = self._layout
+        if not any(
+            one.path.endswith(BUFFER_SUFFIX) for one in snapshot.layout.weights
+        ):  # Before format 8, none had any.
+            layout = replace(
+                layout, weights=tuple(one for one in layout.weights if not one.path.endswith(BUFFER_SUFFIX))
+            )
+        if difference := layout.difference(snapshot.layout):
             raise CheckpointError(
                 f"{source} belongs to another model, {snapshot.layout.name!r}: {difference}.\n"
                 "Give this model its own checkpoint_dir, or pass resume=False."
             )
         if snapshot.frozen:
             snapshot = self._read_frozen(snapshot.frozen).given_to(snapshot)
+        if layout != self._layout:
+            moved = {one.key: snapshot.weights[str(at)] for at, one in enumerate(layout.weights)}
+            snapshot = replace(snapshot, weights=self._own_weights | moved, good={})
         if weight := self._layout.first_non_finite(snapshot.weights):
             raise WireError(f"{weight} is not finite")
         return replace(snapshot, layout=self._layout)

@@ -6,7 +6,8 @@ import functools
 import math
 import numbers
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +20,9 @@ from sparktrain.driver.callback_state import Best, CallbackState, counters_of, s
 from sparktrain.driver.callbacks import NEED_NUMBERS, Callbacks
 from sparktrain.driver.model_watch import ModelWatch
 from sparktrain.errors import SettingError
-from sparktrain.model import batches, own_optimizers, weights
+from sparktrain.model import batches, files, own_optimizers, weights
 from sparktrain.model.keras_private import attributes_of, monitor_op_of
-from sparktrain.model.schedules import has_schedule
+from sparktrain.model.schedules import base_rate, has_schedule
 from sparktrain.model.scoring import Scorer
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Schedule
@@ -31,12 +32,19 @@ from sparktrain.state.snapshot import Snapshot
 Validate = Callable[[], Logs]  # The model's metrics on the validation rows.
 
 
-def validator(model: keras.Model, feeder: Feeder, batch_size: int, rows: np.ndarray) -> Validate:
+def validator(
+    model: keras.Model, feeder: Feeder, batch_size: int, pieces: Callable[[], Iterable[np.ndarray]]
+) -> Validate:
     scorer = Scorer(model, feeder, batch_size)
     # If this fails, it should not wait for the end of the first epoch.
     with batches.states_restored(model):
-        scorer.whole_result(rows[: feeder.signature.batch_size or 2])
-    return functools.partial(scorer.whole_result, rows)
+        wanted, first = feeder.signature.batch_size or 2, []
+        for piece in pieces():
+            first.append(piece[:wanted])
+            if sum(map(len, first)) >= wanted:
+                break
+        scorer.whole_result(lambda: [np.concatenate(first, dtype=first[0].dtype)[:wanted]])
+    return functools.partial(scorer.whole_result, pieces)
 
 
 _calling = threading.local()
@@ -49,7 +57,14 @@ def is_in_callback() -> bool:
 
 class EpochHooks:
     def __init__(
-        self, model: keras.Model, callbacks: Callbacks, validate: Validate | None, schedule: Schedule, *, lockstep: bool
+        self,
+        model: keras.Model,
+        callbacks: Callbacks,
+        validate: Validate | None,
+        schedule: Schedule,
+        *,
+        lockstep: bool,
+        needs_slots: bool = False,
     ) -> None:
         self._model, self._callbacks, self._validate, self._epochs = model, callbacks, validate, schedule.epochs
         self._initial = schedule.initial_epoch  # Callbacks count from there.
@@ -62,7 +77,8 @@ class EpochHooks:
         self._history = keras.callbacks.History()  # Callbacks read it as `model.history`.
         self._layout = weights.layout_of(model)
         self._watch = ModelWatch(model) if callbacks.own else None
-        self.lockstep = lockstep
+        self.lockstep, self.needs_slots = lockstep or needs_slots, needs_slots
+        self.validated = -math.inf  # When validation last ended. Infinity while it runs.
         self.stopped_by: str | None = None
         self.learning_rate: float | None = None  # For the workers, once a callback has a say in it.
         self.just_assigned: Tensors = {}  # The weights that callbacks set in `begin`, or in the latest `epoch`.
@@ -121,7 +137,11 @@ class EpochHooks:
         self._logs = logs = dict(metrics)
         if self._validate and not self.skips_validation(self._initial + epoch):
             self._list.on_test_begin()
-            found = self._validate()
+            self.validated = math.inf
+            try:
+                found = self._validate()
+            finally:
+                self.validated = time.monotonic()
             for item in self._callbacks.items:
                 item.on_test_end(scalars(found) if type(item) in NEED_NUMBERS else dict(found))
             logs.update({f"val_{name}": value for name, value in found.items()})
@@ -129,7 +149,8 @@ class EpochHooks:
         _calling.now = True
         try:
             for item in self._callbacks.items:
-                _end_epoch(item, self._initial + epoch, logs)
+                with files.saving_notes(self._model):
+                    _end_epoch(item, self._initial + epoch, logs)
                 self.stopped_by = (self.stopped_by or type(item).__name__) if self.stopped else None
                 self._check(item, epoch)
             reported = _numbers(logs)
@@ -248,7 +269,7 @@ class EpochHooks:
         return self._callbacks.sets_rate or self.learning_rate is not None or self._rate() != self._own_rate
 
     def _rate(self) -> float:
-        return float(keras.ops.convert_to_numpy(own_optimizers.of(self._model)[0].learning_rate))
+        return base_rate(own_optimizers.of(self._model)[0])
 
 
 def _recall_best(item: keras.callbacks.ModelCheckpoint, earlier: list[float]) -> None:

@@ -26,8 +26,10 @@ class Epochs:
         hooks: EpochHooks | None,
         results: Callable[[Tensors], Tensors] | None = None,
         tracker: Tracker | None = None,
+        before_hooks: Callable[[int], None] = lambda _epoch: None,
     ) -> None:
         """`results` gives an epoch's metrics from the sums of their variables."""
+        self._before_hooks = before_hooks
         self._results, self._tracker, self._initial = results, tracker or Tracker(), start.initial_epoch
         self._exact: dict[int, Logs] = {}  # What it gave, for epochs that are yet to be recorded.
         self._total, self._progress, self.hooks = total, progress, hooks
@@ -52,7 +54,12 @@ class Epochs:
         if not (hooks := self.hooks):
             return None
         return BarrierPlan(
-            hooks.lockstep, self._done, hooks.learning_rate, sorted(hooks.ever_assigned), hooks.keeps_best
+            hooks.lockstep,
+            self._done,
+            hooks.learning_rate,
+            sorted(hooks.ever_assigned),
+            hooks.keeps_best,
+            hooks.needs_slots,
         )
 
     def rewind(self, start: Snapshot) -> None:
@@ -77,6 +84,7 @@ class Epochs:
             if self.hooks:
                 waited_for = self.hooks.lockstep and not self._has_gone_on(client, epoch)
                 merged = snapshots.fetch_epoch(client, self._layout, epoch)
+                self._before_hooks(epoch)
                 try:
                     logs = self.hooks.epoch(epoch, metrics, merged, waited_for=waited_for)
                 finally:

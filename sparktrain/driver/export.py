@@ -17,9 +17,11 @@ from typing import Any
 import keras
 
 from sparktrain import quiet
+from sparktrain.data.signature import Signature
 from sparktrain.embeddings import layer as embedding
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError, SparkTrainError, StorageError
-from sparktrain.model import builders, files, lambdas, lora, users_code, weights
+from sparktrain.model import builders, files, lambdas, lora, notes, optimizer_state, trial, users_code, weights
 from sparktrain.storage import Location, locate, vanishing
 
 logger = logging.getLogger(__name__)
@@ -34,11 +36,34 @@ def check_target(model: keras.Model, target: Location, custom_objects: Mapping[s
     warn_if_unloadable(model, custom_objects)
 
 
+def try_file(model: keras.Model, signature: Signature, custom_objects: Mapping[str, Any], *, refuse: bool) -> None:
+    """If the model would come back from its file as another, its files hold only weights from now on.
+
+    With `refuse` that is an error, unless there is a function to build the model with.
+    """
+    own = notes.of(model)
+    own.file_fault = None
+    if not trial.has_own_code(model):
+        return
+    with contextlib.suppress(ModelError), quiet.ignoring(quiet.NOT_COMPILED):  # Such a file misleads nobody.
+        with embedding.without_vectors(), optimizer_state.left_out_of_files(model), files.staged(model) as path:
+            copy = files.read(path, "it", custom_objects=_objects(model, custom_objects), safe_mode=False)
+        tables.write(copy, tables.read(model))
+        if what := trial.difference(model, copy, signature, training=False):
+            own.file_fault = f"The model would come back from its .keras file as another, which differs in {what}."
+    if own.file_fault and not builders.of(model) and refuse:
+        raise ModelError(
+            f"{own.file_fault}\nGive each of your layers and losses a get_config that holds every argument."
+        )
+    if refuse and own.file_fault:
+        warn_if_unloadable(model, custom_objects)
+
+
 def warn_if_unloadable(model: keras.Model, custom_objects: Mapping[str, Any] | None = None) -> None:
     if fault := why_unloadable(model, custom_objects):
         logger.warning(
             "The model's .keras file will hold its weights, but load_model will not open it. %s\n"
-            "To use it, call your function, and then load_weights on the file.",
+            "To use it, build the model again, and call load_weights on the file.",
             fault,
         )
     else:
@@ -46,10 +71,10 @@ def warn_if_unloadable(model: keras.Model, custom_objects: Mapping[str, Any] | N
 
 
 def why_unloadable(model: keras.Model, custom_objects: Mapping[str, Any] | None = None) -> str | None:
-    """For a model from a function. Any other has to survive a file to reach the workers."""
-    if not builders.of(model):
-        return None
-    objects = users_code.by_name(users_code.in_model(model)) | dict(custom_objects or {})
+    """Unless it comes from a function, a model has to survive a file to reach the workers."""
+    if (fault := notes.of(model).file_fault) or not builders.of(model):
+        return fault
+    objects = _objects(model, custom_objects)
     with embedding.without_vectors(), quiet.ignoring(quiet.NOT_BUILT), files.staged(model) as path:
         try:
             with quiet.ignoring(quiet.NOT_COMPILED):
@@ -58,6 +83,10 @@ def why_unloadable(model: keras.Model, custom_objects: Mapping[str, Any] | None 
             return "Something in it has no get_config." if "only weights" in str(error) else str(error)
     difference = None if lora.adapters_of(model) else weights.own_layout(model).difference(weights.own_layout(copy))
     return difference and f"It comes back as another model: {difference}."
+
+
+def _objects(model: keras.Model, custom_objects: Mapping[str, Any] | None) -> dict[str, Any]:
+    return users_code.by_name(users_code.in_model(model)) | dict(custom_objects or {})
 
 
 def publish(model: keras.Model, target: Location) -> None:

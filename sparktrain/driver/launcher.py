@@ -31,6 +31,7 @@ class Setup:
     handshake: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
     sharded: bool = False  # Workers claim rows of shards, and have none of their own.
     per_partition: bool = False  # Each of the user's partitions has a worker.
+    needs_slots: bool = False  # `validate` runs a Spark job, for which workers must give up their task slots.
     proxy_path: str | None = None  # A browser reaches the driver's port N only at this path, followed by /N.
 
 

@@ -17,6 +17,7 @@ from sparktrain.state.rules import rule_for
 
 # Of the weights that train, beside the Keras model and the server's moments. docs/performance.md accounts for each.
 COPIES = 6
+STATE_COPIES = 6  # For the workers' optimizer, if it is like Adam: on the server, in the model, and on its way.
 LARGE_BYTES = 16 << 20
 # A container's limit, its use, its file cache, which can be given back, and the part of that which cannot.
 _CGROUPS = [
@@ -27,7 +28,7 @@ _CGROUPS = [
 
 def needed(layout: Layout, optimizer: Optimizer) -> int:
     merged = sum(weight.size * dtype_named(weight.dtype).itemsize for weight in layout.merged)
-    return (COPIES + len(rule_for(optimizer).moments)) * merged + 2 * (layout.nbytes - merged)
+    return (COPIES + STATE_COPIES + len(rule_for(optimizer).moments)) * merged + 2 * (layout.nbytes - merged)
 
 
 def available() -> int:

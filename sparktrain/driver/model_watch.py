@@ -18,6 +18,7 @@ from sparktrain.embeddings import model as tables
 from sparktrain.errors import SettingError
 from sparktrain.model import own_optimizers
 from sparktrain.model.keras_private import all_layers, attributes_of, unwrapped
+from sparktrain.model.schedules import base_rate
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class ModelWatch:
 
     def _rates_of_other_optimizers(self) -> list[float]:
         others = [one for one in self._optimizers if one is not self._model.optimizer]
-        return [float(keras.ops.convert_to_numpy(one.learning_rate)) for one in others]
+        return list(map(base_rate, others))
 
     def _trainable_flags(self) -> list[bool]:
         return [one.trainable for one in (*all_layers(self._model), *self._model.weights)]

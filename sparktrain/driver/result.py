@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import keras
 
-from sparktrain.driver import resuming, snapshots
+from sparktrain.driver import origin, resuming, snapshots
 from sparktrain.driver.epochs import Epochs
 from sparktrain.errors import ClusterError, DataError, DivergenceError
-from sparktrain.model import averages, own_optimizers
-from sparktrain.model.keras_private import step_counter
+from sparktrain.model import averages, ftrl, optimizer_state, own_optimizers, weights
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import WORSE_MERGED, Snapshot
@@ -34,8 +33,14 @@ class Result:
         latest: Snapshot,
         status: Status | None,
         epochs: Epochs,
+        *,
+        per_worker: bool,
     ) -> None:
-        """`latest` has the newest good weights that the driver could get, and `status` is the server's last."""
+        """`latest` has the newest good weights that the driver could get, and `status` is the server's last.
+
+        `per_worker` is whether the model's schedule counts the steps of one worker.
+        """
+        self._per_worker = per_worker
         self._model, self._schedule, self._start, self._latest = model, schedule, start, latest
         self._status, self._epochs, self._hooks = status, epochs, epochs.hooks
         self._had_work = resuming.has_epochs_left(start, schedule.epochs)
@@ -66,23 +71,19 @@ class Result:
         if skipped:
             logger.warning("Skipped %d invalid %s.", skipped, "row" if skipped == 1 else "rows")
 
-    def end_training(self, *, advance_schedule: bool) -> None:
-        """As in Keras, the next fit goes on along a learning-rate schedule. A resume finds its own step on it."""
+    def end_training(self) -> None:
         averages.overwrite_weights(self._model)
         if self._hooks:
             self._hooks.end()
-        if advance_schedule and self._status and (scheduled := own_optimizers.scheduled(self._model)):
-            workers = [one for one in self._status.workers if one.worker.isdecimal()]
-            steps = sum(one.epoch * math.ceil((one.rows or 0) / self._schedule.batch_size) for one in workers)
-            taken = steps if self._status.schedule_steps == "run" else round(steps / len(workers))
-            for optimizer in scheduled:
-                step_counter(optimizer).assign_add(taken)
         self._ended = True
 
     def for_checkpoint(self, snapshot: Snapshot) -> Snapshot:
         """Callbacks may have stopped the run, or put other weights back. The same call again must return those."""
         if self.rejected:
             return replace(snapshot, counters=snapshot.counters | {WORSE_MERGED: 1})
+        if self._ended and self._start.origin:  # Moving averages, for one, make the model's differ from the server's.
+            returned = (weights.read(self._model, [one])[one.key] for one in self._start.layout.trainable)
+            snapshot = replace(snapshot, origin=replace(self._start.origin, returned=origin.checksum(returned)))
         if not self._hooks:
             return snapshot if self._had_work else self._start
         if not (self._ended or self._epochs.stopped):
@@ -91,8 +92,10 @@ class Result:
         averages.restart(self._model)  # The weights are final, and the next call must not go back to the averages.
         snapshot = snapshots.with_weights_of(self._model, snapshot)
         if self._epochs.stopped:  # The server may have gone further, or have died before any copy.
+            assert self._start.origin
+            snapshot = replace(snapshot, epoch=self._hooks.done, progress={}, shards=None)
             snapshot = replace(
-                snapshot, epoch=self._hooks.done, progress={}, shards=None, version=max(snapshot.version, 1)
+                snapshot, version=max(snapshot.version, 1), origin=replace(self._start.origin, steps=self._steps)
             )
         return replace(snapshot, finished=self._schedule.epochs)
 
@@ -124,10 +127,40 @@ class Result:
 
     def _collect(self) -> None:
         """Put the run's weights in the model, once: callbacks may change them afterwards."""
-        holds_them = self._epochs.stopped or not (self._had_work or self._hooks)
-        if not (self._collected or holds_them):
-            snapshots.write(self._model, self._latest, merged=self.moved or bool(self._start.changes))
+        if self._collected:
+            return
         self._collected = True
+        if (self._had_work or self._hooks) and not self._epochs.stopped:  # Otherwise it holds them.
+            snapshots.write(self._model, self._latest, merged=self.moved or bool(self._start.changes))
+        if self._reached.changes:
+            self._carry_on()
+
+    def _carry_on(self) -> None:
+        """As after a fit in Keras, the optimizers have their state, and stand at the run's step."""
+        assert self._start.origin
+        model, reached, workers = self._model, self._reached, max(self._reached.workers, 1)
+        snapshots.write_unmerged(model, reached)
+        optimizer_state.write(model, reached.local_state)
+        steps = [
+            self._steps + workers * float(reached.local_state.get(f"{number}/{optimizer_state.SURPLUS}", 0))
+            for number in range(len(self._start.origin.first_steps))
+        ]
+        divisor = workers if self._per_worker else 1
+        optimizer_state.set_steps(
+            model, [first + some / divisor for first, some in zip(self._start.origin.first_steps, steps, strict=True)]
+        )
+        if reached.local_state and (workers > 1 or (self._had_work and not self._has_every_epoch())):
+            for optimizer in own_optimizers.of(model):
+                ftrl.settle(optimizer)
+
+    @property
+    def _reached(self) -> Snapshot:
+        return self._latest if self._had_work else self._start
+
+    @property
+    def _steps(self) -> int:
+        stopped_at = self._hooks.done if self._hooks and self._epochs.stopped else None
+        return origin.steps_in(self._reached, self._schedule.batch_size, stopped_at)
 
     def _has_every_epoch(self) -> bool:
         """Or a callback has said that no more are wanted."""

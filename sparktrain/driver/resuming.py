@@ -97,7 +97,7 @@ def assigned_to(start: Snapshot, workers: int, epochs: int, *, sharded: bool = F
     same = start.progress if start.workers == workers and not (sharded or start.shards) else {}
     if not same:
         start.history.forget_after(start.epoch)
-        if start.epoch < min(epochs, _epochs_done(start)):
+        if start.epoch < min(epochs, epochs_done(start)):
             change, kept = f"The number of workers has changed from {start.workers} to {workers}", "number"
             if start.workers == workers or start.shards:
                 change, kept = "These settings divide the rows in another way than the checkpoint's", "settings"
@@ -122,7 +122,7 @@ def position(start: Snapshot) -> str:
     if start.shards:
         first = {epoch: spans for epoch, spans in start.shards.untrained.items() if epoch == start.epoch + 1}
         start = replace(start, shards=replace(start.shards, untrained=first))
-    epoch, permille = divmod(math.floor(1000 * _epochs_done(start) + 1e-6), 1000)
+    epoch, permille = divmod(math.floor(1000 * epochs_done(start) + 1e-6), 1000)
     epoch += start.initial_epoch
     if permille:
         return f"from {permille / 10:g}% of epoch {epoch + 1}"
@@ -132,11 +132,11 @@ def position(start: Snapshot) -> str:
 def furthest(start: Snapshot) -> float:
     """In epochs. It is beyond the last closed one if any later row is trained."""
     if start.shards:
-        return _epochs_done(start)
+        return epochs_done(start)
     return max((one.epochs_done for one in start.progress.values() if one.rows != 0), default=0)
 
 
-def _epochs_done(start: Snapshot) -> float:
+def epochs_done(start: Snapshot) -> float:
     if start.shards:
         return start.epoch + start.shards.open_epochs_done
     empty = sum(one.rows == 0 for one in start.progress.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import secrets
 import time
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ import keras
 
 from sparktrain import certificates
 from sparktrain.data.fingerprint import Fingerprint
-from sparktrain.driver import checkpointer, export, memory, resuming, snapshots, tracking
+from sparktrain.driver import checkpointer, export, memory, origin, resuming, snapshots, tracking
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
@@ -32,7 +33,7 @@ from sparktrain.driver.server_process import ServerLostError, ServerProcess
 from sparktrain.driver.signals import Signals
 from sparktrain.driver.watchdog import Watchdog
 from sparktrain.errors import ServerError, SparkTrainError
-from sparktrain.model import averages, own_optimizers
+from sparktrain.model import optimizer_state, own_optimizers
 from sparktrain.model.metric_state import Results
 from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.progress import Progress
@@ -98,7 +99,7 @@ class Run:
             if self._schedule:
                 logging = tracking.autologged(self._model, self._callbacks.items, is_saved=bool(self._output))
                 self._tracker = undo.enter_context(logging)
-                undo.enter_context(averages.attached(self._model))
+                undo.enter_context(optimizer_state.with_averages(self._model))
             self._resume(checkpoint_dir, resume, undo)
             self._prepare(self._launcher.prepare(self.start, undo))
             if self._schedule:
@@ -142,22 +143,28 @@ class Run:
     def _resume(self, folder: Location | None, resume: bool, undo: ExitStack) -> None:
         """Start from the newest checkpoint, or else from the model as it is. The folder is this run's until it ends."""
         start = snapshots.of_model(self._model, self._training.seed)
-        self.start = start = replace(start, initial_epoch=self._schedule.initial_epoch if self._schedule else 0)
+        if self._schedule:
+            start = replace(start, initial_epoch=self._schedule.initial_epoch)
+            start = origin.of_model(self._model, start, self._training, self._schedule)
         memory.require_room(start.layout, self._training.optimizer)
         if folder:
-            self.checkpoints = undo.enter_context(Checkpoints(folder, start.layout).claimed())
+            self.checkpoints = undo.enter_context(Checkpoints(folder, start.layout, start.weights).claimed())
             if resume and (found := self.checkpoints.resume()):
                 if self._schedule:
+                    found = origin.resumed(found, start, self._launcher.how_to_start_afresh)
                     resuming.require_not_rejected(found, self._schedule, self._launcher.how_to_start_afresh)
-                self.start = start = resuming.continued(found, self._training)
+                start = resuming.continued(found, self._training)
+        self.start = start
         if self._schedule:
             self._schedule = resuming.counted_from(start, self._schedule)
             self._progress.initial_epoch = start.initial_epoch
-        self._plan = plan_of(self._model, self._training, self._schedule, start)
         if folder and start.fingerprint and (rows := self._launcher.fingerprint(Fingerprint.parse(start.fingerprint))):
             resuming.require_same_rows(start.fingerprint, rows, folder)
         if start.changes and self._schedule:  # Workers take the frozen weights from their copy of the model.
+            assert start.origin
             snapshots.restore(self._model, start)
+            optimizer_state.set_steps(self._model, start.origin.first_steps)  # The run's steps count on from there.
+        self._plan = plan_of(self._model, self._training, self._schedule, start)
 
     def _prepare(self, setup: Setup) -> None:
         start, epochs, callbacks, hooks = self.start, self._plan.epochs, self._callbacks, None
@@ -166,7 +173,14 @@ class Run:
             self._schedule.require_steps_for(setup.workers)
             if (callbacks.items or setup.validate) and (self._has_work or resuming.has_hooks_left(start, epochs)):
                 lockstep = setup.can_wait and callbacks.may_steer
-                hooks = EpochHooks(self._model, callbacks, setup.validate, self._schedule, lockstep=lockstep)
+                hooks = EpochHooks(
+                    self._model,
+                    callbacks,
+                    setup.validate,
+                    self._schedule,
+                    lockstep=lockstep,
+                    needs_slots=setup.needs_slots,
+                )
             if not self._has_work:
                 resuming.warn_of_no_epochs(start, epochs, self._launcher.how_to_start_afresh)
                 epochs = min(epochs, start.epoch)
@@ -179,7 +193,7 @@ class Run:
         self._recovery = Recovery(self.checkpoints, start)
         self._checkpointer = Checkpointer(self.checkpoints, start, hooks.saved_state if hooks else dict)
         results = Results(self._model) if self._schedule else None
-        self._epochs = Epochs(start, epochs, self._progress, hooks, results, self._tracker)
+        self._epochs = Epochs(start, epochs, self._progress, hooks, results, self._tracker, self._count_steps)
         if self._schedule and self._has_work:
             several = len(own_optimizers.of(self._model)) > 1
             scales = self._training.scales_rate(set_by_callback=callbacks.sets_rate, several_optimizers=several)
@@ -290,7 +304,9 @@ class Run:
                     self._choices.tell_workers(status)
                 if job:
                     job.observe(status)
-                with watchdog.timing_hooks(epochs.has_hooks_due(status.epoch), client):
+                with watchdog.timing_hooks(
+                    epochs.has_hooks_due(status.epoch), client, lambda: epochs.hooks.validated if epochs.hooks else 0.0
+                ):
                     caught_up = epochs.catch_up(patient, status.epoch)
             except UnreachableError:
                 if watchdog.server_is_lost():
@@ -304,7 +320,20 @@ class Run:
         if job and epochs.stopped:
             with contextlib.suppress(SparkTrainError):
                 job.wait(LEAVE_SECONDS)
+            with contextlib.suppress(SparkTrainError, Refusal):  # It waits for optimizers' states that are arriving.
+                patient.flush(final=False)
             job.cancel()
+
+    def _count_steps(self, epochs: int) -> None:
+        """For callbacks that read the optimizer's step, or its schedule's rate."""
+        assert self.status and self._schedule and self.start.origin  # noqa: PT018
+        steps = epochs * math.ceil(sum(one.rows or 0 for one in self.status.workers) / self._schedule.batch_size)
+        steps //= self.status.workers_planned if self._per_worker else 1
+        optimizer_state.set_steps(self._model, [first + steps for first in self.start.origin.first_steps])
+
+    @property
+    def _per_worker(self) -> bool:
+        return bool(self._plan.workload and self._plan.workload.schedule_steps == "worker")
 
     def _cancel_job(self) -> None:
         job, self._job = self._job, None
@@ -346,18 +375,22 @@ class Run:
         """Not before training is over."""
         assert self._schedule
         latest = snapshots.model_in(self._checkpointer.newest)
-        return Result(self._model, self._schedule, self.start, latest, self.status, self._epochs)
+        return Result(
+            self._model, self._schedule, self.start, latest, self.status, self._epochs, per_worker=self._per_worker
+        )
 
     def _conclude(self) -> None:
         self._result.conclude()
         if self._choices and (report := self.report):
             self._choices.tell_end(report)
-        self._result.end_training(advance_schedule=not self.checkpoints)
+        self._result.end_training()
 
     def _write_checkpoint(self) -> None:
         if self.checkpoints:
             snapshot = self._checkpointer.give_up_newest()
-            self._checkpointer.write(self._result.for_checkpoint(snapshot) if self._schedule else snapshot, self.server)
+            self._checkpointer.write(
+                self._result.for_checkpoint(snapshot) if self._schedule else snapshot, self.server, last=self._has_work
+            )
 
     def _save(self, error: BaseException | None) -> None:
         if not self._schedule:

@@ -11,9 +11,10 @@ import numpy as np
 
 from sparktrain.driver.spool import Spool, spooled
 from sparktrain.embeddings import model as tables
-from sparktrain.model import weights
+from sparktrain.model import optimizer_state, weights
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.tensors import under
 from sparktrain.state.snapshot import Snapshot
 
 
@@ -26,6 +27,14 @@ def of_model(model: keras.Model, seed: int | None) -> Snapshot:
 def restore(model: keras.Model, checkpoint: Snapshot) -> None:
     weights.restore(model, checkpoint.weights)
     tables.write(model, checkpoint.tables)
+    write_unmerged(model, checkpoint)
+
+
+def write_unmerged(model: keras.Model, snapshot: Snapshot) -> None:
+    """The frozen weights that workers found changed at their end."""
+    variables = weights.variables_of(model)
+    for key, tensor in under("weights", snapshot.local_state).items():
+        optimizer_state.assign(variables[int(key)], np.asarray(tensor))
 
 
 def write(model: keras.Model, snapshot: Snapshot, *, merged: bool = True) -> None:
@@ -50,7 +59,7 @@ def has_moved(start: Snapshot, latest: Snapshot) -> bool:
 
 
 def model_in(snapshot: Snapshot) -> Snapshot:
-    """Without the optimizers' state, which is most of its memory."""
+    """Without the state of the server's optimizer and of the tables, which is most of its memory."""
     bare = {key: contents.without_slots() for key, contents in snapshot.tables.items()}
     return replace(snapshot, good={}, slots={}, tables=bare, callbacks={})
 
@@ -62,13 +71,20 @@ def may_be_huge(snapshot: Snapshot) -> bool:
 
 def memory_needed(snapshot: Snapshot) -> str:
     for_tables = ", and four times that of its tables" if snapshot.tables else ""
-    return f"12 times the model's size outside the JVM{for_tables}"
+    return f"16 times the model's size outside the JVM{for_tables}"
 
 
 def fetch(client: Client, *, slots: bool = True) -> Snapshot:
     """Like the other two, it leaves out the frozen weights, unless a callback has set them."""
     decode = functools.partial(Snapshot.decode, checksum=False)
     return client.snapshot(lambda *reply: decode(*reply, keep=Spool().keep), slots=slots, fixed=False)
+
+
+def fetch_final(client: Client) -> Snapshot:
+    """All that the model needs to train on in another fit."""
+    spool = Spool()
+    state = client.local_state(lambda name, tensor: spool.keep(f"local_state/{name}", tensor))
+    return replace(fetch(client, slots=False), local_state=state)
 
 
 def fetch_model(client: Client, layout: Layout) -> Snapshot:

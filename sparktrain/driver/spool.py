@@ -15,7 +15,7 @@ from sparktrain.state.snapshot import Snapshot
 
 SMALLEST_BYTES = 1 << 20
 IN_MEMORY_BYTES = 32 << 20  # The first tensors up to this size stay, and with them all of a small model.
-GROUPS = ("weights", "good", "slots")
+GROUPS = ("weights", "good", "slots", "local_state")
 
 
 class Spool:

@@ -148,7 +148,8 @@ class _Mlflow(Tracker):
         options = {
             name: self._option(name) for name in ("save_exported_model", "registered_model_name", "save_model_kwargs")
         }
-        self._mlflow.keras.log_model(self._model, name="model", signature=signature, **options)
+        step = max(0, self._last_epoch - 1)  # MLflow shows the model with the metrics of this step.
+        self._mlflow.keras.log_model(self._model, name="model", signature=signature, step=step, **options)
 
     def _option(self, name: str) -> Any:
         from mlflow.utils.autologging_utils import get_autologging_config

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from sparktrain.driver.job import Job
 from sparktrain.errors import ClusterError, SparkTrainError
@@ -50,28 +50,34 @@ class Watchdog:
         return False
 
     @contextlib.contextmanager
-    def timing_hooks(self, due: bool, client: Client) -> Iterator[None]:
-        """A callback that starts a Spark job waits for a slot, which a worker holds while it waits for the callback."""
+    def timing_hooks(self, due: bool, client: Client, validated: Callable[[], float]) -> Iterator[None]:
+        """A callback that starts a Spark job waits for a slot, which a worker holds while it waits for the callback.
+
+        Validation may take as long as its rows need. `validated` tells when it ended.
+        """
         if not due:
             yield
             return
-        late = threading.Event()
+        late, over, idle = threading.Event(), threading.Event(), self._deadlines.idle
 
         def give_up() -> None:
+            left = idle
+            while left > 0:
+                if over.wait(left):
+                    return
+                left = min(idle, validated() + idle - time.monotonic())
             late.set()
             with contextlib.suppress(SparkTrainError, Refusal):  # So that workers leave even if Spark cannot end them.
                 client.flush(final=True)
             self._job.cancel()
 
-        timer = threading.Timer(self._deadlines.idle, give_up)
-        timer.daemon = True
-        timer.start()
+        threading.Thread(target=give_up, daemon=True).start()
         try:
             yield
         finally:
-            timer.cancel()
+            over.set()
         if late.is_set():
-            cause = f"Validation and callbacks took over {self._deadlines.idle:g} s. {self._job.why_callbacks_hang}"
+            cause = f"Callbacks took over {self._deadlines.idle:g} s. {self._job.why_callbacks_hang}"
             raise ClusterError(f"{cause.strip()}\n{_REMEDY}")
 
 

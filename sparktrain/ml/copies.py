@@ -12,8 +12,18 @@ import keras
 from sparktrain import quiet
 from sparktrain.driver import export
 from sparktrain.errors import ModelError
-from sparktrain.model import builders, compiling, files, lora, own_optimizers, recompiling, support, users_code
-from sparktrain.model.keras_private import step_counter, unwrapped
+from sparktrain.model import (
+    builders,
+    compiling,
+    files,
+    lora,
+    optimizer_state,
+    own_optimizers,
+    recompiling,
+    support,
+    users_code,
+)
+from sparktrain.model.keras_private import step_counter
 from sparktrain.model.serialized import SerializedModel
 
 # CrossValidator's threads all copy the same model, and Keras does not promise that saving is thread-safe.
@@ -28,6 +38,7 @@ def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
         builders.require_own_weights(model, copy)
         for one in serialized.optimizers:
             step_counter(one.install(copy, serialized.custom_objects)).assign(one.iterations)
+        optimizer_state.write(copy, optimizer_state.read(model))
     for name, item in serialized.custom_objects.items():
         # Serializing gave the model's lambdas names. Left so, they would be saved as names that nobody has.
         if name.startswith("lambda_") and inspect.isfunction(item) and item.__code__.co_name == "<lambda>":
@@ -58,7 +69,7 @@ def training_state(model: keras.Model) -> dict[str, Any]:
     state: dict[str, Any] = {"frozen": [] if lora.adapters_of(model) else frozen}  # The file may have fewer weights.
     if (optimizer := getattr(model, "optimizer", None)) is not None:
         state["optimizer"] = keras.optimizers.serialize(optimizer)
-        state["iterations"] = int(keras.ops.convert_to_numpy(unwrapped(optimizer).iterations))
+        state["iterations"] = int(step_counter(optimizer).numpy())
     return state
 
 
@@ -69,10 +80,12 @@ def restore(
     for index in state["frozen"]:
         weights[index].trainable = False
     if "optimizer" in state and model.compiled:
+        stored = optimizer_state.read(model)
         try:
             model.optimizer = keras.saving.deserialize_keras_object(state["optimizer"], dict(custom_objects), safe_mode)
         except Exception as error:
             raise ModelError(
                 "Keras cannot rebuild the model's optimizer. Pass its class, or its schedule's, in custom_objects."
             ) from error
+        optimizer_state.write(model, stored)
         step_counter(model.optimizer).assign(state["iterations"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from sparktrain import advice
+from sparktrain.data.records import KEEP
 
 PARAMS = {
     "features_col": "featuresCol",
@@ -28,7 +29,7 @@ def in_params(message: str) -> str:
             return None
         return f"{PARAMS[name]}={value}" if value else PARAMS[name]
 
-    message = advice.reworded(message, as_param)
+    message = advice.reworded(message.replace(KEEP, ""), as_param)  # In a stage, "keep" keeps the row but not its NaN.
     if lacking := [name for name in NO_PARAM if name in named]:
         message += f"\nA Spark ML stage has no {' or '.join(lacking)}; SparkModel does."
     return message

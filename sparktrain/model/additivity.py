@@ -59,8 +59,8 @@ def check(model: keras.Model, score: Score, batch: list[np.ndarray], parts: str)
 
 def _repeated(model: keras.Model, batch: list[np.ndarray], times: int) -> Iterator[list[np.ndarray]]:
     """With the same recurrent states each time, and on TensorFlow the same random draws."""
-    seeds = [one for one in model.non_trainable_variables if one.name == "seed_generator_state"]
-    before = [(one, np.array(one.numpy())) for one in seeds if keras.backend.backend() == "tensorflow"]
+    seeds = keras_private.seed_states(model) if keras.backend.backend() == "tensorflow" else []
+    before = [(one, np.array(one.numpy())) for one in seeds]
     states = batches.read_states(model)
     for _ in range(times):
         yield batch

@@ -5,6 +5,7 @@ A loss built as Pinball(0.9) would otherwise train as Pinball() does, and nothin
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +33,29 @@ def write(model: keras.Model, attributes: Attributes) -> None:
         for name, value in attributes.get(path, {}).items():
             if _is_plain(attributes_of(item).get(name)):
                 setattr(item, name, value)
+
+
+@contextlib.contextmanager
+def restored(model: keras.Model) -> Iterator[None]:
+    """Also private flags and counts, such as one that marks a layer's first call."""
+    plain, kerass = read(model), {*_KERAS_OWN, *attributes_of(keras.Layer(name="blank"))}
+    counts = [
+        (
+            attributes_of(item),
+            {
+                name: one
+                for name, one in attributes_of(item).items()
+                if name not in kerass and isinstance(one, numbers.Number)
+            },
+        )
+        for _, item in _own_objects(model)
+    ]
+    try:
+        yield
+    finally:
+        write(model, plain)
+        for own, before in counts:
+            own.update(before)
 
 
 def _own_objects(model: keras.Model) -> Iterator[tuple[str, Any]]:

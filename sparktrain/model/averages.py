@@ -6,8 +6,6 @@ back and checkpointed as those of batch normalization are.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import keras
@@ -38,27 +36,15 @@ def pairs_of(model: keras.Model) -> list[tuple[keras.Variable, keras.Variable]]:
 
 
 def attach(model: keras.Model) -> None:
-    """On a worker: those of the optimizer, which must be built."""
-    _attach(model, keras_private.moving_averages(model.optimizer))
+    """Those of the optimizer, which must be built."""
+    averages = keras_private.moving_averages(model.optimizer)
+    by_weight = {id(weight): average for weight, average in zip(model.trainable_weights, averages, strict=True)}
+    pairs = [(weight, by_weight.get(id(weight))) for weight in model.weights]
+    attributes_of(model)[_ATTRIBUTE] = _Attached([pair for pair in pairs if pair[1] is not None])
 
 
-@contextlib.contextmanager
-def attached(model: keras.Model) -> Iterator[None]:
-    """On the driver: new ones, which start at the weights. The optimizer lends them to SwapEMAWeights."""
-    if not are_kept(model):
-        yield
-        return
-    weights = model.trainable_weights
-    averages = [
-        None if one.overwrite_with_gradient else keras.Variable(one.numpy(), dtype=one.dtype, trainable=False)
-        for one in weights
-    ]
-    _attach(model, averages)
-    try:
-        with keras_private.moving_averages_replaced(model.optimizer, weights, averages):
-            yield
-    finally:
-        del attributes_of(model)[_ATTRIBUTE]
+def detach(model: keras.Model) -> None:
+    attributes_of(model).pop(_ATTRIBUTE, None)
 
 
 def overwrite_weights(model: keras.Model) -> None:
@@ -78,9 +64,3 @@ def in_place_of_weights(model: keras.Model, tensors: Tensors) -> Tensors:
     averaged = [at for at, one in enumerate(model.weights) if id(one) in trained] if len(tensors) > count else []
     sources = {at: at for at in range(count)} | {at: count + number for number, at in enumerate(averaged)}
     return {str(at): tensors[str(source)] for at, source in sources.items()}
-
-
-def _attach(model: keras.Model, averages: Sequence[keras.Variable | None]) -> None:
-    by_weight = {id(weight): average for weight, average in zip(model.trainable_weights, averages, strict=True)}
-    pairs = [(weight, by_weight.get(id(weight))) for weight in model.weights]
-    attributes_of(model)[_ATTRIBUTE] = _Attached([pair for pair in pairs if pair[1] is not None])

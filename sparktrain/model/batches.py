@@ -11,7 +11,7 @@ import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SettingError
-from sparktrain.model import weights
+from sparktrain.model import buffers, weights
 from sparktrain.model.keras_private import all_layers, graph_of
 from sparktrain.settings import Schedule
 
@@ -63,9 +63,9 @@ def write_states(model: keras.Model, states: Sequence[np.ndarray]) -> None:
         variable.assign(state)
 
 
-def states_restored(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    """For calls that only examine the model."""
-    return weights.restored(lambda: _state_variables(model))
+def states_restored(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    """For calls that only examine the model. A torch module updates its buffers unless it is told not to train."""
+    return weights.restored(lambda: [*_state_variables(model), *buffers.of(model)])
 
 
 @contextlib.contextmanager

@@ -85,6 +85,15 @@ def require_own_weights(model: keras.Model, copy: keras.Model) -> None:
         )
 
 
+def layer_options(model: keras.Model) -> dict[str, str]:
+    """Those of Keras's layers, such as a dropout's rate. Precision is left out: it may change with the hardware."""
+    layers = enumerate(all_layers(model)[1:])
+    options = (
+        (f"the {name} of layer {at}", name, words) for at, one in layers for name, words in _options(one).items()
+    )
+    return {path: words for path, name, words in options if name != "dtype"}
+
+
 def another_model(difference: str) -> ModelError:
     return ModelError(
         f"The function builds another model on a worker than on the driver: {difference}.\n"

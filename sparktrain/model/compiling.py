@@ -16,7 +16,7 @@ import keras
 import numpy as np
 
 from sparktrain.errors import ModelError
-from sparktrain.model import keras_private
+from sparktrain.model import keras_private, own_optimizers
 
 # By a path such as "loss.from_logits": the value there, in words.
 Description = dict[str, str]
@@ -35,6 +35,22 @@ def describe(model: keras.Model) -> Description:
     if type(model).compile is not keras.Model.compile:
         parts |= extras(model)
     return {path: words for name, value in parts.items() for path, words in _walk(name, value)}
+
+
+def recipe(model: keras.Model) -> Description:
+    """What decides how it trains: its losses and optimizers, with the constants of any that are functions."""
+    arguments = keras_private.compile_arguments(model)
+    parts = {name: arguments.get(name) for name in ("loss", "loss_weights")}
+    parts |= {name: value for name, value in extras(model).items() if not isinstance(value, keras.Metric)}
+    for number, optimizer in enumerate(map(keras_private.unwrapped, own_optimizers.of(model))):
+        name, rate = f"optimizer{number or ''}", keras_private.rate_of(optimizer)
+        parts |= {name: optimizer, f"{name}.learning_rate": rate if callable(rate) else float(rate.numpy())}
+    for number, function in enumerate(filter(inspect.isfunction, keras.tree.flatten(parts["loss"]))):
+        cells = inspect.getclosurevars(function).nonlocals.values()
+        constants = (*function.__code__.co_consts, *(function.__defaults__ or ()), *cells)
+        parts[f"loss.constants{number or ''}"] = str([one for one in constants if isinstance(one, float)])
+    found = (pair for name, value in parts.items() for pair in _walk(name, value))
+    return {path: words for path, words in found if "._learning_rate" not in path}
 
 
 def extras(model: keras.Model) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import tempfile
 import zipfile
@@ -14,11 +15,12 @@ import keras
 
 from sparktrain import quiet
 from sparktrain.errors import ModelError, SettingError, StorageError
-from sparktrain.model import builders
+from sparktrain.model import builders, notes
 from sparktrain.model.keras_private import overridden
 from sparktrain.storage import Location
 
 WEIGHTS_ONLY = "build_the_model_and_call_load_weights"  # The whole config of such a file. Keras's error shows it.
+NOTES = "sparktrain.json"  # In the archive, beside Keras's own entries. Keras passes over it.
 
 
 def require_keras_name(target: Location) -> None:
@@ -33,16 +35,19 @@ def staging_path() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged(model: keras.Model) -> Iterator[Path]:
+def staged(model: keras.Model, *, as_it_is: bool = False) -> Iterator[Path]:
     """The model as a local file that has been read back whole."""
     with staging_path() as path:
-        write(model, path)
+        write(model, path, as_it_is=as_it_is)
         yield path
 
 
-def write(model: keras.Model, path: Path) -> None:
+def write(model: keras.Model, path: Path, *, as_it_is: bool = False) -> None:
+    """`as_it_is` gives just what Keras writes, even if that is known to load as another model."""
     try:
-        _save(model, path)
+        own = notes.Notes() if as_it_is else notes.of(model)
+        (_save_weights if own.file_fault else _save)(model, path)
+        _add_notes(own, path)
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():
                 raise OSError(f"{damaged} did not read back as it was written")
@@ -52,6 +57,25 @@ def write(model: keras.Model, path: Path) -> None:
         raise ModelError(f"Keras cannot save the model: {gist(error)}") from error
 
 
+def saving_notes(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile `model.save` adds them to a local file, as when a callback calls it."""
+    return overridden(model, "save", functools.partial(_save_with_notes, model))
+
+
+def _save_with_notes(model: keras.Model, filepath: Any, *args: Any, **options: Any) -> Any:
+    result = type(model).save(model, filepath, *args, **options)
+    if isinstance(filepath, str | Path) and zipfile.is_zipfile(filepath):
+        _add_notes(notes.of(model), Path(filepath))
+    return result
+
+
+def _add_notes(own: notes.Notes, path: Path) -> None:
+    if own.columns or own.transform or own.lengths:
+        with zipfile.ZipFile(path, "a") as archive:
+            if NOTES not in archive.namelist():
+                archive.writestr(NOTES, own.to_json())
+
+
 def _save(model: keras.Model, path: Path) -> None:
     """A model from a function may have no config. Its file then serves `load_weights` alone."""
     try:
@@ -59,10 +83,14 @@ def _save(model: keras.Model, path: Path) -> None:
     except Exception as error:
         if isinstance(error, OSError) or not builders.of(model):
             raise
-        with contextlib.ExitStack() as undo:
-            for name, config in {"get_config": {WEIGHTS_ONLY: True}, "get_compile_config": {}}.items():
-                undo.enter_context(overridden(model, name, config.copy))
-            model.save(path)
+        _save_weights(model, path)
+
+
+def _save_weights(model: keras.Model, path: Path) -> None:
+    with contextlib.ExitStack() as undo:
+        for name, config in {"get_config": {WEIGHTS_ONLY: True}, "get_compile_config": {}}.items():
+            undo.enter_context(overridden(model, name, config.copy))
+        model.save(path)
 
 
 def load(source: Location, **options: Any) -> keras.Model:
@@ -70,7 +98,14 @@ def load(source: Location, **options: Any) -> keras.Model:
         source.fetch(path)
         if not zipfile.is_zipfile(path):
             raise ModelError(f"{source.uri} is not a .keras file, or is cut short.")
-        return read(path, source.uri, **options)
+        model = read(path, source.uri, **options)
+        with zipfile.ZipFile(path) as archive:
+            try:
+                if NOTES in archive.namelist():
+                    notes.give(model, notes.Notes.from_json(archive.read(NOTES)))
+            except (ValueError, LookupError, TypeError, zipfile.BadZipFile) as error:
+                raise ModelError(f"Cannot read {NOTES} in {source.uri}: {error}.") from None
+        return model
 
 
 def read(
@@ -82,7 +117,7 @@ def read(
     except Exception as error:
         cause = gist(error)
         if WEIGHTS_ONLY in str(error):
-            cause = "it holds only weights. Build the model with its function, and call load_weights on the file."
+            cause = "it holds only weights. Build the model again, and call load_weights on the file."
         elif "safe_mode" in cause or "unsafe" in cause:
             cause = "it holds Python code, such as a Lambda layer. If you trust it, pass safe_mode=False."
         elif match := re.search(r"Could not locate (\w+) '([^']+)'", cause):

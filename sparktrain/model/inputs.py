@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,14 +12,12 @@ import numpy as np
 
 from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample, nest_of, samples_of
-from sparktrain.data.signature import TEXT, Field, Signature
+from sparktrain.data.signature import TEXT, Field, Key, Signature
 from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.model import batches, builders, ids, labels, lengths, probing, specs, tasks
-from sparktrain.model.keras_private import all_layers
+from sparktrain.model import batches, builders, ids, labels, lengths, padding, probing, specs, tasks
+from sparktrain.model.keras_private import built_shapes
 from sparktrain.model.specs import Spec, Specs
 from sparktrain.model.task_inputs import Preprocessing
-
-logger = logging.getLogger(__name__)
 
 SPARSE_SIZE = 2048
 
@@ -55,6 +52,7 @@ def signature_of(
         class_weight,
         features.batch_size,
         features.stateful,
+        padding=features.padding,
     )
     return preprocessing.around(signature) if preprocessing else signature
 
@@ -108,26 +106,30 @@ def _features(
         fed = [_as_declared(spec, sources[n], ids.use_of(model, n)) for n, spec in enumerate(declared.items)]
         nest = declared.nest
     else:
-        fed = [replace(field, shape=field.shape or (1,)) for field in map(labels.as_found, sources)]
         nest = nest_of(sources)
+        fed = [_as_built(one, model, sources[at].key) for at, one in enumerate(map(labels.as_found, sources))]
     if any(field.dtype in TEXT for field in fed) and keras.backend.backend() != "tensorflow":
         raise ModelError("Keras takes strings only on TensorFlow. Turn them into numbers in a transform.")
-    if not any(map(ids.masks_zeros, all_layers(model))):
-        for field, one in zip(fed, sources, strict=True):
-            if field.varies and one.varies():
-                logger.warning(
-                    "%s varies in length, and the model does not mask the zeros that fill up a batch's shorter rows. "
-                    "Use mask_zero=True or a Masking layer.",
-                    one.name,
-                )
     stateful = batches.stateful_layer(model)
     signature = Signature(tuple(stored or fed), tuple(fed), {"features": nest}, None, batch_size, stateful)
     if not transform or any(field.unpadded for field in signature.fields):
-        signature = _with_shortest(model, signature, sources)
+        signature = padding.observed(model, _with_shortest(model, signature, sources), sources)
         signature = signature if transform else replace(signature, fields=signature.fed)
     if batch_size and not stateful and _takes_other_batches(model, signature, sources):
         signature = replace(signature, batch_size=None)
     return signature, sources
+
+
+def _as_built(field: Field, model: keras.Model, key: Key) -> Field:
+    """A single value has shape (1,), unless the model was built on a batch of shape (rows,)."""
+    if field.shape not in ((), (1,)):
+        return field
+    try:
+        shape = built_shapes(model) if key is None else built_shapes(model)[key]
+        is_flat = len(shape) == 1 and not isinstance(shape[0], list | tuple)
+    except (LookupError, TypeError):
+        is_flat = False
+    return replace(field, shape=() if is_flat else (1,))
 
 
 def _require_labels_in_step(features: Signature, samples: Sequence[Sample], results: Sequence[Sample]) -> None:

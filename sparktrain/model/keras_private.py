@@ -114,6 +114,16 @@ def untracked(value: Any) -> Any:
     return {key: untracked(part) for key, part in value.items()} if isinstance(value, dict) else value
 
 
+def seed_states(model: keras.Model) -> list[keras.Variable]:
+    """Those of its layers' seed generators. They are among its variables, with no mark but their name."""
+    return [one for one in model.non_trainable_variables if one.name == "seed_generator_state"]
+
+
+def built_shapes(model: keras.Model) -> Any:
+    """The shapes of the first argument that it was built on, in that one's nest, or None."""
+    return next(iter((getattr(model, "_build_shapes_dict", None) or {}).values()), None)
+
+
 def layer_list(model: keras.Sequential) -> list[keras.Layer]:
     """The list itself, with any InputLayer. `add` and `pop` reach only its end, and `layers` is a copy."""
     return model._layers
@@ -271,20 +281,35 @@ def continue_moving_averages(optimizer: keras.Optimizer) -> None:
     attributes_of(inner)["_update_model_variables_moving_average"] = update
 
 
-@contextlib.contextmanager
-def moving_averages_replaced(optimizer: keras.Optimizer, variables: list[Any], averages: list[Any]) -> Iterator[None]:
-    """To build the optimizer for them would also make the rest of its state."""
-    inner = unwrapped(optimizer)
-    with (
-        overridden(inner, "_trainable_variables", variables),
-        overridden(inner, "_model_variables_moving_average", averages),
-    ):
-        yield
-
-
 def step_counter(optimizer: keras.Optimizer) -> keras.Variable:
     """The variable that a schedule follows. `iterations` is a quotient of it where gradients are accumulated."""
     return unwrapped(optimizer)._iterations
+
+
+def count_steps_with(optimizer: keras.Optimizer, steps: Callable[[], Any]) -> None:
+    """Make `iterations` follow `steps`, except for the optimizer itself: a bias correction needs its own count."""
+    inner = unwrapped(optimizer)
+    applying: list[bool] = []
+
+    class Counting(type(inner)):  # type: ignore[misc]
+        @property
+        def iterations(self) -> Any:
+            return super().iterations if applying else steps() // (self.gradient_accumulation_steps or 1)
+
+        def apply(self, *args: Any, **kwargs: Any) -> Any:
+            applying.append(True)
+            try:
+                return super().apply(*args, **kwargs)
+            finally:
+                applying.pop()
+
+    Counting.__name__ = type(inner).__name__
+    object.__setattr__(inner, "__class__", Counting)
+
+
+def ftrl_state(optimizer: keras.optimizers.Ftrl, variable: keras.Variable) -> tuple[keras.Variable, keras.Variable]:
+    index = variable_index(optimizer, variable)
+    return optimizer._accumulators[index], optimizer._linears[index]
 
 
 def variable_index(optimizer: keras.Optimizer, variable: Any) -> int:

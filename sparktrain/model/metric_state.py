@@ -111,19 +111,24 @@ class Results:
         self._failed = False
 
     def __call__(self, state: Tensors) -> Tensors:
-        """By the names that the steps logged. Empty if they cannot be had, which is no reason to lose a run."""
-        if self._failed:
-            return {}
+        """By the names that the steps logged.
+
+        If they cannot be had, which is no reason to lose a run, all but the loss are NaN. A mean over pushes would be
+        wrong for a count or an AUC.
+        """
+        description: dict[str, Any] = {}
         try:
-            return self._results(state[STATE], json.loads(state[DESCRIPTION].tobytes()))
+            description = json.loads(state[DESCRIPTION].tobytes())
+            if not self._failed:
+                return self._results(state[STATE], description)
         except Exception as error:
             self._failed = True
             logger.warning(
-                "The training metrics are means over pushes, so a count or an AUC is off; evaluate gives the true "
-                "values. The driver could not work out the epochs' own: %s",
+                "The training metrics are left out of the history, but for the loss; evaluate gives them. "
+                "The driver could not work out the epochs' own: %s",
                 str(error)[:300],
             )
-            return {}
+        return {name: np.array(np.nan) for name in description.get("sources", ()) if name != "loss"}
 
     def _results(self, values: np.ndarray, description: Mapping[str, Any]) -> Tensors:
         model, shapes = self._model, description["shapes"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ class SerializedOptimizer:
 
     places: tuple[Place, ...]
     config: dict[str, Any]
-    iterations: int
+    iterations: int  # With those that only accumulate gradients, as a schedule counts.
     undecayed: tuple[int, ...]  # Positions of the weights that are exempt from weight decay.
     built_on: tuple[int, ...] | None  # Those of its variables, if it is one of several and has been built.
     schedule: str | None  # Its key among the custom objects, if it travels as code and not in `config`.
@@ -53,19 +53,23 @@ class SerializedOptimizer:
         return keras.saving.deserialize_keras_object(config, dict(custom_objects), safe_mode=False)
 
     def put(self, model: keras.Model, optimizer: Any) -> None:
-        for name, position in self.places:
-            holder = attributes_of(model).get(name)
-            if isinstance(holder, list | tuple | dict):
-                items = keras.tree.flatten(holder)
-                items[position] = optimizer
-                attributes_of(model)[name] = keras.tree.pack_sequence_as(holder, items)
-            else:
-                attributes_of(model)[name] = optimizer
+        put(model, self.places, optimizer)
+
+
+def put(model: keras.Model, places: Iterable[Place], optimizer: Any) -> None:
+    for name, position in places:
+        holder = attributes_of(model).get(name)
+        if isinstance(holder, list | tuple | dict):
+            items = keras.tree.flatten(holder)
+            items[position] = optimizer
+            attributes_of(model)[name] = keras.tree.pack_sequence_as(holder, items)
+        else:
+            attributes_of(model)[name] = optimizer
 
 
 def of(model: keras.Model) -> list[Any]:
     """`model.optimizer` comes first, if there is one."""
-    return [optimizer for optimizer, _ in _with_places(model)]
+    return [optimizer for optimizer, _ in with_places(model)]
 
 
 def scheduled(model: keras.Model) -> list[Any]:
@@ -76,7 +80,7 @@ def serialize(
     model: keras.Model, *, schedules_as_code: bool = False
 ) -> tuple[tuple[SerializedOptimizer, ...], dict[str, Any]]:
     """Also gives the custom objects that they need for `schedules_as_code`, under which none needs a get_config."""
-    found, serialized, code = _with_places(model), [], {}
+    found, serialized, code = with_places(model), [], {}
     positions = {id(variable): at for at, variable in enumerate(model.weights)}
     for number, (optimizer, places) in enumerate(found):
         key, built_on = None, None
@@ -89,12 +93,12 @@ def serialize(
             built_on = tuple(positions[id(one)] for one in variables if id(one) in positions)
         exempt = (keras_private.is_exempt_from_decay(optimizer, one.name, one) for one in model.weights)
         undecayed = tuple(at for at, is_exempt in enumerate(exempt) if is_exempt)
-        iterations = int(keras.ops.convert_to_numpy(optimizer.iterations))
+        iterations = int(keras_private.step_counter(optimizer).numpy())
         serialized.append(SerializedOptimizer(tuple(places), config, iterations, undecayed, built_on, key))
     return tuple(serialized), code
 
 
-def _with_places(model: keras.Model) -> list[tuple[Any, list[Place]]]:
+def with_places(model: keras.Model) -> list[tuple[Any, list[Place]]]:
     found: dict[int, tuple[Any, list[Place]]] = {}
     for name, value in sorted(
         keras_private.assigned_attributes(model).items(), key=lambda item: item[0] != "optimizer"

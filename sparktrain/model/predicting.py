@@ -12,7 +12,6 @@ import numpy as np
 
 from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
-from sparktrain.data.signature import SEPARATOR, TEXT
 from sparktrain.model import batches, ids, tasks
 
 Group = tuple[np.ndarray, list[np.ndarray]]  # Which rows, and each output for them.
@@ -27,7 +26,7 @@ def predict(model: keras.Model, feeder: Feeder, records: np.ndarray, batch_size:
     if varies and keras.backend.backend() == "tensorflow" and model.jit_compile:
         run = _without_xla(model)
     size = fixed or batch_size or feeder.signature.inference_rows
-    for rows in _of_one_length(feeder, records):
+    for rows in ragged.by_length(feeder.signature, records):
         for start in range(0, len(rows), size):
             chosen = rows[start : start + size]
             batch = records[chosen] if records.dtype == object else records[start : start + size]
@@ -48,23 +47,3 @@ def _without_xla(model: keras.Model) -> Callable[[Any], Any]:
         step = weakref.WeakMethod(model.predict_step)  # Or the model would never leave the dictionary.
         _traced[model] = tf.function(lambda x: step()((x,)), reduce_retracing=True)  # type: ignore[misc]
     return _traced[model]
-
-
-def _of_one_length(feeder: Feeder, records: np.ndarray) -> list[np.ndarray]:
-    signature = feeder.signature
-    varying = [position for position, field in enumerate(signature.fields) if field.varies]
-    if not varying or signature.stateful or not len(records):
-        return [np.arange(len(records))]
-    rows = records.tolist()
-    heads = ragged.records_of(signature, rows)
-    starts, lengths = np.full(len(rows), heads.itemsize), []
-    for position, field in enumerate(signature.fields):
-        if field.ragged:
-            sizes = heads[str(position)]
-            if field.varies and field.dtype in TEXT:
-                spans = zip(rows, starts.tolist(), (starts + sizes).tolist(), strict=True)
-                lengths.append(np.array([row.count(SEPARATOR, start, end) for row, start, end in spans]))
-            elif field.varies:
-                lengths.append(sizes)
-            starts = starts + sizes
-    return ragged.of_one_length(lengths)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -11,6 +13,7 @@ import keras
 import numpy as np
 
 from sparktrain.model import own_optimizers
+from sparktrain.model.keras_private import rate_of
 
 Curve = Callable[[int], Any]
 
@@ -28,8 +31,23 @@ def has_schedule(model: keras.Model) -> bool:
 def curve_of(schedule: Any) -> Curve:
     """Keras also takes a function of no argument as a learning rate."""
     if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
-        return lambda step: schedule(keras.ops.convert_to_tensor(step, "int"))  # As an optimizer calls it.
+        return functools.partial(_rate_at, schedule)
     return lambda _step: schedule()
+
+
+def _rate_at(schedule: Any, step: int) -> Any:
+    with contextlib.ExitStack() as undo:
+        if keras.backend.backend() == "jax":  # It would compile a schedule's branches anew for each call.
+            import jax
+
+            undo.enter_context(jax.disable_jit())
+        return schedule(keras.ops.convert_to_tensor(step, "int"))  # As an optimizer calls it.
+
+
+def base_rate(optimizer: Any) -> float:
+    """Its rate, or its schedule's at the start, so that it changes only when somebody sets it."""
+    rate = rate_of(optimizer)
+    return float(keras.ops.convert_to_numpy(curve_of(rate)(0) if callable(rate) else rate))
 
 
 def peak_step(curve: Curve, first: float, last: float) -> int:

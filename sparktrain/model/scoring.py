@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 
+from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import blank
 from sparktrain.errors import ModelError
 from sparktrain.model import additivity, batches, ids, tasks
 from sparktrain.model.metric_state import flat, same, set_sums, take_sums
+
+BATCH_SIZE = 32  # As in Keras. A loss may depend on the rest of its batch.
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Tally:
 
 class Scorer:
     def __init__(self, model: keras.Model, feeder: Feeder, batch_size: int | None = None) -> None:
-        self._model, self._feeder, self._batch_size = model, feeder, batch_size or feeder.signature.inference_rows
+        self._model, self._feeder, self._batch_size = model, feeder, batch_size or BATCH_SIZE
         self._step = None
         if keras.backend.backend() == "tensorflow":
             import tensorflow as tf
@@ -52,7 +55,7 @@ class Scorer:
             self.score(iter([batch]), 1)
 
     def tally(self, records: np.ndarray) -> Tally:
-        logs = self._logs(records)
+        logs = self._logs(lambda: [records])
         row = self._feeder.from_records(records[:1])
         example = [array if array.dtype == object else array.shape for array in row]
         sums = {name: np.asarray(value, np.float64) * len(records) for name, value in logs.items()}
@@ -75,8 +78,8 @@ class Scorer:
             {name: results[name] if name in tally.held else total / tally.rows for name, total in tally.sums.items()}
         )
 
-    def whole_result(self, records: np.ndarray) -> dict[str, Any]:
-        return _plain(self._logs(records))
+    def whole_result(self, pieces: Callable[[], Iterable[np.ndarray]]) -> dict[str, Any]:
+        return _plain(self._logs(pieces))
 
     @ids.own_errors()
     def score(self, fed: Iterator[list[np.ndarray]], steps: int) -> Mapping[str, Any]:
@@ -93,14 +96,29 @@ class Scorer:
             logs = self._step(keras.tree.map_structure(_on_backend, batch))
         return logs
 
-    def _logs(self, records: np.ndarray) -> dict[str, np.ndarray]:
-        def fed(start: int) -> list[np.ndarray]:
-            arrays = self._feeder.from_records(records[start : start + self._batch_size])
+    def _logs(self, pieces: Callable[[], Iterable[np.ndarray]]) -> dict[str, np.ndarray]:
+        def fed(records: np.ndarray) -> list[np.ndarray]:
+            arrays = self._feeder.from_records(records)
             ids.require_ids_fit(self._model, arrays)
             return arrays
 
-        starts = range(0, len(records), self._batch_size)
-        return flat(self.score((fed(start) for start in starts), len(starts)))
+        steps = 0 if self._step else sum(1 for _ in self._batches(pieces()))
+        return flat(self.score(map(fed, self._batches(pieces())), steps))
+
+    def _batches(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """If the model sees the zeros that fill up shorter rows, a batch has rows of one length, as in `predict`."""
+        signature, size, rest = self._feeder.signature, self._batch_size, None
+        for piece in pieces:
+            if signature.padding != "masked" and not signature.batch_size:
+                for rows in ragged.by_length(signature, piece):
+                    yield from (piece[rows[start : start + size]] for start in range(0, len(rows), size))
+                continue
+            records = piece if rest is None else np.concatenate([rest, piece], dtype=piece.dtype)
+            whole = len(records) - len(records) % size
+            yield from (records[start : start + size] for start in range(0, whole, size))
+            rest = records[whole:] if whole < len(records) else None
+        if rest is not None:
+            yield rest
 
 
 def _on_backend(value: Any) -> Any:

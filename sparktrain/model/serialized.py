@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import Any
 
 import keras
@@ -26,6 +27,8 @@ from sparktrain.model import (
     keras_private,
     lambdas,
     lora,
+    notes,
+    optimizer_state,
     own_optimizers,
     recompiling,
     users_code,
@@ -39,6 +42,7 @@ from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors
 
 BUILD = "the function that builds it"  # Its key among the custom objects.
+RULES = "the constraints and regularizers of its weights"  # Likewise.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +68,7 @@ class SerializedModel:
     states: list[np.ndarray]  # Of stateful layers.
     # Each layer's flag. Loading passes a parent's on to its layers, and BatchNormalization acts on its own.
     trainable_layers: tuple[bool, ...]
+    notes: notes.Notes
 
     @classmethod
     def pack(
@@ -79,6 +84,8 @@ class SerializedModel:
                 optimizers, schedules = own_optimizers.serialize(model, schedules_as_code=bool(builder))
                 compilation, values = Compilation.of(model) if recompile else (None, {})
                 found = users_code.by_name(code) | schedules | values | ({BUILD: builder.function} if builder else {})
+        if any(map(any, rules := [(one.constraint, one.regularizer) for one in _stock_weights(model)])):
+            found[RULES] = rules
         apart = layout.weights if builder else [layout.weights[at] for at in lora.folded_weights(model)]
         return cls(
             archive=archive,
@@ -99,6 +106,7 @@ class SerializedModel:
             tables=tables.read(model),
             states=batches.read_states(model),
             trainable_layers=tuple(layer.trainable for layer in all_layers(model)),
+            notes=replace(notes.of(model), file_fault=None, predictions=0),
         )
 
     def bare(self) -> SerializedModel:
@@ -112,6 +120,7 @@ class SerializedModel:
         with _naming_remedy(not self.blueprint):
             model = self.blueprint.build(self.custom_objects[BUILD]) if self.blueprint else self._load(compiled)
             lora.enable(model, self.adapters)
+            notes.give(model, replace(self.notes))
             if difference := self.layout.difference(weights.own_layout(model)):
                 if self.blueprint:
                     raise builders.another_model(difference)
@@ -136,8 +145,13 @@ class SerializedModel:
             weights.restore(model, self.weights)
         for layer, trainable in zip(all_layers(model), self.trainable_layers, strict=True):
             keras_private.set_own_trainable(layer, trainable)
-        for weight, variable in zip(self.layout.weights, model.weights, strict=True):
+        for weight, variable in zip(self.layout.weights, weights.own_variables_of(model), strict=True):
             variable.trainable = weight.role == "trainable"  # A .keras file forgets variables frozen singly.
+        # A layer's config has those that it was made with. Keras goes by those that its weights have now.
+        for variable, rule in zip(
+            _stock_weights(model), self.custom_objects.get(RULES) or repeat((None, None)), strict=False
+        ):
+            variable.constraint, variable.regularizer = rule
         attributes.write(model, self.attributes)
         tables.write(model, self.tables)
         batches.write_states(model, self.states)
@@ -161,8 +175,19 @@ class SerializedModel:
 
 def _archive(model: keras.Model) -> bytes:
     adapting.require_storable_vocabularies(model)
-    with embedding.without_vectors(), files.staged(model) as path:
+    with (
+        embedding.without_vectors(),
+        optimizer_state.left_out_of_files(model),
+        files.staged(model, as_it_is=True) as path,
+    ):
         return path.read_bytes()
+
+
+def _stock_weights(model: keras.Model) -> list[keras.Variable]:
+    """Those of Keras's own layers."""
+    layers = [layer for layer in all_layers(model) if type(layer).__module__.startswith("keras.")]
+    own = {id(one) for layer in layers for one in keras_private.own_variables(layer, trainable=True)}
+    return [one for one in model.weights if id(one) in own]
 
 
 def _code_to_send(model: keras.Model, *, recompile: bool) -> list[Any]:

@@ -6,7 +6,6 @@ import contextlib
 import logging
 
 import keras
-import numpy as np
 
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import Signature
@@ -20,12 +19,13 @@ from sparktrain.model import (
     compiling,
     own_optimizers,
     probing,
+    trial,
     users_code,
-    weights,
 )
-from sparktrain.model.keras_private import all_layers, attributes_of, own_variables, unwrapped
+from sparktrain.model.keras_private import attributes_of, unwrapped
 from sparktrain.model.scoring import Scorer
 from sparktrain.model.users_code import overrides
+from sparktrain.protocol.layout import Role
 from sparktrain.settings import Training
 
 logger = logging.getLogger(__name__)
@@ -51,11 +51,6 @@ def require_trainable(model: keras.Model, training: Training | None = None) -> N
         )
     if any(isinstance(unwrapped(one), getattr(keras.optimizers, "MultiOptimizer", ())) for one in optimizers):
         raise ModelError("A worker steers one learning rate for each optimizer, so compile without MultiOptimizer.")
-    if "trainable" in users_code.attributes_set_by(type(model), "train_step") and (frozen := _frozen_layer(model)):
-        raise ModelError(
-            f"{name}.train_step sets `trainable`, and {frozen!r} is frozen now, so its training would not be merged.\n"
-            "Leave it trainable, and give each optimizer only its own weights."
-        )
     if any(unwrapped(one).use_ema for one in optimizers if one is not getattr(model, "optimizer", None)):
         raise ModelError("Only the moving averages of model.optimizer are merged, so no other may have use_ema=True.")
     feature = "several optimizers" if len(optimizers) > 1 else "use_ema=True" if averages.are_kept(model) else None
@@ -69,27 +64,19 @@ def require_trainable(model: keras.Model, training: Training | None = None) -> N
     _require_rebuildable(model)
 
 
-def require_mergeable(model: keras.Model, signature: Signature) -> None:
-    """What training changes must add up over workers. It is tried on made-up rows, if there is any doubt."""
+def observe(model: keras.Model, signature: Signature) -> dict[int, Role]:
+    """Try the model before a fit. Returns the roles of the weights that training treats otherwise than it seemed."""
     _require_additive_metrics(model, signature)
-    counters = [
-        one
-        for layer in all_layers(model)
-        if not type(layer).__module__.startswith(("keras.", "sparktrain."))
-        for one in own_variables(layer, trainable=False)
-        if "float" not in one.dtype
-    ]
-    if not counters:
-        return
-    before = [np.array(one.numpy()) for one in counters]
-    with weights.restored(lambda: model.non_trainable_variables):
-        with contextlib.suppress(Exception), batches.states_restored(model):
-            model(signature.batch(list(map(batches.to_tensor, probing.made_up_batch(signature))))[0], training=True)
-        changed = [one for one, value in zip(counters, before, strict=True) if not np.array_equal(one.numpy(), value)]
-    if changed:
+    return trial.observed_roles(model, signature)
+
+
+def require_true_copy(model: keras.Model, copy: keras.Model, signature: Signature) -> None:
+    if what := trial.difference(model, copy, signature, training=True):
+        if builders.of(model):
+            raise builders.another_model(f"on the same rows and weights, it differs in {what}")
         raise ModelError(
-            f"Training changes the {changed[0].dtype} weight {changed[0].path}, and only floats are merged.\n"
-            "Give it a float type, or set it from a callback."
+            f"The model's copy on a worker would not be the model: on the same rows, it differs in {what}.\n"
+            f"Give each of your classes a get_config that holds all that it needs, or {builders.REMEDY}."
         )
 
 
@@ -122,7 +109,3 @@ def _require_rebuildable(model: keras.Model) -> None:
         return
     for original, copy in zip(originals, copies, strict=True):
         compiling.require_same_optimizer(original, copy)
-
-
-def _frozen_layer(model: keras.Model) -> str | None:
-    return next((layer.name for layer in all_layers(model) if layer.weights and not layer.trainable), None)

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
-from sparktrain.model import averages
+from sparktrain.model import averages, buffers, notes
 from sparktrain.model.keras_private import all_layers, own_variables
 from sparktrain.protocol.layout import Layout, Role, Weight
 from sparktrain.protocol.tensors import DTYPE_NAMES, Tensors
@@ -25,14 +25,19 @@ def set_apart(variables: Iterable[keras.Variable]) -> None:
     _set_apart.update({id(variable): variable for variable in variables})
 
 
+def own_variables_of(model: keras.Model) -> list[keras.Variable]:
+    """Its weights, and then the buffers of any torch modules in it."""
+    return [*(variable for variable in model.weights if id(variable) not in _set_apart), *buffers.of(model)]
+
+
 def variables_of(model: keras.Model) -> list[keras.Variable]:
     """By their keys: the model's weights, and then any averages that are attached."""
-    return [*_own_variables(model), *(average for _, average in averages.pairs_of(model))]
+    return [*own_variables_of(model), *(average for _, average in averages.pairs_of(model))]
 
 
-def layout_of(model: keras.Model) -> Layout:
+def layout_of(model: keras.Model, own: Layout | None = None) -> Layout:
     """With any averages that are attached."""
-    layout, pairs = own_layout(model), averages.pairs_of(model)
+    layout, pairs = own or own_layout(model), averages.pairs_of(model)
     added = [
         Weight(str(key), f"{one.path}/average", tuple(map(int, one.shape)), one.dtype, "statistic")
         for key, (one, _) in enumerate(pairs, len(layout.weights))
@@ -41,7 +46,8 @@ def layout_of(model: keras.Model) -> Layout:
 
 
 def own_layout(model: keras.Model) -> Layout:
-    layers = all_layers(model)
+    """Roles go by the weights' flags, except where a fit has seen that training treats one otherwise."""
+    layers, observed = all_layers(model), notes.of(model).roles
     trainable = {id(variable) for variable in model.trainable_weights}
     # Normalization's mean and variance are set by adapt(), not by training.
     fixed = {
@@ -55,19 +61,20 @@ def own_layout(model: keras.Model) -> Layout:
     fixed -= {id(variable) for layer in normalizing for variable in layer.non_trainable_weights}
     # Made trainable, and perhaps frozen singly since: never a statistic.
     fixed |= {id(variable) for layer in layers for variable in own_variables(layer, trainable=True)}
+    variances = {id(getattr(layer, "moving_variance", None)) for layer in normalizing}
     weights = []
-    for position, variable in enumerate(_own_variables(model)):
+    for position, variable in enumerate(own_variables_of(model)):
         if variable.dtype not in DTYPE_NAMES:
             raise ModelError(f"The weight {variable.path} has type {variable.dtype}, which cannot be exchanged.")
         role: Role
-        if "float" not in variable.dtype:
-            role = "fixed"
-        elif id(variable) in trainable:
+        if id(variable) in trainable and "float" in variable.dtype:
             role = "trainable"
-        elif id(variable) in fixed:
+        elif position in observed:
+            role = observed[position]
+        elif "float" not in variable.dtype or id(variable) in fixed or isinstance(variable, buffers.Buffer):
             role = "fixed"
         else:
-            role = "variance" if "variance" in variable.name else "statistic"
+            role = "variance" if id(variable) in variances else "statistic"
         weights.append(Weight(str(position), variable.path, tuple(map(int, variable.shape)), variable.dtype, role))
     return Layout(model.name, tuple(_kind(layer) for layer in layers[1:]), tuple(weights), tables.describe(model))
 
@@ -85,11 +92,11 @@ def write(model: keras.Model, tensors: Tensors) -> None:
 
 
 @contextlib.contextmanager
-def restored(variables: Callable[[], Sequence[keras.Variable]]) -> Iterator[None]:
+def restored(variables: Callable[[], Sequence[keras.Variable]]) -> Iterator[list[np.ndarray]]:
     """Put the variables' values back afterwards. They may be replaced meanwhile; one with a new shape is left."""
     saved = [np.array(variable.numpy()) for variable in variables()]
     try:
-        yield
+        yield saved
     finally:
         for variable, value in zip(variables(), saved, strict=False):
             if tuple(variable.shape) == value.shape:
@@ -135,10 +142,6 @@ def starting_point(model: keras.Model) -> tuple[Layout, Tensors]:
 def require_finite(layout: Layout, tensors: Tensors) -> None:
     if weight := layout.first_non_finite(tensors):
         raise ModelError(f"The model's {weight} holds NaN or infinity. Build the model again, or load a sound one.")
-
-
-def _own_variables(model: keras.Model) -> list[keras.Variable]:
-    return [variable for variable in model.weights if id(variable) not in _set_apart]
 
 
 def _owned(value: np.ndarray, dtype: str) -> np.ndarray:

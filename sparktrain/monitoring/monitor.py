@@ -101,7 +101,7 @@ class Monitor(Observer):
         self.staleness.add(record.staleness)
 
     def merged(self, step: float) -> None:
-        point = self.timeline.at(self.state.seconds, moved=True)
+        point = self.timeline.at(self.state.seconds, moved=False)
         point.commits += 1
         point.step_norms += step
 

@@ -9,7 +9,10 @@ from typing import Any
 import keras
 
 from sparktrain import checks, settings
+from sparktrain.data.arrays import Arrays
+from sparktrain.data.signature import Signature
 from sparktrain.errors import SettingError
+from sparktrain.model import inputs
 from sparktrain.nodes.folder import Folder
 from sparktrain.nodes.handshake import Handshake
 from sparktrain.settings import Schedule, Training
@@ -31,6 +34,11 @@ class NodeConfig:
     verbose: int | str
     workers_save: bool  # Workers elect one that saves the model during the run.
     tls: bool | tuple[Path, Path] = False
+    keeps_nan: bool = False
+
+    def signature(self, arrays: Arrays) -> Signature:
+        found = inputs.signature_of(self.model, arrays.samples)
+        return found.keeping_nan() if self.keeps_nan else found
 
 
 def host_and_port(ps: Any) -> tuple[str, int]:

@@ -78,7 +78,8 @@ class Node:
             training,
             schedule,
             handshake_of(model, workers, training, schedule, must_match),
-            skip=checks.one_of("handle_invalid", handle_invalid, ["error", "skip"]) == "skip",
+            skip=checks.one_of("handle_invalid", handle_invalid, settings.HANDLE_INVALID) == "skip",
+            keeps_nan=handle_invalid == "keep",
             verbose=settings.verbose(verbose),
             workers_save=not tables.layers_of(model),  # No worker ever holds a whole table.
             tls=settings.tls_option(tls),

@@ -20,7 +20,7 @@ from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.run import Run
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
-from sparktrain.model import batches, inputs, specs, tasks
+from sparktrain.model import batches, specs, tasks
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig
 from sparktrain.protocol.client import UnreachableError
@@ -150,12 +150,12 @@ def validation(config: NodeConfig, data: Any, batch_size: int | None) -> Validat
     if not (isinstance(data, tuple | list) and 1 <= len(data) <= 3):
         raise SettingError(f"validation_data must be (x, y) or (x, y, sample_weight), not a {type(data).__name__}.")
     arrays = Arrays(data, specs.several(config.model))
-    signature = inputs.signature_of(config.model, arrays.samples)
+    signature = config.signature(arrays)
     pieces = [piece for piece, _ in arrays.packed(signature, skip=config.skip)]
     if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):
         raise DataError(f"The validation data has no valid rows: all {arrays.count} were skipped.")
     batch_size = signature.batch_size or batch_size or config.schedule.batch_size
-    return validator(config.model, tasks.feeder_for(config.model, signature), batch_size, rows)
+    return validator(config.model, tasks.feeder_for(config.model, signature), batch_size, lambda: [rows])
 
 
 def _outcome(error: BaseException | None) -> tuple[NodeOutcome, str | None]:

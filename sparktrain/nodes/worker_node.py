@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 import keras
 
 from sparktrain import certificates, quiet, tokens
+from sparktrain.data import ragged
 from sparktrain.data.arrays import Arrays
 from sparktrain.data.records import as_bytes
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, ServerError, SettingError
-from sparktrain.model import batches, builders, inputs, specs
+from sparktrain.model import batches, builders, notes, padding, specs, support, weights
 from sparktrain.model.serialized import SerializedModel
-from sparktrain.model.support import require_mergeable
 from sparktrain.monitoring.progress import Progress
 from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig, checked_token
 from sparktrain.nodes.handshake import difference
@@ -42,8 +42,8 @@ POLL_SECONDS = 0.5
 def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
     """Returns whether the final weights were pulled from the ps, and not loaded from its saved model."""
     arrays, skipped = Arrays(tensors, specs.several(config.model)), 0
-    signature = inputs.signature_of(config.model, arrays.samples)
-    require_mergeable(config.model, signature)
+    signature = config.signature(arrays)
+    _require_known_to_ps(config, arrays, signature)
     batches.check_schedule(signature, config.schedule)
     locate(config.folder.model).check_writable()
     with contextlib.closing(rows_for(signature, config.training.memory_budget)) as rows:
@@ -51,6 +51,28 @@ def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
             rows.add(0, *as_bytes(records))
             skipped += invalid
         return _Worker(config, index, signature, rows, skipped).run()
+
+
+def _require_known_to_ps(config: NodeConfig, arrays: Arrays, signature: Signature) -> None:
+    """Refuse what a fit on Spark would settle from its rows, since the ps has none."""
+    model = config.model
+    if observed := support.observe(model, signature):
+        raise ModelError(
+            f"Training changes {weights.own_layout(model).weights[min(observed)].path} with no optimizer, which the "
+            "ps cannot see, since it has no rows to try the model on.\nTrain this model with SparkModel."
+        )
+    if padding.needs_settling(signature):
+        lengths = notes.of(model).lengths
+        padding.settle(
+            model, signature, None, ragged.extremes(signature, 0, arrays.packed(signature, skip=config.skip))
+        )
+        if notes.of(model).lengths != lengths:
+            notes.of(model).lengths = lengths
+            raise ModelError(
+                "The rows vary in length, and the model does not mask the zeros that fill up a batch's shorter rows.\n"
+                "Use mask_zero=True or a Masking layer, or pad the rows of all workers to one length."
+            )
+    support.require_true_copy(model, SerializedModel.pack(model).unpack(), signature)
 
 
 class _Worker:

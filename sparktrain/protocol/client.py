@@ -129,6 +129,12 @@ class Client(TableCalls):
         """Returns as `pull` does, once the push is applied."""
         return self.call(routes.PUSH, push, _NO_FIXED, body=wire.encode(tensors, {"metrics": json.dumps(metrics)}))
 
+    def local_state(self, keep: wire.Keep | None = None) -> wire.Tensors:
+        return self.call(routes.LOCAL_STATE, read=lambda reply: wire.decode(reply, reply.length or 0, keep=keep)[0])
+
+    def send_state(self, sent: messages.LocalState, tensors: wire.Tensors) -> None:
+        self.call(routes.SEND_STATE, sent, body=wire.encode(tensors))
+
     def worker(self, name: str) -> WorkerStatus | None:
         workers = self.call(routes.STATUS, read=json.load)["workers"]
         return next((WorkerStatus(**one) for one in workers if one["worker"] == name), None)
@@ -144,8 +150,8 @@ class Client(TableCalls):
     def set_shards(self, ready: shards.ShardsReady, sizes: Sequence[int]) -> None:
         self.call(routes.SHARDS, ready, body=wire.encode({shards.SIZES: np.array(sizes, np.int64)}))
 
-    def place(self, caller: messages.Caller) -> list[int]:
-        return self.call(routes.PLACE, caller).shards
+    def place(self, caller: messages.Caller) -> shards.Placement:
+        return self.call(routes.PLACE, caller)
 
     def history(self, after: int) -> list[replies.EpochMetrics]:
         return self.call(routes.HISTORY, messages.AfterEpoch(after)).epochs

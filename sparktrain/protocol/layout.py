@@ -15,8 +15,10 @@ from sparktrain.protocol.tensors import Tensors, dtype_named
 
 # trainable: pushed as a delta or a gradient.
 # statistic, variance: pushed and blended as values; a variance is never negative.
-# fixed: frozen or integer, never merged.
-Role = Literal["trainable", "statistic", "variance", "fixed"]
+# counter: pushed as a delta, and added whole.
+# fixed: not changed by training, and never merged.
+Role = Literal["trainable", "statistic", "variance", "counter", "fixed"]
+BUFFER_SUFFIX = "/buffer"  # Ends the path of a torch module's buffer.
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,11 @@ class Layout:
 
     @cached_property
     def statistics(self) -> tuple[Weight, ...]:
-        return tuple(weight for weight in self.merged if weight.role != "trainable")
+        return tuple(weight for weight in self.merged if weight.role in ("statistic", "variance"))
+
+    @cached_property
+    def counters(self) -> tuple[Weight, ...]:
+        return tuple(weight for weight in self.weights if weight.role == "counter")
 
     @property
     def trains_tables(self) -> bool:

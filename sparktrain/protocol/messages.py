@@ -141,6 +141,14 @@ class RowPush(Update):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LocalState(Caller):
+    """The state of the worker's own optimizers, for the run's mean."""
+
+    steps: Annotated[int, "That the worker has trained. It is the state's weight in the mean."] = 1
+    final: Annotated[bool, "The worker will train no more."] = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Beat(Caller):
     """A sign of life, with what the worker has to say about itself."""
 
@@ -233,7 +241,9 @@ class Guidance:
     learning_rate: Annotated[float | None, "In place of the model's own, once a callback has set it."] = None
     rate_factor: Annotated[float | None, "In a fit: what a worker may multiply its learning rate by."] = None
     round_steps: Annotated[int | None, 'The most steps for the next round, under `frequency="auto"`.'] = None
-    schedule_step: Annotated[float | None, "Where the pushes so far have taken the learning-rate schedule."] = None
+    schedule_step: Annotated[
+        float | None, "The steps that the pushes so far have taken, as a schedule counts them."
+    ] = None
     schedule_tick: Annotated[float | None, "How far one step of one worker takes that schedule."] = None
 
     def to_headers(self) -> dict[str, str]:

@@ -52,6 +52,15 @@ PUSH = post(
     needs_body=True,
     weights=(200, 202),
 )
+LOCAL_STATE = get("/v1/local-state", "localState", "The mean state of the workers' optimizers.", reply=SAFETENSORS)
+SEND_STATE = post(
+    f"{_WORKER}/local-state",
+    "sendState",
+    "Add to that mean.",
+    [messages.LocalState],
+    body="A safetensors file of floats.",
+    needs_body=True,
+)
 
 # For the driver.
 HEALTH = get("/health", "health", "Liveness.", reply=replies.Health, access="anyone")

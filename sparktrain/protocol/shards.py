@@ -25,6 +25,7 @@ class ShardsReady:
 @dataclass(frozen=True)
 class Placement:
     shards: Annotated[list[int], "Those that the worker's next task is to hold."]
+    wait: Annotated[bool, "The task slots are needed for validation, so ask again."] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +42,7 @@ class Grant:
     state: Annotated[
         Literal["train", "wait", "fetch", "finished"],
         "With `wait` there are no rows for now: push what is trained, and claim again. With `fetch` the next rows are "
-        "in shards that the worker does not hold.",
+        "in shards that the worker does not hold, or validation needs its slot.",
     ]
     epoch: Annotated[int, "That the rows belong to, from 1."] = 0
     spans: Annotated[list[list[int]], "Each a shard, and a start and a stop in that shard's order for the epoch."] = (

@@ -26,6 +26,7 @@ from sparktrain.server import bodies, gate
 from sparktrain.server.access import Access
 from sparktrain.server.gate import handles
 from sparktrain.server.holds import Holds
+from sparktrain.server.local_state import LocalStateRoutes
 from sparktrain.server.nodes import NodeRoutes
 from sparktrain.server.shards import ShardRoutes
 from sparktrain.server.updates import Permits, UpdateQueue
@@ -57,8 +58,9 @@ def create_app(state: RunState, token: str) -> Flask:
         return describe(monitor, queue_depth=queue.depth, **tables.status_fields(state))
 
     views = Views(monitor, queue, access, status, tables.metric_families)
-    owners = [training, vectors, views, ShardRoutes(state, queue, holds), NodeRoutes(state)]
-    return gate.flask_app(owners, access, lambda: training.permits.crowded() or vectors.permits.crowded())
+    local = LocalStateRoutes(state, queue)
+    owners = [training, vectors, local, views, ShardRoutes(state, queue, holds), NodeRoutes(state)]
+    return gate.flask_app(owners, access, lambda: any(one.permits.crowded() for one in (training, vectors, local)))
 
 
 class TrainingRoutes:

@@ -32,6 +32,8 @@ class ShardRoutes:
     @handles(routes.PLACE)
     def place(self, caller: Caller) -> Placement:
         self._state.ledger.check_run(caller)
+        if self._state.slots_are_needed:
+            return Placement([], wait=True)
         return Placement(self._state.shard_ledger.place(caller.worker))
 
     @handles(routes.CLAIM)

@@ -28,8 +28,8 @@ class Permits:
     That is what bounds the server's memory. Permits are granted in order of arrival, unless `first`.
     """
 
-    def __init__(self, model_bytes: int) -> None:
-        self.capacity = min(MOST_PERMITS, max(FEWEST_PERMITS, PERMITS_BYTES // max(model_bytes, 1)))
+    def __init__(self, model_bytes: int = 0, *, capacity: int | None = None) -> None:
+        self.capacity = capacity or min(MOST_PERMITS, max(FEWEST_PERMITS, PERMITS_BYTES // max(model_bytes, 1)))
         self._free = self.capacity
         self._line: deque[Event] = deque()
 

@@ -25,6 +25,8 @@ def to_part(array: pa.Array, column: str, field: Field) -> Part:
     nulls, ragged, dims = np.zeros(count, bool), np.zeros(count, bool), []
     while True:
         array, bounds = array.slice(bounds[0], bounds[-1] - bounds[0]), bounds - bounds[0]
+        if field.keeps_nan and array.null_count and not is_list(array.type):
+            array = array.cast(pa.float64(), safe=False).fill_null(np.nan)
         if array.null_count:
             nulls |= rows_with(array.is_null().to_numpy(zero_copy_only=False), bounds)
         if not is_list(array.type):
@@ -40,10 +42,24 @@ def to_part(array: pa.Array, column: str, field: Field) -> Part:
     good = _well_shaped(field, shapes, ~(nulls | ragged), column, faults)
     if field.dtype in TEXT:
         return Part(column, _texts(array, bounds), faults)
+    if pa.types.is_decimal(array.type):
+        numbers, beyond = _whole_decimals(array, as_floats="float" in field.dtype and not field.exact)
+        faults.append(InvalidRows(rows_with(beyond, bounds), column, "holds a number that overflows 64 bits"))
+    else:
+        numbers = _numbers(array)
     if field.varies or field.padded:
         counts = np.diff(bounds)
-        return Part(column, _numbers(array)[np.repeat(good, counts)], faults, counts * good)
-    return Part(column, _rectangle(_numbers(array), bounds[:-1], good, field.size), faults)
+        return Part(column, numbers[np.repeat(good, counts)], faults, counts * good)
+    return Part(column, _rectangle(numbers, bounds[:-1], good, field.size), faults)
+
+
+def _whole_decimals(array: pa.Array, *, as_floats: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Their values, and a flag for each that is lost."""
+    if as_floats:
+        return _numbers(array.cast(pa.float64())), np.zeros(len(array), bool)
+    longs = array.cast(pa.int64(), safe=False)
+    beyond = pc.not_equal(longs.cast(pa.decimal128(38)), array).fill_null(False).to_numpy(zero_copy_only=False)
+    return np.where(beyond, 0, _numbers(longs)), beyond
 
 
 def _well_shaped(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,12 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparktrain.data.arrays import Several
 from sparktrain.data.feeding import Transform
+from sparktrain.data.samples import Sample
+from sparktrain.data.signature import Signature
 from sparktrain.driver import memory
-from sparktrain.errors import DataError, SettingError
-from sparktrain.model import specs, tasks
-from sparktrain.model.keras_private import all_layers
+from sparktrain.errors import DataError, ModelError, SettingError
+from sparktrain.model import inputs, own_optimizers, specs, support, tasks
+from sparktrain.model.keras_private import all_layers, step_counter, unwrapped
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.settings import Columns
 from sparktrain.spark.cluster import Cluster
@@ -25,7 +27,7 @@ from sparktrain.spark.frames import FrameSource
 from sparktrain.spark.pairs import ArraySource, RddSource
 from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.sessions import is_connect, require_running
-from sparktrain.spark.shipping import PickledModel
+from sparktrain.spark.shipping import PickledModel, refers_to
 from sparktrain.spark.sources import Source
 
 _DEFAULTS = {"features": specs.inputs_of, "label": specs.outputs_of}  # Each is also its column's default name.
@@ -70,11 +72,16 @@ class ModelBundle:
     custom_objects: Mapping[str, Any]
     skip: bool
     device: str
+    keeps_nan: bool = False
 
     @property
     def several(self) -> Several:
         several = specs.several(self.model)
         return {**several, "features": None} if self.transform else several
+
+    def signature(self, samples: Sequence[Sample], class_weight: Mapping[int, float] | None = None) -> Signature:
+        found = inputs.signature_of(self.model, samples, self.transform, class_weight)
+        return found.keeping_nan() if self.keeps_nan else found
 
     def source(self, data: Any, y: Any = None, sample_weight: Any = None) -> Source:
         require_running(data)
@@ -105,7 +112,7 @@ class ModelBundle:
         return difference
 
     def features_in(self, data: Any) -> Any:
-        """The features of data on the driver. Of a pandas DataFrame that has the named columns, just those."""
+        """The features of data on the driver. Of a pandas DataFrame, the named columns, or else all but the labels."""
         if type(data).__module__.startswith("pyspark.pandas"):
             raise DataError("A pandas-on-Spark object would be collected to the driver. Call to_spark() on it.")
         if isinstance(data, tuple) and tasks.has_preprocessor(self.model):  # As in keras-hub: a pair's two sentences.
@@ -113,6 +120,10 @@ class ModelBundle:
         picked = self._picked(data, "features")
         if picked is None and _is_pandas(data) and list(self.columns.get(("features", None), ())) != ["features"]:
             raise DataError(f"The pandas DataFrame lacks some of features_col; it has {list(data.columns)[:20]}.")
+        if picked is None and _is_pandas(data):
+            labels = {name for (kind, _), names in self.columns.items() if kind != "features" for name in names}
+            others = [name for name in data.columns if name not in labels]
+            return data[others] if 0 < len(others) < len(data.columns) else data
         return data if picked is None else picked
 
     def _picked(self, data: Any, kind: str) -> Any:
@@ -143,11 +154,17 @@ class ModelBundle:
                 found[kind, key] = names
         return found
 
-    def ship_to_train(self) -> PickledModel:
-        """As `ship`, with fewer copies of the model at a time."""
+    def ship_to_train(self, signature: Signature) -> PickledModel:
+        """As `ship`, with fewer copies of the model at a time. It also tries whether the workers' is a true one."""
         serialized = SerializedModel.pack(self.model, self.custom_objects, self.transform)
+        own = [part for one in own_optimizers.of(self.model) for part in (one, unwrapped(one), step_counter(one))]
+        if serialized.custom_objects and not serialized.blueprint and refers_to(serialized.custom_objects, own):
+            raise ModelError(
+                "The model's code holds its optimizer in a closure or a global, and a worker has another one.\n"
+                "Use self.optimizer, in the model's compute_loss or train_step."
+            )
         memory.give_back(serialized.layout)
-        serialized.unpack()
+        support.require_true_copy(self.model, serialized.unpack(), signature)
         memory.give_back(serialized.layout)
         return PickledModel.of(serialized)
 

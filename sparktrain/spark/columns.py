@@ -101,7 +101,9 @@ class Selection:
         def head() -> list[Any]:
             if first.type == "vector":  # As they are, since sparse ones may be huge once they are dense.
                 return [row[indices[0]] for row in self._head]
-            rows = [as_array([row[n] for n in indices] if len(indices) > 1 else row[indices[0]]) for row in self._head]
+            values = [[row[n] for n in indices] if len(indices) > 1 else row[indices[0]] for row in self._head]
+            # A null among numbers says nothing against their shape, and may be wanted.
+            rows = [as_array(value if first.text else _filled(value)) for value in values]
             dtype = _NUMPY.get(first.item) if len(items) == 1 else None  # Python has forgotten the width.
             return [row.astype(dtype) if dtype and row is not None and is_numeric(row) else row for row in rows]
 
@@ -145,6 +147,10 @@ class Packer:
             return arrow.to_part(batch.column(n), f"Column {self.columns[n].name!r}", field)
 
         return [[part(n, one) for n in _indices(self.columns, one.kind, one.key)] for one in self.signature.fields]
+
+
+def _filled(value: Any) -> Any:
+    return [0 if item is None else _filled(item) for item in value] if isinstance(value, list) else value
 
 
 def _argument(kind: str, key: Key) -> str:
@@ -201,12 +207,12 @@ def _item(type_: Any) -> str:
 
 
 def _plain(type_: Any, name: str, *, inner: bool = False) -> Any:
-    """The type with decimals as doubles or longs, which NumPy can read without Python per value."""
+    """The type with most decimals as doubles or longs, which NumPy can read without Python per value."""
     if isinstance(type_, types.ArrayType):
         return types.ArrayType(_plain(type_.elementType, name, inner=True))
     if isinstance(type_, types.DecimalType):
-        # Databases give ids as wide decimals. One beyond 64 bits fails the cast, or becomes a null.
-        return types.LongType() if type_.scale == 0 else types.DoubleType()
+        # Databases give ids as wide decimals. A double would round those, and a long may be too short.
+        return types.DoubleType() if type_.scale else types.LongType() if type_.precision <= 18 else type_
     if isinstance(type_, types.StringType | types.CharType | types.VarcharType):
         return types.StringType()
     if isinstance(type_, types.NumericType | types.BooleanType) or (isinstance(type_, types.BinaryType) and not inner):

@@ -21,7 +21,6 @@ from sparktrain.spark.tasks import ShardTask
 from sparktrain.state.shard_ledger import ABSENT_SECONDS
 
 POLL_SECONDS, STATUS_SECONDS = 0.1, 0.5
-RETRY_SECONDS = 1.0  # For a worker that has left a slot to another.
 LEAVE_SECONDS = 3.0  # After the last push, for the others to end by themselves, which keeps their processes warm.
 # Workers with no slot wait in Spark's queue, which also asks for more executors. But a worker that fetches shards
 # comes back behind them all. So only a few wait, and two more for each that has lately got a slot.
@@ -50,7 +49,11 @@ class Dispatcher:
 
     def _follow(self, unstarted: list[int]) -> None:
         deadline, ending = math.inf, False
-        while self._started and (now := time.monotonic()) < deadline:
+        while self._started:
+            if (now := time.monotonic()) >= deadline:
+                if self._is_over():
+                    return
+                deadline = now + LEAVE_SECONDS
             try:
                 index, outcome = self._ended.get(timeout=min(STATUS_SECONDS, deadline - now))
             except queue.Empty:
@@ -65,6 +68,13 @@ class Dispatcher:
             ending |= outcome != "later"
             if outcome == "last":
                 deadline = time.monotonic() + LEAVE_SECONDS
+
+    def _is_over(self) -> bool:
+        """It is not if a worker has had the final weights rolled back, and trains their rows again."""
+        with contextlib.suppress(UnreachableError):
+            status = self._client.status()
+            return status.closed or status.epoch >= (status.epochs or 0)
+        return True
 
     def _room_in_queue(self) -> int:
         now = time.monotonic()
@@ -87,17 +97,20 @@ class Dispatcher:
         thread.start()
 
     def _work(self, index: int, handle: Handle) -> None:
-        outcome, store, has_rows = "over", self._store, index < self._slots
+        outcome, store, has_rows, carried = "over", self._store, index < self._slots, None
         try:
             handle.mark()
             while not self._over.is_set():
-                held = self._client.place(Caller(worker=str(index), run=self._task.config.run))
-                cells = store.for_worker(held, self._anchors)
-                (outcome,) = store.context.runJob(cells, self._task.holding(held), [index])
-                if outcome != "fetch" and not (outcome == "later" and has_rows):
+                placed = self._client.place(Caller(worker=str(index), run=self._task.config.run))
+                if placed.wait:
+                    self._over.wait(STATUS_SECONDS)
+                    continue
+                cells = store.for_worker(placed.shards, self._anchors)
+                task = self._task.holding(placed.shards, carried, is_new=not has_rows)
+                outcome, carried = store.context.runJob(cells, task, [index])
+                if outcome != "fetch":
                     break
                 has_rows = True
-                self._over.wait(RETRY_SECONDS if outcome == "later" else 0)
         except Exception as error:
             self._ended.put((index, error))
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import pickle
 import secrets
@@ -20,9 +21,9 @@ from sparktrain.errors import DataError
 from sparktrain.settings import Columns
 from sparktrain.spark import failures, sessions, shards, tasks
 from sparktrain.spark.columns import Packer, Selection
-from sparktrain.spark.partitioning import Partitioner, Portion
+from sparktrain.spark.partitioning import Partitioner, Pieces, Portion
 from sparktrain.spark.shards import Cutter
-from sparktrain.spark.sources import Work
+from sparktrain.spark.sources import Keep, Work, filtered
 from sparktrain.spark.tasks import Task
 
 # Records cross the shuffle in cells of about this size. Spark batches cells by count, so they must be small.
@@ -31,6 +32,8 @@ CELL_BYTES = 4096
 
 
 class FrameSource:
+    _keep: Keep | None = None
+
     def __init__(self, frame: Any, names: Columns) -> None:
         if frame.isStreaming:
             raise DataError("A streaming DataFrame has no end, so it has no epochs. Write it to a table first.")
@@ -44,16 +47,25 @@ class FrameSource:
     def count_rows(self) -> int:
         return self._frame.count()
 
-    def split(self, share: float, seed: int, undo: ExitStack) -> tuple[FrameSource, FrameSource]:
-        first, second = copy.copy(self), copy.copy(self)
-        marked = self._frame.withColumn("held", sql.rand(seed) < share).persist(StorageLevel.DISK_ONLY)
-        undo.callback(failures.harmless(marked.unpersist))
-        first._frame, second._frame = (marked.where(sql.col("held") == held).drop("held") for held in (False, True))
-        return first, second
+    def where(self, keep: Keep) -> FrameSource:
+        other = copy.copy(self)
+        other._keep = keep
+        return other
+
+    def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
+        pack = self._packer(signature, skip)
+
+        def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for piece, _ in pack(batches):
+                yield pa.RecordBatch.from_pydict({"piece": pa.array([pickle.dumps(piece)], pa.binary())})
+
+        with failures.quietly():
+            pickled = self._frame.mapInArrow(run, "piece binary")
+        return (pickle.loads(row.piece) for row in pickled.toLocalIterator())
 
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
         keys, partition = _keys(partitioner.workers), task.partitioning(partitioner)
-        pack = Packer(task.signature, self._columns, skip)
+        pack = self._packer(task.signature, skip)
 
         def to_cells(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for worker, source, rows, skipped in partition(pack(batches)):
@@ -71,7 +83,7 @@ class FrameSource:
             return cells.repartition(partitioner.workers, "key").drop("key").mapInArrow(train, "done int").collect
 
     def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
-        keys, pack = _keys(cutter.partitions), Packer(signature, self._columns, skip)
+        keys, pack = _keys(cutter.partitions), self._packer(signature, skip)
 
         def to_cells(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             cut = cutter.on_executor(pack(batches))
@@ -93,7 +105,7 @@ class FrameSource:
         return other
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
-        pack = Packer(signature, self._columns, skip)
+        pack = self._packer(signature, skip)
 
         def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             result = tasks.scan(work, pack(batches))
@@ -102,6 +114,9 @@ class FrameSource:
         with failures.quietly():
             results = self._frame.mapInArrow(run, "result binary")
         return tasks.unless_invalid([pickle.loads(row.result) for row in results.collect()])
+
+    def _packer(self, signature: Signature, skip: bool) -> Callable[[Iterator[pa.RecordBatch]], Pieces]:
+        return functools.partial(filtered, self._keep, Packer(signature, self._columns, skip))
 
 
 def _cells(rows: np.ndarray) -> pa.Array:

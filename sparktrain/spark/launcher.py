@@ -10,17 +10,18 @@ from functools import cached_property, partial
 
 import keras
 
+from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
-from sparktrain.driver import resuming
+from sparktrain.driver import export, resuming
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.result import nothing_to_train
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import ClusterError, SettingError
-from sparktrain.model import batches, inputs, support
+from sparktrain.model import batches, notes, padding, support
 from sparktrain.model.scoring import Scorer
 from sparktrain.protocol.shards import ShardsReady
 from sparktrain.settings import Schedule, Training
@@ -57,6 +58,7 @@ class SparkLauncher(Launcher):
     num_workers: int | None
     repartition: bool
     checkpoints: bool
+    saves: bool  # The fit has an output.
     other_versions: str | None = None  # How the executors' packages differ from the driver's.
 
     def __post_init__(self) -> None:
@@ -64,10 +66,9 @@ class SparkLauncher(Launcher):
         model = self.bundle.model
         with failures.translated():
             self.cluster.prepare()
-            self._signature: Signature = inputs.signature_of(
-                model, self.source.samples, self.bundle.transform, self.class_weight
-            )
-            support.require_mergeable(model, self._signature)
+            self._signature: Signature = self._settled_signature()
+            notes.of(model).roles |= support.observe(model, self._signature)
+            export.try_file(model, self._signature, self.bundle.custom_objects, refuse=self.saves)
         if isinstance(self.source, StoredSource):
             self.source.require_match(self._signature)
             self.repartition = True  # They have no partitions of the user's to keep.
@@ -84,7 +85,7 @@ class SparkLauncher(Launcher):
     def prepare(self, start: Snapshot, undo: ExitStack) -> Setup:
         bundle, signature = self.bundle, self._signature
         with failures.translated():
-            self._shipped = self.cluster.ship(bundle.ship_to_train(), undo)
+            self._shipped = self.cluster.ship(bundle.ship_to_train(signature), undo)
             if self.other_versions and (preflight := self.cluster.preflight()):
                 preflight.check_model(self.other_versions, self._shipped.open, keras.backend.backend(), bundle.device)
             self._sharded = self._can_shard(start)
@@ -92,8 +93,9 @@ class SparkLauncher(Launcher):
             shuffled = self.repartition and workers > 1
             batches.check_partitioning(signature, self.schedule, shuffled=shuffled, random_split=self.random_split)
             self._can_wait = self._sharded or self._run_at_once()
-            self._rows, held, validate = self.validation.prepare(
-                bundle, self.source, start.seed, self.schedule.batch_size, undo
+            yielding = self.cluster if self._sharded and isinstance(self.cluster, Cluster) else None
+            self._rows, held, validate, needs_slots = self.validation.prepare(
+                bundle, self.source, self.schedule.batch_size, undo, yielding
             )
             self._fingerprints = self.checkpoints and start.fingerprint is None
             self._held_out = self._fingerprint_of(held) if held and self._fingerprints else Fingerprint()
@@ -106,7 +108,7 @@ class SparkLauncher(Launcher):
                 undo.callback(self._store.free)
         ui, proxy = self.cluster.ui_url(), self.cluster.proxy_path()
         setup = Setup(workers, validate, self._can_wait, self._slots, self._may_shrink, ui, sharded=self._sharded)
-        return replace(setup, proxy_path=proxy, per_partition=not self.repartition)
+        return replace(setup, proxy_path=proxy, per_partition=not self.repartition, needs_slots=needs_slots)
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
         description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"
@@ -160,6 +162,17 @@ class SparkLauncher(Launcher):
         if not self._can_wait:
             return job
         return slots.SlotWatch(job, server.client(slots.PATIENCE_SECONDS), self._needy, config.deadlines.retry)
+
+    def _settled_signature(self) -> Signature:
+        """For a model that sees the zeros which fill up its rows, it takes a pass over them to find the longest."""
+        bundle, source = self.bundle, self.source
+        if not padding.needs_settling(signature := bundle.signature(source.samples, self.class_weight)):
+            return signature
+        found = source.scan(signature, partial(ragged.extremes, signature), skip=bundle.skip)
+        padding.settle(
+            bundle.model, signature, bundle.transform, ragged.extremes(signature, 0, ((one, 0) for one in found))
+        )
+        return bundle.signature(source.samples, self.class_weight)
 
     def _fingerprint_of(self, source: Source) -> Fingerprint:
         if isinstance(source, StoredSource) and source.store:

@@ -36,7 +36,7 @@ def explained(bundle: ModelBundle, data: Any, validation_data: Any = None, *, la
                 names = {
                     key: group for key, group in bundle.columns_of(frame).items() if labels or key[0] == "features"
                 }
-                if explain(error, frame, names, whose, _SKIP):
+                if explain(error, frame, names, whose, _SKIP + records.KEEP * (not bundle.keeps_nan)):
                     break
         raise
 

@@ -15,8 +15,8 @@ from sparktrain.data.feeding import Transform
 from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.run import Run
-from sparktrain.errors import DataError, SparkTrainError
-from sparktrain.model import adapting, batches, builders, files, inputs, keras_private, support
+from sparktrain.errors import DataError, SettingError, SparkTrainError
+from sparktrain.model import adapting, batches, builders, files, keras_private, notes, support
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report
 from sparktrain.optimizers import Optimizer
@@ -31,6 +31,7 @@ from sparktrain.storage import locate, vanishing
 
 Uri = str | os.PathLike[str]
 ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+_DEFAULT_COLUMNS = {"features_col": "features", "label_col": "label", "sample_weight_col": None}
 
 
 class SparkModel:
@@ -96,7 +97,10 @@ class SparkModel:
         self._output_col, self._transform = output_col, transform
         self._workers = None if num_workers is None else checks.whole("num_workers", num_workers, 1)
         self._repartition = checks.one_of("repartition", repartition, [True, False])
-        self._skip = checks.one_of("handle_invalid", handle_invalid, ["error", "skip"]) == "skip"
+        self._invalid = checks.one_of("handle_invalid", handle_invalid, settings.HANDLE_INVALID)
+        given = {"features_col": features_col, "label_col": label_col, "sample_weight_col": sample_weight_col}
+        self._named = {name: _as_json(value) for name, value in given.items() if value != _DEFAULT_COLUMNS[name]}
+        self._lacks_transform = False  # The model was saved with one, and has been loaded with none.
         self._custom_objects = settings.custom_objects(custom_objects)
         self._fitting = threading.Lock()
         self._run: Run | None = None
@@ -141,7 +145,7 @@ class SparkModel:
                 bundle.check_executors(data)
             source, cluster = bundle.source(data, y), cluster_of(data)
             cluster.prepare()
-            signature = inputs.signature_of(self.model, source.samples, bundle.transform)
+            signature = bundle.signature(source.samples)
             shuffle = self._repartition and not (signature.stateful or (signature.batch_size or 1) > 1)
             return prepared.prepare(source, signature, cluster, self._workers, shuffle=shuffle, skip=bundle.skip)
 
@@ -203,6 +207,7 @@ class SparkModel:
             folder = None if checkpoint_dir is None else cluster.lasting("checkpoint_dir", checkpoint_dir)
             for name, path in hooks.paths():
                 vanishing.warn_of(name, path)
+            self._note_feeding()
             if target:
                 export.check_target(self.model, target, self._custom_objects)
             launcher = SparkLauncher(
@@ -218,6 +223,7 @@ class SparkModel:
                 num_workers=self._workers,
                 repartition=self._repartition,
                 checkpoints=folder is not None,
+                saves=target is not None,
                 other_versions=difference,
             )
             self._run = Run(
@@ -229,16 +235,17 @@ class SparkModel:
             return self._run.fit(folder, resume=resume, about=about)
 
     @keras_arguments.named
-    def predict(self, data: Any, *, batch_size: int | None = None, verbose: int | str = 0) -> Any:
+    def predict(self, data: Any, *, batch_size: int | None = None, verbose: int | str = 0, scalar: bool = False) -> Any:
         """The model's raw output, with the weights that it has now.
 
         A DataFrame gives a DataFrame with `output_col` added, and an RDD of x gives an RDD of outputs. Both are lazy,
-        and computed on the executors. Arrays give arrays, computed here.
+        and computed on the executors. Arrays give arrays, computed here. With `scalar`, an output of one number makes
+        a column of doubles, as Spark's evaluators take it, and not of arrays.
         """
         progress = Progress(verbose=settings.verbose(verbose))
-        bundle = self._bundle()
+        bundle, scalar = self._bundle(), checks.one_of("scalar", scalar, [True, False])
         with failures.translated(), mending.explained(bundle, data, labels=False):
-            result = inference.predict(bundle, data, self._output_col, _batch_size(batch_size))
+            result = inference.predict(bundle, data, self._output_col, _batch_size(batch_size), scalar=scalar)
         if not is_distributed(data):
             progress.finished("Predicted", {})
         return result
@@ -269,6 +276,7 @@ class SparkModel:
 
     def save(self, uri: Uri) -> None:
         """Write the model as a plain `.keras` file. A file that is there is replaced atomically."""
+        self._note_feeding()
         export.publish(self.model, locate(uri))
         vanishing.warn_of("save", uri)
         export.warn_if_unloadable(self.model, self._custom_objects)
@@ -288,23 +296,43 @@ class SparkModel:
         try:
             source = data._open()
             if isinstance(source, prepared.StoredSource):
-                source.require_match(inputs.signature_of(self.model, source.samples, self._transform))
+                source.require_match(self._bundle().signature(source.samples))
         except DataError:
             return False
         return True
 
+    def _note_feeding(self) -> None:
+        own = notes.of(self.model)
+        own.columns, own.transform = self._named, self._transform is not None or self._lacks_transform
+
     def _bundle(self, data: Any = None) -> ModelBundle:
-        skip = data._skip if isinstance(data, PreparedData) else self._skip
-        return ModelBundle(
-            self.model, self._columns, self._transform, self._custom_objects, skip, self._training.device
-        )
+        if self._lacks_transform:
+            raise SettingError(
+                "The model was saved with a transform, which its file cannot hold, so it takes no raw rows.\n"
+                "Pass the same as load(uri, transform=...), or transform=None for rows that have been through it."
+            )
+        skip = data._skip if isinstance(data, PreparedData) else self._invalid == "skip"
+        device, keeps_nan = self._training.device, self._invalid == "keep"
+        return ModelBundle(self.model, self._columns, self._transform, self._custom_objects, skip, device, keeps_nan)
+
+
+def _as_json(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 def _batch_size(value: Any) -> int | None:
     return settings.optional_count("batch_size", value)
 
 
-def load(uri: Uri, *, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True) -> SparkModel:
-    """Open a `.keras` file from local disk, HDFS or any store that Hadoop reaches. `.model` is the Keras model."""
+def load(
+    uri: Uri, *, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True, **settings: Any
+) -> SparkModel:
+    """Open a `.keras` file from local disk, HDFS or any store that Hadoop reaches. `.model` is the Keras model.
+
+    `settings` are `SparkModel`'s arguments. The columns default to those that the model was saved with.
+    """
     model = files.load(locate(uri), custom_objects=custom_objects, safe_mode=safe_mode)
-    return SparkModel(model, custom_objects=custom_objects)
+    stored = notes.of(model)
+    loaded = SparkModel(model, custom_objects=custom_objects, **stored.columns | settings)
+    loaded._lacks_transform = stored.transform and "transform" not in settings
+    return loaded

@@ -21,7 +21,7 @@ from sparktrain.errors import DataError
 from sparktrain.spark import failures, tasks
 from sparktrain.spark.partitioning import FINGERPRINT, Partitioner, Pieces, Portion
 from sparktrain.spark.shards import Cutter
-from sparktrain.spark.sources import Work
+from sparktrain.spark.sources import Keep, Work, filtered
 from sparktrain.spark.tasks import Task
 
 BATCH_ROWS = 4096
@@ -33,6 +33,7 @@ class PackedRdd:
     """An RDD whose partitions `_packer` turns into packed rows."""
 
     _rdd: RDD
+    _keep: Keep | None = None
     samples: list[Sample]
 
     def partitions(self) -> int:
@@ -41,8 +42,16 @@ class PackedRdd:
     def count_rows(self) -> int:
         return self._rdd.count()
 
+    def where(self, keep: Keep) -> Any:
+        other = copy.copy(self)
+        other._keep = keep
+        return other
+
+    def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
+        return (piece for piece, _ in self._rdd.mapPartitions(self._kept_rows(signature, skip=skip)).toLocalIterator())
+
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        partition, pack = task.partitioning(partitioner), self._packer(task.signature, skip=skip)
+        partition, pack = task.partitioning(partitioner), self._kept_rows(task.signature, skip=skip)
 
         def to_portions(items: Iterator[Any]) -> Iterator[tuple[int, Portion]]:
             for worker, source, rows, skipped in partition(pack(items)):
@@ -51,7 +60,7 @@ class PackedRdd:
         return _training(task, self._rdd.mapPartitions(to_portions).partitionBy(partitioner.workers, int))
 
     def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
-        pack = self._packer(signature, skip=skip)
+        pack = self._kept_rows(signature, skip=skip)
         cells = self._rdd.mapPartitions(lambda items: cutter.on_executor(pack(items)))
         return lambda: cells.partitionBy(cutter.partitions, int)
 
@@ -62,8 +71,11 @@ class PackedRdd:
         return other
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
-        pack = self._packer(signature, skip=skip)
+        pack = self._kept_rows(signature, skip=skip)
         return tasks.unless_invalid(self._rdd.mapPartitions(lambda items: [tasks.scan(work, pack(items))]).collect())
+
+    def _kept_rows(self, signature: Signature, *, skip: bool) -> Callable[[Iterator[Any]], Pieces]:
+        return functools.partial(filtered, self._keep, self._packer(signature, skip=skip))
 
     def _packer(self, signature: Signature, *, skip: bool) -> Callable[[Iterator[Any]], Pieces]:
         raise NotImplementedError
@@ -78,11 +90,6 @@ class RddSource(PackedRdd):
             values = [_of_width(self._width, item)[at] for item in head]
             self.samples += rdd_samples(kind, values.copy, several["label" if kind == "weight" else kind])
 
-    def split(self, share: float, seed: int, undo: ExitStack) -> tuple[RddSource, RddSource]:
-        first, second = copy.copy(self), copy.copy(self)
-        first._rdd, second._rdd = self.kept(undo)._rdd.randomSplit([1 - share, share], seed)
-        return first, second
-
     def _packer(self, signature: Signature, *, skip: bool) -> Callable[[Iterator[Any]], Pieces]:
         return functools.partial(_packed_rows, signature, self._width, skip)
 
@@ -96,7 +103,13 @@ class ArraySource(Arrays):
     def count_rows(self) -> int:
         return self.count
 
-    def split(self, share: float, seed: int, undo: ExitStack) -> tuple[ArraySource, ArraySource]:
+    def where(self, keep: Keep) -> ArraySource:
+        raise NotImplementedError
+
+    def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
+        return (piece for piece, _ in self.packed(signature, skip=skip))
+
+    def split(self, share: float) -> tuple[ArraySource, ArraySource]:
         """As in Keras, the last rows are the ones to validate on."""
         first, second, edge = copy.copy(self), copy.copy(self), math.floor(self.count * (1 - share))
         for half, span in ((first, slice(edge)), (second, slice(edge, None))):

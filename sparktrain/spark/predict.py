@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+from pyspark import TaskContext
 from pyspark.sql import functions as sql
 from pyspark.sql import types
 
@@ -65,13 +66,19 @@ class Predictor:
     skip: bool
     # Of stateful layers, after the rows so far. Each task unpickles its own, while tasks share the opened model.
     states: list[np.ndarray]
+    draws: list[int] | None = None  # Seeds the model's random layers, with the partition and the batches so far.
 
     def groups(self, opened: OpenModel, pieces: Iterable[Sequence[Sequence[records.Part]]]) -> list[Group]:
         """The outputs of the valid rows, with those rows' positions, counted through all pieces."""
-        from sparktrain.model import batches  # These import Keras, which must wait for the device.
+        from sparktrain.model import batches, keras_private  # These import Keras, which must wait for the device.
         from sparktrain.model.predicting import predict
 
         groups, start = [], 0
+        if self.draws:
+            self.draws[0] += 2**32
+            rng = np.random.default_rng([TaskContext.get().partitionId(), *self.draws])
+            for seed in keras_private.seed_states(opened.model):
+                seed.assign(np.array([rng.integers(2**30), 0], seed.dtype))
         for parts in pieces:
             if self.states:
                 batches.write_states(opened.model, self.states)

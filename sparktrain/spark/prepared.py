@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from pyspark import TaskContext
 
-from sparktrain.data import fingerprint, records
+from sparktrain.data import records
 from sparktrain.data.samples import Sample, keyed
 from sparktrain.data.shards import Keyed
 from sparktrain.data.signature import Field, Signature
@@ -23,7 +23,7 @@ from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.pairs import PackedRdd
 from sparktrain.spark.partitioning import Pieces
 from sparktrain.spark.shards import Cutter, ShardStore, cells_in
-from sparktrain.spark.sources import Source
+from sparktrain.spark.sources import Keep, Source
 
 POLL_SECONDS = 0.2
 
@@ -96,21 +96,25 @@ class StoredSource(PackedRdd):
     def __init__(self, store: ShardStore, samples: Sequence[Sample]) -> None:
         self._rdd, self.samples, self._stored = store.cells, list(samples), store.signature
         self.store: ShardStore | None = store  # None for a part of its rows.
-        self._rows = store.manifest.rows
-        self._skipped, self._part = store.manifest.skipped, (0, 0.0, 1.0)
+        self._rows, self._skipped = store.manifest.rows, store.manifest.skipped
 
     def count_rows(self) -> int:
-        return round(self._rows * (self._part[2] - self._part[1]))
+        return self._rows
 
-    def split(self, share: float, seed: int, undo: ExitStack) -> tuple[StoredSource, StoredSource]:
-        first, second = copy.copy(self), copy.copy(self)
-        first.store, first._part = None, (seed, share, 1.0)
-        second.store, second._part, second._skipped = None, (seed, 0.0, share), 0
-        return first, second
+    def where(self, keep: Keep) -> StoredSource:
+        other = super().where(keep)
+        other.store = None
+        return other
+
+    def kept(self, undo: ExitStack) -> StoredSource:
+        return self
 
     def require_match(self, signature: Signature) -> None:
         """Rows are checked and packed for the tensors of one model. Another must take the very same."""
-        have, need = ({(one.kind, one.key): one for one in some.fields} for some in (self._stored, signature))
+        # Rows are filled up only when a batch is made.
+        have, need = (
+            {(one.kind, one.key): replace(one, shortest=1) for one in some.fields} for some in (self._stored, signature)
+        )
         remedy = "Call prepare with this model."
         for kind, key in {**need, **have}:
             if (one := have.get((kind, key))) != (other := need.get((kind, key))):
@@ -118,7 +122,7 @@ class StoredSource(PackedRdd):
                     f"The model does not match the prepared rows. As {keyed(kind, key)} it takes {_described(other)}, "
                     f"and they have {_described(one)}.\n{remedy}"
                 )
-        if self._stored.fields != signature.fields:
+        if list(have) != list(need):
             raise DataError(f"The model takes its tensors in another order than the prepared rows have.\n{remedy}")
         if (signature.batch_size or 1) > 1 and not signature.stateful:
             raise DataError(f"The prepared rows are shuffled, and the model takes only whole batches.\n{remedy}")
@@ -130,17 +134,14 @@ class StoredSource(PackedRdd):
 
     def _packer(self, signature: Signature, *, skip: bool) -> Any:
         self.require_match(signature)
-        return functools.partial(_unpacked, self._stored, self._skipped, self._part)
+        return functools.partial(_unpacked, self._stored, self._skipped)
 
 
-def _unpacked(signature: Signature, skipped: int, part: tuple[int, float, float], items: Iterable[Any]) -> Pieces:
-    """`part` is a seed, and the range of the random numbers that it gives the rows that are wanted."""
-    seed, low, high = part
+def _unpacked(signature: Signature, skipped: int, items: Iterable[Any]) -> Pieces:
     if TaskContext.get().partitionId() == 0:
         yield np.zeros(0, object if signature.ragged else signature.record), skipped
     for whole in Keyed.gathered((Keyed.decode(cell, signature) for cell in cells_in(items)), records.PIECE_BYTES // 2):
-        draws = (fingerprint.mixed(whole.keys + np.uint64(seed)) >> np.uint64(11)) / 2**53
-        yield whole.records(signature)[(low <= draws) & (draws < high)], 0
+        yield whole.records(signature), 0
 
 
 def _same(value: Any) -> Any:
@@ -159,6 +160,6 @@ def _described(field: Field | None) -> str:
         "sparse": field.sparse,
         "padded": field.padded,
         "unpadded": field.unpadded,
-        f"of {field.shortest} steps or more": field.shortest > 1,
+        "with NaN": field.keeps_nan,
     }
     return ", ".join([f"{field.dtype} of shape {field.shape}", *(name for name, has in traits.items() if has)])

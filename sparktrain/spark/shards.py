@@ -9,7 +9,7 @@ import functools
 import operator
 import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from pyspark import RDD, StorageLevel, TaskContext
@@ -93,19 +93,31 @@ class ShardStore:
     def fill(self, shuffled: Callable[[], RDD], cutter: Cutter) -> None:
         """Runs Spark jobs. Raises DataError for an invalid row."""
         self.free()
-        self._cells, self._parts = (cells := shuffled()), cutter.parts
+        self._parts = cutter.parts
+        first = census = self._hold(shuffled(), cutter)
+        if first.is_clumped:
+            clumped, spread = (
+                self._cells,
+                self.cells.mapPartitions(functools.partial(_spread, self.signature, cutter.parts)),
+            )
+            try:
+                census = self._hold(spread.partitionBy(cutter.partitions, int), cutter)
+            finally:
+                _free(clumped)
+        self.manifest, self.filled = replace(census.manifest(), skipped=first.skipped), True
+
+    def free(self) -> None:
+        cells, self._cells, self.filled = self._cells, None, False
+        _free(cells)
+
+    def _hold(self, cells: RDD, cutter: Cutter) -> Census:
+        self._cells = cells
         # Shuffle files go with their executor, and to make them again would take the source, and free task slots.
         if not sessions.is_local(self.context):
             cells.persist(StorageLevel.DISK_ONLY_2)._jrdd.count()
         (census,) = self.context.runJob(cells, _total, [cutter.parts])
         cutter.abort.check()
-        self.manifest, self.filled = census.manifest(), True
-
-    def free(self) -> None:
-        cells, self._cells, self.filled = self._cells, None, False
-        if cells is not None:
-            failures.harmless(cells.unpersist)()
-            failures.harmless(lambda: _remove_shuffle(cells))()
+        return census
 
     @property
     def cells(self) -> RDD:
@@ -133,6 +145,17 @@ class ShardStore:
     def _wrapped(self, java: Any) -> RDD:
         assert self._cells is not None
         return RDD(java, self._cells.ctx, self._cells._jrdd_deserializer)
+
+
+def _spread(signature: Signature, parts: int, items: Iterable[Any]) -> Iterator[tuple[int, bytes]]:
+    yield from shards.spread(cells_in(items), signature, parts, census := Census())
+    yield parts, pickle.dumps(census)
+
+
+def _free(cells: RDD | None) -> None:
+    if cells is not None:
+        failures.harmless(cells.unpersist)()
+        failures.harmless(lambda: _remove_shuffle(cells))()
 
 
 def _remove_shuffle(cells: RDD) -> None:

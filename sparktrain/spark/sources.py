@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, Protocol
 
-from pyspark import RDD
+import numpy as np
+from pyspark import RDD, TaskContext
 
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.samples import Sample
@@ -17,6 +18,7 @@ from sparktrain.spark.tasks import Task
 
 # Takes a partition's number and its rows, and returns something that can be pickled.
 Work = Callable[[int, Pieces], Any]
+Keep = Callable[[int, Pieces], Pieces]
 
 
 class Source(Protocol):
@@ -28,12 +30,11 @@ class Source(Protocol):
     def count_rows(self) -> int:
         """With invalid ones. It may run a Spark job."""
 
-    def split(self, share: float, seed: int, undo: ExitStack) -> tuple[Source, Source]:
-        """The rows to train on, and `share` of them to validate on.
+    def where(self, keep: Keep) -> Source:
+        """The rows that `keep` leaves of each partition. Not for arrays."""
 
-        The halves are read by different jobs, and a sort or a join may arrange the rows anew for each. So Spark keeps
-        one arrangement on disk, until `undo` is closed.
-        """
+    def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
+        """The valid rows, on the driver. It holds one partition at a time."""
 
     def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
         """The Spark action that sends each worker rows of its own, and runs it."""
@@ -46,6 +47,11 @@ class Source(Protocol):
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         """Run `work` on each partition. Invalid rows raise DataError, unless `skip`."""
+
+
+def filtered(keep: Keep | None, pack: Callable[[Any], Pieces], items: Any) -> Pieces:
+    """On an executor."""
+    return keep(TaskContext.get().partitionId(), pack(items)) if keep else pack(items)
 
 
 def fingerprint(source: Source, signature: Signature, *, skip: bool) -> Fingerprint:

@@ -7,7 +7,6 @@ import functools
 import importlib.util
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,12 +23,12 @@ from sparktrain.spark import failures
 from sparktrain.spark.partitioning import ABORTED, FINGERPRINT, Partitioner, Pieces, Portion
 from sparktrain.spark.shards import cells_in
 from sparktrain.spark.shipping import ShippedModel
-from sparktrain.worker import device
+from sparktrain.worker import device, handover
 from sparktrain.worker.attempt import Attempt, check_reachable
 from sparktrain.worker.config import WorkerConfig
-from sparktrain.worker.handover import Handover
 from sparktrain.worker.ragged_rows import rows_for
 from sparktrain.worker.shard_attempt import ShardAttempt
+from sparktrain.worker.shard_rounds import WorkerState
 from sparktrain.worker.shard_rows import ShardRows
 
 TRIES = 1024  # An attempt's number also holds which try it is within its stage.
@@ -135,28 +134,30 @@ class ShardTask:
     manifest: Manifest
     share: int  # A worker's part of an epoch, if all that can run are alike.
 
-    def holding(self, held: Sequence[int]) -> Callable[[Iterable[Any]], list[str]]:
-        return functools.partial(self._train, held)
+    def holding(
+        self, held: Sequence[int], carried: WorkerState | None, *, is_new: bool
+    ) -> Callable[[Iterable[Any]], list[Any]]:
+        """`carried` is from the worker's last task. One that `is_new` has no rows set aside yet."""
+        return functools.partial(self._train, held, carried, is_new)
 
-    def _train(self, held: Sequence[int], items: Iterable[Any]) -> list[str]:
-        """Returns the attempt's outcome, or "later" if it has left its slot to another worker."""
+    def _train(self, held: Sequence[int], carried: WorkerState | None, is_new: bool, items: Iterable[Any]) -> list[Any]:
+        """Returns the attempt's outcome, or "later" if it has left its slot to another worker; and what to carry on."""
         started, config, cells, outcome = time.monotonic(), self.config, cells_in(items), "later"
         with _on_executor(config) as context:
             index = context.partitionId()
-            handover = Handover(_scratch(0) or tempfile.gettempdir(), config.run, index)
-            if not handover.slot_is_reserved():
+            if not (is_new and handover.slot_is_reserved(config.run)):
                 claim = claim_device(context, config.training.device, config.backend)
                 rows = ShardRows(self.signature, self.manifest, held, config.training.memory_budget, _scratch(index))
                 with contextlib.closing(rows):
                     reused = bool(os.environ.get("SPARK_REUSE_WORKER"))
                     attempt = ShardAttempt(
-                        index, _attempt_number(context), config, rows, cells, self.share, handover, keeps_process=reused
+                        index, _attempt_number(context), config, rows, cells, self.share, carried, keeps_process=reused
                     )
                     attempt.run(claim, self.shipped.open, self.signature, started)
-                    outcome = attempt.end()
+                    outcome, carried = attempt.end()
             for _ in cells:  # Spark does not reuse a process that has left some of its input.
                 pass
-        return [outcome]
+        return [outcome, carried]
 
 
 def _attempt_number(context: TaskContext) -> int:

@@ -21,26 +21,38 @@ class BarrierPlan:
     learning_rate: float | None = None  # In place of the model's own.
     assigned: Sequence[str] = ()  # The keys of weights that callbacks have set since the model was sent to workers.
     keeps_best: bool = False  # The fit returns its best epoch's weights, so it does not matter how the last ones do.
+    needs_slots: bool = False  # Validation runs on Spark, so workers end their tasks while it does.
 
 
 class EpochBarrier:
     def __init__(self, barrier_plan: BarrierPlan | None) -> None:
         self._plan = barrier_plan
         self._waiting: dict[int, Version] = {}
+        self._reopened: set[int] = set()  # Of those, the ones that a rollback has left rows to train in.
         self.done = barrier_plan.done if barrier_plan else 0
         self.learning_rate = barrier_plan.learning_rate if barrier_plan else None
         self.assigned = set(barrier_plan.assigned if barrier_plan else ())
         self.keeps_best = bool(barrier_plan and barrier_plan.keeps_best)
+        self.needs_slots = bool(barrier_plan and barrier_plan.needs_slots)
 
     def is_due(self, ledger: Ledger) -> bool:
         """Whether an epoch has closed whose weights are yet to be kept."""
-        return self._plan is not None and ledger.closed_epoch() > max(self._waiting, default=self.done)
+        return self._plan is not None and ledger.closed_epoch() > max(self._closed(), default=self.done)
 
     def keep(self, ledger: Ledger, current: Version) -> None:
         """Call after anything that can close an epoch."""
         if self._plan:
-            for epoch in range(max(self._waiting, default=self.done) + 1, ledger.closed_epoch() + 1):
+            for epoch in range(max(self._closed(), default=self.done) + 1, ledger.closed_epoch() + 1):
+                self._reopened.discard(epoch)
                 self._waiting[epoch] = Version(current.number, current.tensors, {}, current.square)
+
+    def roll_back(self, ledger: Ledger, current: Version) -> None:
+        """The driver may already be asking for an epoch that is open again, and must not get the discarded weights."""
+        self._reopened = {epoch for epoch in self._waiting if epoch > ledger.closed_epoch()}
+        self._waiting |= dict.fromkeys(self._reopened, Version(current.number, current.tensors, {}, current.square))
+
+    def _closed(self) -> set[int]:
+        return self._waiting.keys() - self._reopened
 
     def weights(self, epoch: int) -> Version:
         if epoch not in self._waiting:
@@ -72,4 +84,4 @@ class EpochBarrier:
         return self._plan is not None and self._plan.lockstep and record.progress.epoch > self.done
 
     def holds(self, record: Record) -> bool:
-        return self.ahead(record) or len(self._waiting) >= BACKLOG
+        return self.ahead(record) or len(self._closed()) >= BACKLOG

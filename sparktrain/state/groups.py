@@ -30,7 +30,7 @@ class Member(NamedTuple):
 @dataclass(frozen=True)
 class Group:
     members: Mapping[str, Member] = field(default_factory=dict)
-    # Deltas are summed, each weighted by its rows over the first member's. Moving statistics are kept as their mean.
+    # Deltas are summed, each weighted by its rows over the first member's. Counters are sums, statistics means.
     tensors: Tensors = field(default_factory=dict)
     squares: Mapping[str, float] = field(default_factory=dict)  # The deltas' squared norms, summed likewise.
     weight: float = 0.0  # The sum of those weights.
@@ -38,13 +38,14 @@ class Group:
     def plus(self, layout: Layout, worker: str, member: Member, pushed: Tensors, squares: Mapping[str, float]) -> Group:
         """Built in the memory of `pushed`, so this group stays as it is."""
         weight = member.rows / next(iter(self.members.values()), member).rows
-        tensors = {one.key: widen(pushed[one.key]) for one in layout.merged}
+        tensors = {one.key: widen(pushed[one.key]) for one in (*layout.trainable, *layout.statistics)}
+        tensors |= {one.key: pushed[one.key].reshape(-1) for one in layout.counters}
         for key, old in self.tensors.items():
-            new = tensors[key]
-            if key not in squares:  # In this form an unchanged value stays exact, and none overflows.
+            new, role = tensors[key], layout.by_key[key].role
+            if role in ("statistic", "variance"):  # In this form an unchanged value stays exact, and none overflows.
                 new -= old
                 new *= weight / (self.weight + weight)
-            elif weight != 1:
+            elif role == "trainable" and weight != 1:
                 new *= weight
             new += old
         summed = {key: self.squares.get(key, 0.0) + weight * value for key, value in squares.items()}

@@ -70,21 +70,31 @@ class Guard(Clipper):
         return {key: value * clip**2 for key, value in squares.items()}, clip
 
 
-def verify(layout: Layout, pushed: Tensors, base: Tensors, improves: Callable[[], bool], *, gradients: bool) -> bool:
-    """On a worker: whether a push is so large that the server would refuse it, and is sound all the same.
+class Verifier:
+    """On a worker: tells whether a push is so large that the server would refuse or clip it, and is sound all the same.
 
-    Only the worker has the data, whose scale may be anything. `improves` says whether the move lowers the loss.
+    Only the worker has the data, whose scale may be anything, and which may ask for a large move after many small ones.
     """
-    jumped = any(_largest(pushed[w.key]) > _statistic_limit(w, base[w.key]) for w in layout.statistics if w.size)
-    if gradients:
-        return jumped
-    norm = math.sqrt(sum(square(pushed[weight.key]) for weight in layout.trainable))
-    if not jumped and not norm > ABSURD_NORM * _size(layout, 0.0):  # Nearly always, which saves a pass over `base`.
-        return False
-    size = _size(layout, sum(square(base[weight.key]) for weight in layout.trainable))
-    if jumped and norm <= size:  # The weights have not blown up, so it is the data that moved the statistic.
-        return True
-    return (jumped or norm > ABSURD_NORM * size) and improves()
+
+    def __init__(self, layout: Layout, *, gradients: bool) -> None:
+        self._layout, self._gradients = layout, gradients
+        self._recent: deque[float] = deque(maxlen=RECENT_PUSHES)
+
+    def __call__(self, pushed: Tensors, base: Tensors, improves: Callable[[], bool]) -> bool:
+        """`improves` says whether the move lowers the loss."""
+        layout = self._layout
+        jumped = any(_largest(pushed[w.key]) > _statistic_limit(w, base[w.key]) for w in layout.statistics if w.size)
+        if self._gradients:
+            return jumped
+        norm = math.sqrt(sum(square(pushed[weight.key]) for weight in layout.trainable))
+        share = NEVER_CLIPPED if norm > CLIP_NORM * min(self._recent, default=math.inf) else ABSURD_NORM
+        self._recent.append(norm)
+        if not jumped and not norm > share * _size(layout, 0.0):  # Nearly always, which saves a pass over `base`.
+            return False
+        size = _size(layout, sum(square(base[weight.key]) for weight in layout.trainable))
+        if jumped and norm <= size:  # The weights have not blown up, so it is the data that moved the statistic.
+            return True
+        return (jumped or norm > share * size) and improves()
 
 
 def clearly_above(loss: float, first: float) -> float:

@@ -70,7 +70,7 @@ class History:
             self.states[epoch] = state
 
     def set_results(self, epoch: int, results: Tensors) -> None:
-        """In place of the means. It does nothing for an epoch that has no state, and so is safe to repeat."""
+        """In place of the means; NaN leaves one out. It needs the epoch's state, and so is safe to repeat."""
         if self.states.pop(epoch, None) is None:
             return
         means = self.means.setdefault(epoch, {})

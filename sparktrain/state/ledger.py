@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from sparktrain.protocol.messages import Beat, Caller, Join, Push, Refusal
 from sparktrain.protocol.nodes import SessionRequest, SessionResult
@@ -24,6 +25,11 @@ PEER_ROUNDS = 3  # A worker that has finished stays a peer for this many rounds 
 _NO_BEAT = Beat(worker="none")
 
 Note = Callable[[str, str | None, str], None]  # Takes an event's kind, its worker and its message.
+
+
+class Versions(NamedTuple):
+    good: int  # No rollback goes further back.
+    next: int  # The first that can hold a push which comes now.
 
 
 @dataclass
@@ -243,7 +249,10 @@ class Ledger:
         """Whether the worker's next push is the first of all that it has to train in an epoch."""
         return not record.progress.offset
 
-    def count(self, push: Push, record: Record, now: float) -> None:
+    def discard_since(self, version: int, worker: str) -> None:
+        """The weights go back to `version`, on the word of `worker`."""
+
+    def count(self, push: Push, record: Record, now: float, versions: Versions) -> None:
         progress = record.progress
         progress.seq, progress.rows_trained = push.seq, progress.rows_trained + push.rows
         progress.epoch, progress.offset = push.position or (progress.epoch, progress.offset)

@@ -21,6 +21,7 @@ from sparktrain.protocol.messages import (
     Failure,
     Guidance,
     Join,
+    LocalState,
     Pull,
     Push,
     Refusal,
@@ -33,7 +34,8 @@ from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.epoch_barrier import EpochBarrier
 from sparktrain.state.guards import Guard, clearly_above
 from sparktrain.state.keyframes import Keyframes
-from sparktrain.state.ledger import Ledger, Record
+from sparktrain.state.ledger import Ledger, Record, Versions
+from sparktrain.state.local_state import MeanState
 from sparktrain.state.merger import Merger
 from sparktrain.state.plan import Plan
 from sparktrain.state.rounds import RoundPlanner
@@ -78,7 +80,7 @@ class RunState:
             if plan.sharded
             else Ledger(plan.run, plan.workers, plan.epochs, progress, self.note)
         )
-        self.history = copy.deepcopy(start.history)
+        self.history, self.local_state = copy.deepcopy(start.history), MeanState(start.local_state)
         self.counters = dict.fromkeys(COUNTERS, 0) | start.counters
         self.observer = Observer()
         self.events = deque(plan.background.events, maxlen=MAX_EVENTS)
@@ -115,6 +117,12 @@ class RunState:
             raise Refusal("bad_field", "this run has no shards: its workers have their own rows")
         return self.ledger
 
+    @property
+    def slots_are_needed(self) -> bool:
+        """By the driver, which validates an epoch on Spark."""
+        barrier = self.epoch_barrier
+        return barrier.needs_slots and barrier.done < self.ledger.closed_epoch() < (self.plan.epochs or 0)
+
     def set_shards(self, ready: ShardsReady, sizes: Sequence[int]) -> None:
         if self.shard_ledger.set_shards(ready, sizes):
             self.history.forget_after(self.ledger.closed_epoch())
@@ -128,7 +136,8 @@ class RunState:
         self.check_open()
         if not again:
             self.ledger.heard(self.clock())
-        return self.shard_ledger.claim(claim, self.clock(), self.epoch_barrier.last_open_epoch)
+        grant = self.shard_ledger.claim(claim, self.clock(), self.epoch_barrier.last_open_epoch)
+        return Grant(state="fetch") if grant.state == "wait" and not claim.have and self.slots_are_needed else grant
 
     def join(self, join: Join) -> Record:
         self.check_open()
@@ -225,7 +234,7 @@ class RunState:
         if self.weights.trained_well_from(push.base):
             self._rollbacks_here = 0
         member = prepared.group.members[push.worker]
-        self.ledger.count(push, record, now)
+        self.ledger.count(push, record, now, Versions(self.weights.good.number, current.number + 1))
         record.staleness, record.round_seconds = staleness, member.seconds
         self.merger.accept(prepared, now)
         self._guard.remember(norm, push.rows)
@@ -260,6 +269,13 @@ class RunState:
         if not self.plan.synchronous:
             self.close_group()
 
+    def take_local_state(self, sent: LocalState, tensors: Tensors) -> None:
+        """Also once the run is closed, which is when a worker learns that a callback has stopped it."""
+        self.ledger.identify(sent)
+        if self.failure:
+            self.check_open()
+        self.local_state.add(sent, tensors)
+
     def push_rows(self, push: RowPush, tensors: Tensors) -> None:
         vector_pushes.apply(self, push, tensors)
 
@@ -273,6 +289,8 @@ class RunState:
                 self.weights.assign(self.layout, assigned)
                 self.epoch_barrier.assigned |= assigned.keys()
             self.closed |= decision.stop
+            if self.epoch_barrier.needs_slots:  # No worker is to blame for its silence meanwhile.
+                self.ledger.last_heard = -math.inf
 
     def reject(self, worker: str | None, refusal: Refusal) -> None:
         self.counters["rejected"] += 1
@@ -344,6 +362,7 @@ class RunState:
             good={key: value for key, value in good.tensors.items() if value is not current.tensors[key]},
             optimizer=type(self.plan.optimizer).__name__,
             slots={f"{key}/{name}": value for key, some in moments.items() for name, value in some.items()},
+            local_state=self.local_state.tensors if slots else {},
             version=self.weights.current.number,  # The next number is for the whole group, not for a part.
             seed=self._seed,
             workers=self.plan.workers,
@@ -400,7 +419,9 @@ class RunState:
 
     def _roll_back(self, worker: str) -> None:
         message = f"the weights failed it, and were rolled back to version {self.weights.good.number}"
+        self.ledger.discard_since(self.weights.good.number, worker)
         self.weights.roll_back()
+        self.epoch_barrier.roll_back(self.ledger, self.weights.current)
         self.merger.drop()
         self._rollbacks_here += 1
         self.counters["rollbacks"] += 1

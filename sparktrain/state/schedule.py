@@ -40,12 +40,12 @@ class ScheduleClock:
     def read(self) -> tuple[float, float] | None:
         """The schedule's step after all that is pushed, and how far one step of one worker takes it.
 
-        None if there is no schedule, or if a lone worker can follow it by its own count.
+        With no schedule, user code may still read that step. None if a lone worker can go by its own count.
         """
         ledger, workload = self._ledger, self._workload
-        if not (workload and self.counts and ledger.workers > 1):
+        if not (workload and ledger.workers > 1):
             return None
-        tick = 1.0 if self.counts == "run" else 1 / ledger.workers
+        tick = 1 / ledger.workers if workload.schedule_steps == "worker" else 1.0
         rows = self._known_rows()
         usual = workload.steps(round(sum(rows) / max(len(rows), 1)))
         done = 0

@@ -12,7 +12,7 @@ from dataclasses import replace
 from sparktrain.protocol.messages import Join, Push, Refusal
 from sparktrain.protocol.shards import Claim, Grant, ShardsReady
 from sparktrain.state import stealing
-from sparktrain.state.ledger import Ledger, Note, Record, WorkerProgress
+from sparktrain.state.ledger import Ledger, Note, Record, Versions, WorkerProgress
 from sparktrain.state.plan import Plan
 from sparktrain.state.shards import ShardAccount, ShardProgress, Span, cut, divide, rows_in
 from sparktrain.state.snapshot import Snapshot
@@ -39,6 +39,7 @@ class ShardLedger(Ledger):
         self._everywhere = False
         self._first_claim, self._last_pusher = math.inf, ""
         self._next_roll_call = -math.inf
+        self._undoable: list[tuple[int, int, list[Span]]] = []  # The version, epoch and rows of the latest pushes.
 
     def set_shards(self, ready: ShardsReady, sizes: Sequence[int]) -> bool:
         """Returns whether the open epochs must start again, since these are not the shards of the checkpoint."""
@@ -128,10 +129,22 @@ class ShardLedger(Ledger):
             if not claim or push.epoch != claim.epoch or push.rows > rows_in(claim.spans):
                 raise Refusal("bad_field", f"worker {push.worker} has not claimed {push.rows} rows of that epoch")
 
-    def count(self, push: Push, record: Record, now: float) -> None:
-        super().count(push, record, now)
+    def discard_since(self, version: int, worker: str) -> None:
+        """The rows of the pushes since then are trained again, even if their epoch had closed."""
+        discarded, self._undoable = [one for one in self._undoable if one[0] > version], []
+        for _, epoch, spans in discarded:
+            self._account("0").give_back(epoch, worker if worker in self._holders else "0", spans)
+        for name in self._holders:
+            if self.records[name].progress.epoch >= (self.epochs or 0) > self.closed_epoch():
+                self.records[name].rewind(self.closed_epoch())
+
+    def count(self, push: Push, record: Record, now: float, versions: Versions) -> None:
+        super().count(push, record, now, versions)
         if push.worker in self._holders:
             account, closed = self._account(push.worker), self.closed_epoch()
+            while self._undoable and self._undoable[0][0] <= versions.good:
+                del self._undoable[0]
+            self._undoable.append((versions.next, push.epoch or 0, cut(account.claimed(push.worker), push.rows)[0]))
             account.commit(push.worker, push.rows)
             self._last_pusher, holder = push.worker, self._holders[push.worker]
             holder.pushed = max(holder.pushed, push.epoch or 0)

@@ -141,6 +141,14 @@ class ShardAccount:
         self.queues[epoch][victim] = self._in_order(epoch, kept)
         self.queues[epoch][thief] = self.queue(epoch, thief) + self._in_order(epoch, taken)
 
+    def give_back(self, epoch: int, worker: str, spans: Sequence[Span]) -> None:
+        """Undo a commit: the rows go to the end of this worker's queue."""
+        while self.closed >= epoch:
+            self.queues[self.closed], self._untrained[self.closed] = {}, 0
+            self.closed -= 1
+        self.queues[epoch][worker] = [*self.queue(epoch, worker), *spans]
+        self._untrained[epoch] += rows_in(spans)
+
     def release(self, worker: str) -> None:
         """Put the worker's claim back in front of its queue."""
         if claim := self.claims.pop(worker, None):

@@ -16,7 +16,7 @@ from sparktrain.state.ledger import WorkerProgress
 from sparktrain.state.shards import ShardProgress
 
 FORMAT = "sparktrain-checkpoint"
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
 WORSE_MERGED = "worse_merged"  # A failure's code, and a counter in the last checkpoint of a run that failed with it.
 
@@ -26,12 +26,24 @@ class NewerFormatError(Exception):
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What a fit's model was when its run began."""
+
+    recipe: dict[str, str]  # The options of its loss, its optimizers and its layers, in words.
+    first_steps: list[int]  # Each optimizer's count of steps.
+    epochs: int  # That the latest fit was to end with.
+    steps: int = 0  # Of the run, where `progress` and `shards` no longer tell.
+    returned: int | None = None  # A checksum of the trainable weights that the fit left in the model, if it ended well.
+
+
+@dataclass(frozen=True)
 class Snapshot:
     layout: Layout
     weights: Tensors
     good: Tensors = field(default_factory=dict)  # The last weights that trained well, where they differ.
     optimizer: str = ""  # The kind of optimizer that `slots` belong to.
     slots: Tensors = field(default_factory=dict)
+    local_state: Tensors = field(default_factory=dict)  # Of the workers' own optimizers.
     version: int = 0
     seed: int = 0
     workers: int = 0
@@ -48,6 +60,7 @@ class Snapshot:
     callbacks: Tensors = field(default_factory=dict)  # Their patience and best weights.
     finished: int | None = None  # The `epochs` of a fit whose callbacks saw it end. `weights` are what it returned.
     initial_epoch: int = 0  # Of the run's first fit. Every other epoch here counts from there.
+    origin: Origin | None = None
 
     @property
     def changes(self) -> int:
@@ -57,7 +70,7 @@ class Snapshot:
     @property
     def tensors(self) -> Tensors:
         groups = {"weights": self.weights, "good": self.good, "slots": self.slots, "callbacks": self.callbacks}
-        groups["history"] = self.history.tensors
+        groups |= {"history": self.history.tensors, "local_state": self.local_state}
         groups |= {f"tables/{key}": contents.tensors for key, contents in self.tables.items()}
         return {name: tensor for group, some in groups.items() for name, tensor in prefixed(group, some).items()}
 
@@ -69,6 +82,7 @@ class Snapshot:
                 "layout": self.layout.to_json(),
                 "progress": {name: asdict(progress) for name, progress in self.progress.items()},
                 "shards": self.shards and vars(self.shards),
+                "origin": self.origin and vars(self.origin),
                 "history": self.history.means,
                 "table_seeds": {key: contents.seed for key, contents in self.tables.items()},
                 **{name: getattr(self, name) for name in _PLAIN},
@@ -108,6 +122,8 @@ class Snapshot:
             weights=under("weights", tensors),
             good=under("good", tensors),
             slots=under("slots", tensors),
+            local_state=under("local_state", tensors),
+            origin=Origin(**state["origin"]) if state.get("origin") else None,
             callbacks=under("callbacks", tensors),
             tables={
                 key: Contents.of(seed, under(f"tables/{key}", tensors)) for key, seed in state["table_seeds"].items()

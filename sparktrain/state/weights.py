@@ -38,6 +38,13 @@ class Version:
         pushed, gains = group.mean()
         tensors, slots, total = dict(self.tensors), dict(self.slots), 0.0
         changes, total_moved, rule = dict(self.changes), 0.0, rules.rule_for(optimizer)
+        for weight in layout.counters:
+            with np.errstate(all="ignore"):
+                tensors[weight.key] = np.asarray(self.tensors[weight.key] + pushed[weight.key].reshape(weight.shape))
+            if not np.isfinite(tensors[weight.key]).all():
+                raise Refusal("not_finite", f"this push would make {weight} overflow", str(weight))
+            if moved := square(pushed[weight.key].astype(np.float64)):
+                changes[weight.key] = self.number + 1, math.sqrt(moved)
         for weight in (*layout.statistics, *layout.trainable):  # What can fail comes before any slot changes.
             old, new = widen(self.tensors[weight.key]), widen(pushed[weight.key])
             size = 0.0

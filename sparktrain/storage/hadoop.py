@@ -77,7 +77,7 @@ class HadoopStore(Store):
                 if self._is_a(error.java_exception, "java.io.FileNotFoundException"):
                     return None
                 raise
-            return FileStatus(status.isDirectory(), status.getLen())
+            return FileStatus(status.isDirectory(), status.getLen(), status.getPermission().toShort())
 
     def names(self, folder: str) -> list[str]:
         names = []
@@ -92,12 +92,15 @@ class HadoopStore(Store):
         with self._java_errors():
             self._fs.mkdirs(self._path(folder))
 
-    def upload(self, source: Path, path: str) -> None:
+    def upload(self, source: Path, path: str, mode: int | None = None) -> None:
         with (
             self._java_errors(),
             _closing(self._jvm.java.io.FileInputStream(str(source))) as reader,
             _closing(self._fs.create(self._path(path), False)) as writer,
         ):
+            if mode is not None:
+                permission = self._jvm.org.apache.hadoop.fs.permission.FsPermission(f"{mode & 0o777:03o}")
+                self._fs.setPermission(self._path(path), permission)
             size = self._copy(reader, writer)
             # An object store's client may do all its uploading in close().
             self._watch.tick(unseen_bytes=0 if self._is_hdfs(self._fs) else size)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 from pathlib import Path
@@ -26,7 +27,7 @@ class LocalStore(Store):
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             # A rename would replace /dev/null itself.
             raise StoreFault("it is a device, pipe or socket", CHECK_PATH)
-        return FileStatus(stat.S_ISDIR(status.st_mode), status.st_size)
+        return FileStatus(stat.S_ISDIR(status.st_mode), status.st_size, stat.S_IMODE(status.st_mode))
 
     def names(self, folder: str) -> list[str]:
         return os.listdir(folder)
@@ -34,8 +35,12 @@ class LocalStore(Store):
     def make_folders(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
 
-    def upload(self, source: Path, path: str) -> None:
-        with source.open("rb") as reader, open(path, "xb") as writer:
+    def upload(self, source: Path, path: str, mode: int | None = None) -> None:
+        opener = functools.partial(os.open, mode=0o666 if mode is None else mode)
+        with source.open("rb") as reader, open(path, "xb", opener=opener) as writer:
+            if mode is not None:
+                with contextlib.suppress(OSError):  # Some mounts have no modes. At worst the umask has narrowed it.
+                    os.fchmod(writer.fileno(), mode)
             self._copy(reader, writer)
             writer.flush()
             self._watch.tick(unseen_bytes=reader.tell())

@@ -83,14 +83,14 @@ class Location:
         self._run("write", rehearse)
 
     def publish(self, source: Path) -> None:
-        """Make this file a copy of the local file `source`, all at once or not at all."""
+        """Make this file a copy of the local file `source`, all at once or not at all. It keeps its permissions."""
 
         def write(store: Store, watch: Watch) -> None:
-            self._prepare(store)
+            old = self._prepare(store)
             if store.put(Path(source).absolute(), self._path):
                 return
             with _temporary(store, self._path) as temporary:
-                _upload(store, watch, Path(source).absolute(), temporary)
+                _upload(store, watch, Path(source).absolute(), temporary, old.mode if old else None)
                 _replace(store, watch, temporary, self._path)
 
         self._run("write", write)
@@ -148,9 +148,10 @@ class Location:
             raise StoreFault("it is a folder", "Give the path of a file.")
         return entry
 
-    def _prepare(self, store: Store) -> None:
-        if self._stat_file(store) is None:
+    def _prepare(self, store: Store) -> FileStatus | None:
+        if (entry := self._stat_file(store)) is None:
             store.make_folders(posixpath.dirname(self._path))
+        return entry
 
     def _run(self, verb: str, work: Callable[[Store, Watch], T]) -> T:
         watch = Watch()
@@ -198,10 +199,10 @@ def _temporary(store: Store, beside: str) -> Iterator[str]:
         raise
 
 
-def _upload(store: Store, watch: Watch, source: Path, path: str) -> None:
+def _upload(store: Store, watch: Watch, source: Path, path: str, mode: int | None = None) -> None:
     size = source.stat().st_size
     watch.tick()
-    store.upload(source, path)
+    store.upload(source, path, mode)
     watch.tick()
     entry = store.stat(path)
     if entry is None or entry.size != size:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +13,7 @@ CHUNK_BYTES = 2**20
 class FileStatus:
     is_folder: bool
     size: int
+    mode: int | None = field(default=None, compare=False)  # Its permissions, where the store has any.
 
 
 class Store(Protocol):
@@ -25,8 +26,8 @@ class Store(Protocol):
 
     def make_folders(self, folder: str) -> None: ...
 
-    def upload(self, source: Path, path: str) -> None:
-        """Write a new file in one pass from start to end, reporting progress."""
+    def upload(self, source: Path, path: str, mode: int | None = None) -> None:
+        """Write a new file in one pass from start to end, reporting progress. It has its `mode` before any bytes."""
 
     def put(self, source: Path, path: str) -> bool:
         """Write a file that appears whole or not at all, over any other. Or return False, having changed nothing."""

@@ -58,7 +58,8 @@ class WebHdfsStore(Store):
                 if error.exception == "FileNotFoundException":
                     return None
                 raise
-            return FileStatus(status["type"] == "DIRECTORY", status["length"])
+            mode = int(status["permission"], 8) if status.get("permission") else None
+            return FileStatus(status["type"] == "DIRECTORY", status["length"], mode)
 
         return self._call(ask)
 
@@ -68,10 +69,13 @@ class WebHdfsStore(Store):
     def make_folders(self, folder: str) -> None:
         self._call(lambda: self._client.makedirs(folder))
 
-    def upload(self, source: Path, path: str) -> None:
+    def upload(self, source: Path, path: str, mode: int | None = None) -> None:
+        permission = None if mode is None else f"{mode & 0o777:03o}"
         # Not Client.upload, which overwrites by deleting the old file first.
         with source.open("rb") as reader:
-            self._call(lambda: self._client.write(path, data=self._chunks(reader), overwrite=True))
+            self._call(
+                lambda: self._client.write(path, data=self._chunks(reader), overwrite=True, permission=permission)
+            )
 
     def download(self, path: str, target: Path) -> None:
         def receive() -> None:

@@ -9,9 +9,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.model import schedules
-from sparktrain.model.keras_private import step_counter, unwrapped, variable_index
+from sparktrain.model import ftrl, optimizer_state, schedules
+from sparktrain.model.keras_private import count_steps_with, step_counter, unwrapped, variable_index
+from sparktrain.model.optimizer_state import STEP, SURPLUS
 from sparktrain.model.own_optimizers import SerializedOptimizer
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.worker.steps import CHUNK_STEPS
 
 STAIR = 0.05  # A schedule is followed in stairs, within each of which it changes by this share at most.
@@ -30,6 +32,7 @@ class LocalOptimizer:
         self._schedule_is_intact = callable(rate)  # Whether the optimizer follows it by its own step count.
         self._first_rate: float | None = None
         self._factor: float | None = None
+        self._run_step: _RunStep | None = None
         # Exempt from weight decay. A strategy adds any variables of its own.
         self.undecayed: dict[object, keras.Variable] = {at: model.weights[at] for at in serialized.undecayed}
 
@@ -37,15 +40,41 @@ class LocalOptimizer:
     def has_schedule(self) -> bool:
         return callable(self._own_rate)
 
-    def start(self, step: int, *, steered: bool) -> None:
-        """Once it has been `steered`, a schedule is followed through `set_rate`, and not by the optimizer itself."""
+    def start(self, step: int, state: Tensors, *, steered: bool) -> None:
+        """From `state`, at this `step` of the run.
+
+        Once it has been `steered`, a schedule is followed through `set_rate`, and not by the optimizer itself.
+        """
         self._schedule_is_intact &= not steered
         self._first_rate = None if self._schedule_is_intact else self._rate_at(step)
+        self._run_step = None
         self.make()
+        if not self._gradients:
+            optimizer_state.write_one(self._model, self.optimizer, state)
+        surplus, counter = float(state.get(SURPLUS, 0)), step_counter(self.optimizer)
+        exact = self.serialized.iterations + step + round(surplus)
         if self._schedule_is_intact and not self._gradients:
-            # Only for a schedule's sake: with fresh moments, Adam's bias correction is better off at step 0.
-            step_counter(self.optimizer).assign(self.serialized.iterations + step)
+            # Only for a schedule's sake: Adam's bias correction is better off with the steps behind its moments.
+            counter.assign(exact)
+        self._surplus = surplus - int(counter.numpy())
+        # On JAX a step gets the optimizer's variables as arguments, so no code of it reads the attribute.
+        if (steered or int(counter.numpy()) != exact) and keras.backend.backend() != "jax":
+            self._run_step = _RunStep()
+            self._run_step.follow(self.optimizer)
+        # With no step behind it, Ftrl forgets the weights that it starts from, as it does in Keras.
+        self._lags, self._is_steered = bool(step), steered
         self.forget_rate()
+
+    def read_state(self, steps: int) -> Tensors:
+        """`steps` were trained since its start."""
+        state = optimizer_state.read_one(self._model, self.optimizer)
+        return state | {SURPLUS: np.array(self._surplus + state[STEP] - steps)}
+
+    def follow_weights(self) -> None:
+        """At the start of a round, once its weights and its rate are set."""
+        if self._lags:
+            ftrl.follow_weights(self.optimizer)
+        self._lags = self._is_steered
 
     def make(self) -> None:
         """Give the model a new one."""
@@ -64,6 +93,8 @@ class LocalOptimizer:
         optimizer.build([model.weights[at] for at in serialized.built_on or ()] if some else model.trainable_weights)
         serialized.put(model, optimizer)
         self.optimizer = optimizer
+        if self._run_step:
+            self._run_step.follow(optimizer)
 
     def forget_rate(self) -> None:
         """After its variables have been written to."""
@@ -82,8 +113,11 @@ class LocalOptimizer:
             steps //= 2
         return steps
 
-    def set_rate(self, first: float, last: float, factor: float) -> None:
-        """To `factor` times its own, for the steps from one position to the other."""
+    def set_rate(self, first: float, steps: int, stride: float, factor: float) -> None:
+        """To `factor` times its own, for `steps` from the position `first` on."""
+        last = first + (steps - 1) * stride
+        if self._run_step:
+            self._run_step.align(self.serialized.iterations + first, stride)
         if self._gradients or self._schedule_is_intact:
             return
         if self.has_schedule:
@@ -94,6 +128,28 @@ class LocalOptimizer:
     def _rate_at(self, position: float) -> float:
         rate = self._own_rate
         return float(rate(self.serialized.iterations + round(position)) if callable(rate) else rate)
+
+
+class _RunStep:
+    """Makes `optimizer.iterations` the run's step for a loss or a train_step, though this worker takes only some."""
+
+    def __init__(self) -> None:
+        self._first, self._since = (keras.Variable(0, dtype="int", trainable=False) for _ in range(2))
+        self._stride = keras.Variable(1.0, dtype="float32", trainable=False)
+
+    def follow(self, optimizer: Any) -> None:
+        self._counter, ops = step_counter(optimizer), keras.ops
+
+        def step() -> Any:
+            ahead = ops.cast(self._counter - self._since, "float32") * self._stride
+            return self._first + ops.cast(ahead, self._first.dtype)
+
+        count_steps_with(optimizer, step)
+
+    def align(self, step: float, stride: float) -> None:
+        self._first.assign(round(step))
+        self._since.assign(self._counter.numpy())
+        self._stride.assign(stride)
 
 
 class _GradientRecorder(keras.optimizers.Optimizer):

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Failure, Pull, Push, Refusal
 from sparktrain.protocol.status import ResumePosition
-from sparktrain.state.guards import verify
+from sparktrain.state.guards import Verifier
 from sparktrain.worker.compression import Compression
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loss_checks import LossChecks
 from sparktrain.worker.rounds import Rounds
 from sparktrain.worker.rows import HeldRows
+from sparktrain.worker.state_sender import StateSender
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
@@ -42,9 +43,11 @@ class Loop:
         strategy, self.rounds = self._rounds(index, rows, position)
         self.checks = LossChecks(config, trainer, strategy, rows)
         self.compression = Compression(trainer.layout, config.training.compression)
+        self._verify = Verifier(trainer.layout, gradients=config.training.gradients)
+        self._sender = StateSender(client, self._caller, trainer)
         self._base: Pulled | None = None  # The server's weights that the next delta counts from.
         self._exchange_seconds = 0.0
-        self._had_peers = False
+        self._had_peers = self._has_failed = False
 
     def run(self) -> Iterator[int]:
         """Train to the end of the run. Raises Refusal if this attempt is superseded or the run is closed.
@@ -52,10 +55,19 @@ class Loop:
         It yields the steps trained, or 0 while it waits for other workers, before each time it turns to the
         server. That lets a simulated clock interleave many workers in one process.
         """
-        self.rounds.start((yield from self._pull()))
+        try:
+            yield from self._run()
+        except Refusal as refusal:
+            if refusal.code == "run_closed":
+                self._sender.send(final=True)
+            raise
+
+    def _run(self) -> Iterator[int]:
+        self.rounds.start((yield from self._pull()), self._client.local_state)
         while self.rounds.position.epoch < self._config.schedule.epochs:
             yield from self._round()
         yield from self._check_final_weights()
+        self._sender.send(final=True)
 
     def _rounds(self, index: int, rows: HeldRows, position: ResumePosition) -> tuple[Strategy, Rounds]:
         config, trainer, epoch_rows = self._config, self._trainer, self._config.epoch_rows(index, rows.count)
@@ -70,7 +82,9 @@ class Loop:
         except RoundFailedError as failure:
             self.rounds.abandon()
             self._report(failure)
-            self.rounds.back_off()
+            # If it fails twice in a row, the run's state may be to blame.
+            self.rounds.back_off({} if self._has_failed else self._client.local_state())
+            self._has_failed, self._sender.is_sound = True, False
         except Refusal as refusal:
             if refusal.code not in ("rolled_back", "too_stale"):
                 raise
@@ -109,7 +123,7 @@ class Loop:
             rows=rounds.rows,
             epoch=rounds.position.epoch + 1,
             offset=rounds.next_offset,
-            verified=verify(trainer.layout, update, base.tensors, improves, gradients=self._config.training.gradients),
+            verified=self._verify(update, base.tensors, improves),
             train_seconds=rounds.seconds,
             exchange_seconds=self._exchange_seconds,
             keyframe=self.compression.keyframe,
@@ -129,6 +143,8 @@ class Loop:
         self._exchange_seconds = self._clock() - started
         self.checks.reported.add(metrics.get("loss"), rounds.steps)
         rounds.advance()
+        self._has_failed = False
+        self._sender.pushed(rounds.steps, update)
 
     def _report(self, failure: RoundFailedError) -> None:
         """The server may answer by rolling back, and in the end by closing the run. So the next round pulls anew."""
@@ -139,11 +155,13 @@ class Loop:
         self._client.fail(replace(report, untouched=self.checks.fails(base.tensors)))
         self._base = None
 
-    def _check_final_weights(self, *, last: bool = True) -> Iterator[int]:
-        """Nobody will train from the last weights, so nothing else would show that they are bad."""
-        own = self._trainer.read() if last and self._had_peers else None
+    def _check_final_weights(self, *, last: bool = True) -> Generator[int, None, bool]:
+        """Nobody will train from the last weights, so nothing else would show that they are bad. False if they were."""
+        own, were_good = self._trainer.read() if last and self._had_peers else None, True
         while self.checks.fails((final := (yield from self._pull())).tensors):
             self._report(RoundFailedError("the merged weights give a loss that is not finite"))
+            were_good = False
         # The last to finish has the weights that are the result.
         if own and not final.guidance.running:
             self.checks.compare_with(own)
+        return were_good

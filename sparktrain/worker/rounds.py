@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Guidance
 from sparktrain.protocol.status import ResumePosition
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.worker.back_off import BackOff
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rows import HeldRows, Passes, Rows
@@ -62,11 +63,12 @@ class Rounds:
         """Where this round ends. 0 is the end of the epoch."""
         return (self.position.offset + self.rows) % self._epoch_rows
 
-    def start(self, first: Pulled) -> None:
+    def start(self, first: Pulled, state: Callable[[], Tensors]) -> None:
+        """`state` gives that of the run's optimizers."""
         self._trainer.load(first.tensors)  # An optimizer may keep a copy of the weights that it is built on.
         self._trainer.share_with(first.guidance.running)
         steered = first.guidance.schedule_step is not None or first.guidance.running > 1
-        self._trainer.start(self._step(), self._total_steps, steered=steered)
+        self._trainer.start(self._step(), self._total_steps, state(), steered=steered)
 
     def begin(self, base: Pulled) -> None:
         """Load the weights, and settle the round's rows and its learning rate."""
@@ -81,6 +83,7 @@ class Rounds:
             self._open_feed()
             self._feeding = True
         self._trainer.load(base.tensors)
+        self._trainer.version = base.version
         self._trainer.model.reset_metrics()
         self._first_step = self._step() - self._trainer.steps.done
         self.rows, self._trained, self.seconds = self._strategy.begin_round(self.position.offset, rows), 0, 0.0
@@ -95,6 +98,8 @@ class Rounds:
         while left := end - self._trained:
             position, factor = self._schedule.at(self._step(self._trained)), self._rate_factor * self._back_off.factor
             steps = self._trainer.set_rate(position, factor, math.ceil(left / self._batch), self._schedule.stride)
+            if not self._trained:
+                self._trainer.follow_weights()
             count = min(left, steps * self._batch)
             metrics = self._strategy.train(count, self._rate_factor)
             self._trained += count
@@ -121,10 +126,10 @@ class Rounds:
         self._strategy.abandon()
         self._first_step, self._feeding, self._passes = None, False, None
 
-    def back_off(self) -> None:
-        """After a failed round: a lower rate, and a new optimizer."""
+    def back_off(self, state: Tensors) -> None:
+        """After a failed round: a lower rate, and a new optimizer with this `state`."""
         self._back_off.failed()
-        self._trainer.start(self._step(), self._total_steps, steered=True)
+        self._trainer.start(self._step(), self._total_steps, state, steered=True)
 
     def _take_rate(self, guidance: Guidance) -> None:
         self._schedule.align(guidance, self._step())

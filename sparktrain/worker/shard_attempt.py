@@ -9,10 +9,11 @@ from typing import Literal
 
 from sparktrain.protocol.messages import Beat, Join
 from sparktrain.protocol.status import ResumePosition
+from sparktrain.worker import handover
 from sparktrain.worker.attempt import Attempt
 from sparktrain.worker.config import WorkerConfig
-from sparktrain.worker.handover import Handover
 from sparktrain.worker.shard_loop import ShardLoop
+from sparktrain.worker.shard_rounds import WorkerState
 from sparktrain.worker.shard_rows import ShardRows
 
 RELAUNCH_SECONDS = 0.5  # Roughly what it takes Spark to end one task and start the next.
@@ -33,26 +34,26 @@ class ShardAttempt(Attempt):
         rows: ShardRows,
         cells: Iterable[bytes],
         share: int,
-        handover: Handover,
+        carried: WorkerState | None,
         *,
         keeps_process: bool,
     ) -> None:
         """`rows` are yet to receive `cells`. `keeps_process` is whether Spark reuses Python workers."""
         super().__init__(index, number, config, rows, 0)  # type: ignore[arg-type]
         self._cells = cells
-        self._share, self._handover, self._keeps_process = share, handover, keeps_process
-        self._trainer, self._carried = handover.take()
+        self._share, self._keeps_process = share, keeps_process
+        self._trainer, self._carried = handover.take(config.run), carried
         self._read_seconds, self._client.seconds = 0.0, self._carried.exchange_seconds if self._carried else 0.0
 
-    def end(self) -> Outcome:
-        """Call after `run`."""
+    def end(self) -> tuple[Outcome, WorkerState | None]:
+        """Call after `run`. Also gives what the worker's next task needs."""
         if not (self._loop and self._trainer):
-            return "over"
+            return "over", None
         if self._loop.ending.state == "fetch":
+            handover.leave(self._config.run, self._trainer)
             state = self._loop.rounds.state
-            self._handover.leave(self._trainer, state and replace(state, exchange_seconds=self._client.seconds))
-            return "fetch"
-        return "last" if self._loop.ending.last else "over"
+            return "fetch", state and replace(state, exchange_seconds=self._client.seconds)
+        return "last" if self._loop.ending.last else "over", None
 
     def _describe_rows(self, join: Join) -> Join:
         return join

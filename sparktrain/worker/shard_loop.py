@@ -41,15 +41,17 @@ class ShardLoop(Loop):
         self.ending = Grant(state="wait")
         super().__init__(index, config, client, trainer, rows, position, clock)
 
-    def run(self) -> Iterator[int]:
+    def _run(self) -> Iterator[int]:
         """To the end of the run, or until the worker needs other shards. `ending` then says which."""
         if not (yield from self._claim()):
             return
-        self.rounds.start((yield from self._pull()))
-        while (yield from self._claim()):
-            yield from self._round()
-        if self.ending.state == "finished":
-            yield from self._check_final_weights(last=self.ending.last)
+        self.rounds.start((yield from self._pull()), self._client.local_state)
+        while True:  # Final weights that are rolled back leave rows to train again.
+            while (yield from self._claim()):
+                yield from self._round()
+            if self.ending.state != "finished" or (yield from self._check_final_weights(last=self.ending.last)):
+                break
+        self._sender.send(final=self.ending.state == "finished")
 
     def _rounds(self, index: int, rows: ShardRows, position: ResumePosition) -> tuple[Strategy, ShardRounds]:  # type: ignore[override]
         config, trainer = self._config, self._trainer

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.status import ResumePosition
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.worker.back_off import BackOff
 from sparktrain.worker.claims import Claims, Speed
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rounds import Rounds
 from sparktrain.worker.shard_rows import ShardRows
+from sparktrain.worker.state_sender import SELDOM
 from sparktrain.worker.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -24,9 +24,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WorkerState:
-    """What a worker has learned beside the weights. It goes from one of its tasks to the next."""
+    """What a worker has learned about itself. It goes from one of its tasks to the next."""
 
-    optimizer: list[np.ndarray]
     back_off: BackOff
     speed: Speed
     train_seconds: float
@@ -73,7 +72,7 @@ class ShardRounds(Rounds):
     def state(self) -> WorkerState | None:
         if not self._started:
             return self._carried
-        return WorkerState(self._trainer.optimizer_state(), self._back_off, self._claims.speed, self.total_seconds)
+        return WorkerState(self._back_off, self._claims.speed, self.total_seconds)
 
     @property
     def epochs_done(self) -> float:
@@ -89,15 +88,17 @@ class ShardRounds(Rounds):
         untrained = self._claims.rows - self.rows
         return max(1, self._claims.grant.offset - untrained) if untrained else 0
 
-    def start(self, first: Pulled) -> None:
-        """Call once it has claimed rows. A model that has trained in this process is not traced again."""
+    def start(self, first: Pulled, state: Callable[[], Tensors]) -> None:
+        """Call once it has claimed rows.
+
+        A model that has lately trained in this process goes on as it is, and is not traced again. Whichever worker's
+        it was, its optimizer is then as fresh as the server's copy.
+        """
         self._rows_pushed, self._started = self._claims.grant.rows_trained, True
         self._steps_pushed = self._run_step()
-        if not self._trainer.started:
-            super().start(first)
-        if self._carried:
-            self._trainer.restore_optimizer(self._carried.optimizer)
-            self._carried = None
+        lately = 1 if first.guidance.schedule_step is None else SELDOM
+        if not self._trainer.started or first.version - self._trainer.version > lately:
+            super().start(first, state)
 
     def begin(self, base: Pulled) -> None:
         self.position = replace(self.position, epoch=self._claims.grant.epoch - 1)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable
+import math
+import zlib
+from collections.abc import Callable, Iterable
 
 import keras
 import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.worker.prefetch import prefetching
-from sparktrain.model import averages, tasks, weights
+from sparktrain.model import averages, optimizer_state, tasks, trial, weights
 from sparktrain.model.keras_private import (
     all_layers,
     consumers_of,
@@ -22,7 +24,7 @@ from sparktrain.model.keras_private import (
 from sparktrain.model.metric_state import StateReader
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.model.users_code import overrides
-from sparktrain.protocol.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.settings import Training
 from sparktrain.worker.local_optimizer import LocalOptimizer
 from sparktrain.worker.steps import KerasSteps
@@ -47,8 +49,12 @@ class Trainer:
         if self._ema_momentum is not None:
             self._optimizers[0].make()
             averages.attach(self.model)
-            self.layout = weights.layout_of(self.model)
+            self.layout = weights.layout_of(self.model, self.layout)
         self.started = False
+        self.version = 0  # Of the weights that its last round began with.
+        # Code of the user's may change a frozen weight so seldom that no trial shows it.
+        watched = self.layout.weights if trial.has_own_code(self.model) and not self.layout.tables else ()
+        self._checksums = self._checksums_of([one.key for one in watched if one.role == "fixed"])
         self.sharing_with = 1  # The workers that its moving statistics are set for.
         dense = serialized.transform or signature.raw or self.layout.tables
         sparse = () if dense else _sparse_inputs(self.model, signature)
@@ -84,13 +90,14 @@ class Trainer:
         if self.started and (self._momenta or self._ema_momentum):  # A traced step has the old ones built in.
             self.steps.optimizer_changed()
 
-    def start(self, step: int, total_steps: int, *, steered: bool = False) -> None:
-        """Give the model new optimizers, as at the start of training or after a failed round.
+    def start(self, step: int, total_steps: int, state: Tensors, *, steered: bool = False) -> None:
+        """Give the model new optimizers with this `state`, as at the start of training or after a failed round.
 
         Once it has been `steered`, a schedule is followed through `set_rate`, and not by the optimizer itself.
         """
-        for optimizer in self._optimizers:
-            optimizer.start(step, steered=steered)
+        for number, optimizer in enumerate(self._optimizers):
+            optimizer.start(step, under(str(number), state), steered=steered)
+        self._done_at_start = self.steps.done
         if self._ema_momentum is not None:
             averages.attach(self.model)
             if step:
@@ -106,13 +113,26 @@ class Trainer:
             self._optimizers[0].make()
         self.steps.optimizer_changed()
 
-    def optimizer_state(self) -> list[np.ndarray]:
-        return [np.array(variable.numpy()) for variable in self._optimizer_variables()]
+    @property
+    def state_bytes(self) -> int:
+        return sum(math.prod(one.shape) * np.dtype(one.dtype).itemsize for one in self._optimizer_variables())
 
-    def restore_optimizer(self, state: list[np.ndarray]) -> None:
-        for variable, value in zip(self._optimizer_variables(), state, strict=True):
-            variable.assign(value)
-        self.forget_rates()
+    def read_state(self, *, final: bool) -> Tensors:
+        """That of the optimizers. The `final` one also has any frozen weights that have changed after all."""
+        state: Tensors = {}
+        for number, optimizer in enumerate(() if self.gradients else self._optimizers):
+            state |= prefixed(str(number), optimizer.read_state(self.steps.done - self._done_at_start))
+        variables = weights.variables_of(self.model)
+        changed = [
+            key
+            for key, now in self._checksums_of(self._checksums if final else ()).items()
+            if now != self._checksums[key]
+        ]
+        return state | {f"weights/{key}": optimizer_state.as_float(variables[int(key)]) for key in changed}
+
+    def follow_weights(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.follow_weights()
 
     def forget_rates(self) -> None:
         for optimizer in self._optimizers:
@@ -131,18 +151,22 @@ class Trainer:
         """
         steps = min(optimizer.stair(position, steps, stride) for optimizer in self._optimizers)
         for optimizer in self._optimizers:
-            optimizer.set_rate(position, position + (steps - 1) * stride, factor)
+            optimizer.set_rate(position, steps, stride, factor)
         return steps
 
     def load(self, tensors: Tensors) -> None:
         weights.write(self.model, tensors)
+        for key in self._checksums.keys() & tensors.keys():  # A callback looks after this one.
+            del self._checksums[key]
 
     def read(self) -> Tensors:
         return weights.read(self.model, self.layout.merged)
 
     def update_since(self, base: Tensors) -> Tensors:
-        """What to push: deltas or gradients for trainable weights, and values for statistics."""
+        """What to push: deltas or gradients for trainable weights, deltas for counters, and values for statistics."""
         tensors = self.read()
+        for weight in self.layout.counters:
+            tensors[weight.key] -= base[weight.key]
         if self.gradients:
             variables = weights.variables_of(self.model)
             return tensors | {w.key: self.take_gradient(variables[int(w.key)]) for w in self.layout.trainable}
@@ -162,6 +186,10 @@ class Trainer:
         except Exception as error:
             logger.info("The model cannot be evaluated, so its merged weights go unchecked: %s", error)
             return None
+
+    def _checksums_of(self, keys: Iterable[str]) -> dict[str, int]:
+        variables = weights.variables_of(self.model)
+        return {key: zlib.crc32(np.asarray(variables[int(key)].numpy()).tobytes()) for key in keys}
 
     def _shared(self, momentum: float) -> float:
         return max(momentum**self.sharing_with, min(momentum, 0.5))

@@ -14,7 +14,7 @@ from sparktrain.driver.run import Run
 from sparktrain.state.run import RunState
 from sparktrain.state.shards import ShardAccount
 
-SEEDS = range(60)
+SEEDS = [*range(60), 114]  # A worker is fenced in about one run of 170, as in the last.
 
 
 def worlds(seeds):

@@ -61,7 +61,9 @@ def lose_an_executor(spark, seen):
         relay.at_push(0, 2, hold)
         relay.at_push(1, 2, hold)
         model = task.classifier(Gain(), keras.layers.Activation(leaky))
-        spark_model = sparktrain.SparkModel(model, device="cpu", mode="synchronous", frequency="epoch", **relay.options)
+        spark_model = sparktrain.SparkModel(
+            model, num_workers=2, device="cpu", mode="synchronous", frequency="epoch", **relay.options
+        )
         history = spark_model.fit(task.frame(spark), epochs=4, output="out/m.keras", checkpoint_dir="out/run")
 
     loaded = sparktrain.load("out/m.keras", custom_objects={"Gain": Gain, "leaky": leaky}).model
@@ -109,7 +111,7 @@ def main():
     spark, seen = SparkSession.builder.getOrCreate(), {}
     context = spark.sparkContext
     context.setLogLevel("INFO")
-    seen["unusable_gpu"] = failure()
+    seen["unusable_gpu"] = failure(num_workers=2)
     Path("gpus").rename("gpus-at-start")
     lose_an_executor(spark, seen)
     python, context.pythonExec = context.pythonExec, sys.argv[1]

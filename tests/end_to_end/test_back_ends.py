@@ -13,7 +13,8 @@ from tests.support import tables, task
 
 assert keras.backend.backend() == os.environ["KERAS_BACKEND"] and not importlib.util.find_spec("tensorflow")
 spark = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
-spark_model = sparktrain.SparkModel(task.classifier(keras.layers.BatchNormalization()), frequency="epoch")
+normalizing = task.classifier(keras.layers.BatchNormalization())
+spark_model = sparktrain.SparkModel(normalizing, frequency="epoch", num_workers=2)
 stopping = keras.callbacks.EarlyStopping("sparse_categorical_accuracy", patience=9)
 history = spark_model.fit(task.frame(spark), epochs=4, validation_data=task.data(99, seed=3), callbacks=[stopping])
 assert task.has_learned(spark_model.model)
@@ -38,6 +39,7 @@ options = {"epochs": 2, "shuffle": False, "verbose": 0, "sample_weight": np.lins
 assert ours.fit(x, y, **options).history["loss"] == pytest.approx(theirs.fit(x, y, **options).history["loss"], 1e-4)
 for mine, other in zip(ours.model.get_weights(), theirs.get_weights(), strict=True):
     np.testing.assert_allclose(mine, other, atol=1e-4)
+assert int(ours.model.optimizer.iterations.numpy()) == int(theirs.optimizer.iterations.numpy())
 
 ids = keras.Input((1,), dtype="int64")
 with pytest.raises(DataError, match="overflows int32"):  # The back end would cut it down without a word.
@@ -59,6 +61,20 @@ theirs.set_weights(ours.model.get_weights())
 options = {"epochs": 2, "shuffle": False, "verbose": 0}
 found, expected = (one.fit(x[:, :4] / 5, **options).history for one in (ours, theirs))
 assert found == {name: pytest.approx(values, 1e-3) for name, values in expected.items()}
+
+import torch
+
+def wrapping():
+    norm = keras.layers.TorchModuleWrapper(torch.nn.BatchNorm1d(x.shape[1]), output_shape=(None, x.shape[1]))
+    model = keras.Sequential([keras.Input(x.shape[1:]), norm, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+ours = sparktrain.SparkModel(wrapping, num_workers=2)
+ours.fit(x + 10, y, epochs=8, batch_size=24)
+norm = ours.model.layers[0].module
+np.testing.assert_allclose(norm.running_mean, x.mean(axis=0) + 10, atol=0.5)
+assert int(norm.num_batches_tracked) == pytest.approx(8 * len(x) / 24, abs=8)
 """
 
 

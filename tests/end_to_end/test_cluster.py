@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 
 from examples import fashion_mnist
-from sparktrain.state import rounds
 from tests.support import drivers
 
 pytestmark = pytest.mark.slow
@@ -139,7 +138,7 @@ def test_the_fashion_mnist_example_leaves_its_model_on_hdfs_for_another_client(h
         cwd=tmp_path,
         env=drivers.variables(tmp_path, PYSPARK_DRIVER_PYTHON=sys.executable),
     )
-    assert int(re.search(r"Pushes applied: (\d+)", printed)[1]) >= 2 * rounds.FEWEST_ROUNDS
+    assert int(re.search(r"Pushes applied: (\d+)", printed)[1]) > 2 * 2  # More than one for each worker and epoch.
 
     client = hdfs_client.InsecureClient(hdfs.http_url, getpass.getuser(), timeout=60)
     assert client.list(path) == ["f.keras"]

@@ -40,7 +40,7 @@ spark = SparkSession.builder.remote(f"sc://127.0.0.1:{sys.argv[1]}").getOrCreate
 x, y = task.data()
 frame = spark.createDataFrame(list(zip(x.tolist(), y.tolist())), "features array<float>, label int")
 
-spark_model = sparktrain.SparkModel(task.classifier(), host="127.0.0.1")
+spark_model = sparktrain.SparkModel(task.classifier(), num_workers=2, host="127.0.0.1")
 stopping = keras.callbacks.EarlyStopping(min_delta=100, patience=3)
 history = spark_model.fit(frame, epochs=50, validation_split=0.2, callbacks=[stopping])
 assert task.has_learned(spark_model.model)

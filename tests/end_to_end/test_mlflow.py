@@ -43,6 +43,8 @@ assert (ours.params["num_workers"], ours.params["mode"]) == ("2", "asynchronous"
 assert "a-secret" not in str(ours)
 assert "model_summary.txt" in [one.path for one in client.list_artifacts(run.info.run_id)]
 (logged,) = mlflow.search_logged_models(output_format="list")
+shown = [one.value for one in mlflow.get_logged_model(logged.model_id).metrics if one.key == "loss"]
+assert shown == spark_model.model.history.history["loss"][-1:]
 np.testing.assert_allclose(mlflow.pyfunc.load_model(logged.model_uri).predict(x), spark_model.predict(x), atol=1e-6)
 
 with mlflow.start_run() as own, pytest.raises(ZeroDivisionError):

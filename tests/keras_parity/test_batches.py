@@ -64,7 +64,7 @@ def test_predict_takes_any_number_of_rows_and_goes_on_from_the_last_call(build):
 def test_the_driver_works_out_an_epochs_metrics_for_a_model_with_one_batch_size(build):
     model = compiled(build(), metrics=[keras.metrics.RootMeanSquaredError(name="rmse")], run_eagerly=True)
     bench = Bench(model, X, Y, batch_size=BATCH, shuffle=False)
-    (trainer := bench.trainer()).start(0, 3)
+    (trainer := bench.trainer()).start(0, 3, {})
     logs = trainer.steps.train(bench.rows().epoch(None), len(X))
     assert Results(model)(trainer.metric_state.read(logs)) == pytest.approx(logs)
 

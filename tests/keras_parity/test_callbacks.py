@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from keras import callbacks, layers, ops
 
-from sparktrain import SparkModel
+from sparktrain import SparkModel, settings
+from sparktrain.driver.callbacks import Callbacks
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
@@ -293,7 +294,9 @@ def test_callbacks_that_only_read_the_rate_or_run_the_model_are_not_refused():
 
 @pytest.mark.parametrize("kind", [OneCycle, Clip, ThroughHelper])
 def test_a_batch_hook_that_changes_the_training_is_refused_by_name(kind):
-    with pytest.raises(SettingError, match=rf"{kind.__name__}\.on_\w+ sets a weight or the learning rate"):
+    with pytest.raises(
+        SettingError, match=rf"{kind.__name__}\.on_\w+ stops training, or sets a weight or the learning rate"
+    ):
         SparkModel(build()).fit(X, Y, callbacks=[kind()])
 
 
@@ -317,3 +320,12 @@ def test_on_spark_workers_use_assigned_weights_and_a_step_may_log_nothing(spark)
     history = trainer.fit(np.tile(X, (8, 1)), np.tile(Y, (8, 1)), epochs=5, batch_size=16, callbacks=[grow], verbose=0)
     assert (history.epoch, history.history) == ([0, 1, 2, 3, 4], {})
     assert np.std(model(X)) / np.std(Y) == pytest.approx(0.05, abs=0.02)
+
+
+def test_a_batch_hook_that_stops_training_is_refused():
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training = batch > 3
+
+    with pytest.raises(SettingError, match=r"Stop\.on_train_batch_end stops training"):
+        Callbacks.checked([Stop()], keras.Sequential(), settings.training())

@@ -10,7 +10,9 @@ from keras import layers, losses, metrics, ops
 
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
+from sparktrain.model import inputs
 from sparktrain.model.metric_state import Results
+from sparktrain.model.support import observe
 from sparktrain.protocol.messages import Join
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes
@@ -383,18 +385,29 @@ class Counter(layers.Layer):
         return x
 
 
-def test_an_integer_weight_is_refused_only_if_training_changes_it():
-    Rehearsal(regressor("mae", Counter(step=0)), X, X[:, 0])
-    with pytest.raises(ModelError, match=r"Training changes the int32 weight .*count"):
-        Rehearsal(regressor("mae", counter := Counter()), X, X[:, 0])
-    assert counter.count.numpy() == 0
+def test_an_integer_weight_is_a_counter_only_if_training_adds_to_it():
+    for step, roles in [(0, []), (1, ["counter"])]:
+        model = regressor("mae", counter := Counter(step=step))
+        assert list(observe(model, inputs.for_arrays(model, X, X[:, 0])).values()) == roles
+        assert counter.count.numpy() == 0
+
+
+def test_an_integer_weight_that_training_changes_in_another_way_is_refused():
+    class Cyclic(Counter):
+        def call(self, x, training=False):
+            self.count.assign((self.count + 1) % 7)
+            return x
+
+    with pytest.raises(ModelError, match=r"Training changes the int32 weight .*count, and not by adding"):
+        Rehearsal(regressor("mae", Cyclic()), X, X[:, 0])
 
 
 def test_results_that_the_driver_cannot_work_out_are_a_warning_and_not_the_end(caplog):
     run = count()
     run.train(until=lambda: run.state.ledger.closed_epoch())
-    assert Results(counting(Odds()))(run.state.history.states[1].tensors) == {}
-    assert "a count or an AUC is off" in caplog.text
+    run.state.history.set_results(1, Results(counting(Odds()))(run.state.history.states[1].tensors))
+    assert list(run.state.history.metrics(1)) == ["loss"]
+    assert "left out of the history, but for the loss" in caplog.text
 
 
 def test_every_loss_with_sample_weights_and_loss_weights():

@@ -80,7 +80,7 @@ def toggling():
 
 
 def test_what_cannot_work_is_refused_by_name():
-    with pytest.raises(ModelError, match=r"Toggling\.train_step sets `trainable`"):
+    with pytest.raises(ModelError, match=r"Toggling\.train_step trains .*kernel, which is frozen now"):
         SparkModel(toggling).fit(X)
     with pytest.raises(ModelError, match=r"Uncompiled\.compile must call super\(\)\.compile\(\)"):
         SparkModel(lambda: gan(Uncompiled)).fit(X)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -5,6 +7,8 @@ import pytest
 import sparktrain
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError, StorageError
+from sparktrain.model import files, notes
+from sparktrain.storage import locate
 from tests.support import task
 
 
@@ -44,3 +48,12 @@ def test_a_missing_or_damaged_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ModelError, match="cut short"):
         sparktrain.load(path)
+
+
+def test_a_file_with_notes_of_format_version_1_still_says_how_it_is_fed():
+    model = files.load(
+        locate(Path(__file__).parents[1] / "stored" / "notes-format-1" / "model.keras"),
+        custom_objects=None,
+        safe_mode=True,
+    )
+    assert notes.of(model) == notes.Notes({"features_col": ["a", "b"], "label_col": "y"}, True, [7])

@@ -55,11 +55,11 @@ def test_a_custom_loss_gets_a_label_that_does_not_broadcast_against_one_output()
     assert signature(model, X, sample("label", 1.5), loss=lambda y, p: y - p).fed[1].shape == (1,)
 
 
-def test_only_the_first_dimension_may_vary_and_others_come_from_the_data(caplog):
+def test_only_the_first_dimension_may_vary_and_others_come_from_the_data():
     rows = sample("features", np.zeros((5, 3)), np.zeros((2, 3)))
     found = signature(dense((None, 3)), rows, sample("label", [0, 1]), loss="sparse_categorical_crossentropy")
     assert [field.shape for field in found.fields] == [(None, 3), (None,)]
-    assert "does not mask" in caplog.text
+    assert found.padding == "adds steps"
     assert signature(dense((5, None, 3)), sample("features", np.zeros(30)), Y).fields[0].shape == (5, 2, 3)
     with pytest.raises(DataError, match=r"Column 'features' has shape \(14,\), where the model takes \(5, None, 3\)"):
         signature(dense((5, None, 3)), sample("features", np.zeros(14)), Y)

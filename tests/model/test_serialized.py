@@ -10,7 +10,7 @@ from keras import layers
 
 from sparktrain.errors import ModelError
 from sparktrain.model import lambdas, schedules
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.serialized import RULES, SerializedModel
 from sparktrain.spark.shipping import PickledModel
 
 USERS_MODULE = """
@@ -93,6 +93,7 @@ def test_the_users_code_is_found_and_reaches_a_process_that_lacks_their_modules(
         "bent",
         "quartic",
         "gap",
+        RULES,
     }
     assert schedules.has_schedule(model)
     sent = pickle.dumps(PickledModel.of(serialized))

@@ -1,5 +1,7 @@
 """`adapt` on Spark, against Keras's own on the same rows."""
 
+from contextlib import nullcontext
+
 import keras
 import numpy as np
 import pytest
@@ -170,11 +172,11 @@ def test_no_rows_are_an_error(table):
 
 
 @pytest.mark.parametrize("dtype", [None, "int64", "float32"])
-def test_bins_that_keras_gets_wrong_when_traced_are_warned_of(dtype, caplog):
+def test_bins_that_keras_gets_wrong_when_traced_are_refused(dtype):
     model = keras.Sequential([keras.Input((3,)), layers.Discretization([-0.5, 0.5], dtype=dtype, name="bins")])
-    adapting.require_adapted(model)
     is_right = model.predict(np.float32([[-0.9, 0.1, 0.9]]), verbose=0).tolist() == [[0, 1, 2]]
-    assert ("The Discretization 'bins' has the dtype int64" in caplog.text) != is_right
+    with nullcontext() if is_right else pytest.raises(ModelError, match="Discretization 'bins' has the dtype int64"):
+        adapting.require_adapted(model)
 
 
 def test_a_layer_that_was_not_adapted_is_named_before_the_fit(table, caplog):

@@ -14,9 +14,10 @@ from keras import callbacks, layers
 from pyspark.sql import functions as sql
 
 from sparktrain import SparkModel
+from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import ClusterError
-from sparktrain.spark import evaluate
 from sparktrain.spark.frames import FrameSource
+from sparktrain.spark.validation import Validation
 from tests.support import task
 from tests.support.relay import kill, servers, wait_until
 
@@ -92,14 +93,12 @@ def test_a_callback_that_steers_needs_a_slot_for_every_worker_with_rows_of_its_o
         spark_model.fit(X, Y, callbacks=[callbacks.EarlyStopping("loss")], shuffle=False)
 
 
-def test_a_split_is_held_out_and_workers_in_waves_are_still_watched(spark, monkeypatch, caplog):
-    monkeypatch.setattr(evaluate, "VALIDATION_ROWS", 60)
+def test_a_split_is_held_out_and_workers_in_waves_are_still_watched(spark):
     spark_model, recorder = SparkModel(task.classifier(), num_workers=5), Recorder()
     history = spark_model.fit(task.frame(spark), epochs=4, validation_split=0.25, callbacks=[recorder])
 
     held_out = task.ROWS - sum(worker.rows for worker in spark_model.report.workers)
     assert 80 < held_out < 160
-    assert f"of the {held_out} validation rows" in caplog.text
     assert len(recorder.weights) == 4
     assert history.history["val_sparse_categorical_accuracy"][-1] > 0.85
 
@@ -185,11 +184,13 @@ def test_images_and_sequences_cross_the_shuffle_and_are_decoded_on_the_executors
 
 
 def test_the_halves_of_a_split_share_no_row_though_spark_arranges_the_rows_anew_for_each_job(spark):
-    frame = spark.range(2000, numPartitions=2).repartitionByRange(4, sql.rand(1))
+    frame = spark.range(2000, numPartitions=2).selectExpr("id % 100 as id").repartitionByRange(4, sql.rand(1))
+    signature = Signature((Field("features", (), "int64"),))
     with contextlib.ExitStack() as undo:
-        halves = FrameSource(frame, {("features", None): ["id"]}).split(0.2, 1, undo)
-        kept, held = ([row[0] for row in half._frame.collect()] for half in halves)
-    assert sorted(kept + held) == list(range(2000))
+        source = FrameSource(frame, {("features", None): ["id"]})
+        halves = Validation(None, 0.2, None)._divided(source, signature, undo, skip=False)[:2]
+        kept, held = (np.concatenate(list(half.pieces(signature, skip=False)))["0"].tolist() for half in halves)
+    assert sorted(kept + held) == sorted(list(range(100)) * 20)
     assert 300 < len(held) < 500
 
 
@@ -203,6 +204,6 @@ def test_a_callback_that_uses_spark_while_the_workers_hold_every_slot_is_an_erro
         vars(spark_model._run._deadlines)["idle"] = 5.0
 
     hooks = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: (use_spark if epoch else shorten)(epoch, logs))
-    spark_model = SparkModel(task.classifier())
+    spark_model = SparkModel(task.classifier(), num_workers=4)
     with pytest.raises(ClusterError, match="A Spark job in a callback gets no slot"):
         spark_model.fit(X, Y, epochs=5, callbacks=[hooks])

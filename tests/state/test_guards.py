@@ -193,4 +193,11 @@ def test_the_first_statistics_may_have_any_scale_and_later_ones_are_held_to_it(s
 def test_a_worker_verifies_a_huge_push_only_if_it_is_no_blow_up(delta, variance, improves, verified):
     base = {**normalized().weights, "2": floats(2, 2)}
     pushed = {"0": np.full((2, 2), delta, np.float32), "1": floats(0, 0), "2": floats(variance, 1)}
-    assert guards.verify(normalized().layout, pushed, base, lambda: improves, gradients=False) is verified
+    assert guards.Verifier(normalized().layout, gradients=False)(pushed, base, lambda: improves) is verified
+
+
+@pytest.mark.parametrize("improves", [True, False])
+def test_a_worker_verifies_a_large_move_after_small_ones_if_it_helps(improves):
+    verify, base = guards.Verifier(normalized().layout, gradients=False), normalized().weights
+    moves = [{**base, "0": np.full((2, 2), delta, np.float32)} for delta in (0.5, 1e-4, 0.5)]
+    assert [verify(move, base, lambda: improves) for move in moves] == [False, False, improves]

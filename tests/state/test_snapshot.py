@@ -3,9 +3,12 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.protocol.layout import Weight
+from sparktrain.state.snapshot import Origin
 from sparktrain.storage import locate
 from tests.support.server import ADAM, Run, normalized, ones
 from tests.support.shards import ShardRun
@@ -87,3 +90,18 @@ def test_a_file_of_format_version_7_has_the_initial_epoch(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-7", tmp_path / "checkpoints")
     start = Checkpoints(locate(folder), normalized().layout).resume()
     assert (start.version, start.initial_epoch, start.weights["3"].tolist()) == (2, 5, 7)
+
+
+def test_a_file_of_format_version_8_has_the_workers_state_and_the_runs_origin(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-8", tmp_path / "checkpoints")
+    start = Checkpoints(locate(folder), normalized().layout).resume()
+    assert (start.local_state["0/0/1"].tolist(), start.local_state["0/step"]) == ([0.25] * 4, 20)
+    assert start.origin == Origin({"loss": "mse"}, [100], 3)
+
+
+def test_a_file_from_before_torch_buffers_were_kept_takes_those_of_the_model(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-7", tmp_path / "checkpoints")
+    layout, buffer = normalized().layout, Weight("4", "norm/running_mean/buffer", (1,), "float32", "statistic")
+    layout = replace(layout, weights=(*layout.weights, buffer))
+    start = Checkpoints(locate(folder), layout, {"4": np.ones(1, np.float32)}).resume()
+    assert [start.weights[key].tolist() for key in "34"] == [7, [1]]

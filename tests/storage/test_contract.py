@@ -30,7 +30,7 @@ def after_upload(monkeypatch):
         def open_faulty_store(address, watch):
             store = open_store(address, watch)
             upload = store.upload
-            store.upload = lambda source, path: (upload(source, path), fault(store, path))
+            store.upload = lambda source, path, mode: (upload(source, path, mode), fault(store, path))
             return store
 
         monkeypatch.setattr(location, "_open_store", open_faulty_store)
@@ -105,6 +105,15 @@ def test_threads_can_write_at_once(folder, write, read):
         list(pool.map(lambda name: write(folder.child(name), name.encode()), names))
 
     assert [read(folder.child(name)).decode() for name in folder.names()] == names
+
+
+def test_a_file_that_is_overwritten_keeps_its_permissions(folder, write, tmp_path):
+    write(folder.child("other"), b"")
+    file, source = folder.child("model.keras"), tmp_path / "old"
+    source.write_bytes(b"old")
+    file._run("write", lambda store, _: store.upload(source, file._path, 0o600))
+    write(file, b"new")
+    assert file._run("read", lambda store, _: store.stat(file._path)).mode == 0o600
 
 
 def test_a_short_upload_never_replaces_the_old_file(folder, write, read, after_upload, tmp_path):

@@ -25,9 +25,10 @@ def failing(code):
     return fail
 
 
-def test_a_published_file_has_the_umasks_permissions_not_the_sources(old, tmp_path):
+def test_a_new_file_has_the_umasks_permissions_not_the_sources(old, tmp_path):
     source = tmp_path / "private"
     source.touch(mode=0o600)
+    old.unlink()
     previous = os.umask(0o027)
     try:
         locate(old).publish(source)
@@ -77,9 +78,9 @@ def test_a_special_file_is_never_replaced(tmp_path, write):
 class WriteOnce:
     """A file on a blob-backed mount: it can be appended to, and nothing else."""
 
-    def __init__(self, path, mode):
+    def __init__(self, path, mode, opener):
         assert mode == "xb"
-        self._file = open(path, mode)  # noqa: SIM115
+        self._file = open(path, mode, opener=opener)  # noqa: SIM115
         self.write, self.flush, self.fileno = self._file.write, self._file.flush, self._file.fileno
 
     def __enter__(self):

@@ -11,7 +11,7 @@ from sparktrain.driver.epochs import Epochs, history_of
 from sparktrain.model import inputs
 from sparktrain.model.metric_state import Results
 from sparktrain.model.scoring import Scorer
-from sparktrain.model.support import require_mergeable
+from sparktrain.model.support import observe
 from sparktrain.model.tasks import feeder_for
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
@@ -57,7 +57,7 @@ class Rehearsal(Bench):
         super().__init__(
             model, x, y, **{"shuffle": False, "scale_learning_rate": False, "jit_compile": False} | options
         )
-        require_mergeable(model, self.signature)
+        observe(model, self.signature)
         self._trainer, self._validation = None, validation
         self.begin(self.start, callbacks)
 
@@ -68,7 +68,9 @@ class Rehearsal(Bench):
             source = ModelBundle(self.model, {}, None, {}, False, "auto").source(*self._validation)
             signature = inputs.signature_of(self.model, source.samples, None)
             rows = all_rows(source, signature, skip=False)
-            validate = validator(self.model, feeder_for(self.model, signature), self.config.schedule.batch_size, rows)
+            validate = validator(
+                self.model, feeder_for(self.model, signature), self.config.schedule.batch_size, lambda: [rows]
+            )
         elif watching.items:
             Scorer(self.model, Feeder(self.signature)).build_metrics()
         self.hooks = None

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from sparktrain import SparkModel
-from sparktrain.model import averages, batches, builders, support
+from sparktrain.model import averages, batches, builders, optimizer_state, support
 from tests.support.worker import Bench, take_turns
 
 # A whole batch and a short one, in each of two epochs.
@@ -67,9 +67,10 @@ class Case:
             model.compile(**model._compile_config.config | {"run_eagerly": True, "jit_compile": False})
         support.require_trainable(model)
         options = {"epochs": EPOCHS, "batch_size": self.batch_size, "shuffle": False, "transform": self.transform}
-        with averages.attached(model):
+        with optimizer_state.with_averages(model):
             bench = Bench(model, self.x, self.y, **options, **self.weights)
             batches.check_schedule(bench.signature, bench.config.schedule)
+            support.require_true_copy(model, bench.serialized.unpack(), bench.signature)
             take_turns(bench.loop())
             averages.overwrite_weights(bench.merged())
         assert list(bench.state.events) == []

@@ -215,7 +215,7 @@ def test_weights_that_are_exempt_from_decay_stay_so():
     model, optimizer = compiled(keras.Input((4,))), keras.optimizers.AdamW()
     optimizer.exclude_from_weight_decay(var_names=["bias"])
     model.compile(optimizer, model.loss)
-    (trainer := Bench(model, X, Y).trainer()).start(0, 1)
+    (trainer := Bench(model, X, Y).trainer()).start(0, 1, {})
     assert list(map(trainer.model.optimizer._use_weight_decay, trainer.model.weights)) == [True, False]
 
 
@@ -236,7 +236,7 @@ def test_what_a_test_step_returns_wins_over_an_idle_metric_of_that_name():
 
     model = Net([keras.Input((4,)), layers.Identity()])
     model.compile("sgd", "mse")
-    scorer = Scorer(model, Feeder(signature := inputs.for_arrays(model, X, X)))
+    scorer = Scorer(model, Feeder(signature := inputs.for_arrays(model, X, X)), len(X))
     rows = all_rows(ArraySource([X, X], {}), signature, skip=False)
     assert scorer.result(scorer.tally(rows[:40]) + scorer.tally(rows[40:])) == pytest.approx({"loss": X.mean()})
 

@@ -59,7 +59,7 @@ def test_a_nan_costs_one_round_and_the_worker_goes_on_with_a_new_optimizer_at_ha
     assert "kernel" in lost["tensor"]
     assert (bench.state.counters["applied"], bench.state.counters["rollbacks"]) == (4, 0)
     assert float(trainer.model.optimizer.learning_rate) == pytest.approx(0.01)
-    assert int(trainer.model.optimizer.iterations) == 2 * 40
+    assert (trainer.read_state(final=False)["0/step"], int(trainer.model.optimizer.iterations)) == (2 * 40, 4 * 40)
     assert accuracy(bench.merged(), X, Y) > 0.95
 
 

@@ -80,7 +80,7 @@ def test_a_schedule_is_scaled_unless_that_is_turned_off_and_is_lowered_after_a_f
     assert not Bench(classifier(decay()), X, Y, scale_learning_rate=False).trainer().scales_rate()
     trainer = Bench(classifier(decay()), X, Y).trainer()
     assert trainer.scales_rate()
-    trainer.start(5, 100, steered=True)
+    trainer.start(5, 100, {}, steered=True)
     trainer.set_rate(10, 0.5, 90)
     assert float(trainer.model.optimizer.learning_rate) == pytest.approx(0.5 * 0.2 * 0.7**2)
 
@@ -89,7 +89,7 @@ def test_a_rate_set_after_compile_reaches_the_worker():
     model = classifier()
     model.optimizer.learning_rate = 0.25
     trainer = Bench(model, X, Y).trainer()
-    trainer.start(0, 10)
+    trainer.start(0, 10, {})
     assert float(trainer.model.optimizer.learning_rate) == 0.25
 
 

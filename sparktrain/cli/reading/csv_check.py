@@ -74,6 +74,7 @@ def _check_rows(census: Census, findings: Sequence[Finding]) -> None:
 
 def _check_cells(census: Census, findings: Sequence[Finding]) -> None:
     faults = [finding for finding in findings if finding.kind in csv_census.FAULTS]
+    faults = [finding for finding in faults if not (census.wanted.keep and finding.kind == EMPTY)]
     # Skipping is no cure for a wrong encoding: it would drop just the rows that have accents.
     if garbled := [finding for finding in faults if finding.kind == GARBLED]:
         raise DataError(

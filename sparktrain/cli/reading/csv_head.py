@@ -36,6 +36,7 @@ class Wanted:
     decimal: str | None = None  # "." or ",". None is what each file shows.
     encoding: str | None = None  # For a file with no byte-order mark. None is UTF-8.
     skip: bool = False  # Whether an invalid row becomes nulls, rather than an error.
+    keep: bool = False  # Whether an empty cell is a null that the model is to get.
 
 
 @dataclass(frozen=True)

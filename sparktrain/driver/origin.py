@@ -1,0 +1,72 @@
+"""What a run began with, which its checkpoints keep: how the model trains, and the step that its optimizers were at."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+
+import keras
+import numpy as np
+
+from sparktrain.driver import resuming
+from sparktrain.driver.spool import spooled
+from sparktrain.errors import CheckpointError
+from sparktrain.model import builders, compiling, optimizer_state
+from sparktrain.protocol.tensors import raw
+from sparktrain.settings import Schedule, Training
+from sparktrain.state.snapshot import Origin, Snapshot
+
+
+def of_model(model: keras.Model, start: Snapshot, training: Training, schedule: Schedule) -> Snapshot:
+    recipe = compiling.recipe(model) | builders.layer_options(model)
+    origin = Origin(recipe, optimizer_state.steps_of(model), schedule.epochs)
+    return spooled(replace(start, origin=origin, local_state={} if training.gradients else optimizer_state.read(model)))
+
+
+def resumed(found: Snapshot, own: Snapshot, how_to_start_afresh: str) -> Snapshot:
+    """`own` is the model as it is now. Raises CheckpointError if the checkpoint would answer for another model.
+
+    Training may go on in another way if the model holds the checkpoint's weights, and so is the same one. A run that
+    broke off may go on at another rate.
+    """
+    assert own.origin
+    now, then = own.origin, found.origin or own.origin
+    changed = [name for name, words in now.recipe.items() if then.recipe.get(name, words) != words]
+    only_rates = all("learning_rate" in name for name in changed)
+    done = found.initial_epoch + max(found.epoch, found.finished or 0)
+    is_same = bool(changed) and checksum(own.weights[one.key] for one in own.layout.trainable) in (
+        then.returned,
+        checksum(found.weights[one.key] for one in own.layout.trainable),
+    )
+    if changed and only_rates and is_same and _rate_was_steered(found):
+        now = replace(now, recipe=then.recipe)
+    elif changed and not (done < now.epochs and (is_same or (only_rates and done < then.epochs))):
+        name = changed[0]
+        raise CheckpointError(
+            f"The checkpoint is of a model that trains in another way: {name} is {then.recipe[name]} there and "
+            f"{now.recipe[name]} here.\nGive this model its own checkpoint_dir, or {how_to_start_afresh}."
+        )
+    same_optimizers = not any(name.startswith("optimizer") and "learning_rate" not in name for name in changed)
+    state = (same_optimizers and found.local_state) or own.local_state
+    return replace(found, origin=replace(then, recipe=now.recipe, epochs=now.epochs), local_state=state)
+
+
+def steps_in(snapshot: Snapshot, batch_size: int, epochs: float | None = None) -> int:
+    """Of the run so far, or of its first `epochs`, as one Keras process would have counted them."""
+    rows = snapshot.shards.rows if snapshot.shards else sum(one.rows or 0 for one in snapshot.progress.values())
+    if not rows:
+        return snapshot.origin.steps if snapshot.origin else 0
+    return round(math.ceil(rows / batch_size) * (resuming.epochs_done(snapshot) if epochs is None else epochs))
+
+
+def checksum(tensors: Iterable[np.ndarray]) -> int:
+    return functools.reduce(lambda crc, tensor: zlib.crc32(raw(np.asarray(tensor)), crc), tensors, 0)
+
+
+def _rate_was_steered(found: Snapshot) -> bool:
+    """A callback has then left its own rate in the model."""
+    return bool(found.callbacks) and json.loads(found.callbacks["json"].tobytes())["learning_rate"] is not None

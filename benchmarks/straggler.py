@@ -5,11 +5,12 @@ import math
 import os
 
 os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
+os.environ.setdefault("KERAS_BACKEND", "jax")
 
 import numpy as np
 
-from benchmarks import tasks
 from benchmarks.simulation import Simulation
+from benchmarks.tasks import TASKS
 from sparktrain import settings
 
 PACES = [1.0, 1.0, 1.0, 3.0]
@@ -21,7 +22,7 @@ def main() -> None:
     parser.add_argument("--accuracy", type=float, default=87.0)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
-    task = tasks.mlp()
+    task = TASKS["mlp"]()
     simulation = Simulation(task.build, *task.train, task.batch_size)
 
     def run(mode: str, seed: int) -> tuple[float, float, float]:

@@ -96,14 +96,23 @@ class HadoopStore(Store):
         with (
             self._java_errors(),
             _closing(self._jvm.java.io.FileInputStream(str(source))) as reader,
-            _closing(self._fs.create(self._path(path), False)) as writer,
+            _closing(self._create(self._path(path), mode)) as writer,
         ):
-            if mode is not None:
-                permission = self._jvm.org.apache.hadoop.fs.permission.FsPermission(f"{mode & 0o777:03o}")
-                self._fs.setPermission(self._path(path), permission)
             size = self._copy(reader, writer)
             # An object store's client may do all its uploading in close().
             self._watch.tick(unseen_bytes=0 if self._is_hdfs(self._fs) else size)
+        if mode is not None:  # The umask may have narrowed it. Over WebHDFS the file exists only now.
+            with contextlib.suppress(StoreFault), self._java_errors():
+                self._fs.setPermission(self._path(path), self._permission(mode))
+
+    def _create(self, path: Any, mode: int | None) -> Any:
+        if mode is None:
+            return self._fs.create(path, False)
+        layout = self._fs.getDefaultReplication(path), self._fs.getDefaultBlockSize(path)
+        return self._fs.create(path, self._permission(mode), False, CHUNK_BYTES, *layout, None)
+
+    def _permission(self, mode: int) -> Any:
+        return self._jvm.org.apache.hadoop.fs.permission.FsPermission(f"{mode & 0o777:03o}")
 
     def put(self, source: Path, path: str) -> bool:
         with self._java_errors():

@@ -27,7 +27,7 @@ class Store(Protocol):
     def make_folders(self, folder: str) -> None: ...
 
     def upload(self, source: Path, path: str, mode: int | None = None) -> None:
-        """Write a new file in one pass from start to end, reporting progress. It has its `mode` before any bytes."""
+        """Write a new file in one pass from start to end, reporting progress. It is never more open than its `mode`."""
 
     def put(self, source: Path, path: str) -> bool:
         """Write a file that appears whole or not at all, over any other. Or return False, having changed nothing."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import keras
 
-from sparktrain.model import keras_private
+from sparktrain.model import buffers, keras_private
 from sparktrain.model.keras_private import attributes_of, unwrapped
 from sparktrain.protocol.tensors import Tensors
 
@@ -60,7 +60,8 @@ def restart(model: keras.Model) -> None:
 
 def in_place_of_weights(model: keras.Model, tensors: Tensors) -> Tensors:
     """A server's tensors as a model that has no averages attached would end on them."""
-    count, trained = len(model.weights), {id(one) for one in model.trainable_weights if not one.overwrite_with_gradient}
+    count = len(model.weights) + len(buffers.of(model))
+    trained = {id(one) for one in model.trainable_weights if not one.overwrite_with_gradient}
     averaged = [at for at, one in enumerate(model.weights) if id(one) in trained] if len(tensors) > count else []
     sources = {at: at for at in range(count)} | {at: count + number for number, at in enumerate(averaged)}
     return {str(at): tensors[str(source)] for at, source in sources.items()}

@@ -83,15 +83,14 @@ def drive(compression: str, width: int, namespace: str, folder: Path) -> None:
 
 
 def work(index: int, folder: Path) -> None:
+    from benchmarks.nodes import add_rows
+    from sparktrain.protocol.client import Client
     from sparktrain.worker import device
     from sparktrain.worker.attempt import Attempt
-    from sparktrain.worker.rows import Rows
 
     config, signature, serialized = pickle.loads((folder / "task").read_bytes())
-    records, rows = np.zeros(ROWS // WORKERS, signature.record), Rows(signature.record, 1 << 30)
-    records["0"], records["1"] = (array[index:ROWS:WORKERS] for array in load_data()[0])
-    rows.add(0, records.tobytes())
-    Attempt(index, 0, config, rows, 0).run(
+    x, y = (array[index:ROWS:WORKERS] for array in load_data()[0])
+    Attempt(index, 0, config, add_rows(Client(config.address, 60), index, signature, x, y)).run(
         device.Assignment("cpu", None), lambda: serialized, signature, time.monotonic()
     )
 

@@ -18,20 +18,16 @@ from sparktrain.driver.planning import workload_of
 from sparktrain.embeddings.server import pushes as vector_pushes
 from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
+from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import Beat, EpochDecision, Join, Pull, Refusal
-from sparktrain.protocol.shards import ShardsReady
 from sparktrain.settings import Deadlines, Schedule, Training
-from sparktrain.spark.partitioning import Partitioner
-from sparktrain.state.epoch_barrier import BarrierPlan
-from sparktrain.state.plan import Plan
+from sparktrain.state.plan import BarrierPlan, Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
-from sparktrain.worker.shard_loop import ShardLoop
-from sparktrain.worker.shard_rows import ShardRows
 from sparktrain.worker.trainer import Trainer
 
 STEP_SECONDS = 0.01  # What a step time of 1 looks like to a worker that measures its speed.
@@ -44,7 +40,7 @@ class DirectClient:
 
     def __init__(self, state: RunState) -> None:
         self.state = state
-        self.fail, self.claim = state.fail, state.claim
+        self.fail, self.claim, self.set_shards = state.fail, state.claim, state.set_shards
 
     def pull(self, pull):
         self.state.close_group_if_due()
@@ -133,12 +129,10 @@ class Simulation:
         watch: Callable[[float, keras.Model], bool] | None = None,
         *,
         lockstep: bool = False,
-        own_rows: bool = False,
     ) -> tuple[keras.Model, RunState]:
         """`throughputs` is each worker's time for a step. `watch` sees each new version, and returns True to stop.
 
-        With `lockstep`, workers wait for each epoch to close, as they do under a callback that steers. With
-        `own_rows` each keeps an even share, as nodes and synchronous workers do; otherwise they claim rows of shards.
+        With `lockstep`, workers wait for each epoch to close, as they do under a callback that steers.
         """
         keras.utils.set_random_seed(seed)
         model, rng = self._build(), np.random.default_rng(seed)
@@ -151,7 +145,6 @@ class Simulation:
             training.max_staleness,
             BarrierPlan(True) if lockstep else None,
             workload=workload_of(model, training, self._batch_size),
-            sharded=not (training.synchronous or own_rows),
         )
         now = 0.0
         state = RunState(plan, Snapshot(*weights.starting_point(model), seed=seed), lambda: now * SERVER_SECONDS)
@@ -194,7 +187,7 @@ class Simulation:
                 if watch(now, model):
                     break
         for worker, loop in enumerate(workers):  # A real one says so in its last heartbeat.
-            if loop.checks.shortfall:
+            if loop.begun and loop.checks.shortfall:
                 own, merged = loop.checks.shortfall
                 state.beat(Beat(worker=str(worker), generation=1, loss=own, merged_loss=merged))
         state.close()
@@ -216,35 +209,23 @@ class Simulation:
     def _loops(
         self, state: RunState, trainers: list, training: Training, seed: int, throughputs: Sequence[float]
     ) -> list:
-        workers, schedule = state.plan.workers, Schedule(epochs=state.plan.epochs, batch_size=self._batch_size)
+        schedule = Schedule(epochs=state.plan.epochs, batch_size=self._batch_size)
         config = WorkerConfig(Address("", 0, ""), "run", seed, keras.backend.backend(), training, schedule, Deadlines())
-        if state.plan.sharded:
-            return self._shard_loops(state, trainers, config, throughputs)
-        loops = {}
-        for index, piece, _ in Partitioner(workers, seed, keep_partitions=False).partition(0, [self._records]):
-            rows = Rows(self._signature.record, training.memory_budget)
-            rows.add(0, piece.tobytes())
-            place = state.join(Join(worker=str(index), rows=rows.count)).resume_position()
-            clock = _clock(trainer := trainers[index], throughputs[index])
-            loops[index] = Loop(index, config, DirectClient(state), trainer, rows, place, clock)
-        return [loops[index] for index in range(workers)]
-
-    def _shard_loops(self, state: RunState, trainers: list, config: WorkerConfig, throughputs: Sequence[float]) -> list:
         rows, manifest = self._shards
         state.set_shards(ShardsReady(digest="", slots=len(throughputs), everywhere=True), manifest.sizes)
-        loops, share = [], math.ceil(manifest.rows / len(throughputs))
+        loops = []
         for index, pace in enumerate(throughputs):
-            state.shard_ledger.place(str(index))
+            state.scheduler.place(str(index))
             place = state.join(Join(worker=str(index))).resume_position()
             clock = _clock(trainer := trainers[index], pace)
-            loops.append(ShardLoop(index, config, DirectClient(state), trainer, rows, place, clock, share=share))
+            loops.append(Loop(index, config, DirectClient(state), trainer, rows, place, clock))
         return loops
 
     @functools.cached_property
-    def _shards(self) -> tuple[ShardRows, Manifest]:
+    def _shards(self) -> tuple[Rows, Manifest]:
         census = Census()
         cells = [cell for _, cell in shards.cells(0, [self._records], 1, census)]
         manifest = census.manifest()
-        rows = ShardRows(self._signature, manifest, range(len(manifest.sizes)), 1 << 40)
+        rows = Rows(self._signature, manifest, range(len(manifest.sizes)), 1 << 40)
         rows.receive(cells)
         return rows, manifest

@@ -64,12 +64,12 @@ def starting_point(rows: int) -> Snapshot:
 
 def train(address: Address, rows: int, windows: int) -> tuple[int, int]:
     """One worker's epoch. Returns the peak memory of its process, and the bytes through its sockets."""
+    from benchmarks.nodes import add_rows
     from sparktrain.model import inputs
     from sparktrain.model.serialized import SerializedModel
     from sparktrain.worker import device
     from sparktrain.worker.attempt import Attempt
     from sparktrain.worker.config import WorkerConfig
-    from sparktrain.worker.rows import Rows
 
     moved, send, receive = [], socket.socket.sendall, socket.socket.recv_into
     socket.socket.sendall = lambda self, data: moved.append(len(data)) or send(self, data)
@@ -78,14 +78,12 @@ def train(address: Address, rows: int, windows: int) -> tuple[int, int]:
     claim = device.claim("cpu", (), 1, "tensorflow")
     model, x = classifier(rows), skewed(rows, (windows * WINDOW_STEPS * BATCH, IDS_PER_EXAMPLE), 0)
     signature = inputs.for_arrays(model, x, y := (x % 2).mean(axis=1))
-    records, held = np.zeros(len(x), signature.record), Rows(signature.record, 1 << 30)
-    records["0"], records["1"] = x, y[:, None]
-    held.add(0, records.tobytes())
+    held = add_rows(Client(address, 60), 0, signature, x, y)
     schedule = settings.Schedule(batch_size=BATCH)
     config = WorkerConfig(
         address, "tables", 0, "tensorflow", settings.Training(jit_compile=False), schedule, settings.Deadlines()
     )
-    Attempt(0, 1, config, held, 0).run(claim, lambda: SerializedModel.pack(model), signature, time.monotonic())
+    Attempt(0, 1, config, held).run(claim, lambda: SerializedModel.pack(model), signature, time.monotonic())
     return peak_bytes("self"), sum(moved)
 
 

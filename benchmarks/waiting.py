@@ -10,9 +10,9 @@ import numpy as np
 from benchmarks.serving import processes, serving
 from sparktrain import settings
 from sparktrain.driver.run import poll_seconds
+from sparktrain.protocol.claims import Claim, ShardsReady
 from sparktrain.protocol.client import UnreachableError
 from sparktrain.protocol.messages import Caller, Join, Pull, Push, Refusal
-from sparktrain.protocol.shards import Claim, ShardsReady
 from sparktrain.state.workload import Workload
 from sparktrain.worker.attempt import Attempt
 from sparktrain.worker.config import WorkerConfig
@@ -20,31 +20,33 @@ from sparktrain.worker.config import WorkerConfig
 TENSORS = {"0": np.ones(4, np.float32)}
 
 
-def measure(workers: int, seconds: float, *, sharded: bool) -> float:
+def measure(workers: int, seconds: float, *, for_rows: bool) -> float:
     """All wait for worker 0: at the end of a synchronous round, or for the last rows of the run's only epoch."""
-    plan = {"epochs": 1, "synchronous": not sharded, "sharded": sharded, "workload": Workload(1, "auto")}
+    plan = {"epochs": 1, "synchronous": not for_rows, "workload": Workload(1, "auto")}
     with serving(TENSORS, workers + 1, **plan) as server:
         config = WorkerConfig(server.local, "", 0, "", settings.Training(), settings.Schedule(), settings.Deadlines())
         driver, settled, over = server.client(60), threading.Semaphore(0), threading.Event()
-        if sharded:
-            driver.set_shards(ShardsReady(digest="", slots=1, everywhere=True), [100])
-            driver.place(Caller(worker="0"))
+        slots = 1 if for_rows else workers + 1
+        driver.set_shards(ShardsReady(digest="", slots=slots, everywhere=True), [100 * slots])
 
         def work(index: int) -> None:
-            attempt = Attempt(index, 0, config, None, 0)
+            attempt = Attempt(index, 0, config, None)
             client, name = attempt._client, str(index)
             client.alive = server.alive
             caller = {"worker": name, "generation": client.join(Join(worker=name)).generation}
+            driver.place(Caller(worker=name))
             with contextlib.suppress(Refusal, UnreachableError), attempt._beating(caller["generation"]):
-                if index and not sharded:
-                    client.push(Push(**caller, seq=1, base=0, rows=1), TENSORS, {})
-                elif sharded and not index:
+                if not (index and for_rows):
                     client.claim(Claim(**caller, rows=100, rows_per_second=0.01))
+                if index and not for_rows:
+                    client.push(Push(**caller, seq=1, base=0, rows=1, epoch=1, offset=1), TENSORS, {})
                 settled.release()
                 while index:
-                    client.claim(Claim(**caller)) if sharded else client.pull(Pull(**caller))
+                    client.claim(Claim(**caller)) if for_rows else client.pull(Pull(**caller))
                 over.wait()
 
+        for name in map(str, range(slots)):  # Or those that come last would count as absent.
+            driver.join(Join(worker=name))
         threads = [threading.Thread(target=work, args=(index,), daemon=True) for index in range(workers + 1)]
         for thread in threads:
             thread.start()
@@ -69,8 +71,8 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=39, help="by default, as long as a request is held")
     options = parser.parse_args()
-    for what, sharded in (("a synchronous round", False), ("rows to claim", True)):
-        share = measure(options.workers, options.seconds, sharded=sharded)
+    for what, for_rows in (("a synchronous round", False), ("rows to claim", True)):
+        share = measure(options.workers, options.seconds, for_rows=for_rows)
         print(f"{options.workers} workers that wait for {what}: {share:.1%} (target: 10%)")
 
 

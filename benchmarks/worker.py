@@ -19,8 +19,8 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 import keras
 import numpy as np
 
+from benchmarks.nodes import add_rows
 from benchmarks.simulation import DirectClient
-from sparktrain.data import records
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
@@ -31,10 +31,10 @@ from sparktrain.settings import Deadlines, Listen, Schedule, Training
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
+from sparktrain.state.workload import Workload
 from sparktrain.worker import device
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
-from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
 
 
@@ -56,11 +56,9 @@ def build(kind: str) -> keras.Model:
 def worker_epochs(model: keras.Model, x: np.ndarray, y: np.ndarray, schedule: Schedule, stack: contextlib.ExitStack):
     """A generator that trains and pushes one more epoch each time it is advanced."""
     signature = inputs.for_arrays(model, x, y)
-    rows = Rows(signature.record, 1 << 40)
-    parts = [[records.Part("", array.reshape(len(array), -1))] for array in (x, y)]
-    rows.add(0, records.pack(signature, parts, skip=False)[0].tobytes())
-    training, start = Training(), Snapshot(*weights.starting_point(model))
-    plan, join = Plan("run", 1, training.optimizer, schedule.epochs), Join(worker="0", rows=rows.count)
+    training, start = Training(frequency="epoch"), Snapshot(*weights.starting_point(model))
+    workload = Workload(schedule.batch_size, "epoch")
+    plan, join = Plan("run", 1, training.optimizer, schedule.epochs, workload=workload), Join(worker="0")
     if all(importlib.util.find_spec(name) for name in ("gunicorn", "gevent", "flask")):
         server = ServerProcess(Listen(host="127.0.0.1", token=os.urandom(16).hex()), plan, start)
         stack.callback(server.stop)
@@ -71,6 +69,7 @@ def worker_epochs(model: keras.Model, x: np.ndarray, y: np.ndarray, schedule: Sc
         client = DirectClient(RunState(plan, start, lambda: 0.0))
         client.state.join(join)
 
+    rows = add_rows(client, 0, signature, x, y)
     config = WorkerConfig(Address("", 0, ""), "run", 0, keras.backend.backend(), training, schedule, Deadlines())
     trainer = Trainer(SerializedModel.pack(model), signature, training, schedule.batch_size, 0)
     epoch_steps = -(-len(x) // schedule.batch_size)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sparktrain.spark.adapt import adapt
     from sparktrain.spark.model import SparkModel, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["SparkModel", "SparkTrainError", "adapt", "load"]
 
 # A back end reads these when it first uses a GPU. By default it would take all memory, and leave local workers none.

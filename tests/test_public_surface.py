@@ -1,4 +1,4 @@
-"""Every released name, argument, flag and route is a line of public-surface.txt. Lines are added, and never removed."""
+"""Every released name, argument, flag and route is a line of public-surface.txt, unless it is marked internal."""
 
 import argparse
 import importlib
@@ -77,6 +77,8 @@ def routes():
         document = http.get("/openapi.json").json
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
+            if "x-internal" in operation:
+                continue
             yield (route := f"{method.upper()} {path}")
             yield from (f"{route} ?{one['name']}{' required' * one['required']}" for one in operation["parameters"])
             reply = operation["responses"]["200"].get("content", {}).get("application/json", {})

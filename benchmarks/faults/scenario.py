@@ -22,8 +22,7 @@ import keras
 import numpy as np
 
 from benchmarks.faults import parts
-from benchmarks.faults.shard_workers import SHARDS, ShardJob
-from benchmarks.faults.workers import MARKS, ROUNDS, Job, Marks
+from benchmarks.faults.workers import MARKS, SHARDS, Job, Marks
 from benchmarks.faults.world import Killed, World
 from sparktrain import optimizers, settings
 from sparktrain.driver.callbacks import Callbacks
@@ -70,23 +69,23 @@ def _model() -> keras.Model:
 
 
 class _Launcher(Launcher):
-    def __init__(self, world: World, marks: Marks, workers: int, *, sharded: bool) -> None:
-        self._world, self._marks, self._workers, self._sharded = world, marks, workers, sharded
+    def __init__(self, world: World, marks: Marks, workers: int, streams: int) -> None:
+        self._world, self._marks, self._workers, self._streams = world, marks, workers, streams
 
     def deadlines(self) -> settings.Deadlines:
         return replace(super().deadlines(), retry=60.0, idle=200.0)
 
     def prepare(self, *_: Any) -> Setup:
-        return Setup(self._workers, sharded=self._sharded)
+        return Setup(self._workers)
 
     def launch(self, *_: Any) -> Job:
-        return (ShardJob if self._sharded else Job)(self._world, self._marks)
+        return Job(self._world, self._marks, self._streams)
 
 
 class _Scenario:
     def __init__(self, world: World) -> None:
         rng, self._world, self._marks = world.rng, world, Marks()
-        self._workers, self._epochs = rng.randint(1, 3), rng.randint(1, 3)
+        self._streams, self._epochs = rng.choice([0, 0, 0, 1, 2, 4]), rng.randint(1, 3)
         self._checkpoints, self._has_callback = rng.random() < 0.8, rng.random() < 0.5
         self._finished = False  # Whether `output` and the last checkpoint have both been written.
         self._stop_at = rng.choice([1, 2, 9, 9])
@@ -94,11 +93,7 @@ class _Scenario:
         self._training = settings.training(
             optimizer=optimizers.Average(learning_rate=1.0), mode=mode, frequency=1, seed=0
         )
-        self._sharded = mode == "asynchronous" and rng.random() < 0.7
-        # What an epoch must train once: of each shard or each worker, so many rows.
-        self._sizes = SHARDS if self._sharded else [ROUNDS] * self._workers
-        world.log.append(f"{self._workers} workers, {self._epochs} epochs, {mode}, checkpoints: {self._checkpoints}")
-        world.log.append(f"shards: {self._sharded}")
+        world.log.append(f"{self._streams} streams, {self._epochs} epochs, {mode}, checkpoints: {self._checkpoints}")
 
     def call(self) -> bool:
         """Returns whether it succeeded."""
@@ -136,10 +131,10 @@ class _Scenario:
         schedule = settings.Schedule(epochs=self._epochs, batch_size=1)
         folder = locate(FOLDER) if self._checkpoints else None
         hook = keras.callbacks.LambdaCallback(on_epoch_end=self._on_epoch_end, on_train_end=self._may_fail)
-        workers = world.rng.randint(1, 3) if self._sharded else self._workers  # Any number may resume from shards.
+        workers = world.rng.randint(1, 3)  # Any number may resume.
         self._fit = Run(
             model,
-            _Launcher(world, self._marks, workers, sharded=self._sharded),
+            _Launcher(world, self._marks, workers, self._streams),
             self._training,
             schedule,
             settings.Listen(host="server"),
@@ -205,7 +200,7 @@ class _Scenario:
         return epochs
 
     def _rows_of(self, epochs: Iterable[int]) -> set[tuple[int, int, int]]:
-        return {(part, epoch, row) for epoch in epochs for part, size in enumerate(self._sizes) for row in range(size)}
+        return {(part, epoch, row) for epoch in epochs for part, size in enumerate(SHARDS) for row in range(size)}
 
     def _rounds_in(self, weights: np.ndarray) -> Counter[tuple[int, int, int]]:
         marks = np.flatnonzero(weights)
@@ -233,9 +228,6 @@ class _Scenario:
                     }
                     trained = self._rows_of([*range(1, snapshot.epoch + 1), *untrained]) - left
                     assert set(held) == trained, "a checkpoint's weights and shard account disagree"
-                elif not self._sharded:
-                    pushes = sum(ROUNDS * one.epoch + one.offset for one in snapshot.progress.values())
-                    assert not snapshot.progress or len(held) == pushes, "a checkpoint's weights and progress disagree"
         return snapshot
 
     def _stored_models(self) -> list[bytes]:

@@ -1,4 +1,7 @@
-"""Workers that keep to the protocol and train nothing. Each push moves a weight of its own, so the weights tell all."""
+"""Workers that keep to the protocol and train nothing. Each push moves a weight of its own, so the weights tell all.
+
+Some are slow, some come late, and one that is killed may never be replaced.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,14 @@ import numpy as np
 from benchmarks.faults.world import STALLS, World
 from sparktrain.driver import job
 from sparktrain.errors import ClusterError
+from sparktrain.protocol.claims import Claim, ShardsReady
 from sparktrain.protocol.messages import Join, Pull, Push, Refusal
 
 MARKS = 512
-ROUNDS = 2  # An epoch has this many, of one row each.
+SHARDS = [3, 0, 1, 4]  # The rows of each. A round has one.
+SPEEDS = (None, 0.1, 1.0, 10.0)  # What a worker may say of itself, in rows per second.
 
-Round = tuple[int, int, int]  # Worker or shard, epoch, row.
+Round = tuple[int, int, int]  # Shard, epoch, row.
 
 
 @dataclass
@@ -36,15 +41,17 @@ class _Attempt:
 
 
 class Job(job.Job):
-    def __init__(self, world: World, marks: Marks) -> None:
+    def __init__(self, world: World, marks: Marks, streams: int) -> None:
         self._world, self._marks, self._server = world, marks, world.servers[-1]
         self._state, self._numbers = self._server.state, itertools.count()
         self._in_transit: list[Callable[[], Any]] = []
-        self._attempts = self._first_attempts()
+        self._attempts = self._first_attempts(streams)
         self._failed = self.cancelled = False
         world.job = self
 
     def wait(self, seconds: float) -> bool:
+        if self._state.ledger.closed_epoch() >= self._server.plan.epochs:
+            self._attempts.clear()  # The dispatcher does not wait for those that are stalled.
         self._world.step(seconds + self._world.rng.uniform(0, 4))
         if self._failed:
             raise ClusterError("The job has failed.")
@@ -75,6 +82,8 @@ class Job(job.Job):
         rng = self._world.rng
         if fault == "job failed":
             self._failed = True
+        elif fault == "worker killed" and len(self._attempts) > 1 and rng.random() < 0.5:
+            self._attempts.remove(rng.choice(self._attempts))
         elif self._attempts:
             victim = rng.choice(self._attempts)
             if fault == "worker killed":
@@ -84,31 +93,60 @@ class Job(job.Job):
             if fault == "worker killed" or rng.random() < 0.5:  # A retry, or a speculative twin.
                 self._attempts.append(self._start(victim.index))
 
-    def _first_attempts(self) -> list[_Attempt]:
-        return [self._start(index) for index in range(self._server.plan.workers)]
+    def _first_attempts(self, streams: int) -> list[_Attempt]:
+        rng, attempts = self._world.rng, [self._start(index) for index in range(self._server.plan.workers)]
+        slots = rng.randint(1, len(attempts))
+        ready = ShardsReady(digest="same", slots=slots, everywhere=rng.random() < 0.3, streams=streams)
+        self._state.set_shards(ready, SHARDS)
+        for late in attempts[slots:]:
+            late.stalled_until = self._world.now + rng.choice(STALLS)
+        return attempts
 
     def _start(self, index: int) -> _Attempt:
         return _Attempt(index, self._work(index, next(self._numbers)))
 
     def _work(self, index: int, number: int) -> Iterator[None]:
+        """A worker whose rows were taken over joins again. One that must fetch goes on as its next task."""
         state, caller = self._state, {"worker": str(index), "run": self._server.plan.run}
-        try:
-            position = yield from self._call(
-                lambda: state.join(Join(**caller, attempt=number, rows=ROUNDS)).resume_position()
-            )
-            caller["generation"] = position.generation
-            left = range(position.epoch * ROUNDS + position.offset, self._server.plan.epochs * ROUNDS)
-            for seq, done in enumerate(left, position.seq):
-                while (base := (yield from self._call(lambda: state.pull(Pull(**caller))))) is None:
-                    pass
-                epoch, row = done // ROUNDS + 1, done % ROUNDS
-                self._marks.rounds.append((index, epoch, row))
-                push = Push(**caller, seq=seq, base=base.number, rows=1, epoch=epoch, offset=(row + 1) % ROUNDS)
-                yield from self._call(functools.partial(self._push, push, len(self._marks.rounds) - 1))
-        except Refusal as refusal:
-            if refusal.code not in ("superseded", "run_closed"):
-                raise AssertionError(f"a worker was refused: {refusal}") from None
-            self._world.met[refusal.code] += 1
+        held = state.scheduler.place(str(index))
+        while True:
+            joined = False
+            try:
+                position = yield from self._call(lambda: state.join(Join(**caller, attempt=number)).resume_position())
+                joined = True
+                if (yield from self._train(caller | {"generation": position.generation}, position.seq, held)):
+                    return
+                self._world.met["fetch"] += 1
+                return (yield from self._work(index, next(self._numbers)))
+            except Refusal as refusal:
+                if refusal.code not in ("superseded", "run_closed"):
+                    raise AssertionError(f"a worker was refused: {refusal}") from None
+                self._world.met["fenced" if joined and refusal.code == "superseded" else refusal.code] += 1
+                if refusal.code == "run_closed" or not joined:
+                    return
+
+    def _train(self, caller: dict[str, Any], seq: int, held: list[int]) -> Any:
+        """Returns whether it has nothing more to do, as opposed to shards to fetch."""
+        state, rng, rows = self._state, self._world.rng, []
+        while True:
+            if len(rows) < 2:  # It looks ahead, so that it can tell its last push of an epoch.
+                claim = Claim(**caller, have=len(rows), rows=rng.randint(1, 3), rows_per_second=rng.choice(SPEEDS))
+                grant = yield from self._call(functools.partial(state.claim, claim))
+                rows += [(shard, grant.epoch, row) for shard, *span in grant.spans for row in range(*span)]
+                if not rows:
+                    if grant.state == "wait":
+                        continue
+                    return grant.state == "finished"
+                if any(shard not in held for shard, _, _ in rows):  # A later attempt has been placed. This one fails.
+                    return (yield from self._work(int(caller["worker"]), next(self._numbers))) or True
+                if grant.spans and len(rows) < 2:
+                    continue
+            while (base := (yield from self._call(lambda: state.pull(Pull(**caller))))) is None:
+                pass
+            self._marks.rounds.append(row := rows.pop(0))
+            push = Push(**caller, seq=seq, base=base.number, rows=1, epoch=row[1], offset=min(len(rows), 1))
+            yield from self._call(functools.partial(self._push, push, len(self._marks.rounds) - 1))
+            seq += 1
 
     def _call(self, request: Callable[[], Any]) -> Generator[None, None, Any]:
         """Until it is answered. A request that seems lost may yet arrive, at any later time."""

@@ -5,14 +5,11 @@ Checkpoints keep it, so the hash must never change. It tells mistakes apart, and
 
 from __future__ import annotations
 
-import struct
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-
-_PACKED = struct.Struct("<QQ")
 
 
 @dataclass(frozen=True)
@@ -34,17 +31,9 @@ class Fingerprint:
         return sum((cls.of(records) for records, _ in pieces), cls())
 
     @classmethod
-    def unpack(cls, packed: bytes | memoryview) -> Fingerprint:
-        """The sum of any number that were packed."""
-        return sum((cls(*fields) for fields in _PACKED.iter_unpack(packed)), cls())
-
-    @classmethod
     def parse(cls, text: str) -> Fingerprint:
         rows, _, total = text.partition("-")
         return cls(int(rows), int(total, 16))
-
-    def pack(self) -> np.ndarray:
-        return np.frombuffer(_PACKED.pack(self.rows, self.total), np.uint8)
 
     def __add__(self, other: Fingerprint) -> Fingerprint:
         return Fingerprint(self.rows + other.rows, (self.total + other.total) % 2**64)

@@ -1,6 +1,8 @@
 """Shards of packed rows. A row's key comes from its contents, its shard from the key's first bits, and its place in
 the shard from the others. So a shard is the same whatever order and partitions its rows arrive in.
 
+Rows that must stay together get keys within the range of their stream, and those that keep their order rising ones.
+
 Checkpoints count in these shards, so keys must never change.
 """
 
@@ -9,7 +11,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,13 +19,15 @@ import numpy as np
 from sparktrain.data import fingerprint, ragged, records
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
-from sparktrain.protocol.shards import MAX_SHARDS
+from sparktrain.protocol.claims import MAX_SHARDS
 
 SHARD_BYTES, FEWEST_SHARD_ROWS = 4 << 20, 256
 # Equal rows have equal keys, which would put all copies of a common row side by side. So in each source partition,
 # copies beyond this many get keys of their own. Only the shards of such data depend on its partitions.
 ALIKE_COPIES = 4
 SAMPLED_KEYS = 1024
+
+Pieces = Iterator[tuple[np.ndarray, int]]  # Packed rows, each piece with the count of invalid rows left out of it.
 
 _HEADER = struct.Struct("<Q")
 
@@ -77,6 +81,11 @@ class Keyed:
             span = slice(edges[part], edges[part + 1])
             yield part, Keyed(self.keys[span], self.rows[span])
 
+    def sliced(self, size: int | None) -> Iterator[Keyed]:
+        """In parts of about `size` bytes."""
+        step = max(1, size * len(self.keys) // (self.nbytes + self.keys.nbytes)) if size else len(self.keys)
+        return (Keyed(self.keys[at : at + step], self.rows[at : at + step]) for at in range(0, len(self.keys), step))
+
     def records(self, signature: Signature) -> np.ndarray:
         return self.rows if signature.ragged else self.rows.view(signature.record)
 
@@ -89,6 +98,36 @@ class Keyed:
 def range_of(keys: np.ndarray, parts: int) -> np.ndarray:
     """`parts` is a power of two, up to MAX_SHARDS."""
     return (keys // np.uint64(2**64 // MAX_SHARDS)).astype(np.intp) // (MAX_SHARDS // parts)
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How rows fall into shards. With `streams`, each of those has an equal range of keys, and so shards of its own."""
+
+    streams: int = 0
+    counts: Mapping[int, int] | None = None  # The rows of each source partition, if rows keep their order.
+    dealt: bool = False  # Ordered rows go to the streams in turn. Otherwise each source partition is one stream.
+
+    def keys(self, source: int, first: int, hashes: np.ndarray) -> np.ndarray:
+        """For the rows of a source partition from its `first` on, whose contents have given `hashes`."""
+        if not self.streams:
+            return hashes
+        streams, stream = np.uint64(self.streams), np.full(len(hashes), source % self.streams, np.uint64)
+        if self.counts is not None:
+            place, rows = np.arange(first, first + len(hashes), dtype=np.uint64), self.counts.get(source, 0)
+            if self.dealt:
+                before = sum(rows for number, rows in self.counts.items() if number < source)
+                place, seat = np.divmod(place + np.uint64(before), streams)
+                # Each turn begins with another stream, so that none gets only one kind of rows that alternate.
+                stream = (seat + fingerprint.mixed(place) % streams) % streams
+                rows = sum(self.counts.values()) // self.streams
+            step = np.uint64((2**64 - 1) // (rows + 1))
+            hashes = place * step + fingerprint.mixed(hashes + place) % (step // np.uint64(2))
+        bits = np.uint64((self.streams - 1).bit_length())
+        return stream << (np.uint64(64) - bits) | hashes >> bits
+
+
+POOL = Arrangement()
 
 
 @dataclass(frozen=True)
@@ -132,12 +171,14 @@ class Census:
         self.nbytes += keyed.nbytes
         self.copies += Copies(keyed.keys, np.ones(len(keyed.keys), np.int64))
 
-    def manifest(self) -> Manifest:
-        shards, rows = 1, int(self.counts.sum())
-        while shards < MAX_SHARDS and self.nbytes > shards * SHARD_BYTES and rows >= 2 * shards * FEWEST_SHARD_ROWS:
+    def manifest(self, streams: int = 0) -> Manifest:
+        shards = 1 << (max(streams, 1) - 1).bit_length()
+        rows = shards * int(self.counts.reshape(shards, -1).sum(axis=1).max())  # As if all streams were the longest.
+        nbytes = self.nbytes * rows // max(1, int(self.counts.sum()))
+        while shards < MAX_SHARDS and nbytes > shards * SHARD_BYTES and rows >= 2 * shards * FEWEST_SHARD_ROWS:
             shards *= 2
         sizes, sums = (values.reshape(shards, -1).sum(axis=1).tolist() for values in (self.counts, self.sums))
-        return Manifest(sizes, sums, self.nbytes, self.skipped, self.fingerprint)
+        return Manifest(sizes, sums, self.nbytes, self.skipped, self.fingerprint, streams)
 
 
 @dataclass(frozen=True)
@@ -147,37 +188,62 @@ class Manifest:
     nbytes: int
     skipped: int
     fingerprint: Fingerprint
+    streams: int = 0
 
     @property
     def rows(self) -> int:
         return sum(self.sizes)
 
-    def digest(self, seed: int) -> str:
+    @property
+    def stream_rows(self) -> list[int]:
+        return np.reshape(self.sizes, (1 << (self.streams - 1).bit_length(), -1)).sum(axis=1).tolist()
+
+    def digest(self, seed: int | None, window: int | None = None) -> str:
         """Of all that decides which row a position in a shard names. A release of NumPy may shuffle in another way."""
-        return hashlib.sha256(repr((self.sizes, self.sums, order(seed, 1, 0, 32).tolist())).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(repr((self.sizes, self.sums, order(seed, 1, 0, 32).tolist())).encode()).hexdigest()
+        return digest[:16] + (f"-{window}" if window else "") + (f"/{self.streams}" if self.streams else "")
 
 
-def order(seed: int, epoch: int, shard: int, rows: int) -> np.ndarray:
-    """In which an epoch takes a shard's rows."""
-    return np.random.default_rng((seed, epoch, shard)).permutation(rows)
+def order(seed: int | None, epoch: int, shard: int, rows: int) -> np.ndarray:
+    """In which an epoch takes a shard's rows. With no `seed`, they are not shuffled."""
+    return np.arange(rows) if seed is None else np.random.default_rng((seed, epoch, shard)).permutation(rows)
 
 
 def cells(
-    source: int, pieces: Iterable[tuple[np.ndarray, int]], parts: int, census: Census
+    source: int,
+    pieces: Iterable[tuple[np.ndarray, int]],
+    parts: int,
+    census: Census,
+    arrangement: Arrangement = POOL,
+    cell_bytes: int | None = None,
 ) -> Iterator[tuple[int, bytes]]:
     """One source partition's pieces of (records, rows skipped), as cells for each of `parts` ranges of keys."""
-    for run in Keyed.gathered(_keyed(source, pieces, census), records.PIECE_BYTES // 2):
-        yield from ((part, some.encode()) for part, some in run.split(parts))
+    for run in Keyed.gathered(_keyed(source, pieces, census, arrangement), records.PIECE_BYTES // 2):
+        yield from ((part, cell.encode()) for part, some in run.split(parts) for cell in some.sliced(cell_bytes))
 
 
-def spread(stored: Iterable[bytes], signature: Signature, parts: int, census: Census) -> Iterator[tuple[int, bytes]]:
-    """As `cells`, from cells. These hold all copies of a row together, so now they can be told apart."""
+def in_one_stream(pieces: Callable[[], Pieces], *, shuffle: bool) -> tuple[Manifest, Iterator[bytes]]:
+    """The shards of rows that are all in this process, and their cells. It reads the rows again for each step."""
+    arrangement = Arrangement(1, None if shuffle else {0: count(0, pieces())[1]})
+    for _ in _keyed(0, pieces(), census := Census(), arrangement):
+        pass
+    return census.manifest(1), (cell for _, cell in cells(0, pieces(), 1, Census(), arrangement))
+
+
+def count(source: int, pieces: Pieces) -> tuple[int, int]:
+    """An item of `Arrangement.counts`."""
+    return source, sum(len(packed) for packed, _ in pieces)
+
+
+def unpacked(stored: Iterable[bytes], signature: Signature) -> Pieces:
     runs = Keyed.gathered((Keyed.decode(cell, signature) for cell in stored), records.PIECE_BYTES // 2)
-    return cells(0, ((run.records(signature), 0) for run in runs), parts, census)
+    return ((run.records(signature), 0) for run in runs)
 
 
-def _keyed(source: int, pieces: Iterable[tuple[np.ndarray, int]], census: Census) -> Iterator[Keyed]:
-    seen = Seen()
+def _keyed(
+    source: int, pieces: Iterable[tuple[np.ndarray, int]], census: Census, arrangement: Arrangement
+) -> Iterator[Keyed]:
+    seen, first = Seen(), 0
     for packed, skipped in pieces:
         census.skipped += skipped
         if not len(packed):
@@ -188,9 +254,12 @@ def _keyed(source: int, pieces: Iterable[tuple[np.ndarray, int]], census: Census
             keys = np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in packed), "<u8")
         else:
             packed = packed.view((np.void, packed.itemsize))
-        copies = seen.copies_before(keys)
-        own = fingerprint.mixed(keys + fingerprint.mixed(copies.astype(np.uint64) + np.uint64(source << 40)))
-        census.count(keyed := Keyed(np.where(copies < ALIKE_COPIES, keys, own), packed))
+        if arrangement.counts is None:
+            copies = seen.copies_before(keys)
+            own = fingerprint.mixed(keys + fingerprint.mixed(copies.astype(np.uint64) + np.uint64(source << 40)))
+            keys = np.where(copies < ALIKE_COPIES, keys, own)
+        census.count(keyed := Keyed(arrangement.keys(source, first, keys), packed))
+        first += len(keys)
         yield keyed
 
 

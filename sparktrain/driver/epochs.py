@@ -12,8 +12,8 @@ from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import EpochDecision
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.history import MAX_EPOCHS, Logs, scalars
+from sparktrain.state.plan import BarrierPlan
 from sparktrain.state.snapshot import Snapshot
 
 
@@ -68,7 +68,7 @@ class Epochs:
         self._prepare(start)
         if not self.hooks:
             self._done, self.history = start.epoch, history_of(start)
-        elif start.epoch == self._done and resuming.furthest(start) <= self._done:
+        elif start.epoch == self._done and resuming.epochs_done(start) <= self._done:
             start.weights.update(self.hooks.just_assigned)  # It may have been taken just before those hooks ran.
 
     def catch_up(self, client: Client, closed: int) -> bool:
@@ -107,7 +107,7 @@ class Epochs:
     def _prepare(self, start: Snapshot) -> None:
         """Bring `start` up to date in place, before a server starts from it."""
         self._settled = start.epoch
-        self._furthest = resuming.furthest(start)
+        self._furthest = resuming.epochs_done(start)
         for epoch, state in list(start.history.states.items()):
             if self._results and epoch <= start.epoch:
                 start.history.set_results(epoch, self._results(state.tensors))

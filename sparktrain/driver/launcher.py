@@ -24,12 +24,11 @@ class Setup:
 
     workers: int
     validate: Validate | None = None
-    can_wait: bool = True  # All workers run at once, so they can wait for each other and for the callbacks.
     slots: int | None = None  # That `workers` was chosen from, unless the user gave it.
     may_shrink: bool = False  # The rows are yet to be counted. The server will learn how many workers they can use.
     spark_ui: str | None = None
     handshake: dict[str, Any] | None = None  # What workers that come by themselves must agree to.
-    sharded: bool = False  # Workers claim rows of shards, and have none of their own.
+    starts_early: bool = False  # `launch` has rows to cut while the server is still starting.
     per_partition: bool = False  # Each of the user's partitions has a worker.
     needs_slots: bool = False  # `validate` runs a Spark job, for which workers must give up their task slots.
     proxy_path: str | None = None  # A browser reaches the driver's port N only at this path, followed by /N.

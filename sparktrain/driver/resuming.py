@@ -10,8 +10,7 @@ from dataclasses import replace
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.errors import CheckpointError, DivergenceError
 from sparktrain.settings import Schedule, Training
-from sparktrain.state.ledger import WorkerProgress
-from sparktrain.state.snapshot import WORSE_MERGED, Snapshot
+from sparktrain.state.snapshot import WORSE_MERGED, Snapshot, WorkerProgress
 from sparktrain.storage import Location
 
 logger = logging.getLogger(__name__)
@@ -80,45 +79,13 @@ def require_not_rejected(checkpoint: Snapshot, schedule: Schedule, how_to_start_
         )
 
 
-def needs_own_rows(start: Snapshot) -> bool:
-    """Whether it was taken in mid-epoch, of workers with rows of their own. Only the same can go on from there."""
-    return not start.shards and furthest(start) > start.epoch
-
-
-def assigned_to(start: Snapshot, workers: int, epochs: int, *, sharded: bool = False) -> Snapshot:
-    """Shards carry over to any workers. Positions in workers' own rows carry over only to the same workers.
-
-    Otherwise the run starts from the last closed epoch.
-    """
-    if not start.changes:
-        return replace(start, workers=workers)
-    if sharded and start.shards:
-        return replace(start, workers=workers, progress={})
-    same = start.progress if start.workers == workers and not (sharded or start.shards) else {}
-    if not same:
-        start.history.forget_after(start.epoch)
-        if start.epoch < min(epochs, epochs_done(start)):
-            change, kept = f"The number of workers has changed from {start.workers} to {workers}", "number"
-            if start.workers == workers or start.shards:
-                change, kept = "These settings divide the rows in another way than the checkpoint's", "settings"
-            logger.warning(
-                "%s, so training goes back to the start of epoch %d, with the checkpoint's weights. "
-                "With the same %s it would go on %s.",
-                change,
-                start.initial_epoch + start.epoch + 1,
-                kept,
-                position(start),
-            )
-    progress = {}
-    for name in map(str, range(workers)):
-        done = same.get(name) or WorkerProgress()
-        # A worker with no rows counts as finished, and this time it may get some.
-        progress[name] = replace(done, epoch=max(done.epoch, start.epoch), rows=done.rows or None, rows_skipped=0)
-    return replace(start, workers=workers, progress=progress, shards=None)
+def assigned_to(start: Snapshot, workers: int) -> Snapshot:
+    """What is trained names no worker, so it carries over to any."""
+    return replace(start, workers=workers, progress={str(n): WorkerProgress(epoch=start.epoch) for n in range(workers)})
 
 
 def position(start: Snapshot) -> str:
-    """The workers' mean progress, or that of the first open epoch's shards, in words that can follow "going on"."""
+    """The progress of the first open epoch, in words that can follow "going on"."""
     if start.shards:
         first = {epoch: spans for epoch, spans in start.shards.untrained.items() if epoch == start.epoch + 1}
         start = replace(start, shards=replace(start.shards, untrained=first))
@@ -129,16 +96,6 @@ def position(start: Snapshot) -> str:
     return f"after epoch {epoch}" if epoch else "from the start of epoch 1"
 
 
-def furthest(start: Snapshot) -> float:
-    """In epochs. It is beyond the last closed one if any later row is trained."""
-    if start.shards:
-        return epochs_done(start)
-    return max((one.epochs_done for one in start.progress.values() if one.rows != 0), default=0)
-
-
 def epochs_done(start: Snapshot) -> float:
-    if start.shards:
-        return start.epoch + start.shards.open_epochs_done
-    empty = sum(one.rows == 0 for one in start.progress.values())
-    done = [one.epochs_done for one in start.progress.values() if one.rows != 0 and one.epochs_done]
-    return max(start.epoch, sum(done) / max(start.workers - empty, len(done), 1))
+    """It is beyond the last closed epoch if any later row is trained."""
+    return start.epoch + (start.shards.open_epochs_done if start.shards else 0.0)

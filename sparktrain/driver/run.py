@@ -172,24 +172,21 @@ class Run:
         if self._schedule and epochs is not None:
             self._schedule.require_steps_for(setup.workers)
             if (callbacks.items or setup.validate) and (self._has_work or resuming.has_hooks_left(start, epochs)):
-                lockstep = setup.can_wait and callbacks.may_steer
                 hooks = EpochHooks(
                     self._model,
                     callbacks,
                     setup.validate,
                     self._schedule,
-                    lockstep=lockstep,
+                    lockstep=callbacks.may_steer,
                     needs_slots=setup.needs_slots,
                 )
             if not self._has_work:
                 resuming.warn_of_no_epochs(start, epochs, self._launcher.how_to_start_afresh)
                 epochs = min(epochs, start.epoch)
-            start = resuming.assigned_to(start, setup.workers, epochs, sharded=setup.sharded)
+            start = resuming.assigned_to(start, setup.workers)
         if hooks:
             hooks.begin(history_of(start), start.epoch, start.callbacks)
-        self._plan = replace(
-            self._plan, workers=setup.workers, epochs=epochs, handshake=setup.handshake, sharded=setup.sharded
-        )
+        self._plan = replace(self._plan, workers=setup.workers, epochs=epochs, handshake=setup.handshake)
         self._recovery = Recovery(self.checkpoints, start)
         self._checkpointer = Checkpointer(self.checkpoints, start, hooks.saved_state if hooks else dict)
         results = Results(self._model) if self._schedule else None
@@ -199,7 +196,7 @@ class Run:
             scales = self._training.scales_rate(set_by_callback=callbacks.sets_rate, several_optimizers=several)
             self._choices = Choices(setup, self._training, self._schedule, self._progress, self._tracker, scales=scales)
         folder = str(self.checkpoints.folder) if self.checkpoints else None
-        self._proxy_path = setup.proxy_path
+        self._proxy_path, self._starts_early = setup.proxy_path, setup.starts_early
         self._about: dict[str, Any] = {"spark_ui": setup.spark_ui, "checkpoint_dir": folder}
 
     # Start
@@ -209,7 +206,7 @@ class Run:
         while True:
             try:
                 server = self._start_server()
-                if not self._plan.sharded:  # Otherwise Spark cuts the rows into shards meanwhile.
+                if not self._starts_early:
                     self._await_server(server)
                 if self._has_work:
                     self._launch(server)
@@ -262,9 +259,7 @@ class Run:
             resumed = f", going on {resuming.position(start)}" if start.changes else ""
             self._choices.tell_start(f"{server.address.url}{resumed}")
         backend, schedule, plan = keras.backend.backend(), self._schedule or Schedule(), server.plan
-        config = WorkerConfig(
-            server.address, plan.run, self.start.seed, backend, training, schedule, self._deadlines, plan.workers
-        )
+        config = WorkerConfig(server.address, plan.run, self.start.seed, backend, training, schedule, self._deadlines)
         self._job = self._launcher.launch(config, server)
         if first:
             link = server.dashboard_url

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 
-from sparktrain.state.ledger import Ledger, Record
+from sparktrain.state.ledger import Ledger
 
 MARKS = 120
 MARK_SECONDS = 1.0
@@ -19,35 +18,10 @@ class Forecast:
         self._at_start = self.done()
         self._looked = float("-inf")
         self._rewinds = ledger.rewinds
-        self._first_joined: dict[str, int] = {}  # As `Record.joined`, which a retry moves on.
 
     def done(self) -> float:
-        """From 0 to 1: the mean over workers. It stays 0 in a run with no planned end."""
+        """From 0 to 1. It stays 0 in a run with no planned end."""
         return min(1.0, self._ledger.epochs_done() / self._ledger.epochs) if self._ledger.epochs else 0.0
-
-    def completion(self) -> float:
-        """From 0 to 1, in step with the time: workers that train side by side are as far as the slowest of them."""
-        if not (epochs := self._ledger.epochs):
-            return 0.0
-        records, count = self._ledger.with_rows()
-        done = sum(len(wave) * min(epochs, *(one.epochs_done for one in wave)) for wave in self._waves(records))
-        return done / epochs / count
-
-    def _waves(self, records: dict[str, Record]) -> list[list[Record]]:
-        """With fewer slots than workers, a new wave begins when a worker takes the slot of one that has finished."""
-        for name, record in records.items():
-            if record.generation:
-                self._first_joined.setdefault(name, record.joined)
-        waves: list[list[Record]] = []
-        slot_freed = -math.inf
-        for joined, name in sorted((self._first_joined.get(name, 0), name) for name in records):
-            if joined >= slot_freed:
-                waves.append([])
-                slot_freed = math.inf
-            waves[-1].append(record := records[name])
-            if record.round_rows and self._ledger.finished(record):
-                slot_freed = min(slot_freed, record.marks[-1])
-        return waves
 
     def note(self, now: float) -> None:
         """Call when a worker has moved. The first mark waits for that, so start-up does not count as slowness."""

@@ -8,11 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from sparktrain.monitoring.monitor import Monitor
-from sparktrain.monitoring.throughput import SURE_SECONDS, stragglers
+from sparktrain.monitoring.throughput import stragglers
 from sparktrain.protocol.status import Event, PushCounts, Status, WorkerState, WorkerStatus
-from sparktrain.state.ledger import FAILING_SECONDS, SILENT_SECONDS, Record
+from sparktrain.state.ledger import ABSENT_SECONDS, FAILING_SECONDS, SILENT_SECONDS, Record
 from sparktrain.state.run import RunState
-from sparktrain.state.shard_ledger import ABSENT_SECONDS
 
 
 def describe(monitor: Monitor, **more: Any) -> Status:
@@ -22,7 +21,7 @@ def describe(monitor: Monitor, **more: Any) -> Status:
     ledger = state.ledger
     records = ledger.records | {name: Record() for name in ledger.sessions if name not in ledger.records}
     workers = [_worker(monitor, name, record, now, name in slow) for name, record in records.items()]
-    if state.plan.sharded and (epoch or state.closed):
+    if ledger.account and not ledger.account.pinned and (epoch or state.closed):
         workers[: state.plan.workers] = _with_rows_as_trained(workers[: state.plan.workers])
     return Status(
         run=state.plan.run,
@@ -31,9 +30,9 @@ def describe(monitor: Monitor, **more: Any) -> Status:
         epoch=epoch,
         epochs=state.plan.epochs,
         progress=monitor.forecast.done(),
-        completion=monitor.forecast.done() if state.plan.sharded else monitor.forecast.completion(),
+        completion=monitor.forecast.done(),
         seconds=round(state.seconds, 3),
-        seconds_left=_seconds_left(monitor, now),
+        seconds_left=monitor.forecast.seconds_left() if ledger.count_running(now) and not state.closed else None,
         loss=monitor.loss(),
         metrics=state.history.metrics(epoch) or state.history.metrics(epoch + 1),
         rollbacks=pushes.pop("rollbacks"),
@@ -50,7 +49,7 @@ def describe(monitor: Monitor, **more: Any) -> Status:
         workers=workers,
         events=[Event(**event) for event in state.events],
         checkpoints=list(monitor.checkpoints),
-        sharded=state.plan.sharded,
+        sharded=state.plan.workload is not None,
         **more,
     )
 
@@ -67,29 +66,10 @@ def _with_rows_as_trained(workers: list[WorkerStatus]) -> list[WorkerStatus]:
     return [replace(one, rows=stop - start) for one, (start, stop) in zip(workers, edges, strict=True)]
 
 
-def _seconds_left(monitor: Monitor, now: float) -> float | None:
-    """Where workers have their own rows, the run waits for the slowest, whatever the throughput of all together."""
-    ledger = monitor.state.ledger
-    if monitor.state.closed or (left := monitor.forecast.seconds_left()) is None:
-        return None
-    if monitor.state.plan.sharded:
-        return left if ledger.count_running(now) else None
-    for name, throughput in monitor.throughputs.items():
-        record = ledger.records[name]
-        if ledger.finished(record) or record.guest:
-            continue
-        sure, rate = throughput.measured_seconds >= SURE_SECONDS, throughput.rate
-        if now - record.seen > SILENT_SECONDS or (sure and not rate):
-            return None  # Nobody can tell when a worker that stands still will be done.
-        if sure and rate:
-            left = max(left, ((ledger.epochs or 0) - record.epochs_done) * (record.progress.rows or 0) / rate)
-    return left
-
-
 def _worker_state(state: RunState, record: Record, now: float) -> WorkerState:
     if state.ledger.finished(record):
         return "finished"
-    if record.away and now - record.seen <= ABSENT_SECONDS and not state.closed:  # It is starting, or has been stuck.
+    if (record.away or record.idle) and now - record.seen <= ABSENT_SECONDS and not state.closed:  # It has no rows.
         return "waiting"
     if not state.ledger.running(record, now):
         return "silent" if record.generation or SILENT_SECONDS < now - record.seen < math.inf else "not_joined"

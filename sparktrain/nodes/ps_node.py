@@ -28,7 +28,7 @@ from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import NodeOutcome
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Deadlines
-from sparktrain.state.ledger import SESSION_SECONDS
+from sparktrain.state.ledger import ABSENT_SECONDS
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate
 from sparktrain.worker.config import WorkerConfig
@@ -110,7 +110,7 @@ class NodeLauncher(Launcher):
             client.end_sessions(*_outcome(error))
             while (waited := time.monotonic() - began) < FAREWELL_SECONDS:
                 # A worker that is starting again has a moment to find that it is not needed.
-                expected = error is None and waited < SESSION_SECONDS
+                expected = error is None and waited < ABSENT_SECONDS
                 sessions = {one and one.session for one in client.status().planned().values()}
                 if sessions <= ({"left"} if expected else {"left", "expired", None}):
                     break
@@ -131,7 +131,7 @@ class _Workers(Job):
     def observe(self, status: Status) -> None:
         workers, waited = status.planned(), time.monotonic() - self._began
         for name, one in workers.items():
-            if one and (one.state == "finished" or one.session in ("open", "done")):
+            if one and (one.epoch >= (status.epochs or 0) or one.session in ("open", "done")):
                 continue
             silence = one.silent_seconds if one and one.session else None
             if (waited if silence is None else silence) > self._patience:

@@ -73,12 +73,19 @@ class NodeSession:
     def told(self, error: BaseException) -> bool:
         return error is self._news
 
-    def wait_for_end(self) -> None:
-        """Always raises, as `check` does. The ps has deadlines for the other workers, and this has one for the ps."""
+    def wait_for_end(self, is_needed: Callable[[], bool]) -> None:
+        """Raises as `check` does, or returns if the worker has rows to train again, after a rollback.
+
+        The ps has deadlines for the other workers, and this has one for the ps.
+        """
         self._request = replace(self._request, done=True)
         self.check(ask=True)
         while not self._has_news.wait(RENEW_SECONDS):
             self.check(ask=not (self._thread and self._thread.is_alive()))
+            with contextlib.suppress(Refusal, UnreachableError):  # The next renewal meets the same.
+                if is_needed():
+                    break
+        self._request = replace(self._request, done=False)
         self.check()
 
     def stop(self) -> None:

@@ -7,14 +7,14 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 
+import sparktrain
 from sparktrain import certificates, quiet, tokens
-from sparktrain.data import ragged
+from sparktrain.data import ragged, shards
 from sparktrain.data.arrays import Arrays
-from sparktrain.data.records import as_bytes
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, ServerError, SettingError
 from sparktrain.model import batches, builders, notes, padding, specs, support, weights
@@ -23,34 +23,36 @@ from sparktrain.monitoring.progress import Progress
 from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig, checked_token
 from sparktrain.nodes.handshake import difference
 from sparktrain.nodes.saver import Saver, copy_from_server
-from sparktrain.nodes.session import Finished, NodeSession, Restarted, gone, replaced
+from sparktrain.nodes.session import Finished, NodeSession, Restarted, gone
+from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.client import Address, Client, UnreachableError, WrongServerError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import HandshakeReply, LeaseRequest, SessionRequest
-from sparktrain.protocol.status import WorkerStatus
 from sparktrain.settings import Deadlines
 from sparktrain.storage import locate
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt
 from sparktrain.worker.config import WorkerConfig
-from sparktrain.worker.ragged_rows import rows_for
-from sparktrain.worker.rows import Interruptible, Rows
+from sparktrain.worker.rows import Rows
 
 POLL_SECONDS = 0.5
 
 
 def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
     """Returns whether the final weights were pulled from the ps, and not loaded from its saved model."""
-    arrays, skipped = Arrays(tensors, specs.several(config.model)), 0
+    arrays = Arrays(tensors, specs.several(config.model))
     signature = config.signature(arrays)
     _require_known_to_ps(config, arrays, signature)
     batches.check_schedule(signature, config.schedule)
     locate(config.folder.model).check_writable()
-    with contextlib.closing(rows_for(signature, config.training.memory_budget)) as rows:
-        for records, invalid in arrays.packed(signature, skip=config.skip):
-            rows.add(0, *as_bytes(records))
-            skipped += invalid
-        return _Worker(config, index, signature, rows, skipped).run()
+    manifest, cells = shards.in_one_stream(
+        lambda: arrays.packed(signature, skip=config.skip), shuffle=config.schedule.shuffle
+    )
+    signature.require_whole_batches(manifest.rows, "a worker's share of the data")
+    rows = Rows(signature, manifest, range(len(manifest.sizes)), config.training.memory_budget)
+    with contextlib.closing(rows):
+        rows.receive(cells)
+        return _Worker(config, index, signature, rows, manifest).run()
 
 
 def _require_known_to_ps(config: NodeConfig, arrays: Arrays, signature: Signature) -> None:
@@ -76,8 +78,11 @@ def _require_known_to_ps(config: NodeConfig, arrays: Arrays, signature: Signatur
 
 
 class _Worker:
-    def __init__(self, config: NodeConfig, index: int, signature: Signature, rows: Rows, skipped: int) -> None:
-        self._config, self._index, self._signature, self._rows, self._skipped = config, index, signature, rows, skipped
+    def __init__(
+        self, config: NodeConfig, index: int, signature: Signature, rows: Rows, manifest: shards.Manifest
+    ) -> None:
+        self._config, self._index, self._signature = config, index, signature
+        self._rows, self._manifest = rows, manifest
         self._deadlines, self._say = Deadlines.from_environment(), Progress(verbose=config.verbose).say
 
     def run(self) -> bool:
@@ -176,7 +181,13 @@ class _Worker:
         name, run, url = str(self._index), reply.run, client.address.url
         if not reply.terms:
             raise ServerError(f"The weight server at {url} is not the ps of a Node. Check the address.")
-        request = SessionRequest(worker=name, run=run, process=secrets.token_hex(8), host=socket.gethostname())
+        if reply.version != (version := sparktrain.__version__):
+            theirs = f"sparktrain {reply.version}" if reply.version else "an earlier sparktrain"
+            raise SettingError(
+                f"Worker {name} runs sparktrain {version}, and the ps {theirs}.\nInstall one on all nodes."
+            )
+        process, host = secrets.token_hex(8), socket.gethostname()
+        request = SessionRequest(worker=name, run=run, process=process, version=version, host=host)
         session, trouble = NodeSession(client, request, self._deadlines.retry, self._has_finished), None
         try:
             if differs := difference(self._config.handshake, reply.terms):
@@ -199,12 +210,9 @@ class _Worker:
     def _train(self, client: Client, session: NodeSession, run: str, seed: int) -> None:
         config, name, backend = self._config, str(self._index), keras.backend.backend()
         worker_config = WorkerConfig(
-            client.address, run, seed, backend, config.training, config.schedule, self._deadlines, config.workers
+            client.address, run, seed, backend, config.training, config.schedule, self._deadlines
         )
         saver, ready = Saver(config.model, config.folder, client, LeaseRequest(worker=name, run=run), self._say), False
-
-        def is_replaced(_: int) -> NoReturn:
-            raise replaced(name)
 
         session.open()
         started = time.monotonic()
@@ -215,12 +223,11 @@ class _Worker:
             serialized, ready = SerializedModel.pack(config.model), config.workers_save
             if serialized.blueprint and config.workers_save:  # The saver writes to the one while the other trains.
                 builders.require_own_weights(config.model, serialized.unpack())
-            epoch_rows = worker_config.epoch_rows(self._index, self._rows.count)
-            self._say(f"Worker {name} trains {epoch_rows} rows an epoch{_resuming(patient.worker(name))}")
-            rows = Interruptible(self._rows, session.check)
-            attempt = Attempt(self._index, session.attempt, worker_config, rows, self._skipped, is_replaced)
-            attempt.run(device.Assignment("auto", None), lambda: serialized, self._signature, started)
-            session.wait_for_end()
+            self._add_shards(patient, seed)
+            attempt = Attempt(self._index, session.attempt, worker_config, self._rows, check=session.check)
+            while True:
+                attempt.run(device.Assignment("auto", None), lambda: serialized, self._signature, started)
+                session.wait_for_end(lambda: not (status := client.status()).closed and not status.count("finished"))
         except (ServerError, Refusal) as error:
             session.check(ask=True)  # It knows better why a request failed.
             raise ServerError(str(error)) from None
@@ -228,6 +235,20 @@ class _Worker:
             session.stop()
             saver.close()
 
-
-def _resuming(mine: WorkerStatus | None) -> str:
-    return f", going on after {mine.epoch} epochs and {mine.offset} rows" if mine and mine.seq else ""
+    def _add_shards(self, client: Client, seed: int) -> None:
+        """They are this worker's stream in the run's account."""
+        name, schedule, manifest = str(self._index), self._config.schedule, self._manifest
+        digest = manifest.digest(seed if schedule.shuffle else None, window := schedule.epoch_rows)
+        ready = ShardsReady(
+            digest=f"{digest} of {self._config.workers}" if window else digest,
+            epoch_rows=window,
+            shuffle=schedule.shuffle,
+            rows_skipped=manifest.skipped,
+            node=name,
+        )
+        client.set_shards(ready, manifest.sizes)
+        if mine := client.worker(name):
+            resumes = (
+                f", going on after {mine.epoch} epochs and {mine.offset} rows" if mine.epoch or mine.offset else ""
+            )
+            self._say(f"Worker {name} trains {mine.rows} rows an epoch{resumes}")

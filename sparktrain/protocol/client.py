@@ -22,7 +22,7 @@ import numpy as np
 
 from sparktrain.embeddings.protocol import TableCalls
 from sparktrain.errors import ServerError
-from sparktrain.protocol import messages, nodes, replies, routes, shards
+from sparktrain.protocol import claims, messages, nodes, replies, routes
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.connections import UntrustedError, connection_to, full_packets
 from sparktrain.protocol.endings import Ending
@@ -116,9 +116,9 @@ class Client(TableCalls):
     def fail(self, failure: messages.Failure) -> None:
         self.call(routes.FAIL, replace(failure, once=failure.once or secrets.token_hex(8)))
 
-    def claim(self, claim: shards.Claim) -> shards.Grant:
+    def claim(self, claim: claims.Claim) -> claims.Grant:
         with self._waiting(claim.have == 0) as seconds:
-            return shards.Grant(**self.call(routes.CLAIM, replace(claim, hold_seconds=seconds), read=json.load))
+            return claims.Grant(**self.call(routes.CLAIM, replace(claim, hold_seconds=seconds), read=json.load))
 
     def pull(self, pull: messages.Pull) -> Pulled | None:
         """The weights that are merged, or None if the worker must go on waiting for the others."""
@@ -147,10 +147,10 @@ class Client(TableCalls):
     def status(self) -> Status:
         return self.call(routes.STATUS)
 
-    def set_shards(self, ready: shards.ShardsReady, sizes: Sequence[int]) -> None:
-        self.call(routes.SHARDS, ready, body=wire.encode({shards.SIZES: np.array(sizes, np.int64)}))
+    def set_shards(self, ready: claims.ShardsReady, sizes: Sequence[int]) -> None:
+        self.call(routes.SHARDS, ready, body=wire.encode({claims.SIZES: np.array(sizes, np.int64)}))
 
-    def place(self, caller: messages.Caller) -> shards.Placement:
+    def place(self, caller: messages.Caller) -> claims.Placement:
         return self.call(routes.PLACE, caller)
 
     def history(self, after: int) -> list[replies.EpochMetrics]:
@@ -177,9 +177,6 @@ class Client(TableCalls):
     ) -> None:
         body = wire.encode(assigned or {}, {"metrics": json.dumps(metrics)})
         self.call(routes.RELEASE_EPOCH, messages.AtEpoch(epoch), decision, body=body)
-
-    def set_lockstep(self, on: bool) -> None:
-        self.call(routes.LOCKSTEP, messages.Lockstep(on))
 
     def metric_state(self, epoch: int) -> wire.Tensors:
         """Empty if the epoch has none, or already has its results."""

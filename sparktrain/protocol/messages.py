@@ -45,6 +45,7 @@ STATUS_OF = {
     "too_slow": 408,
     "wrong_run": 409,  # The caller belongs to another start of the server.
     "superseded": 409,  # A later attempt has joined as this worker.
+    "wrong_version": 409,
     "wrong_seq": 409,
     "wrong_base": 409,
     "wrong_epoch": 409,
@@ -75,6 +76,7 @@ class Refusal(Exception):
 
 
 Host = Annotated[str | None, "Where the worker runs."]
+Release = Annotated[str | None, "The version of sparktrain that the caller runs, which must be the server's."]
 HoldSeconds = Annotated[float | None, "How long the server may hold the request while the worker must wait: up to 50."]
 Keyframe = Annotated[int | None, "Asks for the weights in 8 bits: the keyframe that the worker holds, or 0 for none."]
 Base = Annotated[int, "The version that the worker has trained from."]
@@ -98,9 +100,8 @@ class Join(Caller):
     rows: Annotated[int | None, "In one of the worker's epochs."] = None
     rows_skipped: Annotated[int, "Invalid rows that the worker left out."] = 0
     host: Host = None
-    # An offset counts into one order of one set of rows.
-    rows_digest: Annotated[str | None, "Any text that changes with the worker's rows."] = None
-    order_digest: Annotated[str | None, "Any text that changes with the order in which an epoch takes them."] = None
+    rows_digest: Annotated[str | None, "Any text that changes with the worker's rows, or with their order."] = None
+    version: Release = None
     fingerprint: Annotated[str | None, "Of the rows of all workers together. Checkpoints keep the first."] = None
 
 
@@ -137,7 +138,7 @@ class Push(Update):
 
 @dataclass(frozen=True, kw_only=True)
 class RowPush(Update):
-    """What one window has done to the tables. A later attempt pushes no vectors for the data before its end."""
+    """What one window has done to the tables."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,7 +155,7 @@ class Beat(Caller):
 
     steps: Annotated[int, "Batches trained."] = 0
     epochs_done: Annotated[float, "With the part of the one under way."] = 0.0
-    rows_trained: Annotated[int | None, "With those of the round under way, where workers claim their rows."] = None
+    rows_trained: Annotated[int | None, "With those of the round under way."] = None
     loss: Annotated[float | None, "Of the round so far."] = None
     device: Annotated[str | None, "What the worker trains on."] = None
     xla: Annotated[bool, "The steps are compiled with XLA."] = False
@@ -206,11 +207,6 @@ class Flush:
 class Outcome:
     outcome: Annotated[RunOutcome, "`finished` by default. `stopped` is by a callback."] = "finished"
     wait: Annotated[bool, "Answer once those who watch the run have heard."] = False
-
-
-@dataclass(frozen=True)
-class Lockstep:
-    on: Annotated[bool, "False lets workers start an epoch before the driver is done with the last one."] = True
 
 
 @dataclass(frozen=True)

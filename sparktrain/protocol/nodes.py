@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from sparktrain.protocol.messages import Caller, Host
+from sparktrain.protocol.messages import Caller, Host, Release
 from sparktrain.protocol.status import ClosedEpoch, RunId, Version
 
 NodeOutcome = Literal["finished", "diverged", "failed", "interrupted"]
@@ -19,6 +19,7 @@ Silence = Annotated[float | None, "Since a process last renewed this worker's se
 class HandshakeReply:
     run: RunId
     terms: Annotated[dict[str, Any] | None, "Null unless a Node serves. Its form may change in any release."]
+    version: Annotated[str | None, "Of sparktrain."] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class SessionRequest(Caller):
     """A process asks to be a worker, or shows that it still is."""
 
     process: Annotated[str, "Any text that is new with each start of the worker."]
+    version: Release = None
     host: Host = None
     done: Annotated[bool, "The process has nothing left to train or to check."] = False
     leaving: Annotated[bool, "End the session."] = False
@@ -40,21 +42,6 @@ class SessionReply:
     silent_seconds: Silence
     outcome: Annotated[NodeOutcome | None, "Null while the run goes on."]
     failure: Annotated[str | None, "Why the run has failed."]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SessionStatus:
-    worker: Annotated[str, "Its index."]
-    occupied: Annotated[bool, "A process has renewed the session lately, and has not left."]
-    left: Annotated[bool, "Its last process has left."]
-    done: Annotated[bool, "As its last process has said."]
-    finished: Annotated[bool, "The worker has pushed every epoch."]
-    silent_seconds: Silence
-
-
-@dataclass(frozen=True, kw_only=True)
-class SessionsReply:
-    seats: Annotated[list[SessionStatus], "One for each planned worker."]
 
 
 @dataclass(frozen=True, kw_only=True)

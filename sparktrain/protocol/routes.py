@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Literal
 
-from sparktrain.protocol import messages, nodes, replies, shards
+from sparktrain.protocol import claims, messages, nodes, replies
 from sparktrain.protocol.messages import AtEpoch, Pull, WeightsOptions
 from sparktrain.protocol.status import ResumePosition, Status
 
@@ -29,16 +29,18 @@ class Route:
     # For a reply with weights, the statuses that it can have: 200 with them, 202 to wait, 204 if they are unchanged.
     weights: tuple[int, ...] = ()
     access: Literal["anyone", "view_token", "token"] = "token"
+    internal: bool = False  # Only sparktrain's own processes call it, so it may change in any release.
 
 
 get, post, _view = partial(Route, "GET"), partial(Route, "POST"), partial(Route, "GET", access="view_token")
+_own_get, _own_post = partial(get, internal=True), partial(post, internal=True)
 _WORKER, _EPOCH = "/v1/workers/{worker}", "/v1/epochs/{epoch}"
 
 # For workers.
 JOIN = post(f"{_WORKER}/join", "join", "Fence earlier attempts.", [messages.Join], ResumePosition)
 BEAT = post(f"{_WORKER}/beat", "beat", "A sign of life.", [messages.Beat])
 FAIL = post(f"{_WORKER}/failure", "failure", "Report a round thrown away.", [messages.Failure])
-CLAIM = post(f"{_WORKER}/claim", "claim", "More rows to train, in a run with shards.", [shards.Claim], shards.Grant)
+CLAIM = _own_post(f"{_WORKER}/claim", "claim", "More rows to train.", [claims.Claim], claims.Grant)
 PULL = get(
     "/v1/weights", "pull", "The weights.", [WeightsOptions, Pull], SAFETENSORS, optional=Pull, weights=(200, 202, 204)
 )
@@ -64,26 +66,29 @@ SEND_STATE = post(
 
 # For the driver.
 HEALTH = get("/health", "health", "Liveness.", reply=replies.Health, access="anyone")
-SHARDS = post(
+SHARDS = _own_post(
     "/v1/shards",
     "shards",
     "The rows are cut into shards.",
-    [shards.ShardsReady],
+    [claims.ShardsReady],
     body="A safetensors file with `sizes`, the rows of each shard as int64.",
     needs_body=True,
 )
-PLACE = post(f"{_WORKER}/place", "place", "Choose the shards of its next task.", [messages.Caller], shards.Placement)
+PLACE = _own_post(
+    f"{_WORKER}/place", "place", "Choose the shards of its next task.", [messages.Caller], claims.Placement
+)
 FLUSH = post("/v1/flush", "flush", "Wait out arriving pushes.", [messages.Flush], replies.Flushed)
 SNAPSHOT = get(
     "/v1/snapshot", "snapshot", "A checkpoint without its checksum.", [messages.Slots, WeightsOptions], SAFETENSORS
 )
 CHECKPOINTED = post("/v1/checkpoints", "checkpointed", "Put a checkpoint on show.", [messages.Checkpoint])
-OUTCOME = post("/v1/outcome", "outcome", "Put the ending on show.", [messages.Outcome], body="The reason, in UTF-8.")
-LOCKSTEP = post("/v1/lockstep", "lockstep", "Whether workers wait at the epoch barrier.", [messages.Lockstep])
-EPOCH_WEIGHTS = get(
+OUTCOME = _own_post(
+    "/v1/outcome", "outcome", "Put the ending on show.", [messages.Outcome], body="The reason, in UTF-8."
+)
+EPOCH_WEIGHTS = _own_get(
     f"{_EPOCH}/weights", "epochWeights", "As the epoch closed.", [AtEpoch, WeightsOptions], SAFETENSORS, weights=(200,)
 )
-RELEASE_EPOCH = post(
+RELEASE_EPOCH = _own_post(
     f"{_EPOCH}/review",
     "review",
     "The driver is done with an epoch.",
@@ -105,8 +110,9 @@ PROMETHEUS = _view("/metrics", "metrics", "For Prometheus.", reply="text/plain")
 OPENAPI = _view("/openapi.json", "openapi", "This document.", reply=JSON)
 
 # For nodes.
-HANDSHAKE = get("/v1/terms", "terms", "What the nodes of this run must agree on.", reply=nodes.HandshakeReply)
-SESSIONS = get("/v1/seats", "seats", "Which workers have a process.", reply=nodes.SessionsReply)
-SESSION = post(f"{_WORKER}/seat", "seat", "Open, renew or end a session.", [nodes.SessionRequest], nodes.SessionReply)
+HANDSHAKE = _own_get("/v1/terms", "terms", "What the nodes of this run must agree on.", reply=nodes.HandshakeReply)
+SESSION = _own_post(
+    f"{_WORKER}/seat", "seat", "Open, renew or end a session.", [nodes.SessionRequest], nodes.SessionReply
+)
 LEASE = post("/v1/save-lease", "saveLease", "The save election.", [nodes.LeaseRequest], nodes.LeaseReply)
-END_SESSIONS = post("/v1/ending", "ending", "Tell the nodes how the run has ended.", [nodes.NodeEnding])
+END_SESSIONS = _own_post("/v1/ending", "ending", "Tell the nodes how the run has ended.", [nodes.NodeEnding])

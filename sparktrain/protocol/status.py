@@ -45,7 +45,7 @@ class WorkerStatus(Position):
     failing: Annotated[bool, "It has lost a round in the last 2 minutes, and nothing of its has been applied since."]
     attempt: Annotated[int | None, "From its join."]
     host: Annotated[str | None, "From its join."]
-    rows: Annotated[int | None, "In one of its epochs. Where workers claim their rows, its part of an epoch so far."]
+    rows: Annotated[int | None, "Its part of an epoch."]
     rows_skipped: Annotated[int, "Invalid rows that it left out."]
     seq: Annotated[int, "Of its last applied push."]
     row_seq: Annotated[int, "Of its last applied push of vectors."]
@@ -132,7 +132,7 @@ class Status:
     epoch: ClosedEpoch
     epochs: Annotated[int | None, "The number planned."]
     progress: Annotated[float, "The share of the planned epochs that is trained."]
-    completion: Annotated[float, "The same, with workers that train side by side counted as the slowest of them."]
+    completion: Annotated[float, "The same as `progress`."]
     seconds: Annotated[float, "Since the run began, and until its ending."]
     seconds_left: Annotated[float | None, "At the recent throughput."]
     loss: Annotated[float | None, "The mean of the running workers' recent losses."]
@@ -155,7 +155,7 @@ class Status:
     table_bytes: Annotated[int, "The memory that all tables take."]
     table_memory: Annotated[int, "The cap on that."]
     row_pushes: PushCounts
-    sharded: Annotated[bool, "Workers claim rows of shards, and have none of their own."] = False
+    sharded: Annotated[bool, "The run is a fit, whose workers claim rows of shards."] = False
 
     @property
     def changes(self) -> int:

@@ -24,11 +24,11 @@ from sparktrain.protocol.messages import AtEpoch, Pull, Push, Refusal, WeightsOp
 from sparktrain.protocol.status import ResumePosition, Status
 from sparktrain.server import bodies, gate
 from sparktrain.server.access import Access
+from sparktrain.server.claims import ClaimRoutes
 from sparktrain.server.gate import handles
 from sparktrain.server.holds import Holds
 from sparktrain.server.local_state import LocalStateRoutes
 from sparktrain.server.nodes import NodeRoutes
-from sparktrain.server.shards import ShardRoutes
 from sparktrain.server.updates import Permits, UpdateQueue
 from sparktrain.server.views import Views
 from sparktrain.state import guards
@@ -59,7 +59,7 @@ def create_app(state: RunState, token: str) -> Flask:
 
     views = Views(monitor, queue, access, status, tables.metric_families)
     local = LocalStateRoutes(state, queue)
-    owners = [training, vectors, local, views, ShardRoutes(state, queue, holds), NodeRoutes(state)]
+    owners = [training, vectors, local, views, ClaimRoutes(state, queue, holds), NodeRoutes(state)]
     return gate.flask_app(owners, access, lambda: any(one.permits.crowded() for one in (training, vectors, local)))
 
 
@@ -182,10 +182,6 @@ class TrainingRoutes:
             self._snapshot_sent, self._snapshot_due = Event(), time.monotonic() + encoded.size / SLOWEST_SNAPSHOT
             g.held.callback(self._snapshot_sent.set)
         return bodies.stream(encoded)
-
-    @handles(routes.LOCKSTEP)
-    def lockstep(self, lockstep: messages.Lockstep) -> None:
-        self._queue.submit(partial(self._state.epoch_barrier.set_lockstep, lockstep.on))
 
     @handles(routes.EPOCH_WEIGHTS)
     def epoch_weights(self, at: AtEpoch, options: WeightsOptions) -> Response:

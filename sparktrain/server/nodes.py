@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import sparktrain
 from sparktrain.protocol import nodes, routes
 from sparktrain.server.gate import handles
 from sparktrain.state.election import Election
-from sparktrain.state.ledger import Record
 from sparktrain.state.run import RunState
 
 
@@ -18,11 +18,8 @@ class NodeRoutes:
 
     @handles(routes.HANDSHAKE)
     def handshake(self) -> nodes.HandshakeReply:
-        return nodes.HandshakeReply(run=self._state.plan.run, terms=self._state.plan.handshake)
-
-    @handles(routes.SESSIONS)
-    def sessions(self) -> nodes.SessionsReply:
-        return nodes.SessionsReply(seats=[self._status(str(index)) for index in range(self._ledger.workers)])
+        plan = self._state.plan
+        return nodes.HandshakeReply(run=plan.run, terms=plan.handshake, version=sparktrain.__version__)
 
     @handles(routes.SESSION)
     def session(self, request: nodes.SessionRequest) -> nodes.SessionReply:
@@ -57,18 +54,6 @@ class NodeRoutes:
     @handles(routes.END_SESSIONS)
     def end_sessions(self, ending: nodes.NodeEnding) -> None:
         self._ending = ending
-
-    def _status(self, worker: str) -> nodes.SessionStatus:
-        record, now = self._ledger.records.get(worker) or Record(), self._state.clock()
-        session = self._ledger.sessions.get(worker)
-        return nodes.SessionStatus(
-            worker=worker,
-            occupied=bool(session and session.alive(now)),
-            left=bool(session and session.last.leaving),
-            done=bool(session and session.last.done),
-            finished=self._ledger.finished(record),
-            silent_seconds=round(now - session.renewed, 3) if session else None,
-        )
 
     def _note_trouble(self, request: nodes.SessionRequest, trouble: str) -> None:
         session, note = self._ledger.sessions.get(request.worker), self._state.note

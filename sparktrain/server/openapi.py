@@ -55,6 +55,8 @@ def _operation(route: Route) -> Schema:
         ],
         "responses": replies | {"default": _reply("Refused. The weights are as they were.", ErrorReply)},
     }
+    if route.internal:
+        operation["x-internal"] = True
     if route.body:
         content: Schema = {SAFETENSORS: {}}
         operation["requestBody"] = {"description": route.body, "required": route.needs_body, "content": content}

@@ -14,11 +14,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, SettingError
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.spark import broadcasts, failures, sessions, shipping
-from sparktrain.spark.job import JobTag, SparkJob
+from sparktrain.spark.job import Handle, JobTag, SparkJob
 from sparktrain.spark.preflight import Preflight
+from sparktrain.spark.store import RddStore, Store
 from sparktrain.storage import Location, locate, vanishing
 from sparktrain.worker.config import WorkerConfig
 
@@ -85,13 +87,6 @@ class Cluster:
         """At least one, since a task that waits is what makes dynamic allocation ask for an executor."""
         return max(1, self._registered_slots())
 
-    def most_slots(self, patience: float) -> int | None:
-        """The most task slots that there can ever be, or None if dynamic allocation sets no limit."""
-        if not self._is_dynamic:
-            return self.slots(patience)
-        most = self._conf.get("spark.dynamicAllocation.maxExecutors", None)
-        return int(most or 0) * self._slots_per_executor() or None
-
     def prepare(self) -> None:
         """Make sure that executors import this very sparktrain, whether or not they have one installed."""
         if self._is_local and not os.environ.get("PYSPARK_PYTHON"):
@@ -137,6 +132,12 @@ class Cluster:
         with failures.translated(self.context):
             return self.context.uiWebUrl
 
+    def store(self, signature: Signature) -> Store:
+        return RddStore(signature, self.context)
+
+    def handle(self, description: str) -> Handle:
+        return JobTag(self.context, description)
+
     def abort(self) -> failures.AbortSignal:
         sessions.require_running(self.context)
         return failures.AbortSignal(self.context)
@@ -145,7 +146,7 @@ class Cluster:
         self, action: Callable[[], Any], abort: failures.AbortSignal, config: WorkerConfig | None, description: str
     ) -> SparkJob:
         with failures.translated(self.context):
-            return SparkJob(JobTag(self.context, description), action, abort)
+            return SparkJob(self.handle(description), action, abort)
 
     @property
     def _is_local(self) -> bool:

@@ -14,11 +14,11 @@ from pyspark.sql import types
 from sparktrain import checks
 from sparktrain.data import records
 from sparktrain.data.samples import SAMPLE_ROWS, Sample, as_array, is_numeric, keyed
+from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import TEXT, Field, Key, Signature
 from sparktrain.errors import DataError
 from sparktrain.settings import Columns
 from sparktrain.spark import arrow
-from sparktrain.spark.partitioning import Pieces
 
 _ARGUMENTS = {"features": "features_col", "label": "label_col", "weight": "sample_weight_col", "adapted": "column"}
 TEMPORAL = (types.DateType, types.TimestampType, types.TimestampNTZType)

@@ -16,13 +16,16 @@ from urllib.parse import urlsplit
 
 import pyarrow as pa
 
+from sparktrain.data.signature import Signature
 from sparktrain.errors import ServerError, SettingError
 from sparktrain.protocol.client import Address, Client, UnreachableError
 from sparktrain.settings import Listen
 from sparktrain.spark import failures, sessions, shipping
 from sparktrain.spark.broadcasts import SentFile
 from sparktrain.spark.cluster import is_own
-from sparktrain.spark.job import SparkJob
+from sparktrain.spark.frame_store import FrameStore
+from sparktrain.spark.job import Handle, SparkJob
+from sparktrain.spark.store import Store
 from sparktrain.storage import Location, locate
 from sparktrain.worker.config import WorkerConfig
 
@@ -59,9 +62,8 @@ class ConnectCluster:
             slots = min(slots, executors * float(self._setting("spark.executor.resource.gpu.amount", "1")) / per_task)
         return max(1, int(slots + 1e-6))
 
-    def most_slots(self, patience: float) -> int | None:
-        dynamic = self._setting("spark.dynamicAllocation.enabled", "false").lower() == "true"
-        return None if dynamic else self.slots(patience)
+    def slots_now(self) -> int:
+        return self.slots(0)
 
     def prepare(self) -> None:
         def add(name: str, archive: bytes) -> None:
@@ -89,6 +91,12 @@ class ConnectCluster:
     def ui_url(self) -> str | None:
         """Spark Connect does not tell its client."""
 
+    def store(self, signature: Signature) -> Store:
+        return FrameStore(signature)
+
+    def handle(self, description: str) -> Handle:
+        return _Tags(self.session)
+
     def abort(self) -> failures.AbortSignal:
         return failures.AbortSignal(None)
 
@@ -99,7 +107,7 @@ class ConnectCluster:
             self._probe(config.address)
             action()
 
-        return SparkJob(_Tags(self.session), run, abort)
+        return SparkJob(self.handle(description), run, abort)
 
     def _add_artifact(self, name: str, write: Callable[[Path], Any], **kind: bool) -> None:
         with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:

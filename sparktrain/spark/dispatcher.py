@@ -1,4 +1,4 @@
-"""Keeps a task going for each worker that claims its rows.
+"""Keeps a task going for each worker.
 
 Each task is a Spark job of its own, so nothing that happens to one restarts another. Spark places and retries it.
 A worker that needs other shards ends its task, and gets a new one that reads them, on the same executor.
@@ -11,14 +11,16 @@ import math
 import queue
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Caller
 from sparktrain.spark import failures
-from sparktrain.spark.job import Handle, JobTag
-from sparktrain.spark.shards import ShardStore
-from sparktrain.spark.tasks import ShardTask
-from sparktrain.state.shard_ledger import ABSENT_SECONDS
+from sparktrain.spark.job import Handle
+from sparktrain.spark.store import Store
+from sparktrain.spark.tasks import WorkerTask
+from sparktrain.state.ledger import ABSENT_SECONDS
 
 POLL_SECONDS, STATUS_SECONDS = 0.1, 0.5
 LEAVE_SECONDS = 3.0  # After the last push, for the others to end by themselves, which keeps their processes warm.
@@ -28,8 +30,8 @@ FEWEST_QUEUED, MOST_QUEUED, LATELY_SECONDS = 2, 12, 60.0
 
 
 class Dispatcher:
-    def __init__(self, store: ShardStore, task: ShardTask, client: Client, description: str) -> None:
-        self._store, self._task, self._client, self._description = store, task, client, description
+    def __init__(self, store: Store, task: WorkerTask, client: Client, handle_for: Callable[[int], Handle]) -> None:
+        self._store, self._task, self._client, self._handle_for = store, task, client, handle_for
         self._over = threading.Event()
         self._ended: queue.Queue[tuple[int, str | Exception]] = queue.Queue()
         self._started: dict[int, tuple[threading.Thread, Handle]] = {}
@@ -37,15 +39,14 @@ class Dispatcher:
 
     def run(self, workers: int, slots: int) -> None:
         """Returns when the run is over, and raises the first error of any worker's job."""
-        self._anchors = self._store.context.parallelize(range(workers), workers).cache()
         self._slots, self._began = slots, time.monotonic()
-        try:
-            for index in range(slots):
-                self._start(index)
-            self._follow(list(range(slots, workers)))
-        finally:
-            self._cancel()
-            failures.harmless(self._anchors.unpersist)()
+        with self._store.serving(workers):
+            try:
+                for index in range(slots):
+                    self._start(index)
+                self._follow(list(range(slots, workers)))
+            finally:
+                self._cancel()
 
     def _follow(self, unstarted: list[int]) -> None:
         deadline, ending = math.inf, False
@@ -90,14 +91,14 @@ class Dispatcher:
         return min(FEWEST_QUEUED + 2 * lately, MOST_QUEUED) - len(queued)
 
     def _start(self, index: int) -> None:
-        handle = JobTag(self._store.context, f"{self._description}, worker {index}")
+        handle = self._handle_for(index)
         thread = handle.thread(lambda: self._work(index, handle))
         thread.daemon = True
         self._started[index] = thread, handle
         thread.start()
 
     def _work(self, index: int, handle: Handle) -> None:
-        outcome, store, has_rows, carried = "over", self._store, index < self._slots, None
+        outcome, has_rows, state = "over", index < self._slots, None
         try:
             handle.mark()
             while not self._over.is_set():
@@ -105,9 +106,8 @@ class Dispatcher:
                 if placed.wait:
                     self._over.wait(STATUS_SECONDS)
                     continue
-                cells = store.for_worker(placed.shards, self._anchors)
-                task = self._task.holding(placed.shards, carried, is_new=not has_rows)
-                outcome, carried = store.context.runJob(cells, task, [index])
+                task = partial(self._task.train, index, placed.shards, state, not has_rows)
+                outcome, state = self._store.run(index, placed.shards, task)
                 if outcome != "fetch":
                     break
                 has_rows = True

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import Signature
 from sparktrain.data.splitting import Split
 from sparktrain.errors import DataError
 from sparktrain.spark.model_cache import CachedModel
-from sparktrain.spark.partitioning import Pieces
 from sparktrain.spark.sources import Source
 
 if TYPE_CHECKING:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
 import pickle
 import secrets
 from collections.abc import Callable, Iterator
@@ -13,22 +12,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark import RDD, StorageLevel
+from pyspark import StorageLevel
 from pyspark.sql import functions as sql
 
+from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
 from sparktrain.settings import Columns
-from sparktrain.spark import failures, sessions, shards, tasks
+from sparktrain.spark import failures, frame_store, private, sessions, tasks
 from sparktrain.spark.columns import Packer, Selection
-from sparktrain.spark.partitioning import Partitioner, Pieces, Portion
-from sparktrain.spark.shards import Cutter
 from sparktrain.spark.sources import Keep, Work, filtered
-from sparktrain.spark.tasks import Task
-
-# Records cross the shuffle in cells of about this size. Spark batches cells by count, so they must be small.
-# A row whose size varies has a cell to itself.
-CELL_BYTES = 4096
+from sparktrain.spark.store import Cutter
 
 
 class FrameSource:
@@ -63,38 +57,19 @@ class FrameSource:
             pickled = self._frame.mapInArrow(run, "piece binary")
         return (pickle.loads(row.piece) for row in pickled.toLocalIterator())
 
-    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        keys, partition = _keys(partitioner.workers), task.partitioning(partitioner)
-        pack = self._packer(task.signature, skip)
+    def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], Any]:
+        is_connect, pack = sessions.is_connect(self._frame), self._packer(signature, skip)
+        keys = range(cutter.partitions) if is_connect else _keys(cutter.partitions)
 
         def to_cells(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for worker, source, rows, skipped in partition(pack(batches)):
-                cells = _cells(rows)
-                columns = np.zeros((3, len(cells)), np.int32)
-                columns[0], columns[1], columns[2, 0] = keys[worker], source, skipped
-                yield pa.RecordBatch.from_arrays([*map(pa.array, columns), cells], ["key", "source", "skipped", "cell"])
-
-        def train(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            task.train(itertools.chain.from_iterable(map(_portions, batches)))
-            yield from ()
+            cells = ((keys[part], cell) for part, cell in cutter.on_executor(pack(batches)))
+            return frame_store.as_batches(cells)
 
         with failures.quietly():
-            cells = self._frame.mapInArrow(to_cells, "key int, source int, skipped int, cell binary")
-            return cells.repartition(partitioner.workers, "key").drop("key").mapInArrow(train, "done int").collect
-
-    def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
-        keys, pack = _keys(cutter.partitions), self._packer(signature, skip)
-
-        def to_cells(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            cut = cutter.on_executor(pack(batches))
-            while some := list(itertools.islice(cut, cutter.parts)):
-                parts, cells = zip(*some, strict=True)
-                columns = [pa.array([keys[part] for part in parts], pa.int32()), pa.array(cells, pa.binary())]
-                yield pa.RecordBatch.from_arrays(columns, ["key", "cell"])
-
-        with failures.quietly():
-            cells = self._frame.mapInArrow(to_cells, "key int, cell binary").repartition(cutter.partitions, "key")
-        return lambda: shards.binary_column(cells.select("cell"))
+            cells = self._frame.mapInArrow(to_cells, frame_store.SCHEMA)
+        if is_connect:
+            return lambda: cells
+        return lambda: private.binary_column(cells.repartition(cutter.partitions, "key").select("cell"))
 
     def kept(self, undo: ExitStack) -> FrameSource:
         other = copy.copy(self)
@@ -119,29 +94,8 @@ class FrameSource:
         return functools.partial(filtered, self._keep, Packer(signature, self._columns, skip))
 
 
-def _cells(rows: np.ndarray) -> pa.Array:
-    """The rows as binary cells. There is at least one, to carry the count of skipped rows."""
-    if rows.dtype == object:
-        return pa.array(rows.tolist() or [b""], pa.binary())
-    step = max(1, CELL_BYTES // rows.itemsize) * rows.itemsize
-    offsets = np.append(np.arange(0, max(rows.nbytes, 1), step), rows.nbytes).astype(np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(rows.view(np.uint8))]
-    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
-
-
-def _portions(batch: pa.RecordBatch) -> Iterator[Portion]:
-    sources, skipped, cells = (batch.column(name) for name in ("source", "skipped", "cell"))
-    sources, skipped = sources.to_numpy(), skipped.to_numpy()
-    _, offsets, data = cells.buffers()
-    offsets = np.frombuffer(offsets, np.int64 if pa.types.is_large_binary(cells.type) else np.int32)[cells.offset :]
-    edges = [0, *(np.flatnonzero(np.diff(sources)) + 1), len(sources)] if len(sources) else []
-    for start, end in itertools.pairwise(edges):
-        packed = memoryview(data or b"").cast("B")[offsets[start] : offsets[end]]
-        yield Portion(int(sources[start]), int(skipped[start:end].sum()), packed, np.diff(offsets[start : end + 1]))
-
-
-def _keys(workers: int) -> list[int]:
-    """For each partition, a key that `repartition(workers, key)` sends there.
+def _keys(partitions: int) -> list[int]:
+    """For each partition, a key that `repartition(partitions, key)` sends there.
 
     Spark places an int by its Murmur3 hash with seed 42. Bucketed tables depend on that, so it cannot change.
     """
@@ -150,9 +104,9 @@ def _keys(workers: int) -> list[int]:
         return (value << np.uint32(bits)) | (value >> np.uint32(32 - bits))
 
     u = np.uint32
-    mixed = rotate(np.arange(workers * 64, dtype=u) * u(0xCC9E2D51), 15) * u(0x1B873593)
+    mixed = rotate(np.arange(partitions * 64, dtype=u) * u(0xCC9E2D51), 15) * u(0x1B873593)
     mixed = (rotate(mixed ^ u(42), 13) * u(5) + u(0xE6546B64)) ^ u(4)
     mixed = (mixed ^ (mixed >> u(16))) * u(0x85EBCA6B)
     mixed = (mixed ^ (mixed >> u(13))) * u(0xC2B2AE35)
     mixed ^= mixed >> u(16)
-    return np.unique(mixed.view(np.int32) % workers, return_index=True)[1].tolist()
+    return np.unique(mixed.view(np.int32) % partitions, return_index=True)[1].tolist()

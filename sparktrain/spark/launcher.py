@@ -10,31 +10,31 @@ from functools import cached_property, partial
 
 import keras
 
-from sparktrain.data import ragged
+from sparktrain.data import ragged, shards
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
-from sparktrain.driver import export, resuming
+from sparktrain.driver import export
 from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.result import nothing_to_train
 from sparktrain.driver.server_process import ServerProcess
-from sparktrain.errors import ClusterError, SettingError
+from sparktrain.errors import SettingError
 from sparktrain.model import batches, notes, padding, support
 from sparktrain.model.scoring import Scorer
-from sparktrain.protocol.shards import ShardsReady
+from sparktrain.protocol.claims import MAX_SHARDS, ShardsReady
 from sparktrain.settings import Schedule, Training
-from sparktrain.spark import failures, slots, sources, tasks
+from sparktrain.spark import failures, sources, tasks
 from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.dispatcher import Dispatcher
-from sparktrain.spark.partitioning import Partitioner
+from sparktrain.spark.pairs import ArraySource
 from sparktrain.spark.prepared import StoredSource
-from sparktrain.spark.shards import Cutter, ShardStore
 from sparktrain.spark.sources import Source
-from sparktrain.spark.tasks import ShardTask, Task
+from sparktrain.spark.store import Cutter, Store
+from sparktrain.spark.tasks import WorkerTask
 from sparktrain.spark.validation import Validation
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.state.workload import useful_workers
@@ -88,12 +88,11 @@ class SparkLauncher(Launcher):
             self._shipped = self.cluster.ship(bundle.ship_to_train(signature), undo)
             if self.other_versions and (preflight := self.cluster.preflight()):
                 preflight.check_model(self.other_versions, self._shipped.open, keras.backend.backend(), bundle.device)
-            self._sharded = self._can_shard(start)
             self._workers = workers = self._count_workers(start)
+            self._streams = self._count_streams(start)
             shuffled = self.repartition and workers > 1
             batches.check_partitioning(signature, self.schedule, shuffled=shuffled, random_split=self.random_split)
-            self._can_wait = self._sharded or self._run_at_once()
-            yielding = self.cluster if self._sharded and isinstance(self.cluster, Cluster) else None
+            yielding = None if signature.stateful else self.cluster  # A task that ends may lose the model's state.
             self._rows, held, validate, needs_slots = self.validation.prepare(
                 bundle, self.source, self.schedule.batch_size, undo, yielding
             )
@@ -101,67 +100,71 @@ class SparkLauncher(Launcher):
             self._held_out = self._fingerprint_of(held) if held and self._fingerprints else Fingerprint()
         if self.callbacks.items and not validate:
             Scorer(bundle.model, Feeder(signature)).build_metrics()
-        if self._sharded:
-            self._store = self._rows.store if isinstance(self._rows, StoredSource) else None
-            if not self._store:
-                self._store = ShardStore(signature, self.cluster.session)
-                undo.callback(self._store.free)
-        ui, proxy = self.cluster.ui_url(), self.cluster.proxy_path()
-        setup = Setup(workers, validate, self._can_wait, self._slots, self._may_shrink, ui, sharded=self._sharded)
-        return replace(setup, proxy_path=proxy, per_partition=not self.repartition, needs_slots=needs_slots)
+        if isinstance(self._rows, StoredSource) and self._rows.store and not self._streams:
+            self._store: Store = self._rows.store
+        else:
+            self._store = self.cluster.store(signature)
+            undo.callback(self._store.free)
+        return Setup(
+            workers,
+            validate,
+            slots=self._slots,
+            may_shrink=self._may_shrink,
+            spark_ui=self.cluster.ui_url(),
+            starts_early=True,
+            per_partition=not self.repartition,
+            needs_slots=needs_slots,
+            proxy_path=self.cluster.proxy_path(),
+        )
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
-        description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"
-        return (self._launch_on_shards if self._sharded else self._launch_on_own_rows)(config, server, description)
-
-    def _launch_on_shards(self, config: WorkerConfig, server: ServerProcess, description: str) -> Job:
-        """Cut the rows into shards, unless that is done. Then workers claim them: see `ShardTask`."""
+        """Cut the rows into shards, unless that is done. Then workers claim them: see `WorkerTask`."""
         cluster, store, abort = self.cluster, self._store, self.cluster.abort()
-        assert isinstance(cluster, Cluster)
-        assert store
-        fill = None
-        if not store.filled:
-            with failures.translated():
-                check = partial(tasks.check_executor, config, may_be_starting=True)
-                cutter = Cutter.for_job(self._workers, self._rows.partitions() or 1, abort, check)
-                fill = partial(store.fill, self._rows.shuffled(self._signature, cutter, skip=self.bundle.skip), cutter)
+        description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"
 
         def run() -> None:
-            if fill:
-                fill()
-            if not (manifest := store.manifest).rows:
-                raise nothing_to_train(manifest.skipped)
-            planned = min(self._workers, self._useful_workers(manifest.rows)) if self._may_shrink else self._workers
-            workers, client = min(planned, manifest.rows), server.client(config.deadlines.retry)
-            window = self.schedule.epoch_rows
-            ready = ShardsReady(
-                digest=manifest.digest(config.seed) + (f"-{window}" if window else ""),
-                epoch_rows=window,
-                slots=min(workers, cluster.slots_now()),
-                workers=planned,
-                everywhere=manifest.nbytes <= min(EVERYWHERE_BYTES, self.training.memory_budget // 4),
-                rows_skipped=manifest.skipped,
-                fingerprint=str(manifest.fingerprint + self._held_out) if self._fingerprints else None,
-            )
-            client.set_shards(ready, manifest.sizes)
-            share = math.ceil((window or manifest.rows) / ready.slots)
-            task = ShardTask(config, self._signature, self._shipped, manifest, share)
-            Dispatcher(store, task, client, description).run(workers, ready.slots)
+            if not store.filled:
+                self._cut(config, abort)
+            ready, client = self._ready(store.manifest, config.seed), server.client(config.deadlines.retry)
+            client.set_shards(ready, store.manifest.sizes)
+            task = WorkerTask(config, self._signature, self._shipped, store.manifest)
+            dispatcher = Dispatcher(store, task, client, lambda index: cluster.handle(f"{description}, worker {index}"))
+            dispatcher.run(min(ready.workers or 1, store.manifest.rows), ready.slots)
 
         return cluster.start(run, abort, config, description)
 
-    def _launch_on_own_rows(self, config: WorkerConfig, server: ServerProcess, description: str) -> Job:
-        """One stage checks, packs and shuffles the rows. In the next, each task is a worker: see `Task.train`."""
-        partitioner = Partitioner(
-            self._workers, config.seed, keep_partitions=not self.repartition, fingerprints=self._fingerprints
+    def _cut(self, config: WorkerConfig, abort: failures.AbortSignal) -> None:
+        rows, signature, skip, counts = self._rows, self._signature, self.bundle.skip, None
+        if isinstance(rows, ArraySource) and not self.repartition:
+            rows = rows.stretched(self._streams, signature)
+        if not self.schedule.shuffle:
+            counts = dict(rows.scan(signature, shards.count, skip=skip))
+        cutter = Cutter(
+            Cutter.parts_for(self._workers, rows.partitions()),
+            abort,
+            partial(tasks.check_executor, config, may_be_starting=True),
+            shards.Arrangement(self._streams, counts, dealt=self.repartition),
+            self._store.cell_bytes,
         )
-        task = Task(config, self._signature, self._shipped, self.cluster.abort(), self._held_out)
-        with failures.translated():
-            action = self._rows.action(task, partitioner, skip=self.bundle.skip)
-        job = self.cluster.start(action, task.abort, config, description)
-        if not self._can_wait:
-            return job
-        return slots.SlotWatch(job, server.client(slots.PATIENCE_SECONDS), self._needy, config.deadlines.retry)
+        self._store.fill(rows.shuffled(signature, cutter, skip=skip), cutter)
+
+    def _ready(self, manifest: shards.Manifest, seed: int) -> ShardsReady:
+        if not manifest.rows:
+            raise nothing_to_train(manifest.skipped)
+        for rows in manifest.stream_rows if manifest.streams else ():
+            self._signature.require_whole_batches(rows, "a worker's share of the data")
+        workers = min(self._workers, self._useful_workers(manifest.rows)) if self._may_shrink else self._workers
+        return ShardsReady(
+            digest=manifest.digest(seed if self.schedule.shuffle else None, self.schedule.epoch_rows),
+            epoch_rows=self.schedule.epoch_rows,
+            slots=min(workers, manifest.rows, self.cluster.slots_now()),
+            workers=workers,
+            streams=manifest.streams,
+            shuffle=self.schedule.shuffle,
+            everywhere=manifest.nbytes <= min(EVERYWHERE_BYTES, self.training.memory_budget // 4),
+            rows_skipped=manifest.skipped,
+            fingerprint=str(manifest.fingerprint + self._held_out) if self._fingerprints else None,
+        )
 
     def _settled_signature(self) -> Signature:
         """For a model that sees the zeros which fill up its rows, it takes a pass over them to find the longest."""
@@ -179,31 +182,45 @@ class SparkLauncher(Launcher):
             return source.store.manifest.fingerprint
         return sources.fingerprint(source, signature=self._signature, skip=self.bundle.skip)
 
-    def _can_shard(self, start: Snapshot) -> bool:
-        """docs/shards.md says why each of the others needs workers that have rows of their own."""
+    @cached_property
+    def _partitions(self) -> int | None:
+        """The user's, if each is to stay together."""
+        return None if self.repartition else self.source.partitions()
+
+    @property
+    def _in_streams(self) -> bool:
+        """Whether rows must stay together, in order, or in whole batches."""
         signature = self._signature
-        keeps_order = not (self.repartition and self.schedule.shuffle) or signature.stateful
-        counts_own_rows = self.training.synchronous or start.layout.tables or (signature.batch_size or 1) > 1
-        mid_epoch = resuming.needs_own_rows(start) and self.num_workers in (None, start.workers)
-        return isinstance(self.cluster, Cluster) and not (keeps_order or counts_own_rows or mid_epoch)
+        return bool(
+            not (self.repartition and self.schedule.shuffle) or signature.stateful or (signature.batch_size or 1) > 1
+        )
+
+    def _count_streams(self, start: Snapshot) -> int:
+        """A run that resumes in mid-epoch keeps its streams, whatever its workers."""
+        had = start.shards.streams if start.shards and start.shards.open_epochs_done else 0
+        if (streams := (self._partitions or had or self._workers) if self._in_streams else 0) > MAX_SHARDS:
+            raise SettingError(
+                f"The rows must stay in {streams:,} parts, and the most is {MAX_SHARDS:,}.\n"
+                "Call coalesce on the data, or use fewer workers."
+            )
+        return streams
 
     def _count_workers(self, start: Snapshot) -> int:
-        partitions = None if self.repartition else self.source.partitions()
-        if partitions and self.num_workers not in (None, partitions):
+        partitions, had = self._partitions, start.workers if start.changes else 0
+        if partitions and self.num_workers not in (None, partitions) and not had:
             raise SettingError(
                 f"repartition=False gives each of the data's {partitions} partitions a worker, but num_workers is "
                 f"{self.num_workers}. Leave num_workers out."
             )
-        had = start.workers if start.changes else 0
-        # A resumed run keeps its workers where rows of their own or the schedule depend on them. Else it may get more.
-        keeps = not self._sharded or self.training.schedule_steps == "worker"
-        given = partitions or self.num_workers or (had if keeps else 0)
+        # A resumed run keeps its workers where its streams or the schedule depend on them. Else it may get more.
+        keeps = self._in_streams or self.training.schedule_steps == "worker"
+        given = self.num_workers or partitions or (had if keeps else 0)
         self._fewest = max(had, 1)
         self._slots = slots = None if given else self.cluster.slots(self.deadlines().idle)
         self._may_shrink = False
         if slots is None or slots <= self._fewest:
             return given or self._fewest
-        if not (rows := self.schedule.epoch_rows) and self._sharded:
+        if not (rows := self.schedule.epoch_rows) and not self._in_streams:
             self._may_shrink = True  # Cutting the shards counts the rows, which saves reading them twice.
             return slots
         return min(slots, self._useful_workers(rows or self.source.count_rows() * (1 - self.validation.share)))
@@ -212,17 +229,3 @@ class SparkLauncher(Launcher):
         schedule = self.schedule
         steps = math.ceil(rows / schedule.batch_size) * (schedule.epochs - schedule.initial_epoch)
         return min(max(useful_workers(steps), self._fewest), schedule.steps_per_epoch or steps or 1)
-
-    def _run_at_once(self) -> bool:
-        """Whether workers are to wait for each other. Where they must and cannot, it raises."""
-        if not (self.training.synchronous or self.callbacks.may_steer):
-            return False
-        most = self.cluster.most_slots(self.deadlines().idle) or self._workers
-        if self._workers > most and self._needy:
-            raise ClusterError(slots.too_few(self._needy, self._workers, f"the cluster has {most} task slots"))
-        return self._workers <= most
-
-    @cached_property
-    def _needy(self) -> str | None:
-        """The name of what needs all workers to run at once."""
-        return "Synchronous mode" if self.training.synchronous else self.callbacks.steering

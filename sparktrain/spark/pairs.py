@@ -16,13 +16,12 @@ from pyspark import RDD, SparkContext, StorageLevel
 from sparktrain.data import objects, records
 from sparktrain.data.arrays import NAMES, RAGGED_BATCH_ROWS, Arrays, Several
 from sparktrain.data.samples import SAMPLE_ROWS, Sample, by_key, keyed
+from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import Field, Key, Kind, Signature
 from sparktrain.errors import DataError
 from sparktrain.spark import failures, tasks
-from sparktrain.spark.partitioning import FINGERPRINT, Partitioner, Pieces, Portion
-from sparktrain.spark.shards import Cutter
 from sparktrain.spark.sources import Keep, Work, filtered
-from sparktrain.spark.tasks import Task
+from sparktrain.spark.store import Cutter
 
 BATCH_ROWS = 4096
 SLICE_BYTES = 48 << 20  # Driver data travels inside tasks, which spark.rpc.message.maxSize limits to 128 MiB.
@@ -49,15 +48,6 @@ class PackedRdd:
 
     def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
         return (piece for piece, _ in self._rdd.mapPartitions(self._kept_rows(signature, skip=skip)).toLocalIterator())
-
-    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        partition, pack = task.partitioning(partitioner), self._kept_rows(task.signature, skip=skip)
-
-        def to_portions(items: Iterator[Any]) -> Iterator[tuple[int, Portion]]:
-            for worker, source, rows, skipped in partition(pack(items)):
-                yield worker, Portion.of(source, skipped, rows)
-
-        return _training(task, self._rdd.mapPartitions(to_portions).partitionBy(partitioner.workers, int))
 
     def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
         pack = self._kept_rows(signature, skip=skip)
@@ -96,6 +86,7 @@ class RddSource(PackedRdd):
 
 class ArraySource(Arrays):
     accepted = "a Spark DataFrame, an RDD of (x, y), or arrays"
+    _edges: Sequence[int] = ()
 
     def partitions(self) -> None:
         """Arrays have none."""
@@ -117,33 +108,16 @@ class ArraySource(Arrays):
             half.count = len(range(self.count)[span])
         return first, second
 
-    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        portions: list[list[tuple[int, Portion]]] = [[] for _ in range(partitioner.workers)]
-        task.signature.require_whole_batches(self.count, "the data")
-        # With repartition=False, each worker gets one stretch of the rows.
-        stretches, unit = partitioner.workers if partitioner.keep_partitions else 1, task.signature.batch_size or 1
-        edges = np.linspace(0, self.count // unit, stretches + 1).astype(int) * unit
-        for source, (start, end) in enumerate(itertools.pairwise(edges)):
-            pieces = self.packed(task.signature, start, end, skip=skip)
-            for worker, origin, rows, skipped in partitioner.portions(source, pieces):
-                portions[worker].append((worker, Portion.of(origin, skipped, rows)))
-
-        context, size = (
-            SparkContext.getOrCreate(),
-            sum(len(portion.packed) for _, portion in itertools.chain(*portions)),
-        )
-        if size <= SLICE_BYTES * partitioner.workers:
-            return _training(task, context.parallelize(portions, partitioner.workers).flatMap(iter))
-        # Numbered, because the shuffle does not keep the order of a worker's portions.
-        flat = [
-            (worker, portion if portion.source == FINGERPRINT else portion._replace(source=n))
-            for n, (worker, portion) in enumerate(itertools.chain(*portions))
-        ]
-        slices = math.ceil(size / (SLICE_BYTES - records.PIECE_BYTES))
-        return _training(task, context.parallelize(flat, slices).partitionBy(partitioner.workers, int))
+    def stretched(self, count: int, signature: Signature) -> ArraySource:
+        """As `count` partitions, each a stretch of whole batches."""
+        signature.require_whole_batches(self.count, "the data")
+        other, unit = copy.copy(self), signature.batch_size or 1
+        other._edges = (np.linspace(0, self.count // unit, count + 1).astype(int) * unit).tolist()
+        return other
 
     def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
-        cells, context = list(cutter.cut(0, self.packed(signature, skip=skip))), SparkContext.getOrCreate()
+        cells = list(itertools.chain.from_iterable(self.scan(signature, cutter.cut, skip=skip)))
+        context = SparkContext.getOrCreate()
         if (size := sum(len(cell) for _, cell in cells)) > min(SLICE_BYTES, UNSHUFFLED_BYTES):
             slices = math.ceil(size / (SLICE_BYTES - records.PIECE_BYTES))
             return lambda: context.parallelize(cells, slices).partitionBy(cutter.partitions, int)
@@ -157,7 +131,8 @@ class ArraySource(Arrays):
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         """On the driver, which has the rows."""
-        return [work(0, self.packed(signature, skip=skip))]
+        stretches = enumerate(itertools.pairwise(self._edges or [0, self.count]))
+        return [work(number, self.packed(signature, *ends, skip=skip)) for number, ends in stretches]
 
 
 def rdd_name(kind: Kind, key: Key) -> str:
@@ -193,14 +168,6 @@ def _column(values: Sequence[Any], key: Key) -> Sequence[Any]:
             return None
 
     return values if key is None else list(map(pick, values))
-
-
-def _training(task: Task, portions: RDD) -> Callable[[], Any]:
-    def train(keyed_portions: Iterator[tuple[int, Portion]]) -> list[None]:
-        task.train(portion for _, portion in keyed_portions)
-        return []
-
-    return portions.mapPartitions(train).collect
 
 
 def _parts(item: Any) -> Sequence[Any]:

@@ -12,18 +12,16 @@ from typing import Any
 import numpy as np
 from pyspark import TaskContext
 
-from sparktrain.data import records
 from sparktrain.data.samples import Sample, keyed
-from sparktrain.data.shards import Keyed
+from sparktrain.data.shards import Pieces, unpacked
 from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import DataError
 from sparktrain.spark import sources
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.pairs import PackedRdd
-from sparktrain.spark.partitioning import Pieces
-from sparktrain.spark.shards import Cutter, ShardStore, cells_in
 from sparktrain.spark.sources import Keep, Source
+from sparktrain.spark.store import Cutter, RddStore, cells_in
 
 POLL_SECONDS = 0.2
 
@@ -71,9 +69,9 @@ def prepare(
     samples = [replace(one, head=functools.partial(_same, one.head())) for one in source.samples]
     with ExitStack() as undo:
         if shuffle and isinstance(cluster, Cluster):
-            store, abort = ShardStore(signature, cluster.context), cluster.abort()
+            store, abort = RddStore(signature, cluster.context), cluster.abort()
             undo.callback(store.free)
-            cutter = Cutter.for_job(workers or cluster.slots_now(), source.partitions() or 1, abort, lambda: None)
+            cutter = Cutter(Cutter.parts_for(workers or cluster.slots_now(), source.partitions()), abort)
             shuffled = source.shuffled(signature, cutter, skip=skip)
             job = cluster.start(lambda: store.fill(shuffled, cutter), abort, None, "sparktrain: prepare")
             try:
@@ -91,11 +89,11 @@ def prepare(
 
 
 class StoredSource(PackedRdd):
-    """Shards as a source, so that any run can read them, also one whose workers need rows of their own."""
+    """Shards as a source, so that any run can read them, also one that cuts them anew."""
 
-    def __init__(self, store: ShardStore, samples: Sequence[Sample]) -> None:
+    def __init__(self, store: RddStore, samples: Sequence[Sample]) -> None:
         self._rdd, self.samples, self._stored = store.cells, list(samples), store.signature
-        self.store: ShardStore | None = store  # None for a part of its rows.
+        self.store: RddStore | None = store  # None for a part of its rows.
         self._rows, self._skipped = store.manifest.rows, store.manifest.skipped
 
     def count_rows(self) -> int:
@@ -140,8 +138,7 @@ class StoredSource(PackedRdd):
 def _unpacked(signature: Signature, skipped: int, items: Iterable[Any]) -> Pieces:
     if TaskContext.get().partitionId() == 0:
         yield np.zeros(0, object if signature.ragged else signature.record), skipped
-    for whole in Keyed.gathered((Keyed.decode(cell, signature) for cell in cells_in(items)), records.PIECE_BYTES // 2):
-        yield whole.records(signature), 0
+    yield from unpacked(cells_in(items), signature)
 
 
 def _same(value: Any) -> Any:

@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from typing import Any, Protocol
 
 import numpy as np
-from pyspark import RDD, TaskContext
+from pyspark import TaskContext
 
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.samples import Sample
+from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import Signature
-from sparktrain.spark.partitioning import Partitioner, Pieces
-from sparktrain.spark.shards import Cutter
-from sparktrain.spark.tasks import Task
+from sparktrain.spark.store import Cutter
 
 # Takes a partition's number and its rows, and returns something that can be pickled.
 Work = Callable[[int, Pieces], Any]
@@ -36,11 +35,8 @@ class Source(Protocol):
     def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
         """The valid rows, on the driver. It holds one partition at a time."""
 
-    def action(self, task: Task, partitioner: Partitioner, *, skip: bool) -> Callable[[], Any]:
-        """The Spark action that sends each worker rows of its own, and runs it."""
-
-    def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
-        """What gives the cells of the shards, in the cutter's partitions. It may run a Spark job."""
+    def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], Any]:
+        """What gives the cells of the shards, as the cluster's store takes them. It may run a Spark job."""
 
     def kept(self, undo: ExitStack) -> Source:
         """The same rows in the same partitions, which Spark keeps on disk from their first reading."""

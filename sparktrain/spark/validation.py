@@ -21,6 +21,7 @@ from sparktrain.model import tasks
 from sparktrain.spark import evaluate, inference
 from sparktrain.spark.bundle import ModelBundle, is_distributed
 from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.evaluate import Measure
 from sparktrain.spark.pairs import ArraySource
 from sparktrain.spark.sources import Source
@@ -59,7 +60,12 @@ class Validation:
         )
 
     def prepare(
-        self, bundle: ModelBundle, source: Source, batch_size: int, undo: ExitStack, cluster: Cluster | None
+        self,
+        bundle: ModelBundle,
+        source: Source,
+        batch_size: int,
+        undo: ExitStack,
+        cluster: Cluster | ConnectCluster | None,
     ) -> Validating:
         """`cluster` is given if its workers can give up their slots between epochs."""
         if not (self.data or self.share):

@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
 
 from sparktrain.protocol.messages import Refusal
 from sparktrain.state.ledger import Ledger, Record
+from sparktrain.state.plan import BarrierPlan
 from sparktrain.state.weights import Version
 
 BACKLOG = 2  # With this many epochs waiting for the driver, workers pause. That bounds the server's memory.
-
-
-@dataclass(frozen=True)
-class BarrierPlan:
-    """How a run waits for the driver's validation and callbacks."""
-
-    lockstep: bool  # No worker starts an epoch until the driver is done with the one before.
-    done: int = 0  # The last epoch that the driver is done with.
-    learning_rate: float | None = None  # In place of the model's own.
-    assigned: Sequence[str] = ()  # The keys of weights that callbacks have set since the model was sent to workers.
-    keeps_best: bool = False  # The fit returns its best epoch's weights, so it does not matter how the last ones do.
-    needs_slots: bool = False  # Validation runs on Spark, so workers end their tasks while it does.
 
 
 class EpochBarrier:
@@ -70,18 +58,11 @@ class EpochBarrier:
             self.learning_rate = learning_rate
         return True
 
-    def set_lockstep(self, on: bool) -> None:
-        if self._plan:
-            self._plan = replace(self._plan, lockstep=on)
-
     @property
     def last_open_epoch(self) -> int | None:
         """Under lockstep, the one that workers may train."""
         return self.done + 1 if self._plan and self._plan.lockstep else None
 
-    def ahead(self, record: Record) -> bool:
-        """Whether the worker must wait for an epoch to close. Others must then not wait for it."""
-        return self._plan is not None and self._plan.lockstep and record.progress.epoch > self.done
-
     def holds(self, record: Record) -> bool:
-        return self.ahead(record) or len(self._closed()) >= BACKLOG
+        """Whether the worker must wait for the driver. Others must then not wait for it."""
+        return record.progress.epoch >= (self.last_open_epoch or math.inf) or len(self._closed()) >= BACKLOG

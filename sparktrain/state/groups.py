@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import NamedTuple
 
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.state.account import Account
 from sparktrain.state.guards import square, widen
-from sparktrain.state.ledger import Ledger, Record
+from sparktrain.state.ledger import Record
 
 GRACE = 0.5  # How much longer than the usual round a group waits for a worker, as a share of that round.
 
@@ -21,7 +23,6 @@ class Member(NamedTuple):
 
     rows: int
     share: float  # Its part of a round of all workers.
-    recent_share: float  # The same, among the workers that have pushed lately.
     last: bool  # Its worker has no more to train.
     loss: float | None
     seconds: float | None  # From its pull to its push. None for a client that does not time its rounds.
@@ -63,11 +64,10 @@ class Group:
                 gains[key] = math.sqrt(min(max(self.squares[key] / self.weight / mean_square, 1), len(self.members)))
         return self.tensors, gains
 
-    def has_everyone(self, ledger: Ledger, excused: Callable[[Record], bool]) -> bool:
-        """When a synchronous group closes."""
-        return len(self.members.keys() | ledger.records.keys()) >= ledger.workers and all(
-            name in self.members or ledger.finished(one) or excused(one) for name, one in ledger.records.items()
-        )
+    def has_everyone(self, account: Account) -> bool:
+        """When a synchronous group closes: no worker outside it has rows of the epoch left to push."""
+        workers = itertools.chain(account.claims, account.queues.get(account.closed + 1, ()))
+        return not account.missing and not any(name not in self.members and account.owed(name) for name in workers)
 
     def deadline(self, training: Sequence[Record]) -> float:
         """When an asynchronous group closes, unless more pushes come. `training` are the workers in mid-round.

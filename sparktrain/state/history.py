@@ -13,10 +13,6 @@ from sparktrain.protocol.tensors import Tensors, prefixed, under
 
 MAX_METRICS = 256
 MAX_EPOCHS = 5000  # Of a run with no planned end. One with a plan keeps what was planned: a fit returns it all.
-# A state up to this size is kept for each worker apart, so that a worker that starts an epoch again can replace its
-# part. A larger one would take too much memory that way.
-SMALL_STATE_VALUES = 1 << 14
-_ALL_WORKERS = "*"  # Not a valid name of a worker.
 
 Logs = dict[str, Any]  # As Keras's: a float for each metric, or an array for one with several values.
 
@@ -26,18 +22,11 @@ class MetricState:
     """The sums of the metrics' variables over one epoch's pushes."""
 
     description: np.ndarray
-    parts: Tensors = field(default_factory=dict)  # By worker.
-
-    def add(self, worker: str, values: np.ndarray, *, first: bool) -> None:
-        if values.size > SMALL_STATE_VALUES:
-            worker, first = _ALL_WORKERS, False
-        with np.errstate(all="ignore"):
-            self.parts[worker] = values if first else self.parts.get(worker, 0.0) + values
+    values: np.ndarray
 
     @property
     def tensors(self) -> Tensors:
-        with np.errstate(all="ignore"):
-            return {STATE: np.sum(list(self.parts.values()), axis=0), DESCRIPTION: self.description}
+        return {STATE: self.values, DESCRIPTION: self.description}
 
 
 @dataclass
@@ -55,19 +44,17 @@ class History:
                 share = rows / (count + rows)
                 means[name] = (mean * (1 - share) + value * share, count + rows)
 
-    def add_state(self, epoch: int, worker: str, pushed: Tensors, *, first: bool) -> None:
-        """Call before `add`. `first` is whether the worker begins the epoch with this push.
+    def add_state(self, epoch: int, pushed: Tensors) -> None:
+        """Call before `add`.
 
         A state must cover all of its epoch. After a push with none, as a plain HTTP client sends, the means stand.
         """
         state = self.states.pop(epoch, None)
         if not {STATE, DESCRIPTION} <= pushed.keys() or (state is None and epoch in self.means):
             return
-        state = state or MetricState(pushed[DESCRIPTION])
-        if all(part.shape == pushed[STATE].shape for part in state.parts.values()):
-            state.description = pushed[DESCRIPTION]
-            state.add(worker, pushed[STATE], first=first)
-            self.states[epoch] = state
+        if state is None or state.values.shape == pushed[STATE].shape:
+            with np.errstate(all="ignore"):
+                self.states[epoch] = MetricState(pushed[DESCRIPTION], pushed[STATE] + (state.values if state else 0.0))
 
     def set_results(self, epoch: int, results: Tensors) -> None:
         """In place of the means; NaN leaves one out. It needs the epoch's state, and so is safe to repeat."""
@@ -111,7 +98,7 @@ class History:
         for epoch, vectors in self.vectors.items():
             tensors |= prefixed(f"vectors/{epoch}", vectors)
         for epoch, state in self.states.items():
-            tensors |= prefixed(f"states/{epoch}", state.parts) | {f"descriptions/{epoch}": state.description}
+            tensors |= {f"states/{epoch}/sum": state.values, f"descriptions/{epoch}": state.description}
         return tensors
 
     @classmethod
@@ -121,7 +108,8 @@ class History:
             epoch, _, name = key.partition("/")
             history.vectors.setdefault(int(epoch), {})[name] = vector
         for epoch, description in under("descriptions", tensors).items():
-            history.states[int(epoch)] = MetricState(description, under(f"states/{epoch}", tensors))
+            parts = list(under(f"states/{epoch}", tensors).values())  # Up to format 8, one for each worker.
+            history.states[int(epoch)] = MetricState(description, np.sum(parts, axis=0))
         return history
 
 

@@ -58,11 +58,10 @@ class Merger:
         self, push: Push, record: Record, tensors: Tensors, squares: Mapping[str, float], loss: float | None, now: float
     ) -> Prepared:
         """For a push that has passed the guards. Raises Refusal if the merged weights would not be finite."""
-        share = self._ledger.share(push, record, now)
+        workload = self._plan.workload
         member = Member(
             rows=push.rows,
-            share=share,
-            recent_share=self._ledger.share(push, record, now, recent=True) if self._layout.statistics else share,
+            share=self._ledger.share(push, record, now, workload.frequency if workload else None),
             last=not push.offset and push.epoch is not None and push.epoch == self._plan.epochs,
             loss=loss,
             seconds=now - record.began if push.train_seconds and record.base is not None else None,
@@ -83,6 +82,11 @@ class Merger:
             self.deadline = min(self.deadline, self._deadline_of(self.group, now))
         return self.deadline <= now
 
+    def reconsider(self, now: float) -> None:
+        """Rows have changed hands, so a synchronous group may have nobody left to wait for."""
+        if self.group.members and self._plan.synchronous:
+            self.deadline = self._deadline_of(self.group, now)
+
     def close(self, now: float) -> None:
         """Merge the open group as it is. If the result would not be finite, it drops the group and raises Refusal."""
         try:
@@ -101,7 +105,7 @@ class Merger:
     def _deadline_of(self, group: Group, now: float) -> float:
         ledger, barrier = self._ledger, self._barrier
         if self._plan.synchronous:
-            return now if group.has_everyone(ledger, barrier.ahead) else math.inf
+            return now if not ledger.account or group.has_everyone(ledger.account) else math.inf
         if isinstance(self._plan.optimizer, optimizers.GradientOptimizer):  # Those take one gradient at a time.
             return now
         training = [
@@ -115,18 +119,17 @@ class Merger:
     def _merged(self, group: Group, *, in_place: bool) -> Version:
         plan, ledger, current, members = self._plan, self._ledger, self._weights.current, group.members.values()
         if plan.synchronous:
-            active = {name for name, record in ledger.records.items() if not ledger.finished(record)}
-            share = blend = len(members) / len(active.union(group.members))
+            active = {name for name, record in ledger.records.items() if ledger.takes_part(record)}
+            share = len(members) / len(active.union(group.members))
             last = share < 1 or all(one.last for one in members)
         else:
             share = min(1.0, sum(one.share for one in members))
-            blend = min(1.0, sum(one.recent_share for one in members))
             last = any(one.last for one in members)
         # A lone worker's rounds are the server's own choice. Cutting its training up must not change it.
         automatic = plan.workload and plan.workload.frequency == "auto" and plan.optimizer.learning_rate is None
         last |= bool(automatic and ledger.workers == 1)
         in_place &= self._tame and current.square < TAME_NORM**2 and not (self.slots_shared or self.slots_lent)
-        step = Step(share, len(members), last=last, blend=blend, in_place=in_place)
+        step = Step(share, len(members), last=last, in_place=in_place)
         return current.merged(self._layout, plan.optimizer, group, step)
 
     def _commit(self, version: Version, now: float) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from sparktrain import optimizers
 from sparktrain.embeddings.server.tables import TablePlan
-from sparktrain.state.epoch_barrier import BarrierPlan
 from sparktrain.state.workload import Workload
 
 
@@ -26,6 +25,18 @@ class Background:
 
 
 @dataclass(frozen=True)
+class BarrierPlan:
+    """How a run waits for the driver's validation and callbacks."""
+
+    lockstep: bool  # No worker starts an epoch until the driver is done with the one before.
+    done: int = 0  # The last epoch that the driver is done with.
+    learning_rate: float | None = None  # In place of the model's own.
+    assigned: Sequence[str] = ()  # The keys of weights that callbacks have set since the model was sent to workers.
+    keeps_best: bool = False  # The fit returns its best epoch's weights, so it does not matter how the last ones do.
+    needs_slots: bool = False  # Validation runs on Spark, so workers end their tasks while it does.
+
+
+@dataclass(frozen=True)
 class Plan:
     run: str
     workers: int
@@ -39,7 +50,6 @@ class Plan:
     back_off: float = 1.0  # The share of their learning rate that workers start at: less after tables have rolled back.
     handshake: dict[str, Any] | None = None  # What all nodes must agree on.
     workload: Workload | None = None  # None for a standalone server.
-    sharded: bool = False  # Workers claim rows of shards, and have none of their own.
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "optimizer": [type(self.optimizer).__name__, vars(self.optimizer)]}

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 
 from sparktrain.protocol.messages import Push
-from sparktrain.state.ledger import Ledger
+from sparktrain.state.account import Account
 from sparktrain.state.workload import Workload
 
 ROUND_SCALE = 0.5  # Times that root. Fewer than four workers bear longer rounds, in proportion.
@@ -52,22 +52,19 @@ class RoundPlanner:
             return None
         return round(max(self._wanted, self._affordable))
 
-    def synchronous_steps(self, ledger: Ledger, worker: str, version: int) -> int | None:
+    def synchronous_steps(self, account: Account, worker: str, version: int) -> int | None:
         """Each worker's part of a synchronous round, such that all end the epoch together whatever their rows."""
         if not (self._workload and (most := self.steps)):
             return None
-        left = {}
-        for name, record in ledger.records.items():
-            rows = (record.progress.rows or 0) - record.progress.offset
-            if rows > 0 and not ledger.finished(record):
-                left[name] = self._workload.steps(rows)
+        owed = {name: account.owed(name) for name in map(str, range(self._workers))}
+        left = {name: self._workload.steps(rows) for name, rows in owed.items() if rows}
         if worker not in left:
             return most
         if not self._cut or self._cut[0] != version:  # Once for all: some push before others have pulled.
             self._cut = version, min(math.ceil(max(left.values()) / most), *left.values())
         return math.ceil(left[worker] / self._cut[1])
 
-    def joined(self, rows: int, epochs: int) -> None:
+    def check_length(self, rows: int, epochs: int) -> None:
         """Warns before training: with one epoch, the first push would come too late."""
         if self._workload and self._workload.frequency == "epoch":
             steps = self._workload.steps(rows)

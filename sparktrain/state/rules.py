@@ -41,7 +41,6 @@ class Step:
     pushes: int = 1  # That it is the mean of.
     gain: float = 1.0  # By which that mean may be lengthened. Each tensor has its own.
     last: bool = False  # No moments and no gain, as when no later push could correct an overshoot.
-    blend: float = 1.0  # How far a moving statistic goes to the pushed value.
     in_place: bool = False  # Nothing else refers to the slots, and the merge cannot fail, so they may be overwritten.
 
 

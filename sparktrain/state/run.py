@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from sparktrain import optimizers
-from sparktrain.embeddings.server import pushes as vector_pushes
 from sparktrain.embeddings.server.tables import Tables
 from sparktrain.protocol import int8
+from sparktrain.protocol.claims import Claim, Grant, ShardsReady
 from sparktrain.protocol.layout import Weight
 from sparktrain.protocol.messages import (
     Beat,
@@ -25,22 +25,20 @@ from sparktrain.protocol.messages import (
     Pull,
     Push,
     Refusal,
-    RowPush,
     Update,
 )
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
-from sparktrain.protocol.shards import Claim, Grant, ShardsReady
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.epoch_barrier import EpochBarrier
 from sparktrain.state.guards import Guard, clearly_above
 from sparktrain.state.keyframes import Keyframes
-from sparktrain.state.ledger import Ledger, Record, Versions
+from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.local_state import MeanState
 from sparktrain.state.merger import Merger
 from sparktrain.state.plan import Plan
 from sparktrain.state.rounds import RoundPlanner
 from sparktrain.state.schedule import ScheduleClock
-from sparktrain.state.shard_ledger import ShardLedger
+from sparktrain.state.scheduler import Scheduler
 from sparktrain.state.snapshot import COUNTERS, Snapshot
 from sparktrain.state.staleness import within_bound
 from sparktrain.state.weights import Version, Weights
@@ -74,12 +72,8 @@ class RunState:
         good = Version.of(self.layout, start.version - 1, start.weights | start.good, {}) if start.good else None
         self.weights = Weights(Version.of(self.layout, start.version, start.weights, slots), good)
         self.tables = Tables(self.layout.tables, start.tables, start.table_version, plan.tables, plan.optimizer)
-        progress = copy.deepcopy(start.progress)
-        self.ledger = (
-            ShardLedger(plan, start, progress, self.note)
-            if plan.sharded
-            else Ledger(plan.run, plan.workers, plan.epochs, progress, self.note)
-        )
+        self.ledger = Ledger(plan, start, self.note)
+        self._scheduler: Scheduler | None = None  # From when the shards are ready.
         self.history, self.local_state = copy.deepcopy(start.history), MeanState(start.local_state)
         self.counters = dict.fromkeys(COUNTERS, 0) | start.counters
         self.observer = Observer()
@@ -112,10 +106,10 @@ class RunState:
         return (self.clock() if self.ended is None else self.ended) - self._began
 
     @property
-    def shard_ledger(self) -> ShardLedger:
-        if not isinstance(self.ledger, ShardLedger):
-            raise Refusal("bad_field", "this run has no shards: its workers have their own rows")
-        return self.ledger
+    def scheduler(self) -> Scheduler:
+        if not self._scheduler:
+            raise Refusal("bad_field", "this run has no shards")
+        return self._scheduler
 
     @property
     def slots_are_needed(self) -> bool:
@@ -124,29 +118,34 @@ class RunState:
         return barrier.needs_slots and barrier.done < self.ledger.closed_epoch() < (self.plan.epochs or 0)
 
     def set_shards(self, ready: ShardsReady, sizes: Sequence[int]) -> None:
-        if self.shard_ledger.set_shards(ready, sizes):
-            self.history.forget_after(self.ledger.closed_epoch())
-        self._fingerprint = self._fingerprint or ready.fingerprint
-        if self.ledger.workers != self.plan.workers:
+        """From the driver, once; or from each node."""
+        if not self._scheduler:
+            self._scheduler = Scheduler(self.plan, self.ledger, self._seed, ready, sizes, self.note)
+            if self._scheduler.rewound:
+                self.history.forget_after(self.ledger.closed_epoch())
             self.plan = replace(self.plan, workers=self.ledger.workers)
             self.rounds = self._round_planner()
-        self.rounds.joined(self.ledger.records["0"].progress.rows or 0, self.plan.epochs or 0)
+        self._scheduler.add_shards(ready, sizes)
+        self._fingerprint = self._fingerprint or ready.fingerprint
+        self.rounds.check_length(self.ledger.records[ready.node or "0"].progress.rows or 0, self.plan.epochs or 0)
+        self.merger.reconsider(self.clock())
+        self._keep_closed_epochs()
 
     def claim(self, claim: Claim, *, again: bool = False) -> Grant:
         self.check_open()
         if not again:
             self.ledger.heard(self.clock())
-        grant = self.shard_ledger.claim(claim, self.clock(), self.epoch_barrier.last_open_epoch)
+        grant = self.scheduler.claim(claim, self.clock(), self.epoch_barrier.last_open_epoch)
+        self.merger.reconsider(self.clock())
         return Grant(state="fetch") if grant.state == "wait" and not claim.have and self.slots_are_needed else grant
 
     def join(self, join: Join) -> Record:
         self.check_open()
+        before = known.generation if (known := self.ledger.records.get(join.worker)) else 0
         record = self.ledger.join(join, self.clock())
+        if self._scheduler:
+            self._scheduler.joined(join.worker, record, is_new_attempt=record.generation != before)
         self._fingerprint = self._fingerprint or join.fingerprint
-        if join.rows and self.plan.epochs:
-            self.rounds.joined(join.rows, self.plan.epochs)
-        if self.plan.synchronous and self.merger.group.has_everyone(self.ledger, self.epoch_barrier.ahead):
-            self.close_group()  # It was waiting for a worker that has no rows.
         self._keep_closed_epochs()
         return record
 
@@ -180,11 +179,11 @@ class RunState:
             return None
         if pull.worker in self.merger.group.members:
             if self.plan.synchronous:  # Any other group closes in a moment, so its members count as running.
-                self.ledger.hold(record)
+                self._hold(record)
             return None
         bound, merging = self.plan.max_staleness if pull.base is None else None, bool(self.merger.group.members)
         if bound is not None and not within_bound(self.ledger, record, current.number, bound, now, merging=merging):
-            self.ledger.hold(record)
+            self._hold(record)
             return None
         record.held, record.base, record.began = 0, current.number, now if record.base is None else record.began
         self.schedule.settle()
@@ -199,12 +198,12 @@ class RunState:
         return reply, self._keyframes.number
 
     def guidance(self, worker: str | None) -> Guidance:
-        """What goes with the weights."""
+        """The round length and learning rate that are sent to a worker with each pull."""
         round_steps = self.rounds.steps
-        if self.plan.synchronous and worker is not None:
-            round_steps = self.rounds.synchronous_steps(self.ledger, worker, self.weights.current.number)
-        elif round_steps:
-            round_steps = math.ceil(round_steps * self.ledger.round_share(worker))
+        if self.plan.synchronous and worker is not None and self.ledger.account:
+            round_steps = self.rounds.synchronous_steps(self.ledger.account, worker, self.weights.current.number)
+        elif round_steps and self._scheduler:
+            round_steps = math.ceil(round_steps * self._scheduler.round_share(worker))
         step, tick = self.schedule.read() or (None, None)
         return Guidance(
             running=self.ledger.count_running(self.clock()),
@@ -221,7 +220,7 @@ class RunState:
         if 1 <= push.seq <= record.progress.seq:
             self.counters["duplicate"] += 1
             return
-        staleness, first = self._check_turn(push, record), self.ledger.begins_epoch(record)
+        staleness = self._check_turn(push, record)
         metric_state = {name: tensors.pop(name) for name in (STATE, DESCRIPTION) if name in tensors}
         for key in [key for key in self.layout.by_key if int8.SCALES.format(key) in tensors]:
             tensors[key] = int8.decode(key, tensors)
@@ -234,7 +233,9 @@ class RunState:
         if self.weights.trained_well_from(push.base):
             self._rollbacks_here = 0
         member = prepared.group.members[push.worker]
-        self.ledger.count(push, record, now, Versions(self.weights.good.number, current.number + 1))
+        self.ledger.count(push, record, now)
+        if self._scheduler:
+            self._scheduler.commit(push, current.number + 1, self.weights.good.number)
         record.staleness, record.round_seconds = staleness, member.seconds
         self.merger.accept(prepared, now)
         self._guard.remember(norm, push.rows)
@@ -243,7 +244,7 @@ class RunState:
             self.rounds.pushed(push, share=member.share, done=workload.steps_done(record.progress), planned=planned)
         if push.epoch is not None:
             if self.plan.workload and push.epoch <= (self.plan.epochs or 0):  # Otherwise no driver will ask for it.
-                self.history.add_state(push.epoch, push.worker, metric_state, first=first)
+                self.history.add_state(push.epoch, metric_state)
             self.history.add_within(self.plan.epochs, push.epoch, metrics, push.rows)
         self._keep_closed_epochs()
         self.observer.applied(push, record, loss, norm=norm, seconds=self.clock() - now)
@@ -275,9 +276,6 @@ class RunState:
         if self.failure:
             self.check_open()
         self.local_state.add(sent, tensors)
-
-    def push_rows(self, push: RowPush, tensors: Tensors) -> None:
-        vector_pushes.apply(self, push, tensors)
 
     def release_epoch(
         self, epoch: int, decision: EpochDecision, metrics: Mapping[str, float], assigned: Tensors | None = None
@@ -368,7 +366,7 @@ class RunState:
             workers=self.plan.workers,
             epoch=self.ledger.closed_epoch(),
             progress={name: copy.copy(record.progress) for name, record in self.ledger.records.items()},
-            shards=self.ledger.shard_progress(),
+            shards=self.ledger.account.progress() if self.ledger.account else self.ledger.stored,
             history=copy.deepcopy(self.history),
             counters=dict(self.counters),
             tables=self.tables.contents(held, slots=slots),
@@ -376,14 +374,17 @@ class RunState:
             fingerprint=self._fingerprint,
         )
 
+    def _hold(self, record: Record) -> None:
+        """The worker may be waiting for a round that will never end."""
+        self.ledger.hold(record)
+        if self._scheduler and self._scheduler.replace_absent(self.clock()):
+            self.merger.reconsider(self.clock())
+
     def _round_planner(self) -> RoundPlanner:
         return RoundPlanner(self.plan.workload, self.plan.workers, functools.partial(self.note, "long_rounds", None))
 
     def _fail_for_shortfall(self, merged: float, own: float) -> None:
-        """Only for the final weights. The last worker of a wave cannot tell that another wave is to come.
-
-        Nor does a worker that came late know how far the loss has fallen in the run.
-        """
+        """Only for the final weights. A worker that came late does not know how far the loss has fallen in the run."""
         if self.failure or self.epoch_barrier.keeps_best or self.ledger.closed_epoch() < (self.plan.epochs or math.inf):
             return
         first, _ = self.history.means.get(1, {}).get("loss", (own, 0))
@@ -401,7 +402,8 @@ class RunState:
         self.check_next(push, record.progress.seq)
         if push.worker in self.merger.group.members:
             raise Refusal("wrong_seq", f"worker {push.worker} has a push in the open group, and must pull first")
-        self.ledger.check_rows(push)
+        if self._scheduler:
+            self._scheduler.check_claimed(push)
         self._check_base(push.base)
         staleness, bound = self.weights.current.number - push.base, self.plan.max_staleness
         if bound is not None and staleness > bound:
@@ -419,7 +421,8 @@ class RunState:
 
     def _roll_back(self, worker: str) -> None:
         message = f"the weights failed it, and were rolled back to version {self.weights.good.number}"
-        self.ledger.discard_since(self.weights.good.number, worker)
+        if self._scheduler:
+            self._scheduler.discard_since(self.weights.good.number, worker)
         self.weights.roll_back()
         self.epoch_barrier.roll_back(self.ledger, self.weights.current)
         self.merger.drop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from sparktrain.state.ledger import Ledger
@@ -11,7 +12,7 @@ IDLE_SHARE = 0.25  # More of a fit than this after a schedule has reached zero i
 
 
 class ScheduleClock:
-    """It counts the steps of all workers, so slow workers and later waves are at the same step as the others."""
+    """It counts the steps of all workers, so slow workers and late ones are at the same step as the others."""
 
     def __init__(self, workload: Workload | None, ledger: Ledger, warn: Callable[[str], None]) -> None:
         self._workload, self._ledger, self._warn = workload, ledger, warn
@@ -19,15 +20,15 @@ class ScheduleClock:
         self.counts: str | None = None  # "run" or "worker", once a worker has begun to train on a schedule.
 
     def settle(self) -> None:
-        """Call when a worker begins a round. Until all have joined, those that have stand for the rest."""
-        ledger, workload = self._ledger, self._workload
-        if self._settled or not (workload and workload.schedule_steps and (rows := self._known_rows())):
+        """Call when a worker begins a round. Until all nodes have come, the length of the run is not known."""
+        ledger, workload, account = self._ledger, self._workload, self._ledger.account
+        if self._settled or not (workload and workload.schedule_steps and account):
             return
-        self._settled = sum(one.rows is not None for one in ledger.shares()) >= ledger.workers
-        steps, end = workload.steps(round(sum(rows) / len(rows))) * (ledger.epochs or 0), workload.schedule_end or 0
+        self._settled, end = not account.missing, workload.schedule_end or 0
+        steps = workload.steps(math.ceil(account.rows / ledger.workers)) * (ledger.epochs or 0)
         self.counts = "worker" if workload.schedule_steps == "worker" else "run"
 
-        counted = steps * (len(rows) if self.counts == "run" else 1)
+        counted = steps * (ledger.workers if self.counts == "run" else 1)
         idle = min(1.0, (workload.schedule_start + counted - end) / max(counted, 1))
         if self._settled and workload.schedule_dies and idle > IDLE_SHARE:
             remedy = ', or if it is sized for one worker, pass schedule_steps="worker"' if self.counts == "run" else ""
@@ -42,17 +43,11 @@ class ScheduleClock:
 
         With no schedule, user code may still read that step. None if a lone worker can go by its own count.
         """
-        ledger, workload = self._ledger, self._workload
-        if not (workload and ledger.workers > 1):
+        workers, workload, account = self._ledger.workers, self._workload, self._ledger.account
+        if not (workload and account and workers > 1):
             return None
-        tick = 1 / ledger.workers if workload.schedule_steps == "worker" else 1.0
-        rows = self._known_rows()
-        usual = workload.steps(round(sum(rows) / max(len(rows), 1)))
-        done = 0
-        for share in ledger.shares():
-            # After a resume with other workers, those yet to join have their epochs but no count of rows.
-            done += share.epoch * usual if share.rows is None else workload.steps_done(share)
-        return done * tick, tick
-
-    def _known_rows(self) -> list[int]:
-        return [share.rows for share in self._ledger.shares() if share.rows]
+        tick = 1 / workers if workload.schedule_steps == "worker" else 1.0
+        # As if the workers had even shares, and had all come equally far.
+        known = max(1, len(account.nodes) or workers)
+        rows, (epoch, part) = math.ceil(account.rows / known), divmod(account.epochs_done(self._ledger.epochs), 1)
+        return workers * (epoch * workload.steps(rows) + workload.steps(round(part * rows))) * tick, tick

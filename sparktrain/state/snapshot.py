@@ -5,24 +5,44 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 from sparktrain.embeddings.contents import Contents
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors, WireError, prefixed, under
+from sparktrain.state.account import ShardProgress
 from sparktrain.state.history import History
-from sparktrain.state.ledger import WorkerProgress
-from sparktrain.state.shards import ShardProgress
+from sparktrain.state.migrations import migrated
 
 FORMAT = "sparktrain-checkpoint"
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
 WORSE_MERGED = "worse_merged"  # A failure's code, and a counter in the last checkpoint of a run that failed with it.
 
 
 class NewerFormatError(Exception):
     """The file was written by a later release."""
+
+
+@dataclass
+class WorkerProgress:
+    """The part of a worker's record that a checkpoint keeps."""
+
+    seq: int = 0  # Of its last applied push.
+    epoch: int = 0  # Epochs done.
+    offset: int = 0  # Rows done of the next epoch.
+    rows: int | None = None
+    rows_skipped: int = 0
+    rows_trained: int = 0  # In all its applied pushes.
+    # The same as the first three, for its pushes of vectors.
+    row_seq: int = 0
+    row_epoch: int = 0
+    row_offset: int = 0
+    rows_digest: str | None = None  # From the join of a client that has rows of its own.
+
+    @property
+    def epochs_done(self) -> float:
+        return self.epoch + (self.offset / self.rows if self.rows else 0.0)
 
 
 @dataclass(frozen=True)
@@ -49,7 +69,7 @@ class Snapshot:
     workers: int = 0
     epoch: int = 0  # The last epoch that every worker has pushed.
     progress: dict[str, WorkerProgress] = field(default_factory=dict)
-    shards: ShardProgress | None = None  # Where workers claim their rows, it says what is trained. `progress` does not.
+    shards: ShardProgress | None = None  # In a fit, it says what is trained. `progress` does not.
     history: History = field(default_factory=History)
     counters: dict[str, int] = field(default_factory=dict)
     tables: dict[str, Contents] = field(default_factory=dict)
@@ -112,7 +132,7 @@ class Snapshot:
         if int(version) > FORMAT_VERSION:
             raise NewerFormatError(version)
 
-        state = _NOT_IN_EARLIER_FORMATS | json.loads(metadata["state"])
+        state = migrated(json.loads(metadata["state"]), int(version))
         means = {
             int(epoch): {name: (mean, rows) for name, (mean, rows) in metrics.items()}
             for epoch, metrics in state["history"].items()
@@ -123,13 +143,13 @@ class Snapshot:
             good=under("good", tensors),
             slots=under("slots", tensors),
             local_state=under("local_state", tensors),
-            origin=Origin(**state["origin"]) if state.get("origin") else None,
+            origin=Origin(**state["origin"]) if state["origin"] else None,
             callbacks=under("callbacks", tensors),
             tables={
                 key: Contents.of(seed, under(f"tables/{key}", tensors)) for key, seed in state["table_seeds"].items()
             },
             progress={name: WorkerProgress(**fields) for name, fields in state["progress"].items()},
-            shards=ShardProgress.from_json(state["shards"]) if state.get("shards") else None,
+            shards=ShardProgress.from_json(state["shards"]) if state["shards"] else None,
             history=History.of(means, under("history", tensors)),
             **{name: state[name] for name in _PLAIN},
         )
@@ -148,14 +168,6 @@ _PLAIN = (
     "frozen",
     "initial_epoch",
 )
-_NOT_IN_EARLIER_FORMATS: dict[str, Any] = {
-    "table_seeds": {},
-    "table_version": 0,
-    "fingerprint": None,
-    "finished": None,
-    "frozen": None,
-    "initial_epoch": 0,
-}
 
 
 def digest(state: str, tensors: Tensors, version: str) -> str:

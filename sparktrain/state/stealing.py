@@ -7,7 +7,8 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sparktrain.state.shards import ShardAccount, rows_in
+from sparktrain.state.account import Account
+from sparktrain.state.spans import rows_in
 
 # Measured speeds are noisy. Within this factor of the median they count as the same, so that even workers get even
 # parts and keep their shards. Stealing takes care of the rest.
@@ -52,7 +53,7 @@ def reweigh(holders: Mapping[str, Holder]) -> bool:
 
 
 def best_theft(
-    account: ShardAccount, epoch: int, thief: str, holders: Mapping[str, Holder], batch: int, *, one_push: bool
+    account: Account, epoch: int, thief: str, holders: Mapping[str, Holder], batch: int, *, one_push: bool
 ) -> Theft | None:
     """As many rows as let thief and victim end together, from the victim whom that helps most.
 

@@ -56,7 +56,7 @@ class Version:
                 else:
                     # In this form an unchanged value stays exact, and a variance cannot go below zero.
                     new -= old
-                    new *= step.blend
+                    new *= step.share
                     moved = square(new.astype(np.float64))  # The square of a variance can overflow float32.
                     new += old
                 result = new.astype(weight.dtype, copy=False).reshape(weight.shape)

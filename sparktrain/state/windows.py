@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from sparktrain.state.spans import Span
 
 # Neighbouring shards form a lane, in which they are trained one after the other, and all lanes advance together. So
 # every worker holds its part of each window, and reads only one shard of a lane for it.
@@ -33,6 +35,10 @@ def positions(sizes: Sequence[int], seed: int, trained: int) -> list[int]:
 
     deal(0, len(sizes), rest)
     return found
+
+
+def shuffled(spans: Iterable[Span], seed: int, turn: int) -> list[Span]:
+    return sorted(spans, key=lambda span: (rank(seed, turn, span.shard), span.start))
 
 
 def rank(seed: int, turn: int, shard: int) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from sparktrain.state.ledger import WorkerProgress
+from sparktrain.state.snapshot import WorkerProgress
 
 # With fewer steps than this for each, more workers end further behind one process than they are worth.
 WORKER_STEPS = 2500

@@ -7,21 +7,23 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+import sparktrain
 from sparktrain.data.signature import Signature
-from sparktrain.errors import ClusterError, ServerError
+from sparktrain.errors import ServerError
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Beat, Join, Refusal
 from sparktrain.protocol.status import ResumePosition
-from sparktrain.worker import device
+from sparktrain.worker import device, handover
+from sparktrain.worker.claims import Speed
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
+from sparktrain.worker.rounds import WorkerState
 from sparktrain.worker.rows import Rows
 
 if TYPE_CHECKING:
@@ -30,6 +32,10 @@ if TYPE_CHECKING:
 
 BEAT_SECONDS = 2.0
 STANDBY_SECONDS = 1.0
+RELAUNCH_SECONDS = 0.5  # Roughly what it takes Spark to end one task and start the next.
+
+# "fetch": it needs a task with other shards. "last": it ended the run, and has checked the final weights.
+Outcome = Literal["over", "last", "fetch"]
 
 
 def check_reachable(config: WorkerConfig, *, may_be_starting: bool = False) -> None:
@@ -54,22 +60,26 @@ class Attempt:
         number: int,
         config: WorkerConfig,
         rows: Rows,
-        rows_skipped: int,
-        abandoned: Callable[[int], bool] = lambda _successor: False,
-        fingerprint: str | None = None,
+        cells: Iterable[bytes] | None = None,
+        state: WorkerState | None = None,
+        *,
+        keeps_process: bool = False,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
-        """`number` must be higher for a later attempt at the same worker.
+        """`number` must be higher for a later attempt at the same worker. `rows` are yet to receive any `cells`.
 
-        `abandoned` tells from a later attempt's number whether this one may fail without harm to the job.
-        `fingerprint` is that of all workers' rows.
+        `state` is from the worker's last task, and `keeps_process` says that its next will find the model built.
+        `check` is called every few steps, and may raise to end the attempt.
         """
-        self._index, self._number, self._config, self._rows = index, number, config, rows
-        self._skipped, self._abandoned, self._fingerprint = rows_skipped, abandoned, fingerprint
+        self._index, self._number, self._config, self._rows, self._cells = index, number, config, rows, cells
+        self._keeps_process, self._check = keeps_process, check
+        self.state = state or WorkerState(Speed(config.schedule.batch_size))
         self._client = Client(config.address, config.deadlines.retry)
-        self._trainer: Trainer | None = None
+        self._client.seconds = self.state.exchange_seconds
+        self._trainer = handover.take(config.run)
         self._loop: Loop | None = None
         self._device: str | None = None
-        self._startup_seconds = 0.0
+        self._startup_seconds = self._read_seconds = 0.0
 
     def run(
         self,
@@ -77,13 +87,13 @@ class Attempt:
         serialized: Callable[[], SerializedModel],
         signature: Signature,
         started: float,
-    ) -> None:
-        """Returns when this worker's epochs are done, by this attempt or another, or the run has ended.
+    ) -> Outcome:
+        """Returns when the run is over, or when this worker needs other shards.
 
         It joins before the back end is imported, so that all workers are counted before the first one pushes.
         """
         try:
-            while (position := self._join()) and self._has_work(position):
+            while position := self._join():
                 with self._beating(position.generation), _unless("superseded"):
                     if self._device is None:
                         with ThreadPoolExecutor(1) as pool:  # Rows arrive while the back end is imported.
@@ -92,61 +102,69 @@ class Attempt:
                             self._trainer = self._trainer or self._build(serialized, signature)
                             received.result()
                         self._startup_seconds = time.monotonic() - started
-                    self._loop = self._make_loop(position)
-                    for _ in self._loop.run():
-                        pass
-                    if self._loop.checks.shortfall:  # Unlike any other beat, this one must arrive.
-                        self._client.beat(self._heartbeat(position.generation))
-                    return
+                    return self._train(position)
         except Refusal as refusal:
             if refusal.code != "run_closed":  # The driver knows why, and will say so.
                 raise ServerError(
                     f"The server at {self._config.address.url} refused worker {self._index}: {refusal}."
                 ) from None
+        return "over"
+
+    def _train(self, position: ResumePosition) -> Outcome:
+        assert self._trainer
+        fetch_seconds = RELAUNCH_SECONDS + (self._read_seconds if self._keeps_process else self._startup_seconds)
+        self._loop = loop = Loop(
+            self._index,
+            self._config,
+            self._client,
+            self._trainer,
+            self._rows,
+            position,
+            state=self.state,
+            fetch_seconds=fetch_seconds,
+            check=self._check,
+        )
+        for _ in loop.run():
+            self._check()
+        if loop.begun and loop.checks.shortfall:  # Unlike any other beat, this one must arrive.
+            self._client.beat(self._heartbeat(position.generation))
+        if loop.ending.state != "fetch":
+            return "last" if loop.ending.last else "over"
+        handover.leave(self._config.run, self._trainer)
+        self.state.exchange_seconds = self._client.seconds
+        return "fetch"
 
     def _join(self) -> ResumePosition | None:
-        """A superseded attempt stands by until the later one finishes, or takes over if that goes silent.
+        """None if the run has finished. A superseded attempt stands by, and takes over if the later one goes silent.
 
-        It must not return early, since Spark would take the partition for done and kill the attempt that is training
-        it. It must not fail while Spark counts that against the job. Once Spark does not, it must, to free its slot.
+        It must not return early, since Spark would take the task for done and kill the attempt that is training.
         """
-        name, host = str(self._index), socket.gethostname()
-        join = Join(worker=name, run=self._config.run, attempt=self._number, takeover=True, host=host)
-        join = self._describe_rows(join)
+        name, run, host = str(self._index), self._config.run, socket.gethostname()
+        join = Join(
+            worker=name, run=run, attempt=self._number, takeover=True, host=host, version=sparktrain.__version__
+        )
         while True:
+            position = None
             with _unless("superseded"):
-                return self._client.join(join)
-            holder = self._client.worker(name)
-            assert holder
-            if holder.state == "finished":
+                position = self._client.join(join)
+            if position and position.epoch < self._config.schedule.epochs:
+                return position
+            if (holder := self._client.worker(name)) and holder.state == "finished":
                 return None
-            if self._abandoned(holder.attempt or 0):
-                raise ClusterError(
-                    f"Spark has started worker {name} again, so this attempt makes room. No harm is done."
-                )
+            if position:
+                return position
+            self._check()
             time.sleep(STANDBY_SECONDS)
 
-    def _describe_rows(self, join: Join) -> Join:
-        config = self._config
-        rows_digest, order_digest = self._rows.digests(config.seed if config.schedule.shuffle else None)
-        return replace(
-            join,
-            rows=config.epoch_rows(self._index, self._rows.count),
-            rows_skipped=self._skipped,
-            rows_digest=rows_digest,
-            order_digest=order_digest,
-            fingerprint=self._fingerprint,
-        )
-
-    def _has_work(self, position: ResumePosition) -> bool:
-        return self._rows.count > 0 and position.epoch < self._config.schedule.epochs
-
     def _receive(self) -> None:
-        """Take in any rows that come after the join."""
+        def timed(cells: Iterable[bytes]) -> Iterator[bytes]:
+            started = time.monotonic()
+            for cell in cells:
+                self._read_seconds = self._startup_seconds = time.monotonic() - started
+                yield cell
 
-    def _make_loop(self, position: ResumePosition) -> Loop:
-        assert self._trainer
-        return Loop(self._index, self._config, self._client, self._trainer, self._rows, position)
+        if self._cells is not None:
+            self._rows.receive(timed(self._cells))
 
     def _build(self, serialized: Callable[[], SerializedModel], signature: Signature) -> Trainer:
         from sparktrain.worker.trainer import Trainer
@@ -182,6 +200,7 @@ class Attempt:
 
     def _heartbeat(self, generation: int) -> Beat:
         steps, loop = self._trainer.steps if self._trainer else None, self._loop
+        loop = loop if loop and loop.begun else None
         loss, merged_loss = steps.latest_loss if steps else None, None
         if loop and loop.checks.shortfall:
             loss, merged_loss = loop.checks.shortfall
@@ -191,13 +210,14 @@ class Attempt:
             run=self._config.run,
             steps=steps.done if steps else 0,
             epochs_done=loop.rounds.epochs_done if loop else 0.0,
+            rows_trained=loop.rounds.rows_trained if loop else None,
             loss=loss if loss is not None and math.isfinite(loss) else None,
             merged_loss=merged_loss,
             device=self._device,
             xla=bool(steps and steps.xla),
             compressed=bool(loop and loop.compression.on),
             startup_seconds=self._startup_seconds,
-            train_seconds=loop.rounds.total_seconds if loop else 0.0,
+            train_seconds=self.state.train_seconds,
             exchange_seconds=self._client.seconds,
         )
 

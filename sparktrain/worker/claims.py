@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import statistics
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from sparktrain.protocol.claims import Claim, Grant
 from sparktrain.protocol.client import Client
-from sparktrain.protocol.shards import Claim, Grant
-from sparktrain.state.shards import Span, cut, rows_in
+from sparktrain.state.spans import Span, cut, rows_in
 from sparktrain.worker.config import WorkerConfig
-from sparktrain.worker.shard_rows import ShardRows
+from sparktrain.worker.rows import Rows
 
 FIRST_BATCHES = 4  # Until its speed is known, a worker claims this many, and then twice as many each time.
 SAMPLE_SECONDS, FEWEST_SAMPLES, MOST_SAMPLES = 0.05, 3, 9
@@ -44,21 +45,30 @@ class Claims:
     """Claimed rows are first fed, then trained, and then pushed, all in the order in which they were granted."""
 
     def __init__(
-        self, client: Client, caller: dict[str, Any], rows: ShardRows, config: WorkerConfig, fetch_seconds: float
+        self,
+        client: Client,
+        caller: dict[str, Any],
+        rows: Rows,
+        config: WorkerConfig,
+        speed: Speed,
+        fetch_seconds: float,
+        check: Callable[[], None],
     ) -> None:
-        self._client, self._caller, self._rows, self._seed = client, caller, rows, config.seed
-        self._counts_on, batch = bool(config.schedule.steps_per_epoch), config.schedule.batch_size
-        self._batch, self._fetch_seconds, self._least = batch, fetch_seconds, FIRST_BATCHES * batch
+        """`check` is called before any rows are fed. By raising, it ends a round within a few steps."""
+        self._client, self._caller, self._rows, self._check = client, caller, rows, check
+        self._seed = config.seed if config.schedule.shuffle else None
+        self._counts_on = bool(config.schedule.steps_per_epoch)
+        self._speed, self._fetch_seconds, self._least = speed, fetch_seconds, FIRST_BATCHES * config.schedule.batch_size
         self._spans: list[Span] = []  # Not yet pushed.
         self._unfed: list[Span] = []
-        self.speed = Speed(batch)
         self.grant = Grant(state="wait")  # The last that had rows.
         self.rows = 0  # Claimed, and not yet pushed.
+        self.done = 0  # Pushed.
         self.exhausted = False  # There are no more for this round.
 
     def ask(self, rows: int = 1) -> Grant:
         """For at least `rows` more, if there are as many."""
-        speed = self.speed.value
+        speed = self._speed.value
         claim = Claim(
             **self._caller,
             have=self.rows,
@@ -81,16 +91,18 @@ class Claims:
         return self.rows
 
     def timed(self, rows: int, seconds: float) -> None:
-        self.speed.add(rows, seconds)
+        self._speed.add(rows, seconds)
         if seconds < SAMPLE_SECONDS and rows >= self._least:
             self._least *= 2
 
     def feed(self, count: int) -> list[np.ndarray]:
+        self._check()
         spans, self._unfed = cut(self._unfed, count)
         return self._rows.take(self._seed, 1 if self._counts_on else self.grant.epoch, spans)
 
     def pushed(self, rows: int) -> None:
         self._spans, self.rows, self.exhausted = cut(self._spans, rows)[1], self.rows - rows, False
+        self.done += rows
 
     def rewind(self) -> None:
         """Feed all that is not pushed again."""

@@ -1,4 +1,4 @@
-"""The worker loop of local SGD: pull the weights, train a round, push the delta."""
+"""The worker loop of local SGD: claim rows, pull the weights, train a round, push the delta."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from sparktrain.protocol.claims import Grant
 from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Failure, Pull, Push, Refusal
 from sparktrain.protocol.status import ResumePosition
 from sparktrain.state.guards import Verifier
+from sparktrain.worker.claims import Claims, Speed
 from sparktrain.worker.compression import Compression
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loss_checks import LossChecks
-from sparktrain.worker.rounds import Rounds
-from sparktrain.worker.rows import HeldRows
+from sparktrain.worker.rounds import Rounds, WorkerState
+from sparktrain.worker.rows import Rows
 from sparktrain.worker.state_sender import StateSender
-from sparktrain.worker.strategy import RoundFailedError, Strategy
+from sparktrain.worker.strategy import RoundFailedError
 
 if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer
@@ -28,20 +30,30 @@ logger = logging.getLogger(__name__)
 
 
 class Loop:
+    rounds: Rounds  # These two exist once it has `begun`.
+    checks: LossChecks
+
     def __init__(
         self,
         index: int,
         config: WorkerConfig,
         client: Client,
         trainer: Trainer,
-        rows: HeldRows,
+        rows: Rows,
         position: ResumePosition,
         clock: Callable[[], float] = time.perf_counter,
+        *,
+        state: WorkerState | None = None,
+        fetch_seconds: float = 0.0,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
+        """`fetch_seconds` is how long it would take to get other shards. `check` may raise, to end the loop."""
         self._config, self._client, self._trainer, self._clock = config, client, trainer, clock
         self._caller: dict[str, Any] = {"worker": str(index), "generation": position.generation, "run": config.run}
-        strategy, self.rounds = self._rounds(index, rows, position)
-        self.checks = LossChecks(config, trainer, strategy, rows)
+        self._rows, self._position, self._seq = rows, position, position.seq
+        self._state = state or WorkerState(Speed(config.schedule.batch_size))
+        self._claims = Claims(client, self._caller, rows, config, self._state.speed, fetch_seconds, check)
+        self.begun, self.ending = False, Grant(state="wait")
         self.compression = Compression(trainer.layout, config.training.compression)
         self._verify = Verifier(trainer.layout, gradients=config.training.gradients)
         self._sender = StateSender(client, self._caller, trainer)
@@ -50,8 +62,9 @@ class Loop:
         self._had_peers = self._has_failed = False
 
     def run(self) -> Iterator[int]:
-        """Train to the end of the run. Raises Refusal if this attempt is superseded or the run is closed.
+        """Train to the end of the run, or until the worker needs other shards. `ending` then says which.
 
+        It raises Refusal if this attempt is superseded or the run is closed.
         It yields the steps trained, or 0 while it waits for other workers, before each time it turns to the
         server. That lets a simulated clock interleave many workers in one process.
         """
@@ -63,16 +76,37 @@ class Loop:
             raise
 
     def _run(self) -> Iterator[int]:
+        if not (yield from self._claim()):
+            return
+        self._begin()
         self.rounds.start((yield from self._pull()), self._client.local_state)
-        while self.rounds.position.epoch < self._config.schedule.epochs:
-            yield from self._round()
-        yield from self._check_final_weights()
-        self._sender.send(final=True)
+        while True:  # Final weights that are rolled back leave rows to train again.
+            while (yield from self._claim()):
+                yield from self._round()
+            if self.ending.state != "finished" or (yield from self._check_final_weights()):
+                break
+        self._sender.send(final=self.ending.state == "finished")
 
-    def _rounds(self, index: int, rows: HeldRows, position: ResumePosition) -> tuple[Strategy, Rounds]:
-        config, trainer, epoch_rows = self._config, self._trainer, self._config.epoch_rows(index, rows.count)
-        strategy = trainer.strategy_for(self._client, self._caller, config, position, epoch_rows)
-        return strategy, Rounds(index, config, trainer, strategy, rows, position, self._clock, epoch_rows)
+    def _begin(self) -> None:
+        config, trainer, claims, position = self._config, self._trainer, self._claims, self._position
+        strategy = trainer.strategy_for(self._client, self._caller, config, position)
+        strategy.begin(claims)
+        self.rounds = Rounds(config, trainer, strategy, claims, self._state, position.back_off, self._clock)
+        self.checks = LossChecks(config, trainer, strategy, self._rows)
+        self.begun = True
+
+    def _claim(self) -> Generator[int, None, bool]:
+        """Returns whether there are rows to train."""
+        while not self._claims.rows:
+            grant = self._claims.ask()
+            if grant.pull or grant.state != "train":  # While it waits, the weights move on.
+                self._base = None
+            if grant.state in ("fetch", "finished"):
+                self.ending = grant
+                return False
+            if grant.state == "wait":
+                yield 0
+        return True
 
     def _round(self) -> Iterator[int]:
         base = yield from self._pull()
@@ -118,10 +152,10 @@ class Loop:
         improves = functools.cache(lambda: self.checks.improves_on(base.tensors))
         push = Push(
             **self._caller,
-            seq=rounds.position.seq,
+            seq=self._seq,
             base=base.version,
             rows=rounds.rows,
-            epoch=rounds.position.epoch + 1,
+            epoch=self._claims.grant.epoch,
             offset=rounds.next_offset,
             verified=self._verify(update, base.tensors, improves),
             train_seconds=rounds.seconds,
@@ -142,22 +176,22 @@ class Loop:
                 push = replace(push, verified=True)
         self._exchange_seconds = self._clock() - started
         self.checks.reported.add(metrics.get("loss"), rounds.steps)
+        self._seq, self._has_failed, steps = self._seq + 1, False, rounds.steps
         rounds.advance()
-        self._has_failed = False
-        self._sender.pushed(rounds.steps, update)
+        self._sender.pushed(steps, update)
 
     def _report(self, failure: RoundFailedError) -> None:
         """The server may answer by rolling back, and in the end by closing the run. So the next round pulls anew."""
         assert self._base
-        base, epoch = self._base, min(self.rounds.position.epoch + 1, self._config.schedule.epochs)
+        base, epoch = self._base, self._claims.grant.epoch
         logger.info("Worker %s lost a round of epoch %d: %s", self._caller["worker"], epoch, failure.reason)
         report = Failure(**self._caller, base=base.version, epoch=epoch, reason=failure.reason, tensor=failure.tensor)
         self._client.fail(replace(report, untouched=self.checks.fails(base.tensors)))
         self._base = None
 
-    def _check_final_weights(self, *, last: bool = True) -> Generator[int, None, bool]:
+    def _check_final_weights(self) -> Generator[int, None, bool]:
         """Nobody will train from the last weights, so nothing else would show that they are bad. False if they were."""
-        own, were_good = self._trainer.read() if last and self._had_peers else None, True
+        own, were_good = self._trainer.read() if self.ending.last and self._had_peers else None, True
         while self.checks.fails((final := (yield from self._pull())).tensors):
             self._report(RoundFailedError("the merged weights give a loss that is not finite"))
             were_good = False

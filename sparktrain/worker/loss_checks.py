@@ -12,7 +12,7 @@ import numpy as np
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.guards import clearly_above
 from sparktrain.worker.config import WorkerConfig
-from sparktrain.worker.rows import HeldRows
+from sparktrain.worker.rows import Rows
 from sparktrain.worker.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -24,9 +24,9 @@ STANDARD_ERRORS = 3.0  # By which the merged model's loss must be above the repo
 
 
 class LossChecks:
-    def __init__(self, config: WorkerConfig, trainer: Trainer, strategy: Strategy, rows: HeldRows) -> None:
+    def __init__(self, config: WorkerConfig, trainer: Trainer, strategy: Strategy, rows: Rows) -> None:
         self._config, self._trainer, self._strategy, self._rows = config, trainer, strategy, rows
-        self._sample = rows.epoch(None)(min(config.schedule.batch_size, rows.count))
+        self._sample = rows.sample(None)(min(config.schedule.batch_size, rows.count))
         self.reported = ReportedLoss()
         self.shortfall: tuple[float, float] | None = None  # The worker's own loss, and the merged model's worse one.
 
@@ -58,7 +58,7 @@ class LossChecks:
     def _losses(self) -> Iterator[float | None]:
         """Of batches that are drawn at random, the same each time."""
         batch, count = self._config.schedule.batch_size, self._rows.count
-        feed = self._rows.epoch(np.random.default_rng(self._config.seed))
+        feed = self._rows.sample(np.random.default_rng(self._config.seed))
         starts = range(0, min(count, CHECKED_BATCHES * batch), batch)
         return (self._loss(feed(min(batch, count - start))) for start in starts)
 

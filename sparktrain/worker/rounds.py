@@ -1,155 +1,185 @@
-"""The local training between two pushes: which rows a round takes, and at what learning rate."""
+"""The local training between two pushes: which of its claimed rows a round takes, and at what learning rate."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Guidance
-from sparktrain.protocol.status import ResumePosition
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.worker.back_off import BackOff
+from sparktrain.worker.claims import Claims, Speed
 from sparktrain.worker.config import WorkerConfig
-from sparktrain.worker.rows import HeldRows, Passes, Rows
 from sparktrain.worker.schedule import SchedulePosition
+from sparktrain.worker.state_sender import SELDOM
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer
 
 
+@dataclass
+class WorkerState:
+    """What a worker has learned about itself. It goes from one of its tasks to the next."""
+
+    speed: Speed
+    back_off: BackOff | None = None
+    train_seconds: float = 0.0
+    exchange_seconds: float = 0.0
+
+
 class Rounds:
-    """For each round: `begin`, `train` and `end`; then `advance` if it is pushed, or else `abandon`."""
+    """For each round: `begin`, `train` and `end`; then `advance` if it is pushed, or else `abandon`.
+
+    A round ends early if the epoch has no more rows for this worker.
+    """
 
     def __init__(
         self,
-        index: int,
         config: WorkerConfig,
         trainer: Trainer,
         strategy: Strategy,
-        data: HeldRows,
-        position: ResumePosition,
+        claims: Claims,
+        state: WorkerState,
+        back_off: float,
         clock: Callable[[], float],
-        epoch_rows: int,
     ) -> None:
-        self._config, self._trainer, self._strategy, self._data, self._clock = config, trainer, strategy, data, clock
-        self._epoch_rows = epoch_rows
-        # As of the last push.
-        self.position = position if position.offset < epoch_rows else replace(position, offset=0)
-        self._seed, self._batch = (config.seed, index), config.schedule.batch_size
-        self._epoch_steps = math.ceil(epoch_rows / self._batch)
-        self._total_steps = self._epoch_steps * config.schedule.epochs
-        self._back_off = BackOff(self._epoch_steps, config.schedule.epochs, position.back_off)
+        """The worker has claimed its first rows. `back_off` is the share of its learning rate to start at."""
+        self._config, self._trainer, self._strategy, self._claims = config, trainer, strategy, claims
+        self._state, self._clock, self._batch, grant = state, clock, config.schedule.batch_size, claims.grant
+        epoch_steps = math.ceil(grant.rows / self._batch)
+        self._total_steps = epoch_steps * config.schedule.epochs
+        self._back_off = state.back_off = state.back_off or BackOff(epoch_steps, config.schedule.epochs, back_off)
         self._rate_factor = 1.0  # The server's, for the number of workers.
         self._schedule = SchedulePosition()
-        self._feeding = False  # Whether the strategy has the rest of this epoch's rows.
-        self._passes: Passes | None = None
-        self._first_step: int | None = None  # During a round: with the trainer's count, it gives the run's step.
-        self.rows, self.steps, self.seconds = 0, 0, 0.0  # Of this round.
-        self._trained = 0  # Of its rows.
-        self.total_seconds = 0.0
+        # As of the last push. This worker may have joined late, so its steps start from how far the run has come.
+        within = max(0, grant.offset - claims.rows) // self._batch
+        self._step, self._rows_pushed = (
+            (grant.epoch - 1) * epoch_steps + min(within, epoch_steps - 1),
+            grant.rows_trained,
+        )
+        self._steps_before: int | None = None  # During a round: the trainer's count at its start.
+        self._planned = 0  # The rows that this round is to have.
+        self.rows, self.seconds = 0, 0.0  # That it has trained, and how long that took.
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.rows / self._batch)
 
     @property
     def epochs_done(self) -> float:
-        """Safe to read from another thread."""
-        first = self._first_step
-        return (self._step() if first is None else first + self._trainer.steps.done) / self._epoch_steps
+        grant, untrained = self._claims.grant, self._claims.rows - self._under_way
+        return grant.epoch - 1 + min(1.0, max(0, grant.offset - untrained) / grant.rows)
+
+    @property
+    def rows_trained(self) -> int:
+        return self._rows_pushed + self._under_way
 
     @property
     def next_offset(self) -> int:
-        """Where this round ends. 0 is the end of the epoch."""
-        return (self.position.offset + self.rows) % self._epoch_rows
+        """Where in the worker's share of the epoch this round ends. 0 is the end of that share."""
+        untrained = self._claims.rows - self.rows
+        return max(1, self._claims.grant.offset - untrained) if untrained else 0
 
     def start(self, first: Pulled, state: Callable[[], Tensors]) -> None:
-        """`state` gives that of the run's optimizers."""
-        self._trainer.load(first.tensors)  # An optimizer may keep a copy of the weights that it is built on.
-        self._trainer.share_with(first.guidance.running)
-        steered = first.guidance.schedule_step is not None or first.guidance.running > 1
-        self._trainer.start(self._step(), self._total_steps, state(), steered=steered)
+        """`state` gives that of the run's optimizers.
+
+        A model that has lately trained in this process goes on as it is, and is not traced again. Whichever worker's
+        it was, its optimizer is then as fresh as the server's copy.
+        """
+        trainer, guidance = self._trainer, first.guidance
+        if trainer.started and first.version - trainer.version <= (1 if guidance.schedule_step is None else SELDOM):
+            return
+        trainer.load(first.tensors)  # An optimizer may keep a copy of the weights that it is built on.
+        trainer.share_with(guidance.running)
+        steered = guidance.schedule_step is not None or guidance.running > 1
+        trainer.start(self._step, self._total_steps, state(), steered=steered)
 
     def begin(self, base: Pulled) -> None:
         """Load the weights, and settle the round's rows and its learning rate."""
-        self._take_rate(base.guidance)
-        rows = self._rows_left()
+        trainer, guidance = self._trainer, base.guidance
+        if not 1 / 2 < max(guidance.running, 1) / trainer.sharing_with < 2:
+            trainer.share_with(guidance.running)
+        self._take_rate(guidance)
+        rows = self._claims.rows + self._claims.grant.queued
         if batches := self._config.training.push_batches:
             rows = min(rows, batches * self._batch)
-        elif most := base.guidance.round_steps:
+        elif most := guidance.round_steps:
             left = math.ceil(rows / self._batch)  # Cut into equal rounds, so that the epoch does not end with a scrap.
             rows = min(rows, math.ceil(left / math.ceil(left / most)) * self._batch)
-        if not self._feeding:
-            self._open_feed()
-            self._feeding = True
-        self._trainer.load(base.tensors)
-        self._trainer.version = base.version
-        self._trainer.model.reset_metrics()
-        self._first_step = self._step() - self._trainer.steps.done
-        self.rows, self._trained, self.seconds = self._strategy.begin_round(self.position.offset, rows), 0, 0.0
-        self.steps = math.ceil(self.rows / self._batch)
+        trainer.load(base.tensors)
+        trainer.version = base.version
+        trainer.model.reset_metrics()
+        self._planned, self.rows, self.seconds = self._strategy.begin_round(rows), 0, 0.0
+        self._steps_before = trainer.steps.done
 
     def train(self) -> dict[str, float]:
-        """Returns the round's metrics."""
-        return self._train_rows(self.rows)
-
-    def _train_rows(self, rows: int) -> dict[str, float]:
-        started, end, metrics = self._clock(), self._trained + rows, {}
-        while left := end - self._trained:
-            position, factor = self._schedule.at(self._step(self._trained)), self._rate_factor * self._back_off.factor
-            steps = self._trainer.set_rate(position, factor, math.ceil(left / self._batch), self._schedule.stride)
-            if not self._trained:
-                self._trainer.follow_weights()
-            count = min(left, steps * self._batch)
-            metrics = self._strategy.train(count, self._rate_factor)
-            self._trained += count
-            if not math.isfinite(metrics.get("loss", 0.0)):
-                weight = self._trainer.layout.first_non_finite(self._trainer.read())
-                where = f", and so did {weight}" if weight else ", though every tensor is finite"
-                raise RoundFailedError(f"the loss turned {metrics['loss']}{where}", str(weight) if weight else None)
-        seconds = self._clock() - started
-        self.seconds, self.total_seconds = self.seconds + seconds, self.total_seconds + seconds
+        """Claim and train until the round is full. Returns its metrics."""
+        claims, metrics = self._claims, {}
+        # With frequency="epoch", rows that it takes over belong to the same round.
+        end = math.inf if self._config.training.frequency == "epoch" else self._planned
+        while left := end - self.rows:
+            ready = claims.secure(self.rows + int(min(left, self._batch))) - self.rows
+            rows = int(min(left, ready if claims.exhausted or ready >= left else ready - ready % self._batch))
+            if not rows:
+                break
+            started = self._clock()
+            metrics = self._train_rows(rows)
+            claims.timed(rows, seconds := self._clock() - started)
+            self.seconds += seconds
+            self._state.train_seconds += seconds
         return metrics
 
     def end(self) -> None:
+        self._claims.secure(self.rows + 1)  # So that the push can say whether it is this worker's last of the epoch.
         self._strategy.settle()
-        self._first_step = None
+        self._steps_before = None
 
     def advance(self) -> None:
-        before, offset = self.position, self.next_offset
-        self.position = replace(before, seq=before.seq + 1, epoch=before.epoch + (not offset), offset=offset)
         self._back_off.pushed(self.steps)
-        if not offset:
-            self._feeding = False
+        self._claims.pushed(self.rows)
+        self._step, self._rows_pushed, self.rows = self._step + self.steps, self._rows_pushed + self.rows, 0
 
     def abandon(self) -> None:
         self._strategy.abandon()
-        self._first_step, self._feeding, self._passes = None, False, None
+        self._claims.rewind()
+        self._steps_before, self.rows = None, 0
 
     def back_off(self, state: Tensors) -> None:
         """After a failed round: a lower rate, and a new optimizer with this `state`."""
         self._back_off.failed()
-        self._trainer.start(self._step(), self._total_steps, state, steered=True)
+        self._trainer.start(self._step, self._total_steps, state, steered=True)
+
+    @property
+    def _under_way(self) -> int:
+        """The rows trained in this round. Safe to read from another thread."""
+        if (before := self._steps_before) is None:
+            return self.rows
+        return min(self._claims.rows, (self._trainer.steps.done - before) * self._batch)
+
+    def _train_rows(self, rows: int) -> dict[str, float]:
+        end, metrics = self.rows + rows, {}
+        while left := end - self.rows:
+            position = self._schedule.at(self._step + self.rows // self._batch)
+            factor = self._rate_factor * self._back_off.factor
+            steps = self._trainer.set_rate(position, factor, math.ceil(left / self._batch), self._schedule.stride)
+            if not self.rows:
+                self._trainer.follow_weights()
+            count = min(left, steps * self._batch)
+            metrics = self._strategy.train(count, self._rate_factor)
+            self.rows += count
+            if not math.isfinite(metrics.get("loss", 0.0)):
+                weight = self._trainer.layout.first_non_finite(self._trainer.read())
+                where = f", and so did {weight}" if weight else ", though every tensor is finite"
+                raise RoundFailedError(f"the loss turned {metrics['loss']}{where}", str(weight) if weight else None)
+        return metrics
 
     def _take_rate(self, guidance: Guidance) -> None:
-        self._schedule.align(guidance, self._step())
+        self._schedule.align(guidance, self._step)
         if guidance.learning_rate is not None:
             self._trainer.replace_own_rate(guidance.learning_rate)
         scales = self._trainer.scales_rate(set_by_callback=guidance.learning_rate is not None)
         self._rate_factor = (guidance.rate_factor or 1.0) if scales else 1.0
-
-    def _rows_left(self) -> int:
-        """In this epoch."""
-        return self._epoch_rows - self.position.offset
-
-    def _open_feed(self) -> None:
-        epoch, offset = self.position.epoch, self.position.offset
-        seed = self._seed if self._config.schedule.shuffle else None
-        position = epoch * self._epoch_rows + offset
-        if not (self._passes and self._passes.position == position):  # To open one shuffles all the rows.
-            self._passes = Passes(cast(Rows, self._data), seed, position)
-        self._strategy.begin(self._passes, epoch, offset)
-
-    def _step(self, trained: int = 0) -> int:
-        """The worker's step in the run, `trained` rows after its last push."""
-        return self.position.epoch * self._epoch_steps + (self.position.offset + trained) // self._batch

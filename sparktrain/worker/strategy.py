@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sparktrain.worker.rows import Feed
+from sparktrain.worker.claims import Claims
 
 if TYPE_CHECKING:
     from sparktrain.worker.trainer import Trainer
@@ -21,17 +21,17 @@ class Strategy:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
-    def begin(self, feed: Feed, epoch: int, offset: int) -> None:
-        """`feed` has the rest of the epoch that follows `epoch` whole ones, from row `offset`."""
-        self._feed = feed
+    def begin(self, claims: Claims) -> None:
+        """Call once, when the worker has claimed its first rows."""
+        self._claims = claims
 
-    def begin_round(self, offset: int, rows: int) -> int:
-        """A round is to train `rows` rows from `offset`. Returns how many it must train instead."""
+    def begin_round(self, rows: int) -> int:
+        """A round is to train up to `rows` rows. Returns how many it must train instead."""
         return rows
 
     def train(self, rows: int, boost: float) -> dict[str, float]:
-        """On the feed's next rows, at `boost` times the rate of one process. Returns the round's metrics so far."""
-        return self._trainer.steps.train(self._feed, rows)
+        """On the claim's next rows, at `boost` times the rate of one process. Returns the round's metrics so far."""
+        return self._trainer.steps.train(self._claims.feed, rows)
 
     def loss(self, batch: list[np.ndarray]) -> float | None:
         """Between rounds, a fed batch's loss in inference mode. None if the model cannot be evaluated."""
@@ -41,4 +41,4 @@ class Strategy:
         """At the end of a round, before its push."""
 
     def abandon(self) -> None:
-        """Drop whatever is under way. Call `begin` afterwards."""
+        """Drop whatever is under way. The claim's rows are then fed again."""

@@ -20,8 +20,7 @@ def varying():
 @pytest.mark.parametrize(("rows", "stored"), [(fixed(), "50-066f0545dfddfd87"), (varying(), "50-6b75ecb6d67db38a")])
 def test_it_is_what_checkpoints_hold_in_any_order_and_any_pieces(rows, stored):
     pieces = np.split(rows[np.random.default_rng(0).permutation(50)], [0, 7, 8, 31])
-    packed = b"".join(Fingerprint.of(piece).pack().tobytes() for piece in pieces)
-    assert str(Fingerprint.of(rows)) == str(Fingerprint.unpack(packed)) == stored
+    assert str(Fingerprint.of(rows)) == str(sum(map(Fingerprint.of, pieces), Fingerprint())) == stored
     assert Fingerprint.parse(stored) == Fingerprint.of(rows)
 
 

@@ -10,8 +10,8 @@ from sparktrain.data import ragged, shards
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import DataError
-from sparktrain.state.shards import Span
-from sparktrain.worker.shard_rows import ShardRows
+from sparktrain.state.spans import Span
+from sparktrain.worker.rows import Rows
 
 # With padding between the fields, which may hold anything.
 PLAIN = Signature((Field("features", (), "int8"), Field("label", (), "int64")))
@@ -38,7 +38,7 @@ def cut(signature, partitions, parts=8):
 
 
 def held(signature, cells, manifest, which=None, budget=1 << 30):
-    rows = ShardRows(signature, manifest, range(len(manifest.sizes)) if which is None else which, budget)
+    rows = Rows(signature, manifest, range(len(manifest.sizes)) if which is None else which, budget)
     rows.receive(cells)
     return rows
 
@@ -62,7 +62,7 @@ def test_shards_are_the_same_whatever_the_order_partitions_and_memory(signature)
     assert first == labels_of(spilled, other)
     assert sorted(first) == sorted(labels_of(rows, manifest, epoch=2)) == sorted(labels)
     assert labels_of(rows, manifest, epoch=2) != first != labels_of(rows, manifest, seed=1)
-    assert sorted(rows.epoch(np.random.default_rng(0))(len(labels))[1]) == sorted(labels)
+    assert sorted(rows.sample(np.random.default_rng(0))(len(labels))[1]) == sorted(labels)
 
 
 def test_the_keys_that_checkpoints_count_in_never_change():
@@ -82,7 +82,7 @@ def test_rows_of_which_few_are_distinct_reach_every_shard_alike(labels):
 def test_a_worker_keeps_only_its_own_shards():
     cells, manifest = cut(PLAIN, [np.arange(5000)], parts=2)
     rows = held(PLAIN, cells, manifest, which=[3])
-    assert rows.count == len(rows.epoch(None)(rows.count)[1]) == manifest.sizes[3]
+    assert rows.count == len(rows.sample(None)(rows.count)[1]) == manifest.sizes[3]
     assert list(rows._parts) == [3]
 
 

@@ -11,10 +11,10 @@ from benchmarks.faults.world import FAULTS, World
 from sparktrain.driver.launcher import Launcher
 from sparktrain.driver.result import Result
 from sparktrain.driver.run import Run
+from sparktrain.state.account import Account
 from sparktrain.state.run import RunState
-from sparktrain.state.shards import ShardAccount
 
-SEEDS = [*range(60), 114]  # A worker is fenced in about one run of 170, as in the last.
+SEEDS = [*range(60), 153]  # A worker is fenced in about one run of 100, as in the last.
 
 
 def worlds(seeds):
@@ -40,13 +40,13 @@ def take_repeats(state, message, *rest, push=RunState.push):
     push(state, replace(message, seq=state.ledger.identify(message).progress.seq + 1), *rest)
 
 
-def forget_claims(account, progress=ShardAccount.progress):
+def forget_claims(account, progress=Account.progress):
     bare = copy.copy(account)
     bare.claims = {}
     return progress(bare)
 
 
-def steal_a_copy(account, epoch, victim, *rest, steal=ShardAccount.steal):
+def steal_a_copy(account, epoch, victim, *rest, steal=Account.steal):
     before = account.queue(epoch, victim)
     steal(account, epoch, victim, *rest)
     account.queues[epoch][victim] = before
@@ -57,13 +57,13 @@ def steal_a_copy(account, epoch, victim, *rest, steal=ShardAccount.steal):
     [
         (RunState, "push", take_repeats, "twice|disagree|lacks pushes|refused"),
         (
-            ShardAccount,
+            Account,
             "release",
             lambda account, worker: account.claims.pop(worker, None),
             "ended|finished|disagree|no fault",
         ),
-        (ShardAccount, "progress", forget_claims, "shard account disagree"),
-        (ShardAccount, "steal", steal_a_copy, "trained twice|ended|missing"),
+        (Account, "progress", forget_claims, "shard account disagree"),
+        (Account, "steal", steal_a_copy, "trained twice|ended|missing"),
         (Run, "_salvage", lambda *_: None, "lacks pushes"),
         (Run, "_write_checkpoint", lambda *_: None, "checkpoint|changed a finished run"),
         (Run, "_cancel_job", lambda *_: None, "workers were left running"),

@@ -6,13 +6,12 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
-
+from benchmarks.nodes import add_rows
 from sparktrain import settings
 from sparktrain.driver import job
+from sparktrain.protocol.client import Client
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
-from sparktrain.worker.rows import Rows
 from tests.support import task
 from tests.support.relay import wait_until
 
@@ -56,10 +55,8 @@ def work(index):
 
     wait_until(Path("config").exists, "the driver")
     config, signature, serialized = pickle.loads(Path("config").read_bytes())
-    rows = Rows(signature.record, 1 << 20)
-    rows.add(0, np.array(list(zip(*task.data(seed=index), strict=True)), signature.record).tobytes())
     check_reachable(config)
-    attempt = Attempt(index, 0, config, rows, 0)
+    attempt = Attempt(index, 0, config, add_rows(Client(config.address, 30), index, signature, *task.data(seed=index)))
     push = attempt._client.push
 
     def push_into_the_partition(message, *arguments):

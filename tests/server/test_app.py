@@ -10,7 +10,8 @@ import pytest
 import safetensors.numpy
 
 from sparktrain.state.snapshot import Snapshot
-from tests.support.server import TOKEN, body_of, floats, normalized, reply_on, serving, wait_until
+from tests.support.server import TOKEN, body_of, floats, normalized, reply_on, serving
+from tests.support.shards import serving_synchronously
 
 KERNEL = np.full((2, 2), 0.5, np.float32)
 PUSH = body_of(KERNEL, floats(3, 3), floats(2, 2))
@@ -105,12 +106,11 @@ def test_pushes_from_many_clients_at_once_all_count_and_no_reply_shows_half_of_o
 
 
 def test_a_synchronous_worker_is_held_until_the_round_is_whole():
-    with serving(workers=2, synchronous=True) as http:
-        first = http.push(DELTA)
+    with serving_synchronously() as http:
+        first = http.push(DELTA, worker="0", generation=1, epoch=1, offset=1)
         assert (first.status, first.json) == (202, {"waiting": True})
-        held = http.open("GET", "/v1/weights", worker="a")
-        wait_until(lambda: http.status()["workers"])
-        second = http.push(body_of(np.zeros(4, np.float32)), worker="b")
+        held = http.open("GET", "/v1/weights", worker="0", generation=1)
+        second = http.push(body_of(np.zeros(4, np.float32)), worker="1", generation=1, epoch=1, offset=1)
         assert reply_on(held).tensors["0"].tolist() == second.tensors["0"].tolist() == [1.25] * 4
 
 

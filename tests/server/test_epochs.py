@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from sparktrain.state.epoch_barrier import BarrierPlan
+from sparktrain.state.plan import BarrierPlan
 from sparktrain.state.workload import Workload
 from tests.support.server import body_of, floats, model, serving
 

@@ -11,10 +11,10 @@ import openapi_spec_validator
 import pytest
 import safetensors.numpy
 
-from sparktrain.protocol import routes
+import sparktrain
 from sparktrain.protocol.client import view_token
 from sparktrain.server.app import create_app
-from sparktrain.state.epoch_barrier import BarrierPlan
+from sparktrain.state.plan import BarrierPlan
 from tests.support.server import TOKEN, Run, body_of, floats, serving
 from tests.support.tables import rows_of, with_tables
 
@@ -78,6 +78,7 @@ def test_real_replies_fit_their_schemas_key_for_key(document):
         for name in [*first, *by_name]:  # The second time, several are refused.
             method, path, operation = by_name[name]
             fields = {one["name"]: FIELDS[one["name"]] for one in operation["parameters"] if one["name"] in FIELDS}
+            fields |= {"version": sparktrain.__version__} if name in ("join", "seat") else {}
             path = path.replace("{worker}/seat", "0/seat")  # Only the planned workers have one.
             reply = http.call(method, path.format(**FIELDS), bodies.get(name, b""), **fields)
             promised = operation["responses"]["default" if reply.status >= 400 else str(reply.status)]
@@ -90,14 +91,14 @@ def test_real_replies_fit_their_schemas_key_for_key(document):
 
 
 @pytest.mark.slow
-def test_the_docs_have_a_curl_line_that_works_for_each_route(document, tmp_path):
+def test_the_docs_have_a_curl_line_that_works_for_each_public_route(document, tmp_path):
     text = (Path(__file__).parents[2] / "docs" / "http.md").read_text()
     script = "\n".join(block for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) if "curl " in block)
     (tmp_path / "token").write_text(TOKEN)
     for name, body in {"delta": DELTA, "ids": IDS, "rows": ROWS}.items():
         (tmp_path / f"{name}.safetensors").write_bytes(body)
     curl = 'curl() { command curl -q -sS --fail --noproxy "*" -w "\\n=> %{method} %{url}\\n" "$@"; }\n'
-    with serving(with_tables(), barrier_plan=BarrierPlan(lockstep=False)) as http:
+    with serving(with_tables()) as http:
         script = script.replace("127.0.0.1:8000", f"127.0.0.1:{http.port}")
         environment = {"PATH": os.environ["PATH"]}
         done = subprocess.run(["bash", "-ec", curl + script], cwd=tmp_path, env=environment, capture_output=True)
@@ -105,6 +106,4 @@ def test_the_docs_have_a_curl_line_that_works_for_each_route(document, tmp_path)
         assert http.status()["pushes"]["applied"] == 1
     called = re.findall(r"^=> (\w+) http://[^/]+([^?\s]*)", done.stdout.decode(), re.MULTILINE)
     templates = {(method, re.sub(r"/(epoch|worker)s/\w+/", r"/\1s/{\1}/", path)) for method, path in called}
-    # Those of shards serve only a fit's own driver and workers.
-    only_in_a_fit = {("POST", route.path) for route in (routes.SHARDS, routes.PLACE, routes.CLAIM)}
-    assert templates == {(method, path) for method, path, _ in operations(document)} - only_in_a_fit
+    assert templates == {(method, path) for method, path, one in operations(document) if "x-internal" not in one}

@@ -14,6 +14,7 @@ import pytest
 from pyspark import TaskContext
 
 from sparktrain import SparkModel, SparkTrainError
+from sparktrain.data import shards
 from sparktrain.errors import DataError, DeviceError, DivergenceError, ModelError, ServerError
 from sparktrain.protocol.client import Client
 from sparktrain.spark import failures, launcher
@@ -89,15 +90,15 @@ def test_a_failed_task_and_a_lost_reply_count_each_epoch_once(spark, relay):
 
 
 def test_an_attempt_that_a_duplicate_has_overtaken_changes_nothing(spark, relay, monkeypatch):
-    tasks, make = [], launcher.Task
-    monkeypatch.setattr(launcher, "Task", lambda *fields: tasks.append(make(*fields)) or tasks[-1])
+    tasks, make = [], launcher.WorkerTask
+    monkeypatch.setattr(launcher, "WorkerTask", lambda *fields: tasks.append(make(*fields)) or tasks[-1])
     x, y = task.data()
 
     def let_a_duplicate_finish_first(request):
         (sent,) = tasks
-        rows = Rows(sent.signature.record, 1 << 20)
-        rows.add(0, np.array(list(zip(x, y, strict=True)), sent.signature.record).tobytes())
-        duplicate = Attempt(0, 10**9, sent.config, rows, 0)
+        packed = np.array(list(zip(x, y, strict=True)), sent.signature.record)
+        cells = [cell for _, cell in shards.cells(0, [(packed, 0)], 1, shards.Census())]
+        duplicate = Attempt(0, 10**9, sent.config, Rows(sent.signature, sent.manifest, [0], 1 << 20), cells)
         duplicate.run(Assignment("auto", None), sent.shipped.open, sent.signature, time.monotonic())
         finished.append(Client(sent.config.address, PATIENCE).weights().tensors)
         return request.forward()
@@ -105,7 +106,7 @@ def test_an_attempt_that_a_duplicate_has_overtaken_changes_nothing(spark, relay,
     finished = []
     relay.at_push(0, 2, let_a_duplicate_finish_first)
     spark_model = SparkModel(task.classifier(), num_workers=1, **relay.options)
-    spark_model.fit(x, y, epochs=4, shuffle=False)  # So that the worker has rows of its own.
+    spark_model.fit(x, y, epochs=4)
 
     assert task.has_learned(spark_model.model)
     assert (spark_model.report.pushes_applied, spark_model.report.pushes_rejected) == (4, 1)

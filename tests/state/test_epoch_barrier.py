@@ -1,8 +1,9 @@
 import pytest
 
 from sparktrain.protocol.messages import Beat, EpochDecision
-from sparktrain.state.epoch_barrier import BarrierPlan
+from sparktrain.state.plan import BarrierPlan
 from tests.support.server import Run, refused
+from tests.support.shards import synchronous
 
 
 def with_barrier(lockstep, **plan):
@@ -39,10 +40,8 @@ def test_in_lockstep_a_worker_waits_for_the_driver_and_holds_nobody_else_up(plan
 
 
 def test_a_synchronous_round_does_not_wait_for_a_worker_that_waits_for_the_epoch():
-    run = with_barrier(True, synchronous=True)
-    run.push("a", 1, epoch=1)
-    run.push("b", 1, epoch=1, offset=5)
-    run.push("b", 1, epoch=1)
+    run = synchronous(10, 20, epochs=2, barrier_plan=BarrierPlan(lockstep=True))
+    run.commit("0", delta=1), run.commit("1", 10, delta=1), run.commit("1", delta=1)
     assert run.state.epoch_barrier.weights(1).number == 2
 
 

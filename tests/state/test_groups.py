@@ -9,7 +9,7 @@ import pytest
 
 from sparktrain import optimizers
 from sparktrain.protocol.messages import Failure
-from sparktrain.state.epoch_barrier import BarrierPlan
+from sparktrain.state.plan import BarrierPlan
 from tests.support.server import Run, model, normalized, refused, through_bytes
 
 

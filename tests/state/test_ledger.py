@@ -2,6 +2,7 @@ import pytest
 
 from sparktrain.protocol.messages import Beat
 from sparktrain.state import ledger
+from sparktrain.state.snapshot import WorkerProgress
 from tests.support.server import Run, refused, through_bytes
 
 SILENT = ledger.SILENT_SECONDS + 1
@@ -50,7 +51,7 @@ def test_a_retried_task_goes_on_from_its_position_and_its_zombie_changes_nothing
     run.push("a", 0.5, epoch=1)
     run.push("a", 0.5, epoch=2, offset=40)
     assert run.join("a", attempt=2, rows=100) == zombie + 1
-    assert run.state.ledger.records["a"].progress == ledger.WorkerProgress(
+    assert run.state.ledger.records["a"].progress == WorkerProgress(
         seq=2, epoch=1, offset=40, rows=100, rows_trained=20
     )
 
@@ -126,12 +127,12 @@ def test_shares_follow_the_workers_that_are_really_running():
     assert moved_by(run, "a") == 1
 
 
-def test_the_last_push_of_a_wave_is_shared_and_the_next_wave_is_on_its_own():
+def test_the_last_push_of_a_client_is_shared_and_those_that_come_later_are_on_their_own():
     run = Run(workers=4, epochs=1)
     shares = []
-    for wave in ("ab", "cd"):
-        run.join(*wave, rows=10)
-        shares += [moved_by(run, worker, epoch=1) for worker in wave]
+    for pair in ("ab", "cd"):
+        run.join(*pair, rows=10)
+        shares += [moved_by(run, worker, epoch=1) for worker in pair]
     assert shares == [0.5] * 4
 
 

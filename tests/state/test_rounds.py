@@ -4,10 +4,11 @@ import pytest
 
 from sparktrain.protocol.messages import Beat, Push
 from sparktrain.state import rounds
-from sparktrain.state.epoch_barrier import BarrierPlan
+from sparktrain.state.plan import BarrierPlan
 from sparktrain.state.rounds import RoundPlanner
 from sparktrain.state.workload import Workload
 from tests.support.server import Run
+from tests.support.shards import ShardRun, synchronous
 
 BATCH = 10
 
@@ -81,35 +82,22 @@ def test_one_stalled_exchange_does_not_lengthen_rounds(train, exchanges):
 
 @pytest.mark.parametrize("rows", [(80, 81), (160, 161, 160), (1000, 3000), (15, 900)])
 def test_synchronous_workers_end_every_epoch_together_whatever_their_rows(rows):
-    run = Run(workers=len(rows), epochs=5, synchronous=True, workload=Workload(BATCH, "auto"))
-    for worker, count in enumerate(rows):
-        run.join(str(worker), rows=count)
-    positions = [record.progress for record in run.state.ledger.records.values()]
-    while run.state.ledger.closed_epoch() < 5:
-        for worker, position in enumerate(positions):
-            taken = min(position.rows - position.offset, BATCH * run.state.guidance(str(worker)).round_steps)
-            run.push(
-                str(worker),
-                0.01,
-                rows=taken,
-                epoch=position.epoch + 1,
-                offset=(position.offset + taken) % position.rows,
-            )
-        assert len({position.epoch for position in positions}) == 1
+    run = synchronous(*rows, epochs=5)
+    while run.ledger.closed_epoch() < 5:
+        for name, count in zip(run.names, rows, strict=True):
+            run.claim(name, count)
+        for name in run.names:
+            run.commit(name, BATCH * run.state.guidance(name).round_steps, delta=0.01)
+        assert len({bool(left) for left in run.claimed.values()}) == 1
     assert run.version > 5
 
 
-def test_a_slow_worker_that_finishes_alone_keeps_its_share_but_a_later_wave_does_not():
-    run = Run(workers=3, epochs=20)
-    run.join("fast", "slow", rows=10)
-    for epoch in range(1, 21):
-        run.push("fast", 0, epoch=epoch)
-    for epoch in range(1, 21):
-        run.push("slow", 0.01, epoch=epoch)
+def test_a_slow_worker_that_finishes_its_stream_alone_keeps_its_share():
+    run = ShardRun([100, 100], workers=2, streams=2)
+    for name, delta in (("0", 0), ("1", 0.02)):
+        for _ in range(10):
+            run.claim(name), run.commit(name, delta=delta)
     assert run.weights["0"] == pytest.approx(1.1)
-    run.join("later", rows=10)
-    run.push("later", 0.01, epoch=1)
-    assert run.weights["0"] == pytest.approx(1.11)
 
 
 def test_a_worse_merged_model_fails_the_run_but_only_if_it_is_the_final_one():
@@ -150,5 +138,5 @@ def test_long_epochs_are_warned_of_before_training(frequency, workers, steps, ep
     warnings = []
     chosen = RoundPlanner(Workload(BATCH, frequency), workers, warnings.append)
     for _ in range(workers):
-        chosen.joined(steps * BATCH, epochs)
+        chosen.check_length(steps * BATCH, epochs)
     assert ['Use frequency="auto"' in one for one in warnings] == [True] * warns

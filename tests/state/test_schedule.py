@@ -1,15 +1,13 @@
 import pytest
 
 from sparktrain.state.workload import Workload
-from tests.support.server import Run
+from tests.support.shards import ShardRun
 
 
 def started(rows, counted="auto", start=0, end=1000, dies=True):
-    """Each worker joins and pulls before the next one does."""
-    run = Run(workers=len(rows), epochs=1, workload=Workload(10, "auto", counted, start, end, dies))
-    for worker, count in enumerate(rows):
-        run.join(str(worker), rows=count)
-        run.pull(str(worker))
+    run = ShardRun(rows, workers=len(rows), workload=Workload(10, "auto", counted, start, end, dies))
+    for name in run.names:
+        run.pull(name)
     return run.state
 
 

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sparktrain.driver import resuming
 from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.layout import Weight
 from sparktrain.state.snapshot import Origin
 from sparktrain.storage import locate
@@ -44,14 +46,24 @@ def test_a_file_of_format_version_2_still_resumes_with_its_table(tmp_path):
     assert (run.state.tables.version, run.state.tables.stores["0"].seed, run.weights["0"][0]) == (1, 7, 1.25)
 
 
-@pytest.mark.parametrize(("rows_digest", "offset"), [("0123456789abcdef", 40), ("another", 0)])
-def test_a_file_of_format_version_3_resumes_in_mid_epoch_with_the_same_rows(tmp_path, rows_digest, offset):
+def test_a_file_of_format_version_3_says_how_far_it_had_come_and_starts_that_epoch_again(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-3", tmp_path / "checkpoints")
-    run = Run(Checkpoints(locate(folder), normalized().layout).resume(), optimizer=ADAM, epochs=1)
-    run.join("0", rows=100, rows_digest=rows_digest, order_digest="fedcba9876543210")
-    place = run.state.ledger.records["0"].resume_position()
-    assert [getattr(place, name) for name in ("seq", "epoch", "offset")] == [2, 0, offset]
+    start = Checkpoints(locate(folder), normalized().layout).resume()
+    assert resuming.position(start) == "from 40% of epoch 1"
+    run = ShardRun([100], workers=2, start=resuming.assigned_to(start, 2))
     assert run.weights["0"] == pytest.approx(1.25)
+    assert (run.status.progress, run.status.events[0].kind) == (0, "rewound")
+
+
+def test_a_file_of_format_version_9_resumes_within_the_streams_of_nodes(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-9", tmp_path / "checkpoints")
+    start = Checkpoints(locate(folder), ones().layout).resume()
+    run = ShardRun(None, workers=2, start=resuming.assigned_to(start, 2))
+    for name, sizes in {"0": [30, 20], "1": [40]}.items():
+        run.state.set_shards(ShardsReady(digest=f"rows of {name}", node=name, shuffle=False), sizes)
+        run.join(name)
+    run.finish()
+    assert run.order == {"0": [(1, 1, row) for row in range(10, 20)], "1": [(1, 4096, row) for row in range(10, 40)]}
 
 
 def test_a_file_of_format_version_5_resumes_within_its_shards_with_other_workers(tmp_path):
@@ -70,7 +82,7 @@ def test_a_file_of_format_version_4_still_knows_its_rows_its_ending_and_its_call
     start = Checkpoints(locate(folder), normalized().layout).resume()
     assert (start.fingerprint, start.epoch, start.finished) == ("10-0123456789abcdef", 2, 9)
     assert start.history.logs(1)[1]["f1"].tolist() == [0.25, 0.75]
-    assert start.history.states[2].parts["0"].tolist() == [3, 4]
+    assert start.history.states[2].values.tolist() == [3, 4]
 
     state, key = CallbackState.from_tensors(start.callbacks), "EarlyStopping val_loss 0"
     assert (state.epoch, state.learning_rate, state.history[2]["val_loss"], state.assigned["3"]) == (2, 0.125, 0.75, 7)

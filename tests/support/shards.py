@@ -1,12 +1,14 @@
 """A run with shards, whose workers are played by hand or on its clock."""
 
+import contextlib
 import heapq
 from collections import Counter, defaultdict
 
-from sparktrain.protocol.messages import Beat
-from sparktrain.protocol.shards import Claim, ShardsReady
+from sparktrain.protocol.claims import Claim, ShardsReady
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.messages import Beat, Caller, Join
 from sparktrain.state.workload import Workload
-from tests.support.server import Run
+from tests.support.server import Run, serving
 
 BATCH = 10
 
@@ -14,20 +16,21 @@ BATCH = 10
 class ShardRun(Run):
     def __init__(self, sizes, *, workers, epochs=1, slots=None, frequency="auto", start=None, everywhere=True, **plan):
         workload, digest = Workload(BATCH, frequency), plan.pop("digest", "digest")
-        ready = ShardsReady(
-            digest=digest, slots=slots or workers, everywhere=everywhere, epoch_rows=plan.pop("epoch_rows", None)
-        )
-        super().__init__(start, workers=workers, epochs=epochs, workload=workload, sharded=True, **plan)
-        self.state.set_shards(ready, sizes)
-        self.ledger, self.names = self.state.shard_ledger, list(map(str, range(workers)))
+        options = {name: plan.pop(name) for name in ("epoch_rows", "streams", "shuffle") if name in plan}
+        ready = ShardsReady(digest=digest, slots=slots or workers, everywhere=everywhere, **options)
+        super().__init__(start, workers=workers, epochs=epochs, **{"workload": workload} | plan)
+        if sizes:  # Otherwise they are nodes, which bring their own.
+            self.state.set_shards(ready, sizes)
+        self.ledger, self.names = self.state.ledger, list(map(str, range(workers)))
         self.claimed = defaultdict(list)  # By worker: (epoch, shard, position).
+        self.order = defaultdict(list)  # The same, of what each has pushed.
         self.trained, self.pushes, self.fetches = Counter(), Counter(), Counter()
-        for name in self.names[: slots or workers]:
+        for name in self.names[: slots or workers] if sizes else ():
             self.start(name)
 
     def start(self, name):
         self.claimed[name].clear()
-        held = self.ledger.place(name)
+        held = self.state.scheduler.place(name)
         self.join(name)
         return held
 
@@ -43,11 +46,12 @@ class ShardRun(Run):
             for name in beating:
                 self.state.beat(Beat(**self.caller(name)))
 
-    def commit(self, name, rows=None, delta=0.0):
+    def commit(self, name, rows=None, delta=0.0, **fields):
         claimed = self.claimed[name]
         pushed, rest = claimed[:rows], claimed[rows or len(claimed) :]
-        self.push(name, delta, rows=len(pushed), epoch=pushed[0][0], offset=len(rest), metrics={"loss": 1.0})
+        self.push(name, delta, rows=len(pushed), epoch=pushed[0][0], offset=len(rest), metrics={"loss": 1.0}, **fields)
         self.claimed[name] = rest
+        self.order[name] += pushed
         self.trained.update(pushed)
         self.pushes[name] += 1
 
@@ -82,3 +86,24 @@ class ShardRun(Run):
     def each_row_once(self, sizes, epochs):
         rows = ((shard, row) for shard, size in enumerate(sizes) for row in range(size))
         return self.trained == Counter((epoch, *row) for row in rows for epoch in range(1, epochs + 1))
+
+
+def synchronous(*rows, **plan):
+    """Each worker has a stream of so many rows, and has claimed them all."""
+    sizes = [*rows, *[0] * ((1 << (len(rows) - 1).bit_length()) - len(rows))]
+    run = ShardRun(sizes, workers=len(rows), streams=len(rows), synchronous=True, **plan)
+    for name, count in zip(run.names, rows, strict=True):
+        run.claim(name, count)
+    return run
+
+
+@contextlib.contextmanager
+def serving_synchronously():
+    """A real server whose workers 0 and 1 have each joined, and claimed the rows of one push."""
+    with serving(workers=2, epochs=2, synchronous=True, workload=Workload(BATCH, 1)) as http:
+        client = Client(http.server.local, 30)
+        client.set_shards(ShardsReady(digest="", slots=2, everywhere=True), [4 * BATCH])
+        for name in "01":
+            client.place(Caller(worker=name))
+            client.claim(Claim(worker=name, generation=client.join(Join(worker=name)).generation))
+        yield http

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from sparktrain.embeddings.contents import Contents, Distribution, Table
+from sparktrain.embeddings.server import pushes
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import RowPush
@@ -55,7 +56,7 @@ class TableRun(Run):
         record = self.state.ledger.records.get(worker)
         usual = {"seq": record.progress.row_seq + 1 if record else 1, "rows": 10}
         self.state.tables.check_push(entries(tensors))
-        self.state.push_rows(RowPush(**self.caller(worker) | usual | fields), tensors)
+        pushes.apply(self.state, RowPush(**self.caller(worker) | usual | fields), tensors)
 
 
 def ratings(count=1600, seed=0, ids=None):

@@ -6,22 +6,23 @@ import numpy as np
 
 from benchmarks.simulation import DirectClient
 from sparktrain import settings
+from sparktrain.data import shards
 from sparktrain.driver.planning import workload_of
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.model import inputs, weights
 from sparktrain.model.serialized import SerializedModel
+from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
 from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.evaluate import all_rows
-from sparktrain.spark.partitioning import Portion
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
-from sparktrain.worker.ragged_rows import rows_for
+from sparktrain.worker.rows import Rows
 from sparktrain.worker.trainer import Trainer
 
 COLUMNS = settings.columns(features="features", label="label", weight=None)
@@ -56,9 +57,10 @@ class Bench:
         class_weight=None,
         sample_weight=None,
         barrier_plan=None,
+        pinned=False,
         **options,
     ):
-        self.model, self.budget = model, budget
+        self.model, self.budget, self.pinned = model, budget, pinned
         source = ModelBundle(model, COLUMNS, transform, {}, False, "auto").source(x, y, sample_weight)
         self.signature = inputs.signature_of(model, source.samples, transform, class_weight)
         self.records = all_rows(source, self.signature, skip=False)
@@ -78,19 +80,33 @@ class Bench:
     def trainer(self, seed=0):
         return Trainer(self.serialized, self.signature, self.training, self.config.schedule.batch_size, seed)
 
-    def rows(self, index=0):
-        rows, portion = (
-            rows_for(self.signature, self.budget),
-            Portion.of(0, 0, self.records[index :: self.plan.workers]),
-        )
-        rows.add(0, portion.packed, portion.sizes)
+    def cut(self):
+        """Each worker's stream has every Nth row, unless they are a pool, as by default."""
+        workers, shuffle, census = self.plan.workers, self.config.schedule.shuffle, shards.Census()
+        streams = 0 if shuffle and not self.pinned else workers
+        parts = dict(enumerate(self.records[first :: max(streams, 1)] for first in range(max(streams, 1))))
+        arrangement = shards.Arrangement(streams, None if shuffle else {n: len(part) for n, part in parts.items()})
+        cells = [cell for n, part in parts.items() for _, cell in shards.cells(n, [(part, 0)], 1, census, arrangement)]
+        return census.manifest(streams), cells
+
+    def rows(self):
+        manifest, cells = self.cut()
+        rows = Rows(self.signature, manifest, range(len(manifest.sizes)), self.budget)
+        rows.receive(cells)
         return rows
 
     def loop(self, index=0, trainer=None):
-        rows = self.rows(index)
-        record = self.state.join(Join(worker=str(index), rows=rows.count))
-        place = record.resume_position()
-        return Loop(index, self.config, DirectClient(self.state), trainer or self.trainer(index), rows, place).run()
+        return self.worker(index, trainer).run()
+
+    def worker(self, index=0, trainer=None):
+        manifest, workers, shuffle = self.cut()[0], self.plan.workers, self.config.schedule.shuffle
+        ready = ShardsReady(digest="same", slots=workers, everywhere=True, streams=manifest.streams, shuffle=shuffle)
+        self.state.set_shards(ready, manifest.sizes)
+        self.state.scheduler.place(str(index))
+        place, trainer = self.state.join(Join(worker=str(index))).resume_position(), trainer or self.trainer(index)
+        # Every step takes as long, so no rows change hands by chance.
+        clock = lambda: trainer.steps.done * 1e-3  # noqa: E731
+        return Loop(index, self.config, DirectClient(self.state), trainer, self.rows(), place, clock)
 
     def merged(self):
         weights.write(self.model, self.state.weights.current.tensors)

@@ -10,8 +10,9 @@ import pytest
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import ServerError
 from sparktrain.model import weights
+from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.client import Client
-from sparktrain.protocol.messages import Join
+from sparktrain.protocol.messages import Caller, Join
 from sparktrain.settings import Listen
 from sparktrain.worker import attempt, device
 from tests.support.worker import Bench, accuracy, blobs
@@ -30,11 +31,13 @@ def bench():
     with contextlib.ExitStack() as stack:
         stack.callback(server.stop)
         bench.config, bench.client = replace(bench.config, address=server.address), Client(server.address, 10)
+        bench.client.set_shards(ShardsReady(digest="", everywhere=True), bench.cut()[0].sizes)
+        bench.client.place(Caller(worker="0"))
         yield bench
 
 
 def run(bench, number, serialized=None, **changes):
-    one = attempt.Attempt(0, number, replace(bench.config, **changes), bench.rows(), rows_skipped=0)
+    one = attempt.Attempt(0, number, replace(bench.config, **changes), bench.rows())
     one.run(device.Assignment("auto", None), serialized or (lambda: bench.serialized), bench.signature, started=0.0)
 
 
@@ -72,4 +75,4 @@ def test_a_retry_of_a_finished_worker_builds_no_model_and_pushes_nothing(bench):
 def test_a_worker_of_another_run_is_turned_away(bench):
     with pytest.raises(ServerError, match="another run"):
         run(bench, 1, run="earlier")
-    assert bench.client.status().workers == []
+    assert bench.client.status().workers[0].generation == 0

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from sparktrain.protocol.messages import Refusal, RowPush
 from sparktrain.protocol.tensors import Tensors
-
-if TYPE_CHECKING:
-    from sparktrain.state.run import RunState
+from sparktrain.state.run import RunState
 
 
 def apply(state: RunState, push: RowPush, tensors: Tensors) -> None:

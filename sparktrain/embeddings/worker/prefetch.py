@@ -25,7 +25,6 @@ from sparktrain.protocol.status import ResumePosition
 from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.state import guards
 from sparktrain.worker.config import WorkerConfig
-from sparktrain.worker.rows import Feed
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ class _Window:
     counts: Tensors  # How often each is looked up.
     fetched: Future[Tensors]
     rows: int
-    end: int = 0  # The offset in the epoch that follows it.
+    end: int = 0  # The rows that the loop has fed, up to its last.
     left: int = 0  # Rows not trained yet.
     boosted: float = 0.0  # The sum over its trained rows of their rate's boost.
     sample: Fed = field(default_factory=list)
@@ -67,32 +66,27 @@ class Prefetching(Strategy):
         caller: dict[str, Any],
         config: WorkerConfig,
         position: ResumePosition,
-        count: int,
     ) -> None:
-        """`count` is the rows of data in an epoch."""
         super().__init__(trainer)
-        self._caches, self._client, self._caller, self._count = caches, client, caller, count
+        self._caches, self._client, self._caller, self._seq = caches, client, caller, position.row_seq
         self._batch, self._gradients = config.schedule.batch_size, config.training.gradients
-        self._longest_round = (config.training.push_batches or count) * self._batch
-        self._round_end, self._round_rows = 0, count
-        self._seq, self._counted = position.row_seq, (position.row_epoch, position.row_offset)
+        self._round_steps = config.training.push_batches or WINDOW_STEPS
+        # These count the loop's rows: where the round ends, what windows have taken, and whose vectors are pushed.
+        self._round_end = self._taken = self._counted = 0
+        self._round_rows = self._batch
         self._steps = 0  # In a window. It follows the size of the last one's batches, or at first that of one batch.
         self._compensation = {key: StalenessCompensation() for key in caches}
         self._thread = ThreadPoolExecutor(1)
         self._current: _Window | None = None
         self._next: _Window | None = None
-        self._pushing: tuple[Future[None], tuple[int, int]] | None = None
+        self._pushing: tuple[Future[None], int] | None = None
         self._unseen: Tensors = {}  # The last push, if the next window was fetched ahead of it.
 
-    def begin(self, feed: Feed, epoch: int, offset: int) -> None:
-        self._feed, self._epoch, self._taken = feed, epoch, offset
-        self._current, self._next, self._unseen = None, None, {}
-
-    def begin_round(self, offset: int, rows: int) -> int:
+    def begin_round(self, rows: int) -> int:
         """The round's first window may have been fetched before its length was known. It must not end within that."""
-        self._round_rows = rows
-        self._round_end = max(offset + rows, self._next.end if self._next else 0)
-        return self._round_end - offset
+        start, self._round_rows = self._claims.done, rows
+        self._round_end = max(start + rows, self._taken)
+        return self._round_end - start
 
     def train(self, rows: int, boost: float) -> dict[str, float]:
         while True:
@@ -129,29 +123,31 @@ class Prefetching(Strategy):
     def abandon(self) -> None:
         with contextlib.suppress(RoundFailedError):
             self.settle()
-        self._current = self._next = None
+        self._current, self._next, self._unseen, self._taken = None, None, {}, self._claims.done
         # They would take a move that was thrown away for other workers' doing.
         self._compensation = {key: StalenessCompensation() for key in self._compensation}
 
     def _open(self) -> _Window:
         window = self._current = self._next or self._following()
-        self._next = self._following() if self._taken < self._count else None
+        assert window
+        self._next = self._following()
         self._load(window, self._unseen)
         self._unseen = {}
         return window
 
-    def _following(self) -> _Window:
-        """A window ends where a round does, and where an earlier attempt's last push of vectors did."""
-        ends = [self._count, self._round_end if self._taken < self._round_end else self._taken + self._round_rows]
-        if self._counted > (self._epoch, self._taken) and self._counted[0] == self._epoch:
-            # With another batch size since, that may lie within a batch.
-            ends.append(self._taken + math.ceil((self._counted[1] - self._taken) / self._batch) * self._batch)
-        window = self._gather(self._feed, min(ends) - self._taken)
-        window.end = self._taken = self._taken + window.rows
+    def _following(self) -> _Window | None:
+        """The claim's next rows. A window ends where a round does, and where a lost round's pushes did."""
+        claims, taken = self._claims, self._taken
+        end = min(point for point in (self._round_end, self._counted, taken + self._round_rows) if point > taken)
+        end = min(end, taken + (self._steps or WINDOW_STEPS) * self._batch)
+        if (rows := min(end, claims.done + claims.secure(end - claims.done)) - taken) <= 0:
+            return None
+        window = self._gather(rows)
+        window.end = self._taken = taken + window.rows
         return window
 
-    def _gather(self, feed: Feed, most: int) -> _Window:
-        steps, caches = self._trainer.steps, self._caches
+    def _gather(self, most: int) -> _Window:
+        steps, caches, feed = self._trainer.steps, self._caches, self._claims.feed
         chunks = list(steps.chunks(feed, min(most, max(1, self._steps) * self._batch)))
         seen = caches.ids_in(chunks)
         size = sum(4 * len(seen[key]) * cache.table.output_dim for key, cache in caches.items())
@@ -178,26 +174,20 @@ class Prefetching(Strategy):
         for key, ids in window.ids.items():
             if pushed := under(key, unseen or {}):
                 _bring_up_to_date(ids, under(key, fetched), pushed)
-        whole = min(self._steps * self._batch, self._longest_round, self._count)
+        whole = min(min(self._steps, self._round_steps) * self._batch, self._claims.grant.rows)
         self._caches.load(window.ids, fetched, window.rows / max(whole, window.rows))
 
     def _close(self, window: _Window) -> None:
         self._current = None
         self.settle()
-        if (self._epoch, window.end - window.rows) < self._counted:  # An earlier push has counted these rows.
+        if window.end - window.rows < self._counted:  # A round that was lost has pushed the vectors of these rows.
             return
         tensors, verified = self._update(window)
         if not tensors:  # Every table is frozen.
             return
-        offset = window.end % self._count
-        push = RowPush(
-            **self._caller, seq=self._seq, rows=window.rows, epoch=self._epoch + 1, offset=offset, verified=verified
-        )
-        self._pushing = (
-            self._thread.submit(lambda: self._client.push_rows(push, tensors)),
-            (self._epoch + (not offset), offset),
-        )
-        self._unseen = {} if self._gradients else tensors
+        push = RowPush(**self._caller, seq=self._seq, rows=window.rows, verified=verified)
+        self._pushing = self._thread.submit(lambda: self._client.push_rows(push, tensors)), window.end
+        self._unseen = tensors if self._next and not self._gradients else {}
 
     def _update(self, window: _Window) -> tuple[Tensors, bool]:
         """What to push, and whether it is a huge move that has been shown to help."""

@@ -1,5 +1,6 @@
 """The worker loop on models with embedding tables, against the server's real state."""
 
+from collections import Counter
 from dataclasses import replace
 
 import keras
@@ -74,7 +75,7 @@ def test_a_lone_worker_whose_windows_hold_every_row_trains_exactly_as_keras_does
 
 def test_rows_of_one_worker_are_neither_diluted_nor_boosted_among_four():
     ids = np.arange(4 * 1024) % 64  # Worker w gets the ids that leave w when divided by four.
-    bench = bench_for(counter(), ids, np.zeros(len(ids)), workers=4, scale_learning_rate=True)
+    bench = bench_for(counter(), ids, np.zeros(len(ids)), workers=4, pinned=True, scale_learning_rate=True)
     loops, rates = list(map(bench.loop, range(4))), []
     with pytest.MonkeyPatch.context() as patch:
         train = prefetch.Prefetching.train
@@ -85,34 +86,35 @@ def test_rows_of_one_worker_are_neither_diluted_nor_boosted_among_four():
     assert np.mean(counts(bench.model, range(64))) == pytest.approx(64, rel=0.001)
 
 
-@pytest.mark.parametrize("batch_size", [16, 12])
-def test_a_worker_that_dies_in_mid_epoch_trains_no_row_twice(monkeypatch, batch_size):
+def test_a_worker_that_dies_in_mid_round_leaves_no_row_out_and_repeats_only_that_rounds_windows(monkeypatch):
     ids = np.arange(1700)
-    bench, push = bench_for(counter(), ids, np.zeros(len(ids)), epochs=2, frequency="epoch"), DirectClient.push_rows
+    bench, push = bench_for(counter(), ids, np.zeros(len(ids)), epochs=2, frequency=64), DirectClient.push_rows
 
-    def die_after_the_sixth(client, message, tensors):
+    def die_after_the_seventh(client, message, tensors):
         push(client, message, tensors)
-        if message.seq == 6:
+        if message.seq == 7:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(DirectClient, "push_rows", die_after_the_sixth)
+    monkeypatch.setattr(DirectClient, "push_rows", die_after_the_seventh)
     with pytest.raises(KeyboardInterrupt):
         take_turns(bench.loop())
     assert sorted(set(counts(bench.merged(), ids))) == [1, 2]
-    object.__setattr__(bench.config.schedule, "batch_size", batch_size)
     take_turns(bench.loop())
-    found = counts(bench.merged(), ids)
-    assert (max(found), found.count(1)) == (2, -1024 % batch_size)  # All but the rest of a batch that is half done.
+    assert Counter(counts(bench.merged(), ids)) == {2: 1700 - 512, 3: 512}
 
 
 def test_rounds_of_changing_length_end_where_a_window_does(monkeypatch):
     """Otherwise a checkpoint would count rows of data whose table rows it does not hold."""
     ids, push, lengths = np.arange(20_000), DirectClient.push, set()
+    push_rows, ahead = DirectClient.push_rows, Counter()
+    monkeypatch.setattr(
+        DirectClient, "push_rows", lambda c, m, t: ahead.update({m.worker: m.rows}) or push_rows(c, m, t)
+    )
     bench = bench_for(counter(), ids, np.zeros(len(ids)), workers=2, epochs=2, scale_learning_rate=False)
 
     def checked(client, message, tensors, metrics):
-        pulled, done = push(client, message, tensors, metrics), bench.state.ledger.records[message.worker].progress
-        assert (done.row_epoch, done.row_offset) == (done.epoch, done.offset)
+        pulled = push(client, message, tensors, metrics)
+        assert ahead.pop(message.worker) == message.rows
         lengths.add(message.rows)
         return pulled and replace(
             pulled, guidance=replace(pulled.guidance, round_steps=[70, 3, 40, 9][message.seq % 4])
@@ -156,7 +158,7 @@ def test_the_gradient_of_a_batch_that_is_trained_again_reaches_no_other_row(monk
     loop = bench.loop()
     next(loop)  # The first batch's rows are pushed, and its weights are not.
     take_turns(bench.loop())
-    assert np.asarray(bench.merged()(np.arange(4)))[:, 0] == pytest.approx([0.001, 0.001, 0, 0], abs=1e-6)
+    assert np.asarray(bench.merged()(np.arange(4)))[:, 0] == pytest.approx([0.002, 0.002, 0, 0], abs=1e-6)
 
 
 def test_a_frozen_table_is_only_fetched():
@@ -218,7 +220,7 @@ def towers(**options):
 
 def test_ids_may_be_computed_from_strings_and_come_from_labels():
     model, x, y = towers()
-    assert trained(model, x, y).state.tables.describe()["tables"][0]["rows"] == 18
+    assert trained(model, x, y, epochs=2).state.tables.describe()["tables"][0]["rows"] == 18
     assert model.compute_loss(None, y, model(keras.ops.convert_to_tensor(x.tolist()))) < 0.01
 
 

@@ -1,4 +1,4 @@
-"""How the driver describes a run's shards, and how workers claim rows of them. The OpenAPI document quotes this."""
+"""How the driver or a node describes its shards, and how workers claim rows. The OpenAPI document quotes this."""
 
 from __future__ import annotations
 
@@ -14,12 +14,15 @@ SIZES = "sizes"  # The tensor that gives the rows of each shard.
 @dataclass(frozen=True, kw_only=True)
 class ShardsReady:
     digest: Annotated[str, "Any text that changes with the shards' rows, or with their order in an epoch."]
-    slots: Annotated[int, "How many workers can start at once. The first epoch is divided among those."]
+    slots: Annotated[int, "How many workers can start at once. The first epoch is divided among those."] = 1
     workers: Annotated[int | None, "If the rows can use fewer than were planned, the run goes on with these."] = None
     everywhere: Annotated[bool, "Every worker holds every shard."] = False
     rows_skipped: Annotated[int, "Invalid rows that were left out."] = 0
     fingerprint: Annotated[str | None, "Of the rows. Checkpoints keep the first."] = None
     epoch_rows: Annotated[int | None, "If an epoch is not one pass. Spans then count on from pass to pass."] = None
+    streams: Annotated[int, "If rows must stay together, how many series of shards there are, each for one worker."] = 0
+    shuffle: Annotated[bool, "False keeps the order of a stream's shards."] = True
+    node: Annotated[str | None, "The worker that has these shards as its stream, and that alone can train them."] = None
 
 
 @dataclass(frozen=True)

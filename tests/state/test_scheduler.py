@@ -2,10 +2,11 @@ from dataclasses import replace
 
 import pytest
 
+from sparktrain.protocol.claims import Claim
 from sparktrain.protocol.messages import EpochDecision
-from sparktrain.protocol.shards import Claim
-from sparktrain.state.epoch_barrier import BarrierPlan
-from sparktrain.state.shard_ledger import ABSENT_SECONDS, STUCK_FACTOR
+from sparktrain.state.ledger import ABSENT_SECONDS
+from sparktrain.state.plan import BarrierPlan
+from sparktrain.state.scheduler import STUCK_FACTOR
 from tests.support.server import refused, through_bytes
 from tests.support.shards import ShardRun
 
@@ -37,7 +38,7 @@ def test_even_workers_keep_their_shards_and_push_once_an_epoch(everywhere):
 
 def test_a_worker_takes_rows_that_it_holds_before_any_that_it_would_have_to_fetch():
     run = ShardRun([1000] * 3, workers=2, everywhere=False)
-    assert [run.ledger.place(name) for name in "01"] == [[0, 1], [1, 2]]
+    assert [run.state.scheduler.place(name) for name in "01"] == [[0, 1], [1, 2]]
     run.claim("1", rows_per_second=1)
     run.claim("0", 1500, rows_per_second=100)
     run.commit("0")

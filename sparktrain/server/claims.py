@@ -1,4 +1,4 @@
-"""The routes by which the driver tells of its shards, and workers claim rows of them."""
+"""The routes by which the driver or a node tells of its shards, and workers claim rows of them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from flask import g
 
 from sparktrain.protocol import routes
 from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.claims import MAX_SHARDS, SIZES, Claim, Grant, Placement, ShardsReady
 from sparktrain.protocol.messages import Caller, Refusal
-from sparktrain.protocol.shards import MAX_SHARDS, SIZES, Claim, Grant, Placement, ShardsReady
 from sparktrain.server import bodies
 from sparktrain.server.gate import handles
 from sparktrain.server.holds import Holds
@@ -17,7 +17,7 @@ from sparktrain.server.updates import UpdateQueue
 from sparktrain.state.run import RunState
 
 
-class ShardRoutes:
+class ClaimRoutes:
     def __init__(self, state: RunState, queue: UpdateQueue, holds: Holds) -> None:
         self._state, self._queue, self._holds = state, queue, holds
 
@@ -25,7 +25,7 @@ class ShardRoutes:
     def shards(self, ready: ShardsReady) -> None:
         header = bodies.most_header_bytes(1)
         sizes = bodies.read(8 + header + 8 * MAX_SHARDS, header, _check_sizes)[0][SIZES].tolist()
-        if min(sizes, default=0) < 0 or not sum(sizes):
+        if min(sizes, default=0) < 0 or not (sum(sizes) or ready.node) or ready.streams > len(sizes):
             raise Refusal("malformed", "the shards must have rows")
         self._queue.submit(partial(self._state.set_shards, ready, sizes))
 
@@ -34,7 +34,7 @@ class ShardRoutes:
         self._state.ledger.check_run(caller)
         if self._state.slots_are_needed:
             return Placement([], wait=True)
-        return Placement(self._state.shard_ledger.place(caller.worker))
+        return Placement(self._state.scheduler.place(caller.worker))
 
     @handles(routes.CLAIM)
     def claim(self, claim: Claim) -> Grant:

@@ -84,7 +84,7 @@ def lockstep(**hooks):
 def surroundings(monkeypatch, private_tmp):
     monkeypatch.delenv("SPARKTRAIN_TOKEN", raising=False)
     monkeypatch.setattr(session, "RENEW_SECONDS", 0.2)
-    monkeypatch.setattr(ps_node, "SESSION_SECONDS", 0.5)
+    monkeypatch.setattr(ps_node, "ABSENT_SECONDS", 0.5)
     yield
     assert not servers()
 

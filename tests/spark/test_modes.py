@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from sparktrain import SparkModel, optimizers
-from sparktrain.errors import ClusterError
 from tests.support import task
 
 pytestmark = pytest.mark.slow
@@ -23,6 +22,7 @@ pytestmark = pytest.mark.slow
         ),
         pytest.param({"frequency": 2, "max_staleness": 0}, 2 * 2 * 8, id="bounded staleness"),
         pytest.param({"num_workers": 5, "frequency": "epoch"}, 4 * 2, id="more workers than slots"),
+        pytest.param({"num_workers": 5, "frequency": "epoch", "mode": "synchronous"}, 4 * 2, id="synchronous too"),
     ],
 )
 def test_each_mode_learns_with_an_exact_number_of_pushes(spark, options, pushes):
@@ -33,13 +33,6 @@ def test_each_mode_learns_with_an_exact_number_of_pushes(spark, options, pushes)
     assert (spark_model.report.pushes_applied, spark_model.report.pushes_rejected) == (pushes, 0)
     first, second = history.history["loss"]
     assert second < first
-
-
-def test_synchronous_mode_with_too_few_slots_is_refused_at_once(spark):
-    spark_model = SparkModel(task.classifier(), mode="synchronous", num_workers=5)
-    with pytest.raises(ClusterError, match=r"all 5 workers .* has 4 task slots"):
-        spark_model.fit(task.frame(spark))
-    assert spark_model.report is None
 
 
 def test_a_partition_larger_than_the_memory_budget_is_trained_whole(spark):

@@ -57,15 +57,19 @@ def read_files(spark: SparkSession, uri: str, wanted: Wanted) -> DataFrame:
             raise DataError(f"{source} is empty.")
         if (kind := _format(*first)) == "csv":
             return csv_check.read(spark, itertools.chain([first], heads), wanted)
-        # By default, Spark passes over subfolders that are not named column=value. Told not to, it loses those columns.
-        partitioned = any("=" in folder for path in paths for folder in _below(pattern, path))
+        spark.conf.set("spark.sql.legacy.parquet.nanosAsLong", "true")  # Or a column of pandas's times stops Spark.
+        return _columnar(spark, pattern, paths, kind)
+
+
+def _columnar(spark: SparkSession, pattern: str, paths: list[str], kind: str) -> DataFrame:
+    # Among folders named column=value, Spark passes over all other files. Told not to, it loses those columns.
+    partitioned = [path for path in paths if "=" in "".join(files.below(pattern, path))]
+    if len(partitioned) in (0, len(paths)):
         return spark.read.load(pattern, kind, recursiveFileLookup=not partitioned)
-
-
-def _below(pattern: str, path: str) -> list[str]:
-    """The folders between what the user named and a file."""
-    named, found = (re.findall(r"[^/]+", re.sub(r"^[\w+.-]+:(//[^/]*)?", "", text)) for text in (pattern, path))
-    return found[len(named) : -1]
+    root = partitioned[0].rsplit("/", len(files.below(pattern, partitioned[0])) + 1)[0]
+    frame = spark.read.load(list(map(files.literal, partitioned)), kind, basePath=root)
+    others = spark.read.load(list(map(files.literal, sorted(set(paths) - set(partitioned)))), kind)
+    return frame.unionByName(others, allowMissingColumns=True)
 
 
 def _heads(spark: SparkSession, paths: list[str]) -> Iterator[tuple[str, bytes]]:

@@ -1,7 +1,7 @@
-"""Learn how a CSV file is laid out from its first bytes, with Python's own reader.
+"""The layout of a CSV file, from its first bytes.
 
 The header is the first row that names every wanted column. That one rule finds the separator, too, and passes
-over a title or a `sep=` line.
+over a title or a `sep=` line. csv.Sniffer cannot pass over a title, and can take a decimal comma for the separator.
 """
 
 from __future__ import annotations
@@ -19,10 +19,8 @@ from sparktrain import checks
 from sparktrain.cli.reading import files
 from sparktrain.errors import DataError
 
-SEPARATORS = ",;\t|"
 HEAD_ROWS = 100
-# What two parsers may keep or drop of the same row. Both Python and Java read this pattern.
-NOISE = '[\\x00-\\x20"\\\\\ufeff]'
+NOISE = '[\\x00-\\x20"\\\\\ufeff]'  # What Python's parser and Spark's may keep or drop of the same row.
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 
 
@@ -40,8 +38,8 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """Files with equal dialects can be read together."""
+class Layout:
+    """How a file is written. Spark reads the files of one layout together."""
 
     encoding: str
     separator: str
@@ -58,53 +56,42 @@ class Dialect:
 @dataclass(frozen=True)
 class CsvFile:
     path: str
-    dialect: Dialect
-    line: int  # The header's.
+    layout: Layout
     not_data: frozenset[str]  # The signatures of the header and of the rows above it.
-
-    @property
-    def name(self) -> str:
-        return files.shown(self.path)
 
 
 def examine(path: str, head: bytes, wanted: Wanted) -> CsvFile:
-    """Raises DataError if the file has no header with the wanted columns."""
+    """Find a file's header and layout. Raises DataError if no row names the wanted columns."""
     name, marked = files.shown(path), json.detect_encoding(head)  # By the byte-order mark.
     encoding = wanted.encoding if wanted.encoding and marked == "utf-8" else marked.removesuffix("-sig")
-    # Not csv.Sniffer, which can take a decimal comma for the separator, and cannot pass over a title.
-    tables = {one: list(itertools.islice(rows(head, encoding, one), HEAD_ROWS)) for one in SEPARATORS}
-    keys = set(map(_key, wanted.columns))
+    text, keys = head.decode(encoding, "replace"), set(map(_key, wanted.columns))
+    tables = {separator: list(itertools.islice(rows(text, separator), HEAD_ROWS)) for separator in "|\t;,"}
     candidates = [
-        (len(keys & set(map(_key, cells))), -line, len(cells), separator, index)
+        (len(keys & set(map(_key, cells))), len(cells) > 1, -line, len(cells), separator, index)
         for separator, table in tables.items()
         for index, (line, cells) in enumerate(table)
     ]
     matches, *_, separator, index = max(candidates, default=(0, ",", 0))
-    if matches < len(keys):
-        nearest = tables[separator][index][1] if matches else _likely_header(tables)
-        fault = _no_header(nearest, wanted) if candidates else "is empty."
-        if not matches and b"\0" in head and marked not in ("utf-16", "utf-32"):  # Those have a byte-order mark.
-            fault += f"\nIt holds NUL bytes, so it may be damaged, or not text. It was read as {encoding.upper()}."
-        raise DataError(f"{name} {fault}")
-
+    if not matches and b"\0" in head and marked not in ("utf-16", "utf-32"):  # Those have a byte-order mark.
+        raise DataError(f"{name} has no header. It holds NUL bytes, and is damaged or is not {encoding.upper()} text.")
+    if not candidates:
+        raise DataError(f"{name} is empty.")
     above, (line, header), below = tables[separator][:index], tables[separator][index], tables[separator][index + 1 :]
-    positions = tuple(_position(name, header, column) for column in wanted.columns)
-    line_end = "\r" if _text(head, encoding).readline().endswith("\r") else "\n"
+    positions = tuple(_position(name, header, column, wanted) for column in wanted.columns)
     width = _width(header, [cells for _, cells in below])
     numeric = [at for column, at in zip(wanted.columns, positions, strict=True) if column not in wanted.text]
     for number, cells in above:
         if numeric and len(cells) == width and all(_NUMBER.fullmatch(cells[at]) for at in numeric):
-            raise DataError(
-                f"{name}, line {number}, looks like data, but the header is on line {line}.\n"
-                "Move the header to the top, or remove what is above it."
-            )
-    not_data = frozenset(signature(cells, width) for _, cells in [*above, (line, header)])
-    return CsvFile(path, Dialect(encoding, separator, line_end, len(header), width, positions), line, not_data)
+            raise DataError(f"{name}, line {number}, looks like data, but the header is on line {line}. Move it up.")
+    line_end = "\r" if re.match("[^\r\n]*\r(?!\n)", text) else "\n"
+    not_data = frozenset(signature(cells[:width]) for _, cells in [*above, (line, header)])
+    return CsvFile(path, Layout(encoding, separator, line_end, len(header), width, positions), not_data)
 
 
-def rows(head: bytes, encoding: str, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+def rows(text: str, separator: str, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with its first line. If `strict`, a misquoted row ends them, with no cells."""
-    reader, line = csv.reader(_text(head, encoding), delimiter=separator, skipinitialspace=True, strict=strict), 1
+    lines, line = io.StringIO(text.lstrip("\ufeff").replace("\0", ""), newline=""), 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -115,55 +102,36 @@ def rows(head: bytes, encoding: str, separator: str, *, strict: bool = False) ->
             yield line, []
 
 
-def signature(cells: Sequence[str], width: int) -> str:
-    """What tells a row from others, for Spark to drop it by: it cannot skip lines by their number."""
-    return re.sub(NOISE, "", "~".join(cells[:width])).rstrip("~")
-
-
-def _text(head: bytes, encoding: str) -> io.StringIO:
-    return io.StringIO(head.decode(encoding, "replace").lstrip("\ufeff").replace("\0", ""), newline="")
+def signature(cells: Sequence[str]) -> str:
+    """The text that tells a row from others. Spark knows no line numbers, so rows are dropped and found by this."""
+    return re.sub(NOISE, "", "~".join(cells)).rstrip("~")
 
 
 def _key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def _position(name: str, header: list[str], column: str) -> int:
+def _position(name: str, header: list[str], column: str, wanted: Wanted) -> int:
     exact = [at for at, cell in enumerate(header) if cell.strip() == column]
     found = exact or [at for at, cell in enumerate(header) if _key(cell) == _key(column)]
-    if len(found) > 1:
+    if len(found) == 1:
+        return found[0]
+    if found:
         raise DataError(f"{name} has {len(found)} columns named {column!r}. Rename all but one.")
-    return found[0]
+    listed = ", ".join(repr(cell[:40]) for cell in header[:20]) + ", ..." * (len(header) > 20)
+    if "\ufffd" in listed and not column.isascii():
+        remedy = "The file is not UTF-8. Save it as that, or name its encoding, as in --csv-encoding windows-1252."
+    elif len(header) == 1:
+        remedy = "Columns must be separated by commas, semicolons, tabs or |. In a folder, choose files with a pattern."
+    elif any(map(_NUMBER.fullmatch, header)):
+        remedy = "If the file has no header, add a first row that names the columns."
+    else:
+        remedy = checks.nearest(column, [cell for cell in header if cell not in wanted.columns]).strip()
+    raise DataError(f"{name} has no column {column!r}; it has {listed}.\n{remedy}".strip())
 
 
 def _width(header: list[str], below: list[list[str]]) -> int:
-    # The last row may have been cut short with the head.
-    sample = below[:-1] or below
-    if len(widths := set(map(len, sample))) == 1:
-        (width,) = widths
-        surplus = header[width:] + [cell for cells in sample for cell in cells[len(header) :]]
-        if not any(map(str.strip, surplus)):
-            return width
-    return len(header)
-
-
-def _likely_header(tables: dict[str, list[tuple[int, list[str]]]]) -> list[str]:
-    """The first of the fullest rows, under the separator that splits the most rows."""
-    table = max(tables.values(), key=lambda table: (sum(len(cells) > 1 for _, cells in table), table is tables[";"]))
-    return max((cells for _, cells in table), key=lambda cells: sum(map(bool, cells)), default=[])
-
-
-def _no_header(cells: list[str], wanted: Wanted) -> str:
-    cells = [cell.strip() for cell in cells if cell.strip()]
-    keys = set(map(_key, cells))
-    missing = next(column for column in wanted.columns if _key(column) not in keys)
-    listed = ", ".join(repr(cell[:40]) for cell in cells[:20]) + ", ..." * (len(cells) > 20)
-    if "\ufffd" in listed and not missing.isascii():
-        remedy = "The file is not UTF-8. Save it as that, or name its encoding, as in --csv-encoding windows-1252."
-    elif len(cells) == 1:
-        remedy = "Columns must be separated by commas, semicolons, tabs or |. In a folder, choose files with a pattern."
-    elif not keys & set(map(_key, wanted.columns)) and any(map(_NUMBER.fullmatch, cells)):
-        return f"has no header: it starts with {listed}.\nAdd a first row that names the columns."
-    else:
-        remedy = checks.nearest(missing, [cell for cell in cells if cell not in wanted.columns]).strip()
-    return f"has no column {missing!r}; it has {listed}.\n{remedy}".strip()
+    sample = below[:-1] or below  # The last row may have been cut short with the head.
+    widths = set(map(len, sample))
+    surplus = [cell for cells in [header, *sample] for cell in cells[min([len(header), *widths]) :] if cell.strip()]
+    return widths.pop() if len(widths) == 1 and not surplus else len(header)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from pyspark.errors import AnalysisException
@@ -12,6 +13,8 @@ from pyspark.sql import SparkSession
 from sparktrain import checks
 from sparktrain.errors import DataError
 from sparktrain.storage import Location
+
+T = TypeVar("T")
 
 HEAD_BYTES = 256 << 10
 # Such a folder also holds the files of rows that were deleted or replaced.
@@ -22,13 +25,7 @@ def find(spark: SparkSession, source: Location) -> tuple[str, list[str]]:
     """The pattern to give Spark for `source`, and the files that it stands for, in order of name."""
     name = f"file:{source.uri}" if source.is_local else source.uri
     store, path = _open(spark, name)
-    exists = store.exists(path)
-    if exists and store.getFileStatus(path).isDirectory():
-        for marker, kind in _VERSIONED.items():
-            if store.exists(path.suffix(f"/{marker}")):
-                raise DataError(f"{source} is a {kind} table, whose files include old rows. Give it as table:NAME.")
-
-    pattern = literal(name) if exists else name  # "sales [2].csv" is a name if there is such a file.
+    pattern = literal(name) if store.exists(path) else name  # "sales [2].csv" is a name if there is such a file.
     try:
         found = spark.read.load(pattern, "binaryFile", recursiveFileLookup=True).inputFiles()
     except AnalysisException as error:
@@ -37,7 +34,14 @@ def find(spark: SparkSession, source: Location) -> tuple[str, list[str]]:
         raise DataError(f"There is no {source}.{_hint(store, path, source)}") from None
     if not found:
         raise DataError(f"{source} holds no data. Spark passes over empty files, and names that start with _ or a dot.")
-    return pattern, sorted(map(from_uri, found))
+    paths = sorted(map(from_uri, found))
+    _refuse_versioned(spark, pattern, paths)
+    return pattern, paths
+
+
+def below(pattern: str, path: str) -> list[str]:
+    """The folders between what the user named and a file."""
+    return _parts(path)[len(_parts(pattern)) : -1]
 
 
 def head(spark: SparkSession, name: str, size: int = HEAD_BYTES) -> bytes:
@@ -67,6 +71,28 @@ def from_uri(uri: str) -> str:
 
 def shown(name: str) -> str:
     return name.removeprefix("file:")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def _parts(name: str) -> list[str]:
+    return re.findall(r"[^/]+", re.sub(r"^[\w+.-]+:(//[^/]*)?", "", name))
+
+
+def _refuse_versioned(spark: SparkSession, pattern: str, paths: list[str]) -> None:
+    """Look in each folder from the last one that `pattern` spells out down to the files, except in partitions."""
+    fixed = len(_parts(re.sub(r"/[^/]*(?<!\\)[*?\[{=].*", "", pattern)))
+    folders = {path.rsplit("/", up)[0] for path in paths for up in range(1, len(_parts(path)) - fixed + 1)}
+    for folder in sorted(one for one in folders if "=" not in one.rpartition("/")[2]):
+        store, path = _open(spark, f"{folder}/")
+        for marker, kind in _VERSIONED.items():
+            if store.exists(path.suffix(f"/{marker}")):
+                raise DataError(f"{shown(folder)} is a {kind} table, which keeps old rows. Give it as table:NAME.")
 
 
 def _open(spark: SparkSession, name: str) -> tuple[Any, Any]:

@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from sparktrain.cli.reading import Wanted, csv_census, csv_numbers, read_files
+from sparktrain.cli.reading import Wanted, csv_check, read_files
 from sparktrain.errors import DataError
 
 pytestmark = pytest.mark.slow
@@ -73,7 +73,7 @@ def test_a_number_has_one_value_under_each_decimal_mark_or_none(spark):
         **dict.fromkeys(["", "-", "1d", "0x10", "NaN", "inf", "12 kg", "(5)", "5-", "1 2", "1.2.3"], (None, None)),
     }
     frame = spark.createDataFrame([[text] for text in cases], "cell string").coalesce(1)
-    values = [csv_numbers.value(frame.cell, mark, whole=False) for mark in ".,"]
+    values = [csv_check.digits(frame.cell, mark).cast("double") for mark in ".,"]
     assert {text: (point, comma) for text, point, comma in frame.select("cell", *values).collect()} == cases
 
 
@@ -86,15 +86,17 @@ def test_a_number_has_one_value_under_each_decimal_mark_or_none(spark):
         ("a,b,c\n1,,3\n1,2,3\n", r"line 2: column 'b' is empty.\nFill it in, or pass --handle-invalid skip"),
         ("a,b\n1,\n2,red\n3,7\n4,blue\n", r"holds 'red'.*\nWrite the column as plain numbers.*StringLookup.$"),
         ("a;b\n1.234;2\n", r"line 2: column 'a' holds '1.234', whose point may .*\n.*--csv-decimal"),
-        ('a,b\n"1,234",2.5\n', r"holds '1,234', whose comma may mark decimals or thousands"),
+        ('a,b\n"1,234",2\n', r"holds '1,234', whose comma may mark decimals or thousands"),
         ("a;b\n1.5;1\n2,5;1\n", r"line 2: .* decimal point, but\n.*line 3: .* decimal comma"),
         ("a,b\n9007199254740993,1\n9.0072E+15,1\n", r"would be rounded, because\n.*line 3: .*'9.0072E\+15'"),
         ("a,b\n9223372036854775808,1\n", "does not fit a signed 64-bit integer"),
         ('a,b,c\n1,2,"x\n3,4,y\n', "line 2: a quote is never closed"),
         ('a,b,c\n1,2,ok\n1,2,"x\n3,4,"y"\n', "line 3: a quote does not end with its cell"),
         ("c,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "ends in what looks like a row of totals: 'Total,4,6'"),
-        ("a,b\n1,2\n3,4\x005\n6,7\n", "line 3: column 'b' holds NUL bytes"),
-        ("a,b\n1,2\n3,4\x005,6\n7,8\n", "line 3: the row .* holds NUL bytes, has 3 cells"),
+        ("a,b\n1,2\n3,4\x005\n6,7\n", "line 3, which holds NUL bytes: column 'b'"),
+        ("a,b\n1,2\n3,4\x005,6\n7,8\n", "line 3, which holds NUL bytes: the row .* has 3 cells"),
+        ("c,a,b\nx,1,2\ny,3,4\nTotal (2 rows),4,6\n", "ends in what looks like a row of totals"),
+        ("c,a,b\nx,1,2\nSubtotal,1,2\ny,3,4\n", "line 3: the row 'Subtotal,1,2' looks like a subtotal"),
         ("a,b\n", "has a header, but no rows"),
     ],
 )
@@ -111,6 +113,11 @@ def test_options_settle_what_a_file_cannot_say(spark, tmp_path):
     assert read(spark, tmp_path, text={"b"}, decimal=",", encoding="windows-1252").collect() == [(1234, "5 €")]
 
 
+def test_another_column_can_prove_the_decimal_mark(spark, tmp_path):
+    (tmp_path / "f.csv").write_text('a,b\n"3,129",2.5\n')
+    assert read(spark, tmp_path).collect() == [(3129, 2.5)]
+
+
 def test_rows_to_skip_become_nulls_and_the_first_is_logged(spark, tmp_path, caplog):
     (tmp_path / "f.csv").write_text("c,a,b\nTotal,9223372036854775807,1.234\nx,1,5,2\ny,?,2\n")
     assert read(spark, tmp_path, skip=True).collect() == [(2**63 - 1, 1.234), (None, None), (None, 2)]
@@ -120,7 +127,7 @@ def test_rows_to_skip_become_nulls_and_the_first_is_logged(spark, tmp_path, capl
 def test_a_large_file_is_split_among_tasks_and_checked_beyond_its_head(spark, tmp_path, monkeypatch):
     lines = ["Title", "a,b,c", *(f'{row},{row % 7},"x, y"' for row in range(30_000))]
     (tmp_path / "f.csv").write_text("\n".join(lines))
-    monkeypatch.setattr(csv_census, "SEARCH_BYTES", 1000)
+    monkeypatch.setattr(csv_check, "SEARCH_BYTES", 1000)
     spark.conf.set("spark.sql.files.maxPartitionBytes", "200k")
     try:
         frame = read(spark, tmp_path)
@@ -128,7 +135,7 @@ def test_a_large_file_is_split_among_tasks_and_checked_beyond_its_head(spark, tm
         assert frame.selectExpr("count(*)", "sum(a)").first() == (30_000, sum(range(30_000)))
 
         (tmp_path / "f.csv").write_text("\n".join([*lines, '1,2,"x\n3,4,y"', "oops,1,z"]))
-        with pytest.raises(DataError, match=r"after line \d+: column 'a' holds 'oops'"):
+        with pytest.raises(DataError, match=r"f.csv: column 'a' holds 'oops'"):
             read(spark, tmp_path)
     finally:
         spark.conf.unset("spark.sql.files.maxPartitionBytes")

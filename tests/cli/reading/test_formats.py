@@ -30,6 +30,28 @@ def test_the_format_is_told_by_content_and_no_subfolder_is_missed(spark, tmp_pat
     assert rows(spark, tmp_path / "split") == [(*ROW, 1), (*ROW, 2)]
 
 
+def test_a_file_beside_partitions_is_read_too(spark, tmp_path):
+    (tmp_path / "day=1").mkdir()
+    for name in ("day=1/one", "late"):
+        pyarrow.parquet.write_table(TABLE, tmp_path / name)
+    assert read_files(spark, str(tmp_path), WANTED).orderBy("day").collect() == [(*ROW, None), (*ROW, 1)]
+
+
+def test_an_unused_column_of_nanoseconds_does_no_harm(spark, tmp_path):
+    pyarrow.parquet.write_table(TABLE.append_column("at", pa.array([1], pa.timestamp("ns"))), tmp_path / "one")
+    assert read_files(spark, str(tmp_path), WANTED).select("a", "b").collect() == [ROW]
+
+
+@pytest.mark.parametrize("name", ["", "sales/*.parquet", "sal*", "sales/day=1"])
+def test_a_delta_table_is_refused_however_it_is_named(spark, tmp_path, name):
+    for folder in ("_delta_log", "day=1"):
+        (tmp_path / "sales" / folder).mkdir(parents=True)
+    for file in ("sales/0.parquet", "sales/day=1/1.parquet"):
+        pyarrow.parquet.write_table(TABLE, tmp_path / file)
+    with pytest.raises(DataError, match="sales is a Delta table"):
+        rows(spark, tmp_path / name)
+
+
 def test_a_glob_of_csv_files_on_hdfs(spark, hdfs, tmp_path):
     for name, content in {"1.csv": b"a;b\n1;0,5\n", "2.csv.gz": gzip.compress(b"b,a\n1.5,2\n"), "x": b"x"}.items():
         (tmp_path / name).write_bytes(content)

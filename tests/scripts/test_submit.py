@@ -119,6 +119,26 @@ def test_a_driver_on_the_cluster_gets_the_config_and_the_model(clone, submit, fl
     assert (call.last("--config"), call.last("--model")) == ("job.toml", model)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_config_is_read_as_toml(clone, submit, encoding):
+    (clone.cwd / "job.toml").write_text(""""model" = "ada's.keras"\n[features]\ntoken-file = "a column"\n""", encoding)
+    (clone.cwd / "ada's.keras").touch()
+    (clone.cwd / "a column").touch()
+
+    call = submit("--conf-file", "yarn-cluster", "train", "--config", "job.toml")
+
+    assert call.last("--files") == "job.toml,ada's.keras"
+
+
+def test_a_config_that_is_not_toml_is_not_submitted(clone, submit):
+    (clone.cwd / "job.toml").write_text("model = start.keras")
+
+    result = clone.run("submit", "--conf-file", "yarn-cluster", "train", "--config", "job.toml")
+
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(r"job.toml is not valid TOML: .*line 1.*\n", result.stderr)
+
+
 def test_a_driver_on_the_cluster_gets_the_settings_and_the_token_only_as_a_file(clone, submit):
     secret = "sesame-1234"
     clone.env.update(SPARKTRAIN_IDLE_SECONDS="77", KERAS_BACKEND="jax", SPARKTRAIN_TOKEN=secret, TMPDIR=str(clone.cwd))

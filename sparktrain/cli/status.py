@@ -13,7 +13,6 @@ import ssl
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -31,37 +30,10 @@ ANSWER_SECONDS = 10.0
 WATCH_SECONDS = 1.0
 OUTAGE_SECONDS = 30.0  # A watch outlasts a restore from a checkpoint.
 MAX_EVENTS = 5
-_NOT_IN_EARLIER_RELEASES = dict.fromkeys(["ending", "round_steps", "shortest_round", "longest_round", "schedule_steps"])
 
 
 class _SilentError(ServerError):
     pass
-
-
-@dataclass(frozen=True)
-class _Reading:
-    sent: dict[str, Any]  # The JSON, which may be of another release.
-    status: Status
-
-    @classmethod
-    def of(cls, sent: dict[str, Any]) -> _Reading:
-        return cls(sent, from_json(Status, _NOT_IN_EARLIER_RELEASES | {"completion": sent["progress"]} | sent))
-
-    @property
-    def phase(self) -> str:
-        status = self.status
-        if status.ending:
-            return status.ending.outcome
-        if status.failure:
-            return "failed"
-        if status.closed:
-            return "closed" if self.over else "saving"
-        return "running"
-
-    @property
-    def over(self) -> bool:
-        """A fit's driver tells the ending once the model is saved. The servers of earlier releases have no such key."""
-        return self.status.closed and not (self.status.epochs and "ending" in self.sent and not self.status.ending)
 
 
 def add_to(commands: Commands) -> None:
@@ -82,24 +54,24 @@ def add_to(commands: Commands) -> None:
 def run(options: argparse.Namespace) -> None:
     poller = _Poller(options.url, options.token_file, options.tls_cert, watching=options.watch)
     redraw = options.watch and not options.json and sys.stdout.isatty()
-    reading = poller.read()
+    sent, status = poller.read()
     with contextlib.suppress(BrokenPipeError):  # As with `| head`.
         while True:
             if options.json:
-                text = json.dumps(reading.sent, indent=None if options.watch else 2)
+                text = json.dumps(sent, indent=None if options.watch else 2)
             elif redraw:
-                text = "\x1b[H\x1b[J" + "\n".join(_cropped(_describe(reading)))
+                text = "\x1b[H\x1b[J" + "\n".join(_cropped(_describe(status)))
             else:
-                text = "\n".join(_describe(reading)) + ("\n" if options.watch else "")
+                text = "\n".join(_describe(status)) + ("\n" if options.watch else "")
             sys.stdout.write(text + "\n")
             sys.stdout.flush()
-            if not options.watch or reading.over:
+            if not options.watch or _is_over(status):
                 return
-            reading = poller.read_next()
+            sent, status = poller.read_next()
 
 
 class _Poller:
-    """It follows no redirect and no HTTP_PROXY, so the token goes nowhere but to the address in URL."""
+    """Reads a server's status. It follows no redirect and no HTTP_PROXY, so the token goes only to URL's address."""
 
     def __init__(self, url: str, token_file: Path | None, certfile: Path | None, *, watching: bool) -> None:
         self._certificate = certificates.read_certificate(certfile) if certfile else None
@@ -121,7 +93,8 @@ class _Poller:
         if watching:  # Under a name of its own, so that the driver can tell when it has heard the ending.
             self._headers[WATCHING_HEADER] = secrets.token_hex(8)
 
-    def read(self) -> _Reading:
+    def read(self) -> tuple[Any, Status]:
+        """The status as the JSON that was sent, and as parsed."""
         try:
             with contextlib.closing(self._connection()) as connection:
                 connection.request("GET", self._path, headers=self._headers)
@@ -143,9 +116,9 @@ class _Poller:
             )
         if reply.status == 401:
             raise ServerError(f"{self._name} refused the token. Each fit makes a new one, unless it is given one.")
-        with contextlib.suppress(ValueError, TypeError, KeyError):
+        with contextlib.suppress(ValueError):
             if reply.status == 200:
-                return _Reading.of(json.loads(body))
+                return (sent := json.loads(body)), from_json(Status, sent)
         kind = _SilentError if reply.status >= 500 else ServerError  # A proxy speaks for a server that is away.
         raise kind(f"{self._name} gave no status of a sparktrain server (HTTP {reply.status}).")
 
@@ -154,7 +127,7 @@ class _Poller:
             return connection_to(*self._address, self._certificate, ANSWER_SECONDS)
         return self._kind(*self._address, timeout=ANSWER_SECONDS)
 
-    def read_next(self) -> _Reading:
+    def read_next(self) -> tuple[Any, Status]:
         deadline = time.monotonic() + OUTAGE_SECONDS
         while True:
             time.sleep(WATCH_SECONDS)
@@ -165,9 +138,24 @@ class _Poller:
                     raise
 
 
-def _describe(reading: _Reading) -> list[str]:
-    status, workers = reading.status, reading.status.workers
-    headline = [f"{status.model}: {reading.phase}", f"{_clock(status.seconds)} in"]
+def _is_over(status: Status) -> bool:
+    """A fit goes on after its run has closed: its driver tells the ending once the model is saved."""
+    return status.closed and bool(status.ending or not status.epochs)
+
+
+def _phase(status: Status) -> str:
+    if status.ending:
+        return status.ending.outcome
+    if status.failure:
+        return "failed"
+    if status.closed:
+        return "closed" if _is_over(status) else "saving"
+    return "running"
+
+
+def _describe(status: Status) -> list[str]:
+    workers = status.workers
+    headline = [f"{status.model}: {_phase(status)}", f"{_clock(status.seconds)} in"]
     if status.epochs:
         headline.append(f"{status.epoch} of {status.epochs} epochs done ({int(100 * status.completion)}%)")
     if status.seconds_left is not None and not status.closed:
@@ -215,7 +203,7 @@ def _aligned(rows: Iterable[Sequence[str]]) -> list[str]:
 
 
 def _cropped(lines: list[str]) -> list[str]:
-    """What scrolls off the screen cannot be redrawn."""
+    """The lines that fit the terminal. What scrolls off the screen cannot be redrawn."""
     width, height = shutil.get_terminal_size()
     if len(lines) >= (height := max(height, 3)):
         lines = [*lines[: height - 2], f"... and {len(lines) - height + 2} more"]
@@ -228,7 +216,7 @@ def _clock(seconds: float) -> str:
 
 
 def _plain(text: str) -> str:
-    """Names and messages come from users, and must not be able to steer the terminal."""
+    """Text with control characters escaped. Names and messages come from users, and must not steer the terminal."""
     text = "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -9,7 +9,6 @@ import pytest
 
 from sparktrain import cli
 from sparktrain.cli import status
-from tests.protocol.test_client import mock, say
 from tests.support.browser import prefixed
 from tests.support.server import TOKEN, body_of, floats, model, serving
 
@@ -51,16 +50,6 @@ def test_json_with_the_token_from_the_environment_or_a_file_and_under_a_prefix(h
     monkeypatch.setenv("SPARKTRAIN_TOKEN", TOKEN)
     assert cli.main(["status", f"127.0.0.1:{http.port}", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["version"] == 2
-
-
-def test_a_server_of_the_first_release_lacks_some_keys_and_is_still_shown(http, capsys):
-    later = {"completion", "ending", "round_steps", "shortest_round", "longest_round", "schedule_steps", "session"}
-    sent = json.loads(
-        http.get("/v1/status").body, object_hook=lambda one: {key: one[key] for key in one.keys() - later}
-    )
-    with mock(say(200, json.dumps(sent | {"closed": True}).encode())) as (client, _):
-        assert cli.main(["status", f"{client.address.url}/?token=any", "--watch"]) == 0
-    assert re.match(r"shop.*: closed, .* 1 of 2 epochs done \(50%\)", capsys.readouterr().out)
 
 
 @pytest.mark.slow

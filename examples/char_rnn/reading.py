@@ -16,7 +16,6 @@ DEFAULT_DIR = Path("data/tinyshakespeare")
 URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 DOWNLOAD_SECONDS = 20
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def read(folder: Path) -> str:
@@ -25,15 +24,13 @@ def read(folder: Path) -> str:
         download(path)
     if not path.is_file():
         raise SparkTrainError(f"There is no {path}. A data folder holds its text under the name input.txt.")
-    raw = path.read_bytes()
     # At its default threshold, the library takes some Japanese for noise.
-    found = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=0.3).best()
-    try:
-        text = raw.decode(found.encoding if found else "utf-8")
-    except UnicodeDecodeError as error:
-        raise SparkTrainError(
-            f"{path} is not UTF-8 or UTF-16: byte {error.start} cannot be decoded. Save it as UTF-8."
-        ) from None
+    found = charset_normalizer.from_path(path, threshold=0.3).best()
+    if found is None:
+        raise SparkTrainError(f"{path} is not text in any known encoding. Save it as UTF-8.")
+    if not found.encoding.startswith(("utf", "ascii")):
+        print(f"{path} is not UTF-8, and seems to be {found.encoding}. If samples look wrong, save it as UTF-8.")
+    text = str(found)
     if "\0" in text:
         raise SparkTrainError(f"{path} is not plain text: it holds NUL characters. Remove them, and save it as UTF-8.")
     return normalized(text)

@@ -42,11 +42,16 @@ def test_utf_16_needs_no_mark_whatever_it_starts_with(tmp_path, encoding, line):
     assert reading.read(folder_with(tmp_path, (line * 30).encode(encoding))) == line * 30
 
 
+@pytest.mark.parametrize(("line", "encoding"), [("un café noir ", "cp1252"), ("名前はまだ無い。\n", "shift_jis")])
+def test_an_older_encoding_is_read_and_the_guess_is_printed(tmp_path, line, encoding, capsys):
+    assert reading.read(folder_with(tmp_path, (line * 50).encode(encoding))) == line * 50
+    assert "is not UTF-8, and seems to be" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        ("un café noir ".encode("cp1252") * 50, "byte 6 cannot be decoded. Save it as UTF-8"),
-        (TEXT.encode("utf-16")[:-1], "not UTF-8 or UTF-16"),
+        (TEXT.encode("utf-16")[:-1], "not text in any known encoding"),
         (b"text\0\1\2" * 50, "not plain text"),
         (b"some text " * 2000 + b" \0" + b"more", "not plain text"),
         *(

@@ -24,14 +24,14 @@ _PEM = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re
 
 @dataclass(frozen=True)
 class Credentials:
-    """Both as PEM."""
+    """A server's certificate and private key, both as PEM."""
 
     certificate: str  # The server's own comes first, and may be followed by its issuers'.
     key: str = field(repr=False)
 
 
 def make(hosts: Iterable[str | None]) -> Credentials:
-    """Self-signed, for these names and this machine's own, so that curl and browsers can check it too."""
+    """Make a self-signed certificate. It names these hosts and this machine, so that curl and browsers can check it."""
     from cryptography import x509  # Executors do without it.
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -79,7 +79,7 @@ def read(certfile: Path, keyfile: Path) -> Credentials:
 
 
 def read_certificate(file: Path) -> str:
-    """Only the certificates: the file may hold the key too, and this goes to every worker."""
+    """The certificates in a file, without any key that it holds too, since they go to every worker."""
     blocks = _PEM.findall(_text(file, "certificate"))
     with contextlib.suppress(ssl.SSLError, ValueError):
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=(pem := "\n".join(blocks) + "\n"))
@@ -88,29 +88,36 @@ def read_certificate(file: Path) -> str:
 
 
 def kept(certfile: Path, keyfile: Path, hosts: Iterable[str | None]) -> Credentials:
-    """In files that are this process's to manage, and that outlast its restart, since others hold the certificate."""
+    """Credentials that outlast a restart, since others hold the certificate. The files are this process's to manage."""
     if (certfile.exists() or keyfile.exists()) and _NAME.encode() not in der(read_certificate(certfile)):
         return read(certfile, keyfile)  # The user's own, which must not be replaced.
-    with contextlib.suppress(FileNotFoundError, SettingError):
-        status = keyfile.lstat()
-        if status.st_uid == os.getuid() and not status.st_mode & 0o077:
+    if is_private(keyfile):
+        with contextlib.suppress(SettingError):
             return read(certfile, keyfile)
     credentials = make(hosts)
     try:
-        for file, text, mode in ((certfile, credentials.certificate, 0o644), (keyfile, credentials.key, 0o600)):
-            # Renamed into place, because others may be waiting to read it.
-            descriptor, staged = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
-            with open(descriptor, "w") as stream:
-                stream.write(text)
-            os.chmod(staged, mode)
-            os.replace(staged, file)
+        write_whole(certfile, credentials.certificate, 0o644)
+        write_whole(keyfile, credentials.key, 0o600)
     except OSError as error:
         raise SettingError(f"Cannot write the TLS certificate to {certfile.parent}: {error.strerror}.") from None
     return credentials
 
 
+def is_private(file: Path) -> bool:
+    """Whether a file exists, and only this user can have read it."""
+    return file.exists() and (status := file.lstat()).st_uid == os.getuid() and not status.st_mode & 0o077
+
+
+def write_whole(file: Path, text: str, mode: int) -> None:
+    """Write a file under another name and rename it into place, because others may be waiting to read it."""
+    with tempfile.NamedTemporaryFile("w", prefix=f".{file.name}.", dir=file.parent, delete=False) as staged:
+        staged.write(text)
+    os.chmod(staged.name, mode)
+    os.replace(staged.name, file)
+
+
 def load_into(context: ssl.SSLContext, credentials: Credentials, password: Callable[[], bytes] | None = None) -> None:
-    """OpenSSL reads only files. This one has no name, and is in memory where /dev/shm can be written to."""
+    """Give a context its credentials. OpenSSL reads only files, so they pass through a nameless one, in /dev/shm."""
     with tempfile.TemporaryFile("w", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as stream:
         stream.write(f"{credentials.certificate}\n{credentials.key}")
         stream.flush()
@@ -118,12 +125,12 @@ def load_into(context: ssl.SSLContext, credentials: Credentials, password: Calla
 
 
 def der(certificate: str) -> bytes:
-    """Of the server's own, as a handshake gives it."""
+    """The server's own certificate in binary, as a handshake gives it."""
     return ssl.PEM_cert_to_DER_cert(_PEM.findall(certificate)[0])
 
 
 def fingerprint(certificate: bytes) -> str:
-    """As browsers and `openssl x509 -fingerprint -sha256` show it."""
+    """A certificate's SHA-256, as browsers and `openssl x509 -fingerprint -sha256` show it."""
     return hashlib.sha256(certificate).digest().hex(":").upper()
 
 

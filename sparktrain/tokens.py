@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from sparktrain import certificates
 from sparktrain.errors import SettingError
 
 
@@ -27,7 +27,8 @@ def for_server(file: Path | None) -> str | None:
         return from_environment()
     with _using(file):
         if not file.exists():
-            _write_new(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as stream:
+                stream.write(_new_token())
     return read(file)
 
 
@@ -42,20 +43,13 @@ def for_viewer(file: Path | None, in_link: str) -> str:
 def kept_private(file: Path) -> str:
     """The token in a file that is this process's to manage. It is replaced unless only this user can have seen it."""
     with _using(file):
-        with contextlib.suppress(FileNotFoundError):
-            status = file.lstat()
-            if status.st_uid == os.getuid() and not status.st_mode & 0o077 and (token := read(file)):
-                return token
-        # Renamed into place, because others may be waiting to read it.
-        descriptor, staged = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
-        _write_new(descriptor)
-        os.replace(staged, file)
+        if not (certificates.is_private(file) and read(file)):
+            certificates.write_whole(file, _new_token(), 0o600)
     return read(file)
 
 
-def _write_new(descriptor: int) -> None:
-    with open(descriptor, "w") as stream:
-        stream.write(f"{secrets.token_urlsafe(32)}\n")
+def _new_token() -> str:
+    return f"{secrets.token_urlsafe(32)}\n"
 
 
 @contextlib.contextmanager

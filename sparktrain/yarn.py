@@ -21,14 +21,14 @@ _BOUND_TO_RECUR = (DataError, DeviceError, DivergenceError, ModelError, SettingE
 
 
 def is_application_master() -> bool:
-    """Not in a child of the driver, which inherits these variables."""
+    """Whether this is the driver in YARN's application master, and not a child that has inherited its variables."""
     if not all(name in os.environ for name in ("APPLICATION_WEB_PROXY_BASE", "CONTAINER_ID", "PYSPARK_GATEWAY_PORT")):
         return False
     return os.environ.setdefault("SPARKTRAIN_DRIVER_PID", str(os.getpid())) == str(os.getpid())
 
 
 def report_uncaught_errors() -> None:
-    """After the hook that is there has printed them."""
+    """Send uncaught errors to YARN, after the hook that is there has printed them."""
     if not is_application_master():
         return
     before = sys.excepthook
@@ -50,7 +50,7 @@ def report(error: Exception) -> None:
     else:
         text = "".join(traceback.format_exception(error, limit=-3, chain=False))
     text = f"\n{text[:MAX_CHARACTERS]}\n"
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception):  # Spark's private parts can change in any way.
         sys.stdout.flush()
         from pyspark import SparkContext
 
@@ -71,7 +71,7 @@ def is_bound_to_recur(error: Exception) -> bool:
 
 
 def _field(instance: Any, name: str) -> Any:
-    """Scala puts the class's name before that of a private field which an inner class uses."""
+    """A private field's value. Scala puts the class's name before that of a field which an inner class uses."""
     field = next(one for one in instance.getClass().getDeclaredFields() if one.getName().rpartition("$")[2] == name)
     field.setAccessible(True)
     return field.get(instance)

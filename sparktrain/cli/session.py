@@ -20,7 +20,8 @@ def is_submitted() -> bool:
 
 @contextlib.contextmanager
 def started(*, tables: bool) -> Iterator[SparkSession]:
-    """A session that was already running is used as it is, and left running."""
+    """Start a session, and stop it afterwards. One that was already running is used as it is, and left running."""
+    from py4j.protocol import Py4JError
     from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
@@ -31,17 +32,17 @@ def started(*, tables: bool) -> Iterator[SparkSession]:
         return
     try:
         spark = _start(tables=tables)
-    except Exception as error:
+    except Exception as error:  # A PySpark that does not match the JVM's Spark can fail in any way.
         lines = [line.strip(": ") for line in str(error).splitlines() if not line.startswith("An error occurred while")]
         remedy = "\nInstall Java 17 or later, or set JAVA_HOME." if "JAVA_GATEWAY_EXITED" in str(error) else ""
-        with contextlib.suppress(Exception):  # There may be no JVM to ask.
+        with contextlib.suppress(Py4JError, OSError, AttributeError):  # There may be no JVM to ask.
             version = getattr(getattr(SparkContext._jvm, "org.apache.spark.package$"), "MODULE$").SPARK_VERSION()
             remedy = f"\n{clash}" if (clash := sessions.clash(version)) else remedy
         raise ClusterError(f"Spark did not start: {''.join(lines[:1])[:600]}{remedy}") from error
     try:
         yield spark
     finally:
-        with contextlib.suppress(Exception):  # Ctrl-C ends the JVM too.
+        with contextlib.suppress(Py4JError, OSError):  # Ctrl-C ends the JVM too.
             spark.stop()
 
 

@@ -20,13 +20,13 @@ SCRIPTS = ("uplot/uPlot.iife.min.js", "text.js", "lists.js", "charts.js", "summa
 
 
 def render(data: str) -> str:
-    """`data` is the JSON of `/dashboard.json`. It is the only way in for users' text, and no tag can form in it."""
+    """The page around the JSON of `/dashboard.json`. Only `data` holds users' text, and no tag can form in it."""
     before, _, after = _shell().partition("$data")
     return before + data.replace("<", "\\u003c") + after
 
 
 def refusal(message: str) -> str:
-    """What a browser gets in place of the dashboard."""
+    """The page that a browser gets when it is refused the dashboard."""
     style = _read("dashboard.css")
     policy = f"default-src 'none'; style-src {_hash(style)}; img-src data:"
     return string.Template(_read("refusal.html")).substitute(policy=policy, style=style, message=html.escape(message))
@@ -44,7 +44,7 @@ def to_json(value: Any) -> str:
 
 
 def curves(epochs: Iterable[int], metrics_of: Callable[[int], Mapping[str, float]]) -> dict[str, Any]:
-    """A column per metric. Of a long history, it takes evenly spaced epochs, and the last."""
+    """The history as a column per metric. Of a long one, it takes evenly spaced epochs, and the last."""
     known = sorted(epochs)
     # A power of two, so that the points stay put while the history grows.
     stride = 2 ** math.ceil(math.log2(max(1, len(known) / MAX_EPOCH_POINTS)))

@@ -10,7 +10,7 @@ FEWEST_ROWS, MOST_ROWS = 2_000, 50_000
 
 
 class LiveLoss:
-    """A moving mean by rows. A round that is longer than its reach replaces it."""
+    """A moving mean of the loss, by rows. A round that is longer than its reach replaces it."""
 
     def __init__(self) -> None:
         self.value = 0.0  # With the round under way.
@@ -22,7 +22,7 @@ class LiveLoss:
         self._rows += rows
 
     def beat(self, record: Record, loss: float) -> None:
-        """`loss` is that of the round so far. The push will bring those rows again, so the mean does not keep them."""
+        """Show the loss of the round so far. The push will bring those rows again, so the mean does not keep them."""
         self.value = self._blend(record, loss, record.unpushed_rows) if record.beat.epochs_done else loss
 
     def _blend(self, record: Record, loss: float, rows: float) -> float:

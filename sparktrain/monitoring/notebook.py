@@ -32,7 +32,7 @@ def show_link(label: str, url: str) -> None:
 
 
 def report_html(data: Mapping[str, Any]) -> str:
-    """`data` is the dashboard's, with an ending."""
+    """The report that a notebook shows, from the dashboard's data with an ending."""
     status, ending = from_json(Status, data["status"]), from_json(EndingStatus, data["ending"])
     parts = [
         f"<p><b>{escape(status.model)}</b>: {ending.outcome} after {status.seconds:,.0f} s, at epoch "

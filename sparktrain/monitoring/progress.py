@@ -64,7 +64,7 @@ class Progress:
         self._since = now
 
     def finished(self, what: str, metrics: Mapping[str, float]) -> None:
-        """The one line of `evaluate` or `predict`."""
+        """Print the one line of `evaluate` or `predict`."""
         took = f"{what} in {time.monotonic() - self._began:.0f}s"
         self.say(" - ".join([took, *(_metric(name, value) for name, value in metrics.items())]))
 
@@ -133,7 +133,7 @@ def _metric(name: str, value: float) -> str:
 
 
 def _unless_stdout_fails() -> contextlib.suppress:
-    """A closed pipe, a full disk or a lost terminal must not end days of training. Each line is also logged."""
+    """Ignore a closed pipe, a full disk or a lost terminal, which must not end training. Each line is also logged."""
     return contextlib.suppress(OSError, ValueError)
 
 

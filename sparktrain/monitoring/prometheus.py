@@ -107,7 +107,7 @@ def _by(label: str, values: Mapping[str, float | None]) -> Samples:
 
 
 def _filled(family: Metric, suffix: str, samples: Samples) -> Metric:
-    """What is not known is left out, which Prometheus tells from zero."""
+    """A family with its samples. An unknown value is left out, which Prometheus tells from zero."""
     for labels, value in samples if isinstance(samples, list) else [({}, samples)]:
         if value is not None:
             # JSON can bring half a surrogate pair, which UTF-8 cannot hold.

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from dataclasses import InitVar, dataclass, fields
-from pathlib import Path
 from typing import Any
 
-from sparktrain.errors import StorageError
 from sparktrain.monitoring import dashboard, notebook
 from sparktrain.protocol.replies import from_json
 from sparktrain.protocol.status import Status, WorkerStatus
@@ -17,7 +14,7 @@ from sparktrain.storage import locate, vanishing
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport:
-    """The times are those of the worker's last attempt."""
+    """What one worker did in a fit. The times are those of its last attempt."""
 
     worker: int
     rows: int  # In one epoch. Where workers claim their rows, the mean of what it trained.
@@ -30,7 +27,7 @@ class WorkerReport:
     train_seconds: float = 0.0
     exchange_seconds: float = 0.0  # Pushing, pulling, and waiting for other workers.
     rows_trained: int = 0  # In all epochs of this fit.
-    compressed: bool = False  # Its pushes and pulls travelled in 8 bits.
+    compressed: bool = False  # Its pushes and pulls were sent in 8 bits.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +54,7 @@ class Report:
 
         `uri` is a path, or any URI that `save` takes. A file that is there is replaced atomically.
         """
-        target, html = locate(uri), dashboard.render(dashboard.to_json(vars(self)["_page_data"]))
-        try:
-            with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
-                (staged := Path(folder, "report.html")).write_bytes(html.encode())
-                target.publish(staged)
-        except OSError as error:
-            raise StorageError(f"Cannot stage the report in {tempfile.gettempdir()}: {error.strerror}.") from None
+        locate(uri).write([dashboard.render(dashboard.to_json(vars(self)["_page_data"])).encode()])
         vanishing.warn_of("to_html", uri)
 
     def _repr_html_(self) -> str:

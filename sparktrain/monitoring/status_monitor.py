@@ -38,7 +38,7 @@ class StatusMonitor:
         self.status: Status | None = None
 
     def background(self, restores: int) -> Background:
-        """For a server that starts now."""
+        """What a server that starts now must know of the run so far."""
         return replace(
             self._background,
             seconds=time.monotonic() - self._began,
@@ -103,5 +103,5 @@ class StatusMonitor:
         }
 
     def _redacted(self, text: str) -> str:
-        """A report gets passed around."""
+        """Text without the tokens, since a report gets passed around."""
         return text.replace(self._token, "TOKEN").replace(view_token(self._token), "TOKEN")

@@ -19,7 +19,7 @@ class TensorStatistics:
         self._known: dict[str, TensorStatus] = {}
 
     def of(self, version: Version) -> TensorsReply:
-        """A tensor that has not changed since the last call is not read again."""
+        """The statistics of a version. A tensor that has not changed since the last call is not read again."""
         return TensorsReply(version.number, [self._status(one, version) for one in self._layout.weights])
 
     def _status(self, weight: Weight, version: Version) -> TensorStatus:

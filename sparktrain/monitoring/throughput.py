@@ -30,7 +30,7 @@ class Throughput:
         self._marks: deque[tuple[float, float]] = deque(maxlen=MARKS)  # Seconds of training, and the rows by then.
 
     def note(self, record: Record, pushed: int = 0) -> None:
-        """Call after a beat, or after a push of `pushed` rows."""
+        """Count the worker's rows after a heartbeat, or after a push of `pushed` rows."""
         self._pushed += pushed
         unpushed = record.unpushed_rows
         gained, self._position = max(0.0, self._pushed + unpushed - self._position), self._pushed + unpushed

@@ -19,7 +19,7 @@ POLL_SECONDS = 0.02
 
 
 class Watchers:
-    """A watcher is known by the name that it sends in the watching header."""
+    """Those who follow a run. Each is known by the name that it sends in the watching header."""
 
     def __init__(self) -> None:
         self._due: dict[str, float] = {}  # When each will have looked again, if it is still there.

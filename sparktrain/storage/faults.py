@@ -84,7 +84,7 @@ class StoreFault(Exception):
 
 
 def hadoop_fault(kind: str, message: str, user: str, scheme: str = "hdfs") -> StoreFault:
-    """`kind` is a Java exception's class name; its `message` may hold a whole stack trace."""
+    """The fault for a Java exception. `kind` is its class name; its `message` may hold a whole stack trace."""
     first_line = message.strip().partition("\n")[0]
     summary = textwrap.shorten(first_line.partition("For more details see")[0].rstrip("; "), 400)
     cause = f"{kind.rpartition('.')[2]}: {summary}" if kind else summary

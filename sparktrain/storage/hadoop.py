@@ -26,11 +26,30 @@ _ATOMIC_CLIENTS = (
 _ABORTABLE = "fs.capability.outputstream.abortable"  # S3A's: nothing shows until the stream is closed.
 
 
+def _of_spark_context(name: str) -> Any:
+    """An attribute of the SparkContext class, or None, without importing PySpark to find out."""
+    return getattr(getattr(sys.modules.get("pyspark"), "SparkContext", None), name, None)
+
+
 def _active_context() -> Any:
-    """The running SparkContext or None, without importing PySpark to find out."""
-    context_class = getattr(sys.modules.get("pyspark"), "SparkContext", None)
-    context = getattr(context_class, "_active_spark_context", None)
+    context = _of_spark_context("_active_spark_context")
     return context if getattr(context, "_jsc", None) is not None else None
+
+
+def _jvm_errors() -> tuple[type[Exception], ...]:
+    """What a call into the JVM raises if Java throws, or if the JVM is gone."""
+    from py4j.protocol import Py4JError
+    from pyspark.errors import PySparkException  # Once a session exists, some Java exceptions become these.
+
+    return Py4JError, PySparkException, ConnectionError
+
+
+def jvm_property(name: str, default: str) -> str:
+    """A system property of Spark's JVM, if that is running."""
+    if (jvm := _of_spark_context("_jvm")) is not None:
+        with contextlib.suppress(*_jvm_errors()):
+            return jvm.java.lang.System.getProperty(name, default)
+    return default
 
 
 def spark_speaks_webhdfs() -> bool:
@@ -40,16 +59,15 @@ def spark_speaks_webhdfs() -> bool:
     # Hadoop 3.5.0's client jars, which PySpark 4.3 ships, lack the JAX-RS implementation that the
     # client needs to read any reply. A Hadoop that is not shaded has no such class, and no such gap.
     try:
-        context._jvm.org.apache.hadoop.shaded.javax.ws.rs.core.MediaType.valueOf("application/json")
-    except TypeError:  # py4j takes an unknown class for a package
-        return True
-    except Exception:
+        with contextlib.suppress(TypeError):  # py4j takes an unknown class for a package
+            context._jvm.org.apache.hadoop.shaded.javax.ws.rs.core.MediaType.valueOf("application/json")
+    except _jvm_errors():
         return False
     return True
 
 
 class HadoopStore(Store):
-    """Must be made and used on one thread, which py4j pairs with one thread of the JVM."""
+    """A store behind Spark's JVM. It must be made and used on one thread, which py4j pairs with one of the JVM."""
 
     def __init__(self, address: ParsedUri, watch: Watch) -> None:
         self._address = address
@@ -123,7 +141,7 @@ class HadoopStore(Store):
                 try:
                     self._watch.tick(unseen_bytes=self._copy(reader, writer))
                 except BaseException:
-                    with contextlib.suppress(Exception):
+                    with contextlib.suppress(*_jvm_errors()):
                         writer.abort()  # Closing it would publish the part that was written.
                     raise
                 writer.close()
@@ -201,22 +219,18 @@ class HadoopStore(Store):
 
     @contextlib.contextmanager
     def _java_errors(self) -> Iterator[None]:
-        from py4j.protocol import Py4JError
-
         try:
             yield
-        except Exception as error:
-            # Once a session exists, PySpark turns some Java exceptions into classes of its own.
+        except _jvm_errors() as error:
+            text = self._address.without_secrets(str(error))
             thrown = getattr(error, "java_exception", None) or getattr(error, "_origin", None)
-            if thrown is not None:
-                self._jvm.java.lang.Thread.interrupted()  # clear the flag, or cleaning up would fail too
-                logger.debug("Hadoop's client failed: %s", self._address.without_secrets(str(error)))
-                message = self._address.without_secrets(thrown.getMessage() or "")
-                raise hadoop_fault(thrown.getClass().getName(), message, self._user, self._address.scheme) from None
-            if isinstance(error, (Py4JError, ConnectionError)):
-                cause = self._address.without_secrets(str(error)).partition("\n")[0]
+            if thrown is None:
+                cause = text.partition("\n")[0]
                 raise StoreFault(f"Spark's JVM failed: {cause}", "See the driver's log for why.") from None
-            raise
+            self._jvm.java.lang.Thread.interrupted()  # clear the flag, or cleaning up would fail too
+            logger.debug("Hadoop's client failed: %s", text)
+            message = self._address.without_secrets(thrown.getMessage() or "")
+            raise hadoop_fault(thrown.getClass().getName(), message, self._user, self._address.scheme) from None
 
 
 def _gateway() -> Any:
@@ -234,7 +248,7 @@ def _gateway() -> Any:
 
 
 def _threads_are_paired(gateway: Any) -> bool:
-    """False under PYSPARK_PIN_THREAD=false, where an interrupt could hit somebody else's call."""
+    """Whether each thread has its own in the JVM. Under PYSPARK_PIN_THREAD=false an interrupt could hit any call."""
     from py4j.clientserver import ClientServer
 
     return isinstance(gateway, ClientServer)
@@ -246,7 +260,7 @@ def _closing(stream: Any) -> Iterator[Any]:
     try:
         yield stream
     except BaseException:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*_jvm_errors()):
             stream.close()
         raise
     stream.close()

@@ -9,7 +9,7 @@ import os
 import posixpath
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,7 +42,7 @@ class Location:
 
     @property
     def uri(self) -> str:
-        """For messages: it leaves out any password or token."""
+        """The URI as messages show it, without any password or token."""
         return str(self._address)
 
     @property
@@ -94,6 +94,16 @@ class Location:
                 _replace(store, watch, temporary, self._path)
 
         self._run("write", write)
+
+    def write(self, pieces: Iterable[bytes]) -> None:
+        """Make this file hold these bytes, as `publish` does."""
+        try:
+            with tempfile.NamedTemporaryFile(prefix="sparktrain-") as staged:
+                staged.writelines(pieces)
+                staged.flush()
+                self.publish(Path(staged.name))
+        except OSError as error:
+            raise StorageError(f"Cannot stage {self.name} in {tempfile.gettempdir()}: {error.strerror}.") from None
 
     def fetch(self, target: Path) -> None:
         """Make the local file `target` a copy of this file, all at once or not at all."""

@@ -20,7 +20,7 @@ class Store(Protocol):
     """One operation's access to a file system. Paths are absolute; failures are `StoreFault` or `OSError`."""
 
     def stat(self, path: str) -> FileStatus | None:
-        """None if there is nothing at `path`."""
+        """The status of a file or folder, or None if there is nothing at `path`."""
 
     def names(self, folder: str) -> list[str]: ...
 

@@ -108,7 +108,7 @@ class WebHdfsStore(Store):
             self._watch.tick()
 
     def _call(self, request: Callable[[], T]) -> T:
-        """The client asks each name node once. During a fail-over none is active, so keep asking."""
+        """Make a request, and repeat it during a fail-over: the client asks each name node only once."""
         give_up = time.monotonic() + self._watch.patience / 2
         while True:
             try:

@@ -134,7 +134,10 @@ class _Census:
         elif first.kind != INVALID:
             raise DataError(f"{cause}\n{remedy}.")
         elif self._wanted.columns[first.column] in self._wanted.labels:
-            raise DataError(f"{cause}\nA label must be a number. Replace each class's name by one, counting from 0.")
+            raise DataError(
+                f"{cause}\nA label must be a number. "
+                "In the data, replace each class's name by a number, counting from 0."
+            )
         else:
             raise DataError(
                 f"{cause}\nWrite the column as plain numbers, or leave it out. "

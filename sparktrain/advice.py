@@ -3,42 +3,56 @@
 from __future__ import annotations
 
 import contextlib
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from sparktrain.errors import SparkTrainError
 
-# What a message repeats of the user's own words, or of another library's.
-_VERBATIM = [
-    r"""(?<![\w=])'(?:[^'\\\n]|\\.)*'|(?<![\w=])"(?:[^"\\\n]|\\.)*"|`[^`\n]*`""",
-    r"(?m:^  (?:df =|from pyspark).*)",  # A line of Spark.
-    r"; it has .*|\d (?:in|out)puts? \(.*?\)",  # Their columns; their model's inputs.
-    r"(?:\bwith \w+|\w(?:Error|Exception)|Keras cannot [^\n]*?|Spark job failed|sent to the executors): .*",
-]
-_ARGUMENT = r"""(?<![\w/'"`.=-])(?P<name>[a-z_]+)(?:=(?P<value>"\w+"|True|False))?(?![\w/'"`-]|\.\w)"""
-_FOR_ARRAYS = r"(?P<arrays>, or [xy],)"
+
+class Argument(str):
+    """The part of an error's message that names an option as Python spells it: `num_workers`, or `resume=False`."""
+
+    @property
+    def name(self) -> str:
+        return self.partition("=")[0]
+
+    @property
+    def value(self) -> str:
+        return self.partition("=")[2]
+
+
+Spelling = Callable[[Argument], str | None]  # None leaves the argument as it is.
 
 
 @contextlib.contextmanager
-def rewording(change: Callable[[str], str]) -> Iterator[None]:
+def rewording(change: Callable[[SparkTrainError], str]) -> Iterator[None]:
     """Change the message of any error of ours that the block raises."""
     try:
         yield
     except SparkTrainError as error:
-        error.args = (change(str(error)),)
+        replace_message(error, change(error))
         raise
 
 
-def reworded(message: str, reword: Callable[[str, str | None], str | None], verbatim: Iterable[str] = ()) -> str:
-    """`reword` gets each word that may be an argument, and the value after its `=`. It gives new text, or None.
+def replace_message(error: SparkTrainError, *parts: str) -> None:
+    error.args, error.parts = ("".join(parts),), parts
 
-    `verbatim` is more text to leave alone, such as paths, which may hold spaces.
+
+def arguments_in(error: SparkTrainError) -> list[Argument]:
+    """The arguments that an error marks. If it marks none, they are those of its words that look like one."""
+    marked = [part for part in error.parts if isinstance(part, Argument)]
+    if marked or error.column:
+        return marked
+    words = dict.fromkeys(word.partition("[")[0].rstrip(".,;") for word in str(error).split())
+    return [Argument(word) for word in words if "_" in word or "=" in word]
+
+
+def reworded(error: SparkTrainError, spell: Spelling) -> str:
+    """An error's message with its marked arguments spelled anew. No other text changes, since it may be the user's.
+
+    Arguments that are not marked are translated in a line at the end.
     """
-
-    def replace(match: re.Match[str]) -> str:
-        if match["arrays"]:
-            return ""
-        return (match["name"] and reword(match["name"], match["value"])) or match[0]
-
-    kept = [rf"(?<!\w){re.escape(text)}(?!\w)" for text in sorted(filter(None, verbatim), key=len, reverse=True)]
-    return re.sub("|".join([*kept, *_VERBATIM, _FOR_ARRAYS, _ARGUMENT]), replace, message)
+    if any(isinstance(part, Argument) for part in error.parts):
+        parts = [(isinstance(part, Argument) and spell(part)) or str(part) for part in error.parts]
+        return str(error).replace("".join(map(str, error.parts)), "".join(parts), 1)  # A note may have been added.
+    notes = [f"{one} is {spelled}" for one in arguments_in(error) if (spelled := spell(one)) and spelled != one]
+    return f"{error}\nHere, {', and '.join(notes)}." if notes else str(error)

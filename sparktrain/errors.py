@@ -2,7 +2,15 @@
 
 
 class SparkTrainError(Exception):
-    """The base of every error that sparktrain raises on purpose."""
+    """The base of every error that sparktrain raises on purpose.
+
+    The message is its `parts`, joined. A part that is an `advice.Argument` can be spelled as a flag or a Param.
+    An error about values in the data also has their `column`, as the message names it, and the kind of `fault`.
+    """
+
+    def __init__(self, *parts: object, column: str | None = None, fault: str | None = None) -> None:
+        super().__init__("".join(map(str, parts)))
+        self.parts, self.column, self.fault = parts, column, fault
 
 
 class SettingError(SparkTrainError, ValueError):

@@ -1,29 +1,266 @@
-"""The options of a run, checked once and then frozen."""
+"""Every option, declared once in `_Options`, and the frozen settings of a run that are made of them.
+
+The arguments of `SparkModel` and `Node`, the flags of `sparktrain train` and the Params of the Spark ML stages are
+all derived from `OPTIONS`.
+"""
 
 from __future__ import annotations
 
+import enum
+import functools
+import inspect
 import os
-import re
 import sys
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
 
 from sparktrain import certificates, checks, optimizers
+from sparktrain.advice import Argument
 from sparktrain.certificates import Credentials
 from sparktrain.errors import SettingError
+from sparktrain.optimizers import Optimizer
 
-_KINDS = [kind for name, kind in vars(optimizers).items() if name in optimizers.__all__]
-# Those that can be asked for by name.
-OPTIMIZERS = {kind.__name__.lower(): kind for kind in _KINDS if not issubclass(kind, optimizers.GradientOptimizer)}
-
-FREQUENCIES = ("auto", "epoch", "batch")
-COMPRESSIONS = ("auto", "int8", None)
-SCHEDULE_STEPS = ("auto", "run", "worker")
-
+F = TypeVar("F", bound=Callable[..., Any])
+Check = Callable[[str, Any], Any]  # From an option's name and a value to the value to use, which must pass it again.
+Uri = str | os.PathLike[str]
+ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 # The columns behind each tensor, by its kind and, where there are several of a kind, by the model's name for it.
 Columns = Mapping[tuple[str, str | int | None], Sequence[str]]
+
+_KINDS = [kind for name, kind in vars(optimizers).items() if name in optimizers.__all__]
+# The server's optimizers that can be asked for by name.
+OPTIMIZERS = {kind.__name__.lower(): kind for kind in _KINDS if not issubclass(kind, optimizers.GradientOptimizer)}
+
+
+class Taker(enum.Flag):
+    """What takes an option."""
+
+    MODEL = enum.auto()  # SparkModel(...)
+    FIT = enum.auto()  # SparkModel.fit
+    NODE = enum.auto()  # Node(...)
+    SERVE = enum.auto()  # Node.serve
+    COMMAND = enum.auto()  # sparktrain train, as a flag and a key of its file
+    STAGE = enum.auto()  # The Spark ML stages, as a Param
+
+
+MODEL, FIT, NODE, SERVE, COMMAND, STAGE = Taker
+_ON_SPARK = MODEL | COMMAND | STAGE
+_EVERY_RUN = MODEL | NODE | COMMAND | STAGE
+_EVERY_FIT = FIT | NODE | COMMAND | STAGE
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    check: Check | None  # None if the value is checked where it is used.
+    help: str
+    takers: Taker
+    metavar: str  # The word for a flag's value.
+    name: str = ""  # This and `type` are filled in by `declared`.
+    type: str = "Any"
+
+    def checked(self, value: Any, name: str = "") -> Any:
+        """`name` is what a message calls the option, if not as Python does."""
+        if self.check is None or (value is None and self.default is None):
+            return value
+        return self.check(name or Argument(self.name), value)
+
+
+def option(default: Any, check: Check | None, help: str, takers: Taker, metavar: str = "N") -> Any:
+    return Option(default, check, help, takers, metavar)
+
+
+def declared(namespace: type) -> dict[str, Option]:
+    """The options of a class whose attributes are each `name: type = option(...)`."""
+    types = inspect.get_annotations(namespace)
+    return {name: replace(getattr(namespace, name), name=name, type=types[name]) for name in types}
+
+
+def whole(least: int, most: int | None = None) -> Check:
+    return functools.partial(checks.whole, least=least, most=most)
+
+
+def choice(*choices: Any) -> Check:
+    return functools.partial(checks.one_of, choices=choices)
+
+
+_boolean, _auto_or_boolean = choice(True, False), choice("auto", True, False)
+
+
+def _optimizer(name: str, value: Any) -> Optimizer:
+    if type(value) in _KINDS:
+        return value
+    if not isinstance(value, str):
+        hint = " It is the server's optimizer; a Keras one belongs in model.compile()."
+        raise checks.refuse(name, value, "a name or an object from sparktrain.optimizers", hint)
+    return OPTIMIZERS[checks.one_of(name, value.lower(), list(OPTIMIZERS))]()
+
+
+def _frequency(name: str, value: Any) -> str | int:
+    return (choice("auto", "epoch", "batch") if isinstance(value, str) else whole(1))(name, value)
+
+
+def _compression(name: str, value: Any) -> str | None:
+    """The word "none" is for flags, TOML and Params, which cannot say None."""
+    return None if value in (None, "none") else checks.one_of(name, value, ["auto", "int8", "none"])
+
+
+def _batch_size(name: str, value: Any) -> int:
+    return OPTIONS["batch_size"].default if value is None else checks.whole(name, value, 1)
+
+
+def _validation_freq(name: str, value: Any) -> int | list[int]:
+    if isinstance(value, list | tuple | set | frozenset | range):
+        return [checks.whole(f"Each of {name}", epoch, 1) for epoch in value]
+    return checks.whole(name, value, 1)
+
+
+def _class_weight(name: str, value: Any) -> dict[int, float] | None:
+    if not isinstance(value, Mapping):
+        raise checks.refuse(name, value, "a dict from class index to weight")
+    found = {}
+    for index, weight in value.items():
+        factor = 0.0 if weight == 0 else checks.positive("A class's weight", weight)
+        found[checks.whole(f"A key of {name}", checks.as_int(index), 0)] = factor
+    return found or None
+
+
+def _column(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and value):
+        raise checks.refuse(name, value, "a column's name")
+    return value
+
+
+def _function(name: str, value: Any) -> Callable[..., Any]:
+    if not callable(value):
+        raise checks.refuse(name, value, "a function of a batch of features")
+    return value
+
+
+class _Options:
+    """To add an option, add it here. Its takers then find the checked value under its name.
+
+    A field of that name in `Training`, `Schedule` or `Listen` gets the value too.
+    """
+
+    # The rows.
+    features_col: ColumnNames = option("features", None, "the columns that make the model's input", _ON_SPARK, "A,B")
+    label_col: ColumnNames | None = option("label", None, "the column, or columns, to predict", _ON_SPARK, "Y")
+    sample_weight_col: str | Sequence[str | None] | Mapping[str, str | None] | None = option(
+        None, None, "the column with each row's weight in the loss", _ON_SPARK, "W"
+    )
+    output_col: str = option("prediction", _column, "the column that predict adds", MODEL)
+    transform: Callable[..., Any] | None = option(None, _function, "a function of each batch of features", MODEL)
+    handle_invalid: str = option(
+        "error", choice("error", "skip", "keep"), "for invalid rows: error, skip, or keep their NaN", _EVERY_RUN, "HOW"
+    )
+    repartition: bool = option(True, _boolean, "shuffle the rows; False gives each partition a worker", MODEL)
+    custom_objects: Mapping[str, Any] | None = option(None, None, "the model's classes and functions, by name", MODEL)
+
+    # One fit.
+    epochs: int = option(1, whole(1), "passes over all rows (>= 1)", _EVERY_FIT)
+    batch_size: int | None = option(32, _batch_size, "rows in a step of one worker", _EVERY_FIT)
+    steps_per_epoch: int | None = option(None, whole(1), "end an epoch after so many steps of all workers", _EVERY_FIT)
+    initial_epoch: int = option(0, whole(0), "the epochs before this fit", FIT)
+    shuffle: bool = option(True, _boolean, "shuffle the rows for every epoch", FIT | NODE)
+    class_weight: Mapping[int, float] | None = option(None, _class_weight, "each class's weight in the loss", FIT)
+    validation_data: Any = option(None, None, "rows to validate on after each epoch", FIT | SERVE | COMMAND, "URI")
+    validation_split: float = option(0.0, checks.fraction, "or the share of the rows to hold out", FIT | COMMAND, "F")
+    validation_freq: int | Collection[int] = option(
+        1, _validation_freq, "validate only after every Nth epoch", FIT | SERVE | COMMAND
+    )
+    validation_batch_size: int | None = option(
+        None, whole(1), "rows in a step of validation (default: the batch size)", FIT | SERVE | COMMAND
+    )
+    output: Uri | None = option(None, None, "where to write the trained .keras file", FIT | COMMAND, "URI")
+    checkpoint_dir: Uri | None = option(None, None, "write checkpoints here", FIT | COMMAND, "URI")
+    resume: bool = option(True, _boolean, "go on from the newest checkpoint", FIT | COMMAND)
+    verbose: int | str = option("auto", choice("auto", 0, 1, 2, False, True), "what to print, as in Keras", FIT | NODE)
+
+    # How workers train, and how the server merges.
+    num_workers: int | None = option(None, whole(1), "how many train at once (default: all useful slots)", _ON_SPARK)
+    optimizer: str | Optimizer = option(
+        "adam", _optimizer, f"the server's optimizer, not the model's: {', '.join(OPTIMIZERS)}", _EVERY_RUN, "NAME"
+    )
+    mode: str = option(
+        "asynchronous", choice("asynchronous", "synchronous"), "asynchronous or synchronous", _EVERY_RUN, "MODE"
+    )
+    frequency: str | int = option(
+        "auto", _frequency, "when a worker pushes: auto, epoch, batch, or a number of batches", _EVERY_RUN, "WHEN"
+    )
+    max_staleness: int | None = option(None, whole(0), "the most versions that a push may lag behind", MODEL | NODE)
+    scale_learning_rate: bool | str = option(
+        "auto", _auto_or_boolean, "raise the learning rate with the workers: auto, True or False", _EVERY_RUN, "HOW"
+    )
+    schedule_steps: str = option(
+        "auto",
+        choice("auto", "run", "worker"),
+        "whose steps a learning-rate schedule counts: auto, run or worker",
+        _EVERY_RUN,
+        "WHOSE",
+    )
+    compression: str | None = option(
+        "auto", _compression, "how pushes and pulls are sent: int8, none, or auto for the faster", _EVERY_RUN, "HOW"
+    )
+    jit_compile: bool | str = option("auto", _auto_or_boolean, "XLA on the workers: auto, True or False", MODEL | NODE)
+    device: str = option("auto", choice("auto", "gpu", "cpu"), "auto, gpu (required) or cpu", _ON_SPARK, "KIND")
+    memory_budget: str | int = option("2g", checks.size, "memory for the rows of each worker", MODEL | COMMAND, "SIZE")
+    table_memory: str | int = option(
+        "4g", checks.size, "the server's memory for ServerEmbedding tables", _ON_SPARK | SERVE, "SIZE"
+    )
+    seed: int | None = option(None, whole(0, 2**63 - 1), "fixes the shuffles and dropout (default: random)", _EVERY_RUN)
+
+    # The weight server.
+    host: str | None = option(
+        None, checks.host, "the server's address, for workers (default: Spark's driver host)", _ON_SPARK, "HOST"
+    )
+    bind_host: str | None = option(None, checks.host, "the address that it listens on", MODEL | SERVE | COMMAND, "HOST")
+    port: int | range | tuple[int, int] | str | None = option(
+        None, checks.ports, 'the server\'s port, or a range such as "8000-8009"', _ON_SPARK, "PORT"
+    )
+    token: str | None = option(None, checks.token, "what the server wants from its clients (default: random)", MODEL)
+    tls: bool | tuple[Uri, Uri] = option(
+        False, checks.tls, "encrypt the server's traffic: True, or (certfile, keyfile)", MODEL | NODE | STAGE
+    )
+
+
+OPTIONS = declared(_Options)
+
+
+def taken_by(taker: Taker) -> dict[str, Option]:
+    return {name: one for name, one in OPTIONS.items() if taker in one.takers}
+
+
+def only(taker: Taker, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that `taker` takes."""
+    return {name: values[name] for name in taken_by(taker) if name in values}
+
+
+def checked(given: Mapping[str, Any], taker: Taker | None = None) -> dict[str, Any]:
+    """The value of each option of `taker`, or of every option: the one that is given, or else the default."""
+    options = taken_by(taker) if taker else OPTIONS
+    for name in given:
+        if name not in options:
+            hint = checks.nearest(name, list(options))
+            raise checks.UnknownArgumentError(f"There is no argument {name!r}.{hint}")
+    return {name: one.checked(given.get(name, one.default)) for name, one in options.items()}
+
+
+def shows(options: Mapping[str, Option]) -> Callable[[F], F]:
+    """A decorator that makes `help` and `inspect.signature` show `options` in place of a function's `**options`."""
+
+    def decorate(function: Any) -> Any:
+        signature, lines = inspect.signature(function), [inspect.getdoc(function) or "", ""]
+        parameters = [one for one in signature.parameters.values() if one.kind is not one.VAR_KEYWORD]
+        keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, one in options.items():
+            parameters.append(keyword(name, default=one.default, annotation=one.type))
+            lines.append(f"{name}: {one.help}")
+        function.__signature__, function.__doc__ = signature.replace(parameters=parameters), "\n".join(lines).strip()
+        return function
+
+    return decorate
 
 
 @dataclass(frozen=True)
@@ -62,7 +299,7 @@ class Listen:
 class Training:
     """How workers train and how the server merges."""
 
-    optimizer: optimizers.Optimizer = field(default_factory=optimizers.Adam)
+    optimizer: Optimizer = field(default_factory=optimizers.Adam)
     synchronous: bool = False
     push_batches: int | None = None  # None is at the end of every epoch.
     auto_rounds: bool = True  # With no push_batches: also push within an epoch that is too long for one round.
@@ -113,65 +350,45 @@ class Schedule:
     def require_steps_for(self, workers: int) -> None:
         if self.steps_per_epoch and self.steps_per_epoch < workers:
             raise SettingError(
-                f"steps_per_epoch counts the batches of all workers together, and {self.steps_per_epoch} are too few "
-                f"for {workers}.\nRaise steps_per_epoch, or lower num_workers."
+                Argument("steps_per_epoch"),
+                f" counts the batches of all workers together, and {self.steps_per_epoch} are too few for {workers}.\n"
+                "Raise it, or lower ",
+                Argument("num_workers"),
+                ".",
             )
 
 
-def listen(*, host: Any = None, bind_host: Any = None, port: Any = None, token: Any = None, tls: Any = False) -> Listen:
-    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]{1,1024}", token)):
-        raise SettingError("The token must be 1 to 1024 printable ASCII characters, with no spaces.")
-    return Listen(
-        host=_host("host", host),
-        bind_host=_host("bind_host", bind_host),
-        ports=_ports(port),
-        token=token,
-        tls=_tls(tls),
-    )
+def listen(**options: Any) -> Listen:
+    found = checked(options)
+    tls = found["tls"] if isinstance(found["tls"], bool) else certificates.read(*found["tls"])
+    return _filled(Listen, found | {"ports": found["port"] or range(1), "tls": tls})
 
 
-def training(
-    *,
-    optimizer: Any = "adam",
-    mode: Any = "asynchronous",
-    frequency: Any = "auto",
-    max_staleness: Any = None,
-    scale_learning_rate: Any = "auto",
-    schedule_steps: Any = "auto",
-    jit_compile: Any = "auto",
-    compression: Any = "auto",
-    device: Any = "auto",
-    memory_budget: Any = "2g",
-    table_memory: Any = "4g",
-    seed: Any = None,
-) -> Training:
-    if isinstance(frequency, str):
-        push_batches = 1 if checks.one_of("frequency", frequency, FREQUENCIES) == "batch" else None
-    else:
-        push_batches = checks.whole("frequency", frequency, 1)
-    result = Training(
-        optimizer=_optimizer(optimizer),
-        synchronous=checks.one_of("mode", mode, ["asynchronous", "synchronous"]) == "synchronous",
-        push_batches=push_batches,
-        auto_rounds=frequency == "auto",
-        max_staleness=None if max_staleness is None else checks.whole("max_staleness", max_staleness, 0),
-        scale_learning_rate=checks.one_of("scale_learning_rate", scale_learning_rate, ["auto", True, False]),
-        schedule_steps=checks.one_of("schedule_steps", schedule_steps, SCHEDULE_STEPS),
-        jit_compile=checks.one_of("jit_compile", jit_compile, ["auto", True, False]),
-        compression=checks.one_of("compression", compression, COMPRESSIONS),
-        device=checks.one_of("device", device, ["auto", "gpu", "cpu"]),
-        memory_budget=size("memory_budget", memory_budget),
-        table_memory=size("table_memory", table_memory),
-        seed=None if seed is None else checks.whole("seed", seed, 0, 2**63 - 1),
-    )
-    if result.gradients and push_batches != 1:
-        raise SettingError(f'{type(optimizer).__name__} takes one gradient at a time: pass frequency="batch".')
-    if result.synchronous and max_staleness is not None:
+def training(**options: Any) -> Training:
+    found = checked(options)
+    found["synchronous"] = found["mode"] == "synchronous"
+    found["push_batches"] = {"auto": None, "epoch": None, "batch": 1}.get(found["frequency"], found["frequency"])
+    found["auto_rounds"] = found["frequency"] == "auto"
+    result = _filled(Training, found)
+    if result.gradients and result.push_batches != 1:
+        rule = type(result.optimizer).__name__
+        raise SettingError(f"{rule} takes one gradient at a time: pass ", Argument('frequency="batch"'), ".")
+    if result.synchronous and result.max_staleness is not None:
         raise SettingError("max_staleness is for asynchronous mode: a synchronous push is never stale.")
     return result
 
 
-HANDLE_INVALID = ("error", "skip", "keep")
+def schedule(**options: Any) -> Schedule:
+    found = _filled(Schedule, checked(options))
+    if (initial := found.initial_epoch) >= found.epochs:
+        raise SettingError(
+            f"As in Keras, epochs is the number of the last epoch, so it must be above initial_epoch, {initial}."
+        )
+    return found
+
+
+def _filled(kind: Any, values: Mapping[str, Any]) -> Any:
+    return kind(**{one.name: values[one.name] for one in fields(kind)})
 
 
 def columns(*, features: Any, label: Any, weight: Any) -> Columns:
@@ -183,7 +400,9 @@ def columns(*, features: Any, label: Any, weight: Any) -> Columns:
         for key, group in value.items() if keyed else [(None, value)]:
             found[kind, key] = names = [group] if isinstance(group, str) else group
             if not (isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names)):
-                raise checks.refuse(f"{kind}_col", value, "a column's name, a list of names, or a dict of those")
+                raise checks.refuse(
+                    Argument(f"{kind}_col"), value, "a column's name, a list of names, or a dict of those"
+                )
     return found | _weight_columns(weight)
 
 
@@ -205,101 +424,11 @@ def custom_objects(value: Any) -> dict[str, Any]:
     return dict(value or {})
 
 
-def class_weight(value: Any) -> dict[int, float] | None:
-    if value is None:
-        return None
-    if not isinstance(value, Mapping):
-        raise checks.refuse("class_weight", value, "a dict from class index to weight")
-    found = {}
-    for index, weight in value.items():
-        factor = 0.0 if weight == 0 else checks.positive("A class's weight", weight)
-        found[checks.whole("A key of class_weight", checks.as_int(index), 0)] = factor
-    return found or None
-
-
-def schedule(
-    *, epochs: Any, batch_size: Any, shuffle: Any, steps_per_epoch: Any = None, initial_epoch: Any = 0
-) -> Schedule:
-    found = Schedule(
-        epochs=checks.whole("epochs", epochs, 1),
-        batch_size=checks.whole("batch_size", batch_size, 1),
-        shuffle=checks.one_of("shuffle", shuffle, [True, False]),
-        steps_per_epoch=optional_count("steps_per_epoch", steps_per_epoch),
-        initial_epoch=checks.whole("initial_epoch", initial_epoch, 0),
-    )
-    if found.initial_epoch >= found.epochs:
-        raise SettingError(
-            f"As in Keras, epochs is the number of the last epoch, so it must be above initial_epoch, {initial_epoch}."
-        )
-    return found
-
-
 def validation_freq(value: Any) -> Container[int]:
     """The epochs to validate after, counting from 1."""
-    if isinstance(value, list | tuple | set | frozenset | range):
-        return {checks.whole("Each of validation_freq", epoch, 1) for epoch in value}
-    return range(0, sys.maxsize, checks.whole("validation_freq", value, 1))
-
-
-def verbose(value: Any) -> int | str:
-    return checks.one_of("verbose", value, ["auto", 0, 1, 2, False, True])
+    found = OPTIONS["validation_freq"].checked(value)
+    return range(0, sys.maxsize, found) if isinstance(found, int) else set(found)
 
 
 def optional_count(name: str, value: Any) -> int | None:
     return None if value is None else checks.whole(name, value, 1)
-
-
-def _optimizer(value: Any) -> optimizers.Optimizer:
-    if type(value) in _KINDS:
-        return value
-    if not isinstance(value, str):
-        error = checks.refuse("optimizer", value, "a name or an object from sparktrain.optimizers")
-        raise SettingError(f"{error} It is the server's optimizer; a Keras one belongs in model.compile().")
-    return OPTIMIZERS[checks.one_of("optimizer", value.lower(), list(OPTIMIZERS))]()
-
-
-def tls_option(value: Any) -> bool | tuple[Path, Path]:
-    """It reads no file."""
-    if isinstance(value, bool):
-        return value
-    is_pair = isinstance(value, list | tuple) and len(value) == 2
-    if not (is_pair and all(isinstance(one, str | os.PathLike) and str(one) for one in value)):
-        raise checks.refuse("tls", value, "True, False, or the paths (certfile, keyfile)")
-    return Path(value[0]).expanduser(), Path(value[1]).expanduser()
-
-
-def _tls(value: Any) -> bool | Credentials:
-    return option if isinstance(option := tls_option(value), bool) else certificates.read(*option)
-
-
-def _host(name: str, value: Any) -> str | None:
-    if value is None:
-        return None
-    if isinstance(value, str) and re.fullmatch(r"[\w.-]+|\[?[\da-fA-F.]*(:[\da-fA-F.]*){2,}(%\w+)?\]?", value):
-        return value.strip("[]")
-    raise checks.refuse(name, value, "a host name or an IP address, with no scheme or port")
-
-
-def _ports(value: Any) -> range:
-    if value is None:
-        return range(1)
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+)(?:-(\d+))?", value)):
-        value = (int(match[1]), int(match[2] or match[1]))
-    if isinstance(value, tuple | list) and len(value) == 2:
-        value = range(checks.whole("port", value[0], 0, 65535), checks.whole("port", value[1], 0, 65535) + 1)
-    if not isinstance(value, range):
-        port = checks.whole("port", value, 0, 65535)
-        return range(port, port + 1)
-    if not value or min(value[0], value[-1]) < 0 or max(value[0], value[-1]) > 65535:
-        raise checks.refuse("port", value, "a range of at least one port from 0 to 65535")
-    return value
-
-
-def size(name: str, value: Any) -> int:
-    units: Mapping[str, int] = {"k": 10, "m": 20, "g": 30, "t": 40}
-    if isinstance(value, str):
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(?:i?b)?", value.lower())
-        if not match:
-            raise checks.refuse(name, value, 'a size such as "512m" or "2g"')
-        value = int(float(match[1]) * 2 ** units[match[2]])
-    return checks.whole(f"{name}, in bytes,", value, 1 << 20)

@@ -1,8 +1,11 @@
+import inspect
+
 import numpy as np
 import pytest
 
-from sparktrain import SparkTrainError, optimizers, settings
+from sparktrain import SparkModel, SparkTrainError, optimizers, settings
 from sparktrain.errors import SettingError
+from sparktrain.nodes import Node
 from sparktrain.settings import listen
 
 
@@ -55,6 +58,26 @@ def test_a_wrong_setting_says_what_would_be_right(make, options, message):
         make(**options)
     assert message in str(caught.value)
     assert isinstance(caught.value, ValueError)
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "default"),
+    [(SparkModel.__init__, "mode", "asynchronous"), (SparkModel.fit, "epochs", 1), (Node.serve, "table_memory", "4g")],
+)
+def test_help_shows_each_option_with_its_default_and_meaning(function, name, default):
+    assert inspect.signature(function).parameters[name].default == default
+    assert f"{name}: {settings.OPTIONS[name].help}" in inspect.getdoc(function)
+
+
+def test_an_unknown_or_misplaced_argument_is_a_type_error_that_names_the_nearest():
+    with pytest.raises(TypeError, match=r"no argument 'workers'\. Did you mean 'num_workers'"):
+        settings.checked({"workers": 2}, settings.MODEL)
+    with pytest.raises(TypeError, match="no argument 'epochs'"):
+        settings.checked({"epochs": 2}, settings.MODEL)
+
+
+def test_the_frozen_settings_have_the_declared_defaults():
+    assert (settings.schedule(), listen()) == (settings.Schedule(), settings.Listen())
 
 
 def test_a_refused_token_is_not_repeated():

@@ -23,7 +23,7 @@ _SYNTAX = "Write a setting as name = value, with text in straight quotes, and a 
 
 
 def read(uri: str) -> dict[str, Any]:
-    """The file's values, by their names in `TrainOptions`. Each is checked, so that a message can name the file."""
+    """The file's values, by their names in Python. Each is checked, so that a message can name the file."""
     source = locate(uri)
     with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
         source.fetch(path := Path(folder, "config"))
@@ -34,7 +34,7 @@ def read(uri: str) -> dict[str, Any]:
             if (name := _name(key, value)) in values:
                 raise SettingError(f"{key} is set twice.")
             values[name] = value
-        job.checked(values)
+        job.checked(values, job.key)
     except SettingError as error:
         raise SettingError(f"{source}: {error}") from None
     return values
@@ -57,15 +57,15 @@ def _parse(content: bytes) -> dict[str, Any]:
 
 def _name(key: str, value: Any) -> str:
     name = key.replace("-", "_")
-    if name in job.FIELDS:
+    if name in job.NAMES:
         if isinstance(value, str) and re.search(r"[\x00-\x1f]", value):  # As "data\train.csv" does.
             raise SettingError(f"{key} holds a control character: {value!r}.\n{_SYNTAX}")
-        return name
+        return job.NAMES[name]
     if name == "token":
         raise SettingError("a token does not belong in this file. Set SPARKTRAIN_TOKEN, or token_file.")
     if name.partition(".")[0] == "spark":
         raise SettingError("Spark's properties do not go here. Give them to scripts/submit, or put them in a .conf.")
-    near = checks.nearest(job.PYTHON_NAMES.get(name, name), list(job.FIELDS))
+    near = checks.nearest(job.key(name), list(job.NAMES))
     if isinstance(value, dict):
         raise SettingError(f"there is no section [{key}]; settings go at the top of the file.{near}")
     raise SettingError(f"there is no setting {key!r}.{near or ' See sparktrain train --help.'}")

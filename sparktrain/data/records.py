@@ -13,13 +13,16 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from sparktrain.advice import Argument
 from sparktrain.data import ragged
 from sparktrain.data.signature import SEPARATOR, TEXT, Field, Signature
 from sparktrain.errors import DataError
 
 PIECE_BYTES = 8 << 20
-NULL, NAN = "holds a null", "holds NaN"
-KEEP = ' If the model or its loss masks NaN, pass handle_invalid="keep".'
+# The kinds of an error's `fault` for which a line of Spark can be given as the fix.
+NULL, NAN, NO_TENSOR, TEXT_LABEL = "holds a null", "holds NaN", "makes no tensor", "holds strings as labels"
+SKIP = Argument('handle_invalid="skip"')
+KEEP = (" If the model or its loss masks NaN, pass ", Argument('handle_invalid="keep"'), ".")
 
 
 @dataclass(frozen=True)
@@ -114,12 +117,10 @@ def pack_and_flag(
             _store(field, parts, records[str(index)].reshape(count, field.size), faults)
         for fault in faults:
             if fault.rows.any() and not skip:
-                raise DataError(
-                    f"{fault.column} {fault.cause}, in {fault.rows.sum()} of the {count} rows of a batch.\n"
-                    'Mend those rows, or pass handle_invalid="skip" to leave them out.'
-                    + KEEP
-                    * (fault.cause == NAN and "float" in field.dtype and field.kind != "weight")
-                )
+                may_keep = fault.cause == NAN and "float" in field.dtype and field.kind != "weight"
+                what = f"{fault.column} {fault.cause}, in {fault.rows.sum()} of the {count} rows of a batch.\n"
+                remedy = ("Mend those rows, or pass ", SKIP, " to leave them out.", *KEEP * may_keep)
+                raise DataError(what, *remedy, column=fault.column, fault=fault.cause)
             bad |= fault.rows
     rows = ragged.join(records, tails) if tails else records
     return (rows[~bad] if bad.any() else rows), bad

@@ -3,33 +3,18 @@
 from __future__ import annotations
 
 from sparktrain import advice
-from sparktrain.data.records import KEEP
-
-PARAMS = {
-    "features_col": "featuresCol",
-    "label_col": "labelCol",
-    "sample_weight_col": "weightCol",
-    "handle_invalid": "handleInvalid",
-    "num_workers": "numWorkers",
-    "batch_size": "batchSize",
-    "steps_per_epoch": "stepsPerEpoch",
-    "scale_learning_rate": "scaleLearningRate",
-    "schedule_steps": "scheduleSteps",
-    "table_memory": "tableMemory",
-}
-NO_PARAM = ("bind_host", "checkpoint_dir", "memory_budget")
+from sparktrain.errors import SparkTrainError
+from sparktrain.ml.params import PARAM_NAMES
+from sparktrain.settings import OPTIONS
 
 
-def in_params(message: str) -> str:
-    named = set()
-
-    def as_param(name: str, value: str | None) -> str | None:
-        named.add(name)
-        if name not in PARAMS:
-            return None
-        return f"{PARAMS[name]}={value}" if value else PARAMS[name]
-
-    message = advice.reworded(message.replace(KEEP, ""), as_param)  # In a stage, "keep" keeps the row but not its NaN.
-    if lacking := [name for name in NO_PARAM if name in named]:
+def in_params(error: SparkTrainError) -> str:
+    message = advice.reworded(error, _as_param)
+    named = dict.fromkeys(one.name for one in advice.arguments_in(error))
+    if lacking := [name for name in named if name in OPTIONS and name not in PARAM_NAMES]:
         message += f"\nA Spark ML stage has no {' or '.join(lacking)}; SparkModel does."
     return message
+
+
+def _as_param(argument: advice.Argument) -> str:
+    return argument.replace(argument.name, PARAM_NAMES.get(argument.name, argument.name), 1)

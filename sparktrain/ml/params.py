@@ -1,249 +1,120 @@
-"""The Params that the estimator and its model share, each checked as it is set."""
+"""The Params that the estimator and its model share, each checked as it is set.
+
+A Param, its default, its getter and its setter are made from each option that `STAGE` takes.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import numbers
+import os
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from pyspark.ml.param import Param, Params
-from pyspark.ml.param.shared import (
-    HasFeaturesCol,
-    HasLabelCol,
-    HasPredictionCol,
-    HasProbabilityCol,
-    HasRawPredictionCol,
-    HasValidationIndicatorCol,
-    HasWeightCol,
-)
+from pyspark.ml.param import Param, Params, shared
 
 from sparktrain import checks, settings
-from sparktrain.errors import SettingError
+from sparktrain.settings import STAGE, choice, option, whole
 
-Converter = Callable[[str, Any], Any]
 P = TypeVar("P", bound="KerasParams")
 
 
-def param(name: str, doc: str, convert: Converter) -> Param:
-    return Param(Params._dummy(), name, doc, typeConverter=functools.partial(convert, name))
+class _Own:
+    """The Params that only a stage has. Those of columns are Spark's own, and are here for the constructor."""
+
+    validationIndicatorCol: str | None = option(None, None, "a boolean column, true for the rows to validate on", STAGE)
+    predictionCol: str = option("prediction", None, "the column for the predicted class or value", STAGE)
+    probabilityCol: str = option("probability", None, "the column for each class's probability", STAGE)
+    rawPredictionCol: str = option("rawPrediction", None, "the column for each class's score", STAGE)
+    outputType: str = option(
+        "auto",
+        choice("auto", "probabilities", "logits", "values"),
+        "what the Keras model puts out: 'probabilities' or 'logits' of classes, 'values' to be passed on as they "
+        "are, or 'auto' to tell from its loss and last activation",
+        STAGE,
+    )
+    earlyStoppingPatience: int | None = option(
+        None, whole(0), "stop after this many epochs with no better val_loss, and restore the best weights", STAGE
+    )
+    verbose: bool = option(False, choice(True, False), "whether fit shows its progress", STAGE)
 
 
-def optional(convert: Converter) -> Converter:
-    return lambda name, value: None if value is None else convert(name, value)
+def _param_name(name: str) -> str:
+    first, *others = name.removeprefix("sample_").split("_")  # Spark's name for sample_weight_col is weightCol.
+    return first + "".join(map(str.capitalize, others))
 
 
-def _whole(least: int, most: int | None = None) -> Converter:
-    return lambda name, value: checks.whole(name, checks.as_int(value), least, most)
-
-
-def _choice(*choices: Any) -> Converter:
-    return lambda name, value: checks.one_of(name, value, choices)
-
-
-def _frequency(name: str, value: Any) -> str | int:
-    return (_choice(*settings.FREQUENCIES) if isinstance(value, str) else _whole(1))(name, value)
-
-
-def _table_memory(name: str, value: Any) -> str | int:
-    settings.size(name, value)
-    return value
-
-
-def _host(name: str, value: Any) -> str | None:
-    return settings.listen(host=value).host
-
-
-def _tls(name: str, value: Any) -> bool | list[str]:
-    return option if isinstance(option := settings.tls_option(value), bool) else list(map(str, option))
-
-
-def _port(name: str, value: Any) -> str | int:
-    # No range objects: a Param's value is stored as JSON, by CrossValidator too.
-    if not isinstance(value, str | int):
-        raise checks.refuse(name, value, 'a number, or a range such as "8000-8009"')
-    settings.listen(port=value)
-    return value
+# The Param for each of SparkModel's options that has one.
+PARAM_NAMES = {name: _param_name(name) for name in settings.taken_by(STAGE)}
+PARAMS = {param: settings.OPTIONS[name] for name, param in PARAM_NAMES.items()} | settings.declared(_Own)
+PREDICTING = [
+    "featuresCol",
+    "predictionCol",
+    "probabilityCol",
+    "rawPredictionCol",
+    "handleInvalid",
+    "outputType",
+    "device",
+]
 
 
 class KerasParams(
-    HasFeaturesCol,
-    HasLabelCol,
-    HasWeightCol,
-    HasPredictionCol,
-    HasProbabilityCol,
-    HasRawPredictionCol,
-    HasValidationIndicatorCol,
+    shared.HasFeaturesCol,
+    shared.HasLabelCol,
+    shared.HasWeightCol,
+    shared.HasPredictionCol,
+    shared.HasProbabilityCol,
+    shared.HasRawPredictionCol,
+    shared.HasValidationIndicatorCol,
 ):
     """As with Spark's own models, a fitted model can be asked how it was trained, and sets only how it predicts."""
 
-    handleInvalid = param(
-        "handleInvalid",
-        "what to do with null, NaN, infinite or misshapen rows: 'error', 'skip' (drop them), or 'keep' (fit drops "
-        "them, and transform gives them null outputs)",
-        _choice("error", "skip", "keep"),
-    )
-    outputType = param(
-        "outputType",
-        "what the Keras model puts out: 'probabilities' or 'logits' of classes, 'values' to be passed on as they "
-        "are, or 'auto' to tell from its loss and last activation",
-        _choice("auto", "probabilities", "logits", "values"),
-    )
-    device = param("device", "'auto', 'gpu' (required) or 'cpu'", _choice("auto", "gpu", "cpu"))
-    epochs = param("epochs", "passes over all rows (>= 1)", _whole(1))
-    batchSize = param("batchSize", "rows in a training batch, on each worker (>= 1)", _whole(1))
-    stepsPerEpoch = param(
-        "stepsPerEpoch", "batches of all workers in an epoch (>= 1), or None for one pass", optional(_whole(1))
-    )
-    earlyStoppingPatience = param(
-        "earlyStoppingPatience",
-        "stop after this many epochs with no better val_loss (>= 0), and restore the best weights; or None",
-        optional(_whole(0)),
-    )
-    numWorkers = param("numWorkers", "training tasks (>= 1), or None for as many as are useful", optional(_whole(1)))
-    optimizer = param(
-        "optimizer",
-        f"the server's optimizer: {', '.join(map(repr, settings.OPTIMIZERS))}. The model's own runs on the workers",
-        _choice(*settings.OPTIMIZERS),
-    )
-    mode = param("mode", "'asynchronous' or 'synchronous'", _choice("asynchronous", "synchronous"))
-    frequency = param("frequency", "when a worker pushes: 'auto', 'epoch', 'batch', or a number of batches", _frequency)
-    scaleLearningRate = param(
-        "scaleLearningRate",
-        "whether to raise the workers' learning rate with their number: 'auto', True or False",
-        _choice("auto", True, False),
-    )
-    scheduleSteps = param(
-        "scheduleSteps",
-        "whose steps a learning-rate schedule counts: those of the whole 'run', those of one 'worker', or 'auto' to "
-        "tell from where the schedule ends",
-        _choice(*settings.SCHEDULE_STEPS),
-    )
-    compression = param(
-        "compression",
-        "how pushes and pulls travel: 'int8', None for float32, or 'auto' for whichever is faster",
-        _choice(*settings.COMPRESSIONS),
-    )
-    tableMemory = param("tableMemory", "the server's cap for ServerEmbedding tables, such as '16g'", _table_memory)
-    host = param("host", "where workers reach the weight server, or None for Spark's driver host", optional(_host))
-    port = param("port", "the weight server's port, a range such as '8000-8009', or None for any", optional(_port))
-    tls = param("tls", "True to encrypt the weight server's traffic, or [certfile, keyfile] to use one's own", _tls)
-    seed = param("seed", "fixes the shuffles and dropout; None is random", optional(_whole(0, 2**63 - 1)))
-    verbose = param("verbose", "whether fit shows its progress", _choice(True, False))
-
     def __init__(self) -> None:
         super().__init__()
-        self._setDefault(
-            handleInvalid="error",
-            outputType="auto",
-            device="auto",
-            epochs=1,
-            batchSize=32,
-            stepsPerEpoch=None,
-            earlyStoppingPatience=None,
-            numWorkers=None,
-            optimizer="adam",
-            mode="asynchronous",
-            frequency="auto",
-            scaleLearningRate="auto",
-            scheduleSteps="auto",
-            compression="auto",
-            tableMemory="4g",
-            host=None,
-            port=None,
-            tls=False,
-            seed=None,
-            verbose=False,
-        )
+        self._setDefault(**{name: one.default for name, one in PARAMS.items() if name in vars(KerasParams)})
 
     def _assign(self: P, values: Mapping[str, Any]) -> P:
         """Like `_set`, but None means the default, and a name that is no Param is an error of ours."""
         for name, value in values.items():
             if not self.hasParam(name):
-                names = [known.name for known in self.params]
-                raise SettingError(f"{type(self).__name__} has no Param {name!r}.{checks.nearest(name, names)}")
+                hint = checks.nearest(name, [known.name for known in self.params])
+                raise checks.UnknownArgumentError(f"{type(self).__name__} has no Param {name!r}.{hint}")
             if value is None:
                 self.clear(self.getParam(name))
             else:
                 self._set(**{name: value})
         return self
 
-    def setFeaturesCol(self: P, value: str) -> P:
-        return self._assign({"featuresCol": value})
 
-    def setPredictionCol(self: P, value: str) -> P:
-        return self._assign({"predictionCol": value})
+def _converted(name: str, value: Any) -> Any:
+    """A Param's value, checked, and in a form that JSON can hold: stages and CrossValidator's grids are saved so."""
+    PARAMS[name].checked(value := checks.as_int(value), name)
+    if isinstance(value, str | bool | None):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, list | tuple):
+        return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+    raise checks.refuse(name, value, "a string or a number, so that Spark can save it", f"\nIt is {PARAMS[name].help}.")
 
-    def setProbabilityCol(self: P, value: str) -> P:
-        return self._assign({"probabilityCol": value})
 
-    def setRawPredictionCol(self: P, value: str) -> P:
-        return self._assign({"rawPredictionCol": value})
+def _add_method(stage: type, verb: str, name: str, method: Any) -> None:
+    method.__name__ = f"{verb}{name[0].upper()}{name[1:]}"
+    method.__qualname__, method.__doc__ = f"{stage.__name__}.{method.__name__}", f"{name}: {PARAMS[name].help}"
+    setattr(stage, method.__name__, method)
 
-    def setHandleInvalid(self: P, value: str) -> P:
-        return self._assign({"handleInvalid": value})
 
-    def setOutputType(self: P, value: str) -> P:
-        return self._assign({"outputType": value})
+def _add_param(name: str) -> None:
+    setattr(KerasParams, name, Param(Params._dummy(), name, PARAMS[name].help, functools.partial(_converted, name)))
+    _add_method(KerasParams, "get", name, lambda self: self.getOrDefault(name))
 
-    def setDevice(self: P, value: str) -> P:
-        return self._assign({"device": value})
 
-    def getHandleInvalid(self) -> str:
-        return self.getOrDefault(self.handleInvalid)
+def add_setter(stage: type, name: str) -> None:
+    _add_method(stage, "set", name, lambda self, value: self._assign({name: value}))
 
-    def getOutputType(self) -> str:
-        return self.getOrDefault(self.outputType)
 
-    def getDevice(self) -> str:
-        return self.getOrDefault(self.device)
-
-    def getEpochs(self) -> int:
-        return self.getOrDefault(self.epochs)
-
-    def getBatchSize(self) -> int:
-        return self.getOrDefault(self.batchSize)
-
-    def getStepsPerEpoch(self) -> int | None:
-        return self.getOrDefault(self.stepsPerEpoch)
-
-    def getEarlyStoppingPatience(self) -> int | None:
-        return self.getOrDefault(self.earlyStoppingPatience)
-
-    def getNumWorkers(self) -> int | None:
-        return self.getOrDefault(self.numWorkers)
-
-    def getOptimizer(self) -> str:
-        return self.getOrDefault(self.optimizer)
-
-    def getMode(self) -> str:
-        return self.getOrDefault(self.mode)
-
-    def getFrequency(self) -> str | int:
-        return self.getOrDefault(self.frequency)
-
-    def getScaleLearningRate(self) -> bool | str:
-        return self.getOrDefault(self.scaleLearningRate)
-
-    def getScheduleSteps(self) -> str:
-        return self.getOrDefault(self.scheduleSteps)
-
-    def getCompression(self) -> str | None:
-        return self.getOrDefault(self.compression)
-
-    def getTableMemory(self) -> str | int:
-        return self.getOrDefault(self.tableMemory)
-
-    def getHost(self) -> str | None:
-        return self.getOrDefault(self.host)
-
-    def getPort(self) -> int | str | None:
-        return self.getOrDefault(self.port)
-
-    def getTls(self) -> bool | list[str]:
-        return self.getOrDefault(self.tls)
-
-    def getSeed(self) -> int | None:
-        return self.getOrDefault(self.seed)
-
-    def getVerbose(self) -> bool:
-        return self.getOrDefault(self.verbose)
+for _name in PARAMS:
+    if not hasattr(KerasParams, _name):
+        _add_param(_name)
+for _name in PREDICTING:
+    add_setter(KerasParams, _name)

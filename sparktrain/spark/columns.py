@@ -12,6 +12,7 @@ from pyspark.sql import functions as sql
 from pyspark.sql import types
 
 from sparktrain import checks
+from sparktrain.advice import Argument
 from sparktrain.data import records
 from sparktrain.data.samples import SAMPLE_ROWS, Sample, as_array, is_numeric, keyed
 from sparktrain.data.signature import TEXT, Field, Key, Signature
@@ -63,7 +64,7 @@ class Located:
 
 def locate(frame: Any, name: str, kind: str) -> Located:
     """`kind` is that of a tensor, or the argument that names the column."""
-    return Located(kind, name, *_resolve(frame.schema.fields, name, _ARGUMENTS.get(kind, kind)))
+    return Located(kind, name, *_resolve(frame.schema.fields, name, kind))
 
 
 class Selection:
@@ -75,7 +76,7 @@ class Selection:
         self._frame, fields = frame, frame.schema.fields
         for (kind, key), group in names.items():
             for name in group:
-                path, type_ = _resolve(fields, name, _argument(kind, key))
+                path, type_ = _resolve(fields, name, kind, key)
                 expression = sql.col(".".join(map(quoted, path)))
                 if _is_vector(type_):
                     if kind == "label" and _is_lone_flag(fields, path):
@@ -107,7 +108,7 @@ class Selection:
             dtype = _NUMPY.get(first.item) if len(items) == 1 else None  # Python has forgotten the width.
             return [row.astype(dtype) if dtype and row is not None and is_numeric(row) else row for row in rows]
 
-        name = f"Column {first.name!r}" if len(indices) == 1 else _argument(kind, key)
+        name = named(first.name) if len(indices) == 1 else "".join(_argument(kind, key))
         scalar = len(indices) == 1 and first.scalar
         return Sample(kind, key, name, head, scalar=scalar, vector=first.type == "vector", typed=True)
 
@@ -132,11 +133,13 @@ class Packer:
             columns = [self.columns[n] for n in _indices(self.columns, field.kind, field.key)]
             for column in columns:
                 if column.text != (field.dtype in TEXT):
-                    raise DataError(f"Column {column.name!r} {records.wrong_type(field, column.type)}.")
+                    fault = records.TEXT_LABEL if column.type == "string" and field.kind != "features" else None
+                    name = named(column.name)
+                    raise DataError(f"{name} {records.wrong_type(field, column.type)}.", column=name, fault=fault)
             shape = (len(columns),) if len(columns) > 1 else ()
             if columns[0].scalar and (len(columns) != field.size or (field.varies and field.dtype not in TEXT)):
-                name = keyed(_ARGUMENTS[field.kind], field.key) if shape else f"Column {columns[0].name!r}"
-                raise DataError(f"{name} {records.misfit(field, shape)}.")
+                subject = _argument(field.kind, field.key) if shape else [named(columns[0].name)]
+                raise DataError(*subject, f" {records.misfit(field, shape)}.")
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Pieces:
         for piece in records.in_pieces(batches, self.signature):
@@ -144,7 +147,7 @@ class Packer:
 
     def parts(self, batch: pa.RecordBatch) -> list[list[records.Part]]:
         def part(n: int, field: Field) -> records.Part:
-            return arrow.to_part(batch.column(n), f"Column {self.columns[n].name!r}", field)
+            return arrow.to_part(batch.column(n), named(self.columns[n].name), field)
 
         return [[part(n, one) for n in _indices(self.columns, one.kind, one.key)] for one in self.signature.fields]
 
@@ -153,8 +156,14 @@ def _filled(value: Any) -> Any:
     return [0 if item is None else _filled(item) for item in value] if isinstance(value, list) else value
 
 
-def _argument(kind: str, key: Key) -> str:
-    return keyed(_ARGUMENTS[kind], None if kind == "adapted" else key)
+def named(column: str) -> str:
+    """A column as messages, and the `column` of an error, name it."""
+    return f"Column {column!r}"
+
+
+def _argument(kind: str, key: Key) -> list[str]:
+    """The argument that names a tensor's columns, as parts of a message."""
+    return [Argument(_ARGUMENTS.get(kind, kind)), keyed("", None if kind == "adapted" else key)]
 
 
 def _indices(columns: Sequence[FrameColumn], kind: str, key: Key) -> list[int]:
@@ -165,15 +174,14 @@ def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def _resolve(fields: Sequence[Any], name: str, argument: str) -> tuple[list[str], Any]:
+def _resolve(fields: Sequence[Any], name: str, kind: str, key: Key = None) -> tuple[list[str], Any]:
     """The path to a column, and its type. A dot enters a struct, unless a column has that very name."""
     if found := _find(fields, name):
         return found
     names = [field.name for field in fields]
     listed = ", ".join(names if len(names) <= 20 else [*names[:20], "..."])
-    raise DataError(
-        f"The DataFrame has no column {name!r}; it has {listed}.\nSet {argument}.{checks.nearest(name, names)}"
-    )
+    what = f"The DataFrame has no column {name!r}; it has {listed}."
+    raise DataError(what, "\nSet ", *_argument(kind, key), f".{checks.nearest(name, names)}")
 
 
 def _find(fields: Sequence[Any], name: str) -> tuple[list[str], Any] | None:
@@ -219,6 +227,8 @@ def _plain(type_: Any, name: str, *, inner: bool = False) -> Any:
         return type_
     held = f"an array of {type_.simpleString()}" if inner else type_.simpleString()
     raise DataError(
-        f"Column {name!r} holds {held}, which makes no tensor.\n"
-        "Turn it into numbers, strings, arrays of those, or an ML vector."
+        f"{named(name)} holds {held}, which makes no tensor.\n"
+        "Turn it into numbers, strings, arrays of those, or an ML vector.",
+        column=named(name),
+        fault=records.NO_TENSOR,
     )

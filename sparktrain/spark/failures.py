@@ -16,6 +16,7 @@ from pyspark import AccumulatorParam, SparkContext
 from pyspark.errors import PySparkException
 
 from sparktrain import errors, quiet
+from sparktrain.advice import Argument
 from sparktrain.errors import ClusterError, DataError, ModelError, SparkTrainError
 from sparktrain.spark import sessions
 
@@ -35,25 +36,45 @@ class AbortSignal:
 
     def __init__(self, context: Any) -> None:
         """With no `context`, as under Spark Connect, there is no way but to fail the task."""
-        self._message = context and context.accumulator("", _First())
+        self._error = context and context.accumulator(None, _First())
 
     def send(self, error: DataError) -> None:
-        """On an executor. The driver hears of it when the task ends."""
-        if self._message is None:
+        """On an executor. The driver hears of the error when the task ends."""
+        if self._error is None:
             raise error
-        self._message.add(str(error))
+        self._error.add(_fields(error))
 
     def check(self) -> None:
-        if self._message is not None and self._message.value:
-            raise DataError(self._message.value)
+        if self._error is not None and self._error.value:
+            raise _error_from(self._error.value)
 
 
 class _First(AccumulatorParam):
-    def zero(self, value: str) -> str:
-        return ""
+    def zero(self, value: Any) -> None:
+        return None
 
-    def addInPlace(self, value1: str, value2: str) -> str:
+    def addInPlace(self, value1: Any, value2: Any) -> Any:
         return value1 or value2
+
+
+def _fields(error: SparkTrainError) -> dict[str, Any]:
+    """All of an error that the driver needs to raise it again, as JSON can hold it."""
+    public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    parts = [(str(part), isinstance(part, Argument)) for part in error.parts]
+    return {
+        "kind": public.__name__,
+        "message": str(error),
+        "parts": parts,
+        "column": error.column,
+        "fault": error.fault,
+    }
+
+
+def _error_from(fields: dict[str, Any]) -> SparkTrainError:
+    kind = getattr(errors, fields["kind"], SparkTrainError)
+    error = kind(fields["message"], column=fields["column"], fault=fields["fault"])
+    error.parts = tuple(Argument(text) if marked else text for text, marked in fields["parts"])
+    return error
 
 
 def missing_package(package: str, python: str | None = None) -> str:
@@ -73,10 +94,9 @@ def reported() -> Iterator[None]:
     try:
         yield
     except SparkTrainError as error:
-        public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        raise _failure(public, str(error)) from None
+        raise _failure(error) from None
     except ModuleNotFoundError as error:
-        raise _failure(ClusterError, missing_package(error.name or "such module")) from None
+        raise _failure(ClusterError(missing_package(error.name or "such module"))) from None
     except Exception as error:
         lines = [line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines() if line.strip()]
         gist = " ".join(lines if len(lines) <= 3 else [*lines[:2], "...", *lines[-2:]])[:600]
@@ -85,7 +105,7 @@ def reported() -> Iterator[None]:
             for frame in traceback.extract_tb(error.__traceback__)
         )
         message = f"A task on {socket.gethostname()} failed with {type(error).__name__}: {gist}"
-        raise _failure(ModelError if in_model else ClusterError, message) from None
+        raise _failure(ModelError(message) if in_model else ClusterError(message)) from None
 
 
 @contextlib.contextmanager
@@ -114,9 +134,9 @@ def harmless(clean_up: Callable[[], Any]) -> Callable[[], None]:
     return call
 
 
-def _failure(kind: type[SparkTrainError], message: str) -> TaskFailure:
-    fields = {"kind": kind.__name__, "message": message, "traceback": traceback.format_exc()[-20_000:]}
-    return TaskFailure(f"{message}\n{_MARK}{json.dumps(fields)}")
+def _failure(error: SparkTrainError) -> TaskFailure:
+    fields = _fields(error) | {"traceback": traceback.format_exc()[-20_000:]}
+    return TaskFailure(f"{error}\n{_MARK}{json.dumps(fields)}")
 
 
 @contextlib.contextmanager
@@ -144,13 +164,13 @@ def translate(error: Exception) -> SparkTrainError:
         text = type(error).__name__
     result: SparkTrainError
     if match := re.search(f"^\\s*{_MARK}(\\{{.*\\}})\\s*$", text, re.MULTILINE):
-        fields = json.loads(match[1])
-        result = getattr(errors, fields["kind"], SparkTrainError)(fields["message"])
+        result = _error_from(fields := json.loads(match[1]))
         result.__cause__ = ExecutorTraceback(f"\n{fields['traceback']}")
         return result
 
     if "[NO_ACTIVE_SESSION]" in text:  # From Spark Connect.
         return sessions.stopped()
+    rest: list[str] = []
     lines = [line for line in text.splitlines() if line.strip() and not re.match(r"\s+(at |\.\.\. \d+ more)", line)]
     if match := re.search(r"ModuleNotFoundError: No module named '([\w]+)|\[PACKAGE_NOT_INSTALLED\] (\w+)", text):
         message = missing_package((match[1] or match[2]).lower(), "spark.pyspark.python")
@@ -169,16 +189,20 @@ def translate(error: Exception) -> SparkTrainError:
             "use.\nOn the nodes, set yarn.nodemanager.vmem-check-enabled=false, or raise the vmem-pmem-ratio."
         )
     elif re.search(r"exited unexpectedly|ExecutorLostFailure|exceeding (physical )?memory", text):
-        message = (
-            "A worker's process kept dying, most often for lack of memory.\n"
-            "Raise spark.executor.memoryOverhead, or lower memory_budget or batch_size; the executors' logs say more."
-        )
+        message = "A worker's process kept dying, most often for lack of memory.\nRaise spark.executor.memoryOverhead, "
+        rest = [
+            "or lower ",
+            Argument("memory_budget"),
+            " or ",
+            Argument("batch_size"),
+            "; the executors' logs say more.",
+        ]
     else:
         # The last exception of a Python traceback, or else the first of a Java one.
         python = re.findall(r"^[\w.]*(?:Error|Exception): .*", text, re.MULTILINE) if "Traceback" in text else []
         telling = [line for line in python if not line.startswith(("org.", "java."))][-1:]
         telling += [line.lstrip(": ") for line in lines if not line.startswith("An error occurred while calling")]
         message = f"The Spark job failed: {(telling or [text])[0][:600]}"
-    result = ClusterError(message)
+    result = ClusterError(message, *rest)
     result.__cause__ = ExecutorTraceback("\n" + "\n".join(lines[:60]))
     return result

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from sparktrain.errors import SettingError
+from sparktrain.checks import UnknownArgumentError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -18,10 +18,6 @@ _INSTEAD = {
     "evaluate": {"x": _FIRST, "steps": _STEPS, "callbacks": _NO_CALLBACKS},
     "predict": {"x": _FIRST, "steps": _STEPS, "callbacks": _NO_CALLBACKS},
 }
-
-
-class UnknownArgumentError(SettingError, TypeError):
-    """Also the TypeError that Python would raise."""
 
 
 def named(method: F) -> F:

@@ -12,18 +12,19 @@ from typing import Any
 from pyspark.sql import functions as sql
 from pyspark.sql import types
 
+from sparktrain import advice
 from sparktrain.data import records
 from sparktrain.errors import DataError
 from sparktrain.settings import Columns
 from sparktrain.spark import failures
 from sparktrain.spark.bundle import ModelBundle, is_frame
-from sparktrain.spark.columns import TEMPORAL, Located, locate, quoted
+from sparktrain.spark.columns import TEMPORAL, Located, locate, named, quoted
 
 MOST_CLASSES = 20  # To spell out in a line.
 MOST_NAMED = 5
 _IMPORT = "from pyspark.sql import functions as F"
 _SAME_NUMBERS = "\nThe numbers depend on which classes are there, so give all rows those of the training rows."
-_SKIP = 'Or pass handle_invalid="skip" to leave those rows out.'
+_SKIP = ("\nOr pass ", records.SKIP, " to leave those rows out.")
 
 
 @contextlib.contextmanager
@@ -41,24 +42,26 @@ def explained(bundle: ModelBundle, data: Any, validation_data: Any = None, *, la
         raise
 
 
-def explain(error: DataError, frame: Any, names: Columns, whose: str = "rows", other_way: str = "") -> bool:
-    """Give the error a better message, if `frame` has the fault that it speaks of."""
-    text, better = str(error).partition("\n")[0], None
-    with contextlib.suppress(Exception), failures.quietly():  # The error must not be lost to a job that fails.
+def explain(error: DataError, frame: Any, names: Columns, whose: str = "rows", other_way: Sequence[str] = ()) -> bool:
+    """Give the error a better message, if `frame` has its `fault`. `other_way` is a further remedy for nulls."""
+    better: Sequence[str] = ()
+    # The error must not be lost to a job that fails, and a stopped Spark fails in any way at all.
+    with contextlib.suppress(Exception), failures.quietly():
         columns = [locate(frame, name, kind) for (kind, _), group in names.items() for name in group]
-        named = [one for one in columns if text.startswith(f"Column {one.name!r} holds")]
-        if named and (records.NULL in text or records.NAN in text):
-            better = _for_nulls(frame, columns, whose, other_way)
-        elif named and isinstance(named[0].type, TEMPORAL):
-            better = _for_times(frame, [one for one in columns if isinstance(one.type, TEMPORAL)], whose)
-        elif named and isinstance(named[0].type, types.StringType) and "string, where the loss needs numbers" in text:
-            better = _for_labels(frame, named[0], whose)
+        if not (column := next((one for one in columns if named(one.name) == error.column), None)):
+            return False
+        if error.fault in (records.NULL, records.NAN) and (counted := _for_nulls(frame, columns, whose)):
+            better = [counted, *other_way]
+        elif error.fault == records.NO_TENSOR and isinstance(column.type, TEMPORAL):
+            better = [_for_times(frame, [one for one in columns if isinstance(one.type, TEMPORAL)], whose)]
+        elif error.fault == records.TEXT_LABEL and isinstance(column.type, types.StringType):
+            better = [_for_labels(frame, column, whose)]
     if better:
-        error.args = (better,)
+        advice.replace_message(error, *better)
     return bool(better)
 
 
-def _for_nulls(frame: Any, columns: Sequence[Located], whose: str, other_way: str) -> str | None:
+def _for_nulls(frame: Any, columns: Sequence[Located], whose: str) -> str | None:
     columns = list({one.sql: one for one in columns}.values())
     tests = [(one, cause, _holds(one.sql, one.type, cause)) for one in columns for cause in (records.NULL, records.NAN)]
     tests = [(one, cause, test) for one, cause, test in tests if test]
@@ -79,7 +82,7 @@ def _for_nulls(frame: Any, columns: Sequence[Located], whose: str, other_way: st
     also = [f"{one.name!r} {cause}, in {count:,}" for one, cause, _, count in others[:MOST_NAMED]]
     also += [f"and so do {len(others) - MOST_NAMED} more"] * (len(others) > MOST_NAMED)
     head = "; ".join([f"Column {first.name!r} {cause}, in {count:,} of the {total:,} {whose}", *also])
-    return f"{head}.\nThis mends them:\n  df = df{line}\n{other_way}".rstrip()
+    return f"{head}.\nThis mends them:\n  df = df{line}"
 
 
 def _holds(value: str, type_: Any, cause: str, depth: int = 0) -> str | None:

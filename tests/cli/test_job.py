@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 from sparktrain import cli
+from sparktrain.advice import Argument
 from sparktrain.cli import config, job, train
+from sparktrain.driver.ending import add_note
+from sparktrain.errors import DataError
 
 ROOT = Path(__file__).parents[2]
 FLAGS = ["--model", "model.py:build", "--data", "rows.csv", "--output", "out.keras"]
@@ -35,24 +38,26 @@ def parse(monkeypatch):
 def test_flags_override_the_file_and_leave_the_rest_of_it(parse):
     Path("job.toml").write_text(f"{TOML}batch-size = 8\nvalidation_split = 0.1\nresume = true", "utf-8")
     flags = ["--epochs", "1", "--label", "y, z", "--no-resume", "--frequency", "5", "--validation-data", "2026"]
-    assert parse("--config", "job.toml", *flags, "--scale-learning-rate", "False") == job.TrainOptions(
-        model="model.py:build",
-        data="Zürich.csv",
-        output="out.keras",
-        features=["a,1", "b"],
-        label=["y", "z"],
-        epochs=1,
-        batch_size=8,
-        resume=False,
-        frequency=5,
-        validation_data="2026",
-        scale_learning_rate=False,
-    )
+    given = {
+        "model": "model.py:build",
+        "data": "Zürich.csv",
+        "output": "out.keras",
+        "features_col": ["a,1", "b"],
+        "label_col": ["y", "z"],
+        "epochs": 1,
+        "batch_size": 8,
+        "resume": False,
+        "frequency": 5,
+        "validation_data": "2026",
+        "scale_learning_rate": False,
+    }
+    defaults = {name: option.default for name, option in job.FLAGGED.items()}
+    assert parse("--config", "job.toml", *flags, "--scale-learning-rate", "False") == defaults | given
 
 
 def test_rounds_and_schedule_steps_reach_the_model_from_a_flag_or_the_file(parse):
     def chosen(*arguments):
-        training = parse(*arguments).training
+        training = parse(*arguments)
         return training["frequency"], training["schedule_steps"]
 
     Path("job.toml").write_text(f'{TOML}frequency = "epoch"\nschedule_steps = "run"', "utf-8")
@@ -65,15 +70,15 @@ def test_rounds_and_schedule_steps_reach_the_model_from_a_flag_or_the_file(parse
 def test_a_file_from_another_system_gives_the_same_job(parse, encoding, line_end):
     Path("job.toml").write_bytes(TOML.replace("\n", line_end).encode(encoding))
     found = parse("--config", "job.toml")
-    assert (found.data, found.features, found.epochs) == ("Zürich.csv", ["a,1", "b"], 3)
+    assert (found["data"], found["features_col"], found["epochs"]) == ("Zürich.csv", ["a,1", "b"], 3)
 
 
 def test_the_sample_file_and_the_docs_have_every_setting():
     sample = (ROOT / "conf/train.toml").read_text()
     Path("job.toml").write_text(re.sub(r"(?m)^# (?=\w+ = )", "", sample))
-    assert set(job.FIELDS) - set(config.read("job.toml")) == {"validation_data"}  # It excludes validation_split.
+    assert set(job.FLAGGED) - set(config.read("job.toml")) == {"validation_data"}  # It excludes validation_split.
     docs = (ROOT / "docs/cli.md").read_text()
-    assert [name for name in job.FIELDS if f"`{job.flag(name)}" not in docs] == []
+    assert [name for name in job.FLAGGED if f"`{job.flag(name)}" not in docs] == []
 
 
 @pytest.mark.parametrize(
@@ -85,6 +90,7 @@ def test_the_sample_file_and_the_docs_have_every_setting():
         ('mode = "syncronous"', r"Did you mean 'synchronous'\?"),
         ('schedule_steps = "workers"', r"Did you mean 'worker'\?"),
         ('epochs = "3"', "epochs must be a whole number of 1 or more, not '3'"),
+        ("workers = 0", "(?<!_)workers must be a whole number of 1 or more"),
         ("data = 3", "data must be a string"),
         ("features = []", "features must be the name of a column"),
         ("[train]\nepochs = 3", r"there is no section \[train\]"),
@@ -159,9 +165,19 @@ def test_the_output_is_tried_before_anything_heavy_is_imported():
 
 
 def test_the_apis_advice_is_given_as_flags_but_the_users_words_are_kept():
-    message = """The model in /a/batch_size has no 'label_col'. Set label_col, handle_invalid="skip" or resume=False."""
-    assert job.in_flags(message) == (
-        "The model in /a/batch_size has no 'label_col'. Set --label, --handle-invalid skip or --no-resume."
+    label, skip, afresh = map(Argument, ["label_col", 'handle_invalid="skip"', "resume=False"])
+    error = DataError("The model in /a/batch_size has no 'label_col'. Set ", label, ", ", skip, " or ", afresh, ".")
+    add_note(error, "It is kept in my batch_size folder.")
+    assert job.in_flags(error) == (
+        "The model in /a/batch_size has no 'label_col'. Set --label, --handle-invalid skip or --no-resume.\n"
+        "It is kept in my batch_size folder."
+    )
+
+
+def test_arguments_that_an_error_does_not_mark_are_translated_after_it():
+    message = "/a/batch_size has another 'label_col'.\nGive this model its own checkpoint_dir, or pass resume=False."
+    assert job.in_flags(DataError(message)) == (
+        f"{message}\nHere, checkpoint_dir is --checkpoint-dir, and resume=False is --no-resume."
     )
 
 
@@ -178,4 +194,4 @@ def test_the_apis_advice_is_given_as_flags_but_the_users_words_are_kept():
     ],
 )
 def test_the_users_words_stay_also_where_they_are_like_a_setting(names):
-    assert job.in_flags(f"{names}\nSet label_col.", ["by batch_size 2/m.keras"]) == f"{names}\nSet --label."
+    assert job.in_flags(DataError(f"{names}\nSet ", Argument("label_col"), ".")) == f"{names}\nSet --label."

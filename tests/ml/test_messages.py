@@ -1,35 +1,39 @@
 import pytest
 
 from sparktrain import SparkModel
+from sparktrain.advice import Argument
 from sparktrain.errors import DataError
 from sparktrain.ml import KerasEstimator, KerasModel, messages
 from tests.support import task
 
+LABEL, BATCH = Argument("label_col"), Argument("batch_size")
+
 
 @pytest.mark.parametrize(
-    ("raised", "shown"),
+    ("parts", "shown"),
     [
-        ('Pass handle_invalid="skip". Lower num_workers.', 'Pass handleInvalid="skip". Lower numWorkers.'),
-        ("No 'my batch_size col'. Set label_col.", "No 'my batch_size col'. Set labelCol."),
-        ("It failed with ValueError: bad memory_budget", "It failed with ValueError: bad memory_budget"),
-        ("Make features_col, or x, a dict.", "Make featuresCol a dict."),
+        (["Pass ", Argument('handle_invalid="skip"'), "."], 'Pass handleInvalid="skip".'),
+        (["No 'my batch_size col'. Set ", LABEL, "."], "No 'my batch_size col'. Set labelCol."),
+        (["ValueError: bad memory_budget. Set ", LABEL], "ValueError: bad memory_budget. Set labelCol"),
         (
-            "No 'label_col' in /a/batch_size; it has batch_size, bind_host.\nSet label_col.",
+            ["No 'label_col' in /a/batch_size; it has batch_size, bind_host.\nSet ", LABEL, "."],
             "No 'label_col' in /a/batch_size; it has batch_size, bind_host.\nSet labelCol.",
         ),
-        ("It has 2 inputs (a, batch_size). Set features_col.", "It has 2 inputs (a, batch_size). Set featuresCol."),
         (
-            "Lower memory_budget or batch_size.",
+            ["Lower ", Argument("memory_budget"), " or ", BATCH, "."],
             "Lower memory_budget or batchSize.\nA Spark ML stage has no memory_budget; SparkModel does.",
         ),
+        (["Lower num_workers."], "Lower num_workers.\nHere, num_workers is numWorkers."),
+        (['Pass device="cpu".'], 'Pass device="cpu".'),
+        (["Pass shuffle=False."], "Pass shuffle=False.\nA Spark ML stage has no shuffle; SparkModel does."),
     ],
 )
-def test_advice_names_params_but_the_users_words_are_kept(raised, shown):
-    assert messages.in_params(raised) == shown
+def test_advice_names_params_but_the_users_words_are_kept(parts, shown):
+    assert messages.in_params(DataError(*parts)) == shown
 
 
 def test_every_name_that_it_gives_is_a_param():
-    assert all(map(KerasEstimator().hasParam, messages.PARAMS.values()))
+    assert all(map(KerasEstimator().hasParam, messages.PARAM_NAMES.values()))
 
 
 def test_fit_and_transform_both_give_it(monkeypatch):
@@ -37,7 +41,7 @@ def test_fit_and_transform_both_give_it(monkeypatch):
         sparkSession, columns = None, ()
 
     def fail(*_, **__):
-        raise DataError("Set features_col.")
+        raise DataError("Set ", Argument("features_col"), ".")
 
     monkeypatch.setattr(SparkModel, "fit", fail)
     monkeypatch.setattr(SparkModel, "predict", fail)

@@ -72,6 +72,15 @@ def test_rounds_and_schedule_steps_reach_the_fit(monkeypatch, params, expected):
     assert SparkModel(task.classifier())._training.frequency == "auto"
 
 
+def test_keep_and_no_compression_reach_the_fit(monkeypatch):
+    trainers = []
+    monkeypatch.setattr(SparkModel, "fit", lambda self, *_, **__: trainers.append(self) or keras.callbacks.History())
+    monkeypatch.setattr(KerasModel, "_check_free", lambda *_: None)
+    KerasEstimator(model=task.classifier(), handleInvalid="keep", compression="none").fit(None)
+    bundle = trainers[0]._bundle()
+    assert (bundle.keeps_nan, bundle.skip, trainers[0]._training.compression) == (True, False, None)
+
+
 def test_what_cannot_be_a_stage_is_refused_by_name():
     first = keras.Input((2,))
     with pytest.raises(ModelError, match=r"has 2 outputs.*SparkModel"):

@@ -141,6 +141,15 @@ def test_invalid_rows_are_dropped_or_kept_as_asked(spark):
     assert scored.schema["probability"].metadata == {"ml_attr": {"num_attrs": 2}}
 
 
+def test_a_model_that_masks_nan_trains_on_the_rows_that_are_kept(spark):
+    x = keras.Input((1,))
+    model = keras.Model(x, keras.layers.Dense(1)(keras.ops.cast(keras.ops.isnan(x), "float32")))
+    model.compile(keras.optimizers.SGD(0.3), "mse")
+    rows = spark.range(640).selectExpr("if(id % 2 = 0, double('nan'), 1D) AS features", "3D * (1 - id % 2) AS label")
+    fitted = KerasEstimator(model=model, handleInvalid="keep", epochs=3, numWorkers=1).fit(rows)
+    np.testing.assert_allclose(fitted.model(np.array([[np.nan], [1.0]])), [[3], [0]], atol=0.05)
+
+
 def test_several_inputs_come_from_the_columns_of_their_names_and_the_model_runs_once(spark):
     a, b = keras.Input((1,), name="a"), keras.Input((1,), name="b")
     model = keras.Model([a, b], keras.layers.Reshape((1, 2))(keras.layers.Concatenate()([a, b])))

@@ -1,11 +1,14 @@
 """What is left of a failed job's error by the time that the user reads it."""
 
+import pickle
 import traceback
 
 import pytest
 from py4j.protocol import Py4JError
 
-from sparktrain.errors import ClusterError, DeviceError
+from sparktrain import advice
+from sparktrain.data import records
+from sparktrain.errors import ClusterError, DataError, DeviceError
 from sparktrain.spark import failures
 
 FRAMES = "\tat org.apache.spark.rdd.RDD.iterator(RDD.scala:338)\n" * 80
@@ -32,6 +35,13 @@ def test_our_own_error_keeps_its_type_and_words():
     assert (type(error), str(error)) == (DeviceError, message)
     assert "in through_spark" in str(error.__cause__)
     assert "org.apache" not in str(error.__cause__)
+
+
+def test_an_errors_fields_reach_the_driver():
+    sent = DataError("Column 'x' holds NaN. Pass ", records.SKIP, ".", column="Column 'x'", fault=records.NAN)
+    for error in (through_spark(sent), pickle.loads(pickle.dumps(sent))):
+        assert (str(error), error.column, error.fault) == (str(sent), "Column 'x'", records.NAN)
+        assert advice.arguments_in(error) == [records.SKIP]
 
 
 def test_a_long_foreign_error_is_cut_to_its_start_and_end():

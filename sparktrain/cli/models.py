@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import sparktrain
-from sparktrain import checks
+from sparktrain import advice, checks
 from sparktrain.cli.job import Columns, names_in
 from sparktrain.errors import ModelError, SettingError
 from sparktrain.storage import locate
@@ -104,7 +104,7 @@ def _open(uri: str) -> keras.Model:
     try:
         model = sparktrain.load(uri).model
     except ModelError as error:
-        if not re.search("custom_objects|safe_mode", str(error)):
+        if not any(one.name in ("custom_objects", "safe_mode") for one in advice.arguments_in(error)):
             raise
         raise ModelError(
             f"{error}\nTo do so, call sparktrain.load in a function that returns its .model, and give --model "

@@ -5,6 +5,7 @@ import sys
 import threading
 from pathlib import Path
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +14,7 @@ import sparktrain
 from sparktrain import cli
 from sparktrain.cli import models
 from sparktrain.driver.checkpoints import Checkpoints
-from sparktrain.errors import SettingError
+from sparktrain.errors import ModelError, SettingError
 from sparktrain.model import weights
 from sparktrain.storage import locate
 from tests.support import drivers, task
@@ -160,6 +161,12 @@ def test_a_mistyped_column_is_named_with_the_nearest_and_the_flag(spark, capsys)
     error = capsys.readouterr().err
     assert "--label" in error
     assert "Did you mean 'class'?" in error
+
+
+def test_a_file_that_needs_arguments_to_load_is_referred_to_a_function():
+    keras.Sequential([keras.Input((1,)), keras.layers.Lambda(lambda x: x)]).save("lambda.keras")
+    with pytest.raises(ModelError, match=r"safe_mode=False.\nTo do so, .* FILE.py:FUNCTION"):
+        models.load("lambda.keras", None)
 
 
 def test_class_names_as_labels_get_advice_that_works(spark, capsys):

@@ -13,6 +13,10 @@ from sparktrain.protocol.tensors import Tensors, prefixed, under
 
 MAX_METRICS = 256
 MAX_EPOCHS = 5000  # Of a run with no planned end. One with a plan keeps what was planned: a fit returns it all.
+# A state up to this size is kept for each worker apart, so that a node that starts an epoch again can replace its
+# part. A larger one would take too much memory that way.
+SMALL_STATE_VALUES = 1 << 14
+_ALL_WORKERS = "*"  # Not a valid name of a worker.
 
 Logs = dict[str, Any]  # As Keras's: a float for each metric, or an array for one with several values.
 
@@ -22,11 +26,17 @@ class MetricState:
     """The sums of the metrics' variables over one epoch's pushes."""
 
     description: np.ndarray
-    values: np.ndarray
+    parts: Tensors = field(default_factory=dict)  # By worker.
+
+    def add(self, worker: str, values: np.ndarray) -> None:
+        worker = _ALL_WORKERS if values.size > SMALL_STATE_VALUES else worker
+        with np.errstate(all="ignore"):
+            self.parts[worker] = self.parts.get(worker, 0.0) + values
 
     @property
     def tensors(self) -> Tensors:
-        return {STATE: self.values, DESCRIPTION: self.description}
+        with np.errstate(all="ignore"):
+            return {STATE: np.sum(list(self.parts.values()), axis=0), DESCRIPTION: self.description}
 
 
 @dataclass
@@ -44,7 +54,7 @@ class History:
                 share = rows / (count + rows)
                 means[name] = (mean * (1 - share) + value * share, count + rows)
 
-    def add_state(self, epoch: int, pushed: Tensors) -> None:
+    def add_state(self, epoch: int, worker: str, pushed: Tensors) -> None:
         """Call before `add`.
 
         A state must cover all of its epoch. After a push with none, as a plain HTTP client sends, the means stand.
@@ -52,9 +62,11 @@ class History:
         state = self.states.pop(epoch, None)
         if not {STATE, DESCRIPTION} <= pushed.keys() or (state is None and epoch in self.means):
             return
-        if state is None or state.values.shape == pushed[STATE].shape:
-            with np.errstate(all="ignore"):
-                self.states[epoch] = MetricState(pushed[DESCRIPTION], pushed[STATE] + (state.values if state else 0.0))
+        state = state or MetricState(pushed[DESCRIPTION])
+        if all(part.shape == pushed[STATE].shape for part in state.parts.values()):
+            state.description = pushed[DESCRIPTION]
+            state.add(worker, pushed[STATE])
+            self.states[epoch] = state
 
     def set_results(self, epoch: int, results: Tensors) -> None:
         """In place of the means; NaN leaves one out. It needs the epoch's state, and so is safe to repeat."""
@@ -91,6 +103,11 @@ class History:
             for later in [number for number in by_epoch if number > epoch]:
                 del by_epoch[later]
 
+    def forget_worker(self, worker: str, after: int) -> None:
+        for epoch, state in self.states.items():
+            if epoch > after and worker in state.parts:
+                state.parts[worker] = np.zeros_like(state.parts[worker])
+
     @property
     def tensors(self) -> Tensors:
         """What a checkpoint holds beside `means`."""
@@ -98,7 +115,7 @@ class History:
         for epoch, vectors in self.vectors.items():
             tensors |= prefixed(f"vectors/{epoch}", vectors)
         for epoch, state in self.states.items():
-            tensors |= {f"states/{epoch}/sum": state.values, f"descriptions/{epoch}": state.description}
+            tensors |= prefixed(f"states/{epoch}", state.parts) | {f"descriptions/{epoch}": state.description}
         return tensors
 
     @classmethod
@@ -108,8 +125,7 @@ class History:
             epoch, _, name = key.partition("/")
             history.vectors.setdefault(int(epoch), {})[name] = vector
         for epoch, description in under("descriptions", tensors).items():
-            parts = list(under(f"states/{epoch}", tensors).values())  # Up to format 8, one for each worker.
-            history.states[int(epoch)] = MetricState(description, np.sum(parts, axis=0))
+            history.states[int(epoch)] = MetricState(description, under(f"states/{epoch}", tensors))
         return history
 
 

@@ -125,7 +125,9 @@ class RunState:
                 self.history.forget_after(self.ledger.closed_epoch())
             self.plan = replace(self.plan, workers=self.ledger.workers)
             self.rounds = self._round_planner()
-        self._scheduler.add_shards(ready, sizes)
+        closed = self.ledger.closed_epoch()
+        if self._scheduler.add_shards(ready, sizes):
+            self.history.forget_worker(ready.node or "", after=closed)
         self._fingerprint = self._fingerprint or ready.fingerprint
         self.rounds.check_length(self.ledger.records[ready.node or "0"].progress.rows or 0, self.plan.epochs or 0)
         self.merger.reconsider(self.clock())
@@ -244,7 +246,7 @@ class RunState:
             self.rounds.pushed(push, share=member.share, done=workload.steps_done(record.progress), planned=planned)
         if push.epoch is not None:
             if self.plan.workload and push.epoch <= (self.plan.epochs or 0):  # Otherwise no driver will ask for it.
-                self.history.add_state(push.epoch, metric_state)
+                self.history.add_state(push.epoch, push.worker, metric_state)
             self.history.add_within(self.plan.epochs, push.epoch, metrics, push.rows)
         self._keep_closed_epochs()
         self.observer.applied(push, record, loss, norm=norm, seconds=self.clock() - now)

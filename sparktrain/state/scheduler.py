@@ -64,22 +64,24 @@ class Scheduler:
             self._resume(stored)
         self._share_out()
 
-    def add_shards(self, ready: ShardsReady, sizes: Sequence[int]) -> None:
-        """A node tells of its own at each start. A repeat changes nothing."""
-        self._holder(name := ready.node or "0")
-        self._ledger.records[name].progress.rows_skipped = ready.rows_skipped
-        if not self._movable:
-            if self.account.add_node(name, ready.digest, sizes) and self.account.queues:
-                self._undoable = deque(one for one in self._undoable if one.worker != name)
-                self._note_rewind(name, "its rows are not the ones that it had, or come in another order, so it goes")
-            self._holders[name].shards = range(int(name) * MAX_SHARDS, (int(name) + 1) * MAX_SHARDS)
-            self.account.missing.discard(name)
-            self.account.close_trained()
-            self._share_out()
-            record = self._ledger.records[name]
-            epoch, left = self.account.position(name)
-            record.rewind(epoch)
-            record.progress.offset = (record.progress.rows or 0) - left if left else 0
+    def add_shards(self, ready: ShardsReady, sizes: Sequence[int]) -> bool:
+        """A node tells of its own at each start. Returns whether it had others, so that its open epochs start again."""
+        account, holder = self.account, self._holder(name := ready.node or "0")
+        record = self._ledger.records[name]
+        record.progress.rows_skipped = ready.rows_skipped
+        if self._movable:
+            return False
+        if rewound := account.add_node(name, ready.digest, sizes) and bool(account.queues):
+            self._undoable = deque(one for one in self._undoable if one.worker != name)
+            self._note_rewind(name, "its rows are not the ones that it had, or come in another order, so it goes")
+        holder.shards = range(int(name) * MAX_SHARDS, (int(name) + 1) * MAX_SHARDS)
+        account.missing.discard(name)
+        account.close_trained()
+        self._share_out()
+        epoch, left = account.position(name)
+        record.rewind(epoch)
+        record.progress.offset = (record.progress.rows or 0) - left if left else 0
+        return rewound
 
     def place(self, worker: str) -> list[int]:
         """The shards that the worker's next task must hold: for the open epochs, and for its part of later ones."""

@@ -82,7 +82,7 @@ def test_a_file_of_format_version_4_still_knows_its_rows_its_ending_and_its_call
     start = Checkpoints(locate(folder), normalized().layout).resume()
     assert (start.fingerprint, start.epoch, start.finished) == ("10-0123456789abcdef", 2, 9)
     assert start.history.logs(1)[1]["f1"].tolist() == [0.25, 0.75]
-    assert start.history.states[2].values.tolist() == [3, 4]
+    assert start.history.states[2].parts["0"].tolist() == [3, 4]
 
     state, key = CallbackState.from_tensors(start.callbacks), "EarlyStopping val_loss 0"
     assert (state.epoch, state.learning_rate, state.history[2]["val_loss"], state.assigned["3"]) == (2, 0.125, 0.75, 7)

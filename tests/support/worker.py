@@ -58,9 +58,10 @@ class Bench:
         sample_weight=None,
         barrier_plan=None,
         pinned=False,
+        slots=None,
         **options,
     ):
-        self.model, self.budget, self.pinned = model, budget, pinned
+        self.model, self.budget, self.pinned, self.slots = model, budget, pinned, slots or workers
         source = ModelBundle(model, COLUMNS, transform, {}, False, "auto").source(x, y, sample_weight)
         self.signature = inputs.signature_of(model, source.samples, transform, class_weight)
         self.records = all_rows(source, self.signature, skip=False)
@@ -99,8 +100,8 @@ class Bench:
         return self.worker(index, trainer).run()
 
     def worker(self, index=0, trainer=None):
-        manifest, workers, shuffle = self.cut()[0], self.plan.workers, self.config.schedule.shuffle
-        ready = ShardsReady(digest="same", slots=workers, everywhere=True, streams=manifest.streams, shuffle=shuffle)
+        manifest, shuffle = self.cut()[0], self.config.schedule.shuffle
+        ready = ShardsReady(digest="same", slots=self.slots, everywhere=True, streams=manifest.streams, shuffle=shuffle)
         self.state.set_shards(ready, manifest.sizes)
         self.state.scheduler.place(str(index))
         place, trainer = self.state.join(Join(worker=str(index))).resume_position(), trainer or self.trainer(index)

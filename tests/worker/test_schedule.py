@@ -52,11 +52,10 @@ def test_workers_follow_a_schedule_to_where_its_count_takes_it(sized_for, option
 
 
 @pytest.mark.slow
-def test_workers_that_run_one_after_another_go_through_the_schedule_once():
-    bench, schedule = climbing(warm_cosine(RUN_STEPS)), warm_cosine(RUN_STEPS)
-    for index in range(WORKERS):
-        take_turns(bench.loop(index))
-        assert climbed(bench) == pytest.approx(area(schedule, (index + 1) * RUN_STEPS // WORKERS), rel=0.01)
+def test_a_worker_that_alone_gets_a_slot_goes_through_the_schedule_once():
+    bench, schedule = climbing(warm_cosine(RUN_STEPS), slots=1), warm_cosine(RUN_STEPS)
+    take_turns(bench.loop())
+    assert climbed(bench) == pytest.approx(area(schedule, RUN_STEPS), rel=0.01)
 
 
 @pytest.mark.slow

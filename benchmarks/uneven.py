@@ -2,11 +2,13 @@
 
 python -m benchmarks.uneven
 python -m benchmarks.uneven --padding 1024    # Too large for every worker to hold, so shards must move.
+python -m benchmarks.uneven --run connect     # Or tables, synchronous, ordered.
 """
 
 import argparse
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,7 +22,8 @@ import numpy as np
 import psutil
 
 FEATURES, CLASSES, EPOCHS, BATCH = 16, 4, 3, 32
-SLOWNESS = 4
+SLOWNESS, LATE = 4, "slow, killed and late"
+CONNECT_PORT = "connect.grpc.binding.port"
 # Two executors at first. A third comes once a task has waited for a slot, and so does one for any that is killed.
 DYNAMIC = {
     "enabled": "true",
@@ -29,6 +32,17 @@ DYNAMIC = {
     "minExecutors": 2,
     "schedulerBacklogTimeout": "8s",
 }
+
+
+def executor_of(pid: int) -> psutil.Process:
+    return next(parent for parent in psutil.Process(pid).parents() if parent.name() == "java")
+
+
+def executor_number(pid: int, known: dict[int, str] = {}) -> str:  # noqa: B006  functools.cache cannot be pickled.
+    if pid not in known:
+        words = executor_of(pid).cmdline()
+        known[pid] = words[words.index("--executor-id") + 1]
+    return known[pid]
 
 
 @dataclass(frozen=True)
@@ -41,7 +55,7 @@ class Counting:
 
     def __call__(self, x, training):
         if training:
-            executor = Path.cwd().name
+            executor = executor_number(os.getpid())
             time.sleep(self.seconds * (SLOWNESS if self.slow and executor == "0" else 1))
             with (self.folder / f"{executor}-{os.getpid()}").open("ab") as log:
                 log.write(x[:, 0].astype("int32").tobytes())
@@ -59,12 +73,17 @@ def task(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return x, np.argmax(np.tanh(x @ teacher.normal(size=(FEATURES, 8)) / 2) @ teacher.normal(size=(8, CLASSES)), 1)
 
 
-def classifier():
+def classifier(*, tables: bool = False):
     import keras
 
+    from sparktrain.layers import ServerEmbedding
+
     keras.utils.set_random_seed(0)
-    layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(CLASSES, "softmax")]
-    model = keras.Sequential([keras.Input((FEATURES,)), *layers])
+    x = features = keras.Input((FEATURES,))
+    if tables:
+        vectors = ServerEmbedding(None, 2)(keras.ops.cast(4 * x + 100, "int64"))
+        x = keras.layers.Concatenate()([x, keras.layers.Flatten()(vectors)])
+    model = keras.Model(features, keras.layers.Dense(CLASSES, "softmax")(keras.layers.Dense(64, "relu")(x)))
     model.compile(keras.optimizers.Adam(0.003), "sparse_categorical_crossentropy")
     return model
 
@@ -92,7 +111,7 @@ def kill_an_executor(counting: Counting, after_rows: int, done: threading.Event)
         if done.wait(0.02):
             return None
     number, _, pid = max(seen, key=lambda name: len(seen[name])).partition("-")
-    executor = next(parent for parent in psutil.Process(int(pid)).parents() if parent.name() == "java")
+    executor = executor_of(int(pid))
     for process in [executor, *executor.children(recursive=True)]:
         process.kill()
     return number
@@ -104,15 +123,27 @@ def fit(spark, options: argparse.Namespace, workers: int, *, slow: bool = False,
 
     import sparktrain
 
-    model = classifier()
+    model, mode = (
+        classifier(tables=options.run == "tables"),
+        "synchronous" if options.run == "synchronous" else "asynchronous",
+    )
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         (logs := Path(folder, "logs")).mkdir()
         counting, done = Counting(logs, options.batch_seconds, slow), threading.Event()
         killed = pool.submit(kill_an_executor, counting, (kill_at or np.inf) * options.rows, done)
-        spark_model = sparktrain.SparkModel(model, num_workers=workers, transform=counting, frequency=options.frequency)
+        spark_model = sparktrain.SparkModel(
+            model, num_workers=workers, transform=counting, frequency=options.frequency, mode=mode
+        )
         try:
             data = joined(spark, options.rows, options.padding)
-            spark_model.fit(data, epochs=EPOCHS, batch_size=BATCH, output=f"{folder}/m.keras", verbose=0)
+            spark_model.fit(
+                data,
+                epochs=EPOCHS,
+                batch_size=BATCH,
+                shuffle=options.run != "ordered",
+                output=f"{folder}/m.keras",
+                verbose=0,
+            )
         finally:
             done.set()
         seen, written = counting.seen(), keras.saving.load_model(f"{folder}/m.keras", compile=False)
@@ -132,11 +163,13 @@ def drive(options: argparse.Namespace) -> None:
     from pyspark.sql import SparkSession
 
     spark = SparkSession.builder.getOrCreate()
+    if options.run == "connect":
+        spark = SparkSession.builder.remote(f"sc://127.0.0.1:{spark.conf.get(f'spark.{CONNECT_PORT}')}").create()
     cases = {
         "undisturbed": lambda: fit(spark, options, 2),
         "slow": lambda: fit(spark, options, 2, slow=True),
         "killed": lambda: fit(spark, options, 2, kill_at=EPOCHS - 0.6),
-        "slow, killed and late": lambda: fit(spark, options, 3, slow=True, kill_at=EPOCHS - 0.6),
+        LATE: lambda: fit(spark, options, 3, slow=True, kill_at=EPOCHS - 0.6),
     }
     options.results.write_text(json.dumps({case: cases[case]() for case in options.cases}))
 
@@ -146,6 +179,10 @@ def submit(cases: list[str], arguments: list[str], *, dynamic: bool) -> dict:
     settings = {"ui.enabled": "false", "log.level": "ERROR", "sql.autoBroadcastJoinThreshold": -1}
     settings |= {"sql.shuffle.partitions": 6, "executor.cores": 1, "executor.memory": "512m"}
     settings |= {f"dynamicAllocation.{name}": value for name, value in DYNAMIC.items() if dynamic}
+    if "connect" in arguments:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            settings |= {CONNECT_PORT: probe.getsockname()[1], "connect.grpc.binding.address": "127.0.0.1"}
+        settings["plugins"] = "org.apache.spark.sql.connect.SparkConnectPlugin"
     with tempfile.TemporaryDirectory() as folder:
         command = [Path(__file__).parents[1] / "scripts" / "submit", "--master", f"local-cluster[{2 + dynamic},1,1024]"]
         command += [word for name, value in settings.items() for word in ("--conf", f"spark.{name}={value}")]
@@ -163,15 +200,16 @@ def main() -> None:
     parser.add_argument("--padding", type=int, default=0, help="more values for each row, which the transform drops")
     parser.add_argument("--batch-seconds", type=float, default=0.02, help="the sleep on an executor that is not slow")
     parser.add_argument("--frequency", default="auto", choices=["auto", "epoch"])
-    parser.add_argument("--cases", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--run", default="plain", choices=["plain", "connect", "tables", "synchronous", "ordered"])
+    parser.add_argument("--cases", nargs="+", default=["undisturbed", "slow", "killed", LATE])
     parser.add_argument("--results", type=Path, help=argparse.SUPPRESS)
     if (options := parser.parse_args()).results:
         return drive(options)
 
-    results = submit(["undisturbed", "slow", "killed"], sys.argv[1:], dynamic=False)
-    # Longer, so that there is time for an executor to start.
-    longer = [*sys.argv[1:], "--batch-seconds", str(3 * options.batch_seconds)]
-    results |= submit(["slow, killed and late"], longer, dynamic=True)
+    early = [case for case in options.cases if case != LATE]
+    results = submit(early, sys.argv[1:], dynamic=False) if early else {}
+    if LATE in options.cases:  # Longer, so that there is time for an executor to start.
+        results |= submit([LATE], [*sys.argv[1:], "--batch-seconds", str(3 * options.batch_seconds)], dynamic=True)
     for case, result in results.items():
         shares = ", ".join(f"{name.partition('-')[0]}: {share:.1%}" for name, share in result["shares"].items())
         print(

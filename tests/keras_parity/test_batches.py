@@ -65,7 +65,7 @@ def test_the_driver_works_out_an_epochs_metrics_for_a_model_with_one_batch_size(
     model = compiled(build(), metrics=[keras.metrics.RootMeanSquaredError(name="rmse")], run_eagerly=True)
     bench = Bench(model, X, Y, batch_size=BATCH, shuffle=False)
     (trainer := bench.trainer()).start(0, 3, {})
-    logs = trainer.steps.train(bench.rows().epoch(None), len(X))
+    logs = trainer.steps.train(bench.rows().sample(None), len(X))
     assert Results(model)(trainer.metric_state.read(logs)) == pytest.approx(logs)
 
 
@@ -96,9 +96,12 @@ def test_a_fit_that_would_break_up_the_batches_is_refused(build, options, words)
         batches.check_partitioning(inputs.for_arrays(build(), X, Y), schedule, **options)
 
 
-def test_a_worker_whose_rows_end_in_a_short_batch_stops_before_it_trains():
+@pytest.mark.slow
+def test_a_partition_that_ends_in_a_short_batch_is_refused_before_training(spark):
+    spark_model = SparkModel(reshaping(), repartition=False)
     with pytest.raises(DataError, match="a worker's share of the data has 12 rows"):
-        Bench(reshaping(), X, Y, workers=2, batch_size=BATCH).loop()
+        spark_model.fit(spark.sparkContext.parallelize(zip(X, Y, strict=True), 2), batch_size=BATCH)
+    assert spark_model.report.pushes_applied == 0
 
 
 def test_a_callback_that_might_reset_the_state_is_refused():

@@ -235,13 +235,6 @@ def test_a_model_with_a_table_gets_assigned_weights_and_counts_but_no_assigned_r
         fit({"on_train_begin": lambda model, *_: tables.write(model, {"0": Contents.empty(1, 2)})})
 
 
-def test_workers_that_do_not_wait_cannot_be_given_weights():
-    run = by_us(anneal(), validation=None)
-    run.state.epoch_barrier.set_lockstep(False)
-    with pytest.raises(SettingError, match=r"^Own set .*beta, which needs all workers to run at once"):
-        run.fit()
-
-
 def test_a_rate_that_the_servers_optimizer_would_not_use_is_an_error():
     own = Own(on_train_begin=lambda model, *_: model.optimizer.learning_rate.assign(0.5))
     with pytest.raises(SettingError, match=r"Own set the rate.*not used under GradientAdam"):

@@ -13,7 +13,6 @@ from sparktrain.errors import ModelError
 from sparktrain.model import inputs
 from sparktrain.model.metric_state import Results
 from sparktrain.model.support import observe
-from sparktrain.protocol.messages import Join
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes
 
@@ -191,7 +190,7 @@ def test_counts_do_not_depend_on_how_workers_push(options, counted):
     assert_same(count(**options).fit(), counted)
 
 
-def test_each_row_counts_once_through_a_retry_a_restore_a_resume_and_an_epoch_begun_again(counted):
+def test_each_row_counts_once_through_a_retry_a_restore_and_a_resume(counted):
     run = count(frequency=1)
 
     def after(pushes):
@@ -206,9 +205,6 @@ def test_each_row_counts_once_through_a_retry_a_restore_a_resume_and_an_epoch_be
     assert 1 in run.state.history.states  # The driver has not seen this epoch.
     run.begin(through_bytes(run.state.snapshot()))
     run.train(until=after(17))
-    for order in ("one", "another"):
-        run.state.join(Join(worker="0", order_digest=order))
-    assert run.state.ledger.rewinds == 1
     assert_same(run.fit(), counted)
 
     run.begin(through_bytes(run.state.snapshot()))

@@ -12,7 +12,7 @@ from sparktrain import SparkModel
 from sparktrain.errors import ModelError
 from tests.support.twins import Case, compiled, normal
 from tests.support.versions import IS_OLDEST_KERAS
-from tests.support.worker import Bench, take_turns
+from tests.support.worker import Bench
 
 
 def sgd(rate=0.05, **options):
@@ -120,7 +120,12 @@ def test_a_late_worker_whose_optimizer_keeps_a_copy_of_the_weights_does_not_undo
     x = normal(4, rows=128)
     y = x[:, :2] * 3
     model = case(lambda: optimizers.ScheduleFreeAdamW(0.2)).model()
-    bench = Bench(model, x, y, workers=2, epochs=8, batch_size=8, scale_learning_rate=False)
-    take_turns(bench.loop(0))
-    errors = [np.mean(np.square(bench.merged()(x) - y)) for _ in bench.loop(1)]
+    bench = Bench(model, x, y, workers=2, slots=1, epochs=8, batch_size=8, scale_learning_rate=False)
+    loops, errors = [bench.loop(0)], []
+    while bench.state.ledger.closed_epoch() < 4:
+        next(loops[0])
+    loops.append(bench.loop(1))
+    while loops := [loop for loop in loops if next(loop, None) is not None]:
+        errors.append(np.mean(np.square(bench.merged()(x) - y)))
+    assert bench.state.ledger.records["1"].progress.rows_trained >= 128
     assert max(errors) < 1  # The untrained model's is about 9.

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import keras
 import numpy as np
 import pytest
@@ -63,10 +65,13 @@ def test_a_nan_costs_one_round_and_the_worker_goes_on_with_a_new_optimizer_at_ha
     assert accuracy(bench.merged(), X, Y) > 0.95
 
 
-def test_a_rate_that_diverges_in_keras_backs_off_until_it_trains():
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rate_that_diverges_in_keras_backs_off_until_it_trains(seed):
+    """No half of this rate is near 0.25, at which the order of the rows decides whether SGD settles."""
     y = X @ np.array([1.0, -2, 3, 0.5], "float32")
-    assert not regressor(1.0).fit(X, y, epochs=3, batch_size=16, verbose=0).history["loss"][-1] < 1e6
-    bench = Bench(regressor(1.0), X, y, epochs=3)
+    assert not regressor(1.4).fit(X, y, epochs=3, batch_size=16, verbose=0).history["loss"][-1] < 1e6
+    bench = Bench(regressor(1.4), X, y, epochs=3)
+    bench.config = replace(bench.config, seed=seed)
     take_turns(bench.loop())
     assert bench.events("round_failed")
     assert np.abs(np.ravel(bench.merged()(X)) - y).mean() < 0.05
@@ -90,7 +95,8 @@ def test_merged_weights_that_fail_the_workers_are_rolled_back():
     spoil(bench)
     take_turns(*loops)
     assert bench.state.counters["rollbacks"] == 1
-    assert [bench.state.ledger.records[name].progress.seq for name in "01"] == [6, 6]
+    pushed = sum(bench.state.ledger.records[name].progress.rows_trained for name in "01")
+    assert pushed == 7 * len(X)  # One epoch's pushes were discarded, and their rows trained again.
     assert accuracy(bench.merged(), X, Y) > 0.95
 
 

@@ -164,7 +164,11 @@ def drive(options: argparse.Namespace) -> None:
 
     spark = SparkSession.builder.getOrCreate()
     if options.run == "connect":
-        spark = SparkSession.builder.remote(f"sc://127.0.0.1:{spark.conf.get(f'spark.{CONNECT_PORT}')}").create()
+        from pyspark.sql.connect.session import SparkSession as ConnectSession
+
+        port = spark.conf.get(f"spark.{CONNECT_PORT}")
+        os.environ["SPARK_CONNECT_MODE_ENABLED"] = "1"  # So that pyspark.sql.functions make Connect's columns.
+        spark = ConnectSession(f"sc://127.0.0.1:{port}")
     cases = {
         "undisturbed": lambda: fit(spark, options, 2),
         "slow": lambda: fit(spark, options, 2, slow=True),
@@ -172,6 +176,7 @@ def drive(options: argparse.Namespace) -> None:
         LATE: lambda: fit(spark, options, 3, slow=True, kill_at=EPOCHS - 0.6),
     }
     options.results.write_text(json.dumps({case: cases[case]() for case in options.cases}))
+    spark.stop()
 
 
 def submit(cases: list[str], arguments: list[str], *, dynamic: bool) -> dict:

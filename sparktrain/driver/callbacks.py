@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import dis
-import inspect
-import itertools
 import logging
 import os
 import sys
@@ -17,10 +14,9 @@ import keras
 from keras import callbacks as stock
 
 from sparktrain import checks, settings
-from sparktrain.driver.model_watch import is_users, names_in
 from sparktrain.errors import SettingError
 from sparktrain.model import averages
-from sparktrain.model.keras_private import attributes_of, rate_of
+from sparktrain.model.keras_private import rate_of
 from sparktrain.settings import Training
 
 logger = logging.getLogger(__name__)
@@ -50,7 +46,7 @@ _REFUSED = {
 _PATHS = ("filepath", "filename", "log_dir", "directory")
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
-_WRITES = {"assign", "assign_add", "assign_sub", "set_value", "set_weights", "load_weights"}
+_LOGGING_LIBRARIES = ("mlflow.", "tqdm.", "wandb.")  # Their batch hooks only report, so the model is the same without.
 
 
 @dataclass(frozen=True)
@@ -111,30 +107,12 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
     if isinstance(item, _RATES) and model.optimizer and callable(rate_of(model.optimizer)):
         raise SettingError(f"{name} cannot set the rate of an optimizer that has a schedule. Use one or the other.")
     for hook in (*_BATCH_HOOKS, *_TEST_BATCH_HOOKS):
-        # LambdaCallback keeps its hooks on the instance.
-        owner = next(kind for kind in type(item).__mro__ if hook in attributes_of(kind))
-        if hook in attributes_of(item) or not owner.__module__.startswith("keras."):
-            if hook in _BATCH_HOOKS and _changes_training(item, getattr(item, hook), set()):
-                raise SettingError(
-                    f"{name}.{hook} stops training, or sets a weight or the learning rate, and callbacks run once per "
-                    "epoch.\n"
-                    "Do it in an epoch hook, or give the optimizer a LearningRateSchedule and the weight a constraint."
-                )
-            logger.warning("%s.%s will not be called: callbacks run beside the server, once per epoch.", name, hook)
-
-
-def _changes_training(item: stock.Callback, hook: Any, seen: set[str]) -> bool:
-    """By the hook's code, and that of the methods and functions that it calls. A hook that only watches is spared."""
-    if not inspect.isfunction(getattr(hook, "__func__", hook)) or not is_users(hook.__module__):
-        return False
-    code = hook.__code__
-    names = names_in(code) - seen
-    steers = any(
-        one.opname == "STORE_ATTR" and one.argval in ("learning_rate", "stop_training") and owner.argval != "self"
-        for owner, one in itertools.pairwise(dis.get_instructions(code))
-    )
-    if steers or names & _WRITES:
-        return True
-    seen |= names
-    called = [inspect.getattr_static(item, name, hook.__globals__.get(name)) for name in names]
-    return any(_changes_training(item, function, seen) for function in called)
+        home = getattr(getattr(item, hook), "__module__", None) or ""
+        if home.startswith("keras."):
+            continue
+        if hook in _BATCH_HOOKS and not home.startswith(_LOGGING_LIBRARIES):
+            raise SettingError(
+                f"{name}.{hook} would never be called, since callbacks run once per epoch.\n"
+                "Do its work in an epoch hook, or give the optimizer a LearningRateSchedule and a weight a constraint."
+            )
+        logger.warning("%s.%s will not be called: callbacks run beside the server, once per epoch.", name, hook)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import numbers
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -118,8 +119,8 @@ class EpochHooks:
         self._logs = dict(state.history.get(state.epoch, {}))
         before = self._read_weights()
         for item in self._callbacks.items:
-            item.on_train_begin({})
-            self._check(item, state.epoch)
+            with self._watching(item, state.epoch):
+                item.on_train_begin({})
         if saved or done:  # The run began earlier, so what it has trained since must stand.
             weights.write(self._model, {one.key: before[one.key] for one in self._layout.merged if before})
         self._recall(state)
@@ -131,28 +132,28 @@ class EpochHooks:
         Unless all workers have `waited_for` these hooks, it is too late for a callback to change the next epoch.
         """
         snapshots.write(self._model, merged)
-        if self._watch:
-            self._watch.note_merged()
         before, rate = self._read_weights(), self._rate()
         self._logs = logs = dict(metrics)
         if self._validate and not self.skips_validation(self._initial + epoch):
-            self._list.on_test_begin()
+            for item in self._callbacks.items:
+                with self._watching(item, epoch):
+                    item.on_test_begin({})
             self.validated = math.inf
             try:
                 found = self._validate()
             finally:
                 self.validated = time.monotonic()
             for item in self._callbacks.items:
-                item.on_test_end(scalars(found) if type(item) in NEED_NUMBERS else dict(found))
+                with self._watching(item, epoch):
+                    item.on_test_end(scalars(found) if type(item) in NEED_NUMBERS else dict(found))
             logs.update({f"val_{name}": value for name, value in found.items()})
         # One by one, because the list would hand them a copy, and what they add would be lost.
         _calling.now = True
         try:
             for item in self._callbacks.items:
-                with files.saving_notes(self._model):
+                with self._watching(item, epoch), files.saving_notes(self._model):
                     _end_epoch(item, self._initial + epoch, logs)
                 self.stopped_by = (self.stopped_by or type(item).__name__) if self.stopped else None
-                self._check(item, epoch)
             reported = _numbers(logs)
             self._history.on_epoch_end(self._initial + epoch - 1, reported)
             self._begin_epoch(self._state_after(epoch, reported, merged), before)
@@ -231,8 +232,8 @@ class EpochHooks:
         at_end = weights.read(self._model, untrained)  # A resumed fit begins this epoch again, from these.
         if self._goes_on(state.epoch):
             for item in self._callbacks.items:
-                item.on_epoch_begin(self._initial + state.epoch, {})
-                self._check(item, state.epoch)
+                with self._watching(item, state.epoch):
+                    item.on_epoch_begin(self._initial + state.epoch, {})
             if self._rate_is_set():
                 rate = self._rate()
                 if not 0 <= rate < 1e15:
@@ -254,12 +255,16 @@ class EpochHooks:
         """Keras's own callbacks leave them alone until the end, and so need no copy."""
         return weights.read(self._model, self._layout.weights) if self._watch else {}
 
-    def _check(self, item: keras.callbacks.Callback, done: int) -> None:
-        if not (self._watch and item in self._callbacks.own and self._goes_on(done)):
+    @contextlib.contextmanager
+    def _watching(self, item: keras.callbacks.Callback, done: int) -> Iterator[None]:
+        """A change does no harm once the run is over, as when the callback itself has stopped it."""
+        name, is_over = type(item).__name__, lambda: not self._goes_on(done)
+        if not (self._watch and item in self._callbacks.own):
+            yield
             return
-        self._watch.check(type(item).__name__, traced=done > 0)
-        if (rule := self._callbacks.rate_unused_under) and self._rate() != self._own_rate:
-            name = type(item).__name__
+        with self._watch.during(name, traced=done > 0, unless=is_over):
+            yield
+        if (rule := self._callbacks.rate_unused_under) and self._rate() != self._own_rate and not is_over():
             raise SettingError(f"{name} set the rate of the model's optimizer, which is not used under {rule}.")
 
     def _suspects(self) -> str:

@@ -92,11 +92,10 @@ class Result:
         averages.restart(self._model)  # The weights are final, and the next call must not go back to the averages.
         snapshot = snapshots.with_weights_of(self._model, snapshot)
         if self._epochs.stopped:  # The server may have gone further, or have died before any copy.
-            assert self._start.origin
+            began = snapshot.origin or self._start.origin
+            assert began
             snapshot = replace(snapshot, epoch=self._hooks.done, progress={}, shards=None)
-            snapshot = replace(
-                snapshot, version=max(snapshot.version, 1), origin=replace(self._start.origin, steps=self._steps)
-            )
+            snapshot = replace(snapshot, version=max(snapshot.version, 1), origin=replace(began, steps=self._steps))
         return replace(snapshot, finished=self._schedule.epochs)
 
     def settle_model(self) -> bool:

@@ -58,7 +58,7 @@ def extras(model: keras.Model) -> dict[str, Any]:
     return {
         name: value
         for name, value in keras_private.attributes_of(model).items()
-        if not name.startswith("_") and name != "loss" and _is_for_compile(value)
+        if not name.startswith("_") and name != "loss" and is_for_compile(value)
     }
 
 
@@ -86,7 +86,7 @@ def _difference(original: Description, copy: Description) -> str | None:
     return None
 
 
-def _is_for_compile(value: Any) -> bool:
+def is_for_compile(value: Any) -> bool:
     if inspect.isfunction(value):  # Keras's losses count, but not the wrappers and steps that it keeps on a model.
         return keras_private.is_stock_loss(value) or not value.__globals__.get("__name__", "").startswith("keras.")
     return isinstance(value, keras.Loss | keras.Metric)

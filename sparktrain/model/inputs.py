@@ -12,10 +12,10 @@ import numpy as np
 
 from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample, nest_of, samples_of
-from sparktrain.data.signature import TEXT, Field, Key, Signature
+from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model import batches, builders, ids, labels, lengths, padding, probing, specs, tasks
-from sparktrain.model.keras_private import built_shapes
+from sparktrain.model.keras_private import all_layers, built_shapes
 from sparktrain.model.specs import Spec, Specs
 from sparktrain.model.task_inputs import Preprocessing
 
@@ -107,7 +107,7 @@ def _features(
         nest = declared.nest
     else:
         nest = nest_of(sources)
-        fed = [_as_built(one, model, sources[at].key) for at, one in enumerate(map(labels.as_found, sources))]
+        fed = [_as_built(labels.as_found(one), model) for one in sources]
     if any(field.dtype in TEXT for field in fed) and keras.backend.backend() != "tensorflow":
         raise ModelError("Keras takes strings only on TensorFlow. Turn them into numbers in a transform.")
     stateful = batches.stateful_layer(model)
@@ -120,12 +120,15 @@ def _features(
     return signature, sources
 
 
-def _as_built(field: Field, model: keras.Model, key: Key) -> Field:
-    """A single value has shape (1,), unless the model was built on a batch of shape (rows,)."""
-    if field.shape not in ((), (1,)):
+def _as_built(field: Field, model: keras.Model) -> Field:
+    """A single value has shape (1,), which a Dense layer needs, unless the model was built on batches of (rows,).
+
+    A model that looks up ids and is not built yet gets the data's own shape, as it would from Keras.
+    """
+    if field.shape not in ((), (1,)) or (not model.built and any(map(ids.looks_up, all_layers(model)))):
         return field
     try:
-        shape = built_shapes(model) if key is None else built_shapes(model)[key]
+        shape = built_shapes(model) if field.key is None else built_shapes(model)[field.key]
         is_flat = len(shape) == 1 and not isinstance(shape[0], list | tuple)
     except (LookupError, TypeError):
         is_flat = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import inspect
 import logging
 import threading
@@ -15,6 +14,7 @@ import keras
 
 from sparktrain.errors import ModelError
 from sparktrain.model.keras_private import all_layers, attributes_of, compiled_metrics, overridden
+from sparktrain.model.users_code import globals_of
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +64,5 @@ def _is_lambda(value: Any) -> bool:
 
 
 def _global_in(function: Any) -> str | None:
-    code = function.__code__
-    for step in dis.get_instructions(function):
-        if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
-            return f"The lambda at {code.co_filename}:{code.co_firstlineno} uses {step.argval}"
-    return None
+    code, name = function.__code__, next(iter(globals_of(function)), None)
+    return name and f"The lambda at {code.co_filename}:{code.co_firstlineno} uses {name}"

@@ -6,16 +6,19 @@ some on to Keras's own `compile`, and set attributes.
 
 from __future__ import annotations
 
+import inspect
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 
 from sparktrain.errors import ModelError
 from sparktrain.model import compiling, files, keras_private
 from sparktrain.model.keras_private import attributes_of
-from sparktrain.model.users_code import attributes_set_by, overrides
+from sparktrain.model.users_code import is_users, overrides
 
 
 @dataclass(frozen=True)
@@ -61,15 +64,26 @@ def is_needed(model: keras.Model) -> bool:
 
 
 def set_by_compile(model: keras.Model) -> dict[str, Any]:
-    """The attributes that the class's own `compile` may have set. Layers are the archive's to bring."""
+    """The attributes that the class's own `compile` may have set: all but Keras's, and what the archive brings."""
     if not overrides(model, "compile"):
         return {}
-    names = attributes_set_by(type(model), "compile") | compiling.extras(model).keys()
-    return {
+    if not is_users(type(model).compile.__module__):  # keras-hub's sets none that train.
+        return compiling.extras(model)
+    blank = keras.Model(start := keras.Input((), name="blank"), start, name="blank")
+    blank.compile(optimizer=None)
+    return compiling.extras(model) | {
         name: value
-        for name, value in attributes_of(model).items()
-        if name in names and not any(isinstance(one, keras.Layer | keras.Variable) for one in keras.tree.flatten(value))
+        for name, value in keras_private.assigned_attributes(model).items()
+        if not hasattr(blank, name) and all(map(_may_be_an_argument, keras.tree.flatten(value)))
+        if keras.tree.flatten(value)
     }
+
+
+def _may_be_an_argument(value: Any) -> bool:
+    if inspect.isfunction(value) or isinstance(value, keras.Loss | keras.Metric):
+        return compiling.is_for_compile(value)
+    plain = isinstance(value, keras.Optimizer | numbers.Number | str | np.ndarray | None) or keras.ops.is_tensor(value)
+    return not isinstance(value, keras.Layer | keras.Variable) and (plain or is_users(type(value).__module__))
 
 
 def _key(name: str) -> str:

@@ -22,7 +22,7 @@ from sparktrain.model import (
     trial,
     users_code,
 )
-from sparktrain.model.keras_private import attributes_of, unwrapped
+from sparktrain.model.keras_private import attributes_of, step_counter, unwrapped
 from sparktrain.model.scoring import Scorer
 from sparktrain.model.users_code import overrides
 from sparktrain.protocol.layout import Role
@@ -60,6 +60,12 @@ def require_trainable(model: keras.Model, training: Training | None = None) -> N
         rule = type(training.optimizer).__name__
         raise ModelError(
             f'Under {rule} the server takes every step, so the model cannot have {feature}.\nPass optimizer="adam".'
+        )
+    held = set(map(id, users_code.reachable(model)))
+    if any(id(part) in held for one in optimizers for part in (one, unwrapped(one), step_counter(one))):
+        raise ModelError(
+            "The model's code holds its optimizer in a closure or a global, and a worker has another one.\n"
+            "Use self.optimizer, in the model's compute_loss or train_step."
         )
     _require_rebuildable(model)
 

@@ -1,28 +1,54 @@
-"""The classes and functions of a model that are not Keras's own, and what their code shows."""
+"""The classes and functions of a model that are not Keras's own, and the objects that they hold."""
 
 from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import inspect
 from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 import keras
 
-from sparktrain.model import keras_private
+from sparktrain.model import keras_private, own_optimizers
+
+_LIBRARIES = ("builtins", "jax", "keras", "keras_hub", "numpy", "sparktrain", "tensorflow", "torch")
+_LONGEST_SEARCHED = 1000  # A longer list is data, such as a vocabulary.
+
+
+def is_users(module: str | None) -> bool:
+    return (module or "").partition(".")[0] not in _LIBRARIES
 
 
 def overrides(model: keras.Model, method: str) -> bool:
     return not getattr(type(model), method).__module__.startswith("keras.")
 
 
-def attributes_set_by(kind: type, method: str) -> set[str]:
-    """On any object, by each of the user's classes that define the method. keras-hub's set none that train."""
-    own = [base for base in kind.__mro__ if not base.__module__.startswith(("keras.", "keras_hub."))]
-    found = (keras_private.attributes_of(base).get(method) for base in own)
-    functions = [inspect.unwrap(one) for one in found if inspect.isfunction(one)]
-    return {step.argval for one in functions for step in dis.get_instructions(one) if step.opname == "STORE_ATTR"}
+def globals_of(function: Any) -> dict[str, Any]:
+    """The globals that a function takes along when it is pickled, with those of its inner functions."""
+
+    def names(code: CodeType) -> Iterator[str]:
+        yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+        yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in names(inner))
+
+    return {name: function.__globals__[name] for name in names(function.__code__) if name in function.__globals__}
+
+
+def reachable(model: keras.Model, *, skipping: Any = ()) -> list[Any]:
+    """All that a training step can reach: through attributes, and the closures and globals of the user's code.
+
+    An optimizer is among them only if something else than a model holds it. Instances of `skipping` are left out.
+    """
+    found: dict[int, Any] = {}
+    pending = [model]
+    while pending:
+        item = pending.pop()
+        if id(item) not in found and not isinstance(item, (keras.callbacks.Callback, skipping)):
+            found[id(item)] = item
+            pending.extend(_held_by(item))
+    return list(found.values())
 
 
 def in_model(model: keras.Model) -> list[Any]:
@@ -73,3 +99,23 @@ def _parts(item: Any) -> Iterator[Any]:
         yield from item
     elif hasattr(type(item), "get_config"):
         yield from keras_private.attributes_of(item).values()
+
+
+def _held_by(item: Any) -> Iterator[Any]:
+    if isinstance(item, dict | list | tuple):
+        yield from _parts(item) if len(item) <= _LONGEST_SEARCHED else ()
+    elif isinstance(item, functools.partial):
+        yield from (item.func, item.args, item.keywords)
+    elif inspect.isfunction(item):
+        if is_users(item.__globals__.get("__name__")):
+            yield from (globals_of(item), item.__defaults__)
+            for cell in item.__closure__ or ():
+                with contextlib.suppress(ValueError):  # The name has no value yet.
+                    yield cell.cell_contents
+    elif hasattr(type(item), "get_config") or (callable(item) and is_users(type(item).__module__)):
+        places = own_optimizers.with_places(item) if isinstance(item, keras.Model) else ()
+        own = {name for _, some in places for name, _ in some}
+        yield from (part for name, part in keras_private.assigned_attributes(item).items() if name not in own)
+        for kind in type(item).__mro__:
+            if is_users(kind.__module__):
+                yield from keras_private.attributes_of(kind).values()

@@ -16,9 +16,9 @@ from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
 from sparktrain.driver import memory
-from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.model import inputs, own_optimizers, specs, support, tasks
-from sparktrain.model.keras_private import all_layers, step_counter, unwrapped
+from sparktrain.errors import DataError, SettingError
+from sparktrain.model import inputs, specs, support, tasks
+from sparktrain.model.keras_private import all_layers
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.settings import Columns
 from sparktrain.spark.cluster import Cluster
@@ -27,7 +27,7 @@ from sparktrain.spark.frames import FrameSource
 from sparktrain.spark.pairs import ArraySource, RddSource
 from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.sessions import is_connect, require_running
-from sparktrain.spark.shipping import PickledModel, refers_to
+from sparktrain.spark.shipping import PickledModel
 from sparktrain.spark.sources import Source
 
 _DEFAULTS = {"features": specs.inputs_of, "label": specs.outputs_of}  # Each is also its column's default name.
@@ -157,12 +157,6 @@ class ModelBundle:
     def ship_to_train(self, signature: Signature) -> PickledModel:
         """As `ship`, with fewer copies of the model at a time. It also tries whether the workers' is a true one."""
         serialized = SerializedModel.pack(self.model, self.custom_objects, self.transform)
-        own = [part for one in own_optimizers.of(self.model) for part in (one, unwrapped(one), step_counter(one))]
-        if serialized.custom_objects and not serialized.blueprint and refers_to(serialized.custom_objects, own):
-            raise ModelError(
-                "The model's code holds its optimizer in a closure or a global, and a worker has another one.\n"
-                "Use self.optimizer, in the model's compute_loss or train_step."
-            )
         memory.give_back(serialized.layout)
         support.require_true_copy(self.model, serialized.unpack(), signature)
         memory.give_back(serialized.layout)

@@ -12,7 +12,7 @@ import sysconfig
 import threading
 import weakref
 import zipfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -82,22 +82,6 @@ class PickledModel:
                 raise
             objects = pickle.loads(self.custom_code)
         return replace(pickle.loads(self.serialized), custom_objects=objects[0], transform=objects[1])
-
-
-def refers_to(code: Any, items: Collection[Any]) -> bool:
-    """Whether pickling `code` would take a copy of one of these along."""
-    found, ids = [], set(map(id, items))
-
-    class Watching(cloudpickle.Pickler):
-        def persistent_id(self, item: Any) -> Any:
-            if id(item) in ids:
-                found.append(item)
-                return 0
-            return None
-
-    with _lock, contextlib.suppress(Exception), _by_value(_users_modules()):
-        Watching(io.BytesIO()).dump(code)
-    return bool(found)
 
 
 def with_code(item: Any, name: str) -> bytes:

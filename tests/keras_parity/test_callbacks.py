@@ -219,7 +219,8 @@ def test_an_attribute_that_keras_would_not_heed_is_a_warning_and_a_note_on_the_m
     model = build(eager=False)
     model.latest_note = None
     by_us([Own(on_epoch_end=hook)], model, epochs=3, validation=None).fit()
-    assert [record.message.partition(". ")[0] for record in caplog.records] == ["Own changed Penalty.power"]
+    ours = [record for record in caplog.records if record.name.startswith("sparktrain")]
+    assert [record.message.partition(". ")[0] for record in ours] == ["Own changed Penalty.power"]
 
 
 def test_a_model_with_a_table_gets_assigned_weights_and_counts_but_no_assigned_rows():

@@ -24,6 +24,27 @@ class ListedGan(SavableGan):
     d_optimizer, g_optimizer = property(lambda self: self._both["d"]), property(lambda self: self._both["g"])
 
 
+class Weighting:
+    def __call__(self, loss):
+        return 0.5 * loss
+
+
+class Weighted(keras.Sequential):
+    """Its compile sets a private number, a list of losses and an object that Keras knows nothing of."""
+
+    def compile(self, optimizer, **options):
+        super().compile(optimizer, **options)
+        self._power, self.terms, self.weighting = 2, [keras.losses.Huber(0.1)], Weighting()
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return self.weighting(self.terms[0](x[:, :1], y_pred) + keras.ops.mean(y_pred**self._power))
+
+
+def weighted():
+    (model := Weighted([keras.Input((4,)), keras.layers.Dense(1)])).compile(keras.optimizers.SGD(0.1))
+    return model
+
+
 def decaying():
     return gan(SavableGan, keras.optimizers.schedules.ExponentialDecay(0.05, 1, 0.5))
 
@@ -40,6 +61,7 @@ CASES = {
     "a GAN with a schedule": Case(decaying, X, predicts=False),
     "a GAN whose rate was set after compile": Case(with_a_later_rate, X, predicts=False),
     "a GAN with no model.optimizer": Case(lambda: gan(ListedGan), X, predicts=False),
+    "attributes of any kind": Case(weighted, X),
     "a distiller with a frozen teacher": Case(distiller, X, CLASSES, as_function=True),
 }
 

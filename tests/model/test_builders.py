@@ -52,6 +52,17 @@ class Unbuilt(keras.Model):
         return self.head(keras.ops.mean(self.embedding(ids), axis=1))
 
 
+class Factors(keras.Model):
+    """It is written for ids of shape (batch,)."""
+
+    def __init__(self):
+        super().__init__()
+        self.users, self.items = layers.Embedding(5, 2, "ones"), layers.Embedding(3, 2, "ones")
+
+    def call(self, x):
+        return keras.ops.sum(self.users(x["user"]) * self.items(x["item"]), axis=1, keepdims=True)
+
+
 def penalized_by_closure():
     model = keras.Sequential([keras.Input((4,)), dense := layers.Dense(1)])
     return compiled(model, loss=lambda y, guess: keras.ops.square(y - guess) + keras.ops.sum(dense.kernel**2))
@@ -61,6 +72,9 @@ CASES = {
     "a layer with no config": Case(unsavable, X, Y, as_function=True),
     "a schedule with no config": Case(lambda: unsavable(keras.optimizers.SGD(Halving())), X, Y, as_function=True),
     "subclassed and not built": Case(lambda: compiled(Unbuilt(layers.Dense(1))), integers(5, 3), Y, as_function=True),
+    "not built, with single ids": Case(
+        lambda: compiled(Factors()), {"user": integers(5), "item": integers(3)}, Y, as_function=True
+    ),
     "a loss that holds a layer": Case(penalized_by_closure, X, Y, as_function=True),
 }
 
@@ -165,6 +179,29 @@ def test_copies_in_one_process_may_share_only_what_is_frozen():
         copies.clone(SparkModel(build).model, {})
     base.trainable = False
     assert len(copies.clone(SparkModel(build).model, {}).trainable_weights) == 2
+
+
+@pytest.mark.parametrize("part", ["loss", "metrics"])
+def test_a_loss_or_metric_that_holds_the_functions_optimizer_is_refused(part):
+    def build():
+        def warming_up(y, guess):
+            return keras.ops.cast(optimizer.iterations, "float32") * (y - guess) ** 2
+
+        optimizer, options = keras.optimizers.SGD(0.1), {part: warming_up if part == "loss" else [warming_up]}
+        return compiled(keras.Sequential([keras.Input((4,)), layers.Dense(1)]), optimizer, **options)
+
+    with pytest.raises(ModelError, match=r"holds its optimizer in a closure.*\n.*self\.optimizer"):
+        SparkModel(build).fit(X, Y)
+
+
+def test_a_global_that_is_only_named_like_the_optimizers_attribute_is_not_refused(monkeypatch):
+    class Net(keras.Sequential):
+        def compute_loss(self, *arguments, **options):
+            return super().compute_loss(*arguments, **options) * self.optimizer.learning_rate
+
+    model = compiled(Net([keras.Input((4,)), layers.Dense(1)]))
+    monkeypatch.setitem(globals(), "optimizer", model.optimizer)
+    support.require_trainable(model)
 
 
 def test_averages_of_a_second_optimizer_are_refused():

@@ -21,9 +21,14 @@ X, Y = normal(4), normal(1)
 IN_ORDER = {"epochs": EPOCHS, "batch_size": BATCH, "shuffle": False, "verbose": 0}
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    keras.utils.set_random_seed(0)
+
+
 def test_a_gan_from_a_function_trains_on_a_frame_and_says_first_that_its_file_will_not_open(spark, tmp_path, caplog):
     frame = spark.createDataFrame([(row.tolist(),) for row in 2 + normal(4, rows=640) / 4], "features array<float>")
-    spark_model = SparkModel(gan, num_workers=2, label_col=None)
+    spark_model = SparkModel(gan, num_workers=2, label_col=None, seed=0)
     said = keras.callbacks.LambdaCallback(on_train_begin=lambda _: warned.append("will not open" in caplog.text))
     warned, before = [], spark_model.model.get_weights()
     history = spark_model.fit(frame, epochs=3, batch_size=16, output=tmp_path / "gan.keras", callbacks=[said]).history
@@ -54,7 +59,7 @@ def test_an_estimator_takes_a_function_and_refuses_a_save_that_would_not_load(sp
         def call(self, x):
             return self.inner(x)
 
-    estimator = KerasEstimator(model=lambda: task.classifier(Wrapper(layers.Dense(8))), epochs=4, numWorkers=2)
+    estimator = KerasEstimator(model=lambda: task.classifier(Wrapper(layers.Dense(8))), epochs=4, numWorkers=2, seed=0)
     fitted = estimator.fit(task.frame(spark))
     assert fitted.transform(task.frame(spark)).selectExpr("avg(int(prediction = label))").first()[0] > 0.9
     for stage in (fitted, KerasEstimator(model=gan(SavableGan))):
@@ -71,14 +76,14 @@ def test_frozen_weights_are_not_fetched_or_written_again_and_a_second_stage_trai
 
     fetched, snapshot = [], Client.snapshot
     monkeypatch.setattr(Client, "snapshot", lambda *a, **k: fetched.append(snapshot(*a, **k)) or fetched[-1])
-    first = SparkModel(build(), num_workers=2)
+    first = SparkModel(build(), num_workers=2, seed=0)
     base = first.model.layers[1].get_weights()
     first.fit(task.frame(spark), epochs=2, checkpoint_dir=tmp_path)
     assert {len(one.weights) for one in fetched} == {len(first.model.trainable_weights)}
     (frozen,) = tmp_path.glob("frozen-*")
     assert all(path.stat().st_size < frozen.stat().st_size / 4 for path in tmp_path.glob("checkpoint-*"))
 
-    second = SparkModel(build(), num_workers=2)  # Its frozen weights are others, until it resumes.
+    second = SparkModel(build(), num_workers=2, seed=0)  # Its frozen weights are others, until it resumes.
     second.fit(task.frame(spark), epochs=3, checkpoint_dir=tmp_path)
     np.testing.assert_equal(second.model.layers[1].get_weights(), base)
     assert list(tmp_path.glob("frozen-*")) == [frozen]
@@ -122,7 +127,7 @@ def test_with_two_workers_the_average_takes_the_noise_out(spark):
     y, errors = x.sum(axis=1, keepdims=True) + normal(1, rows=4000), {}
     for use_ema in (False, True):
         model = keras.Sequential([keras.Input((20,)), layers.Dense(1)])
-        SparkModel(compiled(model, keras.optimizers.SGD(0.08, use_ema=use_ema)), num_workers=2).fit(
+        SparkModel(compiled(model, keras.optimizers.SGD(0.08, use_ema=use_ema)), num_workers=2, seed=0).fit(
             x, y, epochs=6, batch_size=8
         )
         errors[use_ema] = np.square(model.get_weights()[0] - 1).sum()

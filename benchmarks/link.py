@@ -47,6 +47,7 @@ def drive(compression: str, width: int, namespace: str, folder: Path) -> None:
     from sparktrain.driver.launcher import Launcher, Setup
     from sparktrain.driver.run import Run
     from sparktrain.model import inputs
+    from sparktrain.model.handle import handle_of
     from sparktrain.model.serialized import SerializedModel
 
     keras.utils.set_random_seed(0)
@@ -72,7 +73,7 @@ def drive(compression: str, width: int, namespace: str, folder: Path) -> None:
 
     training = settings.training(compression=None if compression == "None" else compression, seed=0, jit_compile=False)
     schedule, before = settings.Schedule(epochs=EPOCHS, batch_size=BATCH), moved()
-    (run := Run(model, Workers(), training, schedule, settings.Listen(host=HOST), verbose=0)).fit(None)
+    (run := Run(handle_of(model), Workers(), training, schedule, settings.Listen(host=HOST), verbose=0)).fit(None)
     report, size = run.report, 4 * model.count_params()
     worker, accuracy, pushes = report.workers[0], np.mean(np.argmax(model(x), 1) == y), report.pushes_applied
     print(

@@ -14,9 +14,9 @@ import numpy as np
 
 from sparktrain.data import records, shards
 from sparktrain.data.shards import Census, Manifest
-from sparktrain.driver.planning import workload_of
 from sparktrain.embeddings.server import pushes as vector_pushes
 from sparktrain.model import inputs, weights
+from sparktrain.model.schedules import workload_of
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import Beat, EpochDecision, Join, Pull, Refusal
@@ -32,7 +32,7 @@ from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.shard_loop import ShardLoop
 from sparktrain.worker.shard_rows import ShardRows
-from sparktrain.worker.trainer import Trainer
+from sparktrain.worker.trainer import KerasTrainer
 
 STEP_SECONDS = 0.01  # What a step time of 1 looks like to a worker that measures its speed.
 # And to the server. Groups go by ratios of times, and on this scale no worker seems silent, though none sends beats.
@@ -83,7 +83,7 @@ class DirectClient:
             raise
 
 
-class SharedTrainer(Trainer):
+class SharedTrainer(KerasTrainer):
     """One model and one compiled step, whose variables are swapped for each worker's turn."""
 
     blank = None
@@ -110,7 +110,7 @@ class SharedTrainer(Trainer):
         self.forget_rates()
 
 
-def _clock(trainer: Trainer, pace: float) -> Callable[[], float]:
+def _clock(trainer: KerasTrainer, pace: float) -> Callable[[], float]:
     return lambda: trainer.steps.done * pace * STEP_SECONDS
 
 
@@ -210,7 +210,7 @@ class Simulation:
         from benchmarks.stateless import Compiled, StatelessTrainer
 
         if key not in self._compiled:
-            self._compiled[key] = Compiled(Trainer(*arguments), self._batch_size, workers)
+            self._compiled[key] = Compiled(KerasTrainer(*arguments), self._batch_size, workers)
         return [StatelessTrainer(self._compiled[key], index) for index in range(workers)]
 
     def _loops(

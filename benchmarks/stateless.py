@@ -1,18 +1,16 @@
 """A worker's trainer whose state is plain JAX arrays, so that many workers share one compiled loop at no cost.
 
-The steps are the model's own `train_step`, and the learning rate is set by the product's `Trainer`. Only a short last
+The steps are the model's own `train_step`, and the learning rate is set by the product's trainer. Only a short last
 batch differs: its rows are repeated to fill a whole one, which saves a compilation for each size.
 """
 
 import functools
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 
 from sparktrain.model.keras_private import rate_of
-from sparktrain.worker.strategy import Strategy
-from sparktrain.worker.trainer import Trainer
+from sparktrain.worker.trainer import KerasTrainer
 
 CHUNK_STEPS = 8
 
@@ -20,7 +18,7 @@ CHUNK_STEPS = 8
 class Compiled:
     """What all workers share."""
 
-    def __init__(self, trainer: Trainer, batch_size: int, workers: int) -> None:
+    def __init__(self, trainer: KerasTrainer, batch_size: int, workers: int) -> None:
         self.trainer, self.batch_size, model = trainer, batch_size, trainer.model
         model._compile_metrics = None  # They would make their variables within the first step, and nobody reads them.
         trainer.share_with(workers)
@@ -48,15 +46,14 @@ class Compiled:
 
 
 class StatelessTrainer:
-    """It also stands for its own `model` and `steps`."""
+    """It also stands for its own `steps`."""
 
-    metric_state = SimpleNamespace(read=lambda _metrics: {})
-    update_since = Trainer.update_since
+    update_since = KerasTrainer.update_since
     started = False
 
     def __init__(self, compiled: Compiled, seed: int) -> None:
         self._compiled, self.done = compiled, 0
-        self.model = self.steps = self
+        self.steps = self
         self._state = tuple(map(list, compiled.blank))
         for at, variable in enumerate(compiled.kinds[1]):
             if "seed_generator" in variable.path:
@@ -65,8 +62,8 @@ class StatelessTrainer:
     def __getattr__(self, name):
         return getattr(self._compiled.trainer, name)
 
-    def strategy_for(self, *_):
-        return Strategy(self)
+    def read_metrics(self, logs):
+        return {}
 
     def suspend(self):
         """No other worker touches its state."""

@@ -58,8 +58,9 @@ def classifier(rows: int):
 
 def starting_point(rows: int) -> Snapshot:
     from sparktrain.driver import snapshots
+    from sparktrain.model.handle import handle_of
 
-    return snapshots.of_model(classifier(rows), None)
+    return snapshots.of_model(handle_of(classifier(rows)), None)
 
 
 def train(address: Address, rows: int, windows: int) -> tuple[int, int]:

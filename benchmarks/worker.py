@@ -35,7 +35,7 @@ from sparktrain.worker import device
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
-from sparktrain.worker.trainer import Trainer
+from sparktrain.worker.trainer import KerasTrainer
 
 
 def build(kind: str) -> keras.Model:
@@ -72,7 +72,7 @@ def worker_epochs(model: keras.Model, x: np.ndarray, y: np.ndarray, schedule: Sc
         client.state.join(join)
 
     config = WorkerConfig(Address("", 0, ""), "run", 0, keras.backend.backend(), training, schedule, Deadlines())
-    trainer = Trainer(SerializedModel.pack(model), signature, training, schedule.batch_size, 0)
+    trainer = KerasTrainer(SerializedModel.pack(model), signature, training, schedule.batch_size, 0)
     epoch_steps = -(-len(x) // schedule.batch_size)
     for steps in itertools.accumulate(
         Loop(0, config, client, trainer, rows, ResumePosition(generation=1, seq=1, epoch=0, offset=0)).run()

@@ -26,10 +26,11 @@ from benchmarks.faults.shard_workers import SHARDS, ShardJob
 from benchmarks.faults.workers import MARKS, ROUNDS, Job, Marks
 from benchmarks.faults.world import Killed, World
 from sparktrain import optimizers, settings
-from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.callbacks import KerasCallbacks
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.run import Run
 from sparktrain.errors import SparkTrainError
+from sparktrain.model.handle import handle_of
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate
 
@@ -138,12 +139,12 @@ class _Scenario:
         hook = keras.callbacks.LambdaCallback(on_epoch_end=self._on_epoch_end, on_train_end=self._may_fail)
         workers = world.rng.randint(1, 3) if self._sharded else self._workers  # Any number may resume from shards.
         self._fit = Run(
-            model,
+            handle_of(model),
             _Launcher(world, self._marks, workers, sharded=self._sharded),
             self._training,
             schedule,
             settings.Listen(host="server"),
-            callbacks=Callbacks((hook,) if self._has_callback else ()),
+            callbacks=KerasCallbacks((hook,) if self._has_callback else ()),
             output=locate(OUTPUT),
             verbose=0,
         )

@@ -5,12 +5,15 @@ Checkpoints keep it, so the hash must never change. It tells mistakes apart, and
 
 from __future__ import annotations
 
+import functools
 import struct
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+
+from sparktrain.protocol.tensors import raw
 
 _PACKED = struct.Struct("<QQ")
 
@@ -73,3 +76,8 @@ def mixed(values: np.ndarray) -> np.ndarray:
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
+
+
+def checksum(tensors: Iterable[np.ndarray]) -> int:
+    """A CRC of weights, in their order."""
+    return functools.reduce(lambda crc, tensor: zlib.crc32(raw(np.asarray(tensor)), crc), tensors, 0)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from keras import callbacks as stock
 
 from sparktrain import checks, settings
 from sparktrain.errors import SettingError
+from sparktrain.framework.callbacks import Callbacks
 from sparktrain.model import averages
 from sparktrain.model.keras_private import rate_of
 from sparktrain.settings import Training
@@ -31,72 +31,53 @@ _WATCHING = (
     stock.TensorBoard,
     stock.TerminateOnNaN,
 )
-# These fail on a metric with several values, so they get its mean.
-NEED_NUMBERS = (
-    stock.EarlyStopping,
-    stock.ModelCheckpoint,
-    stock.ReduceLROnPlateau,
-    stock.RemoteMonitor,
-    stock.TensorBoard,
-)
 _SAVING = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelCheckpoint))  # Not in older Keras.
-_REFUSED = {
-    stock.BackupAndRestore: "Checkpoints keep the whole run's state: pass checkpoint_dir, or for a Node its save_dir.",
-}
 _PATHS = ("filepath", "filename", "log_dir", "directory")
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
 _LOGGING_LIBRARIES = ("mlflow.", "tqdm.", "wandb.")  # Their batch hooks only report, so the model is the same without.
 
 
-@dataclass(frozen=True)
-class Callbacks:
-    items: tuple[stock.Callback, ...] = ()
-    rate_unused_under: str | None = None  # The server's optimizer, if it takes the place of the model's.
-    validated: Container[int] = range(sys.maxsize)  # The epochs after which the model is validated, from 1.
+class KerasCallbacks(Callbacks):
+    def __init__(
+        self,
+        items: Sequence[stock.Callback] = (),
+        rate_unused_under: str | None = None,
+        validated: Container[int] = range(sys.maxsize),
+    ) -> None:
+        """`rate_unused_under` names the server's optimizer, if that takes the place of the model's."""
+        self.items, self.rate_unused_under, self.validated = items, rate_unused_under, validated
+        self.own = [item for item in items if type(item) not in (*_STEERING, *_WATCHING)]  # Subclasses too.
+        self.own_names = " or ".join(dict.fromkeys(type(item).__name__ for item in self.own))
+        self.steering = next((type(item).__name__ for item in items if isinstance(item, _STEERING)), None)
+        self.may_steer = any(type(item) not in _WATCHING for item in items)
+        self.sets_rate = any(isinstance(item, _RATES) for item in items)
+        self.saves_model = any(isinstance(item, _SAVING) for item in items)
+        self.keeps_best = any(isinstance(item, stock.EarlyStopping) and item.restore_best_weights for item in items)
 
     @classmethod
-    def checked(cls, callbacks: Any, model: keras.Model, training: Training, validation_freq: Any = 1) -> Callbacks:
-        items = keras.tree.flatten(
-            callbacks.callbacks if isinstance(callbacks, stock.CallbackList) else callbacks or []
-        )
+    def checked(cls, given: Any, model: keras.Model, training: Training, validation_freq: Any = 1) -> KerasCallbacks:
+        items = keras.tree.flatten(given.callbacks if isinstance(given, stock.CallbackList) else given or [])
         for item in items:
             _check(item, model, training)
         rule = type(training.optimizer).__name__ if training.gradients else None
-        kept = tuple(item for item in items if type(item) is not stock.ProgbarLogger)
+        kept = [item for item in items if type(item) is not stock.ProgbarLogger]
         return cls(kept, rule, settings.validation_freq(validation_freq))
 
     def paths(self) -> list[tuple[str, str]]:
-        """Where each of Keras's own writes, with its name."""
         found = ((item, getattr(item, key, None)) for item in self.items for key in _PATHS)
         return [(type(item).__name__, os.fspath(path)) for item, path in found if path and isinstance(path, str | Path)]
-
-    @property
-    def own(self) -> list[stock.Callback]:
-        """The user's, and subclasses of Keras's. Nobody knows what they will do to the model."""
-        return [item for item in self.items if type(item) not in (*_STEERING, *_WATCHING)]
-
-    @property
-    def sets_rate(self) -> bool:
-        return any(isinstance(item, _RATES) for item in self.items)
-
-    @property
-    def steering(self) -> str | None:
-        """The name of a callback that is sure to stop the run or to set its rate."""
-        return next((type(item).__name__ for item in self.items if isinstance(item, _STEERING)), None)
-
-    @property
-    def may_steer(self) -> bool:
-        return any(type(item) not in _WATCHING for item in self.items)
 
 
 def _check(item: Any, model: keras.Model, training: Training) -> None:
     if not isinstance(item, stock.Callback):
         raise checks.refuse("Each of callbacks", item, "an instance of keras.callbacks.Callback")
     name = type(item).__name__
-    for kind, remedy in _REFUSED.items():
-        if isinstance(item, kind):
-            raise SettingError(f"{name} cannot work here. {remedy}")
+    if isinstance(item, stock.BackupAndRestore):
+        raise SettingError(
+            f"{name} cannot work here. Checkpoints keep the whole run's state: pass checkpoint_dir, or for a Node its "
+            "save_dir."
+        )
     if isinstance(item, stock.SwapEMAWeights) and not averages.are_kept(model):
         raise SettingError(f"{name} needs an optimizer with use_ema=True.")
     if isinstance(item, _SAVING) and item.save_freq != "epoch":
@@ -116,3 +97,6 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
                 "Do its work in an epoch hook, or give the optimizer a LearningRateSchedule and a weight a constraint."
             )
         logger.warning("%s.%s will not be called: callbacks run beside the server, once per epoch.", name, hook)
+
+
+Callbacks = KerasCallbacks  # type: ignore

@@ -47,7 +47,7 @@ def ending_of(error: BaseException | None, epochs: Epochs) -> Ending:
     if error is not None:
         return Ending("interrupted")
     if epochs.hooks and epochs.stopped:
-        callback = epochs.hooks.stopped_by or "A callback"
+        callback = epochs.hooks.runner.stopped_by or "A callback"
         return Ending("stopped", f"{callback} stopped the run after epoch {epochs.hooks.done}.")
     return Ending("finished")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from sparktrain.driver import resuming, snapshots
-from sparktrain.driver.callback_state import CallbackState
 from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.tracking import Tracker
+from sparktrain.framework.callbacks import CallbackState
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import EpochDecision
@@ -26,7 +26,7 @@ class Epochs:
         hooks: EpochHooks | None,
         results: Callable[[Tensors], Tensors] | None = None,
         tracker: Tracker | None = None,
-        before_hooks: Callable[[int], None] = lambda _epoch: None,
+        before_hooks: Callable[[Client, int], None] = lambda _client, _epoch: None,
     ) -> None:
         """`results` gives an epoch's metrics from the sums of their variables."""
         self._before_hooks = before_hooks
@@ -58,7 +58,7 @@ class Epochs:
             self._done,
             hooks.learning_rate,
             sorted(hooks.ever_assigned),
-            hooks.keeps_best,
+            hooks.callbacks.keeps_best,
             hooks.needs_slots,
         )
 
@@ -84,7 +84,7 @@ class Epochs:
             if self.hooks:
                 waited_for = self.hooks.lockstep and not self._has_gone_on(client, epoch)
                 merged = snapshots.fetch_epoch(client, self._layout, epoch)
-                self._before_hooks(epoch)
+                self._before_hooks(client, epoch)
                 try:
                     logs = self.hooks.epoch(epoch, metrics, merged, waited_for=waited_for)
                 finally:

@@ -6,13 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import keras
-
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.driver import export
-from sparktrain.driver.epoch_hooks import Validate
 from sparktrain.driver.job import Job
 from sparktrain.driver.server_process import ServerProcess
+from sparktrain.framework.callbacks import Validate
+from sparktrain.framework.handle import ModelHandle
 from sparktrain.settings import Deadlines
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker.config import WorkerConfig
@@ -58,7 +57,7 @@ class Launcher:
     def fence_output(self) -> None:
         """Keep workers from writing to the run's output from now on."""
 
-    def keep(self, model: keras.Model, error: BaseException) -> str:
+    def keep(self, model: ModelHandle, error: BaseException) -> str:
         """Save a model that is not fully trained, and return a sentence that says where."""
         return export.keep(model)
 

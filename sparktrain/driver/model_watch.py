@@ -27,27 +27,28 @@ _USE_A_WEIGHT = "Keep the value in a weight of a layer, from add_weight(trainabl
 
 class ModelWatch:
     def __init__(self, model: keras.Model) -> None:
-        self._model, self._optimizers = model, own_optimizers.of(model)
+        self._model = model
         parts, own = users_code.reachable(model, skipping=keras.Metric | keras.Optimizer), set(map(id, model.variables))
         self._loose = [one for one in parts if _is_variable(one) and id(one) not in own]
         self._holders = [one for one in parts if hasattr(type(one), "get_config")]
-        self._holders += map(unwrapped, self._optimizers)
         self._warned: set[str] = set()
 
     @contextlib.contextmanager
-    def during(self, callback: str, *, traced: bool, unless: Callable[[], bool]) -> Iterator[None]:
+    def during(self, callback: str, *, traced: bool) -> Iterator[None]:
         """Raises if the model changes meanwhile. `traced` is whether Keras would have compiled its step by now."""
+        optimizers = own_optimizers.of(self._model)
+        holders = [*self._holders, *map(unwrapped, optimizers)]
         rates, flags, vectors = self._rates_of_other_optimizers(), self._trainable_flags(), tables.read(self._model)
         values = [np.array(variable.numpy()) for variable in self._loose]
-        attributes = list(map(_plain_attributes, self._holders))
+        attributes = list(map(_plain_attributes, holders))
         with contextlib.ExitStack() as undo:
-            for holder, before in zip(self._holders, attributes, strict=True):
+            for holder, before in zip(holders, attributes, strict=True):
                 if isinstance(holder, keras.Layer) and users_code.is_users(type(holder).call.__module__):
                     undo.enter_context(overridden(holder, "call", _excusing(holder, before)))
             yield
-        if unless():
+        if self._model.stop_training:  # The change then does no harm.
             return
-        if list(map(id, own_optimizers.of(self._model))) != list(map(id, self._optimizers)):
+        if list(map(id, own_optimizers.of(self._model))) != list(map(id, optimizers)):
             raise _refusal(callback, "compiled the model again", "Call fit once for each optimizer.")
         if self._rates_of_other_optimizers() != rates:
             raise _refusal(callback, "set the rate of another optimizer than model.optimizer", "Give it a schedule.")
@@ -59,7 +60,7 @@ class ModelWatch:
             if variable.numpy().tobytes() != value.tobytes():
                 what = f"assigned the variable {variable.name!r}, which is not among the model's weights"
                 raise _refusal(callback, what, _USE_A_WEIGHT)
-        for holder, before in zip(self._holders, attributes, strict=True):
+        for holder, before in zip(holders, attributes, strict=True):
             for name in _changed(holder, before):
                 self._report(callback, f"changed {type(holder).__name__}.{name}", traced=traced)
 
@@ -71,7 +72,7 @@ class ModelWatch:
             logger.warning("%s %s. As in Keras, a training step that is compiled keeps the old value.", callback, what)
 
     def _rates_of_other_optimizers(self) -> list[float]:
-        return [base_rate(one) for one in self._optimizers if one is not self._model.optimizer]
+        return [base_rate(one) for one in own_optimizers.of(self._model) if one is not self._model.optimizer]
 
     def _trainable_flags(self) -> list[bool]:
         return [one.trainable for one in (*all_layers(self._model), *self._model.weights)]
@@ -110,11 +111,11 @@ def _plain_attributes(item: Any) -> dict[str, str]:
         name: repr(float(value) if isinstance(value, numbers.Real) else value)
         for name, value in attributes_of(item).items()
         if not name.startswith(_BOOKKEEPING) and isinstance(value, numbers.Real | str | None)
-        if users_code.is_users(type(item).__module__) or name in _arguments_of(type(item))
+        if users_code.is_users(type(item).__module__) or name in _arguments_of(item.__class__)
     }
 
 
 @functools.cache
-def _arguments_of(kind: type[Any]) -> set[str]:
+def _arguments_of(kind: Any) -> set[str]:
     """A library's class knows nothing of other attributes, which are only notes that a callback keeps on it."""
     return {name for base in kind.__mro__ for name in inspect.signature(base.__init__).parameters}

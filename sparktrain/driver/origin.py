@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-import json
 import math
-import zlib
-from collections.abc import Iterable
 from dataclasses import replace
 
-import keras
-import numpy as np
-
+from sparktrain.data.fingerprint import checksum
 from sparktrain.driver import resuming
 from sparktrain.driver.spool import spooled
 from sparktrain.errors import CheckpointError
-from sparktrain.model import builders, compiling, optimizer_state
-from sparktrain.protocol.tensors import raw
+from sparktrain.framework.callbacks import CallbackState
+from sparktrain.framework.handle import ModelHandle
+from sparktrain.framework.training import SURPLUS
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Schedule, Training
 from sparktrain.state.snapshot import Origin, Snapshot
 
 
-def of_model(model: keras.Model, start: Snapshot, training: Training, schedule: Schedule) -> Snapshot:
-    recipe = compiling.recipe(model) | builders.layer_options(model)
-    origin = Origin(recipe, optimizer_state.steps_of(model), schedule.epochs)
-    return spooled(replace(start, origin=origin, local_state={} if training.gradients else optimizer_state.read(model)))
+def of_model(model: ModelHandle, start: Snapshot, training: Training, schedule: Schedule) -> Snapshot:
+    origin = Origin(model.recipe(), model.optimizer_steps(), schedule.epochs)
+    return spooled(replace(start, origin=origin, local_state={} if training.gradients else model.read_optimizers()))
 
 
 def resumed(found: Snapshot, own: Snapshot, how_to_start_afresh: str) -> Snapshot:
@@ -42,7 +37,8 @@ def resumed(found: Snapshot, own: Snapshot, how_to_start_afresh: str) -> Snapsho
         then.returned,
         checksum(found.weights[one.key] for one in own.layout.trainable),
     )
-    if changed and only_rates and is_same and _rate_was_steered(found):
+    steered = is_same and found.callbacks and CallbackState.from_tensors(found.callbacks).learning_rate is not None
+    if only_rates and steered:  # A callback has left its own learning rate in the model.
         now = replace(now, recipe=then.recipe)
     elif changed and not (done < now.epochs and (is_same or (only_rates and done < then.epochs))):
         name = changed[0]
@@ -63,10 +59,11 @@ def steps_in(snapshot: Snapshot, batch_size: int, epochs: float | None = None) -
     return round(math.ceil(rows / batch_size) * (resuming.epochs_done(snapshot) if epochs is None else epochs))
 
 
-def checksum(tensors: Iterable[np.ndarray]) -> int:
-    return functools.reduce(lambda crc, tensor: zlib.crc32(raw(np.asarray(tensor)), crc), tensors, 0)
+def carry_on(model: ModelHandle, origin: Origin, state: Tensors, steps: int, workers: int, *, per_worker: bool) -> None:
+    """Give the model's optimizers the workers' `state`, and put them `steps` after the run's start.
 
-
-def _rate_was_steered(found: Snapshot) -> bool:
-    """A callback has then left its own rate in the model."""
-    return bool(found.callbacks) and json.loads(found.callbacks["json"].tobytes())["learning_rate"] is not None
+    `per_worker` is whether the model's schedule counts the steps of one worker.
+    """
+    taken = [steps + workers * float(state.get(f"{at}/{SURPLUS}", 0)) for at in range(len(origin.first_steps))]
+    pairs = zip(origin.first_steps, taken, strict=True)
+    model.write_optimizers(state, [first + some / (workers if per_worker else 1) for first, some in pairs])

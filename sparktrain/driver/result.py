@@ -1,17 +1,17 @@
-"""What a run that is over leaves in the Keras model, and whether that counts as trained."""
+"""What a run that is over leaves in the model, and whether that counts as trained."""
 
 from __future__ import annotations
 
 import logging
 import math
 from dataclasses import replace
+from typing import Any
 
-import keras
-
+from sparktrain.data.fingerprint import checksum
 from sparktrain.driver import origin, resuming, snapshots
 from sparktrain.driver.epochs import Epochs
 from sparktrain.errors import ClusterError, DataError, DivergenceError
-from sparktrain.model import averages, ftrl, optimizer_state, own_optimizers, weights
+from sparktrain.framework.handle import ModelHandle
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import WORSE_MERGED, Snapshot
@@ -27,7 +27,7 @@ def nothing_to_train(skipped: int) -> DataError:
 class Result:
     def __init__(
         self,
-        model: keras.Model,
+        model: ModelHandle,
         schedule: Schedule,
         start: Snapshot,
         latest: Snapshot,
@@ -72,9 +72,9 @@ class Result:
             logger.warning("Skipped %d invalid %s.", skipped, "row" if skipped == 1 else "rows")
 
     def end_training(self) -> None:
-        averages.overwrite_weights(self._model)
+        self._model.end_on_averages()
         if self._hooks:
-            self._hooks.end()
+            self._hooks.runner.end()
         self._ended = True
 
     def for_checkpoint(self, snapshot: Snapshot) -> Snapshot:
@@ -82,14 +82,14 @@ class Result:
         if self.rejected:
             return replace(snapshot, counters=snapshot.counters | {WORSE_MERGED: 1})
         if self._ended and self._start.origin:  # Moving averages, for one, make the model's differ from the server's.
-            returned = (weights.read(self._model, [one])[one.key] for one in self._start.layout.trainable)
-            snapshot = replace(snapshot, origin=replace(self._start.origin, returned=origin.checksum(returned)))
+            returned = (self._model.read([one])[one.key] for one in self._start.layout.trainable)
+            snapshot = replace(snapshot, origin=replace(self._start.origin, returned=checksum(returned)))
         if not self._hooks:
             return snapshot if self._had_work else self._start
         if not (self._ended or self._epochs.stopped):
             return snapshot
         self.settle_model()
-        averages.restart(self._model)  # The weights are final, and the next call must not go back to the averages.
+        self._model.restart_averages()  # The weights are final, and the next call must not go back to the averages.
         snapshot = snapshots.with_weights_of(self._model, snapshot)
         if self._epochs.stopped:  # The server may have gone further, or have died before any copy.
             began = snapshot.origin or self._start.origin
@@ -105,24 +105,19 @@ class Result:
             return True
         whole = self._has_every_epoch() and not self._rolled_back_to_start()
         if whole:
-            averages.overwrite_weights(self._model)
+            self._model.end_on_averages()
         if whole and self._hooks:
-            self._hooks.restore_best()
+            self._hooks.runner.restore_best()
         return whole
 
-    def history(self) -> keras.callbacks.History:
-        epochs, history = self._epochs.history, keras.callbacks.History()
-        history.set_model(self._model)
-        history.set_params(self._schedule.keras_params)
-        history.on_train_begin()
+    def history(self) -> Any:
+        epochs, filled = self._epochs.history, {}
         names = list(dict.fromkeys(name for metrics in epochs.values() for name in metrics))
-        for epoch, metrics in sorted(epochs.items()):
-            number = self._schedule.initial_epoch + epoch
-            skipped = self._hooks and self._hooks.skips_validation(number)  # Keras leaves no gap for those.
-            logs = {name: metrics.get(name, math.nan) for name in names if not (skipped and name.startswith("val_"))}
-            history.on_epoch_end(number - 1, logs | metrics)
-        self._model.history = history
-        return history
+        for epoch, metrics in epochs.items():
+            # Keras leaves no gap for an epoch without validation.
+            skipped = self._hooks and self._hooks.skips_validation(self._schedule.initial_epoch + epoch)
+            filled[epoch] = {name: math.nan for name in names if not (skipped and name.startswith("val_"))} | metrics
+        return self._model.history(self._schedule, filled)
 
     def _collect(self) -> None:
         """Put the run's weights in the model, once: callbacks may change them afterwards."""
@@ -139,18 +134,11 @@ class Result:
         assert self._start.origin
         model, reached, workers = self._model, self._reached, max(self._reached.workers, 1)
         snapshots.write_unmerged(model, reached)
-        optimizer_state.write(model, reached.local_state)
-        steps = [
-            self._steps + workers * float(reached.local_state.get(f"{number}/{optimizer_state.SURPLUS}", 0))
-            for number in range(len(self._start.origin.first_steps))
-        ]
-        divisor = workers if self._per_worker else 1
-        optimizer_state.set_steps(
-            model, [first + some / divisor for first, some in zip(self._start.origin.first_steps, steps, strict=True)]
+        origin.carry_on(
+            model, self._start.origin, reached.local_state, self._steps, workers, per_worker=self._per_worker
         )
         if reached.local_state and (workers > 1 or (self._had_work and not self._has_every_epoch())):
-            for optimizer in own_optimizers.of(model):
-                ftrl.settle(optimizer)
+            model.settle_optimizers()
 
     @property
     def _reached(self) -> Snapshot:

@@ -12,12 +12,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import keras
-
 from sparktrain import certificates
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.driver import checkpointer, export, memory, origin, resuming, snapshots, tracking
-from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.choices import Choices
@@ -33,13 +30,14 @@ from sparktrain.driver.server_process import ServerLostError, ServerProcess
 from sparktrain.driver.signals import Signals
 from sparktrain.driver.watchdog import Watchdog
 from sparktrain.errors import ServerError, SparkTrainError
-from sparktrain.model import optimizer_state, own_optimizers
-from sparktrain.model.metric_state import Results
+from sparktrain.framework.callbacks import Callbacks
+from sparktrain.framework.handle import ModelHandle
+from sparktrain.model.handle import handle_of
 from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report, report_from
 from sparktrain.monitoring.status_monitor import StatusMonitor
-from sparktrain.protocol.client import UnreachableError
+from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Listen, Schedule, Training
@@ -64,7 +62,7 @@ class Run:
 
     def __init__(
         self,
-        model: keras.Model,
+        model: ModelHandle,
         launcher: Launcher,
         training: Training,
         schedule: Schedule | None,
@@ -74,11 +72,12 @@ class Run:
         output: Location | None = None,
         verbose: int | str,
     ) -> None:
+        model = handle_of(model)
         self._model, self._launcher, self._training, self._schedule = model, launcher, training, schedule
         self._listen = replace(listen, token=listen.token or secrets.token_urlsafe(32))
         tls = certificates.make([listen.host, listen.bind_host]) if listen.tls is True else listen.tls
         self._listen, self.certificate = replace(self._listen, tls=tls), tls.certificate if tls else None
-        self._callbacks, self._output = callbacks or Callbacks(), output
+        self._callbacks, self._output = callbacks or model.check_callbacks((), training), output
         self._deadlines, self._progress, self._began = launcher.deadlines(), Progress(verbose=verbose), time.monotonic()
         self._monitor = StatusMonitor(Background(), self._progress, str(self._listen.token))
         self._signals, self._tracker = Signals(), tracking.Tracker()
@@ -90,7 +89,7 @@ class Run:
 
     def fit(
         self, checkpoint_dir: Location | None, *, resume: bool = True, about: Mapping[str, Any] | None = None
-    ) -> keras.callbacks.History:
+    ) -> Any:
         """However it ends, it takes every step below, and then raises the first error that came up.
 
         `about` has more of the caller's settings, for MLflow.
@@ -99,7 +98,7 @@ class Run:
             if self._schedule:
                 logging = tracking.autologged(self._model, self._callbacks.items, is_saved=bool(self._output))
                 self._tracker = undo.enter_context(logging)
-                undo.enter_context(optimizer_state.with_averages(self._model))
+                undo.enter_context(self._model.with_averages())
             self._resume(checkpoint_dir, resume, undo)
             self._prepare(self._launcher.prepare(self.start, undo))
             if self._schedule:
@@ -163,7 +162,7 @@ class Run:
         if start.changes and self._schedule:  # Workers take the frozen weights from their copy of the model.
             assert start.origin
             snapshots.restore(self._model, start)
-            optimizer_state.set_steps(self._model, start.origin.first_steps)  # The run's steps count on from there.
+            self._model.write_optimizers({}, start.origin.first_steps)  # The run's steps count on from there.
         self._plan = plan_of(self._model, self._training, self._schedule, start)
 
     def _prepare(self, setup: Setup) -> None:
@@ -192,10 +191,10 @@ class Run:
         )
         self._recovery = Recovery(self.checkpoints, start)
         self._checkpointer = Checkpointer(self.checkpoints, start, hooks.saved_state if hooks else dict)
-        results = Results(self._model) if self._schedule else None
-        self._epochs = Epochs(start, epochs, self._progress, hooks, results, self._tracker, self._count_steps)
+        results = self._model.metric_results() if self._schedule else None
+        self._epochs = Epochs(start, epochs, self._progress, hooks, results, self._tracker, self._update_optimizers)
         if self._schedule and self._has_work:
-            several = len(own_optimizers.of(self._model)) > 1
+            several = len(self._model.optimizer_steps()) > 1
             scales = self._training.scales_rate(set_by_callback=callbacks.sets_rate, several_optimizers=several)
             self._choices = Choices(setup, self._training, self._schedule, self._progress, self._tracker, scales=scales)
         folder = str(self.checkpoints.folder) if self.checkpoints else None
@@ -261,7 +260,7 @@ class Run:
             start = replace(self._recovery.start, initial_epoch=self.start.initial_epoch)
             resumed = f", going on {resuming.position(start)}" if start.changes else ""
             self._choices.tell_start(f"{server.address.url}{resumed}")
-        backend, schedule, plan = keras.backend.backend(), self._schedule or Schedule(), server.plan
+        backend, schedule, plan = self._model.backend, self._schedule or Schedule(), server.plan
         config = WorkerConfig(
             server.address, plan.run, self.start.seed, backend, training, schedule, self._deadlines, plan.workers
         )
@@ -324,12 +323,12 @@ class Run:
                 patient.flush(final=False)
             job.cancel()
 
-    def _count_steps(self, epochs: int) -> None:
-        """For callbacks that read the optimizer's step, or its schedule's rate."""
+    def _update_optimizers(self, client: Client, epochs: int) -> None:
+        """Callbacks may read the optimizer's step and its schedule's rate, or save its state with the model."""
         assert self.status and self._schedule and self.start.origin  # noqa: PT018
         steps = epochs * math.ceil(sum(one.rows or 0 for one in self.status.workers) / self._schedule.batch_size)
-        steps //= self.status.workers_planned if self._per_worker else 1
-        optimizer_state.set_steps(self._model, [first + steps for first in self.start.origin.first_steps])
+        state, workers = client.local_state() if self._callbacks.saves_model else {}, self.status.workers_planned
+        origin.carry_on(self._model, self.start.origin, state, steps, workers, per_worker=self._per_worker)
 
     @property
     def _per_worker(self) -> bool:

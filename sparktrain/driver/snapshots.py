@@ -1,4 +1,4 @@
-"""Snapshots between the Keras model, the driver and its server. The rest of the driver takes them as a whole."""
+"""Snapshots between the model, the driver and its server. The rest of the driver takes them as a whole."""
 
 from __future__ import annotations
 
@@ -6,47 +6,43 @@ import functools
 import secrets
 from dataclasses import replace
 
-import keras
 import numpy as np
 
 from sparktrain.driver.spool import Spool, spooled
-from sparktrain.embeddings import model as tables
-from sparktrain.model import optimizer_state, weights
+from sparktrain.framework.handle import ModelHandle
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import under
 from sparktrain.state.snapshot import Snapshot
 
 
-def of_model(model: keras.Model, seed: int | None) -> Snapshot:
-    layout, tensors = weights.starting_point(model)
+def of_model(model: ModelHandle, seed: int | None) -> Snapshot:
     seed = secrets.randbits(32) if seed is None else seed
-    return spooled(Snapshot(layout, tensors, seed=seed, tables=tables.read(model)))
+    return spooled(Snapshot(*model.starting_point(), seed=seed, tables=model.read_tables()))
 
 
-def restore(model: keras.Model, checkpoint: Snapshot) -> None:
-    weights.restore(model, checkpoint.weights)
-    tables.write(model, checkpoint.tables)
+def restore(model: ModelHandle, checkpoint: Snapshot) -> None:
+    model.restore(checkpoint.weights)
+    model.write_tables(checkpoint.tables)
     write_unmerged(model, checkpoint)
 
 
-def write_unmerged(model: keras.Model, snapshot: Snapshot) -> None:
-    """The frozen weights that workers found changed at their end."""
-    variables = weights.variables_of(model)
-    for key, tensor in under("weights", snapshot.local_state).items():
-        optimizer_state.assign(variables[int(key)], np.asarray(tensor))
+def write_unmerged(model: ModelHandle, snapshot: Snapshot) -> None:
+    """Write the frozen weights that workers found changed at their end. The server has their mean, as floats."""
+    for key, mean in under("weights", snapshot.local_state).items():
+        dtype = snapshot.layout.by_key[key].dtype
+        model.write({key: np.asarray(mean if "float" in dtype else np.rint(np.asarray(mean)), dtype)})
 
 
-def write(model: keras.Model, snapshot: Snapshot, *, merged: bool = True) -> None:
-    """Weights that are `merged` pass through their constraints."""
-    (weights.write_merged if merged else weights.write)(model, snapshot.weights)
-    tables.write(model, snapshot.tables)
+def write(model: ModelHandle, snapshot: Snapshot, *, merged: bool = True) -> None:
+    model.write(snapshot.weights, merged=merged)
+    model.write_tables(snapshot.tables)
 
 
-def with_weights_of(model: keras.Model, snapshot: Snapshot) -> Snapshot:
+def with_weights_of(model: ModelHandle, snapshot: Snapshot) -> Snapshot:
     """If the model's differ, the optimizers' state goes, since it belongs to the snapshot's."""
-    spool, own_tables = Spool(), tables.read(model)
-    own = {one.key: spool.keep("weights", weights.read(model, [one])[one.key]) for one in snapshot.layout.weights}
+    spool, own_tables = Spool(), model.read_tables()
+    own = {one.key: spool.keep("weights", model.read([one])[one.key]) for one in snapshot.layout.weights}
     same = all(np.array_equal(own[key], snapshot.weights[key]) for key in own)
     if same and all(one.vectors is snapshot.tables[key].vectors for key, one in own_tables.items()):
         return snapshot

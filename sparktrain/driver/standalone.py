@@ -6,16 +6,13 @@ import contextlib
 import signal
 from dataclasses import replace
 
-import keras
-
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
-from sparktrain.driver.planning import needs_optimizer
 from sparktrain.driver.run import Run
 from sparktrain.driver.server_process import ServerProcess
-from sparktrain.errors import CheckpointError, ModelError, StorageError
-from sparktrain.model import files
+from sparktrain.errors import CheckpointError, StorageError
+from sparktrain.model.handle import load_to_serve
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Deadlines, Listen, Training
@@ -29,11 +26,8 @@ def serve(source: Location, listen: Listen, training: Training, workers: int, ch
 
     Raises CheckpointError if that checkpoint is not there, because the pushes since the one before are then lost.
     """
-    model = files.load(source, custom_objects=None, safe_mode=True, compile=False)
-    if needs_optimizer(model):
-        with contextlib.suppress(ModelError):  # As for a loss of the user's own, which only the workers need.
-            model = files.load(source, custom_objects=None, safe_mode=True)
-    run = Run(model, _Launcher(model, workers), training, None, listen, verbose=True)
+    model = load_to_serve(source)
+    run = Run(model, _Launcher(model.name, workers), training, None, listen, verbose=True)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
@@ -43,21 +37,20 @@ def serve(source: Location, listen: Listen, training: Training, workers: int, ch
 
 
 class _Launcher(Launcher):
-    def __init__(self, model: keras.Model, workers: int) -> None:
-        self._model, self._workers = model, workers
+    def __init__(self, name: str, workers: int) -> None:
+        self._name, self._workers = name, workers
 
     def deadlines(self) -> Deadlines:
         return replace(super().deadlines(), idle=float("inf"))
 
     def prepare(self, start: Snapshot, undo: contextlib.ExitStack) -> Setup:
-        self._model.optimizer = None  # Its state is twice the model's size.
         return Setup(self._workers)
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
         whom = "1 worker" if self._workers == 1 else f"{self._workers} workers"
         if server.address.certificate:  # Its clients need it.
             Progress(verbose=True).say(server.address.certificate.strip())
-        Progress(verbose=True).say(f"Serving {self._model.name!r} for {whom} at {server.address.url}")
+        Progress(verbose=True).say(f"Serving {self._name!r} for {whom} at {server.address.url}")
         return Job()
 
 

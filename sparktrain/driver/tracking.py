@@ -14,10 +14,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import keras
-
 from sparktrain.driver import export
-from sparktrain.model import own_optimizers
+from sparktrain.framework.handle import ModelHandle
 from sparktrain.settings import Schedule, Training
 
 logger = logging.getLogger(__name__)
@@ -37,7 +35,7 @@ class Tracker:
 
 
 @contextlib.contextmanager
-def autologged(model: keras.Model, callbacks: Sequence[Any], *, is_saved: bool) -> Iterator[Tracker]:
+def autologged(model: ModelHandle, callbacks: Sequence[Any], *, is_saved: bool) -> Iterator[Tracker]:
     """Unless the model `is_saved` elsewhere, one that the tracker does not take is kept on the local disk."""
     if not (flavor := _enabled_flavor(callbacks)):
         yield Tracker()
@@ -77,7 +75,7 @@ def _enabled_flavor(callbacks: Sequence[Any]) -> str | None:
 
 
 class _Mlflow(Tracker):
-    def __init__(self, model: keras.Model, flavor: str) -> None:
+    def __init__(self, model: ModelHandle, flavor: str) -> None:
         import mlflow
 
         self._mlflow, self._model, self._flavor = mlflow, model, flavor
@@ -96,13 +94,8 @@ class _Mlflow(Tracker):
         self._begun = True
         if not self._tried("start a run", start):
             return
-        optimizer, lines = own_optimizers.of(self._model)[0], []
-        with contextlib.suppress(NotImplementedError):
-            params = {**params, **{f"optimizer_{name}": value for name, value in optimizer.get_config().items()}}
-        with contextlib.suppress(ValueError):  # Some models have no summary.
-            self._model.summary(print_fn=lambda line, **_: lines.append(line))
-        self.log_params(params)
-        summary, client = "\n".join(lines), self._mlflow.MlflowClient
+        (options, summary), client = self._model.summary(), self._mlflow.MlflowClient
+        self.log_params({**params, **{f"optimizer_{name}": value for name, value in options.items()}})
         self._later("log the summary", lambda: client().log_text(self._run_id, summary, "model_summary.txt"))
 
     def log_params(self, params: Mapping[str, Any]) -> None:
@@ -140,16 +133,8 @@ class _Mlflow(Tracker):
             del self._unsent[: len(some)]
 
     def _log_model(self) -> None:
-        from mlflow.keras.utils import get_model_signature
-
-        signature = None
-        with contextlib.suppress(Exception):  # As under Keras's fit, a model with a dict of inputs has none.
-            signature = get_model_signature(self._model) if self._option("log_model_signatures") else None
-        options = {
-            name: self._option(name) for name in ("save_exported_model", "registered_model_name", "save_model_kwargs")
-        }
-        step = max(0, self._last_epoch - 1)  # MLflow shows the model with the metrics of this step.
-        self._mlflow.keras.log_model(self._model, name="model", signature=signature, step=step, **options)
+        """MLflow shows the model with the metrics of the step that it is logged at."""
+        self._model.log_to_mlflow(self._option, max(0, self._last_epoch - 1))
 
     def _option(self, name: str) -> Any:
         from mlflow.utils.autologging_utils import get_autologging_config

@@ -5,14 +5,11 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
-import keras
-
 from sparktrain import optimizers
-from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.server.store import vector_bytes
 from sparktrain.embeddings.server.tables import TablePlan, gradient_slots, size_text
 from sparktrain.errors import DivergenceError, SettingError, StorageError
-from sparktrain.model.keras_private import unwrapped
+from sparktrain.framework.handle import ModelHandle
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Training
 from sparktrain.state.snapshot import Snapshot
@@ -25,14 +22,11 @@ logger = logging.getLogger(__name__)
 MAX_ROLLBACKS = 3
 
 
-def plan_for(model: keras.Model, training: Training, start: Snapshot) -> TablePlan:
+def plan_for(model: ModelHandle, training: Training, start: Snapshot) -> TablePlan:
     """Raises if the model's optimizer cannot train vectors, or if those that it starts with are over the cap."""
-    tables.require_retraceable(model)
-    slots: dict[str, float] = {}
+    slots = model.table_slots(local=not training.gradients)
     if isinstance(training.optimizer, optimizers.GradientOptimizer):
         slots = gradient_slots(training.optimizer)
-    elif start.layout.trains_tables and (optimizer := getattr(model, "optimizer", None)):
-        slots = tables.slots_of(unwrapped(optimizer))
     if any(one.slots and one.slots.keys() != slots.keys() for one in start.tables.values()):
         logger.warning("The checkpoint's tables have the state of another optimizer, so theirs starts afresh.")
     size = sum(len(start.tables[table.key].ids) * vector_bytes(table, slots) for table in start.layout.tables)

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 import keras
 import numpy as np
 
+from sparktrain import checks
 from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.embeddings.layer import ServerEmbedding, described, holder_of, id_dtype
-from sparktrain.errors import DataError, ModelError
+from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model.keras_private import all_layers, listed_state
 
 
@@ -97,3 +98,17 @@ def require_ids_fit(model: keras.Model, arrays: Iterable[np.ndarray]) -> None:
             on_jax = keras.backend.backend() == "jax"
             name, setting = ("JAX", "JAX_ENABLE_X64=1") if on_jax else ("Keras", "KERAS_X64_MODE=explicit_x64")
             raise DataError(f"The id {wide[0]} needs 64 bits, and {name} keeps 32. Set {setting}.")
+
+
+def find(model: keras.Model, layer: str | keras.Layer) -> tuple[Table, Contents]:
+    """The table of one of the model's ServerEmbedding layers."""
+    layers = layers_of(model).values()
+    chosen = [one for one in layers if one is layer or one.name == layer]
+    what = f"ServerEmbedding named {getattr(layer, 'name', layer)!r}"
+    if len(chosen) > 1:
+        raise SettingError(f"The model has more than one {what}. Pass the layer.")
+    if not chosen:
+        names = [one.name for one in layers]
+        has = f"It has {', '.join(names)}.{checks.nearest(layer, names)}" if names else "It has none."
+        raise SettingError(f"The model has no {what}. {has}")
+    return described(chosen[0]), holder_of(chosen[0]).contents

@@ -18,15 +18,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from sparktrain import checks
 from sparktrain.embeddings.contents import Contents, Table
-from sparktrain.errors import SettingError, StorageError
+from sparktrain.errors import StorageError
 from sparktrain.protocol.tensors import raw
 
 if TYPE_CHECKING:
-    import keras
-
-    from sparktrain.model.serialized import SerializedModel
+    from sparktrain.framework.training import PackedModel
     from sparktrain.spark.broadcasts import SentFile
     from sparktrain.spark.cluster import Cluster
     from sparktrain.spark.connect import ConnectCluster
@@ -65,30 +62,13 @@ class ModelWithTables:
     def digest(self) -> str:
         return " ".join([self.model.digest, *(table.name for table in self.tables.values())])
 
-    def open(self) -> SerializedModel:
+    def open(self) -> PackedModel:
         return replace(self.model.open(), tables={key: table.open() for key, table in self.tables.items()})
 
 
-def attach(shipped: ShippedModel, serialized: SerializedModel, cluster: Cluster | ConnectCluster) -> ShippedModel:
+def attach(shipped: ShippedModel, serialized: PackedModel, cluster: Cluster | ConnectCluster) -> ShippedModel:
     """A model is shipped without its tables, which training does not need. Inference does, so this sends them."""
     return ModelWithTables(shipped, {key: _send(contents, cluster) for key, contents in serialized.tables.items()})
-
-
-def find(model: keras.Model, layer: str | keras.Layer) -> tuple[Table, Contents]:
-    """The table of one of the model's ServerEmbedding layers."""
-    from sparktrain.embeddings.layer import described, holder_of  # These import Keras, which a task must not yet.
-    from sparktrain.embeddings.model import layers_of
-
-    layers = layers_of(model).values()
-    chosen = [one for one in layers if one is layer or one.name == layer]
-    what = f"ServerEmbedding named {getattr(layer, 'name', layer)!r}"
-    if len(chosen) > 1:
-        raise SettingError(f"The model has more than one {what}. Pass the layer.")
-    if not chosen:
-        names = [one.name for one in layers]
-        has = f"It has {', '.join(names)}.{checks.nearest(layer, names)}" if names else "It has none."
-        raise SettingError(f"The model has no {what}. {has}")
-    return described(chosen[0]), holder_of(chosen[0]).contents
 
 
 def _send(contents: Contents, cluster: Cluster | ConnectCluster) -> SentTable:

@@ -10,18 +10,16 @@ from typing import Any
 import keras
 
 from sparktrain import quiet
-from sparktrain.driver import export
 from sparktrain.errors import ModelError
 from sparktrain.model import (
     builders,
     compiling,
-    files,
     lora,
     optimizer_state,
     own_optimizers,
     recompiling,
+    reloading,
     support,
-    users_code,
 )
 from sparktrain.model.keras_private import step_counter
 from sparktrain.model.serialized import SerializedModel
@@ -48,14 +46,11 @@ def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
 
 def require_storable(model: keras.Model, custom_objects: Mapping[str, Any], *, to_train: bool) -> None:
     """A stage holds its model as a `.keras` file, so it must come back from that as it is."""
-    fault = export.why_unloadable(model, custom_objects)
+    fault = reloading.fault_of(model, custom_objects)
     if to_train and not fault and lora.adapters_of(model):
         fault = "The file does not keep LoRA's matrices apart from the kernels."
     if to_train and not fault and recompiling.is_needed(model):
-        objects = users_code.by_name(users_code.in_model(model)) | dict(custom_objects)
-        with quiet.ignoring(quiet.NOT_COMPILED), files.staged(model) as path:
-            copy = files.read(path, "the model's copy", custom_objects=objects, safe_mode=False)
-        lost = compiling.difference(compiling.describe(model), copy)
+        lost = compiling.difference(compiling.describe(model), reloading.reloaded(model, custom_objects))
         if lost or len(own_optimizers.of(model)) > 1:
             fault = f"{type(model).__name__} overrides compile(), and {lost or 'has several optimizers'}."
     if fault:

@@ -19,8 +19,8 @@ from typing import Any
 
 import keras
 
-from sparktrain.driver import export
 from sparktrain.errors import StorageError
+from sparktrain.model import files
 from sparktrain.storage import Location, locate
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def write(folder: Location, metadata: dict[str, Any], model: keras.Model | None,
     except TypeError as error:
         raise StorageError(f"Cannot write {folder}: {error}. Give each Param a plain value.") from error
     if name:
-        export.publish(model, folder.child(name))
+        files.publish(model, folder.child(name))
     # If this fails, the new model stays for the next save to remove: a rename that timed out may yet happen.
     with tempfile.TemporaryDirectory(prefix="sparktrain-") as staging:
         source = Path(staging, _METADATA)

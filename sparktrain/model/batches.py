@@ -13,7 +13,6 @@ from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SettingError
 from sparktrain.model import buffers, weights
 from sparktrain.model.keras_private import all_layers, graph_of
-from sparktrain.settings import Schedule
 
 
 def to_tensor(array: np.ndarray) -> Any:
@@ -81,36 +80,6 @@ def short_batch(model: keras.Model, rows: int) -> Iterator[None]:
     write_states(model, [np.concatenate([old[rows:], new[:rows]]) for old, new in pairs])
 
 
-def check_schedule(signature: Signature, schedule: Schedule) -> None:
-    if signature.batch_size not in (None, schedule.batch_size):
-        raise SettingError(
-            f"The model takes only batches of {signature.batch_size} rows, and batch_size is {schedule.batch_size}. "
-            f"Pass batch_size={signature.batch_size}."
-        )
-    if signature.stateful and schedule.shuffle:
-        raise SettingError(f"{_needs_order(signature)}\nPass shuffle=False.")
-
-
-def check_partitioning(signature: Signature, schedule: Schedule, *, shuffled: bool, random_split: bool) -> None:
-    """`shuffled`: rows go to several workers at random. `random_split`: validation takes its rows at random."""
-    if not (signature.batch_size or signature.stateful):
-        return
-    if signature.stateful:
-        need = _needs_order(signature)
-    elif signature.batch_size == 1:
-        return check_schedule(signature, schedule)
-    else:
-        need = f"The model takes only batches of {signature.batch_size} rows, so each worker needs whole batches."
-    if shuffled:
-        unshuffled = " and shuffle=False" if signature.stateful and schedule.shuffle else ""
-        raise SettingError(
-            f"{need}\nPass repartition=False{unshuffled}, so that each worker trains one stretch of the rows."
-        )
-    if random_split:
-        raise SettingError(f"{need}\nvalidation_split takes rows at random, so pass validation_data instead.")
-    check_schedule(signature, schedule)
-
-
 def check_callbacks(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> None:
     """The usual callback of a stateful model resets its state. That would reset the driver's, and no worker's."""
     layer = stateful_layer(model)
@@ -120,12 +89,6 @@ def check_callbacks(model: keras.Model, callbacks: Sequence[keras.callbacks.Call
                 f"{type(callback).__name__} runs on the driver, so it cannot read or reset the workers' state of the "
                 f"stateful layer {layer!r}.\nLeave it out, or call fit once for each epoch, after reset_state()."
             )
-
-
-def _needs_order(signature: Signature) -> str:
-    return (
-        f"The stateful layer {signature.stateful!r} carries its state from batch to batch, so rows must stay in order."
-    )
 
 
 def _state_variables(model: keras.Model) -> list[keras.Variable]:

@@ -8,6 +8,7 @@ import re
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import keras
 
 from sparktrain import quiet
 from sparktrain.errors import ModelError, SettingError, StorageError
-from sparktrain.model import builders, notes
+from sparktrain.model import builders, notes, weights
 from sparktrain.model.keras_private import overridden
 from sparktrain.storage import Location
 
@@ -40,6 +41,18 @@ def staged(model: keras.Model, *, as_it_is: bool = False) -> Iterator[Path]:
     with staging_path() as path:
         write(model, path, as_it_is=as_it_is)
         yield path
+
+
+def publish(model: keras.Model, target: Location) -> None:
+    require_keras_name(target)
+    layout = weights.layout_of(model)
+    for weight in layout.merged:  # One at a time, to make no copy of the whole model.
+        weights.require_finite(replace(layout, weights=(weight,)), weights.read(model, [weight]))
+    try:
+        with staged(model) as path:
+            target.publish(path)
+    except OSError as error:
+        raise StorageError(f"Cannot stage the model in {tempfile.gettempdir()}: {error.strerror}.") from None
 
 
 def write(model: keras.Model, path: Path, *, as_it_is: bool = False) -> None:

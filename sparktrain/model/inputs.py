@@ -14,9 +14,9 @@ from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample, nest_of, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError, ModelError, SettingError
+from sparktrain.framework.inference import Spec, Specs
 from sparktrain.model import batches, builders, ids, labels, lengths, padding, probing, specs, tasks
 from sparktrain.model.keras_private import all_layers, built_shapes
-from sparktrain.model.specs import Spec, Specs
 from sparktrain.model.task_inputs import Preprocessing
 
 SPARSE_SIZE = 2048

@@ -14,8 +14,8 @@ from sparktrain.data.samples import Sample, nest_of
 from sparktrain.data.signature import Field
 from sparktrain.embeddings.layer import x64_mode
 from sparktrain.errors import DataError, SettingError
+from sparktrain.framework.inference import Spec, Specs
 from sparktrain.model import specs
-from sparktrain.model.specs import Spec, Specs
 
 _ONE_HOT = ("categoricalcrossentropy", "categoricalfocalcrossentropy", "categoricalhinge")
 _BINARY = ("binarycrossentropy", "binaryfocalcrossentropy")

@@ -18,7 +18,6 @@ from sparktrain.model.keras_private import step_counter, unwrapped, variables_tr
 from sparktrain.protocol.tensors import Tensors, prefixed, under
 
 STEP = "step"
-SURPLUS = "surplus"  # Not a variable: by how many its updates in this run exceed the steps, as a GAN's critic's may.
 
 
 def variables_of(model: keras.Model, optimizer: Any) -> dict[str, keras.Variable]:

@@ -37,26 +37,22 @@ def observed(model: keras.Model, features: Signature, sources: Sequence[Sample])
     return replace(features, fed=fed, padding=own.padding)
 
 
-def needs_settling(signature: Signature) -> bool:
-    return signature.padding in ("changes steps", "changes rows")
-
-
-def settle(model: keras.Model, signature: Signature, transform: Transform | None, rows: np.ndarray) -> None:
-    """`rows` are the extremes of the training rows. Signatures that are made from now on fill rows up as needed."""
+def lengths_needed(signature: Signature, transform: Transform | None, rows: np.ndarray) -> list[int]:
+    """What each input must be filled up to, given the extremes of the training rows. Empty if those are alike."""
     feeder, count = Feeder(signature, transform), sum(one.kind == "features" for one in signature.fed)
     fed = [feeder.from_records(rows[at : at + 1])[:count] for at in range(len(rows))]
     lengths = np.array(
         [[one.shape[1] if field.varies else 1 for field, one in zip(signature.fed, row, strict=False)] for row in fed]
     )
     if not len(rows) or (lengths == lengths[0]).all():
-        return
+        return []
     if signature.padding == "changes steps":
         raise ModelError(
             "The rows vary in length, and the model's output for a step changes with the zeros that fill up a batch's "
             "shorter rows.\nUse mask_zero=True or a Masking layer, with layers that honour it; or pad all rows to one "
             "length."
         )
-    notes.of(model).lengths = lengths.max(axis=0).tolist()
+    return lengths.max(axis=0).tolist()
 
 
 def _effect(model: keras.Model, features: Signature, sources: Sequence[Sample]) -> Padding:

@@ -12,9 +12,8 @@ import numpy as np
 
 from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
+from sparktrain.framework.inference import Group
 from sparktrain.model import batches, ids, tasks
-
-Group = tuple[np.ndarray, list[np.ndarray]]  # Which rows, and each output for them.
 
 _traced: weakref.WeakKeyDictionary[keras.Model, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
 

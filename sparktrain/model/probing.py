@@ -15,9 +15,9 @@ from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample, by_key, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError, ModelError
+from sparktrain.framework.inference import Specs
 from sparktrain.model import batches, ids, labels, specs, tasks
 from sparktrain.model.keras_private import layer_list
-from sparktrain.model.specs import Specs
 
 MADE_UP_ROWS = 16
 
@@ -41,7 +41,7 @@ def outputs_of(model: keras.Model, features: Signature, sources: Sequence[Sample
         try:
             x = batches.as_input(features, tensors)
             with ids.own_errors():
-                return Specs.of(call(x), declared.names if declared else ())
+                return specs.of(call(x), declared.names if declared else ())
         except DataError:
             raise
         except Exception as error:

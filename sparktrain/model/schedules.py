@@ -12,8 +12,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.model import own_optimizers
-from sparktrain.model.keras_private import rate_of
+from sparktrain.errors import SettingError
+from sparktrain.model import own_optimizers, weights
+from sparktrain.model.keras_private import rate_of, step_counter, unwrapped
+from sparktrain.settings import Training
+from sparktrain.state.workload import Workload
 
 Curve = Callable[[int], Any]
 
@@ -88,3 +91,16 @@ def dies_at(curve: Curve, end: int) -> bool:
 def _steps() -> Iterator[int]:
     steps = itertools.accumulate(itertools.repeat(SPACING), lambda step, by: max(step + 1, step * by), initial=1.0)
     return map(int, itertools.takewhile(lambda step: step < LAST_STEP, steps))
+
+
+def workload_of(model: keras.Model, training: Training, batch_size: int) -> Workload:
+    if training.gradients and (found := weights.constrained(model)):
+        name = type(training.optimizer).__name__
+        raise SettingError(f"The server cannot apply the constraint of {found[0].path}, so {name} will not do for it.")
+    if training.gradients or not has_schedule(model):
+        return Workload(batch_size, training.frequency)
+    optimizer = unwrapped(own_optimizers.scheduled(model)[0])
+    curve, start = curve_of(rate_of(optimizer)), int(step_counter(optimizer).numpy())
+    end = end_of(curve)
+    dies = end is not None and dies_at(curve, end)
+    return Workload(batch_size, training.frequency, training.schedule_steps, start, end, dies)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -14,29 +14,14 @@ from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import blank
 from sparktrain.errors import ModelError
+from sparktrain.framework.inference import Pieces, Scorer, Tally
 from sparktrain.model import additivity, batches, ids, tasks
 from sparktrain.model.metric_state import flat, same, set_sums, take_sums
 
 BATCH_SIZE = 32  # As in Keras. A loss may depend on the rest of its batch.
 
 
-@dataclass(frozen=True)
-class Tally:
-    """The state of a model's metrics. It holds no Keras object."""
-
-    rows: int
-    states: list[np.ndarray]  # What the rows have added to each of the metrics' variables.
-    sums: dict[str, np.ndarray]  # What the steps returned, times the rows: for values that no Metric holds.
-    held: frozenset[str]  # The others: what the steps returned is the result of the Metric of that name.
-    example: list[Any]  # To build another copy's metrics with: per fed field a shape, or for strings a row.
-
-    def __add__(self, other: Tally) -> Tally:
-        states = [mine + theirs for mine, theirs in zip(self.states, other.states, strict=True)]
-        sums = {name: value + other.sums[name] for name, value in self.sums.items()}
-        return Tally(self.rows + other.rows, states, sums, self.held & other.held, self.example)
-
-
-class Scorer:
+class KerasScorer(Scorer):
     def __init__(self, model: keras.Model, feeder: Feeder, batch_size: int | None = None) -> None:
         self._model, self._feeder, self._batch_size = model, feeder, batch_size or BATCH_SIZE
         self._step = None
@@ -47,7 +32,6 @@ class Scorer:
             self._step = model.test_step if model.run_eagerly else tf.function(model.test_step, reduce_retracing=True)
 
     def build_metrics(self) -> None:
-        """A callback asks the model's metrics whether more is better, and those come into being at first use."""
         signature = self._feeder.signature
         batch = [blank(shape, one.dtype) for one, shape in zip(signature.fed, signature.batch_shapes(), strict=True)]
         # Blank rows need not be valid. The callback will then ask for a mode.
@@ -78,8 +62,18 @@ class Scorer:
             {name: results[name] if name in tally.held else total / tally.rows for name, total in tally.sums.items()}
         )
 
-    def whole_result(self, pieces: Callable[[], Iterable[np.ndarray]]) -> dict[str, Any]:
+    def whole_result(self, pieces: Pieces) -> dict[str, Any]:
         return _plain(self._logs(pieces))
+
+    def validator(self, pieces: Pieces) -> Callable[[], dict[str, Any]]:
+        wanted, first = self._feeder.signature.batch_size or 2, []
+        for piece in pieces():
+            first.append(piece[:wanted])
+            if sum(map(len, first)) >= wanted:
+                break
+        with batches.states_restored(self._model):
+            self.whole_result(lambda: [np.concatenate(first, dtype=first[0].dtype)[:wanted]])
+        return functools.partial(self.whole_result, pieces)
 
     @ids.own_errors()
     def score(self, fed: Iterator[list[np.ndarray]], steps: int) -> Mapping[str, Any]:
@@ -96,7 +90,7 @@ class Scorer:
             logs = self._step(keras.tree.map_structure(_on_backend, batch))
         return logs
 
-    def _logs(self, pieces: Callable[[], Iterable[np.ndarray]]) -> dict[str, np.ndarray]:
+    def _logs(self, pieces: Pieces) -> dict[str, np.ndarray]:
         def fed(records: np.ndarray) -> list[np.ndarray]:
             arrays = self._feeder.from_records(records)
             ids.require_ids_fit(self._model, arrays)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import io
+import pickle
+import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
 
@@ -13,10 +17,12 @@ import numpy as np
 
 from sparktrain import quiet
 from sparktrain.data.feeding import Transform
+from sparktrain.data.signature import Signature
 from sparktrain.embeddings import layer as embedding
 from sparktrain.embeddings import model as tables
-from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import ModelError
+from sparktrain.framework.inference import Inference
+from sparktrain.framework.training import PackedModel, Trainer
 from sparktrain.model import (
     adapting,
     attributes,
@@ -35,24 +41,24 @@ from sparktrain.model import (
     weights,
 )
 from sparktrain.model.builders import Blueprint
+from sparktrain.model.inference import KerasInference
 from sparktrain.model.keras_private import all_layers, is_exempt_from_decay
 from sparktrain.model.own_optimizers import SerializedOptimizer
 from sparktrain.model.recompiling import Compilation
-from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.settings import Training
+from sparktrain.worker.trainer import KerasTrainer
 
 BUILD = "the function that builds it"  # Its key among the custom objects.
 RULES = "the constraints and regularizers of its weights"  # Likewise.
 
 
 @dataclass(frozen=True, kw_only=True)
-class SerializedModel:
+class SerializedModel(PackedModel):
     """It is rebuilt from its `archive`, or if it came from a function, by that and its `blueprint`."""
 
     archive: bytes  # A .keras file, without the vectors of its tables.
     blueprint: Blueprint | None
-    custom_objects: dict[str, Any]
-    layout: Layout
     weights: Tensors  # Those that the archive does not hold as they are.
     adapters: lora.Adapters
     optimizers: tuple[SerializedOptimizer, ...]
@@ -62,9 +68,7 @@ class SerializedModel:
     floatx: str
     x64_mode: str | None
     attributes: attributes.Attributes
-    transform: Transform | None
     tables_undecayed: bool
-    tables: dict[str, Contents] = field(default_factory=dict)  # A worker needs none of these.
     states: list[np.ndarray]  # Of stateful layers.
     # Each layer's flag. Loading passes a parent's on to its layers, and BatchNormalization acts on its own.
     trainable_layers: tuple[bool, ...]
@@ -109,9 +113,24 @@ class SerializedModel:
             notes=replace(notes.of(model), file_fault=None, predictions=0),
         )
 
-    def bare(self) -> SerializedModel:
-        """Without what travels apart from it: the user's code, and the tables."""
-        return replace(self, custom_objects={}, transform=None, tables={})
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(pickle.dumps(replace(self, archive=b"")))
+        if not self.archive:
+            return digest.digest()
+        with zipfile.ZipFile(io.BytesIO(self.archive)) as archive:
+            for name in archive.namelist():
+                if name != "metadata.json":  # It holds the time of saving, as do the zip's own headers.
+                    digest.update(name.encode())
+                    with archive.open(name) as member:
+                        while piece := member.read(1 << 20):
+                            digest.update(piece)
+        return digest.digest()
+
+    def trainer(self, signature: Signature, training: Training, batch_size: int, seed: int) -> Trainer:
+        return KerasTrainer(self, signature, training, batch_size, seed)
+
+    def open(self, *, compiled: bool = True) -> Inference:
+        return KerasInference(self.unpack(compiled=compiled), self.transform)
 
     def unpack(self, *, compiled: bool = True) -> keras.Model:
         keras.config.set_floatx(self.floatx)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -11,46 +10,30 @@ import keras
 from sparktrain import checks
 from sparktrain.data.samples import Sample
 from sparktrain.errors import DataError
+from sparktrain.framework.inference import Spec, Specs
 from sparktrain.model.keras_private import graph_of
-from sparktrain.model.tasks import has_preprocessor
 
 
-@dataclass(frozen=True)
-class Spec:
-    name: str
-    shape: tuple[Any, ...]  # Of one row.
-    dtype: str
-
-
-@dataclass(frozen=True)
-class Specs:
-    items: tuple[Spec, ...]  # In the order of keras.tree.flatten.
-    nest: Any  # The model's dict or list with each tensor's position in it, or 0 for a bare tensor.
-
-    @classmethod
-    def of(cls, tensors: Any, names: Sequence[str] = ()) -> Specs:
-        flat = keras.tree.flatten(tensors)
-        nest = _plain(keras.tree.pack_sequence_as(tensors, list(range(len(flat)))))
-        found = dict(enumerate(names or [f"output_{number + 1}" for number in range(len(flat))]))
-        if isinstance(nest, dict):
-            found |= {position: name for name, position in nest.items() if isinstance(position, int)}
-        dtypes = [keras.backend.standardize_dtype(tensor.dtype) for tensor in flat]
-        return cls(tuple(Spec(found[n], tuple(flat[n].shape)[1:], dtypes[n]) for n in range(len(flat))), nest)
-
-    @property
-    def names(self) -> list[str]:
-        return [spec.name for spec in self.items]
+def of(tensors: Any, names: Sequence[str] = ()) -> Specs:
+    """The items are in the order of keras.tree.flatten."""
+    flat = keras.tree.flatten(tensors)
+    nest = _plain(keras.tree.pack_sequence_as(tensors, list(range(len(flat)))))
+    found = dict(enumerate(names or [f"output_{number + 1}" for number in range(len(flat))]))
+    if isinstance(nest, dict):
+        found |= {position: name for name, position in nest.items() if isinstance(position, int)}
+    dtypes = [keras.backend.standardize_dtype(tensor.dtype) for tensor in flat]
+    return Specs(tuple(Spec(found[n], tuple(flat[n].shape)[1:], dtypes[n]) for n in range(len(flat))), nest)
 
 
 def inputs_of(model: keras.Model) -> Specs | None:
     """None for a subclassed model, or a Sequential one that is not built."""
     graph = graph_of(model)
-    return graph and Specs.of(graph.input, [tensor.name for tensor in graph.inputs])
+    return graph and of(graph.input, [tensor.name for tensor in graph.inputs])
 
 
 def outputs_of(model: keras.Model) -> Specs | None:
     graph = graph_of(model)
-    return graph and Specs.of(graph.output, graph.output_names)
+    return graph and of(graph.output, graph.output_names)
 
 
 def match(specs: Specs, samples: Sequence[Sample], side: str, optional: Sequence[str] = ()) -> list[Sample | None]:
@@ -91,8 +74,6 @@ def _listed(names: Sequence[str], side: str) -> str:
 def several(model: keras.Model) -> dict[str, bool | None]:
     """For features and labels, whether a list is several tensors. None where the model does not tell."""
     found = {"features": inputs_of(model), "label": outputs_of(model)}
-    if has_preprocessor(model):  # It may take a pair of sentences, and make three tensors of one.
-        found["features"] = None
     if isinstance(model, keras.Sequential) and found["features"] is None:
         return dict.fromkeys(found, False)
     return {kind: _is_several(some) for kind, some in found.items()}

@@ -23,7 +23,7 @@ from sparktrain.model import (
     users_code,
 )
 from sparktrain.model.keras_private import attributes_of, step_counter, unwrapped
-from sparktrain.model.scoring import Scorer
+from sparktrain.model.scoring import KerasScorer
 from sparktrain.model.users_code import overrides
 from sparktrain.protocol.layout import Role
 from sparktrain.settings import Training
@@ -92,7 +92,7 @@ def _require_additive_metrics(model: keras.Model, signature: Signature) -> None:
         return
     fault = None
     with contextlib.suppress(Exception), batches.states_restored(model):
-        score = Scorer(model, Feeder(signature)).score
+        score = KerasScorer(model, Feeder(signature)).score
         fault, unchecked = additivity.check(model, score, probing.made_up_batch(signature), "workers")
     if fault:
         raise ModelError(

@@ -112,12 +112,6 @@ def restore(model: keras.Model, tensors: Tensors) -> None:
         model.train_function = model.test_function = model.predict_function = None
 
 
-def write_merged(model: keras.Model, tensors: Tensors) -> None:
-    """Each worker keeps to the model's constraints, but a merged step can go further than any of theirs."""
-    write(model, tensors)
-    constrain(model)
-
-
 def constrain(model: keras.Model) -> None:
     for variable in constrained(model):
         variable.assign(variable.constraint(variable))

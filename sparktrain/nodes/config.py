@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import keras
-
 from sparktrain import checks, settings
-from sparktrain.data.arrays import Arrays
-from sparktrain.data.signature import Signature
 from sparktrain.errors import SettingError
-from sparktrain.model import inputs
+from sparktrain.framework.handle import ModelHandle
+from sparktrain.model.handle import handle_of
 from sparktrain.nodes.folder import Folder
 from sparktrain.nodes.handshake import Handshake
 from sparktrain.settings import Schedule, Training
@@ -22,7 +20,7 @@ PROBE_SECONDS = 3.0  # The patience for a request that is made again and again a
 
 @dataclass(frozen=True)
 class NodeConfig:
-    model: keras.Model
+    model: Any
     host: str
     port: int
     workers: int
@@ -36,9 +34,9 @@ class NodeConfig:
     tls: bool | tuple[Path, Path] = False
     keeps_nan: bool = False
 
-    def signature(self, arrays: Arrays) -> Signature:
-        found = inputs.signature_of(self.model, arrays.samples)
-        return found.keeping_nan() if self.keeps_nan else found
+    @functools.cached_property
+    def handle(self) -> ModelHandle:
+        return handle_of(self.model, keeps_nan=self.keeps_nan)
 
 
 def host_and_port(ps: Any) -> tuple[str, int]:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import keras
-
 from sparktrain import checks
-from sparktrain.errors import ModelError, SettingError
-from sparktrain.model import own_optimizers, weights
+from sparktrain.errors import SettingError
+from sparktrain.framework.handle import ModelHandle
+from sparktrain.model.handle import handle_of
 from sparktrain.protocol.layout import Layout
 from sparktrain.settings import Schedule, Training
 
@@ -24,10 +22,9 @@ _MISSING = object()
 
 
 def handshake_of(
-    model: keras.Model, workers: int, training: Training, schedule: Schedule, must_match: Any
+    model: ModelHandle, workers: int, training: Training, schedule: Schedule, must_match: Any
 ) -> Handshake:
-    if not model.built:
-        raise ModelError("The model is not built. Start it with keras.Input, or call model.build(input_shape).")
+    model = handle_of(model)
     settings = {
         "num_workers": workers,
         **{name: getattr(schedule, name) for name in ("epochs", "batch_size", "shuffle")},
@@ -41,25 +38,10 @@ def handshake_of(
         "schedule_steps": training.schedule_steps,
         "seed": training.seed,
     }
-    layout = weights.layout_of(model)
-    described = {
-        "input shapes": [tensor.shape for tensor in getattr(model, "inputs", None) or ()],
-        **_compiled_with(model),
-        **{f"layer {index}": _config(layer) for index, layer in enumerate(weights.all_layers(model)[1:])},
-        "frozen weights": [weight.key for weight in layout.weights if weight.role == "fixed"],
-    }
+    described, layout = model.description(), model.layout()
+    described["frozen weights"] = [weight.key for weight in layout.weights if weight.role == "fixed"]
     handshake = {"must_match": _checked(must_match), "settings": settings, "layout": layout.to_json()}
     return json.loads(json.dumps(handshake | {"model": _essence(described)}))
-
-
-def _compiled_with(model: keras.Model) -> dict[str, Any]:
-    """A model from a function may hold what has no config. That is not compared."""
-    found: dict[str, Any] = {}
-    with contextlib.suppress(NotImplementedError):
-        for number, optimizer in enumerate(own_optimizers.of(model)):
-            found[f"optimizer {number}" if number else "optimizer"] = keras.optimizers.serialize(optimizer)
-        found |= {name: value for name, value in (model.get_compile_config() or {}).items() if name.startswith("loss")}
-    return found
 
 
 def difference(here: Handshake, there: Handshake) -> str | None:
@@ -99,11 +81,6 @@ def _checked(must_match: Any) -> Any:
         except (TypeError, ValueError) as error:
             raise SettingError(f"must_match[{name!r}] must be strings, numbers, lists or dicts: {error}.") from None
     return dict(must_match or {})
-
-
-def _config(layer: keras.Layer) -> Any:
-    with contextlib.suppress(NotImplementedError):  # Packing the model will fail too, and say more.
-        return layer.get_config()
 
 
 def _essence(value: Any) -> Any:

@@ -7,20 +7,19 @@ import time
 from dataclasses import replace
 from typing import Any
 
-import keras
 import numpy as np
 
 from sparktrain import certificates, settings, tokens
 from sparktrain.data.arrays import Arrays
 from sparktrain.driver import export, resuming
-from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import Validate, validator
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.run import Run
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
-from sparktrain.model import batches, specs, tasks
+from sparktrain.framework.callbacks import Callbacks, Validate
+from sparktrain.framework.handle import ModelHandle
+from sparktrain.model import batches
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig
 from sparktrain.protocol.client import UnreachableError
@@ -37,11 +36,12 @@ POLL_SECONDS = 0.2
 FAREWELL_SECONDS = 30.0  # For workers that are there to hear how the run has ended.
 
 
-def serve(config: NodeConfig, hooks: Callbacks, validate: Validate | None, bind_host: Any) -> keras.callbacks.History:
-    model, folder, output = config.model, config.folder, locate(config.folder.model)
-    batches.check_callbacks(model, hooks.items)
+def serve(config: NodeConfig, hooks: Callbacks, validate: Validate | None, bind_host: Any) -> Any:
+    model, folder, output = config.handle, config.folder, locate(config.folder.model)
+    batches.check_callbacks(config.model, hooks.items)
     folder.require_same_run(config.handshake)
-    export.check_target(model, output)
+    output.check_writable()
+    model.warn_if_unloadable()
     token = tokens.from_environment() or tokens.kept_private(folder.token)
     listen = settings.listen(host=config.host, bind_host=bind_host, port=config.port, token=token, tls=config.tls)
     if listen.tls is True:
@@ -90,13 +90,13 @@ class NodeLauncher(Launcher):
         """No worker has a part in the last save, so it does not matter what becomes of the lease's holder."""
         self._config.folder.fence()
 
-    def keep(self, model: keras.Model, error: BaseException) -> str:
+    def keep(self, model: ModelHandle, error: BaseException) -> str:
         """After an error, the file that workers last saved may be the better one, so that is left alone."""
         if isinstance(error, Exception):
             return export.keep(model)
         self.fence_output()
         try:
-            export.publish(model, locate(self._config.folder.model))
+            model.publish(locate(self._config.folder.model))
         except StorageError as failure:
             return f"{failure}\n{export.keep(model)}"
         return f"It is saved at {self._config.folder.model}"
@@ -149,13 +149,12 @@ def validation(config: NodeConfig, data: Any, batch_size: int | None) -> Validat
         return None
     if not (isinstance(data, tuple | list) and 1 <= len(data) <= 3):
         raise SettingError(f"validation_data must be (x, y) or (x, y, sample_weight), not a {type(data).__name__}.")
-    arrays = Arrays(data, specs.several(config.model))
-    signature = config.signature(arrays)
+    arrays = Arrays(data, config.handle.several())
+    signature = config.handle.signature(arrays.samples)
     pieces = [piece for piece, _ in arrays.packed(signature, skip=config.skip)]
     if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):
         raise DataError(f"The validation data has no valid rows: all {arrays.count} were skipped.")
-    batch_size = signature.batch_size or batch_size or config.schedule.batch_size
-    return validator(config.model, tasks.feeder_for(config.model, signature), batch_size, lambda: [rows])
+    return config.handle.scorer(signature, batch_size or config.schedule.batch_size).validator(lambda: [rows])
 
 
 def _outcome(error: BaseException | None) -> tuple[NodeOutcome, str | None]:

@@ -11,11 +11,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import keras
-
-from sparktrain.driver import export
 from sparktrain.errors import SparkTrainError
-from sparktrain.model import averages, weights
+from sparktrain.framework.handle import ModelHandle
 from sparktrain.nodes.folder import Folder
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
@@ -30,13 +27,12 @@ SAVE_SECONDS = 600.0  # A save that takes longer is taken to hang, and its lease
 PATIENCE_SECONDS = 30.0
 
 
-def copy_from_server(model: keras.Model, client: Client, file: Path | None = None) -> int:
+def copy_from_server(model: ModelHandle, client: Client, file: Path | None = None) -> int:
     """Give the model all of the server's weights, and write it to `file` if there is one. Returns their version."""
     pulled = client.weights()
-    weights.restore(model, averages.in_place_of_weights(model, pulled.tensors))
-    weights.constrain(model)
+    model.take_published(pulled.tensors)
     if file:
-        export.publish(model, locate(file))
+        model.publish(locate(file))
     return pulled.version
 
 
@@ -44,7 +40,7 @@ class Saver:
     """`model` is not the copy that trains, so a save holds up no step."""
 
     def __init__(
-        self, model: keras.Model, folder: Folder, client: Client, request: LeaseRequest, say: Callable[[str], None]
+        self, model: ModelHandle, folder: Folder, client: Client, request: LeaseRequest, say: Callable[[str], None]
     ) -> None:
         self._model, self._folder, self._client, self._request, self._say = model, folder, client, request, say
         self._thread: threading.Thread | None = None

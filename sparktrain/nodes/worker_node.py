@@ -9,16 +9,12 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import keras
-
-from sparktrain import certificates, quiet, tokens
-from sparktrain.data import ragged
+from sparktrain import certificates, tokens
+from sparktrain.data import batching, ragged
 from sparktrain.data.arrays import Arrays
 from sparktrain.data.records import as_bytes
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, ServerError, SettingError
-from sparktrain.model import batches, builders, notes, padding, specs, support, weights
-from sparktrain.model.serialized import SerializedModel
 from sparktrain.monitoring.progress import Progress
 from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig, checked_token
 from sparktrain.nodes.handshake import difference
@@ -41,38 +37,19 @@ POLL_SECONDS = 0.5
 
 def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
     """Returns whether the final weights were pulled from the ps, and not loaded from its saved model."""
-    arrays, skipped = Arrays(tensors, specs.several(config.model)), 0
-    signature = config.signature(arrays)
-    _require_known_to_ps(config, arrays, signature)
-    batches.check_schedule(signature, config.schedule)
+    arrays, skipped = Arrays(tensors, config.handle.several()), 0
+    signature = config.handle.signature(arrays.samples)
+    config.handle.try_as_node(
+        signature, lambda: ragged.extremes(signature, 0, arrays.packed(signature, skip=config.skip))
+    )
+    config.handle.require_true_copy(config.handle.pack(), signature)
+    batching.check_schedule(signature, config.schedule)
     locate(config.folder.model).check_writable()
     with contextlib.closing(rows_for(signature, config.training.memory_budget)) as rows:
         for records, invalid in arrays.packed(signature, skip=config.skip):
             rows.add(0, *as_bytes(records))
             skipped += invalid
         return _Worker(config, index, signature, rows, skipped).run()
-
-
-def _require_known_to_ps(config: NodeConfig, arrays: Arrays, signature: Signature) -> None:
-    """Refuse what a fit on Spark would settle from its rows, since the ps has none."""
-    model = config.model
-    if observed := support.observe(model, signature):
-        raise ModelError(
-            f"Training changes {weights.own_layout(model).weights[min(observed)].path} with no optimizer, which the "
-            "ps cannot see, since it has no rows to try the model on.\nTrain this model with SparkModel."
-        )
-    if padding.needs_settling(signature):
-        lengths = notes.of(model).lengths
-        padding.settle(
-            model, signature, None, ragged.extremes(signature, 0, arrays.packed(signature, skip=config.skip))
-        )
-        if notes.of(model).lengths != lengths:
-            notes.of(model).lengths = lengths
-            raise ModelError(
-                "The rows vary in length, and the model does not mask the zeros that fill up a batch's shorter rows.\n"
-                "Use mask_zero=True or a Masking layer, or pad the rows of all workers to one length."
-            )
-    support.require_true_copy(model, SerializedModel.pack(model).unpack(), signature)
 
 
 class _Worker:
@@ -96,14 +73,13 @@ class _Worker:
     def _load_final(self) -> None:
         path = self._config.folder.model
         try:
-            with quiet.ignoring(quiet.NO_OPTIMIZER_STATE):
-                self._config.model.load_weights(path)
+            self._config.handle.load_weights(path)
         except Exception as error:
             raise ModelError(f"The run has finished, but {path} no longer holds its model.") from error
 
     def _fetch_final(self, client: Client) -> bool:
         with contextlib.suppress(Refusal, UnreachableError):
-            copy_from_server(self._config.model, client)
+            copy_from_server(self._config.handle, client)
             return True
         if not self._has_finished():
             raise ServerError(f"The run has finished, but the ps at {client.address.url} left with its weights.")
@@ -197,11 +173,11 @@ class _Worker:
             session.leave(trouble)
 
     def _train(self, client: Client, session: NodeSession, run: str, seed: int) -> None:
-        config, name, backend = self._config, str(self._index), keras.backend.backend()
+        config, name, backend = self._config, str(self._index), self._config.handle.backend
         worker_config = WorkerConfig(
             client.address, run, seed, backend, config.training, config.schedule, self._deadlines, config.workers
         )
-        saver, ready = Saver(config.model, config.folder, client, LeaseRequest(worker=name, run=run), self._say), False
+        saver, ready = Saver(config.handle, config.folder, client, LeaseRequest(worker=name, run=run), self._say), False
 
         def is_replaced(_: int) -> NoReturn:
             raise replaced(name)
@@ -211,10 +187,10 @@ class _Worker:
         session.keep_alive(lambda: saver.tick() if ready else None)
         try:
             patient = Client(client.address, self._deadlines.retry)
-            copy_from_server(config.model, patient)  # Frozen weights reach the trainer only through this copy.
-            serialized, ready = SerializedModel.pack(config.model), config.workers_save
-            if serialized.blueprint and config.workers_save:  # The saver writes to the one while the other trains.
-                builders.require_own_weights(config.model, serialized.unpack())
+            copy_from_server(config.handle, patient)  # Frozen weights reach the trainer only through this copy.
+            serialized, ready = config.handle.pack(), config.workers_save
+            if config.workers_save:  # The saver writes to the one while the other trains.
+                config.handle.require_own_weights(serialized)
             epoch_rows = worker_config.epoch_rows(self._index, self._rows.count)
             self._say(f"Worker {name} trains {epoch_rows} rows an epoch{_resuming(patient.worker(name))}")
             rows = Interruptible(self._rows, session.check)

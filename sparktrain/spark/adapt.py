@@ -10,24 +10,25 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
-import numpy as np
 from pyspark import StorageLevel
 from pyspark.sql import functions as sql
 
-from sparktrain import checks, settings
+from sparktrain import settings
 from sparktrain.data import records
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Field
-from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.model import adapting, keras_private
+from sparktrain.errors import DataError
+from sparktrain.model import adapting
 from sparktrain.spark import failures, mending, shipping, summaries
 from sparktrain.spark.bundle import cluster_of, is_frame
 from sparktrain.spark.columns import Selection
 from sparktrain.spark.sessions import require_running
 from sparktrain.spark.summaries import PARTITION, Moments, Numbers, Tokens, Totals
+
+if TYPE_CHECKING:
+    import keras
 
 ColumnNames = str | Sequence[str]
 RESERVED_TOKENS = 2  # Keras drops the mask and OOV tokens before it cuts a vocabulary at max_tokens.
@@ -43,57 +44,28 @@ def adapt(layer: keras.Layer, data: Any, column: ColumnNames | Mapping[str, str]
     if not is_frame(data) or data.isStreaming:
         raise DataError("adapt takes a Spark DataFrame that is no stream. For arrays, call the layer's own adapt.")
     require_running(data)
-    if wanted := _wanted(layer, column):
-        names: settings.Columns = {("adapted", at): group for at, (_, _, group) in enumerate(wanted)}
+    with adapting.learning(layer, column) as learners:
+        if not learners:
+            return
+        names: settings.Columns = {("adapted", at): one.columns for at, one in enumerate(learners)}
         try:
             with failures.translated(), failures.quietly(), ExitStack() as undo:
                 cluster_of(data).prepare()
-                _Adaptation(wanted, data, Selection(data, names), undo).run()
+                _Adaptation(learners, data, Selection(data, names), undo).run()
         except DataError as error:
             mending.explain(error, data, names)
             raise
-    if isinstance(layer, keras.utils.FeatureSpace):
-        keras_private.finish_adapting(layer)
-
-
-def _wanted(layer: Any, column: Any) -> list[tuple[keras.Layer, str, Sequence[str]]]:
-    """Each layer to adapt, with its name in messages and its columns."""
-    found: list[tuple[keras.Layer, str, Any]]
-    if isinstance(layer, keras.utils.FeatureSpace):
-        column = {} if column is None else column
-        if not (isinstance(column, Mapping) and all(isinstance(name, str) for name in column.values())):
-            raise checks.refuse("For a FeatureSpace, column", column, "None, or a dict from features to columns")
-        for name in column:
-            checks.one_of("A key of column", name, list(layer.features))
-        found = [
-            (one, f"The feature {name!r}", [column.get(name, name)])
-            for name, one in layer.preprocessors.items()
-            if hasattr(one, "adapt") and not adapting.fixed_by(one)
-        ]
-    else:
-        group = [column] if isinstance(column, str) else column
-        found = [(layer, f"The {type(layer).__name__} {getattr(layer, 'name', '')!r}", group)]
-    for one, name, group in found:
-        if not isinstance(one, adapting.ADAPTABLE):
-            kinds = ", ".join(kind.__name__ for kind in adapting.ADAPTABLE)
-            raise ModelError(f"adapt takes a FeatureSpace or one of {kinds}, not a {type(one).__name__}.")
-        if argument := adapting.fixed_by(one):
-            raise SettingError(f"{name} was given its {argument}, so it has nothing to adapt.")
-        if not (isinstance(group, list | tuple) and group and all(isinstance(name, str) for name in group)):
-            raise checks.refuse("column", column, "a column's name, or a list of names")
-    return found
 
 
 @dataclass
 class _Adaptation:
-    wanted: Sequence[tuple[keras.Layer, str, Sequence[str]]]
+    learners: Sequence[adapting.Learner]
     data: Any
     selection: Selection
     undo: ExitStack
 
     def run(self) -> None:
         self._frame = self.data.select(self.selection.expressions)
-        self._layers = layers = [layer for layer, _, _ in self.wanted]
         self._plans = plans = [self._plan(at, sample) for at, sample in enumerate(self.selection.samples)]
         summarized = self._frame.mapInArrow(functools.partial(summaries.summarize, plans), summaries.SCHEMA)
         counted = summarized.groupBy("layer", "text", "number").agg(
@@ -109,56 +81,52 @@ class _Adaptation:
             *(at for at, edges in boundaries.items() if edges is not None),
             *(at for at, found in moments.items() if found.count),
         }
-        for at in range(len(layers)):
+        for at, learner in enumerate(self.learners):
             if at not in learnt:
-                raise DataError(f"{self.wanted[at][1]} finds nothing to learn: its column is empty in all rows.")
-        for at, (layer, plan) in enumerate(zip(layers, plans, strict=True)):
+                raise DataError(f"{learner.name} finds nothing to learn: its column is empty in all rows.")
+        for at, (learner, plan) in enumerate(zip(self.learners, plans, strict=True)):
             if isinstance(plan, Tokens):
-                tokens, counts, documents = zip(*vocabularies[at], strict=True)
-                keras_private.learn_vocabulary(layer, tokens, counts, documents, rows)
-            elif isinstance(layer, keras.layers.Discretization):
-                layer.bin_boundaries = np.asarray(boundaries[at], "float32").tolist()
+                learner.learn_tokens(vocabularies[at], rows)
+            elif learner.bins:
+                learner.learn_boundaries(boundaries[at])
             else:
-                _normalize(layer, plan, moments[at])
+                learner.learn_moments(plan.shape, moments[at].mean, moments[at].squares / moments[at].count)
 
     def _plan(self, at: int, sample: Sample) -> Numbers | Tokens:
-        layer, name, _ = self.wanted[at]
+        learner = self.learners[at]
+        name, text, axes = learner.name, learner.takes_text, learner.axes
         columns = {n: one for n, one in enumerate(self.selection.columns) if one.key == at}
         names = {n: f"Column {one.name!r}" for n, one in columns.items()}
-        text = isinstance(layer, keras.layers.StringLookup | keras.layers.TextVectorization)
         for n, one in columns.items():
             if one.text != text:
                 field = Field("features", (), "string" if text else "float32")
                 raise DataError(f"{names[n]} {records.wrong_type(field, one.type)}.")
-            if one.type == "vector" and isinstance(layer, keras.layers.IntegerLookup):
+            if one.type == "vector" and learner.counts_tokens:
                 raise DataError(
                     f"{names[n]} holds ML vectors, which have no ids. Give the columns that they came from."
                 )
-        if isinstance(layer, adapting.LOOKUPS):
-            splitter = None
-            if isinstance(layer, keras.layers.TextVectorization):
-                config = layer.get_config()
-                splitter = shipping.with_code(functools.partial(keras_private.splitter, type(layer), config), name)
-            limit = None if keras_private.lookup_of(layer).max_tokens else summaries.VOCABULARY_LIMIT
-            return Tokens(names, name, text, limit, splitter, keras.backend.backend())
+        if learner.counts_tokens:
+            splitter = shipping.with_code(maker, name) if (maker := learner.splitter()) else None
+            limit = None if learner.max_tokens else summaries.VOCABULARY_LIMIT
+            return Tokens(names, name, text, limit, splitter, learner.backend)
         scalars = all(one.scalar for one in columns.values())
         shape: tuple[Any, ...] = (len(columns),) if scalars else sample.shape()
         if not scalars and sample.varies():
             shape = (None, *shape[1:])
-        if isinstance(layer, keras.layers.Discretization):
+        if learner.bins:
             return Numbers(names, shape if scalars else (None, *shape[1:]), None)
-        if built := layer.built and layer.get_build_config():
-            found, shape = shape, tuple(built["input_shape"])[1:]
+        if learner.shape is not None:
+            found, shape = shape, learner.shape
             if None in shape[1:] and len(found) == len(shape):
                 shape = (shape[0], *(want or got for want, got in zip(shape[1:], found[1:], strict=True)))
             if scalars and (None in shape or math.prod(shape) != len(columns)):
                 raise DataError(f"{name} was built for rows of shape {shape}, and column gives {len(columns)} values.")
-        elif scalars and len(columns) == 1 and not layer.axis:
+        elif scalars and len(columns) == 1 and not axes:
             shape = ()  # It then fits inputs with and without a last axis of 1.
         rank = 1 + len(shape)
-        if any(not -rank <= axis < rank or (None, *shape)[axis] is None for axis in layer.axis):
-            raise DataError(f"{name} has axis={layer.axis}, and batches of these rows have shape {(None, *shape)}.")
-        kept = {axis % rank for axis in layer.axis}
+        if any(not -rank <= axis < rank or (None, *shape)[axis] is None for axis in axes):
+            raise DataError(f"{name} has axis={axes}, and batches of these rows have shape {(None, *shape)}.")
+        kept = {axis % rank for axis in axes}
         return Numbers(names, shape, tuple(axis for axis in range(rank) if axis not in kept))
 
     def _totals(self) -> tuple[int, dict[int, Moments]]:
@@ -184,7 +152,7 @@ class _Adaptation:
             assert isinstance(plan, Tokens)
             if plan.limit and size > plan.limit:
                 raise plan.too_many(size)
-            if size <= (most := (keras_private.lookup_of(self._layers[at]).max_tokens or size) + RESERVED_TOKENS):
+            if size <= (most := (self.learners[at].max_tokens or size) + RESERVED_TOKENS):
                 whole.append(at)
             else:  # Keras breaks ties by the token, from the last in the order of bytes.
                 by = [sql.desc(name) for name in ("count", "text", "number")]
@@ -198,9 +166,10 @@ class _Adaptation:
     def _boundaries(self) -> dict[int, Sequence[float] | None]:
         """Of each Discretization. They take a second pass, for Spark's own sketch of the quantiles."""
         aggregates, frame = {}, self._frame
-        for at, layer in enumerate(self._layers):
-            if not isinstance(layer, keras.layers.Discretization):
+        for at, learner in enumerate(self.learners):
+            if not learner.bins:
                 continue
+            bins, epsilon = learner.bins
             columns = [(f"c{n}", self.selection.columns[n]) for n in self._plans[at].columns]
             value = sql.array(*(sql.col(name).cast("double") for name, _ in columns))
             if (first := columns[0][1]).type == "vector":
@@ -213,19 +182,11 @@ class _Adaptation:
                 )
             if first.scalar and len(columns) == 1:
                 value = value[0]
-            elif len(self._layers) == 1:
+            elif len(self.learners) == 1:
                 frame, value = frame.select(sql.explode(value).alias("value")), sql.col("value").cast("double")
             else:
                 raise DataError(f"Column {first.name!r} holds {first.type}, and a feature takes single values.")
-            shares = [edge / layer.num_bins for edge in range(1, layer.num_bins)]
-            accuracy = min(1_000_000, math.ceil(QUANTILE_MARGIN * max(1 / layer.epsilon, layer.num_bins)))
+            shares = [edge / bins for edge in range(1, bins)]
+            accuracy = min(1_000_000, math.ceil(QUANTILE_MARGIN * max(1 / epsilon, bins)))
             aggregates[at] = sql.percentile_approx(value, shares, accuracy) if shares else sql.array()
         return dict(zip(aggregates, frame.select(*aggregates.values()).first(), strict=True)) if aggregates else {}
-
-
-def _normalize(layer: keras.layers.Normalization, plan: Numbers, moments: Moments) -> None:
-    if not layer.built:
-        layer.build((None, *plan.shape))
-    layer.adapt_mean.assign(moments.mean)
-    layer.adapt_variance.assign(moments.squares / moments.count)
-    layer.finalize_state()

@@ -22,7 +22,7 @@ from sparktrain.spark import failures
 from sparktrain.spark.shipping import PickledModel, ShippedModel
 
 if TYPE_CHECKING:
-    from sparktrain.model.serialized import SerializedModel
+    from sparktrain.framework.training import PackedModel
 
 INLINE_BYTES = 256 << 10  # Up to this size, a model is pickled with the task. A few of them stay under PySpark's 1 MB.
 COLLECT_BYTES = 8 << 20  # From this size, the driver's spent copies of a model are worth a garbage collection.
@@ -33,7 +33,7 @@ class BroadcastModel:
     digest: str
     broadcast: Any
 
-    def open(self) -> SerializedModel:
+    def open(self) -> PackedModel:
         return self.broadcast.value.open()
 
 

@@ -1,25 +1,23 @@
-"""A Keras model with its columns, transform and custom objects. `fit`, `evaluate` and `predict` start from this."""
+"""A model with its columns, transform and custom objects. `fit`, `evaluate` and `predict` start from this."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 from pyspark import RDD, SparkContext
 from pyspark.sql import DataFrame, SparkSession
 
-from sparktrain.data.arrays import Several
 from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
 from sparktrain.driver import memory
 from sparktrain.errors import DataError, SettingError
-from sparktrain.model import inputs, specs, support, tasks
-from sparktrain.model.keras_private import all_layers
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.framework.handle import ModelHandle
+from sparktrain.model.handle import handle_of
 from sparktrain.settings import Columns
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
@@ -29,8 +27,6 @@ from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.sessions import is_connect, require_running
 from sparktrain.spark.shipping import PickledModel
 from sparktrain.spark.sources import Source
-
-_DEFAULTS = {"features": specs.inputs_of, "label": specs.outputs_of}  # Each is also its column's default name.
 
 
 def is_frame(data: Any) -> bool:
@@ -66,7 +62,7 @@ def _is_pandas(data: Any) -> bool:
 
 @dataclass(frozen=True)
 class ModelBundle:
-    model: keras.Model
+    model: Any
     columns: Columns
     transform: Transform | None
     custom_objects: Mapping[str, Any]
@@ -74,14 +70,12 @@ class ModelBundle:
     device: str
     keeps_nan: bool = False
 
-    @property
-    def several(self) -> Several:
-        several = specs.several(self.model)
-        return {**several, "features": None} if self.transform else several
+    @functools.cached_property
+    def handle(self) -> ModelHandle:
+        return handle_of(self.model, self.custom_objects, self.transform, keeps_nan=self.keeps_nan)
 
     def signature(self, samples: Sequence[Sample], class_weight: Mapping[int, float] | None = None) -> Signature:
-        found = inputs.signature_of(self.model, samples, self.transform, class_weight)
-        return found.keeping_nan() if self.keeps_nan else found
+        return self.handle.signature(samples, class_weight)
 
     def source(self, data: Any, y: Any = None, sample_weight: Any = None) -> Source:
         require_running(data)
@@ -95,19 +89,17 @@ class ModelBundle:
             return FrameSource(data, self.columns_of(data))
         if isinstance(data, RDD):
             self.require_no_weight_column()
-            return RddSource(data, self.several)
+            return RddSource(data, self.handle.several())
         if y is None:
             y = self._picked(data, "label")
-        return ArraySource([self.features_in(data), y, sample_weight], self.several)
+        return ArraySource([self.features_in(data), y, sample_weight], self.handle.several())
 
     def check_executors(self, data: Any) -> str | None:
         """Before the first row of `data` is read. Returns a sentence on how their versions differ, if they do."""
         if not (preflight := cluster_of(data).preflight()):
             return None
-        backend, layers = keras.backend.backend(), all_layers(self.model)
-        packages = [backend, "keras", "numpy", *(["pandas", "pyarrow"] if is_frame(data) else [])]
-        packages += ["keras_hub"] if any(type(one).__module__.startswith("keras_hub.") for one in layers) else []
-        difference = preflight.check_environment(backend, packages, self.device)
+        packages = [*self.handle.packages(), "numpy", *(["pandas", "pyarrow"] if is_frame(data) else [])]
+        difference = preflight.check_environment(self.handle.backend, packages, self.device)
         preflight.check_files(data.inputFiles() if is_frame(data) else ())
         return difference
 
@@ -115,7 +107,7 @@ class ModelBundle:
         """The features of data on the driver. Of a pandas DataFrame, the named columns, or else all but the labels."""
         if type(data).__module__.startswith("pyspark.pandas"):
             raise DataError("A pandas-on-Spark object would be collected to the driver. Call to_spark() on it.")
-        if isinstance(data, tuple) and tasks.has_preprocessor(self.model):  # As in keras-hub: a pair's two sentences.
+        if isinstance(data, tuple) and self.handle.preprocesses:  # As in keras-hub: a pair's two sentences.
             return [np.asarray(part, object) if isinstance(part, list) else np.asarray(part) for part in data]
         picked = self._picked(data, "features")
         if picked is None and _is_pandas(data) and list(self.columns.get(("features", None), ())) != ["features"]:
@@ -145,24 +137,18 @@ class ModelBundle:
         found: dict[tuple[str, str | int | None], Any] = {}
         present = {name.lower() for name in frame.columns}
         for (kind, key), names in self.columns.items():
-            is_default = key is None and kind in _DEFAULTS and list(names) == [kind] and kind not in present
-            is_raw = kind == "features" and (self.transform or tasks.has_preprocessor(self.model))
-            own = _DEFAULTS[kind](self.model) if is_default and not is_raw else None
-            if own and all(name.lower() in present for name in own.names):
-                found |= {(kind, name): [name] for name in own.names}
-            elif not (is_default and kind == "label" and tasks.has_preprocessor(self.model)):
+            is_default = key is None and kind != "weight" and list(names) == [kind] and kind not in present
+            own = self.handle.names_of(kind) if is_default else []
+            if own and all(name.lower() in present for name in own):
+                found |= {(kind, name): [name] for name in own}
+            elif not (is_default and kind == "label" and self.handle.preprocesses):
                 found[kind, key] = names
         return found
 
     def ship_to_train(self, signature: Signature) -> PickledModel:
-        """As `ship`, with fewer copies of the model at a time. It also tries whether the workers' is a true one."""
-        serialized = SerializedModel.pack(self.model, self.custom_objects, self.transform)
-        memory.give_back(serialized.layout)
-        support.require_true_copy(self.model, serialized.unpack(), signature)
-        memory.give_back(serialized.layout)
-        return PickledModel.of(serialized)
-
-    def ship(self, *, compiled: bool) -> tuple[SerializedModel, PickledModel, keras.Model]:
-        """Serialize and pickle the model, and rebuild it as executors will, so that a fault shows before any job."""
-        serialized = SerializedModel.pack(self.model, self.custom_objects, self.transform)
-        return serialized, PickledModel.of(serialized), serialized.unpack(compiled=compiled)
+        """The model for the workers, once their copy has been shown to be a true one."""
+        packed = self.handle.pack()
+        memory.give_back(packed.layout)
+        self.handle.require_true_copy(packed, signature)
+        memory.give_back(packed.layout)
+        return PickledModel.of(packed)

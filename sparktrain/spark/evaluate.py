@@ -6,19 +6,17 @@ import functools
 import logging
 import math
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.data.splitting import Split
 from sparktrain.errors import DataError
+from sparktrain.framework.inference import Tally
 from sparktrain.spark.model_cache import CachedModel
 from sparktrain.spark.partitioning import Pieces
 from sparktrain.spark.sources import Source
-
-if TYPE_CHECKING:
-    from sparktrain.model.scoring import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -83,10 +81,8 @@ def _tally(
         skipped += invalid
         if len(records):
             opened, name = cached.open(), f"{signature} {batch_size}"
-            from sparktrain.model.scoring import Scorer  # It imports Keras, which must wait for the device.
-
             if name not in opened.scorers:
-                scorer = Scorer(opened.model, opened.feeder(signature), batch_size)
+                scorer = opened.model.scorer(signature, batch_size)
                 scorer.require_additive(records)
                 opened.scorers[name] = scorer
             one = opened.scorers[name].tally(records)

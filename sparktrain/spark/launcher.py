@@ -8,21 +8,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-import keras
-
-from sparktrain.data import ragged
-from sparktrain.data.feeding import Feeder
+from sparktrain.data import batching, ragged
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
-from sparktrain.driver import export, resuming
-from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver import resuming
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.result import nothing_to_train
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import ClusterError, SettingError
-from sparktrain.model import batches, notes, padding, support
-from sparktrain.model.scoring import Scorer
+from sparktrain.framework.callbacks import Callbacks
 from sparktrain.protocol.shards import ShardsReady
 from sparktrain.settings import Schedule, Training
 from sparktrain.spark import failures, slots, sources, tasks
@@ -63,12 +58,10 @@ class SparkLauncher(Launcher):
 
     def __post_init__(self) -> None:
         """A model that does not fit the rows is refused before the run touches its folder."""
-        model = self.bundle.model
         with failures.translated():
             self.cluster.prepare()
             self._signature: Signature = self._settled_signature()
-            notes.of(model).roles |= support.observe(model, self._signature)
-            export.try_file(model, self._signature, self.bundle.custom_objects, refuse=self.saves)
+            self.bundle.handle.try_training(self._signature, saves=self.saves)
         if isinstance(self.source, StoredSource):
             self.source.require_match(self._signature)
             self.repartition = True  # They have no partitions of the user's to keep.
@@ -87,11 +80,11 @@ class SparkLauncher(Launcher):
         with failures.translated():
             self._shipped = self.cluster.ship(bundle.ship_to_train(signature), undo)
             if self.other_versions and (preflight := self.cluster.preflight()):
-                preflight.check_model(self.other_versions, self._shipped.open, keras.backend.backend(), bundle.device)
+                preflight.check_model(self.other_versions, self._shipped.open, bundle.handle.backend, bundle.device)
             self._sharded = self._can_shard(start)
             self._workers = workers = self._count_workers(start)
             shuffled = self.repartition and workers > 1
-            batches.check_partitioning(signature, self.schedule, shuffled=shuffled, random_split=self.random_split)
+            batching.check_partitioning(signature, self.schedule, shuffled=shuffled, random_split=self.random_split)
             self._can_wait = self._sharded or self._run_at_once()
             yielding = self.cluster if self._sharded and isinstance(self.cluster, Cluster) else None
             self._rows, held, validate, needs_slots = self.validation.prepare(
@@ -100,7 +93,7 @@ class SparkLauncher(Launcher):
             self._fingerprints = self.checkpoints and start.fingerprint is None
             self._held_out = self._fingerprint_of(held) if held and self._fingerprints else Fingerprint()
         if self.callbacks.items and not validate:
-            Scorer(bundle.model, Feeder(signature)).build_metrics()
+            bundle.handle.scorer(signature).build_metrics()
         if self._sharded:
             self._store = self._rows.store if isinstance(self._rows, StoredSource) else None
             if not self._store:
@@ -166,12 +159,10 @@ class SparkLauncher(Launcher):
     def _settled_signature(self) -> Signature:
         """For a model that sees the zeros which fill up its rows, it takes a pass over them to find the longest."""
         bundle, source = self.bundle, self.source
-        if not padding.needs_settling(signature := bundle.signature(source.samples, self.class_weight)):
+        if not batching.needs_one_length(signature := bundle.signature(source.samples, self.class_weight)):
             return signature
         found = source.scan(signature, partial(ragged.extremes, signature), skip=bundle.skip)
-        padding.settle(
-            bundle.model, signature, bundle.transform, ragged.extremes(signature, 0, ((one, 0) for one in found))
-        )
+        bundle.handle.settle_lengths(signature, ragged.extremes(signature, 0, ((one, 0) for one in found)))
         return bundle.signature(source.samples, self.class_weight)
 
     def _fingerprint_of(self, source: Source) -> Fingerprint:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +16,10 @@ from pyspark.sql import types
 from sparktrain.data import ragged, records
 from sparktrain.data.signature import Signature, fill
 from sparktrain.errors import DataError, ModelError
+from sparktrain.framework.inference import Group, Inference
 from sparktrain.spark import failures, pairs
 from sparktrain.spark.columns import Packer, Selection, quoted
-from sparktrain.spark.model_cache import CachedModel, OpenModel
-
-if TYPE_CHECKING:
-    from sparktrain.model.predicting import Group
+from sparktrain.spark.model_cache import CachedModel
 
 _SPARK = {
     "float32": types.FloatType(),
@@ -68,35 +66,30 @@ class Predictor:
     states: list[np.ndarray]
     draws: list[int] | None = None  # Seeds the model's random layers, with the partition and the batches so far.
 
-    def groups(self, opened: OpenModel, pieces: Iterable[Sequence[Sequence[records.Part]]]) -> list[Group]:
+    def groups(self, model: Inference, pieces: Iterable[Sequence[Sequence[records.Part]]]) -> list[Group]:
         """The outputs of the valid rows, with those rows' positions, counted through all pieces."""
-        from sparktrain.model import batches, keras_private  # These import Keras, which must wait for the device.
-        from sparktrain.model.predicting import predict
-
         groups, start = [], 0
         if self.draws:
             self.draws[0] += 2**32
-            rng = np.random.default_rng([TaskContext.get().partitionId(), *self.draws])
-            for seed in keras_private.seed_states(opened.model):
-                seed.assign(np.array([rng.integers(2**30), 0], seed.dtype))
+            model.reseed(np.random.default_rng([TaskContext.get().partitionId(), *self.draws]))
         for parts in pieces:
             if self.states:
-                batches.write_states(opened.model, self.states)
-            packed, bad = records.pack_and_flag(self.signature, parts, skip=self.skip, may_share=not opened.transform)
+                model.write_states(self.states)
+            packed, bad = records.pack_and_flag(self.signature, parts, skip=self.skip, may_share=not model.transform)
             positions = start + np.flatnonzero(~bad)
-            for rows, outputs in predict(opened.model, opened.feeder(self.signature), packed, self.batch_size):
+            for rows, outputs in model.predict(self.signature, packed, self.batch_size):
                 if any(output.shape[:1] != rows.shape for output in outputs):
                     shapes = [output.shape for output in outputs]
                     raise ModelError(f"For {len(rows)} rows the model gave shapes {shapes}, not one result per row.")
                 groups.append((positions[rows], outputs))
             if self.states:
-                self.states[:] = batches.read_states(opened.model)
+                self.states[:] = model.read_states()
             start += len(bad)
         return groups
 
-    def to_arrow(self, opened: OpenModel, pack: Packer, batch: pa.RecordBatch) -> list[pa.Array]:
+    def to_arrow(self, model: Inference, pack: Packer, batch: pa.RecordBatch) -> list[pa.Array]:
         """One array per output, with a null for each invalid row."""
-        groups = self.groups(opened, map(pack.parts, records.in_pieces([batch], self.signature)))
+        groups = self.groups(model, map(pack.parts, records.in_pieces([batch], self.signature)))
         found = np.full(len(batch), -1)
         done = np.concatenate([rows for rows, _ in groups] or [np.zeros(0, int)])
         found[done] = np.arange(len(done))
@@ -124,7 +117,7 @@ def on_frame(frame: Any, selection: Selection, cached: CachedModel, predictor: P
 
     def run(batch: pa.RecordBatch) -> list[pa.Array]:
         with failures.readable():
-            return predictor.to_arrow(cached.open(), pack, batch)
+            return predictor.to_arrow(cached.open().model, pack, batch)
 
     with failures.quietly():
         attach = _by_function if has_arrow_functions(frame) else _by_mapping
@@ -174,14 +167,14 @@ def on_rdd(rdd: Any, cached: CachedModel, predictor: Predictor) -> Any:
         for batch in pairs.in_batches(predictor.signature, items):
             with failures.readable():
                 parts = [pairs.rdd_part(field, batch) for field in predictor.signature.fields]
-                rows = predictor.to_rows(predictor.groups(cached.open(), [parts]), len(batch))
+                rows = predictor.to_rows(predictor.groups(cached.open().model, [parts]), len(batch))
             yield from rows
 
     return rdd.mapPartitions(run)
 
 
-def on_arrays(source: pairs.ArraySource, opened: OpenModel, predictor: Predictor) -> Any:
-    groups = predictor.groups(opened, source.parts(predictor.signature))
+def on_arrays(source: pairs.ArraySource, model: Inference, predictor: Predictor) -> Any:
+    groups = predictor.groups(model, source.parts(predictor.signature))
     if not groups:
         raise DataError(f"All {source.count} rows are invalid.")
     return fill(predictor.nest, [_whole(groups, position, source.count) for position in range(len(predictor.outputs))])

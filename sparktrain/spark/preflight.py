@@ -189,7 +189,7 @@ def _try_model(open_model: Callable[[], Any], backend: str, wanted: str) -> str 
     with failures.reported():
         device.start(tasks.claim_device(TaskContext.get(), wanted, backend), 0)
     try:
-        open_model().unpack()
+        open_model().open()
     except Exception as error:
         return str(error).partition("\n")[0] if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
     return None

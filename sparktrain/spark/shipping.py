@@ -16,14 +16,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from pyspark import cloudpickle
 
 from sparktrain.errors import ModelError
-
-if TYPE_CHECKING:
-    from sparktrain.model.serialized import SerializedModel
+from sparktrain.framework.training import PackedModel
 
 # Executors have these, wherever the driver has them from.
 _EVERYWHERE = {"__main__", "sparktrain", "pyspark", "py4j", "keras", "keras_hub", "tensorflow", "jax", "torch", "numpy"}
@@ -38,7 +36,7 @@ class ShippedModel(Protocol):
     @property
     def digest(self) -> str: ...
 
-    def open(self) -> SerializedModel: ...
+    def open(self) -> PackedModel: ...
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class PickledModel:
     digest: str
 
     @classmethod
-    def of(cls, serialized: SerializedModel) -> PickledModel:
+    def of(cls, serialized: PackedModel) -> PickledModel:
         objects, code = (serialized.custom_objects, serialized.transform), None
         with _lock:
             try:
@@ -68,13 +66,15 @@ class PickledModel:
                 with contextlib.suppress(Exception), _by_value(_users_modules()):
                     code = cloudpickle.dumps(objects)
         bare = serialized.bare()
-        return cls(pickle.dumps(bare), by_name, code, _digest(bare, by_name + (code or b"")))
+        return cls(
+            pickle.dumps(bare), by_name, code, hashlib.sha256(bare.digest() + by_name + (code or b"")).hexdigest()
+        )
 
     @property
     def nbytes(self) -> int:
         return len(self.serialized) + len(self.custom_objects) + len(self.custom_code or b"")
 
-    def open(self) -> SerializedModel:
+    def open(self) -> PackedModel:
         try:
             objects = pickle.loads(self.custom_objects)
         except (ImportError, AttributeError):  # No such module, or another one by that name.
@@ -103,20 +103,6 @@ def send_package(session: Any, add: Callable[[str, bytes], None]) -> None:
             add(f"sparktrain-{hashlib.sha256(archive).hexdigest()[:12]}.zip", archive)
             sys.path[:] = before  # PySpark puts the file there, and the driver has the package already.
             _sent.add(session)
-
-
-def _digest(serialized: SerializedModel, code: bytes) -> str:
-    digest = hashlib.sha256(pickle.dumps(replace(serialized, archive=b"")) + code)
-    if not serialized.archive:
-        return digest.hexdigest()
-    with zipfile.ZipFile(io.BytesIO(serialized.archive)) as archive:
-        for name in archive.namelist():
-            if name != "metadata.json":  # It holds the time of saving, as do the zip's own headers.
-                digest.update(name.encode())
-                with archive.open(name) as member:
-                    while piece := member.read(1 << 20):
-                        digest.update(piece)
-    return digest.hexdigest()
 
 
 def _can_pickle(item: Any) -> bool:

@@ -15,9 +15,8 @@ import numpy as np
 from sparktrain import checks, settings
 from sparktrain.data.signature import Signature
 from sparktrain.data.splitting import Split
-from sparktrain.driver.epoch_hooks import Validate, validator
 from sparktrain.errors import SettingError, StorageError
-from sparktrain.model import tasks
+from sparktrain.framework.callbacks import Validate
 from sparktrain.spark import evaluate, inference
 from sparktrain.spark.bundle import ModelBundle, is_distributed
 from sparktrain.spark.cluster import Cluster
@@ -68,15 +67,14 @@ class Validation:
         source, held, found = self._divided(source, signature, undo, skip=bundle.skip)
         evaluate.check_counts(bool(found.rows), found.skipped, "The validation data")
         signature.require_whole_batches(found.rows, "the validation data")
-        batch_size, split = signature.batch_size or self.batch_size or batch_size, held if self.share else None
+        batch_size, split = self.batch_size or batch_size, held if self.share else None
         if cluster and not isinstance(held, ArraySource) and (found.rows > DRIVER_ROWS or found.nbytes > DRIVER_BYTES):
             kept = split or held.kept(undo)
             return Validating(
                 source, split, lambda: inference.on_executors(bundle, cluster, kept, signature, batch_size)[0], True
             )
         pieces = found.pieces or held.pieces(signature, skip=bundle.skip)
-        feeder = tasks.feeder_for(bundle.model, signature, bundle.transform)
-        return Validating(source, split, validator(bundle.model, feeder, batch_size, _spooled(pieces, undo)))
+        return Validating(source, split, bundle.handle.scorer(signature, batch_size).validator(_spooled(pieces, undo)))
 
     def _divided(
         self, source: Source, signature: Signature, undo: ExitStack, *, skip: bool

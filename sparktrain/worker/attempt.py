@@ -25,8 +25,7 @@ from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
 
 if TYPE_CHECKING:
-    from sparktrain.model.serialized import SerializedModel
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import PackedModel, Trainer
 
 BEAT_SECONDS = 2.0
 STANDBY_SECONDS = 1.0
@@ -74,7 +73,7 @@ class Attempt:
     def run(
         self,
         assignment: device.Assignment,
-        serialized: Callable[[], SerializedModel],
+        serialized: Callable[[], PackedModel],
         signature: Signature,
         started: float,
     ) -> None:
@@ -148,12 +147,10 @@ class Attempt:
         assert self._trainer
         return Loop(self._index, self._config, self._client, self._trainer, self._rows, position)
 
-    def _build(self, serialized: Callable[[], SerializedModel], signature: Signature) -> Trainer:
-        from sparktrain.worker.trainer import Trainer
-
+    def _build(self, serialized: Callable[[], PackedModel], signature: Signature) -> Trainer:
         config = self._config
         seed = int(np.random.SeedSequence([config.seed, self._index]).generate_state(1)[0] >> 1)
-        return Trainer(serialized(), signature, config.training, config.schedule.batch_size, seed)
+        return serialized().trainer(signature, config.training, config.schedule.batch_size, seed)
 
     @contextlib.contextmanager
     def _beating(self, generation: int) -> Iterator[None]:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sparktrain.errors import DeviceError
+from sparktrain.model import devices
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _ORIGINAL = "SPARKTRAIN_ORIGINAL_VISIBLE_DEVICES"  # Kept in the environment, which outlives a task.
@@ -38,11 +35,11 @@ def cuda_name(address: str, visible: str | None) -> str:
     """Where the process is already limited to some GPUs, a numbered address counts among those."""
     if visible is None:
         return address
-    devices = [device.strip() for device in visible.split(",") if device.strip() not in ("", "-1")]
-    if address.isdecimal() and int(address) < len(devices):
-        return devices[int(address)]
+    gpus = [device.strip() for device in visible.split(",") if device.strip() not in ("", "-1")]
+    if address.isdecimal() and int(address) < len(gpus):
+        return gpus[int(address)]
     # A UUID cannot be compared with a list of numbers. A number never stands for itself, or two could name one GPU.
-    if not address.isdecimal() and (address in devices or (devices and all(map(str.isdecimal, devices)))):
+    if not address.isdecimal() and (address in gpus or (gpus and all(map(str.isdecimal, gpus)))):
         return address
     raise DeviceError(
         f"Spark assigned GPU {address} to this task, but {_VISIBLE} is {visible!r}.\n"
@@ -80,14 +77,12 @@ def claim(wanted: str, assigned: Sequence[str], threads: int, backend: str) -> A
 
 def start(assignment: Assignment, index: int) -> str:
     """Start the back end, and name the device that it will train on. Worker `index` spreads over unassigned GPUs."""
-    import keras
-
-    backend = keras.backend.backend()
-    found = _usable_gpu(backend, index)
+    backend = devices.start_backend()
+    found = devices.usable_gpu(backend, index)
     _started_with[:] = _started_with or [os.environ.get(_VISIBLE, _UNSET)]
     if assignment.wanted == "cpu":
         _set_visible(_original())  # The back end has read it. Later tasks, and their children, get it back.
-    if assignment.gpu is not None and found and _gpus_seen(backend) > 1:
+    if assignment.gpu is not None and found and devices.gpus_seen(backend) > 1:
         raise SpentProcessError(
             f"Spark assigned GPU {assignment.gpu} to a Python worker in which other code had already started {backend} "
             "on all GPUs.\nCreate no tensor or model when a module is imported, or in a function that makes the rows."
@@ -96,18 +91,19 @@ def start(assignment: Assignment, index: int) -> str:
         raise SpentProcessError(f'device="cpu", but this Python worker already uses a GPU.\n{_REUSED}')
     if found:
         return f"gpu:{assignment.gpu or found[0]} ({found[1]})"
+    if assignment.gpu is None and assignment.wanted != "gpu":
+        return "cpu"
+    why = devices.why_no_gpu(backend)
     if assignment.gpu is not None:
         raise DeviceError(
-            f"Spark assigned GPU {assignment.gpu} to this task, but {backend} cannot use it.{_why_no_gpu(backend)}\n"
+            f"Spark assigned GPU {assignment.gpu} to this task, but {backend} cannot use it.{why}\n"
             "Install the NVIDIA driver and sparktrain's gpu extra (TensorFlow with CUDA) on the executors, "
             'or pass device="cpu".'
         )
-    if assignment.wanted == "gpu":
-        raise DeviceError(
-            f'device="gpu", but Spark assigned no GPU to this task, and {backend} sees none.{_why_no_gpu(backend)}\n'
-            f"{GPU_SETTINGS}, and install sparktrain's gpu extra on the executors."
-        )
-    return "cpu"
+    raise DeviceError(
+        f'device="gpu", but Spark assigned no GPU to this task, and {backend} sees none.{why}\n'
+        f"{GPU_SETTINGS}, and install sparktrain's gpu extra on the executors."
+    )
 
 
 def _original() -> str | None:
@@ -115,45 +111,8 @@ def _original() -> str | None:
     return None if original == _UNSET else original
 
 
-def _set_visible(devices: str | None) -> None:
-    if devices is None:
+def _set_visible(gpus: str | None) -> None:
+    if gpus is None:
         os.environ.pop(_VISIBLE, None)
     else:
-        os.environ[_VISIBLE] = devices
-
-
-def _why_no_gpu(backend: str) -> str:
-    """TensorFlow logs the reason once, at a level that workers hide. So a new process is asked."""
-    if backend != "tensorflow":
-        return ""
-    command = [sys.executable, "-c", "import tensorflow as tf; tf.config.list_physical_devices('GPU')"]
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "0"}
-        log = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120).stderr
-        lines = re.findall(r"\] (.*(?:cuInit|dlopen|[Cc]ould not (?:find|load)|driver|compute capability).*)", log)
-        return f" It says: {' '.join(list(dict.fromkeys(lines))[:3])[:600]}" if lines else ""
-    return ""
-
-
-def _gpus_seen(backend: str) -> int:
-    if backend == "tensorflow":
-        return len(sys.modules[backend].config.list_physical_devices("GPU"))
-    return len(sys.modules[backend].devices()) if backend == "jax" else sys.modules[backend].cuda.device_count()
-
-
-def _usable_gpu(backend: str, index: int) -> tuple[str, str] | None:
-    """The number and model of the GPU that the back end will use."""
-    if backend == "tensorflow":
-        import tensorflow as tf
-
-        if not (gpus := tf.config.get_visible_devices("GPU")):
-            return None
-        with contextlib.suppress(RuntimeError):  # Raised once TensorFlow has run an operation.
-            tf.config.set_visible_devices(gpus[index % len(gpus)], "GPU")
-        gpu = tf.config.get_visible_devices("GPU")[0]
-        return gpu.name.rpartition(":")[2], tf.config.experimental.get_device_details(gpu).get("device_name", "GPU")
-    if backend == "jax":
-        device = sys.modules["jax"].devices()[0]
-        return (str(device.id), device.device_kind) if device.platform == "gpu" else None
-    cuda = sys.modules["torch"].cuda
-    return (str(cuda.current_device()), cuda.get_device_name()) if cuda.is_available() else None
+        os.environ[_VISIBLE] = gpus

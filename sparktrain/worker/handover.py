@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 RESERVED_SECONDS = 10.0  # For this long after a worker has left its slot, one that is new leaves that to it.
 

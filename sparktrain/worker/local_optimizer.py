@@ -9,9 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.framework.training import SURPLUS
 from sparktrain.model import ftrl, optimizer_state, schedules
 from sparktrain.model.keras_private import count_steps_with, step_counter, unwrapped, variable_index
-from sparktrain.model.optimizer_state import STEP, SURPLUS
+from sparktrain.model.optimizer_state import STEP
 from sparktrain.model.own_optimizers import SerializedOptimizer
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.worker.steps import CHUNK_STEPS
@@ -26,14 +27,14 @@ class LocalOptimizer:
         self, model: keras.Model, serialized: SerializedOptimizer, custom_objects: Mapping[str, Any], *, gradients: bool
     ) -> None:
         """With `gradients` it only records those, for the server to apply."""
-        self._model, self.serialized, self._objects, self._gradients = model, serialized, custom_objects, gradients
+        self._model, self.serialized, self._objects, self.gradients = model, serialized, custom_objects, gradients
         rate = serialized.rate(custom_objects)
         self._own_rate: Any = schedules.curve_of(rate) if callable(rate) else rate
         self._schedule_is_intact = callable(rate)  # Whether the optimizer follows it by its own step count.
         self._first_rate: float | None = None
         self._factor: float | None = None
         self._run_step: _RunStep | None = None
-        # Exempt from weight decay. A strategy adds any variables of its own.
+        # Exempt from weight decay. The tables' caches add their variables.
         self.undecayed: dict[object, keras.Variable] = {at: model.weights[at] for at in serialized.undecayed}
 
     @property
@@ -49,11 +50,11 @@ class LocalOptimizer:
         self._first_rate = None if self._schedule_is_intact else self._rate_at(step)
         self._run_step = None
         self.make()
-        if not self._gradients:
+        if not self.gradients:
             optimizer_state.write_one(self._model, self.optimizer, state)
         surplus, counter = float(state.get(SURPLUS, 0)), step_counter(self.optimizer)
         exact = self.serialized.iterations + step + round(surplus)
-        if self._schedule_is_intact and not self._gradients:
+        if self._schedule_is_intact and not self.gradients:
             # Only for a schedule's sake: Adam's bias correction is better off with the steps behind its moments.
             counter.assign(exact)
         self._surplus = surplus - int(counter.numpy())
@@ -80,7 +81,7 @@ class LocalOptimizer:
         """Give the model a new one."""
         model, serialized = self._model, self.serialized
         optimizer: Any
-        if self._gradients:
+        if self.gradients:
             optimizer = _GradientRecorder()
             if "inner_optimizer" in serialized.config["config"]:
                 optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
@@ -96,6 +97,10 @@ class LocalOptimizer:
         if self._run_step:
             self._run_step.follow(optimizer)
 
+    def take_gradient(self, variable: keras.Variable) -> np.ndarray:
+        """Where gradients are pushed: the variable's since the last call."""
+        return unwrapped(self.optimizer).take(variable)
+
     def forget_rate(self) -> None:
         """After its variables have been written to."""
         self._factor = None
@@ -106,7 +111,7 @@ class LocalOptimizer:
 
     def stair(self, position: float, steps: int, stride: float) -> int:
         """For how many of `steps` one rate will do. A schedule is at `position`, and goes on by `stride` a step."""
-        if self._gradients or self._schedule_is_intact or not self.has_schedule:
+        if self.gradients or self._schedule_is_intact or not self.has_schedule:
             return steps
         first, steps = self._rate_at(position), min(steps, CHUNK_STEPS)
         while steps > 1 and not math.isclose(first, self._rate_at(position + (steps - 1) * stride), rel_tol=STAIR):
@@ -118,7 +123,7 @@ class LocalOptimizer:
         last = first + (steps - 1) * stride
         if self._run_step:
             self._run_step.align(self.serialized.iterations + first, stride)
-        if self._gradients or self._schedule_is_intact:
+        if self.gradients or self._schedule_is_intact:
             return
         if self.has_schedule:
             self.optimizer.learning_rate = factor * (self._rate_at(first) + self._rate_at(last)) / 2

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from sparktrain.embeddings.worker.prefetch import strategy_for
 from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Failure, Pull, Push, Refusal
 from sparktrain.protocol.status import ResumePosition
@@ -22,7 +23,7 @@ from sparktrain.worker.state_sender import StateSender
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class Loop:
 
     def _rounds(self, index: int, rows: HeldRows, position: ResumePosition) -> tuple[Strategy, Rounds]:
         config, trainer, epoch_rows = self._config, self._trainer, self._config.epoch_rows(index, rows.count)
-        strategy = trainer.strategy_for(self._client, self._caller, config, position, epoch_rows)
+        strategy = strategy_for(trainer, self._client, self._caller, config, position, epoch_rows)
         return strategy, Rounds(index, config, trainer, strategy, rows, position, self._clock, epoch_rows)
 
     def _round(self) -> Iterator[int]:
@@ -114,7 +115,7 @@ class Loop:
     def _push(self, metrics: dict[str, float]) -> None:
         assert self._base
         started, base, rounds, trainer = self._clock(), self._base, self.rounds, self._trainer
-        update = trainer.update_since(base.tensors) | trainer.metric_state.read(metrics)
+        update = trainer.update_since(base.tensors) | trainer.read_metrics(metrics)
         improves = functools.cache(lambda: self.checks.improves_on(base.tensors))
         push = Push(
             **self._caller,

@@ -16,7 +16,7 @@ from sparktrain.worker.rows import HeldRows
 from sparktrain.worker.strategy import Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 RECENT_STEPS = 64
 CHECKED_BATCHES = 16

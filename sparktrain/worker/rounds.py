@@ -18,7 +18,7 @@ from sparktrain.worker.schedule import SchedulePosition
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 
 class Rounds:
@@ -84,7 +84,7 @@ class Rounds:
             self._feeding = True
         self._trainer.load(base.tensors)
         self._trainer.version = base.version
-        self._trainer.model.reset_metrics()
+        self._trainer.reset_metrics()
         self._first_step = self._step() - self._trainer.steps.done
         self.rows, self._trained, self.seconds = self._strategy.begin_round(self.position.offset, rows), 0, 0.0
         self.steps = math.ceil(self.rows / self._batch)

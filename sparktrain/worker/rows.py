@@ -13,6 +13,7 @@ import numpy as np
 from sparktrain.data import ragged
 from sparktrain.data.signature import Signature
 from sparktrain.errors import StorageError
+from sparktrain.framework.training import Feed
 
 INDEX_BYTES = 16  # Per row, for the order of an epoch.
 TRANSIT_BYTES = 128 << 20
@@ -20,7 +21,6 @@ BLOCKS_PER_BUFFER = 64
 CHECKSUM_BYTES = 64 << 10  # Masked at a time.
 
 Buffer = tuple[np.ndarray, np.ndarray]  # Records in memory, and the order to take them in.
-Feed = Callable[[int], list[np.ndarray]]  # Takes that many of the next rows, as one contiguous array per field.
 
 
 class HeldRows(Protocol):

@@ -17,7 +17,7 @@ from sparktrain.worker.shard_rows import ShardRows
 from sparktrain.worker.strategy import Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 
 class ShardLoop(Loop):

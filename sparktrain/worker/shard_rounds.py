@@ -19,7 +19,7 @@ from sparktrain.worker.state_sender import SELDOM
 from sparktrain.worker.strategy import Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 
 @dataclass(frozen=True)

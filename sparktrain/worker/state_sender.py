@@ -9,7 +9,7 @@ from sparktrain.protocol.messages import LocalState, Refusal
 from sparktrain.protocol.tensors import Tensors
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 SELDOM = 16  # Between two states lie at least this many rounds, and this many times a state's bytes.
 

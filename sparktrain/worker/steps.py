@@ -11,15 +11,15 @@ import keras
 import numpy as np
 
 from sparktrain.data.feeding import Feeder
+from sparktrain.framework.training import Feed, Steps
 from sparktrain.model import keras_private, tasks
 from sparktrain.model.metric_state import scalars
-from sparktrain.worker.rows import Feed
 
 CHUNK_STEPS = 32
 CHUNK_BYTES = 16 << 20
 
 
-class KerasSteps:
+class KerasSteps(Steps):
     def __init__(
         self, model: keras.Model, feeder: Feeder, batch_size: int, jit: bool | None, round_steps: int | None
     ) -> None:
@@ -34,7 +34,7 @@ class KerasSteps:
         self._chunk_steps = max(1, min(most, CHUNK_BYTES // (batch_size * max(row_bytes, 1))))
         self._sparse = [at for at in range(len(self._signature.fed)) if at in feeder.trains_sparse]
         self._shapes_vary = bool(self._sparse) or any(field.ragged for field in self._signature.fed)
-        self.done = 0  # Steps so far. Another thread reads this as a sign of life.
+        self.done = 0
         self.latest_loss: float | None = None
         self.total_steps = 0  # What `done` will be at the end.
         self.xla = False
@@ -42,11 +42,9 @@ class KerasSteps:
         self._prepare(jit)
 
     def train(self, feed: Feed, rows: int) -> dict[str, float]:
-        """Train on the next `rows` rows. Returns the metrics since they were last reset."""
         return self.train_on(self.chunks(feed, rows, ahead=self._gathers_ahead), rows)
 
     def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
-        """The same, on the result of `chunks`, or on whole batches of that."""
         steps = -(-rows // self._batch_size)
         with contextlib.ExitStack() as undo:
             # Keras's fit would reset the metrics, which must count the whole round, and end on the moving averages.

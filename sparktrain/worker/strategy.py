@@ -9,7 +9,7 @@ import numpy as np
 from sparktrain.worker.rows import Feed
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 
 class RoundFailedError(Exception):

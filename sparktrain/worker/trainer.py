@@ -1,18 +1,19 @@
-"""A worker's copy of the model, with its own optimizers."""
+"""A worker's copy of the model, with its own optimizers. `framework.training.Trainer` describes each method."""
 
 from __future__ import annotations
 
-import functools
 import logging
 import math
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
 
+from sparktrain.data.fingerprint import checksum
 from sparktrain.data.signature import Signature
-from sparktrain.embeddings.worker.prefetch import prefetching
+from sparktrain.embeddings.worker.cache import Caches
+from sparktrain.framework.training import Trainer
 from sparktrain.model import averages, optimizer_state, tasks, trial, weights
 from sparktrain.model.keras_private import (
     all_layers,
@@ -22,66 +23,63 @@ from sparktrain.model.keras_private import (
     unwrapped,
 )
 from sparktrain.model.metric_state import StateReader
-from sparktrain.model.serialized import SerializedModel
 from sparktrain.model.users_code import overrides
+from sparktrain.protocol.layout import Weight
 from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.settings import Training
 from sparktrain.worker.local_optimizer import LocalOptimizer
 from sparktrain.worker.steps import KerasSteps
-from sparktrain.worker.strategy import Strategy
+
+if TYPE_CHECKING:
+    from sparktrain.model.serialized import SerializedModel
 
 logger = logging.getLogger(__name__)
 
 
-class Trainer:
+class KerasTrainer(Trainer):
+    steps: KerasSteps
+
     def __init__(
         self, serialized: SerializedModel, signature: Signature, training: Training, batch_size: int, seed: int
     ) -> None:
         keras.utils.set_random_seed(seed)  # Before loading, which is when dropout layers draw their seeds.
         self.layout, self.model = serialized.layout, serialized.unpack()
-        self.serialized, self.gradients = serialized, training.gradients
+        self._training, self.gradients = training, training.gradients
         self._optimizers = [
             LocalOptimizer(self.model, one, serialized.custom_objects, gradients=self.gradients)
             for one in serialized.optimizers
         ]
-        self.scales_rate = functools.partial(training.scales_rate, several_optimizers=len(self._optimizers) > 1)
         self._ema_momentum = unwrapped(self.model.optimizer).ema_momentum if averages.are_kept(self.model) else None
         if self._ema_momentum is not None:
             self._optimizers[0].make()
             averages.attach(self.model)
             self.layout = weights.layout_of(self.model, self.layout)
-        self.started = False
-        self.version = 0  # Of the weights that its last round began with.
+        self.started, self.version, self.sharing_with = False, 0, 1
         # Code of the user's may change a frozen weight so seldom that no trial shows it.
         watched = self.layout.weights if trial.has_own_code(self.model) and not self.layout.tables else ()
-        self._checksums = self._checksums_of([one.key for one in watched if one.role == "fixed"])
-        self.sharing_with = 1  # The workers that its moving statistics are set for.
+        self._checksums = {one.key: self._checksum(one) for one in watched if one.role == "fixed"}
         dense = serialized.transform or signature.raw or self.layout.tables
         sparse = () if dense else _sparse_inputs(self.model, signature)
         self.feeder = tasks.feeder_for(self.model, signature, serialized.transform, sparse)
-        self.metric_state = StateReader(self.model, signature)
+        self._metric_state = StateReader(self.model, signature)
         normalizing = [one for one in all_layers(self.model) if isinstance(one, keras.layers.BatchNormalization)]
         self._momenta = [(layer, layer.momentum) for layer in normalizing]
 
-        # Makes the strategy of one loop. It comes before the steps, since it changes the model's layers.
-        self.strategy_for: Callable[..., Strategy] = lambda *_: Strategy(self)
+        # The caches come before the steps, since they change the model's layers.
+        self.caches = None
         if self.layout.tables:
-            self.strategy_for = prefetching(self, batch_size)
+            undecayed = serialized.tables_undecayed
+            self.caches = Caches(
+                self.model, signature, batch_size, self._optimizers[0], self._rebuild_optimizer, undecayed
+            )
 
         jit = training.jit_compile if isinstance(training.jit_compile, bool) else None
         if jit is None and serialized.jit_compile and not any(one.ragged for one in signature.fed):
             jit = True
         self.steps = _steps_class()(self.model, self.feeder, batch_size, jit, training.push_batches)
 
-    @property
-    def undecayed(self) -> dict[object, keras.Variable]:
-        return self._optimizers[0].undecayed
-
     def share_with(self, workers: int) -> None:
-        """Each of N workers sees 1/N of the batches, so its moving statistics must move N times as fast.
-
-        Otherwise they trail the weights by epochs, and the model predicts badly as it trains well.
-        """
+        """Otherwise the statistics trail the weights by epochs, and the model predicts badly as it trains well."""
         self.sharing_with = max(workers, 1)
         for layer, momentum in self._momenta:
             layer.momentum = self._shared(momentum)
@@ -91,10 +89,6 @@ class Trainer:
             self.steps.optimizer_changed()
 
     def start(self, step: int, total_steps: int, state: Tensors, *, steered: bool = False) -> None:
-        """Give the model new optimizers with this `state`, as at the start of training or after a failed round.
-
-        Once it has been `steered`, a schedule is followed through `set_rate`, and not by the optimizer itself.
-        """
         for number, optimizer in enumerate(self._optimizers):
             optimizer.start(step, under(str(number), state), steered=steered)
         self._done_at_start = self.steps.done
@@ -107,7 +101,7 @@ class Trainer:
         self.started = True
         self.steps.total_steps = self.steps.done + total_steps - step
 
-    def rebuild_optimizer(self) -> None:
+    def _rebuild_optimizer(self) -> None:
         """After variables of the model have been replaced. The others keep their optimizer state."""
         with weights.restored(self._optimizer_variables):
             self._optimizers[0].make()
@@ -118,15 +112,12 @@ class Trainer:
         return sum(math.prod(one.shape) * np.dtype(one.dtype).itemsize for one in self._optimizer_variables())
 
     def read_state(self, *, final: bool) -> Tensors:
-        """That of the optimizers. The `final` one also has any frozen weights that have changed after all."""
         state: Tensors = {}
         for number, optimizer in enumerate(() if self.gradients else self._optimizers):
             state |= prefixed(str(number), optimizer.read_state(self.steps.done - self._done_at_start))
         variables = weights.variables_of(self.model)
         changed = [
-            key
-            for key, now in self._checksums_of(self._checksums if final else ()).items()
-            if now != self._checksums[key]
+            key for key, old in self._checksums.items() if final and self._checksum(self.layout.by_key[key]) != old
         ]
         return state | {f"weights/{key}": optimizer_state.as_float(variables[int(key)]) for key in changed}
 
@@ -139,16 +130,11 @@ class Trainer:
             optimizer.forget_rate()
 
     def replace_own_rate(self, rate: float) -> None:
-        """As a callback's in Keras, it is that of `model.optimizer`."""
         for optimizer in self._optimizers:
             if optimizer.serialized.is_main:
                 optimizer.replace_own_rate(rate)
 
     def set_rate(self, position: float, factor: float, steps: int, stride: float = 1.0) -> int:
-        """Multiply the model's own rates for the next steps. Returns for how many of `steps` that holds.
-
-        A schedule is at `position`, and goes on by `stride` with each step.
-        """
         steps = min(optimizer.stair(position, steps, stride) for optimizer in self._optimizers)
         for optimizer in self._optimizers:
             optimizer.set_rate(position, steps, stride, factor)
@@ -163,33 +149,37 @@ class Trainer:
         return weights.read(self.model, self.layout.merged)
 
     def update_since(self, base: Tensors) -> Tensors:
-        """What to push: deltas or gradients for trainable weights, deltas for counters, and values for statistics."""
         tensors = self.read()
         for weight in self.layout.counters:
             tensors[weight.key] -= base[weight.key]
         if self.gradients:
             variables = weights.variables_of(self.model)
-            return tensors | {w.key: self.take_gradient(variables[int(w.key)]) for w in self.layout.trainable}
+            return tensors | {
+                w.key: self._optimizers[0].take_gradient(variables[int(w.key)]) for w in self.layout.trainable
+            }
         with np.errstate(all="ignore"):
             for weight in self.layout.trainable:
                 tensors[weight.key] -= base[weight.key]
         return tensors
 
-    def take_gradient(self, variable: keras.Variable) -> np.ndarray:
-        """Where gradients are pushed: the variable's since the last call."""
-        return unwrapped(self.model.optimizer).take(variable)
+    def scales_rate(self, *, set_by_callback: bool) -> bool:
+        return self._training.scales_rate(set_by_callback=set_by_callback, several_optimizers=len(self._optimizers) > 1)
+
+    def reset_metrics(self) -> None:
+        self.model.reset_metrics()
+
+    def read_metrics(self, logs: Mapping[str, float]) -> Tensors:
+        return self._metric_state.read(logs)
 
     def loss(self, batch: list[np.ndarray]) -> float | None:
-        """The loss of a fed batch in inference mode, or None for a model that can train but not be evaluated."""
         try:
             return self.steps.loss(batch)
         except Exception as error:
             logger.info("The model cannot be evaluated, so its merged weights go unchecked: %s", error)
             return None
 
-    def _checksums_of(self, keys: Iterable[str]) -> dict[str, int]:
-        variables = weights.variables_of(self.model)
-        return {key: zlib.crc32(np.asarray(variables[int(key)].numpy()).tobytes()) for key in keys}
+    def _checksum(self, weight: Weight) -> int:
+        return checksum(weights.read(self.model, [weight]).values())
 
     def _shared(self, momentum: float) -> float:
         return max(momentum**self.sharing_with, min(momentum, 0.5))

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from keras import callbacks
 
-from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.callbacks import KerasCallbacks
 from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.layers import ServerEmbedding
 from sparktrain.model import weights
+from sparktrain.model.handle import handle_of
 from sparktrain.protocol import tensors as wire
 from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import Snapshot
@@ -27,7 +28,7 @@ def fresh(*items):
         callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, cooldown=2),
         callbacks.EarlyStopping("loss", patience=5, restore_best_weights=True),
     )
-    return model, EpochHooks(model, Callbacks(items), None, Schedule(epochs=len(LOSSES)), lockstep=True)
+    return model, EpochHooks(handle_of(model), KerasCallbacks(items), None, Schedule(epochs=len(LOSSES)), lockstep=True)
 
 
 def go_on(model, hooks, last):
@@ -52,7 +53,7 @@ def test_patience_the_rate_and_the_best_weights_survive(cut):
     model, second = fresh()
     second.begin({}, cut, through_a_file(first.saved_state()))
     go_on(model, second, len(LOSSES))
-    second.end()
+    second.runner.end()
     assert [logs["learning_rate"] for logs in second.history.values()] == [1, 1, 1, 0.5, 0.5, 0.25, 0.25]
     assert model.layers[-1].get_weights()[0] == 2
     assert tables.read(model)["0"].vectors == 2
@@ -74,5 +75,5 @@ def test_a_best_value_is_not_recalled_without_its_weights():
     model, second = fresh(callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True))
     second.begin({}, 3, first.saved_state())
     go_on(model, second, 5)
-    second.end()
+    second.runner.end()
     assert model.layers[-1].get_weights()[0] == 4

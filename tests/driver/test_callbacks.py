@@ -6,7 +6,7 @@ from keras import callbacks
 from tqdm.keras import TqdmCallback
 
 from sparktrain import SparkModel, optimizers, settings
-from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.callbacks import KerasCallbacks
 from sparktrain.errors import SettingError
 from sparktrain.monitoring.progress import Progress
 from tests.support import task
@@ -32,10 +32,12 @@ def test_what_cannot_work_is_refused_before_spark_is_needed(options, words):
 def test_a_rate_callback_needs_a_rate_that_it_can_set():
     model, plateau = task.classifier(), [callbacks.ReduceLROnPlateau()]
     with pytest.raises(SettingError, match="not used under GradientAdam"):
-        Callbacks.checked(plateau, model, settings.training(optimizer=optimizers.GradientAdam(), frequency="batch"))
+        KerasCallbacks.checked(
+            plateau, model, settings.training(optimizer=optimizers.GradientAdam(), frequency="batch")
+        )
     model.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 9)), "mse")
     with pytest.raises(SettingError, match="has a schedule"):
-        Callbacks.checked(plateau, model, settings.Training())
+        KerasCallbacks.checked(plateau, model, settings.Training())
 
 
 def test_a_batch_hook_that_cannot_change_the_model_is_only_warned_about(caplog):
@@ -44,9 +46,9 @@ def test_a_batch_hook_that_cannot_change_the_model_is_only_warned_about(caplog):
             print(logs)
 
     stock = [callbacks.TensorBoard(), callbacks.TerminateOnNaN(), callbacks.CSVLogger("log")]
-    assert not Callbacks.checked(stock, task.classifier(), settings.Training()).may_steer
+    assert not KerasCallbacks.checked(stock, task.classifier(), settings.Training()).may_steer
     assert not caplog.text
-    assert Callbacks.checked(
+    assert KerasCallbacks.checked(
         [Validating(), TqdmCallback(disable=True)], task.classifier(), settings.Training()
     ).may_steer
     assert "Validating.on_test_batch_end will not be called" in caplog.text

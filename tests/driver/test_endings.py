@@ -10,14 +10,19 @@ import sys
 import time
 
 import keras
+import numpy as np
 import pytest
 
 import sparktrain
+from sparktrain.data.fingerprint import checksum
 from sparktrain.driver import export
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import ServerError, StorageError
+from sparktrain.model import files, optimizer_state
+from sparktrain.model.handle import handle_of
 from sparktrain.protocol.client import Client
-from sparktrain.storage import Location
+from sparktrain.protocol.messages import LocalState
+from sparktrain.storage import Location, locate
 from tests.support import task
 from tests.support.relay import kill, servers, wait_until
 from tests.support.scripted import Worker, forever, in_lockstep, pushes_in
@@ -97,13 +102,33 @@ def test_what_early_stopping_has_decided_stands_if_a_later_callback_raises(run, 
     assert pushes_at(run.output) == 2
 
 
+def test_the_checkpoint_of_a_stopped_run_knows_the_weights_that_the_fit_returned(run):
+    run(in_lockstep, epochs=9, **best_at_two(run, patience=1))
+    stored = Checkpoints(locate(run.folder / "run"), handle_of(run.model).layout()).resume()
+    assert (stored.epoch, stored.origin.returned) == (3, checksum(run.model.get_weights()))
+
+
+def test_the_file_of_a_model_checkpoint_has_the_state_that_the_workers_have_sent(run):
+    def sending(config):
+        worker = Worker(config)
+        state = {"0/0/0": np.full(run.model.weights[0].shape, 0.25, "float32")}
+        worker.client.send_state(LocalState(worker="0", generation=worker.place["generation"], steps=1), state)
+        worker.push(1)
+        yield
+
+    run.model.compile(keras.optimizers.Adam(), run.model.loss)
+    run(sending, epochs=1, callbacks=[keras.callbacks.ModelCheckpoint(run.folder / "epoch.keras")])
+    saved = optimizer_state.read(keras.saving.load_model(run.folder / "epoch.keras"))
+    assert (saved["0/step"], set(saved["0/0/0"].flat)) == (1, {0.25})
+
+
 def test_an_error_that_sigterm_takes_the_place_of_is_logged(run, monkeypatch, own_handler, caplog):
     def publish(*_):
         signal.raise_signal(signal.SIGTERM)
         raise StorageError("The store is down.")
 
     monkeypatch.setattr(export, "RETRY_PAUSES", ())
-    monkeypatch.setattr(export, "publish", publish)
+    monkeypatch.setattr(files, "publish", publish)
     with pytest.raises(SystemExit):
         run(in_lockstep, epochs=1)
     assert pushes_at(re.search(r"The store is down.\nTraining did finish.* at (\S+)", caplog.text)[1]) == 1
@@ -175,8 +200,8 @@ def test_sigterm_flushes_checkpoints_and_exits_after_the_users_own_handler(run, 
 
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_during_the_ending_waits_for_the_model_to_be_saved(run, monkeypatch, own_handler, number, error):
-    publish = export.publish
-    monkeypatch.setattr(export, "publish", lambda *given: (signal.raise_signal(number), publish(*given)))
+    publish = files.publish
+    monkeypatch.setattr(files, "publish", lambda *given: (signal.raise_signal(number), publish(*given)))
     with pytest.raises(error):
         run(in_lockstep)
     assert (pushes_at(run.output), ending_of(run)) == (3, ("finished", None))
@@ -266,7 +291,7 @@ def test_a_full_disk_leaves_no_partial_model(tmp_path, private_tmp, monkeypatch)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "whole.keras").stat().st_size - 100, limits[1]))
     try:
-        sentence = export.keep(model)
+        sentence = export.keep(handle_of(model))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "could not take the model" in sentence

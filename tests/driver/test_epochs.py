@@ -1,8 +1,9 @@
 import keras
 
-from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.callbacks import KerasCallbacks
 from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.epochs import Epochs
+from sparktrain.model.handle import handle_of
 from sparktrain.model.weights import starting_point
 from sparktrain.monitoring.progress import Progress
 from sparktrain.settings import Schedule
@@ -16,7 +17,7 @@ def test_an_epoch_without_metrics_goes_through_the_hooks_so_that_workers_go_on()
     model, seen = task.classifier(), []
     listen = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: seen.append((epoch, dict(logs))))
     hooks, start = (
-        EpochHooks(model, Callbacks((listen,)), None, Schedule(epochs=2), lockstep=True),
+        EpochHooks(handle_of(model), KerasCallbacks((listen,)), None, Schedule(epochs=2), lockstep=True),
         Snapshot(*starting_point(model)),
     )
     hooks.begin({}, 0)

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparktrain import settings
 from sparktrain.driver import job
+from sparktrain.model.handle import handle_of
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
 from sparktrain.worker.rows import Rows
@@ -43,7 +44,7 @@ def drive(host):
         return Job()
 
     training, schedule = settings.training(frequency="epoch"), settings.Schedule(epochs=EPOCHS)
-    fit = Run(model, Scripted(launch, WORKERS), training, schedule, settings.Listen(host=host), verbose=True)
+    fit = Run(handle_of(model), Scripted(launch, WORKERS), training, schedule, settings.Listen(host=host), verbose=True)
     fit.fit(None)
     waits = [worker.exchange_seconds for worker in fit.report.workers]
     seen = {"learned": task.has_learned(model), "pushes": fit.report.pushes_applied, "waits": waits}

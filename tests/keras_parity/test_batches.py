@@ -6,8 +6,9 @@ import pytest
 from keras import layers
 
 from sparktrain import SparkModel, settings
+from sparktrain.data import batching
 from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.model import batches, inputs
+from sparktrain.model import inputs
 from sparktrain.model.metric_state import Results
 from tests.support.twins import BATCH, Case, compiled, normal
 from tests.support.worker import Bench
@@ -66,7 +67,7 @@ def test_the_driver_works_out_an_epochs_metrics_for_a_model_with_one_batch_size(
     bench = Bench(model, X, Y, batch_size=BATCH, shuffle=False)
     (trainer := bench.trainer()).start(0, 3, {})
     logs = trainer.steps.train(bench.rows().epoch(None), len(X))
-    assert Results(model)(trainer.metric_state.read(logs)) == pytest.approx(logs)
+    assert Results(model)(trainer.read_metrics(logs)) == pytest.approx(logs)
 
 
 def test_evaluate_takes_whole_batches():
@@ -93,7 +94,7 @@ def test_a_fit_that_would_break_up_the_batches_is_refused(build, options, words)
     options = {"shuffled": False, "random_split": False, "shuffle": False, "batch_size": BATCH} | options
     schedule = settings.schedule(epochs=1, batch_size=options.pop("batch_size"), shuffle=options.pop("shuffle"))
     with pytest.raises(SettingError, match=words):
-        batches.check_partitioning(inputs.for_arrays(build(), X, Y), schedule, **options)
+        batching.check_partitioning(inputs.for_arrays(build(), X, Y), schedule, **options)
 
 
 def test_a_worker_whose_rows_end_in_a_short_batch_stops_before_it_trains():

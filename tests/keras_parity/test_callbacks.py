@@ -10,7 +10,7 @@ import pytest
 from keras import callbacks, layers, ops
 
 from sparktrain import SparkModel, settings
-from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.callbacks import KerasCallbacks
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
@@ -327,4 +327,4 @@ def test_a_batch_hook_that_stops_training_is_refused():
             self.model.stop_training = batch > 3
 
     with pytest.raises(SettingError, match=r"Stop\.on_train_batch_end would never be called"):
-        Callbacks.checked([Stop()], keras.Sequential(), settings.training())
+        KerasCallbacks.checked([Stop()], keras.Sequential(), settings.training())

@@ -6,7 +6,7 @@ from keras import layers
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.samples import Sample
 from sparktrain.model import inputs
-from sparktrain.model.scoring import Scorer
+from sparktrain.model.scoring import KerasScorer
 from sparktrain.model.weights import all_layers
 
 
@@ -96,5 +96,5 @@ def test_metrics_are_built_on_rows_that_are_long_enough():
     model = sequential(layers.Embedding(9, 2), layers.Conv1D(1, 40), layers.GlobalMaxPooling1D())
     model.compile("sgd", "mse", metrics=["mae"])
     label = Sample("label", None, "y", lambda: [1.0], scalar=True)
-    Scorer(model, Feeder(inputs.signature_of(model, [ids(), label]))).build_metrics()
+    KerasScorer(model, Feeder(inputs.signature_of(model, [ids(), label]))).build_metrics()
     assert "mae" in model.get_metrics_result()

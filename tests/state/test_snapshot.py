@@ -64,7 +64,7 @@ def test_a_file_of_format_version_5_resumes_within_its_shards_with_other_workers
 
 
 def test_a_file_of_format_version_4_still_knows_its_rows_its_ending_and_its_callbacks(tmp_path):
-    from sparktrain.driver.callback_state import CallbackState  # It imports Keras.
+    from sparktrain.framework.callbacks import CallbackState
 
     folder = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-4", tmp_path / "checkpoints")
     start = Checkpoints(locate(folder), normalized().layout).resume()

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from benchmarks.simulation import DirectClient, SharedTrainer
 from sparktrain.data.feeding import Feeder
-from sparktrain.driver.callbacks import Callbacks
-from sparktrain.driver.epoch_hooks import EpochHooks, validator
+from sparktrain.driver.callbacks import KerasCallbacks
+from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.epochs import Epochs, history_of
 from sparktrain.model import inputs
+from sparktrain.model.handle import handle_of
 from sparktrain.model.metric_state import Results
-from sparktrain.model.scoring import Scorer
+from sparktrain.model.scoring import KerasScorer
 from sparktrain.model.support import observe
-from sparktrain.model.tasks import feeder_for
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal
@@ -63,19 +63,21 @@ class Rehearsal(Bench):
 
     def begin(self, start, callbacks=(), saved=None):
         """Again for a resume, with a checkpoint's snapshot and the state of its callbacks."""
-        watching, validate = Callbacks.checked(callbacks, self.model, self.training), None
+        watching, validate = KerasCallbacks.checked(callbacks, self.model, self.training), None
         if self._validation:
             source = ModelBundle(self.model, {}, None, {}, False, "auto").source(*self._validation)
             signature = inputs.signature_of(self.model, source.samples, None)
             rows = all_rows(source, signature, skip=False)
-            validate = validator(
-                self.model, feeder_for(self.model, signature), self.config.schedule.batch_size, lambda: [rows]
+            validate = (
+                handle_of(self.model).scorer(signature, self.config.schedule.batch_size).validator(lambda: [rows])
             )
         elif watching.items:
-            Scorer(self.model, Feeder(self.signature)).build_metrics()
+            KerasScorer(self.model, Feeder(self.signature)).build_metrics()
         self.hooks = None
         if watching.items or validate:
-            self.hooks = EpochHooks(self.model, watching, validate, self.config.schedule, lockstep=watching.may_steer)
+            self.hooks = EpochHooks(
+                handle_of(self.model), watching, validate, self.config.schedule, lockstep=watching.may_steer
+            )
             self.hooks.begin(history_of(start), start.epoch, saved)
         self.epochs = Epochs(start, self.plan.epochs, Progress(verbose=0), self.hooks, Results(self.model))
         self._serve(start)
@@ -114,6 +116,6 @@ class Rehearsal(Bench):
         if not self.epochs.stopped:
             self.merged()
         if self.hooks:
-            self.hooks.end()
+            self.hooks.runner.end()
         epochs = [logs for _, logs in sorted(self.epochs.history.items())]
         return {name: [logs[name] for logs in epochs] for name in epochs[0]}

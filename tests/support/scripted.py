@@ -9,8 +9,9 @@ import pytest
 from sparktrain import settings
 from sparktrain.driver import job
 from sparktrain.driver import run as driver
-from sparktrain.driver.callbacks import Callbacks
+from sparktrain.driver.callbacks import KerasCallbacks
 from sparktrain.driver.launcher import Launcher, Setup
+from sparktrain.model.handle import handle_of
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Join, Push
 from sparktrain.storage import locate
@@ -75,9 +76,9 @@ class Run:
         training, schedule = settings.training(optimizer="average"), settings.Schedule(epochs=epochs)
         folder = locate(self.folder / "run") if checkpoints else None
         launcher, listen = Scripted(launch, validate=validate), settings.Listen(host="127.0.0.1")
-        hooks = Callbacks.checked(callbacks, self.model, training)
+        hooks = KerasCallbacks.checked(callbacks, self.model, training)
         options = {"callbacks": hooks, "output": locate(self.output), "verbose": verbose}
-        self.fit = driver.Run(self.model, launcher, training, schedule, listen, **options)
+        self.fit = driver.Run(handle_of(self.model), launcher, training, schedule, listen, **options)
         return self.fit.fit(folder)
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from sparktrain import SparkModel
+from sparktrain.data import batching
 from sparktrain.model import averages, batches, builders, optimizer_state, support
 from tests.support.worker import Bench, take_turns
 
@@ -69,7 +70,7 @@ class Case:
         options = {"epochs": EPOCHS, "batch_size": self.batch_size, "shuffle": False, "transform": self.transform}
         with optimizer_state.with_averages(model):
             bench = Bench(model, self.x, self.y, **options, **self.weights)
-            batches.check_schedule(bench.signature, bench.config.schedule)
+            batching.check_schedule(bench.signature, bench.config.schedule)
             support.require_true_copy(model, bench.serialized.unpack(), bench.signature)
             take_turns(bench.loop())
             averages.overwrite_weights(bench.merged())

@@ -6,10 +6,11 @@ import numpy as np
 
 from benchmarks.simulation import DirectClient
 from sparktrain import settings
-from sparktrain.driver.planning import workload_of
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.model import inputs, weights
+from sparktrain.model.handle import handle_of
+from sparktrain.model.schedules import workload_of
 from sparktrain.model.serialized import SerializedModel
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
@@ -22,7 +23,7 @@ from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.ragged_rows import rows_for
-from sparktrain.worker.trainer import Trainer
+from sparktrain.worker.trainer import KerasTrainer
 
 COLUMNS = settings.columns(features="features", label="label", weight=None)
 
@@ -71,12 +72,14 @@ class Bench:
             "run", workers, training.optimizer, epochs, training.synchronous, training.max_staleness, barrier_plan
         )
         self.plan = replace(
-            plan, tables=plan_for(model, training, self.start), workload=workload_of(model, training, batch_size)
+            plan,
+            tables=plan_for(handle_of(model), training, self.start),
+            workload=workload_of(model, training, batch_size),
         )
         self.state = RunState(self.plan, self.start, lambda: 0.0)
 
     def trainer(self, seed=0):
-        return Trainer(self.serialized, self.signature, self.training, self.config.schedule.batch_size, seed)
+        return KerasTrainer(self.serialized, self.signature, self.training, self.config.schedule.batch_size, seed)
 
     def rows(self, index=0):
         rows, portion = (

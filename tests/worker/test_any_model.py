@@ -12,7 +12,7 @@ from sparktrain import SparkModel
 from sparktrain.data.feeding import Feeder
 from sparktrain.errors import DataError
 from sparktrain.model import inputs
-from sparktrain.model.scoring import Scorer
+from sparktrain.model.scoring import KerasScorer
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.pairs import ArraySource
 from tests.support.worker import Bench, blobs, take_turns
@@ -236,7 +236,7 @@ def test_what_a_test_step_returns_wins_over_an_idle_metric_of_that_name():
 
     model = Net([keras.Input((4,)), layers.Identity()])
     model.compile("sgd", "mse")
-    scorer = Scorer(model, Feeder(signature := inputs.for_arrays(model, X, X)), len(X))
+    scorer = KerasScorer(model, Feeder(signature := inputs.for_arrays(model, X, X)), len(X))
     rows = all_rows(ArraySource([X, X], {}), signature, skip=False)
     assert scorer.result(scorer.tally(rows[:40]) + scorer.tally(rows[40:])) == pytest.approx({"loss": X.mean()})
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from sparktrain.errors import DeviceError
+from sparktrain.model import devices
 from sparktrain.worker import device
 
 
@@ -12,16 +13,15 @@ from sparktrain.worker import device
 def fresh(monkeypatch):
     """The environment of a Python worker that has not started its back end."""
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(device, "sys", SimpleNamespace(modules={}))
     monkeypatch.setattr(device, "_started_with", [])
     return os.environ
 
 
 def start(claim, monkeypatch, found=None, seen=1):
     monkeypatch.setitem(sys.modules, "keras", SimpleNamespace(backend=SimpleNamespace(backend=lambda: "tensorflow")))
-    monkeypatch.setattr(device, "_usable_gpu", lambda backend, index: found)
-    monkeypatch.setattr(device, "_gpus_seen", lambda backend: seen)
-    monkeypatch.setattr(device, "_why_no_gpu", lambda backend: "")
+    monkeypatch.setattr(devices, "usable_gpu", lambda backend, index: found)
+    monkeypatch.setattr(devices, "gpus_seen", lambda backend: seen)
+    monkeypatch.setattr(devices, "why_no_gpu", lambda backend: "")
     return device.start(claim, 0)
 
 
@@ -96,7 +96,7 @@ def test_a_worker_never_falls_back_silently(fresh, monkeypatch, claim, found, ex
 
 
 def test_an_earlier_import_does_no_harm_unless_it_has_started_cuda(fresh, monkeypatch):
-    device.sys.modules["keras"] = object()
+    monkeypatch.setitem(sys.modules, "keras", object())
     claim = device.claim("auto", ["1"], 1, "tensorflow")
     assert fresh["CUDA_VISIBLE_DEVICES"] == "1"
     assert start(claim, monkeypatch, ("0", "A100")) == "gpu:1 (A100)"

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any
 
 import keras
 import numpy as np
 
+from sparktrain.data.signature import Signature
 from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.layer import ServerEmbedding, described, flat_ids, holder_of, id_dtype
 from sparktrain.errors import ModelError
 from sparktrain.model import batches, keras_private, weights
 from sparktrain.protocol.tensors import Tensors, prefixed, under
-
-if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+from sparktrain.worker.local_optimizer import LocalOptimizer
 
 logger = logging.getLogger(__name__)
 
@@ -104,12 +104,20 @@ class VectorCache:
 class Caches(dict[str, VectorCache]):
     """A trainer's caches, by the key of their table."""
 
-    def __init__(self, trainer: Trainer, batch_size: int) -> None:
-        super().__init__({key: VectorCache(key, layer) for key, layer in tables.layers_of(trainer.model).items()})
-        self._trainer, self._model, self._batch_size = trainer, trainer.model, batch_size
-        self._signature = trainer.feeder.signature
+    def __init__(
+        self,
+        model: keras.Model,
+        signature: Signature,
+        batch_size: int,
+        optimizer: LocalOptimizer,
+        rebuild_optimizer: Callable[[], None],
+        undecayed: bool,
+    ) -> None:
+        super().__init__({key: VectorCache(key, layer) for key, layer in tables.layers_of(model).items()})
+        self._model, self._signature, self._batch_size = model, signature, batch_size
+        self._optimizer, self._rebuild_optimizer, self._undecayed = optimizer, rebuild_optimizer, undecayed
         self._blank_slots: dict[str, float] = {}
-        if trainer.layout.trains_tables and not trainer.gradients:
+        if any(cache.table.trainable for cache in self.values()) and not optimizer.gradients:
             self._blank_slots = tables.slots_of(keras_private.unwrapped(self._model.optimizer))
         self._foresee: Callable[[Fed], dict[str, list[Any]]] | None = None
         self._exempt_from_decay()
@@ -118,18 +126,22 @@ class Caches(dict[str, VectorCache]):
         """`fetched` is the server's reply for `ids`, which are those of `share` of a whole window."""
         if [key for key, cache in self.items() if cache.make_room(len(ids[key]), share)]:
             self._exempt_from_decay()
-            self._trainer.rebuild_optimizer()
+            self._rebuild_optimizer()
         for key, cache in self.items():
             cache.load(ids[key], under(key, fetched), self._slots(cache), self._blank_slots)
-            if self._trainer.gradients and cache.table.trainable:
-                self._trainer.take_gradient(cache.vectors)  # A window that was not pushed has left other ids' there.
+            if self._optimizer.gradients and cache.table.trainable:
+                self._optimizer.take_gradient(cache.vectors)  # A window that was not pushed has left other ids' there.
 
     def read(self, cache: VectorCache) -> Tensors:
         """A trainable table's vectors with their optimizer state, or their gradients in place of the vectors."""
         found = cache.read(self._slots(cache))
-        if self._trainer.gradients:
-            found["vectors"] = self._trainer.take_gradient(cache.vectors)[: len(found["vectors"])]
+        if self._optimizer.gradients:
+            found["vectors"] = self._optimizer.take_gradient(cache.vectors)[: len(found["vectors"])]
         return found
+
+    def metrics_restored(self) -> AbstractContextManager[Any]:
+        """For a look at the loss in mid-round."""
+        return weights.restored(lambda: self._model.metrics_variables)
 
     def ids_in(self, chunks: Sequence[Fed]) -> Tensors:
         """For each table, every id that the model will look up in it, with repeats."""
@@ -144,11 +156,11 @@ class Caches(dict[str, VectorCache]):
         return found
 
     def _exempt_from_decay(self) -> None:
-        if self._trainer.serialized.tables_undecayed:
-            self._trainer.undecayed.update({key: cache.vectors for key, cache in self.items()})
+        if self._undecayed:
+            self._optimizer.undecayed.update({key: cache.vectors for key, cache in self.items()})
 
     def _slots(self, cache: VectorCache) -> dict[str, keras.Variable]:
-        if self._trainer.gradients:
+        if self._optimizer.gradients:
             return {}
         return tables.slots_for(keras_private.unwrapped(self._model.optimizer), cache.vectors)
 

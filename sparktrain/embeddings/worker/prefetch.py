@@ -6,19 +6,15 @@ While one window of batches trains, the last one's vectors are pushed and the ne
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sparktrain.embeddings.worker.cache import Caches, Fed
 from sparktrain.embeddings.worker.staleness import StalenessCompensation
-from sparktrain.model import weights
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import GUARD_CODES, Refusal, RowPush
 from sparktrain.protocol.status import ResumePosition
@@ -29,16 +25,17 @@ from sparktrain.worker.rows import Feed
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.embeddings.worker.cache import Caches, Fed
+    from sparktrain.framework.training import Trainer
 
 WINDOW_STEPS = 32
 # A window has fewer batches if the vectors that they look up, with repeats, and their data would take more than this.
 WINDOW_BYTES = 32 << 20
 
 
-def prefetching(trainer: Trainer, batch_size: int) -> Callable[..., Strategy]:
-    """Give each table of the trainer's model a cache. Returns what makes the strategy of each of its loops."""
-    return functools.partial(Prefetching, trainer, Caches(trainer, batch_size))
+def strategy_for(trainer: Trainer, *arguments: Any) -> Strategy:
+    """The strategy of one loop. `arguments` are those of `Prefetching`."""
+    return Prefetching(trainer, trainer.caches, *arguments) if trainer.caches else Strategy(trainer)
 
 
 @dataclass
@@ -227,7 +224,7 @@ class Prefetching(Strategy):
         return tensors, huge is not None
 
     def _helps(self, window: _Window) -> bool:
-        with weights.restored(lambda: self._trainer.model.metrics_variables):
+        with self._caches.metrics_restored():
             after = self._trainer.loss(window.sample)
             self._load(window)
             before = self._trainer.loss(window.sample)

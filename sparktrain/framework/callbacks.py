@@ -1,26 +1,20 @@
-"""What callbacks have made of a run so far, in the form that a checkpoint keeps."""
+"""A fit's callbacks as the driver sees them, and what they have made of a run, as a checkpoint keeps that."""
 
 from __future__ import annotations
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-import keras
 import numpy as np
 
 from sparktrain.embeddings.contents import Contents
-from sparktrain.embeddings.model import write as write_tables
 from sparktrain.protocol.tensors import Tensors, prefixed, under
+from sparktrain.state.history import Logs
 from sparktrain.state.snapshot import Snapshot
 
-# The attributes in which Keras's callbacks count their patience. Their `on_train_begin` resets them.
-_COUNTERS = {
-    keras.callbacks.EarlyStopping: ("best", "wait", "best_epoch"),
-    keras.callbacks.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
-}
+Validate = Callable[[], Logs]  # The model's metrics on the validation rows.
 
 
 @dataclass(frozen=True)
@@ -30,16 +24,6 @@ class Best:
     weights: list[np.ndarray]
     tables: Mapping[str, Contents]
 
-    @classmethod
-    def of(cls, weights: list[np.ndarray], merged: Snapshot) -> Best:
-        return cls(weights, merged.tables)
-
-    def restore(self, model: keras.Model, *, weights: bool = True) -> None:
-        """EarlyStopping itself restores only the `weights`."""
-        if weights:
-            model.set_weights(self.weights)
-        write_tables(model, self.tables)
-
 
 @dataclass(frozen=True)
 class CallbackState:
@@ -48,7 +32,7 @@ class CallbackState:
     epoch: int
     history: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)  # With what validation and callbacks added.
     learning_rate: float | None = None  # If a callback has had a say in it.
-    counters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By `stateful`'s keys, as is `best`.
+    counters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By callback, as is `best`.
     best: Mapping[str, Best] = field(default_factory=dict)
     assigned: Tensors = field(default_factory=dict)  # The weights that callbacks set and training does not.
 
@@ -87,18 +71,49 @@ class CallbackState:
         )
 
 
-def stateful(callbacks: Iterable[keras.callbacks.Callback]) -> dict[str, keras.callbacks.Callback]:
-    """Those that count patience, by a key that holds in a later call with other callbacks around them."""
-    found, seen = {}, Counter[str]()
-    for item in callbacks:
-        for kind in _COUNTERS:
-            if isinstance(item, kind):
-                name = f"{kind.__name__} {item.monitor}"
-                found[f"{name} {seen[name]}"] = item
-                seen[name] += 1
-    return found
+class Callbacks(Protocol):
+    """The callbacks of a fit, checked, and what they need of its run."""
+
+    items: Sequence[Any]
+    validated: Container[int]  # The epochs after which the model is validated, from 1.
+    own_names: str  # Of those that may do anything to the model, joined by "or". Empty if there are none.
+    steering: str | None  # The name of one that is sure to stop the run or to set its learning rate.
+    may_steer: bool
+    sets_rate: bool
+    saves_model: bool
+    keeps_best: bool
+
+    def paths(self) -> list[tuple[str, str]]:
+        """Each callback that is known to write files: its name, and the path."""
 
 
-def counters_of(item: keras.callbacks.Callback) -> dict[str, Any]:
-    names = next(names for kind, names in _COUNTERS.items() if isinstance(item, kind))
-    return {name: getattr(item, name) for name in names if hasattr(item, name)}
+class CallbackRunner(Protocol):
+    """Calls the callbacks. `done` and `epoch` count from the run's start."""
+
+    stopped_by: str | None  # The name of the callback that has stopped the run.
+
+    @property
+    def stopped(self) -> bool: ...
+
+    def rate(self) -> float:
+        """The main optimizer's learning rate. A schedule does not change it, and a callback may."""
+
+    def begin(self, done: int) -> None: ...
+
+    def recall(self, state: CallbackState) -> None:
+        """Give the callbacks back what `begin` has reset."""
+
+    def begin_epoch(self, done: int) -> None: ...
+
+    def validate(self, epoch: int, validate: Validate) -> Logs: ...
+
+    def end_epoch(self, epoch: int, logs: Logs) -> None: ...
+
+    def state_after(self, epoch: int, earlier: CallbackState, merged: Snapshot) -> CallbackState:
+        """The history, the counters and the best weights after `end_epoch`, also if that has raised."""
+
+    def end(self) -> None:
+        """Training is over. This is when the best weights are put back."""
+
+    def restore_best(self) -> None:
+        """What `end` does to the weights, for a fit that an error keeps from getting there."""

@@ -8,18 +8,34 @@ from dataclasses import replace
 from sparktrain.data.fingerprint import checksum
 from sparktrain.driver import resuming
 from sparktrain.driver.spool import spooled
+from sparktrain.embeddings.driver import plan_for
 from sparktrain.errors import CheckpointError
 from sparktrain.framework.callbacks import CallbackState
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.training import SURPLUS
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Schedule, Training
+from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Origin, Snapshot
 
 
 def of_model(model: ModelHandle, start: Snapshot, training: Training, schedule: Schedule) -> Snapshot:
     origin = Origin(model.recipe(), model.optimizer_steps(), schedule.epochs)
     return spooled(replace(start, origin=origin, local_state={} if training.gradients else model.read_optimizers()))
+
+
+def plan_of(model: ModelHandle, training: Training, schedule: Schedule | None, start: Snapshot) -> Plan:
+    """The run as its server is told of it. Its id and its number of workers are settled later."""
+    plan = Plan("", 0, training.optimizer, tables=plan_for(model, training, start))
+    if schedule is None:
+        return plan
+    return replace(
+        plan,
+        epochs=schedule.epochs,
+        synchronous=training.synchronous,
+        max_staleness=training.max_staleness,
+        workload=model.workload(training, schedule.batch_size),
+    )
 
 
 def resumed(found: Snapshot, own: Snapshot, how_to_start_afresh: str) -> Snapshot:

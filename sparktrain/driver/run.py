@@ -23,7 +23,6 @@ from sparktrain.driver.epoch_hooks import EpochHooks
 from sparktrain.driver.epochs import Epochs, history_of
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
-from sparktrain.driver.planning import plan_of
 from sparktrain.driver.recovery import Recovery
 from sparktrain.driver.result import Result
 from sparktrain.driver.server_process import ServerLostError, ServerProcess
@@ -163,7 +162,7 @@ class Run:
             assert start.origin
             snapshots.restore(self._model, start)
             self._model.write_optimizers({}, start.origin.first_steps)  # The run's steps count on from there.
-        self._plan = plan_of(self._model, self._training, self._schedule, start)
+        self._plan = origin.plan_of(self._model, self._training, self._schedule, start)
 
     def _prepare(self, setup: Setup) -> None:
         start, epochs, callbacks, hooks = self.start, self._plan.epochs, self._callbacks, None

@@ -33,19 +33,6 @@ def without_vectors() -> Iterator[None]:
         _without_vectors.reset(token)
 
 
-def x64_mode() -> str | None:
-    """From Keras 3.16 on, PyTorch's tensors are cut down to 32 bits while this is "off"."""
-    return keras.config.x64_mode() if hasattr(keras.config, "x64_mode") else None
-
-
-def id_dtype() -> str:
-    if keras.backend.backend() != "jax":
-        return "int32" if x64_mode() == "off" else "int64"
-    import jax
-
-    return "int64" if jax.config.jax_enable_x64 else "int32"  # type: ignore[attr-defined]
-
-
 class Holder:
     """Where a layer's vectors are. It is no Keras object, so Keras neither tracks nor saves what it holds."""
 

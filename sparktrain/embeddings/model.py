@@ -11,8 +11,9 @@ import numpy as np
 
 from sparktrain import checks
 from sparktrain.embeddings.contents import Contents, Table
-from sparktrain.embeddings.layer import ServerEmbedding, described, holder_of, id_dtype
+from sparktrain.embeddings.layer import ServerEmbedding, described, holder_of
 from sparktrain.errors import DataError, ModelError, SettingError
+from sparktrain.model.dtypes import held_as
 from sparktrain.model.keras_private import all_layers, listed_state
 
 
@@ -93,7 +94,7 @@ def own_errors() -> Iterator[None]:
 
 def require_ids_fit(model: keras.Model, arrays: Iterable[np.ndarray]) -> None:
     """The back end may drop the upper half of a 64-bit id without a word, before the layer's own check could see it."""
-    for ids in arrays if id_dtype() == "int32" else ():
+    for ids in arrays if held_as("int64") == "int32" else ():
         if ids.dtype.kind in "iu" and (wide := ids[ids != ids.astype(np.int32)]).size and layers_of(model):
             on_jax = keras.backend.backend() == "jax"
             name, setting = ("JAX", "JAX_ENABLE_X64=1") if on_jax else ("Keras", "KERAS_X64_MODE=explicit_x64")

@@ -89,14 +89,11 @@ class Checks(Protocol):
         """Try the model on made-up rows, and its file too. The layout then has the roles that this has shown."""
 
     def try_as_node(self, signature: Signature, extremes: Callable[[], np.ndarray]) -> None:
-        """Refuse what the last two would settle, since the ps has no rows to do that with."""
+        """Try the model and its copy, and refuse what the last two would settle: the ps has no rows for that."""
 
     def pack(self) -> PackedModel: ...
 
     def require_true_copy(self, packed: PackedModel, signature: Signature) -> None: ...
-
-    def require_own_weights(self, packed: PackedModel) -> None:
-        """A copy in this process must share no weight that trains."""
 
     def check_callbacks(self, callbacks: Any, training: Training, validation_freq: Any = 1) -> Callbacks: ...
 

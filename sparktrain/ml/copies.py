@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -37,10 +36,6 @@ def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
         for one in serialized.optimizers:
             step_counter(one.install(copy, serialized.custom_objects)).assign(one.iterations)
         optimizer_state.write(copy, optimizer_state.read(model))
-    for name, item in serialized.custom_objects.items():
-        # Serializing gave the model's lambdas names. Left so, they would be saved as names that nobody has.
-        if name.startswith("lambda_") and inspect.isfunction(item) and item.__code__.co_name == "<lambda>":
-            item.__name__ = "<lambda>"
     return copy
 
 

@@ -15,13 +15,14 @@ import re
 import secrets
 import tempfile
 from pathlib import Path
-from typing import Any
-
-import keras
+from typing import TYPE_CHECKING, Any
 
 from sparktrain.errors import StorageError
 from sparktrain.model import files
 from sparktrain.storage import Location, locate
+
+if TYPE_CHECKING:
+    import keras
 
 logger = logging.getLogger(__name__)
 

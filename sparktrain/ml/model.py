@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
 from pyspark import keyword_only
 from pyspark.ml import Model
 from pyspark.sql import DataFrame
@@ -18,6 +17,9 @@ from sparktrain.ml.params import KerasParams
 from sparktrain.ml.persistence import Persistent, StageContents
 from sparktrain.spark import sessions
 from sparktrain.spark.model import SparkModel
+
+if TYPE_CHECKING:
+    import keras
 
 
 class KerasModel(Model, KerasParams, Persistent):

@@ -6,9 +6,8 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import keras
 import numpy as np
 import pyspark
 from pyspark.errors import PySparkException
@@ -18,8 +17,11 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from sparktrain import checks, settings
 from sparktrain.errors import ModelError, StorageError
 from sparktrain.ml import copies, folder
-from sparktrain.model import files, lambdas
+from sparktrain.model import files, reloading
 from sparktrain.storage import Location, vanishing
+
+if TYPE_CHECKING:
+    import keras
 
 Uri = str | os.PathLike[str]
 S = TypeVar("S", bound="Persistent")
@@ -92,7 +94,7 @@ class _Writer(MLWriter):
         if target.is_local:
             vanishing.warn_of("save", path)
         if contents.model is not None:
-            lambdas.warn_if_unloadable(contents.model)
+            reloading.warn(contents.model)
 
 
 class _Reader(MLReader):

@@ -38,24 +38,13 @@ def write(model: keras.Model, attributes: Attributes) -> None:
 @contextlib.contextmanager
 def restored(model: keras.Model) -> Iterator[None]:
     """Also private flags and counts, such as one that marks a layer's first call."""
-    plain, kerass = read(model), {*_KERAS_OWN, *attributes_of(keras.Layer(name="blank"))}
-    counts = [
-        (
-            attributes_of(item),
-            {
-                name: one
-                for name, one in attributes_of(item).items()
-                if name not in kerass and isinstance(one, numbers.Number)
-            },
-        )
-        for _, item in _own_objects(model)
-    ]
-    try:
+    kerass = {*_KERAS_OWN, *attributes_of(keras.Layer(name="blank"))}
+    with contextlib.ExitStack() as undo:
+        for own in (attributes_of(item) for _, item in _own_objects(model)):
+            counts = {name: one for name, one in own.items() if name not in kerass and isinstance(one, numbers.Number)}
+            undo.callback(own.update, counts)
+        undo.callback(write, model, read(model))
         yield
-    finally:
-        write(model, plain)
-        for own, before in counts:
-            own.update(before)
 
 
 def _own_objects(model: keras.Model) -> Iterator[tuple[str, Any]]:

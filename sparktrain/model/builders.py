@@ -23,7 +23,6 @@ from sparktrain.model.keras_private import all_layers, attributes_of, graph_of
 Build = Callable[[], keras.Model]
 
 REMEDY = "pass SparkModel a function that builds and compiles the model"
-OUTPUT_VALUES = 256  # So many of each output are compared.
 OUTPUT_TOLERANCE = 0.03  # Of the largest value. A GPU rounds otherwise than the driver's CPU.
 _ATTRIBUTE = "_sparktrain_builder"
 _INCIDENTAL = ("name", "seed", "trainable", "vocabulary", "vocabulary_size", "idf_weights", "lora_rank", "lora_alpha")
@@ -109,8 +108,7 @@ class Blueprint:
     features: Signature | None
     sequential_input: tuple[tuple[Any, ...], str] | None  # The shape of a row, and its type.
     vocabularies: dict[int, dict[str, Any]]  # The arguments of `set_vocabulary`, by the layer's position.
-    options: list[dict[str, str]]  # Of each layer.
-    preprocessor: dict[str, str]  # Its options and vocabularies.
+    description: dict[str, str]
     outputs: list[np.ndarray]  # On made-up rows. Empty if they cannot be had, or are random.
 
     @classmethod
@@ -123,8 +121,7 @@ class Blueprint:
             builder.features,
             None if first is None else (tuple(first.shape[1:]), first.dtype),
             {at: found for at, layer in enumerate(all_layers(model)) if (found := _vocabulary(layer))},
-            list(map(_options, all_layers(model)[1:])),
-            _preprocessor(model),
+            _description(model),
             outputs if all(map(np.array_equal, outputs, again)) else [],
         )
 
@@ -157,25 +154,19 @@ class Blueprint:
         return model
 
     def require_same(self, model: keras.Model) -> None:
-        """Of a model with the driver's layout and weights."""
-        for at, (layer, here) in enumerate(zip(all_layers(model)[1:], self.options, strict=True)):
-            there = _options(layer)
-            for name in (name for name in here if there.get(name, here[name]) != here[name]):
-                where = f"layer {at} ({type(layer).__name__})"
-                raise another_model(f"the {name} of {where} is {there[name]} there and {here[name]} here")
-            if self.vocabularies.get(at + 1) != _vocabulary(layer):
-                raise another_model(f"layer {at} ({type(layer).__name__}) has another vocabulary there")
-        there = _preprocessor(model)
-        for name in dict.fromkeys([*self.preprocessor, *there]):
-            if (ours := self.preprocessor.get(name)) != there.get(name):
-                raise another_model(f"the preprocessor's {name} is {there.get(name)} there and {ours} here")
-        found = _outputs(model, self.features) if self.outputs else []
-        for mine, theirs in zip(self.outputs, found, strict=False):
-            gap = np.abs(mine - theirs).max(initial=0) if mine.shape == theirs.shape else np.inf
-            if gap > OUTPUT_TOLERANCE * np.abs(mine).max(initial=0):
-                raise another_model(
-                    "it has the same layers and weights, yet gives other outputs, as when a constant is drawn at random"
-                )
+        """The `model` has the driver's layout and weights by now."""
+        there = _description(model)
+        for path in self.description | there:
+            # Another release of Keras may give a layer other options.
+            is_optional = " of layer " in path and not path.startswith("the vocabulary")
+            ours, theirs = self.description.get(path), there.get(path)
+            if ours != theirs and not (is_optional and None in (ours, theirs)):
+                raise another_model(f"{path} is {theirs} there and {ours} here")
+        pairs = zip(self.outputs, _outputs(model, self.features) if self.outputs else [], strict=False)
+        if not all(probing.agree(*pair, OUTPUT_TOLERANCE) for pair in pairs):
+            raise another_model(
+                "it has the same layers and weights, yet gives other outputs, as when a constant is drawn at random"
+            )
 
 
 def _call(function: Build) -> keras.Model:
@@ -228,20 +219,32 @@ def _options(layer: keras.Layer) -> dict[str, str]:
     return found
 
 
-def _preprocessor(model: keras.Model) -> dict[str, str]:
-    layers, found = keras_private.preprocessor_layers(model), {}
+def _description(model: keras.Model) -> dict[str, str]:
+    """The options and vocabularies of the model's layers and of its preprocessor, by their names in a message."""
+    found: dict[str, str] = {}
+    for at, layer in enumerate(all_layers(model)[1:]):
+        vocabulary = _vocabulary(layer)
+        own = _options(layer) | (
+            {"vocabulary": _summed_up(list(map(str, vocabulary["vocabulary"])), vocabulary["idf_weights"])}
+            if vocabulary
+            else {}
+        )
+        found |= {f"the {name} of layer {at} ({type(layer).__name__})": words for name, words in own.items()}
+    layers, own = keras_private.preprocessor_layers(model), {}
     for preprocessor in layers[:1]:
-        found["class"] = type(preprocessor).__name__
+        own["class"] = type(preprocessor).__name__
         with contextlib.suppress(Exception):
-            found |= _plain(preprocessor.get_config())
+            own |= _plain(preprocessor.get_config())
     for number, tokenizer in enumerate(one for one in layers if hasattr(one, "token_to_id")):
         with contextlib.suppress(Exception):  # It has none.
             words = getattr(tokenizer, "vocabulary", None) or tokenizer.get_vocabulary()
             words = sorted(words.items()) if isinstance(words, dict) else list(words)
-            merges = list(getattr(tokenizer, "merges", None) or ())
-            digest = hashlib.sha256(ascii((words, merges)).encode()).hexdigest()[:8]
-            found[f"vocabulary {number + 1}"] = f"{len(words)} tokens with the checksum {digest}"
-    return found
+            own[f"vocabulary {number + 1}"] = _summed_up(words, list(getattr(tokenizer, "merges", None) or ()))
+    return found | {f"the preprocessor's {name}": words for name, words in own.items()}
+
+
+def _summed_up(tokens: list[Any], more: Any) -> str:
+    return f"{len(tokens)} tokens with the checksum {hashlib.sha256(ascii((tokens, more)).encode()).hexdigest()[:8]}"
 
 
 def _plain(config: Any, path: str = "") -> Iterator[tuple[str, str]]:
@@ -261,7 +264,6 @@ def _outputs(model: keras.Model, features: Signature | None) -> list[np.ndarray]
     try:
         with batches.states_restored(model):
             outputs = model(batches.as_input(features, probing.made_up_batch(features, 2)))
-        arrays = [keras.ops.convert_to_numpy(one).astype(np.float64).ravel() for one in keras.tree.flatten(outputs)]
+        return list(map(probing.sample, keras.tree.flatten(outputs)))
     except Exception:  # A model with its own train_step need not be callable at all.
         return []
-    return [np.nan_to_num(one[:: max(1, one.size // OUTPUT_VALUES)]).copy() for one in arrays]

@@ -176,18 +176,16 @@ class KerasHandle(KerasInference, ModelHandle):
                 "The rows vary in length, and the model does not mask the zeros that fill up a batch's shorter rows.\n"
                 "Use mask_zero=True or a Masking layer, or pad the rows of all workers to one length."
             )
+        support.require_true_copy(self.model, copy := self.pack().unpack(), signature)
+        if not self.layout().tables:  # Then the node saves the server's weights through the model, as the copy trains.
+            builders.require_own_weights(self.model, copy)
 
-    def pack(self) -> PackedModel:
+    def pack(self) -> SerializedModel:
         return SerializedModel.pack(self.model, self._objects, self.transform)
 
     def require_true_copy(self, packed: PackedModel, signature: Signature) -> None:
         assert isinstance(packed, SerializedModel)
         support.require_true_copy(self.model, packed.unpack(), signature)
-
-    def require_own_weights(self, packed: PackedModel) -> None:
-        assert isinstance(packed, SerializedModel)
-        if packed.blueprint:
-            builders.require_own_weights(self.model, packed.unpack())
 
     def check_callbacks(self, callbacks: Any, training: Training, validation_freq: Any = 1) -> Callbacks:
         return KerasCallbacks.checked(callbacks, self.model, training, validation_freq)

@@ -9,10 +9,7 @@ from typing import Any
 import keras
 
 from sparktrain.embeddings.layer import ServerEmbedding
-from sparktrain.embeddings.model import own_errors, require_ids_fit
 from sparktrain.model.keras_private import all_layers, consumers_of, graph_of
-
-__all__ = ["Use", "looks_up", "masks_zeros", "own_errors", "require_ids_fit", "use_of"]
 
 # They pass values on as they are, so what follows them still sees ids.
 _SHAPING = {"Cast", "ExpandDims", "Flatten", "GetItem", "Identity", "Reshape", "Split", "Squeeze"}

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from sparktrain.data import ragged
 from sparktrain.data.arrays import Several
 from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
+from sparktrain.embeddings import model as tables
 from sparktrain.framework.inference import Group, Inference, Scorer, Specs
-from sparktrain.model import batches, inputs, keras_private, notes, predicting, specs, tasks
+from sparktrain.model import batches, inputs, keras_private, notes, specs, tasks
 from sparktrain.model.scoring import KerasScorer
+
+_traced: weakref.WeakKeyDictionary[keras.Model, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
 
 
 class KerasInference(Inference):
@@ -47,8 +53,24 @@ class KerasInference(Inference):
         return self._with_nan(features), outputs
 
     def predict(self, signature: Signature, records: np.ndarray, batch_size: int | None) -> Iterator[Group]:
-        feeder = tasks.feeder_for(self.model, signature, self.transform)
-        return predicting.predict(self.model, feeder, records, batch_size)
+        """Sequences are batched by their length. With padding, a result could depend on other rows."""
+        model, feeder = self.model, tasks.feeder_for(self.model, signature, self.transform)
+        fixed, varies = signature.batch_size, any(field.varies for field in signature.fed)
+        run = tasks.without_preprocessing(model, "predict_on_batch")
+        if varies and keras.backend.backend() == "tensorflow" and model.jit_compile:
+            run = _without_xla(model)
+        size = fixed or batch_size or signature.inference_rows
+        for rows in ragged.by_length(signature, records):
+            for start in range(0, len(rows), size):
+                chosen = rows[start : start + size]
+                batch = records[chosen] if records.dtype == object else records[start : start + size]
+                short = bool(fixed) and len(batch) < size
+                arrays = feeder.from_records(batch[np.arange(size) % len(batch)] if short else batch)
+                tables.require_ids_fit(model, arrays)
+                x = batches.as_input(signature, arrays)
+                with tables.own_errors(), batches.short_batch(model, len(batch)) if short else contextlib.nullcontext():
+                    outputs = list(map(np.asarray, keras.tree.flatten(run(x))))
+                yield chosen, [output[: len(batch)] for output in outputs] if short else outputs
 
     def scorer(self, signature: Signature, batch_size: int | None = None) -> Scorer:
         feeder = tasks.feeder_for(self.model, signature, self.transform)
@@ -74,3 +96,13 @@ class KerasInference(Inference):
 
     def _with_nan(self, signature: Signature) -> Signature:
         return signature.keeping_nan() if self._keeps_nan else signature
+
+
+def _without_xla(model: keras.Model) -> Callable[[Any], Any]:
+    """Keras turns XLA on wherever there is a GPU, and XLA compiles once for each length."""
+    if model not in _traced:
+        import tensorflow as tf
+
+        step = weakref.WeakMethod(model.predict_step)  # Or the model would never leave the dictionary.
+        _traced[model] = tf.function(lambda x: step()((x,)), reduce_retracing=True)  # type: ignore[misc]
+    return _traced[model]

@@ -16,6 +16,7 @@ from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.framework.inference import Spec, Specs
 from sparktrain.model import batches, builders, ids, labels, lengths, padding, probing, specs, tasks
+from sparktrain.model.dtypes import held_as
 from sparktrain.model.keras_private import all_layers, built_shapes
 from sparktrain.model.task_inputs import Preprocessing
 
@@ -185,7 +186,7 @@ def _with_shortest(model: keras.Model, features: Signature, sources: Sequence[Sa
 
 def _as_declared(spec: Spec, sample: Sample, use: ids.Use) -> Field:
     shape = _fill_in(spec.shape, sample) if None in spec.shape[1:] else spec.shape
-    padded, dtype = use.masks and len(shape) > 0 and shape[0] not in (None, 1), labels.held_as(spec.dtype)
+    padded, dtype = use.masks and len(shape) > 0 and shape[0] not in (None, 1), held_as(spec.dtype)
     return Field("features", shape, dtype, classes=use.vocabulary, key=sample.key, padded=padded, exact=use.ids)
 
 

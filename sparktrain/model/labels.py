@@ -12,10 +12,10 @@ import numpy as np
 
 from sparktrain.data.samples import Sample, nest_of
 from sparktrain.data.signature import Field
-from sparktrain.embeddings.layer import x64_mode
 from sparktrain.errors import DataError, SettingError
 from sparktrain.framework.inference import Spec, Specs
 from sparktrain.model import specs
+from sparktrain.model.dtypes import held_as
 
 _ONE_HOT = ("categoricalcrossentropy", "categoricalfocalcrossentropy", "categoricalhinge")
 _BINARY = ("binarycrossentropy", "binaryfocalcrossentropy")
@@ -109,17 +109,6 @@ def as_found(sample: Sample) -> Field:
 
 def number_type(row: np.ndarray) -> str:
     return held_as("int64") if row.dtype.kind in "iu" else keras.config.floatx()
-
-
-def held_as(dtype: str) -> str:
-    """A back end may cut 64-bit integers down without a word. Stored as it will hold them, large ones are refused."""
-    if keras.backend.backend() == "jax" and dtype in ("int64", "uint64"):
-        import jax
-
-        return jax.dtypes.canonicalize_dtype(dtype).name
-    if dtype in ("int64", "uint64") and x64_mode() == "off":
-        return dtype.replace("64", "32")
-    return dtype
 
 
 def _losses(model: keras.Model, outputs: Specs) -> dict[str, Any]:

@@ -7,6 +7,7 @@ its longest training row, as it would from Keras's `pad_sequences`.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -75,7 +76,9 @@ def _effect(model: keras.Model, features: Signature, sources: Sequence[Sample]) 
         return "masked"
     stepwise = any(one.shape != other.shape for one, other in zip(plain, longer, strict=True))
     cut = [other[tuple(map(slice, one.shape))] for one, other in zip(plain, longer, strict=True)]
-    changes = _alike(plain, again) and not _alike(plain, cut)
+    tolerance = 2e-2 if any(one.itemsize == 2 for one in plain) else 1e-3  # Half precision rounds by the length.
+    alike = functools.partial(probing.agree, tolerance=tolerance)
+    changes = all(map(alike, plain, again)) and not all(map(alike, plain, cut))
     if stepwise and changes:
         return "changes steps"
     if masks and not changes:
@@ -94,10 +97,3 @@ def _stirred(model: keras.Model) -> Iterator[None]:
                 (value + rng.standard_normal(value.shape, np.float32) / math.sqrt(inputs)).astype(value.dtype)
             )
         yield
-
-
-def _alike(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
-    pairs = ((one.astype(np.float64), other.astype(np.float64)) for one, other in zip(first, second, strict=True))
-    # Half precision rounds otherwise at another length.
-    tolerance = 2e-2 if any(one.itemsize == 2 for one in first) else 1e-3
-    return all(np.allclose(one, other, 0, tolerance * np.abs(one).max(initial=0) + 1e-6, True) for one, other in pairs)

@@ -14,12 +14,14 @@ from sparktrain.data import feeding
 from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample, by_key, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import DataError, ModelError
 from sparktrain.framework.inference import Specs
-from sparktrain.model import batches, ids, labels, specs, tasks
+from sparktrain.model import batches, labels, specs, tasks
 from sparktrain.model.keras_private import layer_list
 
 MADE_UP_ROWS = 16
+COMPARED_VALUES, TOLERANCE = 256, 1e-3
 
 
 def outputs_of(model: keras.Model, features: Signature, sources: Sequence[Sample], *, predicting: bool) -> Specs | None:
@@ -40,7 +42,7 @@ def outputs_of(model: keras.Model, features: Signature, sources: Sequence[Sample
         tensors = [example(field, one, longer, features.batch_size or 2) for field, one in fed]
         try:
             x = batches.as_input(features, tensors)
-            with ids.own_errors():
+            with tables.own_errors():
                 return specs.of(call(x), declared.names if declared else ())
         except DataError:
             raise
@@ -127,3 +129,16 @@ def give_input(model: keras.Sequential, shape: tuple[Any, ...], dtype: str) -> S
     if not (declared := specs.inputs_of(model)):
         del layer_list(model)[0]
     return declared
+
+
+def sample(tensor: Any) -> np.ndarray:
+    """Enough of a tensor's values to compare it by."""
+    flat = np.ravel(tensor if isinstance(tensor, np.ndarray) else keras.ops.convert_to_numpy(tensor))
+    return np.nan_to_num(flat[:: max(1, flat.size // COMPARED_VALUES) | 1].astype(np.float64), posinf=0, neginf=0)
+
+
+def agree(first: np.ndarray, second: np.ndarray, tolerance: float = TOLERANCE) -> bool:
+    """`tolerance` is a share of the largest value."""
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    gap = tolerance * np.abs(first).max(initial=0) + 1e-6
+    return first.shape == second.shape and np.allclose(first, second, 0, gap, equal_nan=True)

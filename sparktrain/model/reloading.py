@@ -13,7 +13,7 @@ from sparktrain.data.signature import Signature
 from sparktrain.embeddings import layer as embedding
 from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
-from sparktrain.model import builders, files, lambdas, lora, notes, optimizer_state, trial, users_code, weights
+from sparktrain.model import builders, files, lora, notes, optimizer_state, trial, users_code, weights
 
 logger = logging.getLogger(__name__)
 
@@ -63,12 +63,18 @@ def try_before_fit(model: keras.Model, custom_objects: Mapping[str, Any], signat
         warn(model, fault if builders.of(model) else None)
 
 
-def warn(model: keras.Model, fault: str | None) -> None:
+def warn(model: keras.Model, fault: str | None = None) -> None:
+    """Say before the model is saved that its file will not serve, for this `fault` or because of a lambda."""
     if fault:
         logger.warning(
             "The model's .keras file will hold its weights, but load_model will not open it. %s\n"
             "To use it, build the model again, and call load_weights on the file.",
             fault,
         )
-    else:
-        lambdas.warn_if_unloadable(model)
+    for one in () if fault else users_code.in_model(model):
+        if one.__name__ == "<lambda>" and (used := list(users_code.globals_of(one))):
+            logger.warning(
+                f"The lambda at {one.__code__.co_filename}:{one.__code__.co_firstlineno} uses {used[0]}, which a "
+                ".keras file does not keep. To load the saved model, write the function with def; or build the model "
+                "again and call load_weights on the file."
+            )

@@ -13,9 +13,10 @@ import numpy as np
 from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import blank
+from sparktrain.embeddings import model as tables
 from sparktrain.errors import ModelError
 from sparktrain.framework.inference import Pieces, Scorer, Tally
-from sparktrain.model import additivity, batches, ids, tasks
+from sparktrain.model import additivity, batches, tasks
 from sparktrain.model.metric_state import flat, same, set_sums, take_sums
 
 BATCH_SIZE = 32  # As in Keras. A loss may depend on the rest of its batch.
@@ -75,7 +76,7 @@ class KerasScorer(Scorer):
             self.whole_result(lambda: [np.concatenate(first, dtype=first[0].dtype)[:wanted]])
         return functools.partial(self.whole_result, pieces)
 
-    @ids.own_errors()
+    @tables.own_errors()
     def score(self, fed: Iterator[list[np.ndarray]], steps: int) -> Mapping[str, Any]:
         """The logs after `steps` fed batches, from reset metrics."""
         shape = self._feeder.signature.data if self._step else self._feeder.signature.batch
@@ -93,7 +94,7 @@ class KerasScorer(Scorer):
     def _logs(self, pieces: Pieces) -> dict[str, np.ndarray]:
         def fed(records: np.ndarray) -> list[np.ndarray]:
             arrays = self._feeder.from_records(records)
-            ids.require_ids_fit(self._model, arrays)
+            tables.require_ids_fit(self._model, arrays)
             return arrays
 
         steps = 0 if self._step else sum(1 for _ in self._batches(pieces()))

@@ -31,7 +31,6 @@ from sparktrain.model import (
     compiling,
     files,
     keras_private,
-    lambdas,
     lora,
     notes,
     optimizer_state,
@@ -41,6 +40,7 @@ from sparktrain.model import (
     weights,
 )
 from sparktrain.model.builders import Blueprint
+from sparktrain.model.dtypes import x64_mode
 from sparktrain.model.inference import KerasInference
 from sparktrain.model.keras_private import all_layers, is_exempt_from_decay
 from sparktrain.model.own_optimizers import SerializedOptimizer
@@ -81,7 +81,7 @@ class SerializedModel(PackedModel):
         """A model that is not compiled travels too, to predict."""
         builder = builders.of(model)
         recompile = builder.compiled_since(model) if builder else recompiling.is_needed(model)
-        with _naming_remedy(not builder), contextlib.nullcontext() if builder else lambdas.named(model):
+        with _naming_remedy(not builder):
             layout, code = weights.own_layout(model), _code_to_send(model, recompile=recompile)
             with users_code.told_apart(code):
                 archive = b"" if builder else _archive(model)
@@ -103,7 +103,7 @@ class SerializedModel(PackedModel):
             compiled_with=compiling.describe(model),
             jit_compile=bool(model.jit_compile) and not keras_private.auto_jit_compile(model),
             floatx=keras.config.floatx(),
-            x64_mode=embedding.x64_mode(),
+            x64_mode=x64_mode(),
             attributes=attributes.read(model),
             transform=transform,
             tables_undecayed=is_exempt_from_decay(getattr(model, "optimizer", None), "embeddings"),
@@ -134,7 +134,7 @@ class SerializedModel(PackedModel):
 
     def unpack(self, *, compiled: bool = True) -> keras.Model:
         keras.config.set_floatx(self.floatx)
-        if self.x64_mode and embedding.x64_mode() not in (None, self.x64_mode):
+        if self.x64_mode and x64_mode() not in (None, self.x64_mode):
             keras.config.set_x64_mode(self.x64_mode)
         with _naming_remedy(not self.blueprint):
             model = self.blueprint.build(self.custom_objects[BUILD]) if self.blueprint else self._load(compiled)

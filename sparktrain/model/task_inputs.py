@@ -14,6 +14,7 @@ from sparktrain.data.samples import Sample, by_key, nest_of, samples_of
 from sparktrain.data.signature import TEXT, Field, Kind, Signature, fill
 from sparktrain.errors import DataError
 from sparktrain.model import labels, probing, tasks
+from sparktrain.model.dtypes import held_as
 
 _RESULT = "The preprocessor's result"
 
@@ -94,5 +95,5 @@ def _described(kind: Kind, results: Sequence[Any]) -> tuple[list[Field], list[Sa
         if not isinstance(array, np.ndarray) or array.dtype.kind in "OSU" or len(array) != 2:
             raise DataError(f"{_RESULT} does not make one tensor of numbers. Give it a sequence_length or image_size.")
         shape = array.shape[1:] if array.shape == last[key].shape else (None, *array.shape[2:])
-        fields.append(Field(kind, shape, labels.held_as(array.dtype.name), key=key))
+        fields.append(Field(kind, shape, held_as(array.dtype.name), key=key))
     return fields, samples_of(kind, _RESULT, first)

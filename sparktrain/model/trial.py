@@ -24,11 +24,11 @@ from sparktrain.model import (
     weights,
 )
 from sparktrain.model.keras_private import overridden, variables_trained_by
+from sparktrain.model.probing import TOLERANCE, agree, sample
 from sparktrain.protocol.layout import Role
 from sparktrain.protocol.tensors import Tensors
 
 ROWS, STEPS = 3, 2  # A copy of the weights that is updated before they are first moves in the second step.
-COMPARED_VALUES, TOLERANCE = 256, 1e-3  # So many of each tensor must agree, to that share of the largest.
 SHIFT = 1000
 
 
@@ -72,10 +72,10 @@ def difference(model: keras.Model, copy: keras.Model, signature: Signature, *, t
     optimizer_state.set_steps(copy, optimizer_state.steps_of(model))  # A loss may depend on it.
     batches.write_states(copy, batches.read_states(model))
     expected, found = (_behaviour(one, signature, training=training) for one in (model, copy))
-    if not (differing := [name for name in expected if name in found and not _agree(expected[name], found[name])]):
+    if not (differing := [name for name in expected if name in found and not agree(expected[name], found[name])]):
         return None
     again = _behaviour(model, signature, training=training)  # What it draws at random with no seed tells nothing.
-    return next((name for name in differing if name in again and _agree(expected[name], again[name])), None)
+    return next((name for name in differing if name in again and agree(expected[name], again[name])), None)
 
 
 def _behaviour(model: keras.Model, signature: Signature, *, training: bool) -> Tensors:
@@ -84,12 +84,12 @@ def _behaviour(model: keras.Model, signature: Signature, *, training: bool) -> T
     with _left_as_it_was(model), contextlib.suppress(Exception):
         x, y, weight = keras.utils.unpack_x_y_sample_weight(signature.batch(_made_up(signature)))
         outputs = model(x)
-        found["its outputs"] = np.concatenate([_sample(one) for one in keras.tree.flatten(outputs)])
+        found["its outputs"] = np.concatenate([sample(one) for one in keras.tree.flatten(outputs)])
         if model.compiled:
-            found["its loss"] = _sample(model.compute_loss(x, y, outputs, weight))
+            found["its loss"] = sample(model.compute_loss(x, y, outputs, weight))
     if training and has_own_code(model):
         variables = weights.own_variables_of(model)
-        moves = _moves(model, signature, lambda _, move: _sample(move))
+        moves = _moves(model, signature, lambda _, move: sample(move))
         found |= {
             f"a step's change to weight {at} ({variables[at].path.rpartition('/')[2]})": moves[at] for at in moves
         }
@@ -167,14 +167,3 @@ def _with_plain_optimizers(model: keras.Model) -> Iterator[list[Any]]:
             undo.callback(own_optimizers.put, model, places, optimizer)
             own_optimizers.put(model, places, plain)
         yield stand_ins
-
-
-def _sample(tensor: Any) -> np.ndarray:
-    flat = np.ravel(tensor if isinstance(tensor, np.ndarray) else keras.ops.convert_to_numpy(tensor))
-    return np.nan_to_num(flat[:: max(1, flat.size // COMPARED_VALUES) | 1].astype(np.float64), posinf=0, neginf=0)
-
-
-def _agree(first: np.ndarray, second: np.ndarray) -> bool:
-    return first.shape == second.shape and np.allclose(
-        first, second, 0, TOLERANCE * np.abs(first).max(initial=0) + 1e-6
-    )

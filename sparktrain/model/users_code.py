@@ -6,6 +6,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import threading
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -16,6 +17,8 @@ from sparktrain.model import keras_private, own_optimizers
 
 _LIBRARIES = ("builtins", "jax", "keras", "keras_hub", "numpy", "sparktrain", "tensorflow", "torch")
 _LONGEST_SEARCHED = 1000  # A longer list is data, such as a vocabulary.
+
+_renaming = threading.RLock()
 
 
 def is_users(module: str | None) -> bool:
@@ -70,7 +73,7 @@ def among(items: Iterable[Any]) -> list[Any]:
             owner = item if inspect.isfunction(item) else type(item)
             # Keras wraps a layer's build() in a closure that bears the user's module's name, and holds the layer.
             home = item.__globals__.get("__name__") if inspect.isfunction(item) else owner.__module__
-            if not (home or "").startswith("keras.") and owner.__name__ != "<lambda>":
+            if not (home or "").startswith("keras."):
                 found[id(owner)] = owner
     return list(found.values())
 
@@ -82,12 +85,15 @@ def by_name(code: list[Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def told_apart(code: list[Any]) -> Iterator[None]:
-    """Keras saves a function by its name, and those that one factory has made all have the same."""
-    names = [one.__name__ for one in code]
-    with contextlib.ExitStack() as undo:
+    """Meanwhile each function has a name of its own, by which Keras saves it.
+
+    Those that one factory has made all have the same, and of a lambda Keras would save the code without its globals.
+    """
+    with _renaming, contextlib.ExitStack() as undo:
+        names = [one.__name__ for one in code]
         for number, (one, name) in enumerate(zip(code, names, strict=True)):
-            if inspect.isfunction(one) and names.count(name) > 1:
-                one.__name__ = f"{name}_{number}"
+            if inspect.isfunction(one) and (name == "<lambda>" or names.count(name) > 1):
+                one.__name__ = f"{name.strip('<>')}_{number}"
                 undo.callback(setattr, one, "__name__", name)
         yield
 

@@ -42,7 +42,6 @@ def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
     config.handle.try_as_node(
         signature, lambda: ragged.extremes(signature, 0, arrays.packed(signature, skip=config.skip))
     )
-    config.handle.require_true_copy(config.handle.pack(), signature)
     batching.check_schedule(signature, config.schedule)
     locate(config.folder.model).check_writable()
     with contextlib.closing(rows_for(signature, config.training.memory_budget)) as rows:
@@ -189,8 +188,6 @@ class _Worker:
             patient = Client(client.address, self._deadlines.retry)
             copy_from_server(config.handle, patient)  # Frozen weights reach the trainer only through this copy.
             serialized, ready = config.handle.pack(), config.workers_save
-            if config.workers_save:  # The saver writes to the one while the other trains.
-                config.handle.require_own_weights(serialized)
             epoch_rows = worker_config.epoch_rows(self._index, self._rows.count)
             self._say(f"Worker {name} trains {epoch_rows} rows an epoch{_resuming(patient.worker(name))}")
             rows = Interruptible(self._rows, session.check)

@@ -9,7 +9,7 @@ import pytest
 from keras import layers
 
 from sparktrain.errors import ModelError
-from sparktrain.model import lambdas, schedules
+from sparktrain.model import reloading, schedules
 from sparktrain.model.serialized import RULES, SerializedModel
 from sparktrain.spark.shipping import PickledModel
 
@@ -133,15 +133,18 @@ def test_lambdas_travel_with_their_globals_and_closures_and_the_model_keeps_its_
     assert copy(np.array([[2.0, 3.0]])).numpy().tolist() == [[-5, -11]]
     assert model.layers[0].function is square
 
-    lambdas.warn_if_unloadable(model)
+    reloading.warn(model)
     assert re.search(r"lambda at .*test_serialized\.py:\d+ uses keras.*with def", caplog.text)
 
 
-def test_a_lambda_loss_that_needs_its_globals_is_refused_by_place():
-    model = compiled(layers.Dense(1))
-    model.compile("sgd", lambda y, p: keras.ops.square(y - p))
-    with pytest.raises(ModelError, match=r"(?s)lambda at .*test_serialized\.py:\d+ uses keras.*with def"):
-        SerializedModel.pack(model)
+def test_a_lambda_as_loss_or_metric_travels_with_its_globals_and_its_file_is_warned_of(caplog):
+    model, batch = compiled(layers.Dense(1)), (np.ones((1, 2)), np.ones((1, 1), "float32"))
+    model.compile("sgd", lambda y, p: keras.ops.square(y - p), metrics=[lambda y, p: keras.ops.abs(y - p)])
+    copy = PickledModel.of(SerializedModel.pack(model)).open().unpack()
+    assert copy.test_on_batch(*batch, return_dict=True) == model.test_on_batch(*batch, return_dict=True)
+
+    reloading.warn(model)
+    assert re.search(r"lambda at .*test_serialized\.py:\d+ uses keras.*with def", caplog.text)
 
 
 def test_code_that_cannot_be_sent_is_named(tmp_path):

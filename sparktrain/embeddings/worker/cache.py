@@ -12,9 +12,10 @@ import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings import model as tables
-from sparktrain.embeddings.layer import ServerEmbedding, described, flat_ids, holder_of, id_dtype
+from sparktrain.embeddings.layer import ServerEmbedding, described, flat_ids, holder_of
 from sparktrain.errors import ModelError
 from sparktrain.model import batches, keras_private, weights
+from sparktrain.model.dtypes import held_as
 from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.worker.local_optimizer import LocalOptimizer
 
@@ -33,7 +34,7 @@ class VectorCache:
         self.table, self._layer = described(layer, key), layer
         self.seen: list[Any] | None = None  # While it is a list, it gathers the ids that the layer is called on.
         self._variables: list[keras.Variable] = []
-        self._count = 0
+        self._count, self._id_type = 0, held_as("int64")
         self._allot(1)
         holder_of(layer).lookup, layer.supports_jit = self._look_up, True
 
@@ -49,7 +50,7 @@ class VectorCache:
     ) -> None:
         """Spare vectors are zero, and their state is blank, so that they stay zero and add nothing to a penalty."""
         self._count = len(ids)
-        self._ids.assign(_padded(ids.astype(id_dtype()), self._ids.shape, np.iinfo(id_dtype()).max))
+        self._ids.assign(_padded(ids.astype(self._id_type), self._ids.shape, np.iinfo(self._id_type).max))
         self.vectors.assign(_padded(fetched["vectors"], self.vectors.shape, 0.0))
         self._missed.assign(0.0)
         for name, variable in slots.items():
@@ -78,7 +79,9 @@ class VectorCache:
                 regularizer=layer.embeddings_regularizer,
                 **fixed | {"trainable": table.trainable},
             )
-            self._ids = layer.add_weight(shape=(1 << (room - 1).bit_length(),), dtype=id_dtype(), name="ids", **fixed)
+            self._ids = layer.add_weight(
+                shape=(1 << (room - 1).bit_length(),), dtype=self._id_type, name="ids", **fixed
+            )
             self._missed = layer.add_weight(shape=(), dtype="float32", name="missed", **fixed)
         self._variables = [self.vectors, self._ids, self._missed]
         weights.set_apart(self._variables)
@@ -87,7 +90,7 @@ class VectorCache:
         ops = keras.ops
         if self.seen is not None:
             self.seen.append(ops.convert_to_tensor(inputs))
-        ids = ops.cast(inputs, id_dtype())
+        ids = ops.cast(inputs, self._id_type)
         # Not searchsorted, which XLA turns into a comparison of every id with every other.
         known, position, stride = (
             ops.convert_to_tensor(self._ids),

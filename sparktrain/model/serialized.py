@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import io
 import pickle
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -87,7 +88,11 @@ class SerializedModel(PackedModel):
                 archive = b"" if builder else _archive(model)
                 optimizers, schedules = own_optimizers.serialize(model, schedules_as_code=bool(builder))
                 compilation, values = Compilation.of(model) if recompile else (None, {})
-                found = users_code.by_name(code) | schedules | values | ({BUILD: builder.function} if builder else {})
+                found = users_code.by_name(code)
+        # A lambda that no config names is made anew with its layer, and its closure may hold that layer.
+        named = set(re.findall(r"<lambda>_\d+", f"{_config_in(archive)} {optimizers} {compilation}"))
+        found = {name: one for name, one in found.items() if name in named or one.__name__ != "<lambda>"}
+        found |= schedules | values | ({BUILD: builder.function} if builder else {})
         if any(map(any, rules := [(one.constraint, one.regularizer) for one in _stock_weights(model)])):
             found[RULES] = rules
         apart = layout.weights if builder else [layout.weights[at] for at in lora.folded_weights(model)]
@@ -200,6 +205,10 @@ def _archive(model: keras.Model) -> bytes:
         files.staged(model, as_it_is=True) as path,
     ):
         return path.read_bytes()
+
+
+def _config_in(archive: bytes) -> str:
+    return zipfile.Path(zipfile.ZipFile(io.BytesIO(archive)), "config.json").read_text("utf-8") if archive else ""
 
 
 def _stock_weights(model: keras.Model) -> list[keras.Variable]:

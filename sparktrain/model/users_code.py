@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import inspect
 import threading
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CodeType, MethodType, SimpleNamespace
 from typing import Any
 
 import keras
@@ -93,7 +94,7 @@ def told_apart(code: list[Any]) -> Iterator[None]:
         names = [one.__name__ for one in code]
         for number, (one, name) in enumerate(zip(code, names, strict=True)):
             if inspect.isfunction(one) and (name == "<lambda>" or names.count(name) > 1):
-                one.__name__ = f"{name.strip('<>')}_{number}"
+                one.__name__ = f"{name}_{number}"
                 undo.callback(setattr, one, "__name__", name)
         yield
 
@@ -118,10 +119,19 @@ def _held_by(item: Any) -> Iterator[Any]:
             for cell in item.__closure__ or ():
                 with contextlib.suppress(ValueError):  # The name has no value yet.
                     yield cell.cell_contents
-    elif hasattr(type(item), "get_config") or (callable(item) and is_users(type(item).__module__)):
+    elif isinstance(item, staticmethod | classmethod | property | MethodType) or hasattr(type(item), "python_function"):
+        yield from (getattr(item, name, None) for name in ("__func__", "__self__", "fget", "python_function"))
+    elif hasattr(type(item), "get_config") or _is_users_object(item):
         places = own_optimizers.with_places(item) if isinstance(item, keras.Model) else ()
         own = {name for _, some in places for name, _ in some}
         yield from (part for name, part in keras_private.assigned_attributes(item).items() if name not in own)
         for kind in type(item).__mro__:
             if is_users(kind.__module__):
                 yield from keras_private.attributes_of(kind).values()
+
+
+def _is_users_object(item: Any) -> bool:
+    """Whether it is called, or holds settings. The search stays out of others, such as a logger or a Spark session."""
+    home = type(item).__module__
+    holds_settings = home == "__main__" or isinstance(item, SimpleNamespace) or dataclasses.is_dataclass(item)
+    return is_users(home) and (callable(item) or holds_settings)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import types
 
 import keras
 import numpy as np
@@ -192,6 +193,15 @@ def test_a_loss_or_metric_that_holds_the_functions_optimizer_is_refused(part):
 
     with pytest.raises(ModelError, match=r"holds its optimizer in a closure.*\n.*self\.optimizer"):
         SparkModel(build).fit(X, Y)
+
+
+def test_an_optimizer_is_found_behind_a_method_and_a_namespace():
+    class Net(keras.Sequential):
+        share = property(lambda _: options.optimizer.iterations / 100)
+
+    options = types.SimpleNamespace(optimizer=keras.optimizers.SGD(0.1))
+    with pytest.raises(ModelError, match="holds its optimizer"):
+        support.require_trainable(compiled(Net([keras.Input((4,)), layers.Dense(1)]), options.optimizer))
 
 
 def test_a_global_that_is_only_named_like_the_optimizers_attribute_is_not_refused(monkeypatch):

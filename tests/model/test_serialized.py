@@ -147,6 +147,20 @@ def test_a_lambda_as_loss_or_metric_travels_with_its_globals_and_its_file_is_war
     assert re.search(r"lambda at .*test_serialized\.py:\d+ uses keras.*with def", caplog.text)
 
 
+def test_a_lambda_that_a_layer_makes_for_itself_is_not_sent():
+    class Block(layers.Dense):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.twice, self.steps = lambda x: self.steps["plain"](2 * x), {"plain": lambda x: x @ self.kernel}
+
+        def call(self, x):
+            return self.twice(x)
+
+    model = compiled(Block(units=1))
+    copy = PickledModel.of(SerializedModel.pack(model)).open().unpack()
+    assert copy(np.ones((1, 2))) == model(np.ones((1, 2)))
+
+
 def test_code_that_cannot_be_sent_is_named(tmp_path):
     with open(tmp_path / "log", "w") as log:
 

@@ -7,7 +7,6 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -40,13 +39,13 @@ def check_name(name: str) -> None:
 
 
 def load(name: str, seed: int | None) -> keras.Model:
-    import keras
+    from sparktrain.model import builders
 
     if seed is not None:
-        keras.utils.set_random_seed(seed % 2**32)
+        builders.set_seed(seed)
     file, function = _split(name)
     model = _open(file) if function is None else _build(Path(locate(file).uri), function)
-    if not isinstance(model, keras.Model):
+    if not builders.is_model(model):
         raise ModelError(f"{name} must return a Keras 3 model, and returned {type(model).__name__}.")
     if not getattr(model, "compiled", False):
         before = "saving" if function is None else "returning"
@@ -82,15 +81,9 @@ def text_columns(model: keras.Model, features: Columns) -> set[str]:
 
 
 def _input_types(model: keras.Model) -> dict[str, str]:
-    import keras
+    from sparktrain.model.handle import handle_of
 
-    try:
-        inputs = {tensor.name: tensor for tensor in model.inputs}
-    except (AttributeError, ValueError, TypeError):  # Subclassed, or a Sequential with no Input.
-        return {}
-    if isinstance(model, keras.Function) and isinstance(model.input, dict) and len(model.input) == len(inputs):
-        inputs = model.input  # Its keys name the inputs, whatever the tensors are called.
-    return {name: getattr(tensor, "dtype", "") for name, tensor in inputs.items()}
+    return {spec.name: spec.dtype for spec in handle_of(model).specs_of("features")}
 
 
 def _split(name: str) -> tuple[str, str | None]:
@@ -115,14 +108,16 @@ def _open(uri: str) -> keras.Model:
     return model
 
 
-def _build(path: Path, name: str) -> object:
+def _build(path: Path, name: str) -> Any:
+    from sparktrain.model.serialized import able_to_travel
+
     try:
         module = _import(path)
         if not callable(function := getattr(module, name, None)):
             own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == _MODULE]
             raise ModelError(f"{path} has no function {name!r}.{checks.nearest(name, own)}")
         if inspect.isroutine(function) or inspect.isclass(function):
-            return _able_to_travel(function)
+            return able_to_travel(function)
         return function  # A model that the file builds as it is imported.
     except sparktrain.SparkTrainError:
         raise
@@ -131,24 +126,6 @@ def _build(path: Path, name: str) -> object:
         where = f"{path}, line {frames[-1].lineno}" if frames else f"{path}:{name}"
         gist = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())[:600]
         raise ModelError(f"{where}: {type(error).__name__}: {gist}") from error
-
-
-def _able_to_travel(function: Callable[[], Any]) -> Any:
-    """Workers call the function only if they must, since it may read what only the driver has."""
-    import keras
-
-    from sparktrain import quiet
-    from sparktrain.model import builders
-    from sparktrain.model.serialized import SerializedModel
-
-    policy, model = keras.config.dtype_policy().name, function()
-    if isinstance(model, keras.Model) and getattr(model, "compiled", False):
-        try:
-            with quiet.ignoring(quiet.NOT_BUILT):
-                SerializedModel.pack(model).unpack()
-        except ModelError:
-            builders.remember(model, function, policy)
-    return model
 
 
 def _import(path: Path) -> ModuleType:

@@ -15,7 +15,7 @@ from keras import callbacks as stock
 from sparktrain import checks, settings
 from sparktrain.errors import SettingError
 from sparktrain.framework.callbacks import Callbacks
-from sparktrain.model import averages
+from sparktrain.model import averages, batches
 from sparktrain.model.keras_private import rate_of
 from sparktrain.settings import Training
 
@@ -69,6 +69,10 @@ class KerasCallbacks(Callbacks):
         return [(type(item).__name__, os.fspath(path)) for item, path in found if path and isinstance(path, str | Path)]
 
 
+def stopping_early(patience: int) -> stock.Callback:
+    return stock.EarlyStopping("val_loss", patience=patience, restore_best_weights=True)
+
+
 def _check(item: Any, model: keras.Model, training: Training) -> None:
     if not isinstance(item, stock.Callback):
         raise checks.refuse("Each of callbacks", item, "an instance of keras.callbacks.Callback")
@@ -87,6 +91,12 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
         raise SettingError(f"{name} sets the rate of the model's optimizer, which is not used under {optimizer}.")
     if isinstance(item, _RATES) and model.optimizer and callable(rate_of(model.optimizer)):
         raise SettingError(f"{name} cannot set the rate of an optimizer that has a schedule. Use one or the other.")
+    is_own = isinstance(item, stock.LambdaCallback) or not type(item).__module__.startswith("keras.")
+    if is_own and (layer := batches.stateful_layer(model)):  # The usual callback of such a model resets its state.
+        raise SettingError(
+            f"{name} runs on the driver, so it cannot read or reset the workers' state of the stateful layer "
+            f"{layer!r}.\nLeave it out, or call fit once for each epoch, after reset_state()."
+        )
     for hook in (*_BATCH_HOOKS, *_TEST_BATCH_HOOKS):
         home = getattr(getattr(item, hook), "__module__", None) or ""
         if home.startswith("keras."):
@@ -97,6 +107,3 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
                 "Do its work in an epoch hook, or give the optimizer a LearningRateSchedule and a weight a constraint."
             )
         logger.warning("%s.%s will not be called: callbacks run beside the server, once per epoch.", name, hook)
-
-
-Callbacks = KerasCallbacks  # type: ignore

@@ -10,29 +10,14 @@ import socket
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from sparktrain.errors import SparkTrainError, StorageError
 from sparktrain.framework.handle import ModelHandle
-from sparktrain.model.handle import handle_of
 from sparktrain.storage import Location, locate, vanishing
 
 logger = logging.getLogger(__name__)
 
 RETRY_PAUSES = (1.0, 4.0)  # Seconds before each further try at the final write.
-
-
-def check_target(model: Any, target: Location, custom_objects: Any = None) -> None:
-    handle_of(model).check_name(target)
-    target.check_writable()
-
-
-def publish(model: Any, target: Location) -> None:
-    handle_of(model).publish(target)
-
-
-def warn_if_unloadable(model: Any, custom_objects: Any = None) -> None:
-    handle_of(model, custom_objects).warn_if_unloadable()
 
 
 def publish_or_keep(model: ModelHandle, target: Location, checkpoint_dir: Location | None) -> None:

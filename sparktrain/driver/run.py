@@ -31,7 +31,6 @@ from sparktrain.driver.watchdog import Watchdog
 from sparktrain.errors import ServerError, SparkTrainError
 from sparktrain.framework.callbacks import Callbacks
 from sparktrain.framework.handle import ModelHandle
-from sparktrain.model.handle import handle_of
 from sparktrain.monitoring.monitor import Background
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report, report_from
@@ -71,7 +70,6 @@ class Run:
         output: Location | None = None,
         verbose: int | str,
     ) -> None:
-        model = handle_of(model)
         self._model, self._launcher, self._training, self._schedule = model, launcher, training, schedule
         self._listen = replace(listen, token=listen.token or secrets.token_urlsafe(32))
         tls = certificates.make([listen.host, listen.bind_host]) if listen.tls is True else listen.tls

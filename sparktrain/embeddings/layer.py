@@ -1,4 +1,7 @@
-"""`ServerEmbedding`: an Embedding whose vectors are no Keras weight. docs/tables.md describes it."""
+"""`ServerEmbedding`: an Embedding whose vectors are no Keras weight. docs/tables.md describes it.
+
+Saved `.keras` files name this module as the layer's home, and Keras imports it to open them. So it must not move.
+"""
 
 from __future__ import annotations
 
@@ -252,7 +255,3 @@ def _through_numpy(vectors_for: Callable[[Any], np.ndarray], ids: Any, width: in
             shape = jax.ShapeDtypeStruct((*ids.shape, width), np.float32)
             return jax.pure_callback(vectors_for, shape, ids, vmap_method="expand_dims")
     return keras.ops.convert_to_tensor(vectors_for(keras.ops.convert_to_numpy(ids)))
-
-
-# Keras writes this into each file that holds the layer, so it is part of the format.
-ServerEmbedding.__module__ = "sparktrain.model.embedding"

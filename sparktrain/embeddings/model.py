@@ -39,7 +39,6 @@ def write(model: keras.Model, tables: Mapping[str, Contents]) -> None:
 
 
 def withhold(model: keras.Model, why: str) -> None:
-    """The model's vectors are out of date. Until it gets others, using them raises, where it would mislead."""
     for layer in layers_of(model).values():
         holder_of(layer).withheld = why
 

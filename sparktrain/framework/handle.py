@@ -50,6 +50,9 @@ class Weights(Protocol):
 
     def write_tables(self, tables: Mapping[str, Contents], /) -> None: ...
 
+    def withhold_tables(self, why: str) -> None:
+        """The model's vectors are out of date. Until it gets others, using them raises, where it would mislead."""
+
     def find_table(self, layer: Any) -> tuple[Table, Contents]:
         """The table of a layer, which may be given by its name."""
 
@@ -100,6 +103,9 @@ class Checks(Protocol):
 
 class Files(Protocol):
     suffix: str
+
+    def note_feeding(self, columns: dict[str, Any], *, transform: bool) -> None:
+        """The model's files are to name these columns, and to say whether its rows pass through a transform."""
 
     def check_name(self, target: Location) -> None: ...
 

@@ -82,8 +82,8 @@ class Inference(Protocol):
 
     def several(self) -> Several: ...
 
-    def names_of(self, kind: str) -> list[str]:
-        """The names of the "features" or the "label" tensors that the model takes from the rows, where it has any."""
+    def specs_of(self, kind: str) -> Sequence[Spec]:
+        """The tensors that the rows' "features" or "label" go to as they are, if the model declares those."""
 
     def signature(self, samples: Sequence[Sample], class_weight: Mapping[int, float] | None = None) -> Signature:
         """The tensors of a row, for training and scoring. A model that is not built yet is built."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
 from pyspark.ml import Estimator
 from pyspark.ml.param import Param, Params
 from pyspark.sql import DataFrame
 from pyspark.sql.types import BooleanType
 
 from sparktrain import advice, settings
+from sparktrain.driver.callbacks import stopping_early
 from sparktrain.errors import DataError, SettingError
 from sparktrain.ml import copies, messages
 from sparktrain.ml.model import KerasModel
@@ -22,6 +22,9 @@ from sparktrain.ml.search import Search
 from sparktrain.model import builders
 from sparktrain.spark.columns import locate
 from sparktrain.spark.model import SparkModel
+
+if TYPE_CHECKING:
+    import keras
 
 
 def _as_stage(value: Any) -> KerasModel | None:
@@ -100,7 +103,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             return []
         if not validates:
             raise SettingError("earlyStoppingPatience watches val_loss, so it needs validationIndicatorCol.")
-        return [keras.callbacks.EarlyStopping("val_loss", patience=patience, restore_best_weights=True)]
+        return [stopping_early(patience)]
 
     def _contents(self) -> StageContents:
         initial = self._value("model")

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from sparktrain.data.signature import Signature
-from sparktrain.errors import ModelError, SettingError
+from sparktrain.errors import ModelError
 from sparktrain.model import buffers, weights
 from sparktrain.model.keras_private import all_layers, graph_of
 
@@ -78,17 +78,6 @@ def short_batch(model: keras.Model, rows: int) -> Iterator[None]:
     yield
     pairs = zip(before, read_states(model), strict=True)
     write_states(model, [np.concatenate([old[rows:], new[:rows]]) for old, new in pairs])
-
-
-def check_callbacks(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> None:
-    """The usual callback of a stateful model resets its state. That would reset the driver's, and no worker's."""
-    layer = stateful_layer(model)
-    for callback in callbacks if layer else ():
-        if isinstance(callback, keras.callbacks.LambdaCallback) or not type(callback).__module__.startswith("keras."):
-            raise SettingError(
-                f"{type(callback).__name__} runs on the driver, so it cannot read or reset the workers' state of the "
-                f"stateful layer {layer!r}.\nLeave it out, or call fit once for each epoch, after reset_state()."
-            )
 
 
 def _state_variables(model: keras.Model) -> list[keras.Variable]:

@@ -50,6 +50,15 @@ def is_function(value: Any) -> bool:
     return inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, functools.partial)
 
 
+def is_model(value: Any) -> bool:
+    return isinstance(value, keras.Model)
+
+
+def set_seed(seed: int) -> None:
+    """Seed the weights of the models that are built from now on."""
+    keras.utils.set_random_seed(seed % 2**32)
+
+
 def model_from(value: Any, taker: str) -> keras.Model:
     """`value` is a model, or a function that returns one."""
     if is_function(value):

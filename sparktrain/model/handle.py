@@ -37,6 +37,7 @@ from sparktrain.model import (
     support,
     weights,
 )
+from sparktrain.model.builders import model_from
 from sparktrain.model.callback_runner import KerasCallbackRunner, give_history
 from sparktrain.model.inference import KerasInference
 from sparktrain.model.keras_private import all_layers, unwrapped
@@ -49,6 +50,8 @@ from sparktrain.state.history import Logs
 from sparktrain.state.workload import Workload
 from sparktrain.storage import Location
 
+__all__ = ["handle_of", "load_model", "load_to_serve", "model_from"]
+
 
 def handle_of(
     model: keras.Model,
@@ -57,9 +60,12 @@ def handle_of(
     *,
     keeps_nan: bool = False,
 ) -> ModelHandle:
-    if isinstance(model, KerasHandle):
-        return model
     return KerasHandle(model, custom_objects or {}, transform, keeps_nan=keeps_nan)
+
+
+def load_model(source: Location, **options: Any) -> tuple[keras.Model, notes.Notes]:
+    """The model in a file, and what the file says of how it is fed."""
+    return (model := files.load(source, **options)), notes.of(model)
 
 
 def load_to_serve(source: Location) -> ModelHandle:
@@ -119,6 +125,9 @@ class KerasHandle(KerasInference, ModelHandle):
 
     def write_tables(self, contents: Mapping[str, Contents], /) -> None:
         tables.write(self.model, contents)
+
+    def withhold_tables(self, why: str) -> None:
+        tables.withhold(self.model, why)
 
     def find_table(self, layer: Any) -> tuple[Table, Contents]:
         return tables.find(self.model, layer)
@@ -191,6 +200,10 @@ class KerasHandle(KerasInference, ModelHandle):
         return KerasCallbacks.checked(callbacks, self.model, training, validation_freq)
 
     # Files
+
+    def note_feeding(self, columns: dict[str, Any], *, transform: bool) -> None:
+        own = notes.of(self.model)
+        own.columns, own.transform = columns, transform
 
     def check_name(self, target: Location) -> None:
         files.require_keras_name(target)

@@ -16,7 +16,7 @@ from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings import model as tables
-from sparktrain.framework.inference import Group, Inference, Scorer, Specs
+from sparktrain.framework.inference import Group, Inference, Scorer, Spec, Specs
 from sparktrain.model import batches, inputs, keras_private, notes, specs, tasks
 from sparktrain.model.scoring import KerasScorer
 
@@ -39,11 +39,11 @@ class KerasInference(Inference):
         """A transform or a preprocessor may take a pair of sentences, and make three tensors of one."""
         return specs.several(self.model) | ({"features": None} if self.transform or self.preprocesses else {})
 
-    def names_of(self, kind: str) -> list[str]:
+    def specs_of(self, kind: str) -> Sequence[Spec]:
         if kind == "features" and (self.transform or self.preprocesses):
             return []
         found = specs.inputs_of(self.model) if kind == "features" else specs.outputs_of(self.model)
-        return found.names if found else []
+        return found.items if found else []
 
     def signature(self, samples: Sequence[Sample], class_weight: Mapping[int, float] | None = None) -> Signature:
         return self._with_nan(inputs.signature_of(self.model, samples, self.transform, class_weight))

@@ -197,6 +197,18 @@ class SerializedModel(PackedModel):
         raise ModelError(f"The model's copy on a worker would not be compiled as the model is: {difference}.\n{remedy}")
 
 
+def able_to_travel(function: builders.Build) -> Any:
+    """The function's model. Workers call the function only if they must, since it may read what only the driver has."""
+    policy, model = keras.config.dtype_policy().name, function()
+    if isinstance(model, keras.Model) and getattr(model, "compiled", False):
+        try:
+            with quiet.ignoring(quiet.NOT_BUILT):
+                SerializedModel.pack(model).unpack()
+        except ModelError:
+            builders.remember(model, function, policy)
+    return model
+
+
 def _archive(model: keras.Model) -> bytes:
     adapting.require_storable_vocabularies(model)
     with (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 from sparktrain import checks, settings
 from sparktrain.errors import SettingError
 from sparktrain.framework.handle import ModelHandle
-from sparktrain.model.handle import handle_of
 from sparktrain.nodes.folder import Folder
 from sparktrain.nodes.handshake import Handshake
 from sparktrain.settings import Schedule, Training
@@ -20,7 +18,7 @@ PROBE_SECONDS = 3.0  # The patience for a request that is made again and again a
 
 @dataclass(frozen=True)
 class NodeConfig:
-    model: Any
+    model: ModelHandle
     host: str
     port: int
     workers: int
@@ -32,11 +30,6 @@ class NodeConfig:
     verbose: int | str
     workers_save: bool  # Workers elect one that saves the model during the run.
     tls: bool | tuple[Path, Path] = False
-    keeps_nan: bool = False
-
-    @functools.cached_property
-    def handle(self) -> ModelHandle:
-        return handle_of(self.model, keeps_nan=self.keeps_nan)
 
 
 def host_and_port(ps: Any) -> tuple[str, int]:

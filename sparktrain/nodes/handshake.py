@@ -9,7 +9,6 @@ from typing import Any
 from sparktrain import checks
 from sparktrain.errors import SettingError
 from sparktrain.framework.handle import ModelHandle
-from sparktrain.model.handle import handle_of
 from sparktrain.protocol.layout import Layout
 from sparktrain.settings import Schedule, Training
 
@@ -24,7 +23,6 @@ _MISSING = object()
 def handshake_of(
     model: ModelHandle, workers: int, training: Training, schedule: Schedule, must_match: Any
 ) -> Handshake:
-    model = handle_of(model)
     settings = {
         "num_workers": workers,
         **{name: getattr(schedule, name) for name in ("epochs", "batch_size", "shuffle")},

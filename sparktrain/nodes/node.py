@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
-
-import keras
+from typing import TYPE_CHECKING, Any
 
 from sparktrain import checks, settings
-from sparktrain.driver.callbacks import Callbacks
-from sparktrain.embeddings import model as tables
-from sparktrain.model import adapting, builders, support
+from sparktrain.model.handle import handle_of, model_from
 from sparktrain.nodes import ps_node, worker_node
 from sparktrain.nodes.config import NodeConfig, host_and_port
 from sparktrain.nodes.folder import Folder
 from sparktrain.nodes.handshake import handshake_of
 from sparktrain.settings import NODE, SERVE, Uri
+
+if TYPE_CHECKING:
+    import keras
 
 
 class Node:
@@ -36,24 +35,23 @@ class Node:
         must_match: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self.model = model = builders.model_from(model, "Node")
+        self.model = model_from(model, "Node")
         workers, options = checks.whole("num_workers", num_workers, 1), settings.checked(options, NODE)
         schedule, training = settings.schedule(**options), settings.training(**options)
         schedule.require_steps_for(workers)
-        support.require_trainable(model, training)
-        adapting.require_adapted(model)
+        handle = handle_of(self.model, keeps_nan=options["handle_invalid"] == "keep")
+        handle.require_trainable(training)
         self._config = NodeConfig(
-            model,
+            handle,
             *host_and_port(ps),
             workers,
             Folder(save_dir),
             training,
             schedule,
-            handshake_of(model, workers, training, schedule, must_match),
+            handshake_of(handle, workers, training, schedule, must_match),
             skip=options["handle_invalid"] == "skip",
-            keeps_nan=options["handle_invalid"] == "keep",
             verbose=options["verbose"],
-            workers_save=not tables.layers_of(model),  # No worker ever holds a whole table.
+            workers_save=not handle.layout().tables,  # No worker ever holds a whole table.
             tls=options["tls"],
         )
 
@@ -67,7 +65,7 @@ class Node:
         """
         options = settings.checked(options, SERVE)
         config = replace(self._config, training=replace(self._config.training, table_memory=options["table_memory"]))
-        hooks = Callbacks.checked(callbacks, self.model, config.training, options["validation_freq"])
+        hooks = config.model.check_callbacks(callbacks, config.training, options["validation_freq"])
         validation = ps_node.validation(config, options["validation_data"], options["validation_batch_size"])
         return ps_node.serve(config, hooks, validation, options["bind_host"])
 
@@ -79,4 +77,4 @@ class Node:
         """
         index = checks.whole("index", index, 0, self._config.workers - 1)
         if worker_node.work(self._config, index, [x, y, sample_weight]):
-            tables.withhold(self._config.model, "A worker does not get the trained tables. Load the ps's model.keras.")
+            self._config.model.withhold_tables("A worker does not get the trained tables. Load the ps's model.keras.")

@@ -19,7 +19,6 @@ from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import CheckpointError, ClusterError, DataError, DivergenceError, SettingError, StorageError
 from sparktrain.framework.callbacks import Callbacks, Validate
 from sparktrain.framework.handle import ModelHandle
-from sparktrain.model import batches
 from sparktrain.monitoring.status_monitor import message_of
 from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig
 from sparktrain.protocol.client import UnreachableError
@@ -37,8 +36,7 @@ FAREWELL_SECONDS = 30.0  # For workers that are there to hear how the run has en
 
 
 def serve(config: NodeConfig, hooks: Callbacks, validate: Validate | None, bind_host: Any) -> Any:
-    model, folder, output = config.handle, config.folder, locate(config.folder.model)
-    batches.check_callbacks(config.model, hooks.items)
+    model, folder, output = config.model, config.folder, locate(config.folder.model)
     folder.require_same_run(config.handshake)
     output.check_writable()
     model.warn_if_unloadable()
@@ -149,12 +147,12 @@ def validation(config: NodeConfig, data: Any, batch_size: int | None) -> Validat
         return None
     if not (isinstance(data, tuple | list) and 1 <= len(data) <= 3):
         raise SettingError(f"validation_data must be (x, y) or (x, y, sample_weight), not a {type(data).__name__}.")
-    arrays = Arrays(data, config.handle.several())
-    signature = config.handle.signature(arrays.samples)
+    arrays = Arrays(data, config.model.several())
+    signature = config.model.signature(arrays.samples)
     pieces = [piece for piece, _ in arrays.packed(signature, skip=config.skip)]
     if not len(rows := np.concatenate(pieces, dtype=pieces[0].dtype)):
         raise DataError(f"The validation data has no valid rows: all {arrays.count} were skipped.")
-    return config.handle.scorer(signature, batch_size or config.schedule.batch_size).validator(lambda: [rows])
+    return config.model.scorer(signature, batch_size or config.schedule.batch_size).validator(lambda: [rows])
 
 
 def _outcome(error: BaseException | None) -> tuple[NodeOutcome, str | None]:

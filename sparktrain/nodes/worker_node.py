@@ -37,9 +37,9 @@ POLL_SECONDS = 0.5
 
 def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
     """Returns whether the final weights were pulled from the ps, and not loaded from its saved model."""
-    arrays, skipped = Arrays(tensors, config.handle.several()), 0
-    signature = config.handle.signature(arrays.samples)
-    config.handle.try_as_node(
+    arrays, skipped = Arrays(tensors, config.model.several()), 0
+    signature = config.model.signature(arrays.samples)
+    config.model.try_as_node(
         signature, lambda: ragged.extremes(signature, 0, arrays.packed(signature, skip=config.skip))
     )
     batching.check_schedule(signature, config.schedule)
@@ -72,13 +72,13 @@ class _Worker:
     def _load_final(self) -> None:
         path = self._config.folder.model
         try:
-            self._config.handle.load_weights(path)
+            self._config.model.load_weights(path)
         except Exception as error:
             raise ModelError(f"The run has finished, but {path} no longer holds its model.") from error
 
     def _fetch_final(self, client: Client) -> bool:
         with contextlib.suppress(Refusal, UnreachableError):
-            copy_from_server(self._config.handle, client)
+            copy_from_server(self._config.model, client)
             return True
         if not self._has_finished():
             raise ServerError(f"The run has finished, but the ps at {client.address.url} left with its weights.")
@@ -172,11 +172,11 @@ class _Worker:
             session.leave(trouble)
 
     def _train(self, client: Client, session: NodeSession, run: str, seed: int) -> None:
-        config, name, backend = self._config, str(self._index), self._config.handle.backend
+        config, name, backend = self._config, str(self._index), self._config.model.backend
         worker_config = WorkerConfig(
             client.address, run, seed, backend, config.training, config.schedule, self._deadlines, config.workers
         )
-        saver, ready = Saver(config.handle, config.folder, client, LeaseRequest(worker=name, run=run), self._say), False
+        saver, ready = Saver(config.model, config.folder, client, LeaseRequest(worker=name, run=run), self._say), False
 
         def is_replaced(_: int) -> NoReturn:
             raise replaced(name)
@@ -186,8 +186,8 @@ class _Worker:
         session.keep_alive(lambda: saver.tick() if ready else None)
         try:
             patient = Client(client.address, self._deadlines.retry)
-            copy_from_server(config.handle, patient)  # Frozen weights reach the trainer only through this copy.
-            serialized, ready = config.handle.pack(), config.workers_save
+            copy_from_server(config.model, patient)  # Frozen weights reach the trainer only through this copy.
+            serialized, ready = config.model.pack(), config.workers_save
             epoch_rows = worker_config.epoch_rows(self._index, self._rows.count)
             self._say(f"Worker {name} trains {epoch_rows} rows an epoch{_resuming(patient.worker(name))}")
             rows = Interruptible(self._rows, session.check)

@@ -138,7 +138,7 @@ class ModelBundle:
         present = {name.lower() for name in frame.columns}
         for (kind, key), names in self.columns.items():
             is_default = key is None and kind != "weight" and list(names) == [kind] and kind not in present
-            own = self.handle.names_of(kind) if is_default else []
+            own = [spec.name for spec in self.handle.specs_of(kind)] if is_default else []
             if own and all(name.lower() in present for name in own):
                 found |= {(kind, name): [name] for name in own}
             elif not (is_default and kind == "label" and self.handle.preprocesses):

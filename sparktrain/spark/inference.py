@@ -12,8 +12,8 @@ from sparktrain.data.signature import Signature
 from sparktrain.driver.epoch_hooks import is_in_callback
 from sparktrain.embeddings import spark as tables
 from sparktrain.errors import ClusterError, DataError, ModelError, SettingError
+from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.inference import Inference
-from sparktrain.model.handle import handle_of
 from sparktrain.spark import evaluate as evaluating
 from sparktrain.spark import failures, pairs
 from sparktrain.spark import predict as predicting
@@ -78,7 +78,7 @@ def evaluate(
     signature = bundle.signature(source.samples)
     if isinstance(source, pairs.ArraySource):
         rows = evaluating.all_rows(source, signature, skip=bundle.skip)
-        return bundle.handle.scorer(signature, batch_size).whole_result(lambda: [rows]), bundle.model
+        return bundle.handle.scorer(signature, batch_size).whole_result(lambda: [rows]), bundle.handle
     if signature.stateful or (signature.batch_size or 1) > 1:
         need = f"whole batches of {signature.batch_size} rows"
         if signature.stateful:
@@ -86,7 +86,7 @@ def evaluate(
         raise ModelError(f"The model needs {need}, so partitions cannot be scored apart.\nEvaluate on arrays.")
     results, copy, skipped = on_executors(bundle, cluster_of(data), source, signature, batch_size)
     evaluating.check_counts(True, skipped, "The data")
-    return results, copy.model  # type: ignore
+    return results, copy
 
 
 def on_executors(
@@ -99,8 +99,8 @@ def on_executors(
     return copy.scorer(signature).result(tally), copy, skipped
 
 
-def table(model: Any, layer: Any) -> Any:
-    table, contents = handle_of(model).find_table(layer)
+def table(model: ModelHandle, layer: Any) -> Any:
+    table, contents = model.find_table(layer)
     session = active_session()
     cluster = cluster_of(session.range(0))
     cluster.prepare()

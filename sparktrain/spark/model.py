@@ -5,16 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
-
-import keras
+from typing import TYPE_CHECKING, Any
 
 from sparktrain import checks, settings
-from sparktrain.driver import export
-from sparktrain.driver.callbacks import Callbacks
 from sparktrain.driver.run import Run
 from sparktrain.errors import DataError, SettingError, SparkTrainError
-from sparktrain.model import adapting, batches, builders, files, keras_private, notes, support
+from sparktrain.framework.handle import ModelHandle
+from sparktrain.model.handle import handle_of, load_model, model_from
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report
 from sparktrain.settings import FIT, MODEL, OPTIONS, Uri
@@ -26,6 +23,9 @@ from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.validation import Validation
 from sparktrain.state.history import scalars
 from sparktrain.storage import locate, vanishing
+
+if TYPE_CHECKING:
+    import keras
 
 _SAVED_COLUMNS = ("features_col", "label_col", "sample_weight_col")
 _TRACKED = ("validation_split", "validation_freq", "validation_batch_size", "class_weight")
@@ -40,7 +40,7 @@ class SparkModel:
 
     @settings.shows(settings.taken_by(MODEL))
     def __init__(self, model: keras.Model | Callable[[], keras.Model], **options: Any) -> None:
-        self.model = builders.model_from(model, "SparkModel")
+        self.model = model_from(model, "SparkModel")
         self._options = options = settings.checked(options, MODEL)
         self._training, self._listen = settings.training(**options), settings.listen(**options)
         self._certificate = None if isinstance(own := self._listen.tls, bool) else own.certificate
@@ -84,7 +84,7 @@ class SparkModel:
         """
         if isinstance(data, PreparedData):
             raise DataError("These rows are prepared already. Give them to fit.")
-        support.require_trainable(self.model)
+        self._handle.require_trainable()
         bundle = self._bundle()
         if not is_frame(data):
             bundle.require_no_weight_column()
@@ -122,11 +122,9 @@ class SparkModel:
             options["checkpoint_dir"],
             options["validation_data"],
         )
-        support.require_trainable(self.model, self._training)
-        adapting.require_adapted(self.model)
+        self._handle.require_trainable(self._training)
         bundle = self._bundle(data)
-        hooks = Callbacks.checked(callbacks, self.model, self._training, options["validation_freq"])
-        batches.check_callbacks(self.model, hooks.items)
+        hooks = bundle.handle.check_callbacks(callbacks, self._training, options["validation_freq"])
         if not (is_frame(data) or isinstance(data, PreparedData)):
             bundle.require_no_weight_column()
         with self._one_fit(), mending.explained(bundle, data, validation_data):
@@ -145,7 +143,8 @@ class SparkModel:
                 vanishing.warn_of(name, path)
             self._note_feeding()
             if target:
-                export.check_target(self.model, target, self._custom_objects)
+                bundle.handle.check_name(target)
+                target.check_writable()
             launcher = SparkLauncher(
                 bundle=bundle,
                 cluster=cluster,
@@ -164,7 +163,14 @@ class SparkModel:
             )
             verbose = options["verbose"]
             self._run = Run(
-                self.model, launcher, self._training, schedule, listen, callbacks=hooks, output=target, verbose=verbose
+                self._handle,
+                launcher,
+                self._training,
+                schedule,
+                listen,
+                callbacks=hooks,
+                output=target,
+                verbose=verbose,
             )
             self._certificate = self._run.certificate
             return self._run.fit(folder, resume=options["resume"], about={name: options[name] for name in _TRACKED})
@@ -204,19 +210,19 @@ class SparkModel:
         with failures.translated(), mending.explained(bundle, data):
             results, scored = inference.evaluate(bundle, data, y, sample_weight, _batch_size(batch_size))
         progress.finished("Evaluated", scalars(results))
-        return results if return_dict else keras_private.as_list(scored, results)
+        return results if return_dict else scored.as_list(results)
 
     def table(self, layer: str | keras.Layer) -> Any:
         """A ServerEmbedding's vectors as they are now: a lazy DataFrame of `id` and `vector`. Give it or its name."""
         with failures.translated():
-            return inference.table(self.model, layer)
+            return inference.table(self._handle, layer)
 
     def save(self, uri: Uri) -> None:
         """Write the model as a plain `.keras` file. A file that is there is replaced atomically."""
         self._note_feeding()
-        export.publish(self.model, locate(uri))
+        self._handle.publish(locate(uri))
         vanishing.warn_of("save", uri)
-        export.warn_if_unloadable(self.model, self._custom_objects)
+        self._handle.warn_if_unloadable()
 
     @contextlib.contextmanager
     def _one_fit(self) -> Iterator[None]:
@@ -239,11 +245,14 @@ class SparkModel:
         return True
 
     def _note_feeding(self) -> None:
-        own, options = notes.of(self.model), self._options
-        own.columns = {
-            name: _as_json(options[name]) for name in _SAVED_COLUMNS if options[name] != OPTIONS[name].default
-        }
-        own.transform = options["transform"] is not None or self._lacks_transform
+        options = self._options
+        named = {name: _as_json(options[name]) for name in _SAVED_COLUMNS if options[name] != OPTIONS[name].default}
+        self._handle.note_feeding(named, transform=options["transform"] is not None or self._lacks_transform)
+
+    @property
+    def _handle(self) -> ModelHandle:
+        """Made anew each time, since the user may replace `model`."""
+        return handle_of(self.model, self._custom_objects)
 
     def _bundle(self, data: Any = None) -> ModelBundle:
         if self._lacks_transform:
@@ -271,8 +280,7 @@ def load(
 
     `settings` are `SparkModel`'s arguments. The columns default to those that the model was saved with.
     """
-    model = files.load(locate(uri), custom_objects=custom_objects, safe_mode=safe_mode)
-    stored = notes.of(model)
+    model, stored = load_model(locate(uri), custom_objects=custom_objects, safe_mode=safe_mode)
     loaded = SparkModel(model, custom_objects=custom_objects, **stored.columns | settings)
     loaded._lacks_transform = stored.transform and "transform" not in settings
     return loaded

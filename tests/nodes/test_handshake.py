@@ -5,6 +5,7 @@ from keras import layers
 
 from sparktrain import settings
 from sparktrain.errors import DataError, ModelError, SettingError
+from sparktrain.model.handle import handle_of
 from sparktrain.nodes import Node
 from sparktrain.nodes.handshake import difference, handshake_of
 from tests.support import task
@@ -20,7 +21,7 @@ def network(units=4, rate=0.1, activation="relu", step=0.01, loss="mse", frozen=
 
 def handshake(model=None, must_match=None, workers=2, epochs=1, **training):
     schedule = settings.schedule(epochs=epochs, batch_size=8, shuffle=True)
-    return handshake_of(model or network(), workers, settings.training(**training), schedule, must_match)
+    return handshake_of(handle_of(model or network()), workers, settings.training(**training), schedule, must_match)
 
 
 def test_two_builds_of_a_model_agree_and_so_does_its_saved_copy(tmp_path):

@@ -46,9 +46,9 @@ def drive(compression: str, width: int, namespace: str, folder: Path) -> None:
 
     from sparktrain.driver.launcher import Launcher, Setup
     from sparktrain.driver.run import Run
-    from sparktrain.model import inputs
     from sparktrain.model.handle import handle_of
-    from sparktrain.model.serialized import SerializedModel
+    from sparktrain.model.packing.serialized import SerializedModel
+    from sparktrain.model.signature import inputs
 
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(width, "relu"), keras.layers.Dense(width, "relu"), keras.layers.Dense(10, "softmax")]

@@ -15,9 +15,11 @@ import numpy as np
 from sparktrain.data import records, shards
 from sparktrain.data.shards import Census, Manifest
 from sparktrain.embeddings.server import pushes as vector_pushes
-from sparktrain.model import inputs, weights
-from sparktrain.model.schedules import workload_of
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.optimizers.schedules import workload_of
+from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.signature import inputs
+from sparktrain.model.training.trainer import KerasTrainer
+from sparktrain.model.variables import weights
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import Beat, EpochDecision, Join, Pull, Refusal
 from sparktrain.protocol.shards import ShardsReady
@@ -32,7 +34,6 @@ from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.shard_loop import ShardLoop
 from sparktrain.worker.shard_rows import ShardRows
-from sparktrain.worker.trainer import KerasTrainer
 
 STEP_SECONDS = 0.01  # What a step time of 1 looks like to a worker that measures its speed.
 # And to the server. Groups go by ratios of times, and on this scale no worker seems silent, though none sends beats.

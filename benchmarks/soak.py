@@ -13,7 +13,7 @@ from collections import Counter
 import numpy as np
 
 from benchmarks.serving import PATIENCE, dense_tensors, processes, serving, verdict
-from sparktrain.driver.snapshots import fetch
+from sparktrain.driver.checkpointing.snapshots import fetch
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Join, Push, Refusal
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from sparktrain.model.keras_private import rate_of
-from sparktrain.worker.trainer import KerasTrainer
+from sparktrain.model.training.trainer import KerasTrainer
 
 CHUNK_STEPS = 8
 

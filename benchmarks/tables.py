@@ -57,7 +57,7 @@ def classifier(rows: int):
 
 
 def starting_point(rows: int) -> Snapshot:
-    from sparktrain.driver import snapshots
+    from sparktrain.driver.checkpointing import snapshots
     from sparktrain.model.handle import handle_of
 
     return snapshots.of_model(handle_of(classifier(rows)), None)
@@ -65,8 +65,8 @@ def starting_point(rows: int) -> Snapshot:
 
 def train(address: Address, rows: int, windows: int) -> tuple[int, int]:
     """One worker's epoch. Returns the peak memory of its process, and the bytes through its sockets."""
-    from sparktrain.model import inputs
-    from sparktrain.model.serialized import SerializedModel
+    from sparktrain.model.packing.serialized import SerializedModel
+    from sparktrain.model.signature import inputs
     from sparktrain.worker import device
     from sparktrain.worker.attempt import Attempt
     from sparktrain.worker.config import WorkerConfig

@@ -22,8 +22,10 @@ import numpy as np
 from benchmarks.simulation import DirectClient
 from sparktrain.data import records
 from sparktrain.driver.server_process import ServerProcess
-from sparktrain.model import inputs, weights
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.signature import inputs
+from sparktrain.model.training.trainer import KerasTrainer
+from sparktrain.model.variables import weights
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Join
 from sparktrain.protocol.status import ResumePosition
@@ -35,7 +37,6 @@ from sparktrain.worker import device
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
-from sparktrain.worker.trainer import KerasTrainer
 
 
 def build(kind: str) -> keras.Model:

@@ -26,10 +26,10 @@ from benchmarks.faults.shard_workers import SHARDS, ShardJob
 from benchmarks.faults.workers import MARKS, ROUNDS, Job, Marks
 from benchmarks.faults.world import Killed, World
 from sparktrain import optimizers, settings
-from sparktrain.driver.callbacks import KerasCallbacks
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.run import Run
 from sparktrain.errors import SparkTrainError
+from sparktrain.model.callbacks.needs import KerasCallbacks
 from sparktrain.model.handle import handle_of
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate

@@ -39,7 +39,7 @@ def check_name(name: str) -> None:
 
 
 def load(name: str, seed: int | None) -> keras.Model:
-    from sparktrain.model import builders
+    from sparktrain.model.packing import builders
 
     if seed is not None:
         builders.set_seed(seed)
@@ -109,7 +109,7 @@ def _open(uri: str) -> keras.Model:
 
 
 def _build(path: Path, name: str) -> Any:
-    from sparktrain.model.serialized import able_to_travel
+    from sparktrain.model.packing.serialized import able_to_travel
 
     try:
         module = _import(path)

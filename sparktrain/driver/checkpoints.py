@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparktrain.driver import frozen_weights
-from sparktrain.driver.claim import Claim
-from sparktrain.driver.frozen_weights import FrozenWeights
+from sparktrain.driver.checkpointing import frozen_weights
+from sparktrain.driver.checkpointing.claim import Claim
+from sparktrain.driver.checkpointing.frozen_weights import FrozenWeights
 from sparktrain.driver.spool import Spool
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.protocol.layout import BUFFER_SUFFIX, Layout

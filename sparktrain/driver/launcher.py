@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparktrain.data.fingerprint import Fingerprint
-from sparktrain.driver import export
+from sparktrain.driver.finishing import export
 from sparktrain.driver.job import Job
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.framework.callbacks import Validate

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from sparktrain.driver import snapshots
+from sparktrain.driver.checkpointing import snapshots
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.resuming import position
 from sparktrain.embeddings.driver import Rollbacks

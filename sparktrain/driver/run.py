@@ -14,19 +14,22 @@ from typing import Any
 
 from sparktrain import certificates
 from sparktrain.data.fingerprint import Fingerprint
-from sparktrain.driver import checkpointer, export, memory, origin, resuming, snapshots, tracking
-from sparktrain.driver.checkpointer import Checkpointer
+from sparktrain.driver import memory, resuming
+from sparktrain.driver.checkpointing import checkpointer, origin, snapshots
+from sparktrain.driver.checkpointing.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
-from sparktrain.driver.choices import Choices
-from sparktrain.driver.ending import Steps, add_note, ending_of, is_pruning
-from sparktrain.driver.epoch_hooks import EpochHooks
-from sparktrain.driver.epochs import Epochs, history_of
+from sparktrain.driver.finishing import export
+from sparktrain.driver.finishing.ending import Steps, add_note, ending_of, is_pruning
+from sparktrain.driver.finishing.result import Result
+from sparktrain.driver.finishing.signals import Signals
+from sparktrain.driver.following import tracking
+from sparktrain.driver.following.choices import Choices
+from sparktrain.driver.following.epoch_hooks import EpochHooks
+from sparktrain.driver.following.epochs import Epochs, history_of
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.recovery import Recovery
-from sparktrain.driver.result import Result
 from sparktrain.driver.server_process import ServerLostError, ServerProcess
-from sparktrain.driver.signals import Signals
 from sparktrain.driver.watchdog import Watchdog
 from sparktrain.errors import ServerError, SparkTrainError
 from sparktrain.framework.callbacks import Callbacks

@@ -16,8 +16,8 @@ from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 
 if TYPE_CHECKING:
-    from sparktrain.embeddings.worker.cache import Caches
     from sparktrain.framework.inference import Inference
+    from sparktrain.model.vectors.cache import Caches
 
 Feed = Callable[[int], list[np.ndarray]]  # Takes that many of the next rows, as one contiguous array per field.
 SURPLUS = "surplus"  # In an optimizer's state: by how many its updates exceed the steps, as a GAN's critic's may.

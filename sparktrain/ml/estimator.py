@@ -12,14 +12,15 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import BooleanType
 
 from sparktrain import advice, settings
-from sparktrain.driver.callbacks import stopping_early
 from sparktrain.errors import DataError, SettingError
-from sparktrain.ml import copies, messages
+from sparktrain.ml import messages
 from sparktrain.ml.model import KerasModel
 from sparktrain.ml.params import PARAM_NAMES, PARAMS, PREDICTING, KerasParams, add_setter
 from sparktrain.ml.persistence import Persistent, StageContents
 from sparktrain.ml.search import Search
-from sparktrain.model import builders
+from sparktrain.model.callbacks.needs import stopping_early
+from sparktrain.model.packing import builders
+from sparktrain.model.saving import copies
 from sparktrain.spark.columns import locate
 from sparktrain.spark.model import SparkModel
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sparktrain.errors import StorageError
-from sparktrain.model import files
+from sparktrain.model.saving import files
 from sparktrain.storage import Location, locate
 
 if TYPE_CHECKING:

@@ -12,9 +12,10 @@ from pyspark.sql import DataFrame
 
 from sparktrain import advice, settings
 from sparktrain.errors import DataError, SettingError
-from sparktrain.ml import columns, messages, outputs
+from sparktrain.ml import columns, messages
 from sparktrain.ml.params import KerasParams
 from sparktrain.ml.persistence import Persistent, StageContents
+from sparktrain.model.signature import outputs
 from sparktrain.spark import sessions
 from sparktrain.spark.model import SparkModel
 

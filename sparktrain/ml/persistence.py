@@ -16,8 +16,8 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 
 from sparktrain import checks, settings
 from sparktrain.errors import ModelError, StorageError
-from sparktrain.ml import copies, folder
-from sparktrain.model import files, reloading
+from sparktrain.ml import folder
+from sparktrain.model.saving import copies, files, reloading
 from sparktrain.storage import Location, vanishing
 
 if TYPE_CHECKING:

@@ -14,35 +14,26 @@ from sparktrain import quiet
 from sparktrain.data.batching import needs_one_length
 from sparktrain.data.feeding import Transform
 from sparktrain.data.signature import Signature
-from sparktrain.driver.callbacks import KerasCallbacks
-from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.errors import ModelError
 from sparktrain.framework.callbacks import CallbackRunner, Callbacks
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.training import PackedModel
-from sparktrain.model import (
-    adapting,
-    averages,
-    builders,
-    compiling,
-    files,
-    ftrl,
-    notes,
-    optimizer_state,
-    own_optimizers,
-    padding,
-    reloading,
-    schedules,
-    support,
-    weights,
-)
-from sparktrain.model.builders import model_from
-from sparktrain.model.callback_runner import KerasCallbackRunner, give_history
+from sparktrain.model import adapting, notes
+from sparktrain.model.callbacks.needs import KerasCallbacks
+from sparktrain.model.callbacks.runner import KerasCallbackRunner, give_history
+from sparktrain.model.feeding import padding
 from sparktrain.model.inference import KerasInference
 from sparktrain.model.keras_private import all_layers, unwrapped
-from sparktrain.model.metric_state import Results
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.metrics.metric_state import Results
+from sparktrain.model.optimizers import ftrl, optimizer_state, own_optimizers, schedules
+from sparktrain.model.packing import builders, compiling
+from sparktrain.model.packing.builders import model_from
+from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.saving import files, reloading
+from sparktrain.model.trying import support
+from sparktrain.model.variables import averages, weights
+from sparktrain.model.vectors import tables
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Schedule, Training

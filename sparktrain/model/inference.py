@@ -15,10 +15,12 @@ from sparktrain.data.arrays import Several
 from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
-from sparktrain.embeddings import model as tables
 from sparktrain.framework.inference import Group, Inference, Scorer, Spec, Specs
-from sparktrain.model import batches, inputs, keras_private, notes, specs, tasks
-from sparktrain.model.scoring import KerasScorer
+from sparktrain.model import keras_private, notes
+from sparktrain.model.feeding import batches, tasks
+from sparktrain.model.metrics.scoring import KerasScorer
+from sparktrain.model.signature import inputs, specs
+from sparktrain.model.vectors import tables
 
 _traced: weakref.WeakKeyDictionary[keras.Model, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from sparktrain import certificates, settings, tokens
 from sparktrain.data.arrays import Arrays
-from sparktrain.driver import export, resuming
+from sparktrain.driver import resuming
+from sparktrain.driver.finishing import export
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.run import Run

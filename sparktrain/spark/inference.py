@@ -9,7 +9,7 @@ from pyspark import RDD
 
 from sparktrain.data.samples import SAMPLE_ROWS, Sample
 from sparktrain.data.signature import Signature
-from sparktrain.driver.epoch_hooks import is_in_callback
+from sparktrain.driver.following.epoch_hooks import is_in_callback
 from sparktrain.embeddings import spark as tables
 from sparktrain.errors import ClusterError, DataError, ModelError, SettingError
 from sparktrain.framework.handle import ModelHandle

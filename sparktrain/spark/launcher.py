@@ -12,9 +12,9 @@ from sparktrain.data import batching, ragged
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
 from sparktrain.driver import resuming
+from sparktrain.driver.finishing.result import nothing_to_train
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
-from sparktrain.driver.result import nothing_to_train
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import ClusterError, SettingError
 from sparktrain.framework.callbacks import Callbacks

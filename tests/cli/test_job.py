@@ -10,7 +10,7 @@ import pytest
 from sparktrain import cli
 from sparktrain.advice import Argument
 from sparktrain.cli import config, job, train
-from sparktrain.driver.ending import add_note
+from sparktrain.driver.finishing.ending import add_note
 from sparktrain.errors import DataError
 
 ROOT = Path(__file__).parents[2]

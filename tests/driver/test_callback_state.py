@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from keras import callbacks
 
-from sparktrain.driver.callbacks import KerasCallbacks
-from sparktrain.driver.epoch_hooks import EpochHooks
-from sparktrain.embeddings import model as tables
+from sparktrain.driver.following.epoch_hooks import EpochHooks
 from sparktrain.embeddings.contents import Contents
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model import weights
+from sparktrain.model.callbacks.needs import KerasCallbacks
 from sparktrain.model.handle import handle_of
+from sparktrain.model.variables import weights
+from sparktrain.model.vectors import tables
 from sparktrain.protocol import tensors as wire
 from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import Snapshot

@@ -6,8 +6,8 @@ from keras import callbacks
 from tqdm.keras import TqdmCallback
 
 from sparktrain import SparkModel, optimizers, settings
-from sparktrain.driver.callbacks import KerasCallbacks
 from sparktrain.errors import SettingError
+from sparktrain.model.callbacks.needs import KerasCallbacks
 from sparktrain.monitoring.progress import Progress
 from tests.support import task
 from tests.support.server import Run, status_of

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from sparktrain.driver import claim
+from sparktrain.driver.checkpointing import claim
+from sparktrain.driver.checkpointing.claim import Claim
 from sparktrain.driver.checkpoints import Checkpoints
-from sparktrain.driver.claim import Claim
 from sparktrain.errors import CheckpointError
 from sparktrain.storage import locate
 from tests.support.server import Run, normalized

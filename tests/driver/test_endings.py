@@ -15,11 +15,12 @@ import pytest
 
 import sparktrain
 from sparktrain.data.fingerprint import checksum
-from sparktrain.driver import export
 from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.finishing import export
 from sparktrain.errors import ServerError, StorageError
-from sparktrain.model import files, optimizer_state
 from sparktrain.model.handle import handle_of
+from sparktrain.model.optimizers import optimizer_state
+from sparktrain.model.saving import files
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import LocalState
 from sparktrain.storage import Location, locate
@@ -246,7 +247,7 @@ def test_a_server_that_dies_before_any_checkpoint_comes_back_from_the_drivers_co
 def test_the_servers_death_is_noticed_without_waiting_for_a_deadline(run, monkeypatch, moment):
     """A client that waited out its patience would outlast the test's time limit."""
     monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "10000")
-    monkeypatch.setattr("sparktrain.driver.checkpointer.PATIENCE_SECONDS", 10_000)
+    monkeypatch.setattr("sparktrain.driver.checkpointing.checkpointer.PATIENCE_SECONDS", 10_000)
 
     def kill_server(*_):
         kill(servers())

@@ -1,10 +1,10 @@
 import keras
 
-from sparktrain.driver.callbacks import KerasCallbacks
-from sparktrain.driver.epoch_hooks import EpochHooks
-from sparktrain.driver.epochs import Epochs
+from sparktrain.driver.following.epoch_hooks import EpochHooks
+from sparktrain.driver.following.epochs import Epochs
+from sparktrain.model.callbacks.needs import KerasCallbacks
 from sparktrain.model.handle import handle_of
-from sparktrain.model.weights import starting_point
+from sparktrain.model.variables.weights import starting_point
 from sparktrain.monitoring.progress import Progress
 from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import Snapshot

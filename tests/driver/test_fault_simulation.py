@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.faults.scenario import simulate, surroundings
 from benchmarks.faults.world import FAULTS, World
+from sparktrain.driver.finishing.result import Result
 from sparktrain.driver.launcher import Launcher
-from sparktrain.driver.result import Result
 from sparktrain.driver.run import Run
 from sparktrain.state.run import RunState
 from sparktrain.state.shards import ShardAccount

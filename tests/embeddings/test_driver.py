@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import sparktrain
-from sparktrain.driver import checkpointer
+from sparktrain.driver.checkpointing import checkpointer
 from sparktrain.errors import DivergenceError
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Failure, Join, Push, RowPush

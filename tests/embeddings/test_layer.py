@@ -10,12 +10,12 @@ import pytest
 
 import sparktrain
 from sparktrain import SparkModel
-from sparktrain.embeddings import layer as embedding
-from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model import embedding
+from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.vectors import tables
 from sparktrain.spark.shipping import PickledModel
 
 MATRIX = np.arange(12, dtype="float32").reshape(6, 2)

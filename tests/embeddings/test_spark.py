@@ -6,11 +6,11 @@ import pytest
 
 import sparktrain
 from sparktrain import SparkModel
-from sparktrain.embeddings import model as tables
 from sparktrain.embeddings import spark as shipped
 from sparktrain.errors import DataError, ServerError, SettingError
 from sparktrain.layers import ServerEmbedding
 from sparktrain.ml import KerasEstimator, KerasModel
+from sparktrain.model.vectors import tables
 from tests.support.tables import HUGE_IDS, error, ratings, recommender
 
 pytestmark = pytest.mark.slow

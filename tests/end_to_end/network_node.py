@@ -31,8 +31,8 @@ class Job(job.Job):
 
 def drive(host):
     from sparktrain.driver.run import Run
-    from sparktrain.model import inputs
-    from sparktrain.model.serialized import SerializedModel
+    from sparktrain.model.packing.serialized import SerializedModel
+    from sparktrain.model.signature import inputs
     from tests.support.scripted import Scripted
 
     model = task.classifier()

@@ -8,8 +8,8 @@ from keras import layers
 from sparktrain import SparkModel, settings
 from sparktrain.data import batching
 from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.model import inputs
-from sparktrain.model.metric_state import Results
+from sparktrain.model.metrics.metric_state import Results
+from sparktrain.model.signature import inputs
 from tests.support.twins import BATCH, Case, compiled, normal
 from tests.support.worker import Bench
 

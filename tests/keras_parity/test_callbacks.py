@@ -10,12 +10,12 @@ import pytest
 from keras import callbacks, layers, ops
 
 from sparktrain import SparkModel, settings
-from sparktrain.driver.callbacks import KerasCallbacks
-from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model import weights
+from sparktrain.model.callbacks.needs import KerasCallbacks
+from sparktrain.model.variables import weights
+from sparktrain.model.vectors import tables
 from sparktrain.optimizers import GradientAdam
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes

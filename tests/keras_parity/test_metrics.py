@@ -10,9 +10,9 @@ from keras import layers, losses, metrics, ops
 
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
-from sparktrain.model import inputs
-from sparktrain.model.metric_state import Results
-from sparktrain.model.support import observe
+from sparktrain.model.metrics.metric_state import Results
+from sparktrain.model.signature import inputs
+from sparktrain.model.trying.support import observe
 from sparktrain.protocol.messages import Join
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes

@@ -8,7 +8,7 @@ from keras import layers
 
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.packing.serialized import SerializedModel
 from tests.support.twins import ROWS, Case, compiled, integers, normal
 from tests.support.versions import skip_on_oldest_keras
 

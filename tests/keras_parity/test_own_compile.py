@@ -5,7 +5,7 @@ import pytest
 
 from sparktrain import SparkModel, optimizers
 from sparktrain.errors import ModelError, SettingError
-from sparktrain.model import builders
+from sparktrain.model.packing import builders
 from tests.support.adversaries import Gan, SavableGan, distiller, gan, network
 from tests.support.rehearsal import Rehearsal
 from tests.support.twins import Case, integers, normal

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sparktrain.ml import KerasEstimator, KerasModel, outputs
+from sparktrain.ml import KerasEstimator, KerasModel
+from sparktrain.model.signature import outputs
 
 # Written once, with Keras 3.6. Never write it again: users have folders like it.
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "ml-format-1"

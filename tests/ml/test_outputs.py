@@ -4,7 +4,8 @@ import pytest
 from keras import layers, losses
 
 from sparktrain.errors import ModelError, SettingError
-from sparktrain.ml import columns, outputs
+from sparktrain.ml import columns
+from sparktrain.model.signature import outputs
 
 
 def own_loss(y, output):

@@ -7,7 +7,8 @@ from pyspark.ml.tuning import ParamGridBuilder
 
 from sparktrain import SparkModel
 from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.ml import KerasEstimator, KerasModel, copies
+from sparktrain.ml import KerasEstimator, KerasModel
+from sparktrain.model.saving import copies
 from tests.support import task
 from tests.support.stages import UNUSUAL, capitalized
 

@@ -13,9 +13,11 @@ from keras import layers
 import sparktrain
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
-from sparktrain.ml import copies
-from sparktrain.model import builders, inputs, support
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.packing import builders
+from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.saving import copies
+from sparktrain.model.signature import inputs
+from sparktrain.model.trying import support
 from sparktrain.spark.shipping import PickledModel
 from tests.support.adversaries import gan
 from tests.support.twins import Case, compiled, integers, normal

@@ -7,7 +7,7 @@ from sparktrain import SparkModel
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Field
 from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.model import inputs
+from sparktrain.model.signature import inputs
 
 
 def sample(kind, *rows, key=None):

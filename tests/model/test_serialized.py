@@ -9,8 +9,9 @@ import pytest
 from keras import layers
 
 from sparktrain.errors import ModelError
-from sparktrain.model import reloading, schedules
-from sparktrain.model.serialized import RULES, SerializedModel
+from sparktrain.model.optimizers import schedules
+from sparktrain.model.packing.serialized import RULES, SerializedModel
+from sparktrain.model.saving import reloading
 from sparktrain.spark.shipping import PickledModel
 
 USERS_MODULE = """

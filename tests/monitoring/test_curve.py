@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from playwright.sync_api import expect
 
-from sparktrain.driver import checkpointer
+from sparktrain.driver.checkpointing import checkpointer
 from sparktrain.monitoring import status_monitor
 from tests.monitoring.test_report import Scripted
 from tests.support.browser import chromium, needs_chromium, tab

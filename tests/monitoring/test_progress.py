@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sparktrain.driver import checkpointer
+from sparktrain.driver.checkpointing import checkpointer
 from sparktrain.monitoring import progress
 from tests.support.server import Run, status_of
 

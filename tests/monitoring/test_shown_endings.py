@@ -6,7 +6,7 @@ import keras
 import pytest
 from playwright.sync_api import expect
 
-from sparktrain.driver import export
+from sparktrain.driver.finishing import export
 from sparktrain.errors import StorageError
 from sparktrain.protocol.client import view_token
 from tests.cli.test_server import command

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from sparktrain import tokens
-from sparktrain.driver import checkpointer
+from sparktrain.driver.checkpointing import checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import (
     CheckpointError,
@@ -21,7 +21,7 @@ from sparktrain.errors import (
     SettingError,
     StorageError,
 )
-from sparktrain.model import weights
+from sparktrain.model.variables import weights
 from sparktrain.nodes import Node, ps_node, saver, session
 from sparktrain.protocol.client import Address, Client
 from sparktrain.storage import locate

@@ -11,7 +11,7 @@ from keras_hub import models
 from sparktrain import SparkModel
 from sparktrain.errors import DataError, ModelError
 from sparktrain.ml import KerasEstimator
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.packing.serialized import SerializedModel
 from tests.support import drivers
 from tests.support.twins import BATCH, EPOCHS, ROWS, Case, integers
 

@@ -13,7 +13,7 @@ import sparktrain
 from sparktrain import SparkModel
 from sparktrain.data import shards
 from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.model import inputs
+from sparktrain.model.signature import inputs
 from sparktrain.spark import validation
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]

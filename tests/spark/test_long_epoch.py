@@ -15,7 +15,7 @@ import pytest
 from pyspark.sql import SparkSession
 
 from sparktrain import SparkModel
-from sparktrain.driver import checkpointer, claim
+from sparktrain.driver.checkpointing import checkpointer, claim
 from sparktrain.errors import DivergenceError
 from sparktrain.state.snapshot import Snapshot
 from tests.support import drivers

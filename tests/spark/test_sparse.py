@@ -7,7 +7,7 @@ from pyspark.ml.linalg import Vectors
 
 from sparktrain import SparkModel
 from sparktrain.errors import DataError
-from sparktrain.model import inputs
+from sparktrain.model.signature import inputs
 
 pytestmark = pytest.mark.slow
 

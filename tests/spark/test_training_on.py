@@ -9,7 +9,7 @@ from keras.optimizers import schedules
 import sparktrain
 from sparktrain import SparkModel
 from sparktrain.errors import CheckpointError, ModelError
-from sparktrain.model import optimizer_state
+from sparktrain.model.optimizers import optimizer_state
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 

@@ -14,8 +14,5 @@ if __name__ == "__main__":
     import pyspark.worker  # noqa: F401
     from pyspark import daemon
 
-    import sparktrain.spark.model
-    import sparktrain.worker.trainer  # noqa: F401
-
     gc.freeze()  # Or the collection after each task would copy the daemon's pages into every worker.
     daemon.manager()

@@ -10,7 +10,11 @@ import tensorflow as tf
 
 from sparktrain import SparkModel
 from sparktrain.data import batching
-from sparktrain.model import averages, batches, builders, optimizer_state, support
+from sparktrain.model.feeding import batches
+from sparktrain.model.optimizers import optimizer_state
+from sparktrain.model.packing import builders
+from sparktrain.model.trying import support
+from sparktrain.model.variables import averages
 from tests.support.worker import Bench, take_turns
 
 # A whole batch and a short one, in each of two epochs.

@@ -6,12 +6,14 @@ import numpy as np
 
 from benchmarks.simulation import DirectClient
 from sparktrain import settings
-from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
-from sparktrain.model import inputs, weights
 from sparktrain.model.handle import handle_of
-from sparktrain.model.schedules import workload_of
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.optimizers.schedules import workload_of
+from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.signature import inputs
+from sparktrain.model.training.trainer import KerasTrainer
+from sparktrain.model.variables import weights
+from sparktrain.model.vectors import tables
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
 from sparktrain.spark.bundle import ModelBundle
@@ -23,7 +25,6 @@ from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.ragged_rows import rows_for
-from sparktrain.worker.trainer import KerasTrainer
 
 COLUMNS = settings.columns(features="features", label="label", weight=None)
 

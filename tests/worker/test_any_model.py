@@ -11,8 +11,8 @@ from keras import layers
 from sparktrain import SparkModel
 from sparktrain.data.feeding import Feeder
 from sparktrain.errors import DataError
-from sparktrain.model import inputs
-from sparktrain.model.scoring import KerasScorer
+from sparktrain.model.metrics.scoring import KerasScorer
+from sparktrain.model.signature import inputs
 from sparktrain.spark.evaluate import all_rows
 from sparktrain.spark.pairs import ArraySource
 from tests.support.worker import Bench, blobs, take_turns

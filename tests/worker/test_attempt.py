@@ -9,7 +9,7 @@ import pytest
 
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import ServerError
-from sparktrain.model import weights
+from sparktrain.model.variables import weights
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Join
 from sparktrain.settings import Listen

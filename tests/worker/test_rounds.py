@@ -8,10 +8,10 @@ import tensorflow as tf
 from benchmarks import tasks
 from benchmarks.simulation import Simulation
 from sparktrain import settings
-from sparktrain.model.metric_state import Results
-from sparktrain.worker import trainer
-from sparktrain.worker.steps import KerasSteps
-from sparktrain.worker.steps_tensorflow import TensorFlowSteps
+from sparktrain.model.metrics.metric_state import Results
+from sparktrain.model.training import trainer
+from sparktrain.model.training.steps import KerasSteps
+from sparktrain.model.training.steps_tensorflow import TensorFlowSteps
 from tests.support.worker import Bench, blobs, take_turns
 
 pytestmark = pytest.mark.slow

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 from sparktrain import optimizers
-from sparktrain.worker import steps_tensorflow
-from sparktrain.worker import trainer as trainer_module
-from sparktrain.worker.steps import KerasSteps
+from sparktrain.model.training import steps_tensorflow
+from sparktrain.model.training import trainer as trainer_module
+from sparktrain.model.training.steps import KerasSteps
 from tests.support.worker import Bench, accuracy, blobs, take_turns
 
 pytestmark = pytest.mark.slow

@@ -25,8 +25,8 @@ from sparktrain.worker.rows import Feed
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.embeddings.worker.cache import Caches, Fed
     from sparktrain.framework.training import Trainer
+    from sparktrain.model.vectors.cache import Caches, Fed
 
 WINDOW_STEPS = 32
 # A window has fewer batches if the vectors that they look up, with repeats, and their data would take more than this.

@@ -1,0 +1,110 @@
+"""What each Keras callback needs from a run, and which ones cannot work in it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Container, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras import callbacks as stock
+
+from sparktrain import checks, settings
+from sparktrain.errors import SettingError
+from sparktrain.framework.callbacks import Callbacks
+from sparktrain.model.feeding import batches
+from sparktrain.model.keras_private import rate_of
+from sparktrain.model.variables import averages
+from sparktrain.settings import Training
+
+logger = logging.getLogger(__name__)
+
+_RATES = (stock.LearningRateScheduler, stock.ReduceLROnPlateau)
+_STEERING = (stock.EarlyStopping, *_RATES)
+_WATCHING = (
+    stock.CSVLogger,
+    stock.History,
+    stock.ModelCheckpoint,
+    stock.RemoteMonitor,
+    stock.TensorBoard,
+    stock.TerminateOnNaN,
+)
+_SAVING = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelCheckpoint))  # Not in older Keras.
+_PATHS = ("filepath", "filename", "log_dir", "directory")
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
+_LOGGING_LIBRARIES = ("mlflow.", "tqdm.", "wandb.")  # Their batch hooks only report, so the model is the same without.
+
+
+class KerasCallbacks(Callbacks):
+    def __init__(
+        self,
+        items: Sequence[stock.Callback] = (),
+        rate_unused_under: str | None = None,
+        validated: Container[int] = range(sys.maxsize),
+    ) -> None:
+        """`rate_unused_under` names the server's optimizer, if that takes the place of the model's."""
+        self.items, self.rate_unused_under, self.validated = items, rate_unused_under, validated
+        self.own = [item for item in items if type(item) not in (*_STEERING, *_WATCHING)]  # Subclasses too.
+        self.own_names = " or ".join(dict.fromkeys(type(item).__name__ for item in self.own))
+        self.steering = next((type(item).__name__ for item in items if isinstance(item, _STEERING)), None)
+        self.may_steer = any(type(item) not in _WATCHING for item in items)
+        self.sets_rate = any(isinstance(item, _RATES) for item in items)
+        self.saves_model = any(isinstance(item, _SAVING) for item in items)
+        self.keeps_best = any(isinstance(item, stock.EarlyStopping) and item.restore_best_weights for item in items)
+
+    @classmethod
+    def checked(cls, given: Any, model: keras.Model, training: Training, validation_freq: Any = 1) -> KerasCallbacks:
+        items = keras.tree.flatten(given.callbacks if isinstance(given, stock.CallbackList) else given or [])
+        for item in items:
+            _check(item, model, training)
+        rule = type(training.optimizer).__name__ if training.gradients else None
+        kept = [item for item in items if type(item) is not stock.ProgbarLogger]
+        return cls(kept, rule, settings.validation_freq(validation_freq))
+
+    def paths(self) -> list[tuple[str, str]]:
+        found = ((item, getattr(item, key, None)) for item in self.items for key in _PATHS)
+        return [(type(item).__name__, os.fspath(path)) for item, path in found if path and isinstance(path, str | Path)]
+
+
+def stopping_early(patience: int) -> stock.Callback:
+    return stock.EarlyStopping("val_loss", patience=patience, restore_best_weights=True)
+
+
+def _check(item: Any, model: keras.Model, training: Training) -> None:
+    if not isinstance(item, stock.Callback):
+        raise checks.refuse("Each of callbacks", item, "an instance of keras.callbacks.Callback")
+    name = type(item).__name__
+    if isinstance(item, stock.BackupAndRestore):
+        raise SettingError(
+            f"{name} cannot work here. Checkpoints keep the whole run's state: pass checkpoint_dir, or for a Node its "
+            "save_dir."
+        )
+    if isinstance(item, stock.SwapEMAWeights) and not averages.are_kept(model):
+        raise SettingError(f"{name} needs an optimizer with use_ema=True.")
+    if isinstance(item, _SAVING) and item.save_freq != "epoch":
+        raise SettingError(f'Callbacks run once per epoch, so {name} needs save_freq="epoch".')
+    if isinstance(item, _RATES) and training.gradients:
+        optimizer = type(training.optimizer).__name__
+        raise SettingError(f"{name} sets the rate of the model's optimizer, which is not used under {optimizer}.")
+    if isinstance(item, _RATES) and model.optimizer and callable(rate_of(model.optimizer)):
+        raise SettingError(f"{name} cannot set the rate of an optimizer that has a schedule. Use one or the other.")
+    is_own = isinstance(item, stock.LambdaCallback) or not type(item).__module__.startswith("keras.")
+    if is_own and (layer := batches.stateful_layer(model)):  # The usual callback of such a model resets its state.
+        raise SettingError(
+            f"{name} runs on the driver, so it cannot read or reset the workers' state of the stateful layer "
+            f"{layer!r}.\nLeave it out, or call fit once for each epoch, after reset_state()."
+        )
+    for hook in (*_BATCH_HOOKS, *_TEST_BATCH_HOOKS):
+        home = getattr(getattr(item, hook), "__module__", None) or ""
+        if home.startswith("keras."):
+            continue
+        if hook in _BATCH_HOOKS and not home.startswith(_LOGGING_LIBRARIES):
+            raise SettingError(
+                f"{name}.{hook} would never be called, since callbacks run once per epoch.\n"
+                "Do its work in an epoch hook, or give the optimizer a LearningRateSchedule and a weight a constraint."
+            )
+        logger.warning("%s.%s will not be called: callbacks run beside the server, once per epoch.", name, hook)

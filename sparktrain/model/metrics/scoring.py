@@ -1,0 +1,125 @@
+"""A model's metrics on packed rows, and their sum over rows that were scored apart."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from sparktrain.data import ragged
+from sparktrain.data.feeding import Feeder
+from sparktrain.data.signature import blank
+from sparktrain.errors import ModelError
+from sparktrain.framework.inference import Pieces, Scorer, Tally
+from sparktrain.model.feeding import batches, tasks
+from sparktrain.model.metrics import additivity
+from sparktrain.model.metrics.metric_state import flat, same, set_sums, take_sums
+from sparktrain.model.vectors import tables
+
+BATCH_SIZE = 32  # As in Keras. A loss may depend on the rest of its batch.
+
+
+class KerasScorer(Scorer):
+    def __init__(self, model: keras.Model, feeder: Feeder, batch_size: int | None = None) -> None:
+        self._model, self._feeder, self._batch_size = model, feeder, batch_size or BATCH_SIZE
+        self._step = None
+        if keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            # Keras's own evaluate would take every batch to be as long as its first two.
+            self._step = model.test_step if model.run_eagerly else tf.function(model.test_step, reduce_retracing=True)
+
+    def build_metrics(self) -> None:
+        signature = self._feeder.signature
+        batch = [blank(shape, one.dtype) for one, shape in zip(signature.fed, signature.batch_shapes(), strict=True)]
+        # Blank rows need not be valid. The callback will then ask for a mode.
+        with contextlib.suppress(Exception), batches.states_restored(self._model):
+            self.score(iter([batch]), 1)
+
+    def tally(self, records: np.ndarray) -> Tally:
+        logs = self._logs(lambda: [records])
+        row = self._feeder.from_records(records[:1])
+        example = [array if array.dtype == object else array.shape for array in row]
+        sums = {name: np.asarray(value, np.float64) * len(records) for name, value in logs.items()}
+        results = flat(self._model.get_metrics_result())
+        held = [name for name in logs.keys() & results.keys() if same(logs[name], results[name])]
+        return Tally(len(records), take_sums(self._model), sums, frozenset(held), example)
+
+    def require_additive(self, records: np.ndarray) -> None:
+        batch = self._feeder.from_records(records[: self._batch_size])
+        if fault := additivity.check(self._model, self.score, batch, "partitions")[0]:
+            raise ModelError(f"{fault}\nEvaluate on arrays, or compile the model without it.")
+
+    def result(self, tally: Tally) -> dict[str, Any]:
+        """As Keras's evaluate gives it."""
+        fed = zip(self._feeder.signature.fed, tally.example, strict=True)
+        self.score(iter([[np.zeros(one, field.dtype) if isinstance(one, tuple) else one for field, one in fed]]), 1)
+        set_sums(self._model, tally.states)
+        results = flat(self._model.get_metrics_result())
+        return _plain(
+            {name: results[name] if name in tally.held else total / tally.rows for name, total in tally.sums.items()}
+        )
+
+    def whole_result(self, pieces: Pieces) -> dict[str, Any]:
+        return _plain(self._logs(pieces))
+
+    def validator(self, pieces: Pieces) -> Callable[[], dict[str, Any]]:
+        wanted, first = self._feeder.signature.batch_size or 2, []
+        for piece in pieces():
+            first.append(piece[:wanted])
+            if sum(map(len, first)) >= wanted:
+                break
+        with batches.states_restored(self._model):
+            self.whole_result(lambda: [np.concatenate(first, dtype=first[0].dtype)[:wanted]])
+        return functools.partial(self.whole_result, pieces)
+
+    @tables.own_errors()
+    def score(self, fed: Iterator[list[np.ndarray]], steps: int) -> Mapping[str, Any]:
+        """The logs after `steps` fed batches, from reset metrics."""
+        shape = self._feeder.signature.data if self._step else self._feeder.signature.batch
+        shaped = (shape(list(map(batches.to_tensor, arrays))) for arrays in fed)
+        if self._step is None:
+            return tasks.without_preprocessing(self._model, "evaluate")(
+                shaped, steps=steps, verbose=0, return_dict=True
+            )
+        self._model.reset_metrics()
+        logs = {}
+        for batch in shaped:
+            logs = self._step(keras.tree.map_structure(_on_backend, batch))
+        return logs
+
+    def _logs(self, pieces: Pieces) -> dict[str, np.ndarray]:
+        def fed(records: np.ndarray) -> list[np.ndarray]:
+            arrays = self._feeder.from_records(records)
+            tables.require_ids_fit(self._model, arrays)
+            return arrays
+
+        steps = 0 if self._step else sum(1 for _ in self._batches(pieces()))
+        return flat(self.score(map(fed, self._batches(pieces())), steps))
+
+    def _batches(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """If the model sees the zeros that fill up shorter rows, a batch has rows of one length, as in `predict`."""
+        signature, size, rest = self._feeder.signature, self._batch_size, None
+        for piece in pieces:
+            if signature.padding != "masked" and not signature.batch_size:
+                for rows in ragged.by_length(signature, piece):
+                    yield from (piece[rows[start : start + size]] for start in range(0, len(rows), size))
+                continue
+            records = piece if rest is None else np.concatenate([rest, piece], dtype=piece.dtype)
+            whole = len(records) - len(records) % size
+            yield from (records[start : start + size] for start in range(0, whole, size))
+            rest = records[whole:] if whole < len(records) else None
+        if rest is not None:
+            yield rest
+
+
+def _on_backend(value: Any) -> Any:
+    return keras.ops.convert_to_tensor(value) if isinstance(value, np.ndarray) else value
+
+
+def _plain(logs: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    return {name: float(value) if np.ndim(value) == 0 else value for name, value in logs.items()}

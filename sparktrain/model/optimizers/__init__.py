@@ -1,0 +1,1 @@
+"""A model's own optimizers: their options, their state and their schedules."""

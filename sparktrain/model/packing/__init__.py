@@ -1,0 +1,1 @@
+"""Packs a compiled model, so that another process can rebuild it."""

@@ -1,0 +1,76 @@
+"""Copies of a Keras model that train as the original would."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from sparktrain import quiet
+from sparktrain.errors import ModelError
+from sparktrain.model.keras_private import step_counter
+from sparktrain.model.optimizers import optimizer_state, own_optimizers
+from sparktrain.model.packing import builders, compiling, recompiling
+from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.saving import reloading
+from sparktrain.model.trying import support
+from sparktrain.model.variables import lora
+
+# CrossValidator's threads all copy the same model, and Keras does not promise that saving is thread-safe.
+_copying = threading.Lock()
+
+
+def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
+    support.require_scorable(model)
+    with _copying, quiet.ignoring(quiet.NOT_BUILT):  # The fit builds it.
+        serialized = SerializedModel.pack(model, custom_objects)
+        copy = serialized.unpack()
+        builders.require_own_weights(model, copy)
+        for one in serialized.optimizers:
+            step_counter(one.install(copy, serialized.custom_objects)).assign(one.iterations)
+        optimizer_state.write(copy, optimizer_state.read(model))
+    return copy
+
+
+def require_storable(model: keras.Model, custom_objects: Mapping[str, Any], *, to_train: bool) -> None:
+    """A stage holds its model as a `.keras` file, so it must come back from that as it is."""
+    fault = reloading.fault_of(model, custom_objects)
+    if to_train and not fault and lora.adapters_of(model):
+        fault = "The file does not keep LoRA's matrices apart from the kernels."
+    if to_train and not fault and recompiling.is_needed(model):
+        lost = compiling.difference(compiling.describe(model), reloading.reloaded(model, custom_objects))
+        if lost or len(own_optimizers.of(model)) > 1:
+            fault = f"{type(model).__name__} overrides compile(), and {lost or 'has several optimizers'}."
+    if fault:
+        remedy = "Save the fitted stage instead." if to_train else "Save its weights with stage.model.save_weights."
+        raise ModelError(f"The stage would not load as it is, since it holds a .keras file. {fault}\n{remedy}")
+
+
+def training_state(model: keras.Model) -> dict[str, Any]:
+    """What a `.keras` file forgets: variables frozen singly, a rate set after compile(), and loss scaling. As JSON."""
+    frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
+    state: dict[str, Any] = {"frozen": [] if lora.adapters_of(model) else frozen}  # The file may have fewer weights.
+    if (optimizer := getattr(model, "optimizer", None)) is not None:
+        state["optimizer"] = keras.optimizers.serialize(optimizer)
+        state["iterations"] = int(step_counter(optimizer).numpy())
+    return state
+
+
+def restore(
+    model: keras.Model, state: Mapping[str, Any], custom_objects: Mapping[str, Any], *, safe_mode: bool
+) -> None:
+    weights = model.weights
+    for index in state["frozen"]:
+        weights[index].trainable = False
+    if "optimizer" in state and model.compiled:
+        stored = optimizer_state.read(model)
+        try:
+            model.optimizer = keras.saving.deserialize_keras_object(state["optimizer"], dict(custom_objects), safe_mode)
+        except Exception as error:
+            raise ModelError(
+                "Keras cannot rebuild the model's optimizer. Pass its class, or its schedule's, in custom_objects."
+            ) from error
+        optimizer_state.write(model, stored)
+        step_counter(model.optimizer).assign(state["iterations"])

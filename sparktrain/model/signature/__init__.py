@@ -1,0 +1,1 @@
+"""Works out which tensors a model takes and gives."""

@@ -1,0 +1,1 @@
+"""A worker's copy of the model, and its training steps."""

@@ -1,0 +1,1 @@
+"""A model's weights, and the other state that a copy of it needs."""

@@ -1,0 +1,1 @@
+"""The Keras side of embedding tables. Their layer is in `model/embedding.py`."""

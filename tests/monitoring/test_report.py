@@ -19,6 +19,7 @@ import pytest
 from sparktrain.driver.job import Job
 from sparktrain.driver.run import Run
 from sparktrain.errors import ClusterError, ServerError, StorageError
+from sparktrain.model.handle import handle_of
 from sparktrain.protocol.client import Client, view_token
 from sparktrain.settings import Listen, Schedule, Training
 from sparktrain.storage import locate
@@ -37,7 +38,7 @@ class Scripted(Job):
         model.compile("sgd", "mse")
         model.name, listen = NASTY, Listen(host="127.0.0.1", token=TOKEN)
         self.fit = Run(
-            model,
+            handle_of(model),
             scripted.Scripted(self.launch),
             Training(optimizer=AVERAGE),
             Schedule(epochs=epochs),

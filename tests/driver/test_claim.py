@@ -15,7 +15,7 @@ from sparktrain.storage import locate
 from tests.support.server import Run, normalized
 
 HOLDER = (
-    "import sys; from sparktrain.driver import claim; from sparktrain.storage import locate\n"
+    "import sys; from sparktrain.driver.checkpointing import claim; from sparktrain.storage import locate\n"
     "claim.BEAT_SECONDS = 0.1; claim.Claim(locate(sys.argv[1])); print(flush=True); input()"
 )
 

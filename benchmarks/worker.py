@@ -22,8 +22,10 @@ import numpy as np
 from benchmarks.nodes import add_rows
 from benchmarks.simulation import DirectClient
 from sparktrain.driver.server_process import ServerProcess
-from sparktrain.model import inputs, weights
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.signature import inputs
+from sparktrain.model.training.trainer import KerasTrainer
+from sparktrain.model.variables import weights
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Join
 from sparktrain.protocol.status import ResumePosition
@@ -35,7 +37,6 @@ from sparktrain.state.workload import Workload
 from sparktrain.worker import device
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
-from sparktrain.worker.trainer import Trainer
 
 
 def build(kind: str) -> keras.Model:
@@ -71,7 +72,7 @@ def worker_epochs(model: keras.Model, x: np.ndarray, y: np.ndarray, schedule: Sc
 
     rows = add_rows(client, 0, signature, x, y)
     config = WorkerConfig(Address("", 0, ""), "run", 0, keras.backend.backend(), training, schedule, Deadlines())
-    trainer = Trainer(SerializedModel.pack(model), signature, training, schedule.batch_size, 0)
+    trainer = KerasTrainer(SerializedModel.pack(model), signature, training, schedule.batch_size, 0)
     epoch_steps = -(-len(x) // schedule.batch_size)
     for steps in itertools.accumulate(
         Loop(0, config, client, trainer, rows, ResumePosition(generation=1, seq=1, epoch=0, offset=0)).run()

@@ -43,7 +43,8 @@ def derive(source: str, meaning: str, shape: tuple[int | None, ...]) -> dict[str
     classes = max(units, 2)
 
     def unless_null(values: Column) -> Column:
-        return sql.when(sql.col(source).isNotNull(), values)
+        """Scores with NaN name no class, so they give null too."""
+        return sql.when(sql.expr(f"NOT exists({scores}, score -> isnan(score))"), values)
 
     # The first of equal scores wins, as in Spark's classifiers.
     prediction = sql.expr(f"double(array_position({raw}, array_max({raw})) - 1)")

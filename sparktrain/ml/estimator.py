@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
 from pyspark.ml import Estimator
 from pyspark.ml.param import Param, Params
 from pyspark.sql import DataFrame
@@ -14,14 +13,19 @@ from pyspark.sql.types import BooleanType
 
 from sparktrain import advice, settings
 from sparktrain.errors import DataError, SettingError
-from sparktrain.ml import copies, messages
+from sparktrain.ml import messages
 from sparktrain.ml.model import KerasModel
 from sparktrain.ml.params import PARAM_NAMES, PARAMS, PREDICTING, KerasParams, add_setter
 from sparktrain.ml.persistence import Persistent, StageContents
 from sparktrain.ml.search import Search
-from sparktrain.model import builders
+from sparktrain.model.callbacks.needs import stopping_early
+from sparktrain.model.packing import builders
+from sparktrain.model.saving import copies
 from sparktrain.spark.columns import locate
 from sparktrain.spark.model import SparkModel
+
+if TYPE_CHECKING:
+    import keras
 
 
 def _as_stage(value: Any) -> KerasModel | None:
@@ -100,7 +104,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             return []
         if not validates:
             raise SettingError("earlyStoppingPatience watches val_loss, so it needs validationIndicatorCol.")
-        return [keras.callbacks.EarlyStopping("val_loss", patience=patience, restore_best_weights=True)]
+        return [stopping_early(patience)]
 
     def _contents(self) -> StageContents:
         initial = self._value("model")

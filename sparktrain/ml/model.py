@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
 from pyspark import keyword_only
 from pyspark.ml import Model
 from pyspark.sql import DataFrame
 
 from sparktrain import advice, settings
 from sparktrain.errors import DataError, SettingError
-from sparktrain.ml import columns, messages, outputs
+from sparktrain.ml import columns, messages
 from sparktrain.ml.params import KerasParams
 from sparktrain.ml.persistence import Persistent, StageContents
+from sparktrain.model.signature import outputs
 from sparktrain.spark import sessions
 from sparktrain.spark.model import SparkModel
+
+if TYPE_CHECKING:
+    import keras
 
 
 class KerasModel(Model, KerasParams, Persistent):
@@ -66,23 +69,21 @@ class KerasModel(Model, KerasParams, Persistent):
         source = f"keras_output_{secrets.token_hex(4)}"
         meaning, shape = self._meaning(), outputs.shape_of(self._model)
         added = columns.derive(source, meaning, shape)
-        predictor = self._spark_model(output_col=source)
+        predictor = SparkModel(
+            self._model,
+            features_col=self.getFeaturesCol(),
+            output_col=source,
+            handle_invalid=self.getHandleInvalid(),
+            custom_objects=self._custom_objects,
+            device=self.getDevice(),
+        )
+        predictor._skip = self.getHandleInvalid() != "error"  # Under "keep", rows with other faults get null outputs.
         with advice.rewording(messages.in_params):
             scored = predictor.predict(dataset)
         if self.getHandleInvalid() == "skip":
             scored = columns.without_nulls(scored, source)
         named = [added[role].named(name) for role, name in self._output_names().items()]
         return scored.select("*", *named).drop(source)
-
-    def _spark_model(self, **options: Any) -> SparkModel:
-        return SparkModel(
-            self._model,
-            features_col=self.getFeaturesCol(),
-            handle_invalid="error" if self.getHandleInvalid() == "error" else "skip",
-            custom_objects=self._custom_objects,
-            device=self.getDevice(),
-            **options,
-        )
 
     def _meaning(self) -> str:
         asked = self.getOutputType()

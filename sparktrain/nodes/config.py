@@ -6,13 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import keras
-
 from sparktrain import checks, settings
-from sparktrain.data.arrays import Arrays
-from sparktrain.data.signature import Signature
 from sparktrain.errors import SettingError
-from sparktrain.model import inputs
+from sparktrain.framework.handle import ModelHandle
 from sparktrain.nodes.folder import Folder
 from sparktrain.nodes.handshake import Handshake
 from sparktrain.settings import Schedule, Training
@@ -22,7 +18,7 @@ PROBE_SECONDS = 3.0  # The patience for a request that is made again and again a
 
 @dataclass(frozen=True)
 class NodeConfig:
-    model: keras.Model
+    model: ModelHandle
     host: str
     port: int
     workers: int
@@ -34,11 +30,6 @@ class NodeConfig:
     verbose: int | str
     workers_save: bool  # Workers elect one that saves the model during the run.
     tls: bool | tuple[Path, Path] = False
-    keeps_nan: bool = False
-
-    def signature(self, arrays: Arrays) -> Signature:
-        found = inputs.signature_of(self.model, arrays.samples)
-        return found.keeping_nan() if self.keeps_nan else found
 
 
 def host_and_port(ps: Any) -> tuple[str, int]:

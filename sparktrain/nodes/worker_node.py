@@ -9,16 +9,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-
 import sparktrain
-from sparktrain import certificates, quiet, tokens
-from sparktrain.data import ragged, shards
+from sparktrain import certificates, tokens
+from sparktrain.data import batching, ragged, shards
 from sparktrain.data.arrays import Arrays
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, ServerError, SettingError
-from sparktrain.model import batches, builders, notes, padding, specs, support, weights
-from sparktrain.model.serialized import SerializedModel
 from sparktrain.monitoring.progress import Progress
 from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig, checked_token
 from sparktrain.nodes.handshake import difference
@@ -40,10 +36,12 @@ POLL_SECONDS = 0.5
 
 def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
     """Returns whether the final weights were pulled from the ps, and not loaded from its saved model."""
-    arrays = Arrays(tensors, specs.several(config.model))
-    signature = config.signature(arrays)
-    _require_known_to_ps(config, arrays, signature)
-    batches.check_schedule(signature, config.schedule)
+    arrays = Arrays(tensors, config.model.several())
+    signature = config.model.signature(arrays.samples)
+    config.model.try_as_node(
+        signature, lambda: ragged.extremes(signature, 0, arrays.packed(signature, skip=config.skip))
+    )
+    batching.check_schedule(signature, config.schedule)
     locate(config.folder.model).check_writable()
     manifest, cells = shards.in_one_stream(
         lambda: arrays.packed(signature, skip=config.skip), shuffle=config.schedule.shuffle
@@ -53,28 +51,6 @@ def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
     with contextlib.closing(rows):
         rows.receive(cells)
         return _Worker(config, index, signature, rows, manifest).run()
-
-
-def _require_known_to_ps(config: NodeConfig, arrays: Arrays, signature: Signature) -> None:
-    """Refuse what a fit on Spark would settle from its rows, since the ps has none."""
-    model = config.model
-    if observed := support.observe(model, signature):
-        raise ModelError(
-            f"Training changes {weights.own_layout(model).weights[min(observed)].path} with no optimizer, which the "
-            "ps cannot see, since it has no rows to try the model on.\nTrain this model with SparkModel."
-        )
-    if padding.needs_settling(signature):
-        lengths = notes.of(model).lengths
-        padding.settle(
-            model, signature, None, ragged.extremes(signature, 0, arrays.packed(signature, skip=config.skip))
-        )
-        if notes.of(model).lengths != lengths:
-            notes.of(model).lengths = lengths
-            raise ModelError(
-                "The rows vary in length, and the model does not mask the zeros that fill up a batch's shorter rows.\n"
-                "Use mask_zero=True or a Masking layer, or pad the rows of all workers to one length."
-            )
-    support.require_true_copy(model, SerializedModel.pack(model).unpack(), signature)
 
 
 class _Worker:
@@ -101,8 +77,7 @@ class _Worker:
     def _load_final(self) -> None:
         path = self._config.folder.model
         try:
-            with quiet.ignoring(quiet.NO_OPTIMIZER_STATE):
-                self._config.model.load_weights(path)
+            self._config.model.load_weights(path)
         except Exception as error:
             raise ModelError(f"The run has finished, but {path} no longer holds its model.") from error
 
@@ -208,7 +183,7 @@ class _Worker:
             session.leave(trouble)
 
     def _train(self, client: Client, session: NodeSession, run: str, seed: int) -> None:
-        config, name, backend = self._config, str(self._index), keras.backend.backend()
+        config, name, backend = self._config, str(self._index), self._config.model.backend
         worker_config = WorkerConfig(
             client.address, run, seed, backend, config.training, config.schedule, self._deadlines
         )
@@ -220,9 +195,7 @@ class _Worker:
         try:
             patient = Client(client.address, self._deadlines.retry)
             copy_from_server(config.model, patient)  # Frozen weights reach the trainer only through this copy.
-            serialized, ready = SerializedModel.pack(config.model), config.workers_save
-            if serialized.blueprint and config.workers_save:  # The saver writes to the one while the other trains.
-                builders.require_own_weights(config.model, serialized.unpack())
+            serialized, ready = config.model.pack(), config.workers_save
             self._add_shards(patient, seed)
             attempt = Attempt(self._index, session.attempt, worker_config, self._rows, check=session.check)
             while True:

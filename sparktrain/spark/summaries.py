@@ -64,7 +64,8 @@ class Numbers:
                 causes += [records.NAN] * bool(np.isnan(part.values).any())
                 causes += ["holds infinity"] * bool(np.isinf(part.values).any())
                 if causes:
-                    raise DataError(f"{part.column} {causes[0]}.\nMend those rows, or filter them out.")
+                    message = f"{part.column} {causes[0]}.\nMend those rows, or filter them out."
+                    raise DataError(message, column=part.column, fault=causes[0])
             values = np.concatenate([part.values for part in parts], axis=-1, dtype=np.float64)
             # Rows that differ in length are one long row.
             values = values.reshape((1, -1, *self.shape[1:]) if field.varies else (-1, *self.shape))
@@ -101,7 +102,8 @@ class Tokens:
             while not values.null_count and arrow.is_list(values.type):
                 values, owners = values.flatten(), owners.repeat(values.value_lengths().to_numpy())
             if values.null_count or (pa.types.is_floating(values.type) and pc.any(pc.is_nan(values)).as_py()):
-                raise DataError(f"{name} {records.NULL if values.null_count else records.NAN}.")
+                fault = records.NULL if values.null_count else records.NAN
+                raise DataError(f"{name} {fault}.", column=name, fault=fault)
             try:
                 values = values.cast(pa.large_binary() if self.text else pa.int64())
             except pa.ArrowInvalid:

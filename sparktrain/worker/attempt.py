@@ -27,8 +27,7 @@ from sparktrain.worker.rounds import WorkerState
 from sparktrain.worker.rows import Rows
 
 if TYPE_CHECKING:
-    from sparktrain.model.serialized import SerializedModel
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import PackedModel, Trainer
 
 BEAT_SECONDS = 2.0
 STANDBY_SECONDS = 1.0
@@ -84,7 +83,7 @@ class Attempt:
     def run(
         self,
         assignment: device.Assignment,
-        serialized: Callable[[], SerializedModel],
+        serialized: Callable[[], PackedModel],
         signature: Signature,
         started: float,
     ) -> Outcome:
@@ -166,12 +165,10 @@ class Attempt:
         if self._cells is not None:
             self._rows.receive(timed(self._cells))
 
-    def _build(self, serialized: Callable[[], SerializedModel], signature: Signature) -> Trainer:
-        from sparktrain.worker.trainer import Trainer
-
+    def _build(self, serialized: Callable[[], PackedModel], signature: Signature) -> Trainer:
         config = self._config
         seed = int(np.random.SeedSequence([config.seed, self._index]).generate_state(1)[0] >> 1)
-        return Trainer(serialized(), signature, config.training, config.schedule.batch_size, seed)
+        return serialized().trainer(signature, config.training, config.schedule.batch_size, seed)
 
     @contextlib.contextmanager
     def _beating(self, generation: int) -> Iterator[None]:

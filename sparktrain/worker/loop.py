@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from sparktrain.embeddings.worker.prefetch import Prefetching
 from sparktrain.protocol.claims import Grant
 from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Failure, Pull, Push, Refusal
@@ -21,10 +22,10 @@ from sparktrain.worker.loss_checks import LossChecks
 from sparktrain.worker.rounds import Rounds, WorkerState
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.state_sender import StateSender
-from sparktrain.worker.strategy import RoundFailedError
+from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -89,8 +90,9 @@ class Loop:
 
     def _begin(self) -> None:
         config, trainer, claims, position = self._config, self._trainer, self._claims, self._position
-        strategy = trainer.strategy_for(self._client, self._caller, config, position)
-        strategy.begin(claims)
+        strategy = Strategy(trainer, claims)
+        if trainer.caches:
+            strategy = Prefetching(trainer, claims, trainer.caches, self._client, self._caller, config, position)
         self.rounds = Rounds(config, trainer, strategy, claims, self._state, position.back_off, self._clock)
         self.checks = LossChecks(config, trainer, strategy, self._rows)
         self.begun = True
@@ -148,7 +150,7 @@ class Loop:
     def _push(self, metrics: dict[str, float]) -> None:
         assert self._base
         started, base, rounds, trainer = self._clock(), self._base, self.rounds, self._trainer
-        update = trainer.update_since(base.tensors) | trainer.metric_state.read(metrics)
+        update = trainer.update_since(base.tensors) | trainer.read_metrics(metrics)
         improves = functools.cache(lambda: self.checks.improves_on(base.tensors))
         push = Push(
             **self._caller,

@@ -18,7 +18,7 @@ from sparktrain.worker.state_sender import SELDOM
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 
 @dataclass
@@ -112,7 +112,7 @@ class Rounds:
             rows = min(rows, math.ceil(left / math.ceil(left / most)) * self._batch)
         trainer.load(base.tensors)
         trainer.version = base.version
-        trainer.model.reset_metrics()
+        trainer.reset_metrics()
         self._planned, self.rows, self.seconds = self._strategy.begin_round(rows), 0, 0.0
         self._steps_before = trainer.steps.done
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import IO
 
 import numpy as np
@@ -15,14 +15,13 @@ from sparktrain.data import ragged, shards
 from sparktrain.data.shards import Keyed, Manifest
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, DataError, StorageError
+from sparktrain.framework.training import Feed
 from sparktrain.protocol.claims import MAX_SHARDS
 from sparktrain.state.spans import Span, cut
 
 BUFFER_BYTES = 8 << 20  # Cells are small, so this much is gathered before it is cut into shards.
 KEY_BYTES, OBJECT_BYTES = 8, 48  # For each row in memory; the second where sizes vary.
 TRANSIT_BYTES = 128 << 20
-
-Feed = Callable[[int], list[np.ndarray]]  # Takes that many of the next rows, as one contiguous array per field.
 
 
 class Rows:

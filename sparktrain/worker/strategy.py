@@ -9,7 +9,7 @@ import numpy as np
 from sparktrain.worker.claims import Claims
 
 if TYPE_CHECKING:
-    from sparktrain.worker.trainer import Trainer
+    from sparktrain.framework.training import Trainer
 
 
 class RoundFailedError(Exception):
@@ -18,12 +18,8 @@ class RoundFailedError(Exception):
 
 
 class Strategy:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-
-    def begin(self, claims: Claims) -> None:
-        """Call once, when the worker has claimed its first rows."""
-        self._claims = claims
+    def __init__(self, trainer: Trainer, claims: Claims) -> None:
+        self._trainer, self._claims = trainer, claims
 
     def begin_round(self, rows: int) -> int:
         """A round is to train up to `rows` rows. Returns how many it must train instead."""

@@ -3,10 +3,11 @@ from dataclasses import replace
 import keras
 import pytest
 from keras import callbacks
+from tqdm.keras import TqdmCallback
 
 from sparktrain import SparkModel, optimizers, settings
-from sparktrain.driver.callbacks import Callbacks
 from sparktrain.errors import SettingError
+from sparktrain.model.callbacks.needs import KerasCallbacks
 from sparktrain.monitoring.progress import Progress
 from tests.support import task
 from tests.support.server import Run, status_of
@@ -18,6 +19,7 @@ from tests.support.server import Run, status_of
         ({"callbacks": [callbacks.EarlyStopping]}, "must be an instance of keras.callbacks.Callback"),
         ({"callbacks": [callbacks.BackupAndRestore("b")]}, "BackupAndRestore cannot work.*checkpoint_dir"),
         ({"callbacks": [callbacks.ModelCheckpoint("m.keras", save_freq=5)]}, 'needs save_freq="epoch"'),
+        ({"callbacks": [callbacks.LambdaCallback(on_train_batch_end=print)]}, "on_train_batch_end would never be"),
         ({"class_weight": [1, 2]}, "class_weight must be a dict"),
         ({"class_weight": {0: -1}}, "weight must be a number above 0"),
     ],
@@ -30,20 +32,27 @@ def test_what_cannot_work_is_refused_before_spark_is_needed(options, words):
 def test_a_rate_callback_needs_a_rate_that_it_can_set():
     model, plateau = task.classifier(), [callbacks.ReduceLROnPlateau()]
     with pytest.raises(SettingError, match="not used under GradientAdam"):
-        Callbacks.checked(plateau, model, settings.training(optimizer=optimizers.GradientAdam(), frequency="batch"))
+        KerasCallbacks.checked(
+            plateau, model, settings.training(optimizer=optimizers.GradientAdam(), frequency="batch")
+        )
     model.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 9)), "mse")
     with pytest.raises(SettingError, match="has a schedule"):
-        Callbacks.checked(plateau, model, settings.Training())
+        KerasCallbacks.checked(plateau, model, settings.Training())
 
 
-def test_only_a_users_own_batch_hook_is_warned_about(caplog):
+def test_a_batch_hook_that_cannot_change_the_model_is_only_warned_about(caplog):
+    class Validating(callbacks.Callback):
+        def on_test_batch_end(self, batch, logs=None):
+            print(logs)
+
     stock = [callbacks.TensorBoard(), callbacks.TerminateOnNaN(), callbacks.CSVLogger("log")]
-    assert not Callbacks.checked(stock, task.classifier(), settings.Training()).may_steer
+    assert not KerasCallbacks.checked(stock, task.classifier(), settings.Training()).may_steer
     assert not caplog.text
-    assert Callbacks.checked(
-        callbacks.LambdaCallback(on_train_batch_end=print), task.classifier(), settings.Training()
+    assert KerasCallbacks.checked(
+        [Validating(), TqdmCallback(disable=True)], task.classifier(), settings.Training()
     ).may_steer
-    assert "on_train_batch_end will not be called" in caplog.text
+    assert "Validating.on_test_batch_end will not be called" in caplog.text
+    assert "TqdmCallback.on_batch_end will not be called" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.nodes import add_rows
 from sparktrain import settings
 from sparktrain.driver import job
+from sparktrain.model.handle import handle_of
 from sparktrain.protocol.client import Client
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable
@@ -29,8 +30,8 @@ class Job(job.Job):
 
 def drive(host):
     from sparktrain.driver.run import Run
-    from sparktrain.model import inputs
-    from sparktrain.model.serialized import SerializedModel
+    from sparktrain.model.packing.serialized import SerializedModel
+    from sparktrain.model.signature import inputs
     from tests.support.scripted import Scripted
 
     model = task.classifier()
@@ -42,7 +43,7 @@ def drive(host):
         return Job()
 
     training, schedule = settings.training(frequency="epoch"), settings.Schedule(epochs=EPOCHS)
-    fit = Run(model, Scripted(launch, WORKERS), training, schedule, settings.Listen(host=host), verbose=True)
+    fit = Run(handle_of(model), Scripted(launch, WORKERS), training, schedule, settings.Listen(host=host), verbose=True)
     fit.fit(None)
     waits = [worker.exchange_seconds for worker in fit.report.workers]
     seen = {"learned": task.has_learned(model), "pushes": fit.report.pushes_applied, "waits": waits}

@@ -10,12 +10,12 @@ import pytest
 from keras import callbacks, layers, ops
 
 from sparktrain import SparkModel, settings
-from sparktrain.driver.callbacks import Callbacks
-from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model import weights
+from sparktrain.model.callbacks.needs import KerasCallbacks
+from sparktrain.model.variables import weights
+from sparktrain.model.vectors import tables
 from sparktrain.optimizers import GradientAdam
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes
@@ -219,7 +219,8 @@ def test_an_attribute_that_keras_would_not_heed_is_a_warning_and_a_note_on_the_m
     model = build(eager=False)
     model.latest_note = None
     by_us([Own(on_epoch_end=hook)], model, epochs=3, validation=None).fit()
-    assert [record.message.partition(". ")[0] for record in caplog.records] == ["Own changed Penalty.power"]
+    ours = [record for record in caplog.records if record.name.startswith("sparktrain")]
+    assert [record.message.partition(". ")[0] for record in ours] == ["Own changed Penalty.power"]
 
 
 def test_a_model_with_a_table_gets_assigned_weights_and_counts_but_no_assigned_rows():
@@ -264,7 +265,7 @@ class ThroughHelper(callbacks.Callback):
 
 
 class RateLog(callbacks.Callback):
-    def on_train_batch_end(self, batch, logs=None):
+    def on_epoch_begin(self, epoch, logs=None):
         self.learning_rate = float(self.model.optimizer.learning_rate)
 
 
@@ -287,9 +288,7 @@ def test_callbacks_that_only_read_the_rate_or_run_the_model_are_not_refused():
 
 @pytest.mark.parametrize("kind", [OneCycle, Clip, ThroughHelper])
 def test_a_batch_hook_that_changes_the_training_is_refused_by_name(kind):
-    with pytest.raises(
-        SettingError, match=rf"{kind.__name__}\.on_\w+ stops training, or sets a weight or the learning rate"
-    ):
+    with pytest.raises(SettingError, match=rf"{kind.__name__}\.on_\w+ would never be called"):
         SparkModel(build()).fit(X, Y, callbacks=[kind()])
 
 
@@ -320,5 +319,5 @@ def test_a_batch_hook_that_stops_training_is_refused():
         def on_train_batch_end(self, batch, logs=None):
             self.model.stop_training = batch > 3
 
-    with pytest.raises(SettingError, match=r"Stop\.on_train_batch_end stops training"):
-        Callbacks.checked([Stop()], keras.Sequential(), settings.training())
+    with pytest.raises(SettingError, match=r"Stop\.on_train_batch_end would never be called"):
+        KerasCallbacks.checked([Stop()], keras.Sequential(), settings.training())

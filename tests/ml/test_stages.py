@@ -148,6 +148,10 @@ def test_a_model_that_masks_nan_trains_on_the_rows_that_are_kept(spark):
     rows = spark.range(640).selectExpr("if(id % 2 = 0, double('nan'), 1D) AS features", "3D * (1 - id % 2) AS label")
     fitted = KerasEstimator(model=model, handleInvalid="keep", epochs=3, numWorkers=1).fit(rows)
     np.testing.assert_allclose(fitted.model(np.array([[np.nan], [1.0]])), [[3], [0]], atol=0.05)
+    assert [row.prediction for row in fitted.transform(rows).take(2)] == pytest.approx([3, 0], abs=0.05)
+
+    unmasked = KerasModel(model=keras.Model(x, x * 2), handleInvalid="keep", outputType="logits")
+    assert [row.prediction for row in unmasked.transform(rows).take(2)] == [None, 1.0]
 
 
 def test_several_inputs_come_from_the_columns_of_their_names_and_the_model_runs_once(spark):

@@ -9,7 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from sparktrain import SparkModel
-from sparktrain.model import averages, batches, builders, optimizer_state, support
+from sparktrain.data import batching
+from sparktrain.model.feeding import batches
+from sparktrain.model.optimizers import optimizer_state
+from sparktrain.model.packing import builders
+from sparktrain.model.trying import support
+from sparktrain.model.variables import averages
 from tests.support.worker import Bench, take_turns
 
 # A whole batch and a short one, in each of two epochs.
@@ -69,7 +74,7 @@ class Case:
         options = {"epochs": EPOCHS, "batch_size": self.batch_size, "shuffle": False, "transform": self.transform}
         with optimizer_state.with_averages(model):
             bench = Bench(model, self.x, self.y, **options, **self.weights)
-            batches.check_schedule(bench.signature, bench.config.schedule)
+            batching.check_schedule(bench.signature, bench.config.schedule)
             support.require_true_copy(model, bench.serialized.unpack(), bench.signature)
             take_turns(bench.loop())
             averages.overwrite_weights(bench.merged())

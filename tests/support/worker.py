@@ -7,11 +7,14 @@ import numpy as np
 from benchmarks.simulation import DirectClient
 from sparktrain import settings
 from sparktrain.data import shards
-from sparktrain.driver.planning import workload_of
-from sparktrain.embeddings import model as tables
 from sparktrain.embeddings.driver import plan_for
-from sparktrain.model import inputs, weights
-from sparktrain.model.serialized import SerializedModel
+from sparktrain.model.handle import handle_of
+from sparktrain.model.optimizers.schedules import workload_of
+from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.signature import inputs
+from sparktrain.model.training.trainer import KerasTrainer
+from sparktrain.model.variables import weights
+from sparktrain.model.vectors import tables
 from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
@@ -23,7 +26,6 @@ from sparktrain.state.snapshot import Snapshot
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.loop import Loop
 from sparktrain.worker.rows import Rows
-from sparktrain.worker.trainer import Trainer
 
 COLUMNS = settings.columns(features="features", label="label", weight=None)
 
@@ -74,12 +76,14 @@ class Bench:
             "run", workers, training.optimizer, epochs, training.synchronous, training.max_staleness, barrier_plan
         )
         self.plan = replace(
-            plan, tables=plan_for(model, training, self.start), workload=workload_of(model, training, batch_size)
+            plan,
+            tables=plan_for(handle_of(model), training, self.start),
+            workload=workload_of(model, training, batch_size),
         )
         self.state = RunState(self.plan, self.start, lambda: 0.0)
 
     def trainer(self, seed=0):
-        return Trainer(self.serialized, self.signature, self.training, self.config.schedule.batch_size, seed)
+        return KerasTrainer(self.serialized, self.signature, self.training, self.config.schedule.batch_size, seed)
 
     def cut(self):
         """Each worker's stream has every Nth row, unless they are a pool, as by default."""

@@ -1,0 +1,97 @@
+"""Snapshots between the model, the driver and its server. The rest of the driver takes them as a whole."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from dataclasses import replace
+
+import numpy as np
+
+from sparktrain.driver.spool import Spool, spooled
+from sparktrain.framework.handle import ModelHandle
+from sparktrain.protocol.client import Client
+from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.tensors import under
+from sparktrain.state.snapshot import Snapshot
+
+
+def of_model(model: ModelHandle, seed: int | None) -> Snapshot:
+    seed = secrets.randbits(32) if seed is None else seed
+    return spooled(Snapshot(*model.starting_point(), seed=seed, tables=model.read_tables()))
+
+
+def restore(model: ModelHandle, checkpoint: Snapshot) -> None:
+    model.restore(checkpoint.weights)
+    model.write_tables(checkpoint.tables)
+    write_unmerged(model, checkpoint)
+
+
+def write_unmerged(model: ModelHandle, snapshot: Snapshot) -> None:
+    """Write the frozen weights that workers found changed at their end. The server has their mean, as floats."""
+    for key, mean in under("weights", snapshot.local_state).items():
+        dtype = snapshot.layout.by_key[key].dtype
+        model.write({key: np.asarray(mean if "float" in dtype else np.rint(np.asarray(mean)), dtype)})
+
+
+def write(model: ModelHandle, snapshot: Snapshot, *, merged: bool = True) -> None:
+    model.write(snapshot.weights, merged=merged)
+    model.write_tables(snapshot.tables)
+
+
+def with_weights_of(model: ModelHandle, snapshot: Snapshot) -> Snapshot:
+    """If the model's differ, the optimizers' state goes, since it belongs to the snapshot's."""
+    spool, own_tables = Spool(), model.read_tables()
+    own = {one.key: spool.keep("weights", model.read([one])[one.key]) for one in snapshot.layout.weights}
+    same = all(np.array_equal(own[key], snapshot.weights[key]) for key in own)
+    if same and all(one.vectors is snapshot.tables[key].vectors for key, one in own_tables.items()):
+        return snapshot
+    return replace(snapshot, weights=own, tables=own_tables, good={}, slots={})
+
+
+def has_moved(start: Snapshot, latest: Snapshot) -> bool:
+    moved = not all(np.array_equal(latest.weights[one.key], start.weights[one.key]) for one in start.layout.trainable)
+    return moved or latest.table_version > start.table_version
+
+
+def model_in(snapshot: Snapshot) -> Snapshot:
+    """Without the state of the server's optimizer and of the tables, which is most of its memory."""
+    bare = {key: contents.without_slots() for key, contents in snapshot.tables.items()}
+    return replace(snapshot, good={}, slots={}, tables=bare, callbacks={})
+
+
+def may_be_huge(snapshot: Snapshot) -> bool:
+    """Tables can take most of a machine's memory, and minutes to copy."""
+    return bool(snapshot.layout.tables)
+
+
+def memory_needed(snapshot: Snapshot) -> str:
+    for_tables = ", and four times that of its tables" if snapshot.tables else ""
+    return f"16 times the model's size outside the JVM{for_tables}"
+
+
+def fetch(client: Client, *, slots: bool = True) -> Snapshot:
+    """Like the other two, it leaves out the frozen weights, unless a callback has set them."""
+    decode = functools.partial(Snapshot.decode, checksum=False)
+    return client.snapshot(lambda *reply: decode(*reply, keep=Spool().keep), slots=slots, fixed=False)
+
+
+def fetch_final(client: Client) -> Snapshot:
+    """All that the model needs to train on in another fit."""
+    spool = Spool()
+    state = client.local_state(lambda name, tensor: spool.keep(f"local_state/{name}", tensor))
+    return replace(fetch(client, slots=False), local_state=state)
+
+
+def fetch_model(client: Client, layout: Layout) -> Snapshot:
+    """The weights and the tables, as of one moment."""
+    if layout.tables:
+        return model_in(fetch(client, slots=False))
+    pulled = client.weights(fixed=False)
+    return spooled(Snapshot(layout, pulled.tensors, version=pulled.version))
+
+
+def fetch_epoch(client: Client, layout: Layout, epoch: int) -> Snapshot:
+    """The server keeps an epoch's weights, but not its tables. Unless the workers wait, those have moved on."""
+    latest = fetch(client, slots=False).tables if layout.tables else {}
+    return Snapshot(layout, client.epoch_weights(epoch).tensors, tables=latest)

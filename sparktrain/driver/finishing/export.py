@@ -1,0 +1,55 @@
+"""Write the trained model, and keep it somewhere else whenever it would otherwise be lost."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import secrets
+import shutil
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+from sparktrain.errors import SparkTrainError, StorageError
+from sparktrain.framework.handle import ModelHandle
+from sparktrain.storage import Location, locate, vanishing
+
+logger = logging.getLogger(__name__)
+
+RETRY_PAUSES = (1.0, 4.0)  # Seconds before each further try at the final write.
+
+
+def publish_or_keep(model: ModelHandle, target: Location, checkpoint_dir: Location | None) -> None:
+    for pause in RETRY_PAUSES:
+        try:
+            return model.publish(target)
+        except StorageError as error:
+            logger.warning("The model was not saved; trying again in %g s. %s", pause, error)
+            time.sleep(pause)
+    try:
+        model.publish(target)
+    except StorageError as error:
+        raise StorageError(f"{error}\nTraining did finish. {keep(model, checkpoint_dir)}") from error.__cause__
+
+
+def keep(model: ModelHandle, checkpoint_dir: Location | None = None) -> str:
+    """Save to `checkpoint_dir`, or else to a new local folder. Returns a sentence that says where."""
+    host = socket.gethostname()
+    if checkpoint_dir:
+        with contextlib.suppress(SparkTrainError):
+            model.publish(target := checkpoint_dir.child(f"model-{secrets.token_hex(4)}{model.suffix}"))
+            return f"The run, on {host}, has kept the model at {target}"
+    for parent in (None, "."):
+        with contextlib.suppress(OSError, SparkTrainError), contextlib.ExitStack() as undo:
+            folder = Path(tempfile.mkdtemp(prefix="sparktrain-kept-", dir=parent)).absolute()
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            model.write_file(draft := folder / f"unfinished{model.suffix}")  # Not even a kill may leave half a model.
+            path = draft.rename(draft.with_stem("model"))
+            undo.pop_all()
+            if vanishing.disk_vanishes():
+                return (
+                    f"The model is only at {path}, on a disk that vanishes with the job. Next time give checkpoint_dir."
+                )
+            return f"The model is kept on the local disk, on {host}, at {locate(path)}"
+    return f"The local disk, on {host}, could not take the model either; the weights are still in the Keras model."

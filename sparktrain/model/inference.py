@@ -1,0 +1,110 @@
+"""A Keras model as rows see it. `framework.inference.Inference` describes each method."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from sparktrain.data import ragged
+from sparktrain.data.arrays import Several
+from sparktrain.data.feeding import Transform
+from sparktrain.data.samples import Sample
+from sparktrain.data.signature import Signature
+from sparktrain.framework.inference import Group, Inference, Scorer, Spec, Specs
+from sparktrain.model import keras_private, notes
+from sparktrain.model.feeding import batches, tasks
+from sparktrain.model.metrics.scoring import KerasScorer
+from sparktrain.model.signature import inputs, specs
+from sparktrain.model.vectors import tables
+
+_traced: weakref.WeakKeyDictionary[keras.Model, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
+
+
+class KerasInference(Inference):
+    def __init__(self, model: keras.Model, transform: Transform | None = None, *, keeps_nan: bool = False) -> None:
+        self.model, self.transform, self._keeps_nan = model, transform, keeps_nan
+
+    @property
+    def preprocesses(self) -> bool:
+        return tasks.has_preprocessor(self.model)
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(batches.stateful_layer(self.model))
+
+    def several(self) -> Several:
+        """A transform or a preprocessor may take a pair of sentences, and make three tensors of one."""
+        return specs.several(self.model) | ({"features": None} if self.transform or self.preprocesses else {})
+
+    def specs_of(self, kind: str) -> Sequence[Spec]:
+        if kind == "features" and (self.transform or self.preprocesses):
+            return []
+        found = specs.inputs_of(self.model) if kind == "features" else specs.outputs_of(self.model)
+        return found.items if found else []
+
+    def signature(self, samples: Sequence[Sample], class_weight: Mapping[int, float] | None = None) -> Signature:
+        return self._with_nan(inputs.signature_of(self.model, samples, self.transform, class_weight))
+
+    def prediction_signature(self, samples: Sequence[Sample]) -> tuple[Signature, Specs]:
+        features, outputs = inputs.for_prediction(self.model, samples, self.transform)
+        return self._with_nan(features), outputs
+
+    def predict(self, signature: Signature, records: np.ndarray, batch_size: int | None) -> Iterator[Group]:
+        """Sequences are batched by their length. With padding, a result could depend on other rows."""
+        model, feeder = self.model, tasks.feeder_for(self.model, signature, self.transform)
+        fixed, varies = signature.batch_size, any(field.varies for field in signature.fed)
+        run = tasks.without_preprocessing(model, "predict_on_batch")
+        if varies and keras.backend.backend() == "tensorflow" and model.jit_compile:
+            run = _without_xla(model)
+        size = fixed or batch_size or signature.inference_rows
+        for rows in ragged.by_length(signature, records):
+            for start in range(0, len(rows), size):
+                chosen = rows[start : start + size]
+                batch = records[chosen] if records.dtype == object else records[start : start + size]
+                short = bool(fixed) and len(batch) < size
+                arrays = feeder.from_records(batch[np.arange(size) % len(batch)] if short else batch)
+                tables.require_ids_fit(model, arrays)
+                x = batches.as_input(signature, arrays)
+                with tables.own_errors(), batches.short_batch(model, len(batch)) if short else contextlib.nullcontext():
+                    outputs = list(map(np.asarray, keras.tree.flatten(run(x))))
+                yield chosen, [output[: len(batch)] for output in outputs] if short else outputs
+
+    def scorer(self, signature: Signature, batch_size: int | None = None) -> Scorer:
+        feeder = tasks.feeder_for(self.model, signature, self.transform)
+        return KerasScorer(self.model, feeder, signature.batch_size or batch_size)
+
+    def as_list(self, results: dict[str, Any]) -> Any:
+        return keras_private.as_list(self.model, results)
+
+    def read_states(self) -> list[np.ndarray]:
+        return batches.read_states(self.model)
+
+    def write_states(self, states: Sequence[np.ndarray]) -> None:
+        batches.write_states(self.model, states)
+
+    def new_entropy(self) -> list[int] | None:
+        own, seeds = notes.of(self.model), keras_private.seed_states(self.model)
+        own.predictions += 1
+        return [own.predictions, *(int(one.numpy()[0]) % 2**32 for one in seeds)] if seeds else None
+
+    def reseed(self, rng: np.random.Generator) -> None:
+        for seed in keras_private.seed_states(self.model):
+            seed.assign(np.array([rng.integers(2**30), 0], seed.dtype))
+
+    def _with_nan(self, signature: Signature) -> Signature:
+        return signature.keeping_nan() if self._keeps_nan else signature
+
+
+def _without_xla(model: keras.Model) -> Callable[[Any], Any]:
+    """Keras turns XLA on wherever there is a GPU, and XLA compiles once for each length."""
+    if model not in _traced:
+        import tensorflow as tf
+
+        step = weakref.WeakMethod(model.predict_step)  # Or the model would never leave the dictionary.
+        _traced[model] = tf.function(lambda x: step()((x,)), reduce_retracing=True)  # type: ignore[misc]
+    return _traced[model]

@@ -14,5 +14,8 @@ if __name__ == "__main__":
     import pyspark.worker  # noqa: F401
     from pyspark import daemon
 
+    import sparktrain.model.packing.serialized
+    import sparktrain.spark.model  # noqa: F401
+
     gc.freeze()  # Or the collection after each task would copy the daemon's pages into every worker.
     daemon.manager()

@@ -2,7 +2,7 @@
 
 python -m benchmarks.convergence --tasks search --workers 8 --seeds 1
 python -m benchmarks.convergence --tasks pairs --workers 32 --settings default slow int8
-python -m benchmarks.convergence --tasks hot --set rate.POWER=0.5
+python -m benchmarks.convergence --tasks hot --set merging.rate.POWER=0.5
 python -m benchmarks.convergence --tasks transformer --workers 8 --spark
 
 `--workers 0` takes as many as a fit would of 64 task slots, and compares with one Keras process.

@@ -13,6 +13,7 @@ import traceback
 from types import TracebackType
 from typing import Any
 
+from sparktrain import spark_private
 from sparktrain.errors import DataError, DeviceError, DivergenceError, ModelError, SettingError, SparkTrainError
 
 MAX_CHARACTERS = 4000
@@ -54,8 +55,7 @@ def report(error: Exception) -> None:
         sys.stdout.flush()
         from pyspark import SparkContext
 
-        SparkContext._ensure_initialized()
-        jvm = SparkContext._jvm
+        jvm = spark_private.gateway().jvm
         master = _field(getattr(getattr(jvm, _MASTER), "MODULE$"), "master")
         failed = jvm.org.apache.hadoop.yarn.api.records.FinalApplicationStatus.FAILED
         if not _field(master, "registered"):  # Until a context has started, YARN takes no word from the driver.

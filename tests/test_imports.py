@@ -34,7 +34,10 @@ sys.modules.update(dict.fromkeys({absent}))  # An import of any of them now fail
 import sparktrain.cli.reading, sparktrain.layers, sparktrain.ml.model
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Beat, Failure, Join, Push, RowPush
-from sparktrain.spark import evaluate, inference, predict, tasks
+from sparktrain.spark.scoring import evaluate
+from sparktrain.spark.scoring import inference
+from sparktrain.spark.scoring import predict
+from sparktrain.spark.fitting import tasks
 
 client = Client(Address("127.0.0.1", int(sys.argv[1]), {TOKEN!r}), 30)
 caller = dict(worker="0", generation=client.join(Join(worker="0")).generation)

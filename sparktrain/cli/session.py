@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from sparktrain import spark_private
 from sparktrain.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -22,12 +23,11 @@ def is_submitted() -> bool:
 def started(*, tables: bool) -> Iterator[SparkSession]:
     """Start a session, and stop it afterwards. One that was already running is used as it is, and left running."""
     from py4j.protocol import Py4JError
-    from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
     from sparktrain.spark import sessions
 
-    if SparkContext._active_spark_context:
+    if spark_private.active_context():
         yield SparkSession.builder.getOrCreate()
         return
     try:
@@ -36,7 +36,7 @@ def started(*, tables: bool) -> Iterator[SparkSession]:
         lines = [line.strip(": ") for line in str(error).splitlines() if not line.startswith("An error occurred while")]
         remedy = "\nInstall Java 17 or later, or set JAVA_HOME." if "JAVA_GATEWAY_EXITED" in str(error) else ""
         with contextlib.suppress(Py4JError, OSError, AttributeError):  # There may be no JVM to ask.
-            version = getattr(getattr(SparkContext._jvm, "org.apache.spark.package$"), "MODULE$").SPARK_VERSION()
+            version = getattr(getattr(spark_private.jvm(), "org.apache.spark.package$"), "MODULE$").SPARK_VERSION()
             remedy = f"\n{clash}" if (clash := sessions.clash(version)) else remedy
         raise ClusterError(f"Spark did not start: {''.join(lines[:1])[:600]}{remedy}") from error
     try:

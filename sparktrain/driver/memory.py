@@ -13,7 +13,7 @@ from sparktrain.errors import ModelError
 from sparktrain.optimizers import Optimizer
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import dtype_named
-from sparktrain.state.rules import rule_for
+from sparktrain.state.merging.rules import rule_for
 
 # Of the weights that train, beside the Keras model and the server's moments. docs/performance.md accounts for each.
 COPIES = 6

@@ -21,8 +21,8 @@ from sparktrain.ml.search import Search
 from sparktrain.model.callbacks.needs import stopping_early
 from sparktrain.model.packing import builders
 from sparktrain.model.saving import copies
-from sparktrain.spark.columns import locate
 from sparktrain.spark.model import SparkModel
+from sparktrain.spark.sources.columns import locate
 
 if TYPE_CHECKING:
     import keras

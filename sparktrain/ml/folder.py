@@ -17,6 +17,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sparktrain import spark_private
 from sparktrain.errors import StorageError
 from sparktrain.model.saving import files
 from sparktrain.storage import Location, locate
@@ -34,13 +35,12 @@ _MODEL_FILE = re.compile(r"model-[0-9a-f]{8}\.keras")
 def resolve(path: str | os.PathLike[str], session: Any) -> Location:
     """Where Spark's own stages would go: with no scheme, that is Hadoop's default file system."""
     named = locate(path)
-    jvm_session = getattr(session, "__dict__", {}).get("_jsparkSession")  # Spark Connect has none.
-    if not named.is_local or jvm_session is None:
+    if not named.is_local or (configuration := spark_private.hadoop_configuration(session)) is None:
         return named
-    hadoop_path = session._jvm.org.apache.hadoop.fs.Path(re.sub(r"^(?!file:|/)", "./", os.fspath(path)))
+    hadoop_path = spark_private.jvm().org.apache.hadoop.fs.Path(re.sub(r"^(?!file:|/)", "./", os.fspath(path)))
     # Spark 3 writes a pipeline's own files as RDDs, which do not see the session's settings.
-    is_old = session.version.startswith("3.")
-    configuration = session._jsc.hadoopConfiguration() if is_old else jvm_session.sessionState().newHadoopConf()
+    if session.version.startswith("3."):
+        configuration = spark_private.java_context(session.sparkContext).hadoopConfiguration()
     try:
         qualified = hadoop_path.getFileSystem(configuration).makeQualified(hadoop_path)
     except Exception as error:

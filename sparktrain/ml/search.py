@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from pyspark.sql import DataFrame
 
 from sparktrain.spark.model import SparkModel
-from sparktrain.spark.prepared import PreparedData
+from sparktrain.spark.sources.prepared import PreparedData
 
 
 class Search:

@@ -8,9 +8,9 @@ import numpy as np
 
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.replies import TensorsReply, TensorStatus
-from sparktrain.state.guards import square, widen
-from sparktrain.state.rules import PIECE
-from sparktrain.state.weights import Version
+from sparktrain.state.merging.guards import square, widen
+from sparktrain.state.merging.rules import PIECE
+from sparktrain.state.merging.weights import Version
 
 
 class TensorStatistics:

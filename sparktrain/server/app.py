@@ -31,11 +31,11 @@ from sparktrain.server.local_state import LocalStateRoutes
 from sparktrain.server.nodes import NodeRoutes
 from sparktrain.server.updates import Permits, UpdateQueue
 from sparktrain.server.views import Views
-from sparktrain.state import guards
+from sparktrain.state.merging import guards
+from sparktrain.state.merging.weights import Version
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
-from sparktrain.state.weights import Version
 
 LARGE_MODEL_BYTES = 32 << 20
 SLOWEST_SNAPSHOT = 200e6  # Bytes a second. Merges wait no longer for one than it would take at this speed.

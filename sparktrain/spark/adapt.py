@@ -21,10 +21,11 @@ from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Field
 from sparktrain.errors import DataError
 from sparktrain.model import adapting
-from sparktrain.spark import failures, mending, shipping, summaries
+from sparktrain.spark import failures, shipping, summaries
 from sparktrain.spark.bundle import cluster_of, is_frame
-from sparktrain.spark.columns import Selection
 from sparktrain.spark.sessions import require_running
+from sparktrain.spark.sources import mending
+from sparktrain.spark.sources.columns import Selection
 from sparktrain.spark.summaries import PARTITION, Moments, Numbers, Tokens, Totals
 
 if TYPE_CHECKING:

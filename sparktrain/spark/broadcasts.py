@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyspark import SparkFiles
 
+from sparktrain import spark_private
 from sparktrain.spark import failures
 from sparktrain.spark.shipping import PickledModel, ShippedModel
 
@@ -53,16 +53,15 @@ class SentFile:
 class _Tracked:
     """A broadcast that lazy results use. A derived DataFrame refers to it only in the JVM, so both sides are asked."""
 
-    def __init__(self, context: Any, broadcast: Any, file: Path | None) -> None:
-        self.path, self.file = Path(broadcast._path), file
-        self._gateway, self._handle = context._gateway, broadcast._jbroadcast
+    def __init__(self, broadcast: Any, file: Path | None) -> None:
+        (self.path, self._handle), self.file = spark_private.parts_of(broadcast), file
         self._in_python = weakref.ref(broadcast)
-        self._in_jvm = context._jvm.java.lang.ref.WeakReference(self._handle)
+        self._in_jvm = spark_private.jvm().java.lang.ref.WeakReference(self._handle)
 
     def leave_to_jvm(self) -> bool:
         """Drop the JVM handle if Python no longer refers to the broadcast. Returns whether it is dropped."""
         if self._in_python() is None and self._handle is not None:
-            self._gateway.detach(self._handle)  # Left alone, Py4J would tell the JVM only a second later.
+            spark_private.gateway().detach(self._handle)  # Left alone, Py4J would tell the JVM only a second later.
             self._handle = None
         return self._handle is None
 
@@ -104,7 +103,7 @@ def while_used(context: Any, pickled: PickledModel, model: Any) -> ShippedModel:
             sent.by_model.pop(model, None)
             _remove_unused(context, sent)
             broadcast = context.broadcast(pickled)
-            sent.tracked.append(_Tracked(context, broadcast, None))
+            sent.tracked.append(_Tracked(broadcast, None))
             sent.by_model[model] = BroadcastModel(pickled.digest, broadcast)
         elif pickled.nbytes > COLLECT_BYTES:
             gc.collect()
@@ -114,16 +113,16 @@ def while_used(context: Any, pickled: PickledModel, model: Any) -> ShippedModel:
 def file_while_used(context: Any, name: str, write: Callable[[Path], None]) -> SentFile:
     with _lock:
         _remove_unused(context, sent := _sent_by(context))
-        # Spark serves the file from where it is, and removes its own folder at the end.
-        write(path := Path(tempfile.mkdtemp(dir=context._temp_dir), name))
+        write(path := spark_private.served_folder(context) / name)
         context.addFile(str(path))
         anchor = context.broadcast(None)
-        sent.tracked.append(_Tracked(context, anchor, path))
+        sent.tracked.append(_Tracked(anchor, path))
         return SentFile(name, anchor, tuple(sent.obsolete))
 
 
 def _sent_by(context: Any) -> _Sent:
-    for stopped in [other for other in _by_context if other._jsc is None]:  # Its broadcasts refer back to it.
+    # A context's broadcasts refer back to it, so it would never go by itself.
+    for stopped in [other for other in _by_context if spark_private.java_context(other) is None]:
         del _by_context[stopped]
     return _by_context.setdefault(context, _Sent())
 
@@ -132,7 +131,7 @@ def _remove_unused(context: Any, sent: _Sent) -> None:
     gc.collect()  # Keras's models and PySpark's functions are cycles of references.
     if not (released := [one for one in sent.tracked if one.leave_to_jvm()]):
         return
-    context._jvm.java.lang.System.gc()  # Spark's cleaner then drops the broadcasts' blocks, on all executors.
+    spark_private.jvm().java.lang.System.gc()  # Spark's cleaner then drops the broadcasts' blocks, on all executors.
     for one in released:
         if one.is_collected():
             sent.tracked.remove(one)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pyspark import RDD, SparkContext
+from pyspark import RDD
 from pyspark.sql import DataFrame, SparkSession
 
+from sparktrain import spark_private
 from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
@@ -21,12 +22,12 @@ from sparktrain.model.handle import handle_of
 from sparktrain.settings import Columns
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
-from sparktrain.spark.frames import FrameSource
-from sparktrain.spark.pairs import ArraySource, RddSource
-from sparktrain.spark.prepared import PreparedData
 from sparktrain.spark.sessions import is_connect, require_running
 from sparktrain.spark.shipping import PickledModel
-from sparktrain.spark.sources import Source
+from sparktrain.spark.sources.frames import FrameSource
+from sparktrain.spark.sources.pairs import ArraySource, RddSource
+from sparktrain.spark.sources.prepared import PreparedData
+from sparktrain.spark.sources.source import Source
 
 
 def is_frame(data: Any) -> bool:
@@ -48,8 +49,8 @@ def cluster_of(data: Any) -> Cluster | ConnectCluster:
         return data._cluster
     if isinstance(data, RDD):
         return Cluster(data.context)
-    if not is_frame(data) and SparkContext._active_spark_context:
-        return Cluster(SparkContext._active_spark_context)
+    if not is_frame(data) and (context := spark_private.active_context()):
+        return Cluster(context)
     session = data.sparkSession if is_frame(data) else active_session()
     if is_connect(session) and not is_frame(data):
         raise DataError("Spark Connect cannot send arrays to the executors. Make a DataFrame of them.")

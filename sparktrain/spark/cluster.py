@@ -6,7 +6,6 @@ import logging
 import os
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,13 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sparktrain import spark_private
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, SettingError
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.spark import broadcasts, failures, sessions, shipping
-from sparktrain.spark.job import Handle, JobTag, SparkJob
+from sparktrain.spark.fitting.job import Handle, JobTag, SparkJob
+from sparktrain.spark.fitting.store import RddStore, Store
 from sparktrain.spark.preflight import Preflight
-from sparktrain.spark.store import RddStore, Store
 from sparktrain.storage import Location, locate, vanishing
 from sparktrain.worker.config import WorkerConfig
 
@@ -113,8 +113,7 @@ class Cluster:
         return f"/driver-proxy/o/{organization}/{cluster}" if organization and cluster else None
 
     def _add_py_file(self, name: str, archive: bytes) -> None:
-        # Spark serves the file for as long as the context lives, and removes its own folder afterwards.
-        (path := Path(tempfile.mkdtemp(dir=self.context._temp_dir), name)).write_bytes(archive)
+        (path := spark_private.served_folder(self.context) / name).write_bytes(archive)
         self.context.addPyFile(str(path))
 
     def send_file(self, name: str, write: Callable[[Path], None]) -> broadcasts.SentFile:
@@ -158,7 +157,7 @@ class Cluster:
 
     def _registered_slots(self) -> int:
         # It allows for spark.task.cpus and for GPUs, which defaultParallelism does not.
-        scala = self.context._jsc.sc()
+        scala = spark_private.java_context(self.context).sc()
         return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().resourceProfileFromId(0)))
 
     def _promised_slots(self) -> int:

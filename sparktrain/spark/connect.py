@@ -23,9 +23,9 @@ from sparktrain.settings import Listen
 from sparktrain.spark import failures, sessions, shipping
 from sparktrain.spark.broadcasts import SentFile
 from sparktrain.spark.cluster import is_own
-from sparktrain.spark.frame_store import FrameStore
-from sparktrain.spark.job import Handle, SparkJob
-from sparktrain.spark.store import Store
+from sparktrain.spark.fitting.frame_store import FrameStore
+from sparktrain.spark.fitting.job import Handle, SparkJob
+from sparktrain.spark.fitting.store import Store
 from sparktrain.storage import Location, locate
 from sparktrain.worker.config import WorkerConfig
 

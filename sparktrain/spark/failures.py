@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from py4j.protocol import Py4JError
-from pyspark import AccumulatorParam, SparkContext
+from pyspark import AccumulatorParam
 from pyspark.errors import PySparkException
 
-from sparktrain import errors, quiet
+from sparktrain import errors, quiet, spark_private
 from sparktrain.advice import Argument
 from sparktrain.errors import ClusterError, DataError, ModelError, SparkTrainError
 from sparktrain.spark import sessions
@@ -142,7 +142,7 @@ def _failure(error: SparkTrainError) -> TaskFailure:
 @contextlib.contextmanager
 def translated(context: Any = None) -> Iterator[None]:
     """For calls on the driver that may run a Spark job, in `context` or else in the active one."""
-    context = context or SparkContext._active_spark_context
+    context = context or spark_private.active_context()
     try:
         yield
     except SparkTrainError:

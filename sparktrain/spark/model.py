@@ -15,12 +15,14 @@ from sparktrain.model.handle import handle_of, load_model, model_from
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report
 from sparktrain.settings import FIT, MODEL, OPTIONS, Uri
-from sparktrain.spark import failures, inference, keras_arguments, mending, prepared
+from sparktrain.spark import failures, keras_arguments
 from sparktrain.spark.bundle import ModelBundle, cluster_of, is_distributed, is_frame
-from sparktrain.spark.launcher import SparkLauncher
-from sparktrain.spark.pairs import ArraySource
-from sparktrain.spark.prepared import PreparedData
-from sparktrain.spark.validation import Validation
+from sparktrain.spark.fitting.launcher import SparkLauncher
+from sparktrain.spark.fitting.validation import Validation
+from sparktrain.spark.scoring import inference
+from sparktrain.spark.sources import mending, prepared
+from sparktrain.spark.sources.pairs import ArraySource
+from sparktrain.spark.sources.prepared import PreparedData
 from sparktrain.state.history import scalars
 from sparktrain.storage import locate, vanishing
 

@@ -26,6 +26,7 @@ from urllib.parse import unquote, urlsplit
 
 from pyspark import TaskContext
 
+from sparktrain import spark_private
 from sparktrain.errors import ClusterError, DataError, DeviceError, ModelError, SparkTrainError
 from sparktrain.spark import failures
 
@@ -77,7 +78,11 @@ class Preflight:
 
     def check_python(self) -> None:
         """From the JVM, since PySpark fails any task whose Python differs."""
-        java, python, ours = self._context._jsc, self._context.pythonExec, self._context.pythonVer
+        java, python, ours = (
+            spark_private.java_context(self._context),
+            self._context.pythonExec,
+            self._context.pythonVer,
+        )
         tasks = java.parallelize([], self._tasks).pipe(["sh", "-c", _ASK_VERSION, python], self._context.environment)
         faults: list[SparkTrainError | None] = []
         for line in self._collect(tasks):
@@ -96,7 +101,7 @@ class Preflight:
         return self._collect(self._context.parallelize(range(count), count).map(lambda _: work()))
 
     def _collect(self, rdd: Any) -> list[Any]:
-        from sparktrain.spark.job import JobTag, SparkJob
+        from sparktrain.spark.fitting.job import JobTag, SparkJob
 
         found: list[Any] = []
         tag, deadline = JobTag(self._context, "sparktrain: check the executors"), time.monotonic() + self._patience
@@ -162,7 +167,7 @@ def _inspect(backend: str, packages: Sequence[str], wanted: str) -> _Finding:
     if wanted == "cpu" or not (wanted == "gpu" or context.resources().get("gpu")):
         return _Finding(host, versions)
 
-    from sparktrain.spark import tasks
+    from sparktrain.spark.fitting import tasks
     from sparktrain.worker import device
 
     try:
@@ -183,7 +188,7 @@ def _uuid(gpu: str) -> str | None:
 
 
 def _try_model(open_model: Callable[[], Any], backend: str, wanted: str) -> str | None:
-    from sparktrain.spark import tasks
+    from sparktrain.spark.fitting import tasks
     from sparktrain.worker import device
 
     with failures.reported():

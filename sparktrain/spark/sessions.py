@@ -11,6 +11,7 @@ from pyspark import RDD, SparkContext
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sql
 
+from sparktrain import spark_private
 from sparktrain.errors import ClusterError
 
 
@@ -51,7 +52,7 @@ def is_stopped(holder: Any) -> bool:
         return False
     try:
         # The JVM knows first: jobs fail while `stop` is still under way.
-        return (java := context._jsc) is None or java.sc().isStopped()
+        return (java := spark_private.java_context(context)) is None or java.sc().isStopped()
     except Py4JError:  # The JVM has died, which is another fault.
         return False
 

@@ -15,7 +15,9 @@ from pyspark import TaskContext
 from sparktrain.data import records
 from sparktrain.data.signature import Field
 from sparktrain.errors import DataError, ModelError
-from sparktrain.spark import arrow, failures, tasks
+from sparktrain.spark import failures
+from sparktrain.spark.fitting import tasks
+from sparktrain.spark.sources import arrow
 from sparktrain.worker import device
 
 # A row is a token of one layer with its counts; or with PARTITION for `layer`, one partition's pickled `Totals`.

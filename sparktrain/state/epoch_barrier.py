@@ -6,8 +6,8 @@ import math
 
 from sparktrain.protocol.messages import Refusal
 from sparktrain.state.ledger import Ledger, Record
+from sparktrain.state.merging.weights import Version
 from sparktrain.state.plan import BarrierPlan
-from sparktrain.state.weights import Version
 
 BACKLOG = 2  # With this many epochs waiting for the driver, workers pause. That bounds the server's memory.
 

@@ -14,8 +14,8 @@ import sparktrain
 from sparktrain.protocol.messages import Beat, Caller, Join, Push, Refusal
 from sparktrain.protocol.nodes import SessionRequest, SessionResult
 from sparktrain.protocol.status import ResumePosition, SessionState
-from sparktrain.state.account import Account
 from sparktrain.state.plan import Plan
+from sparktrain.state.scheduling.account import Account
 from sparktrain.state.snapshot import Snapshot, WorkerProgress
 
 MAX_WORKERS = 10_000

@@ -30,18 +30,18 @@ from sparktrain.protocol.messages import (
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.epoch_barrier import EpochBarrier
-from sparktrain.state.guards import Guard, clearly_above
-from sparktrain.state.keyframes import Keyframes
 from sparktrain.state.ledger import Ledger, Record
-from sparktrain.state.local_state import MeanState
-from sparktrain.state.merger import Merger
+from sparktrain.state.merging.guards import Guard, clearly_above
+from sparktrain.state.merging.keyframes import Keyframes
+from sparktrain.state.merging.local_state import MeanState
+from sparktrain.state.merging.merger import Merger
+from sparktrain.state.merging.weights import Version, Weights
 from sparktrain.state.plan import Plan
-from sparktrain.state.rounds import RoundPlanner
-from sparktrain.state.schedule import ScheduleClock
-from sparktrain.state.scheduler import Scheduler
+from sparktrain.state.scheduling.rounds import RoundPlanner
+from sparktrain.state.scheduling.schedule import ScheduleClock
+from sparktrain.state.scheduling.scheduler import Scheduler
+from sparktrain.state.scheduling.staleness import within_bound
 from sparktrain.state.snapshot import COUNTERS, Snapshot
-from sparktrain.state.staleness import within_bound
-from sparktrain.state.weights import Version, Weights
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
 MAX_ROLLBACKS = 5  # Returns to the same weights that end the run.

@@ -10,9 +10,9 @@ from sparktrain.embeddings.contents import Contents
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors, WireError, prefixed, under
-from sparktrain.state.account import ShardProgress
 from sparktrain.state.history import History
 from sparktrain.state.migrations import migrated
+from sparktrain.state.scheduling.account import ShardProgress
 
 FORMAT = "sparktrain-checkpoint"
 FORMAT_VERSION = 9

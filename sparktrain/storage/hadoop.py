@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import posixpath
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sparktrain import spark_private
 from sparktrain.storage.address import ParsedUri
 from sparktrain.storage.deadline import Watch
 from sparktrain.storage.faults import StoreFault, hadoop_fault, login_name
@@ -26,16 +26,6 @@ _ATOMIC_CLIENTS = (
 _ABORTABLE = "fs.capability.outputstream.abortable"  # S3A's: nothing shows until the stream is closed.
 
 
-def _of_spark_context(name: str) -> Any:
-    """An attribute of the SparkContext class, or None, without importing PySpark to find out."""
-    return getattr(getattr(sys.modules.get("pyspark"), "SparkContext", None), name, None)
-
-
-def _active_context() -> Any:
-    context = _of_spark_context("_active_spark_context")
-    return context if getattr(context, "_jsc", None) is not None else None
-
-
 def _jvm_errors() -> tuple[type[Exception], ...]:
     """What a call into the JVM raises if Java throws, or if the JVM is gone."""
     from py4j.protocol import Py4JError
@@ -46,7 +36,7 @@ def _jvm_errors() -> tuple[type[Exception], ...]:
 
 def jvm_property(name: str, default: str) -> str:
     """A system property of Spark's JVM, if that is running."""
-    if (jvm := _of_spark_context("_jvm")) is not None:
+    if (jvm := spark_private.jvm()) is not None:
         with contextlib.suppress(*_jvm_errors()):
             return jvm.java.lang.System.getProperty(name, default)
     return default
@@ -54,13 +44,13 @@ def jvm_property(name: str, default: str) -> str:
 
 def spark_speaks_webhdfs() -> bool:
     """Whether Spark is running, with a WebHDFS client that works."""
-    if (context := _active_context()) is None:
+    if (context := spark_private.active_context()) is None:
         return False
     # Hadoop 3.5.0's client jars, which PySpark 4.3 ships, lack the JAX-RS implementation that the
     # client needs to read any reply. A Hadoop that is not shaded has no such class, and no such gap.
     try:
         with contextlib.suppress(TypeError):  # py4j takes an unknown class for a package
-            context._jvm.org.apache.hadoop.shaded.javax.ws.rs.core.MediaType.valueOf("application/json")
+            spark_private.jvm().org.apache.hadoop.shaded.javax.ws.rs.core.MediaType.valueOf("application/json")
     except _jvm_errors():
         return False
     return True
@@ -192,14 +182,9 @@ class HadoopStore(Store):
         return total
 
     def _hadoop_configuration(self) -> Any:
-        if (context := _active_context()) is not None:
-            from pyspark.sql import SparkSession
-
-            # As Spark's own readers and writers do. The JVM's active session is another thread's, so Python's is used.
-            session = SparkSession._activeSession or SparkSession._instantiatedSession
-            if getattr(session, "_sc", None) is context:
-                return session._jsparkSession.sessionState().newHadoopConf()
-            return context._jsc.hadoopConfiguration()
+        if (context := spark_private.active_context()) is not None:
+            own = spark_private.hadoop_configuration(spark_private.session_of(context))
+            return spark_private.java_context(context).hadoopConfiguration() if own is None else own
         spark = self._jvm.org.apache.spark
         return spark.deploy.SparkHadoopUtil.get().newConfiguration(spark.SparkConf())
 
@@ -236,15 +221,12 @@ class HadoopStore(Store):
 def _gateway() -> Any:
     """Start the JVM if need be, but no SparkContext: the choice of master stays with the user."""
     try:
-        from pyspark import SparkContext
-
-        SparkContext._ensure_initialized()
+        return spark_private.gateway()
     except (Exception, SystemExit) as error:  # PySpark exits if it cannot find its jars
         raise StoreFault(
             f"Spark's JVM did not start: {error}",
             "Install PySpark and Java 17 or later (or set JAVA_HOME). A webhdfs:// URI needs neither.",
         ) from None
-    return SparkContext._gateway
 
 
 def _threads_are_paired(gateway: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from sparktrain.protocol.claims import Claim, Grant
 from sparktrain.protocol.client import Client
-from sparktrain.state.spans import Span, cut, rows_in
+from sparktrain.state.scheduling.spans import Span, cut, rows_in
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rows import Rows
 

@@ -8,7 +8,7 @@ from sparktrain.protocol import int8
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.state.guards import square
+from sparktrain.state.merging.guards import square
 
 # Under "auto". On a faster link, encoding and decoding take about as long as the bytes that they save. Transfers of
 # a smaller model are too short to time.

@@ -14,7 +14,7 @@ from sparktrain.protocol.claims import Grant
 from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Failure, Pull, Push, Refusal
 from sparktrain.protocol.status import ResumePosition
-from sparktrain.state.guards import Verifier
+from sparktrain.state.merging.guards import Verifier
 from sparktrain.worker.claims import Claims, Speed
 from sparktrain.worker.compression import Compression
 from sparktrain.worker.config import WorkerConfig

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.state.guards import clearly_above
+from sparktrain.state.merging.guards import clearly_above
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.strategy import Strategy

@@ -17,7 +17,7 @@ from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, DataError, StorageError
 from sparktrain.framework.training import Feed
 from sparktrain.protocol.claims import MAX_SHARDS
-from sparktrain.state.spans import Span, cut
+from sparktrain.state.scheduling.spans import Span, cut
 
 BUFFER_BYTES = 8 << 20  # Cells are small, so this much is gathered before it is cut into shards.
 KEY_BYTES, OBJECT_BYTES = 8, 48  # For each row in memory; the second where sizes vary.

@@ -10,7 +10,7 @@ from sparktrain.data import ragged, shards
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import DataError
-from sparktrain.state.spans import Span
+from sparktrain.state.scheduling.spans import Span
 from sparktrain.worker.rows import Rows
 
 # With padding between the fields, which may hold anything.

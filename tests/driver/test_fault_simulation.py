@@ -11,8 +11,8 @@ from benchmarks.faults.world import FAULTS, World
 from sparktrain.driver.finishing.result import Result
 from sparktrain.driver.launcher import Launcher
 from sparktrain.driver.run import Run
-from sparktrain.state.account import Account
 from sparktrain.state.run import RunState
+from sparktrain.state.scheduling.account import Account
 
 SEEDS = [*range(60), 153]  # A worker is fenced in about one run of 100, as in the last.
 

@@ -63,7 +63,8 @@ def build():
 
 EXECUTOR = """
 import pickle, sys, numpy as np
-from sparktrain.spark import frames, pairs
+from sparktrain.spark.sources import frames
+from sparktrain.spark.sources import pairs
 shipment = pickle.load(sys.stdin.buffer)
 assert "keras" not in sys.modules, "Keras was imported before the task could choose its GPU."
 model = shipment.open().unpack()

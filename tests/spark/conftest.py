@@ -1,7 +1,7 @@
 import pytest
 
 from sparktrain.data import shards
-from sparktrain.spark import launcher
+from sparktrain.spark.fitting import launcher
 from tests.support.relay import Relay, servers
 
 

@@ -17,8 +17,9 @@ from sparktrain import SparkModel, SparkTrainError
 from sparktrain.data import shards
 from sparktrain.errors import DataError, DeviceError, DivergenceError, ModelError, ServerError
 from sparktrain.protocol.client import Client
-from sparktrain.spark import failures, launcher
-from sparktrain.spark.job import SparkJob
+from sparktrain.spark import failures
+from sparktrain.spark.fitting import launcher
+from sparktrain.spark.fitting.job import SparkJob
 from sparktrain.worker.attempt import Attempt
 from sparktrain.worker.device import Assignment
 from sparktrain.worker.rows import Rows

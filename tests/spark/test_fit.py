@@ -17,8 +17,8 @@ from examples import fashion_mnist
 from sparktrain import SparkModel
 from sparktrain.data import records
 from sparktrain.errors import DataError, ModelError, SettingError, StorageError
-from sparktrain.spark import frames, pairs
-from sparktrain.state import rounds
+from sparktrain.spark.sources import frames, pairs
+from sparktrain.state.scheduling import rounds
 from tests.support import task
 
 pytestmark = pytest.mark.slow

@@ -16,8 +16,8 @@ from pyspark.sql import functions as sql
 from sparktrain import SparkModel
 from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import ClusterError
-from sparktrain.spark.frames import FrameSource
-from sparktrain.spark.validation import Validation
+from sparktrain.spark.fitting.validation import Validation
+from sparktrain.spark.sources.frames import FrameSource
 from tests.support import task
 from tests.support.relay import kill, servers, wait_until
 

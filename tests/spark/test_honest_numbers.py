@@ -14,7 +14,7 @@ from sparktrain import SparkModel
 from sparktrain.data import shards
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model.signature import inputs
-from sparktrain.spark import validation
+from sparktrain.spark.fitting import validation
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 

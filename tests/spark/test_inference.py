@@ -14,7 +14,7 @@ from pyspark.sql import functions as sql
 
 from sparktrain import SparkModel
 from sparktrain.errors import DataError, ModelError
-from sparktrain.spark import predict
+from sparktrain.spark.scoring import predict
 from tests.support import task
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ from sparktrain.data import records
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import DataError
-from sparktrain.spark import arrow, pairs
+from sparktrain.spark.sources import arrow, pairs
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 VECTOR = pa.struct(

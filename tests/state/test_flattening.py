@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sparktrain.state.flattening import flatten
+from sparktrain.state.merging.flattening import flatten
 
 
 def flattened(matrix, gain, most):

@@ -3,7 +3,7 @@ import pytest
 
 from sparktrain import optimizers
 from sparktrain.protocol.tensors import TensorInfo
-from sparktrain.state import guards
+from sparktrain.state.merging import guards
 from tests.support.server import ADAM, Run, floats, model, normalized, refused
 
 HALF = ["float16", "bfloat16"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sparktrain.protocol.messages import Failure, LocalState
-from sparktrain.state.local_state import MeanState
+from sparktrain.state.merging.local_state import MeanState
 from sparktrain.state.plan import BarrierPlan
 from tests.support.server import refused
 from tests.support.shards import ShardRun

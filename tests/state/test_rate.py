@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sparktrain.state.rate import RateFactor
+from sparktrain.state.merging.rate import RateFactor
 
 
 def factors(losses, workers=32, noise=0.01, left=1.0):

@@ -3,9 +3,9 @@ import re
 import pytest
 
 from sparktrain.protocol.messages import Beat, Push
-from sparktrain.state import rounds
 from sparktrain.state.plan import BarrierPlan
-from sparktrain.state.rounds import RoundPlanner
+from sparktrain.state.scheduling import rounds
+from sparktrain.state.scheduling.rounds import RoundPlanner
 from sparktrain.state.workload import Workload
 from tests.support.server import Run
 from tests.support.shards import ShardRun, synchronous

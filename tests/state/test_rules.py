@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sparktrain import optimizers
-from sparktrain.state import rules
+from sparktrain.state.merging import rules
 from tests.support.server import ADAM, AVERAGE, Run, floats, model, normalized, through_bytes
 
 ADAGRAD = optimizers.Adagrad(learning_rate=1.0)

@@ -6,7 +6,7 @@ from sparktrain.protocol.claims import Claim
 from sparktrain.protocol.messages import EpochDecision
 from sparktrain.state.ledger import ABSENT_SECONDS
 from sparktrain.state.plan import BarrierPlan
-from sparktrain.state.scheduler import STUCK_FACTOR
+from sparktrain.state.scheduling.scheduler import STUCK_FACTOR
 from tests.support.server import refused, through_bytes
 from tests.support.shards import ShardRun
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparktrain.state import windows
+from sparktrain.state.scheduling import windows
 from tests.support.shards import ShardRun
 
 

@@ -18,7 +18,7 @@ from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.replies import EpochMetrics
 from sparktrain.spark.bundle import ModelBundle
-from sparktrain.spark.evaluate import all_rows
+from sparktrain.spark.scoring.evaluate import all_rows
 from sparktrain.state.run import RunState
 from tests.support.server import status_of
 from tests.support.worker import Bench

@@ -19,7 +19,7 @@ from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join
 from sparktrain.spark.bundle import ModelBundle
-from sparktrain.spark.evaluate import all_rows
+from sparktrain.spark.scoring.evaluate import all_rows
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot

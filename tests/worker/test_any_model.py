@@ -13,8 +13,8 @@ from sparktrain.data.feeding import Feeder
 from sparktrain.errors import DataError
 from sparktrain.model.metrics.scoring import KerasScorer
 from sparktrain.model.signature import inputs
-from sparktrain.spark.evaluate import all_rows
-from sparktrain.spark.pairs import ArraySource
+from sparktrain.spark.scoring.evaluate import all_rows
+from sparktrain.spark.sources.pairs import ArraySource
 from tests.support.worker import Bench, blobs, take_turns
 
 X, Y = blobs(240)

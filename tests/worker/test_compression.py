@@ -6,7 +6,7 @@ import pytest
 from benchmarks.simulation import DirectClient
 from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import EpochDecision, Pull, Push
-from sparktrain.state.keyframes import KEYFRAME_ROUNDS
+from sparktrain.state.merging.keyframes import KEYFRAME_ROUNDS
 from sparktrain.state.plan import BarrierPlan
 from sparktrain.worker.compression import SLOW_PULLS, Compression
 from tests.support.server import Run, model, refused, serving

@@ -8,7 +8,7 @@ import pytest
 from sparktrain.data import records, shards
 from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import StorageError
-from sparktrain.state.spans import Span, whole
+from sparktrain.state.scheduling.spans import Span, whole
 from sparktrain.worker.rows import Rows
 
 SIGNATURE = Signature((Field("features", (50,), "float32"), Field("label", (), "int64")))

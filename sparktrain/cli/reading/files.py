@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 
-from sparktrain import checks
+from sparktrain import checks, spark_private
 from sparktrain.errors import DataError
 from sparktrain.storage import Location
 
@@ -47,13 +47,13 @@ def below(pattern: str, path: str) -> list[str]:
 def head(spark: SparkSession, name: str, size: int = HEAD_BYTES) -> bytes:
     """Up to `size` bytes, decompressed if the file's name says so."""
     store, path = _open(spark, name)
-    hadoop = spark.sparkContext._jvm.org.apache.hadoop
+    hadoop = spark_private.jvm().org.apache.hadoop
     codec = hadoop.io.compress.CompressionCodecFactory(store.getConf()).getCodec(path)
     stream = store.open(path)
     try:
         stream = codec.createInputStream(stream) if codec else stream
         # Not readNBytes, which the Java 8 of some Spark 3.5 clusters lacks.
-        io = spark.sparkContext._jvm.org.apache.commons.io
+        io = spark_private.jvm().org.apache.commons.io
         return bytes(io.IOUtils.toByteArray(io.input.BoundedInputStream(stream, size)))
     finally:
         stream.close()
@@ -97,8 +97,8 @@ def _refuse_versioned(spark: SparkSession, pattern: str, paths: list[str]) -> No
 
 def _open(spark: SparkSession, name: str) -> tuple[Any, Any]:
     context = spark.sparkContext
-    path = context._jvm.org.apache.hadoop.fs.Path(name)
-    return path.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf()), path
+    path = spark_private.jvm().org.apache.hadoop.fs.Path(name)
+    return path.getFileSystem(spark_private.hadoop_configuration(spark)), path
 
 
 def _hint(store: Any, path: Any, source: Location) -> str:

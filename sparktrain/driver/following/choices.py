@@ -12,7 +12,7 @@ from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Schedule, Training
-from sparktrain.state.rate import most_factor
+from sparktrain.state.merging.rate import most_factor
 from sparktrain.state.workload import useful_workers
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from sparktrain.embeddings.contents import Table
 from sparktrain.embeddings.server.store import VectorStore
 from sparktrain.protocol.messages import Refusal, RowPush
 from sparktrain.protocol.tensors import TensorInfo, Tensors
-from sparktrain.state import guards
-from sparktrain.state.guards import refusal_of
+from sparktrain.state.merging import guards
+from sparktrain.state.merging.guards import refusal_of
 
 # The optimizer state, by Keras's names, that is a sum of squares. A worker takes its root.
 _SQUARES = {"accumulated_delta_var", "accumulated_grad", "accumulator", "velocity", "velocity_hat"}

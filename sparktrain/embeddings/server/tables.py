@@ -17,7 +17,7 @@ from sparktrain.embeddings.server.guards import VectorGuard, check_entries, chec
 from sparktrain.embeddings.server.store import Change, VectorStore
 from sparktrain.protocol.messages import Refusal, RowPush
 from sparktrain.protocol.tensors import TensorInfo, Tensors, prefixed, under
-from sparktrain.state import guards, rules
+from sparktrain.state.merging import guards, rules
 
 OUTCOMES = ("applied", "duplicate", "rejected", "clipped")
 MAX_REQUEST_BYTES = 1 << 30  # For a push, and for the reply to a prefetch.

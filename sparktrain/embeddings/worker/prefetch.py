@@ -19,7 +19,7 @@ from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import GUARD_CODES, Refusal, RowPush
 from sparktrain.protocol.status import ResumePosition
 from sparktrain.protocol.tensors import Tensors, prefixed, under
-from sparktrain.state import guards
+from sparktrain.state.merging import guards
 from sparktrain.worker.claims import Claims
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.strategy import RoundFailedError, Strategy

@@ -1,0 +1,1 @@
+"""A fit on Spark: its shards, and the tasks that are its workers."""

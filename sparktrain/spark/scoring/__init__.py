@@ -1,0 +1,1 @@
+"""`predict` and `evaluate` on the executors."""

@@ -1,0 +1,234 @@
+"""Find a DataFrame's columns, and pack Arrow batches of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import functions as sql
+from pyspark.sql import types
+
+from sparktrain import checks
+from sparktrain.advice import Argument
+from sparktrain.data import records
+from sparktrain.data.samples import SAMPLE_ROWS, Sample, as_array, is_numeric, keyed
+from sparktrain.data.shards import Pieces
+from sparktrain.data.signature import TEXT, Field, Key, Signature
+from sparktrain.errors import DataError
+from sparktrain.settings import Columns
+from sparktrain.spark.sources import arrow
+
+_ARGUMENTS = {"features": "features_col", "label": "label_col", "weight": "sample_weight_col", "adapted": "column"}
+TEMPORAL = (types.DateType, types.TimestampType, types.TimestampNTZType)
+_NUMPY = {"tinyint": "int8", "smallint": "int16", "int": "int32", "bigint": "int64", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class FrameColumn:
+    kind: str
+    key: Key
+    name: str
+    type: str  # As Spark shows it.
+    item: str  # The type of the innermost values.
+
+    @property
+    def scalar(self) -> bool:
+        return self.type == self.item
+
+    @property
+    def text(self) -> bool:
+        return self.item in ("string", "binary")
+
+
+@dataclass(frozen=True)
+class Located:
+    """A column, or a field of a struct, as the DataFrame has it."""
+
+    kind: str
+    name: str  # As the user gave it.
+    path: Sequence[str]
+    type: Any
+
+    @property
+    def sql(self) -> str:
+        return ".".join(map(quoted, self.path))
+
+    @property
+    def typed(self) -> str:
+        """As a user would write it for `F.col`."""
+        return ".".join(part if part.isidentifier() else quoted(part) for part in self.path)
+
+
+def locate(frame: Any, name: str, kind: str) -> Located:
+    """`kind` is that of a tensor, or the argument that names the column."""
+    return Located(kind, name, *_resolve(frame.schema.fields, name, kind))
+
+
+class Selection:
+    """The columns behind each of a model's tensors. They go by position: mapInArrow cannot take every name."""
+
+    def __init__(self, frame: Any, names: Columns) -> None:
+        self.columns: list[FrameColumn] = []
+        self.expressions: list[Any] = []
+        self._frame, fields = frame, frame.schema.fields
+        for (kind, key), group in names.items():
+            for name in group:
+                path, type_ = _resolve(fields, name, kind, key)
+                expression = sql.col(".".join(map(quoted, path)))
+                if _is_vector(type_):
+                    if kind == "label" and _is_lone_flag(fields, path):
+                        raise DataError(
+                            f"Column {name!r} is OneHotEncoder's code for two classes, in which 1 means class 0.\n"
+                            "Give the class index as the label, or encode with dropLast=False."
+                        )
+                    column = FrameColumn(kind, key, name, "vector", "double")
+                else:
+                    plain = _plain(type_, name)
+                    expression = expression.cast(plain)
+                    column = FrameColumn(kind, key, name, plain.simpleString(), _item(plain))
+                if len(group) > 1 and (not column.scalar or column.item == "binary"):
+                    raise DataError(f"Column {name!r} holds {column.type}. A list of columns takes single values.")
+                self.expressions.append(expression.alias(f"c{len(self.columns)}"))
+                self.columns.append(column)
+        self.samples = [self._sample(kind, key) for kind, key in names]
+
+    def _sample(self, kind: Any, key: Key) -> Sample:
+        indices = _indices(self.columns, kind, key)
+        first, items = self.columns[indices[0]], {self.columns[n].item for n in indices}
+
+        def head() -> list[Any]:
+            if first.type == "vector":  # As they are, since sparse ones may be huge once they are dense.
+                return [row[indices[0]] for row in self._head]
+            values = [[row[n] for n in indices] if len(indices) > 1 else row[indices[0]] for row in self._head]
+            # A null among numbers says nothing against their shape, and may be wanted.
+            rows = [as_array(value if first.text else _filled(value)) for value in values]
+            dtype = _NUMPY.get(first.item) if len(items) == 1 else None  # Python has forgotten the width.
+            return [row.astype(dtype) if dtype and row is not None and is_numeric(row) else row for row in rows]
+
+        name = named(first.name) if len(indices) == 1 else "".join(_argument(kind, key))
+        scalar = len(indices) == 1 and first.scalar
+        return Sample(kind, key, name, head, scalar=scalar, vector=first.type == "vector", typed=True)
+
+    @functools.cached_property
+    def _head(self) -> list[Any]:
+        if self._frame.isStreaming:
+            raise DataError(
+                "The model does not say all about its inputs and outputs, and a stream has no rows to look at."
+            )
+        return self._frame.select(self.expressions).take(SAMPLE_ROWS)
+
+
+@dataclass(frozen=True)
+class Packer:
+    signature: Signature
+    columns: Sequence[FrameColumn]
+    skip: bool
+
+    def __post_init__(self) -> None:
+        """What the schema shows to be wrong is refused on the driver."""
+        for field in self.signature.fields:
+            columns = [self.columns[n] for n in _indices(self.columns, field.kind, field.key)]
+            for column in columns:
+                if column.text != (field.dtype in TEXT):
+                    fault = records.TEXT_LABEL if column.type == "string" and field.kind != "features" else None
+                    name = named(column.name)
+                    raise DataError(f"{name} {records.wrong_type(field, column.type)}.", column=name, fault=fault)
+            shape = (len(columns),) if len(columns) > 1 else ()
+            if columns[0].scalar and (len(columns) != field.size or (field.varies and field.dtype not in TEXT)):
+                subject = _argument(field.kind, field.key) if shape else [named(columns[0].name)]
+                raise DataError(*subject, f" {records.misfit(field, shape)}.")
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Pieces:
+        for piece in records.in_pieces(batches, self.signature):
+            yield records.pack(self.signature, self.parts(piece), skip=self.skip)
+
+    def parts(self, batch: pa.RecordBatch) -> list[list[records.Part]]:
+        def part(n: int, field: Field) -> records.Part:
+            return arrow.to_part(batch.column(n), named(self.columns[n].name), field)
+
+        return [[part(n, one) for n in _indices(self.columns, one.kind, one.key)] for one in self.signature.fields]
+
+
+def _filled(value: Any) -> Any:
+    return [0 if item is None else _filled(item) for item in value] if isinstance(value, list) else value
+
+
+def named(column: str) -> str:
+    """A column as messages, and the `column` of an error, name it."""
+    return f"Column {column!r}"
+
+
+def _argument(kind: str, key: Key) -> list[str]:
+    """The argument that names a tensor's columns, as parts of a message."""
+    return [Argument(_ARGUMENTS.get(kind, kind)), keyed("", None if kind == "adapted" else key)]
+
+
+def _indices(columns: Sequence[FrameColumn], kind: str, key: Key) -> list[int]:
+    return [n for n, column in enumerate(columns) if (column.kind, column.key) == (kind, key)]
+
+
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def _resolve(fields: Sequence[Any], name: str, kind: str, key: Key = None) -> tuple[list[str], Any]:
+    """The path to a column, and its type. A dot enters a struct, unless a column has that very name."""
+    if found := _find(fields, name):
+        return found
+    names = [field.name for field in fields]
+    listed = ", ".join(names if len(names) <= 20 else [*names[:20], "..."])
+    what = f"The DataFrame has no column {name!r}; it has {listed}."
+    raise DataError(what, "\nSet ", *_argument(kind, key), f".{checks.nearest(name, names)}")
+
+
+def _find(fields: Sequence[Any], name: str) -> tuple[list[str], Any] | None:
+    alike = [field for field in fields if field.name.lower() == name.lower()]
+    if len(alike) > 1:
+        alike = [field for field in alike if field.name == name] or alike
+    if len(alike) > 1:
+        raise DataError(f"The DataFrame has {len(alike)} columns named {name!r}. Drop or rename all but one.")
+    if alike:
+        return [alike[0].name], alike[0].dataType
+    if name.startswith("`") and name.endswith("`") and len(name) > 2:
+        return _find(fields, name[1:-1])
+    for field in fields:
+        inside = name.lower().startswith(f"{field.name.lower()}.") and isinstance(field.dataType, types.StructType)
+        if inside and (found := _find(field.dataType.fields, name[len(field.name) + 1 :])):
+            return [field.name, *found[0]], found[1]
+    return None
+
+
+def _is_lone_flag(fields: Sequence[Any], path: list[str]) -> bool:
+    about = next(field for field in fields if field.name == path[0]).metadata.get("ml_attr", {})
+    return about.get("num_attrs") == 1 and "binary" in about.get("attrs", {})
+
+
+def _is_vector(type_: Any) -> bool:
+    return type(type_).__name__ == "VectorUDT"
+
+
+def _item(type_: Any) -> str:
+    return _item(type_.elementType) if isinstance(type_, types.ArrayType) else type_.simpleString()
+
+
+def _plain(type_: Any, name: str, *, inner: bool = False) -> Any:
+    """The type with most decimals as doubles or longs, which NumPy can read without Python per value."""
+    if isinstance(type_, types.ArrayType):
+        return types.ArrayType(_plain(type_.elementType, name, inner=True))
+    if isinstance(type_, types.DecimalType):
+        # Databases give ids as wide decimals. A double would round those, and a long may be too short.
+        return types.DoubleType() if type_.scale else types.LongType() if type_.precision <= 18 else type_
+    if isinstance(type_, types.StringType | types.CharType | types.VarcharType):
+        return types.StringType()
+    if isinstance(type_, types.NumericType | types.BooleanType) or (isinstance(type_, types.BinaryType) and not inner):
+        return type_
+    held = f"an array of {type_.simpleString()}" if inner else type_.simpleString()
+    raise DataError(
+        f"{named(name)} holds {held}, which makes no tensor.\n"
+        "Turn it into numbers, strings, arrays of those, or an ML vector.",
+        column=named(name),
+        fault=records.NO_TENSOR,
+    )

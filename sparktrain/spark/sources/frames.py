@@ -1,0 +1,114 @@
+"""Rows from a DataFrame: through Arrow on both sides of one shuffle."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import pickle
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark import StorageLevel
+from pyspark.sql import functions as sql
+
+from sparktrain import spark_private
+from sparktrain.data.shards import Pieces
+from sparktrain.data.signature import Signature
+from sparktrain.errors import DataError
+from sparktrain.settings import Columns
+from sparktrain.spark import failures, sessions
+from sparktrain.spark.fitting import frame_store, tasks
+from sparktrain.spark.fitting.store import Cutter
+from sparktrain.spark.sources.columns import Packer, Selection
+from sparktrain.spark.sources.source import Keep, Work, filtered
+
+
+class FrameSource:
+    _keep: Keep | None = None
+
+    def __init__(self, frame: Any, names: Columns) -> None:
+        if frame.isStreaming:
+            raise DataError("A streaming DataFrame has no end, so it has no epochs. Write it to a table first.")
+        selection = Selection(frame, names)
+        self.samples, self._columns = selection.samples, selection.columns
+        self._frame = frame.select(selection.expressions)
+
+    def partitions(self) -> int:
+        return sessions.count_partitions(self._frame)
+
+    def count_rows(self) -> int:
+        return self._frame.count()
+
+    def where(self, keep: Keep) -> FrameSource:
+        other = copy.copy(self)
+        other._keep = keep
+        return other
+
+    def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
+        pack = self._packer(signature, skip)
+
+        def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for piece, _ in pack(batches):
+                yield pa.RecordBatch.from_pydict({"piece": pa.array([pickle.dumps(piece)], pa.binary())})
+
+        with failures.quietly():
+            pickled = self._frame.mapInArrow(run, "piece binary")
+        return (pickle.loads(row.piece) for row in pickled.toLocalIterator())
+
+    def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], Any]:
+        is_connect, pack = sessions.is_connect(self._frame), self._packer(signature, skip)
+        keys = range(cutter.partitions) if is_connect else _keys(cutter.partitions)
+
+        def to_cells(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            cells = ((keys[part], cell) for part, cell in cutter.on_executor(pack(batches)))
+            return frame_store.as_batches(cells)
+
+        with failures.quietly():
+            cells = self._frame.mapInArrow(to_cells, frame_store.SCHEMA)
+        if is_connect:
+            return lambda: cells
+        return lambda: spark_private.binary_column(cells.repartition(cutter.partitions, "key").select("cell"))
+
+    def kept(self, undo: ExitStack) -> FrameSource:
+        other = copy.copy(self)
+        # Spark keeps one copy for all equal plans, and would free it for all of them.
+        marked = self._frame.withColumn("own", sql.lit(secrets.token_hex(8))).persist(StorageLevel.DISK_ONLY)
+        undo.callback(failures.harmless(marked.unpersist))
+        other._frame = marked.drop("own")
+        return other
+
+    def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
+        pack = self._packer(signature, skip)
+
+        def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            result = tasks.scan(work, pack(batches))
+            yield pa.RecordBatch.from_pydict({"result": pa.array([pickle.dumps(result)], pa.binary())})
+
+        with failures.quietly():
+            results = self._frame.mapInArrow(run, "result binary")
+        return tasks.unless_invalid([pickle.loads(row.result) for row in results.collect()])
+
+    def _packer(self, signature: Signature, skip: bool) -> Callable[[Iterator[pa.RecordBatch]], Pieces]:
+        return functools.partial(filtered, self._keep, Packer(signature, self._columns, skip))
+
+
+def _keys(partitions: int) -> list[int]:
+    """For each partition, a key that `repartition(partitions, key)` sends there.
+
+    Spark places an int by its Murmur3 hash with seed 42. Bucketed tables depend on that, so it cannot change.
+    """
+
+    def rotate(value: np.ndarray, bits: int) -> np.ndarray:
+        return (value << np.uint32(bits)) | (value >> np.uint32(32 - bits))
+
+    u = np.uint32
+    mixed = rotate(np.arange(partitions * 64, dtype=u) * u(0xCC9E2D51), 15) * u(0x1B873593)
+    mixed = (rotate(mixed ^ u(42), 13) * u(5) + u(0xE6546B64)) ^ u(4)
+    mixed = (mixed ^ (mixed >> u(16))) * u(0x85EBCA6B)
+    mixed = (mixed ^ (mixed >> u(13))) * u(0xC2B2AE35)
+    mixed ^= mixed >> u(16)
+    return np.unique(mixed.view(np.int32) % partitions, return_index=True)[1].tolist()

@@ -1,0 +1,122 @@
+"""All that reaches into PySpark's private attributes. Check this file against each new Spark.
+
+It imports PySpark only where it must, since processes with no Spark ask it whether there is one.
+"""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pyspark import RDD
+
+
+def active_context() -> Any:
+    """The SparkContext that is running, or None."""
+    context = _of_context_class("_active_spark_context")
+    return context if context is not None and java_context(context) is not None else None
+
+
+def jvm() -> Any:
+    """None if it has not been started."""
+    return _of_context_class("_jvm")
+
+
+def gateway() -> Any:
+    """Py4J's. It starts the JVM if need be, with no SparkContext."""
+    from pyspark import SparkContext
+
+    SparkContext._ensure_initialized()
+    return SparkContext._gateway
+
+
+def _of_context_class(name: str) -> Any:
+    return getattr(getattr(sys.modules.get("pyspark"), "SparkContext", None), name, None)
+
+
+def java_context(context: Any) -> Any:
+    """None once the context is stopped."""
+    return context._jsc
+
+
+def session_of(context: Any) -> Any:
+    """Python's session on this context, or None. The JVM's active session may be another thread's."""
+    from pyspark.sql import SparkSession
+
+    session = SparkSession._activeSession or SparkSession._instantiatedSession
+    return session if getattr(session, "_sc", None) is context else None
+
+
+def hadoop_configuration(session: Any) -> Any:
+    """With the session's settings, as Spark's own readers and writers have it. None under Spark Connect."""
+    java = getattr(session, "__dict__", {}).get("_jsparkSession")
+    return None if java is None else java.sessionState().newHadoopConf()
+
+
+def served_folder(context: Any) -> Path:
+    """A new folder for files that Spark serves to executors. Spark removes it when the context stops."""
+    return Path(tempfile.mkdtemp(dir=context._temp_dir))
+
+
+def parts_of(broadcast: Any) -> tuple[Path, Any]:
+    """A broadcast's file on the driver, and its handle in the JVM."""
+    return Path(broadcast._path), broadcast._jbroadcast
+
+
+def binary_column(frame: Any) -> RDD:
+    """A DataFrame of one binary column as an RDD of its values, with no pickling. It runs the DataFrame's shuffles."""
+    from pyspark import RDD
+    from pyspark.serializers import NoOpSerializer
+
+    context: Any = _SqlWorkers(frame.sparkSession.sparkContext)
+    values = getattr(frame._jdf, "as")(jvm().org.apache.spark.sql.Encoders.BINARY())
+    return RDD(values.javaRDD(), context, NoOpSerializer())
+
+
+class _SqlWorkers:
+    """A SparkContext whose tasks run in the Python processes that DataFrames' functions have started and warmed up.
+
+    Spark keeps a pool of processes for each set of environment variables, and by default theirs differs in just one.
+    """
+
+    def __init__(self, context: Any) -> None:
+        self._context, self.environment = context, {**context.environment, "SPARK_SIMPLIFIED_TRACEBACK": "1"}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
+def pruned(rdd: Any, partitions: Iterable[int]) -> RDD:
+    whole, wanted = rdd._jrdd, jvm().PythonUtils.toSeq(sorted(partitions)).toSet()
+    return _like(rdd, whole.wrapRDD(jvm().org.apache.spark.rdd.PartitionPruningRDD.create(whole.rdd(), wanted)))
+
+
+def in_each_partition(anchors: Any, rdd: Any, partitions: Collection[int]) -> RDD:
+    """For each partition of `anchors`, all of these `partitions`. Its task prefers the executor that has the anchor."""
+    one = pruned(rdd, partitions)._jrdd.coalesce(1) if partitions else rdd.ctx.parallelize([], 1)._jrdd
+    # With ids added and dropped, it has no preferred host of its own, which would come before the anchor's.
+    return _like(rdd, anchors._jrdd.cartesian(one.zipWithUniqueId().keys()).values())
+
+
+def _like(rdd: Any, java: Any) -> RDD:
+    from pyspark import RDD
+
+    return RDD(java, rdd.ctx, rdd._jrdd_deserializer)
+
+
+def count_in_jvm(rdd: Any) -> int:
+    """It computes every partition, and starts no Python for that."""
+    return rdd._jrdd.count()
+
+
+def remove_last_shuffle(rdd: Any) -> None:
+    """PySpark's `cleanShuffleDependencies` would remove those of the user's data too."""
+    scala = rdd._jrdd.rdd()
+    while not (dependencies := scala.dependencies()).isEmpty():
+        if (first := dependencies.head()).getClass().getSimpleName() == "ShuffleDependency":
+            return scala.context().cleaner().get().doCleanupShuffle(first.shuffleId(), True)
+        scala = first.rdd()

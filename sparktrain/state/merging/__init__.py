@@ -1,0 +1,1 @@
+"""How pushes are checked, gathered in groups and merged into the weights."""

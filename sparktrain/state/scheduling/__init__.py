@@ -1,0 +1,1 @@
+"""Who trains which rows, in rounds of what length."""

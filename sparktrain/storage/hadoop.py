@@ -44,7 +44,7 @@ def jvm_property(name: str, default: str) -> str:
 
 def spark_speaks_webhdfs() -> bool:
     """Whether Spark is running, with a WebHDFS client that works."""
-    if (context := spark_private.active_context()) is None:
+    if spark_private.active_context() is None:
         return False
     # Hadoop 3.5.0's client jars, which PySpark 4.3 ships, lack the JAX-RS implementation that the
     # client needs to read any reply. A Hadoop that is not shaded has no such class, and no such gap.

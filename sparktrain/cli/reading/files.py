@@ -96,7 +96,6 @@ def _refuse_versioned(spark: SparkSession, pattern: str, paths: list[str]) -> No
 
 
 def _open(spark: SparkSession, name: str) -> tuple[Any, Any]:
-    context = spark.sparkContext
     path = spark_private.jvm().org.apache.hadoop.fs.Path(name)
     return path.getFileSystem(spark_private.hadoop_configuration(spark)), path
 

@@ -92,6 +92,14 @@ class Contents:
     def without_slots(self) -> Contents:
         return replace(self, slots={}) if self.slots else self
 
+    def with_slots_of(self, other: Contents) -> Contents:
+        """It gets none unless `other` has state for every id."""
+        if other.ids is self.ids or not (other.slots and len(other.ids)):
+            return replace(self, slots=other.slots if other.ids is self.ids else {})
+        positions = other._nearest(self.ids)
+        covers = np.array_equal(other.ids[positions], self.ids)
+        return replace(self, slots={name: values[positions] for name, values in other.slots.items() if covers})
+
     @cached_property
     def order(self) -> np.ndarray | None:
         """The positions by rising id, or None if they are so already."""
@@ -101,12 +109,16 @@ class Contents:
         """A vector for each of the flat `ids`. An id that is not held gets its initial vector."""
         if not len(self.ids):
             return table.initial_vectors(self.seed, ids)
-        positions = np.minimum(np.searchsorted(self.ids, ids, sorter=self.order), len(self.ids) - 1)
-        positions = positions if self.order is None else self.order[positions]
+        positions = self._nearest(ids)
         vectors, unseen = np.asarray(self.vectors.take(positions, axis=0)), self.ids[positions] != ids
         if unseen.any():
             vectors[unseen] = table.initial_vectors(self.seed, ids[unseen])
         return vectors
+
+    def _nearest(self, ids: np.ndarray) -> np.ndarray:
+        """Each id's position, or that of another if it is not held."""
+        positions = np.minimum(np.searchsorted(self.ids, ids, sorter=self.order), len(self.ids) - 1)
+        return positions if self.order is None else self.order[positions]
 
 
 def scramble(values: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ def plan_for(model: ModelHandle, training: Training, start: Snapshot) -> TablePl
     if isinstance(training.optimizer, optimizers.GradientOptimizer):
         slots = gradient_slots(training.optimizer)
     if any(one.slots and one.slots.keys() != slots.keys() for one in start.tables.values()):
-        logger.warning("The checkpoint's tables have the state of another optimizer, so theirs starts afresh.")
+        logger.warning("The tables have the state of another optimizer, so theirs starts afresh.")
     size = sum(len(start.tables[table.key].ids) * vector_bytes(table, slots) for table in start.layout.tables)
     if size > training.table_memory:
         raise SettingError(

@@ -46,7 +46,8 @@ class Weights(Protocol):
 
     def restart_averages(self) -> None: ...
 
-    def read_tables(self) -> dict[str, Contents]: ...
+    def read_tables(self) -> dict[str, Contents]:
+        """With the state that the model's optimizer has for their vectors."""
 
     def write_tables(self, tables: Mapping[str, Contents], /) -> None: ...
 

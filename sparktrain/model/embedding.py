@@ -21,7 +21,8 @@ from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model import keras_private
 from sparktrain.model.vectors import initializers
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SLOT = "slots."  # Before the name of each kind of optimizer state in a file.
 
 _without_vectors = contextvars.ContextVar("without_vectors", default=False)
 
@@ -43,6 +44,7 @@ class Holder:
         """`initial` gives the whole matrix at first use, where the initializer cannot give vectors one by one."""
         self.start, self._initial = start, initial
         self._contents = Contents.empty(seed, width)
+        self.state = self._contents  # Its slots are the optimizer's. As in Keras, to set the vectors leaves those.
         self.withheld: str | None = None  # Why `contents` must not be read until they are set again.
         self.lookup: Callable[[Any], Any] | None = None  # On a worker, its cache's, in place of `contents`.
 
@@ -58,6 +60,7 @@ class Holder:
     @contents.setter
     def contents(self, contents: Contents) -> None:
         self._contents, self._initial, self.withheld = contents.without_slots(), None, None
+        self.state = contents if contents.slots else self.state
 
     def fill(self, matrix: np.ndarray) -> None:
         self.contents = Contents(self._contents.seed, np.arange(len(matrix)), matrix)
@@ -168,6 +171,8 @@ class ServerEmbedding(keras.Layer):
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
         contents = self._holder.contents
         contents = Contents.empty(contents.seed, self.output_dim) if _without_vectors.get() else contents
+        for name, values in contents.with_slots_of(self._holder.state).slots.items() if len(contents.ids) else ():
+            store[_SLOT + name] = values
         store["format_version"], store["seed"] = np.int64(FORMAT_VERSION), np.int64(contents.seed)
         store["ids"], store["vectors"] = contents.ids, contents.vectors
 
@@ -183,7 +188,8 @@ class ServerEmbedding(keras.Layer):
             )
         if problem := described(self).out_of_range(ids):
             raise ModelError(f"{problem}.")
-        self._holder.contents = Contents(int(np.asarray(store["seed"])), ids, vectors)
+        slots = {key.removeprefix(_SLOT): np.asarray(store[key]) for key in store.keys() if key.startswith(_SLOT)}  # noqa: SIM118
+        self._holder.contents = Contents(int(np.asarray(store["seed"])), ids, vectors, slots)
 
     def _vectors(self, ids: Any) -> np.ndarray:
         table = described(self)

@@ -112,7 +112,7 @@ class KerasHandle(KerasInference, ModelHandle):
         averages.restart(self.model)
 
     def read_tables(self) -> dict[str, Contents]:
-        return tables.read(self.model)
+        return tables.read_with_state(self.model)
 
     def write_tables(self, contents: Mapping[str, Contents], /) -> None:
         tables.write(self.model, contents)

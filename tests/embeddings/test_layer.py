@@ -98,11 +98,26 @@ def test_a_file_with_tables_of_format_version_1_still_predicts_the_same():
     assert found[2] == pytest.approx([-0.0390824, -0.0221615, 0.0319191, -0.0353679, -0.0507092, -0.0537388], abs=1e-6)
 
 
+def test_a_file_of_format_2_has_the_optimizers_state_until_the_model_is_compiled_anew(tmp_path):
+    loaded = sparktrain.load(STORED.parents[1] / "table-format-2" / "model.keras")
+    (table,) = tables.read_with_state(loaded.model).values()
+    assert (table.ids.tolist(), table.vectors.tolist()) == ([7, -1], [[1, 2], [3, 4]])
+    assert table.slots["accumulator"].tolist() == [[5, 6], [7, 8]]
+    loaded.model.compile("adagrad", "mse")
+    assert not tables.read_with_state(loaded.model)["0"].slots
+
+
+def test_the_state_follows_the_ids_of_vectors_that_are_put_back():
+    latest = Contents(0, np.array([5, 9, 1]), MATRIX[:3], {"m": MATRIX[3:]})
+    assert Contents(0, np.array([1, 5]), MATRIX[:2]).with_slots_of(latest).slots["m"].tolist() == [[10, 11], [6, 7]]
+    assert not Contents(0, np.array([1, 4]), MATRIX[:2]).with_slots_of(latest).slots
+
+
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(embedding, "FORMAT_VERSION", 2)
+        patch.setattr(embedding, "FORMAT_VERSION", 3)
         around(ServerEmbedding(None, 2, name="items")).save(tmp_path / "m.keras")
-    with pytest.raises(ModelError, match=r"'items' has format version 2\. Upgrade"):
+    with pytest.raises(ModelError, match=r"'items' has format version 3\. Upgrade"):
         sparktrain.load(tmp_path / "m.keras")
 
 

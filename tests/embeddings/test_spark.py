@@ -97,3 +97,23 @@ def test_a_pipeline_stage_trains_a_copy_and_is_saved_with_its_rows(spark, tmp_pa
     scored = KerasModel.load(str(tmp_path / "s")).transform(frame)
     assert scored.selectExpr("avg(pow(prediction - label, 2))").first()[0] < 0.05
     assert not len(tables.read(model)["0"].ids)
+
+
+@pytest.mark.parametrize(("kind", "stops"), [("Adagrad", False), ("Adam", True), ("Ftrl", False)])
+def test_daily_fits_through_files_train_the_vectors_as_keras_does(spark, tmp_path, kind, stops):
+    ids, start = np.arange(320) % 8, np.zeros((8, 1), "float32")
+    ours, theirs = (
+        keras.Sequential([keras.Input((), dtype="int64"), layer(8, 1, weights=[start])])
+        for layer in (ServerEmbedding, keras.layers.Embedding)
+    )
+    for model in (ours, theirs):
+        model.compile(getattr(keras.optimizers, kind)(0.1), "mse")
+    for labels in (ids + 1.0, -ids / 4):
+        stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, m=ours: setattr(m, "stop_training", True))
+        options = {"batch_size": 16, "shuffle": False, "verbose": 0}
+        SparkModel(ours).fit(
+            ids, labels, epochs=1 + stops, callbacks=[stop] * stops, output=tmp_path / "m.keras", **options
+        )
+        ours = sparktrain.load(tmp_path / "m.keras").model
+        theirs.fit(ids, labels, **options)
+    np.testing.assert_allclose(ours.layers[0].get_weights()[0], theirs.get_weights()[0], atol=1e-3)

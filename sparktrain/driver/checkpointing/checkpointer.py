@@ -70,7 +70,8 @@ class Checkpointer:
             self.settle()
 
     def take_final(self, client: Client) -> None:
-        self._final = self._whole(snapshots.fetch(client) if self._checkpoints else snapshots.fetch_final(client))
+        with_slots = self._checkpoints or self._copy.tables
+        self._final = self._whole(snapshots.fetch(client) if with_slots else snapshots.fetch_final(client))
 
     def give_up_newest(self) -> Snapshot:
         """The newest state, for the last checkpoint. From here on only its weights are kept."""

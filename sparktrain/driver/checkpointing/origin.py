@@ -21,7 +21,9 @@ from sparktrain.state.snapshot import Origin, Snapshot
 
 def of_model(model: ModelHandle, start: Snapshot, training: Training, schedule: Schedule) -> Snapshot:
     origin = Origin(model.recipe(), model.optimizer_steps(), schedule.epochs)
-    return spooled(replace(start, origin=origin, local_state={} if training.gradients else model.read_optimizers()))
+    if training.gradients:  # The server's optimizer takes the place of the model's, and starts afresh.
+        return replace(start, origin=origin, tables={key: one.without_slots() for key, one in start.tables.items()})
+    return spooled(replace(start, origin=origin, local_state=model.read_optimizers()))
 
 
 def plan_of(model: ModelHandle, training: Training, schedule: Schedule | None, start: Snapshot) -> Plan:

@@ -55,9 +55,8 @@ def has_moved(start: Snapshot, latest: Snapshot) -> bool:
 
 
 def model_in(snapshot: Snapshot) -> Snapshot:
-    """Without the state of the server's optimizer and of the tables, which is most of its memory."""
-    bare = {key: contents.without_slots() for key, contents in snapshot.tables.items()}
-    return replace(snapshot, good={}, slots={}, tables=bare, callbacks={})
+    """Without what only a server or a checkpoint needs, which is most of its memory."""
+    return replace(snapshot, good={}, slots={}, callbacks={})
 
 
 def may_be_huge(snapshot: Snapshot) -> bool:

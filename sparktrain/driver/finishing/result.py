@@ -138,6 +138,9 @@ class Result:
         origin.carry_on(
             model, self._start.origin, reached.local_state, self._steps, workers, per_worker=self._per_worker
         )
+        if self._epochs.stopped:  # The model has kept its own vectors.
+            own = model.read_tables()
+            model.write_tables({key: own[key].with_slots_of(one) for key, one in reached.tables.items()})
         if reached.local_state and (workers > 1 or (self._had_work and not self._has_every_epoch())):
             model.settle_optimizers()
 

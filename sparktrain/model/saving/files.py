@@ -20,6 +20,7 @@ from sparktrain.model import notes
 from sparktrain.model.keras_private import overridden
 from sparktrain.model.packing import builders
 from sparktrain.model.variables import weights
+from sparktrain.model.vectors import tables
 from sparktrain.storage import Location
 
 WEIGHTS_ONLY = "build_the_model_and_call_load_weights"  # The whole config of such a file. Keras's error shows it.
@@ -60,6 +61,7 @@ def publish(model: keras.Model, target: Location) -> None:
 def write(model: keras.Model, path: Path, *, as_it_is: bool = False) -> None:
     """`as_it_is` gives just what Keras writes, even if that is known to load as another model."""
     try:
+        tables.forget_stale_state(model)
         own = notes.Notes() if as_it_is else notes.of(model)
         (_save_weights if own.file_fault else _save)(model, path)
         _add_notes(own, path)

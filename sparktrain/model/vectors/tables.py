@@ -13,8 +13,8 @@ from sparktrain import checks
 from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model.dtypes import held_as
-from sparktrain.model.embedding import ServerEmbedding, described, holder_of
-from sparktrain.model.keras_private import all_layers, listed_state
+from sparktrain.model.embedding import Holder, ServerEmbedding, described, holder_of
+from sparktrain.model.keras_private import all_layers, listed_state, unwrapped
 
 
 def layers_of(model: keras.Model) -> dict[str, ServerEmbedding]:
@@ -29,7 +29,23 @@ def describe(model: keras.Model) -> tuple[Table, ...]:
 
 def read(model: keras.Model) -> dict[str, Contents]:
     """Not copies: contents are replaced whole, and never written to."""
-    return {key: holder_of(layer).contents for key, layer in layers_of(model).items()}
+    return {key: holder.contents for key, holder in _holders(model).items()}
+
+
+def read_with_state(model: keras.Model) -> dict[str, Contents]:
+    forget_stale_state(model)
+    return {key: holder.contents.with_slots_of(holder.state) for key, holder in _holders(model).items()}
+
+
+def forget_stale_state(model: keras.Model) -> None:
+    """An optimizer that has taken no step is a new one, so the tables' state is another's."""
+    for holder in _holders(model).values():
+        if not ((optimizer := getattr(model, "optimizer", None)) and int(unwrapped(optimizer).iterations.numpy())):
+            holder.state = Contents.empty(0, 0)
+
+
+def _holders(model: keras.Model) -> dict[str, Holder]:
+    return {key: holder_of(layer) for key, layer in layers_of(model).items()}
 
 
 def write(model: keras.Model, tables: Mapping[str, Contents]) -> None:

@@ -3,7 +3,6 @@ from dataclasses import replace
 import keras
 import pytest
 from keras import callbacks
-from tqdm.keras import TqdmCallback
 
 from sparktrain import SparkModel, optimizers, settings
 from sparktrain.errors import SettingError
@@ -19,7 +18,6 @@ from tests.support.server import Run, status_of
         ({"callbacks": [callbacks.EarlyStopping]}, "must be an instance of keras.callbacks.Callback"),
         ({"callbacks": [callbacks.BackupAndRestore("b")]}, "BackupAndRestore cannot work.*checkpoint_dir"),
         ({"callbacks": [callbacks.ModelCheckpoint("m.keras", save_freq=5)]}, 'needs save_freq="epoch"'),
-        ({"callbacks": [callbacks.LambdaCallback(on_train_batch_end=print)]}, "on_train_batch_end would never be"),
         ({"class_weight": [1, 2]}, "class_weight must be a dict"),
         ({"class_weight": {0: -1}}, "weight must be a number above 0"),
     ],
@@ -40,19 +38,19 @@ def test_a_rate_callback_needs_a_rate_that_it_can_set():
         KerasCallbacks.checked(plateau, model, settings.Training())
 
 
-def test_a_batch_hook_that_cannot_change_the_model_is_only_warned_about(caplog):
-    class Validating(callbacks.Callback):
-        def on_test_batch_end(self, batch, logs=None):
-            print(logs)
-
+def test_only_a_users_own_batch_hook_is_warned_about(caplog):
     stock = [callbacks.TensorBoard(), callbacks.TerminateOnNaN(), callbacks.CSVLogger("log")]
     assert not KerasCallbacks.checked(stock, task.classifier(), settings.Training()).may_steer
     assert not caplog.text
+<<<<<<< ours
     assert KerasCallbacks.checked(
         [Validating(), TqdmCallback(disable=True)], task.classifier(), settings.Training()
+=======
+    assert KerasCallbacks.checked(
+        callbacks.LambdaCallback(on_train_batch_end=print), task.classifier(), settings.Training()
+>>>>>>> theirs
     ).may_steer
-    assert "Validating.on_test_batch_end will not be called" in caplog.text
-    assert "TqdmCallback.on_batch_end will not be called" in caplog.text
+    assert "on_train_batch_end will not be called" in caplog.text
 
 
 @pytest.mark.parametrize(

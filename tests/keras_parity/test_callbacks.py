@@ -265,7 +265,7 @@ class ThroughHelper(callbacks.Callback):
 
 
 class RateLog(callbacks.Callback):
-    def on_epoch_begin(self, epoch, logs=None):
+    def on_train_batch_end(self, batch, logs=None):
         self.learning_rate = float(self.model.optimizer.learning_rate)
 
 
@@ -288,7 +288,9 @@ def test_callbacks_that_only_read_the_rate_or_run_the_model_are_not_refused():
 
 @pytest.mark.parametrize("kind", [OneCycle, Clip, ThroughHelper])
 def test_a_batch_hook_that_changes_the_training_is_refused_by_name(kind):
-    with pytest.raises(SettingError, match=rf"{kind.__name__}\.on_\w+ would never be called"):
+    with pytest.raises(
+        SettingError, match=rf"{kind.__name__}\.on_\w+ stops training, or sets a weight or the learning rate"
+    ):
         SparkModel(build()).fit(X, Y, callbacks=[kind()])
 
 
@@ -319,5 +321,10 @@ def test_a_batch_hook_that_stops_training_is_refused():
         def on_train_batch_end(self, batch, logs=None):
             self.model.stop_training = batch > 3
 
+<<<<<<< ours
     with pytest.raises(SettingError, match=r"Stop\.on_train_batch_end would never be called"):
         KerasCallbacks.checked([Stop()], keras.Sequential(), settings.training())
+=======
+    with pytest.raises(SettingError, match=r"Stop\.on_train_batch_end stops training"):
+        KerasCallbacks.checked([Stop()], keras.Sequential(), settings.training())
+>>>>>>> theirs

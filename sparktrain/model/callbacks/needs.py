@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 from collections.abc import Container, Sequence
@@ -15,12 +14,11 @@ from keras import callbacks as stock
 from sparktrain import checks, settings
 from sparktrain.errors import SettingError
 from sparktrain.framework.callbacks import Callbacks
+from sparktrain.model.callbacks import batch_hooks
 from sparktrain.model.feeding import batches
 from sparktrain.model.keras_private import rate_of
 from sparktrain.model.variables import averages
 from sparktrain.settings import Training
-
-logger = logging.getLogger(__name__)
 
 _RATES = (stock.LearningRateScheduler, stock.ReduceLROnPlateau)
 _STEERING = (stock.EarlyStopping, *_RATES)
@@ -34,9 +32,6 @@ _WATCHING = (
 )
 _SAVING = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelCheckpoint))  # Not in older Keras.
 _PATHS = ("filepath", "filename", "log_dir", "directory")
-_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
-_TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
-_LOGGING_LIBRARIES = ("mlflow.", "tqdm.", "wandb.")  # Their batch hooks only report, so the model is the same without.
 
 
 class KerasCallbacks(Callbacks):
@@ -97,13 +92,4 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
             f"{name} runs on the driver, so it cannot read or reset the workers' state of the stateful layer "
             f"{layer!r}.\nLeave it out, or call fit once for each epoch, after reset_state()."
         )
-    for hook in (*_BATCH_HOOKS, *_TEST_BATCH_HOOKS):
-        home = getattr(getattr(item, hook), "__module__", None) or ""
-        if home.startswith("keras."):
-            continue
-        if hook in _BATCH_HOOKS and not home.startswith(_LOGGING_LIBRARIES):
-            raise SettingError(
-                f"{name}.{hook} would never be called, since callbacks run once per epoch.\n"
-                "Do its work in an epoch hook, or give the optimizer a LearningRateSchedule and a weight a constraint."
-            )
-        logger.warning("%s.%s will not be called: callbacks run beside the server, once per epoch.", name, hook)
+    batch_hooks.check(item)

@@ -42,13 +42,8 @@ def test_only_a_users_own_batch_hook_is_warned_about(caplog):
     stock = [callbacks.TensorBoard(), callbacks.TerminateOnNaN(), callbacks.CSVLogger("log")]
     assert not KerasCallbacks.checked(stock, task.classifier(), settings.Training()).may_steer
     assert not caplog.text
-<<<<<<< ours
-    assert KerasCallbacks.checked(
-        [Validating(), TqdmCallback(disable=True)], task.classifier(), settings.Training()
-=======
     assert KerasCallbacks.checked(
         callbacks.LambdaCallback(on_train_batch_end=print), task.classifier(), settings.Training()
->>>>>>> theirs
     ).may_steer
     assert "on_train_batch_end will not be called" in caplog.text
 

@@ -321,10 +321,5 @@ def test_a_batch_hook_that_stops_training_is_refused():
         def on_train_batch_end(self, batch, logs=None):
             self.model.stop_training = batch > 3
 
-<<<<<<< ours
-    with pytest.raises(SettingError, match=r"Stop\.on_train_batch_end would never be called"):
-        KerasCallbacks.checked([Stop()], keras.Sequential(), settings.training())
-=======
     with pytest.raises(SettingError, match=r"Stop\.on_train_batch_end stops training"):
         KerasCallbacks.checked([Stop()], keras.Sequential(), settings.training())
->>>>>>> theirs

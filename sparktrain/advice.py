@@ -23,6 +23,11 @@ class Argument(str):
 Spelling = Callable[[Argument], str | None]  # None leaves the argument as it is.
 
 
+def marked(literal: str) -> tuple[str, ...]:
+    """The parts of a message whose arguments stand in backticks. Paths, names and values go in other parts."""
+    return tuple(Argument(part) if at % 2 else part for at, part in enumerate(literal.split("`")))
+
+
 @contextlib.contextmanager
 def rewording(change: Callable[[SparkTrainError], str]) -> Iterator[None]:
     """Change the message of any error of ours that the block raises."""
@@ -33,26 +38,14 @@ def rewording(change: Callable[[SparkTrainError], str]) -> Iterator[None]:
         raise
 
 
-def replace_message(error: SparkTrainError, *parts: str) -> None:
-    error.args, error.parts = ("".join(parts),), parts
+def replace_message(error: SparkTrainError, *parts: object) -> None:
+    error.args, error.parts = ("".join(map(str, parts)),), parts
 
 
 def arguments_in(error: SparkTrainError) -> list[Argument]:
-    """The arguments that an error marks. If it marks none, they are those of its words that look like one."""
-    marked = [part for part in error.parts if isinstance(part, Argument)]
-    if marked or error.column:
-        return marked
-    words = dict.fromkeys(word.partition("[")[0].rstrip(".,;") for word in str(error).split())
-    return [Argument(word) for word in words if "_" in word or "=" in word]
+    return [part for part in error.parts if isinstance(part, Argument)]
 
 
 def reworded(error: SparkTrainError, spell: Spelling) -> str:
-    """An error's message with its marked arguments spelled anew. No other text changes, since it may be the user's.
-
-    Arguments that are not marked are translated in a line at the end.
-    """
-    if any(isinstance(part, Argument) for part in error.parts):
-        parts = [(isinstance(part, Argument) and spell(part)) or str(part) for part in error.parts]
-        return str(error).replace("".join(map(str, error.parts)), "".join(parts), 1)  # A note may have been added.
-    notes = [f"{one} is {spelled}" for one in arguments_in(error) if (spelled := spell(one)) and spelled != one]
-    return f"{error}\nHere, {', and '.join(notes)}." if notes else str(error)
+    """An error's message with its marked arguments spelled anew. No other text changes, since it may be the user's."""
+    return "".join((isinstance(part, Argument) and spell(part)) or str(part) for part in error.parts)

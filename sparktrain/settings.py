@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from sparktrain import certificates, checks, optimizers
-from sparktrain.advice import Argument
+from sparktrain.advice import Argument, marked
 from sparktrain.certificates import Credentials
 from sparktrain.errors import SettingError
 from sparktrain.optimizers import Optimizer
@@ -351,10 +351,8 @@ class Schedule:
         if self.steps_per_epoch and self.steps_per_epoch < workers:
             raise SettingError(
                 Argument("steps_per_epoch"),
-                f" counts the batches of all workers together, and {self.steps_per_epoch} are too few for {workers}.\n"
-                "Raise it, or lower ",
-                Argument("num_workers"),
-                ".",
+                f" counts the batches of all workers together, and {self.steps_per_epoch} are too few for {workers}.\n",
+                *marked("Raise it, or lower `num_workers`."),
             )
 
 
@@ -372,7 +370,7 @@ def training(**options: Any) -> Training:
     result = _filled(Training, found)
     if result.gradients and result.push_batches != 1:
         rule = type(result.optimizer).__name__
-        raise SettingError(f"{rule} takes one gradient at a time: pass ", Argument('frequency="batch"'), ".")
+        raise SettingError(rule, *marked(' takes one gradient at a time: pass `frequency="batch"`.'))
     if result.synchronous and result.max_staleness is not None:
         raise SettingError("max_staleness is for asynchronous mode: a synchronous push is never stale.")
     return result
@@ -414,7 +412,9 @@ def _weight_columns(value: Any) -> dict[tuple[str, str | int | None], Sequence[s
     found = dict(several) or {None: value}
     named = not isinstance(value, Mapping) or all(isinstance(key, str) for key in value)
     if not (named and all(isinstance(name, str | None) for name in found.values())):
-        raise checks.refuse("sample_weight_col", value, "a column's name, or a dict or list with one for each output")
+        raise checks.refuse(
+            Argument("sample_weight_col"), value, "a column's name, or a dict or list with one for each output"
+        )
     return {("weight", key): [name] for key, name in found.items() if name is not None}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sparktrain.advice import Argument, marked
 from sparktrain.data.signature import Signature
 from sparktrain.errors import SettingError
 from sparktrain.settings import Schedule
@@ -15,11 +16,14 @@ def needs_one_length(signature: Signature) -> bool:
 def check_schedule(signature: Signature, schedule: Schedule) -> None:
     if signature.batch_size not in (None, schedule.batch_size):
         raise SettingError(
-            f"The model takes only batches of {signature.batch_size} rows, and batch_size is {schedule.batch_size}. "
-            f"Pass batch_size={signature.batch_size}."
+            f"The model takes only batches of {signature.batch_size} rows, and ",
+            Argument("batch_size"),
+            f" is {schedule.batch_size}. Pass ",
+            Argument(f"batch_size={signature.batch_size}"),
+            ".",
         )
     if signature.stateful and schedule.shuffle:
-        raise SettingError(f"{_needs_order(signature)}\nPass shuffle=False.")
+        raise SettingError(_needs_order(signature), *marked("\nPass `shuffle=False`."))
 
 
 def check_partitioning(signature: Signature, schedule: Schedule, *, shuffled: bool, random_split: bool) -> None:
@@ -33,12 +37,17 @@ def check_partitioning(signature: Signature, schedule: Schedule, *, shuffled: bo
     else:
         need = f"The model takes only batches of {signature.batch_size} rows, so each worker needs whole batches."
     if shuffled:
-        unshuffled = " and shuffle=False" if signature.stateful and schedule.shuffle else ""
+        unshuffled = marked(" and `shuffle=False`") if signature.stateful and schedule.shuffle else ()
         raise SettingError(
-            f"{need}\nPass repartition=False{unshuffled}, so that each worker trains one stretch of the rows."
+            need,
+            *marked("\nPass `repartition=False`"),
+            *unshuffled,
+            ", so that each worker trains one stretch of the rows.",
         )
     if random_split:
-        raise SettingError(f"{need}\nvalidation_split takes rows at random, so pass validation_data instead.")
+        raise SettingError(
+            need, *marked("\n`validation_split` takes rows at random, so pass `validation_data` instead.")
+        )
     check_schedule(signature, schedule)
 
 

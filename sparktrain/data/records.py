@@ -13,7 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from sparktrain.advice import Argument
+from sparktrain.advice import Argument, marked
 from sparktrain.data import ragged
 from sparktrain.data.signature import SEPARATOR, TEXT, Field, Signature
 from sparktrain.errors import DataError
@@ -22,7 +22,7 @@ PIECE_BYTES = 8 << 20
 # The kinds of an error's `fault` for which a line of Spark can be given as the fix.
 NULL, NAN, NO_TENSOR, TEXT_LABEL = "holds a null", "holds NaN", "makes no tensor", "holds strings as labels"
 SKIP = Argument('handle_invalid="skip"')
-KEEP = (" If the model or its loss masks NaN, pass ", Argument('handle_invalid="keep"'), ".")
+KEEP = marked(' If the model or its loss masks NaN, pass `handle_invalid="keep"`.')
 
 
 @dataclass(frozen=True)

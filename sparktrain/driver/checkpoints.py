@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sparktrain.advice import marked
 from sparktrain.driver.checkpointing import frozen_weights
 from sparktrain.driver.checkpointing.claim import Claim
 from sparktrain.driver.checkpointing.frozen_weights import FrozenWeights
@@ -85,8 +86,8 @@ class Checkpoints:
                 self._damaged.add(file)
         if faults and not passed_over:
             raise CheckpointError(
-                f"Every checkpoint in {self.folder} is damaged ({faults[0]}).\n"
-                "Restore one, or pass resume=False to train from the start."
+                f"Every checkpoint in {self.folder} is damaged ({faults[0]}).",
+                *marked("\nRestore one, or pass `resume=False` to train from the start."),
             )
         return None
 
@@ -164,8 +165,8 @@ class Checkpoints:
             )
         if difference := layout.difference(snapshot.layout):
             raise CheckpointError(
-                f"{source} belongs to another model, {snapshot.layout.name!r}: {difference}.\n"
-                "Give this model its own checkpoint_dir, or pass resume=False."
+                f"{source} belongs to another model, {snapshot.layout.name!r}: {difference}.",
+                *marked("\nGive this model its own `checkpoint_dir`, or pass `resume=False`."),
             )
         if snapshot.frozen:
             snapshot = self._read_frozen(snapshot.frozen).given_to(snapshot)

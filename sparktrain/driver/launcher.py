@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from sparktrain.advice import marked
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.driver.finishing import export
 from sparktrain.driver.job import Job
@@ -36,7 +37,7 @@ class Setup:
 class Launcher:
     """A run calls the methods in their order here. A subclass needs only `prepare` and `launch`."""
 
-    how_to_start_afresh = "pass resume=False"
+    how_to_start_afresh = marked("pass `resume=False`")
 
     def deadlines(self) -> Deadlines:
         return Deadlines.from_environment()
@@ -56,8 +57,8 @@ class Launcher:
     def fence_output(self) -> None:
         """Keep workers from writing to the run's output from now on."""
 
-    def keep(self, model: ModelHandle, error: BaseException) -> str:
-        """Save a model that is not fully trained, and return a sentence that says where."""
+    def keep(self, model: ModelHandle, error: BaseException) -> tuple[str, ...]:
+        """Save a model that is not fully trained, and return the parts of a sentence that says where."""
         return export.keep(model)
 
     def note_success(self) -> None:

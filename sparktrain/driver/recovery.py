@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 
+from sparktrain.advice import marked
 from sparktrain.driver.checkpointing import snapshots
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.resuming import position
@@ -33,7 +34,9 @@ class Recovery:
     def after_death(self, cause: str, copy: Snapshot) -> None:
         """`copy` is the driver's latest. Raises ServerError if there is nothing to go on from, or no point in it."""
         if not self._checkpoints:
-            raise ServerError(f"The weight server died ({cause}).\nWith checkpoint_dir, fit would go on.")
+            raise ServerError(
+                f"The weight server died ({cause}).", *marked("\nWith `checkpoint_dir`, fit would go on.")
+            )
         try:
             snapshot = self._checkpoints.latest()
         except StorageError as error:

@@ -7,6 +7,7 @@ import math
 import warnings
 from dataclasses import replace
 
+from sparktrain.advice import marked
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.errors import CheckpointError, DivergenceError
 from sparktrain.settings import Schedule, Training
@@ -29,8 +30,8 @@ def counted_from(start: Snapshot, schedule: Schedule) -> Schedule:
     if schedule.epochs <= first or (schedule.initial_epoch and not first <= schedule.initial_epoch <= last):
         raise CheckpointError(
             f"The checkpoint's run began with epoch {first + 1} and has finished epoch {last}, and this "
-            f"fit is from {schedule.initial_epoch + 1} to {schedule.epochs}.\n"
-            "Leave initial_epoch out to go on with that run, or give this one its own checkpoint_dir."
+            f"fit is from {schedule.initial_epoch + 1} to {schedule.epochs}.",
+            *marked("\nLeave `initial_epoch` out to go on with that run, or give this one its own `checkpoint_dir`."),
         )
     return replace(schedule, epochs=schedule.epochs - first, initial_epoch=first)
 
@@ -45,7 +46,7 @@ def has_hooks_left(start: Snapshot, epochs: int) -> bool:
     return bool(start.callbacks) and not start.finished and start.epoch <= epochs
 
 
-def warn_of_no_epochs(start: Snapshot, epochs: int, how_to_start_afresh: str) -> None:
+def warn_of_no_epochs(start: Snapshot, epochs: int, how_to_start_afresh: tuple[str, ...]) -> None:
     done, epochs = start.initial_epoch + start.epoch, start.initial_epoch + epochs
     if done < epochs:
         cause = f"A callback stopped the checkpoint's run after epoch {done}"
@@ -54,7 +55,7 @@ def warn_of_no_epochs(start: Snapshot, epochs: int, how_to_start_afresh: str) ->
         cause, remedy = f"The checkpoint already holds {done} epochs", "Raise epochs"
     warnings.warn(
         f"{cause}, so none of the {epochs} is left to train. "
-        f"{remedy} to go on, or {how_to_start_afresh} to start again.",
+        f"{remedy} to go on, or {''.join(how_to_start_afresh)} to start again.",
         stacklevel=6,  # The line that called SparkModel.fit, or Node.serve.
     )
 
@@ -65,17 +66,22 @@ def require_same_rows(stored: str, now: Fingerprint, folder: Location) -> None:
         if now.rows == before.rows:
             how = "as many, with other values"
         raise CheckpointError(
-            f"The checkpoints in {folder} are of a run on other rows: those were {how}.\n"
-            "Pass resume=False to train from the model's own weights, or give this run its own checkpoint_dir."
+            f"The checkpoints in {folder} are of a run on other rows: those were {how}.",
+            *marked(
+                "\nPass `resume=False` to train from the model's own weights, "
+                "or give this run its own `checkpoint_dir`."
+            ),
         )
 
 
-def require_not_rejected(checkpoint: Snapshot, schedule: Schedule, how_to_start_afresh: str) -> None:
+def require_not_rejected(checkpoint: Snapshot, schedule: Schedule, how_to_start_afresh: tuple[str, ...]) -> None:
     """Or a job that is simply tried again would publish the model that its first try has refused to."""
     if WORSE_MERGED in checkpoint.counters and checkpoint.initial_epoch + checkpoint.epoch >= schedule.epochs:
         raise DivergenceError(
-            "The checkpoint's run ended with a merged model that was clearly worse than its workers' own.\n"
-            f"Raise epochs to go on from it, or {how_to_start_afresh} to start again."
+            "The checkpoint's run ended with a merged model that was clearly worse than its workers' own.",
+            *marked("\nRaise `epochs` to go on from it, or "),
+            *how_to_start_afresh,
+            " to start again.",
         )
 
 

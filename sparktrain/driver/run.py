@@ -401,7 +401,7 @@ class Run:
             can_resume = self.checkpoints and self.checkpoints.can_resume and not self._result.rejected
             resumes = f"The same call resumes from {folder}. " if can_resume else ""
             kept = self._launcher.keep(self._model, error)
-            add_note(error, f"The last good weights are in the model. {resumes}{kept}")
+            add_note(error, f"The last good weights are in the model. {resumes}", *kept)
         if error is None:
             self._launcher.note_success()
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import sparktrain
+from sparktrain.advice import marked
 from sparktrain.errors import ServerError
 from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
 from sparktrain.settings import Listen
@@ -166,11 +167,11 @@ class ServerProcess:
 
 
 def _bind(host: str, ports: range) -> socket.socket:
-    hint = "Set bind_host to an address of this machine; host is only the address that workers are given."
+    hint = marked("Set `bind_host` to an address of this machine; `host` is only the address that workers are given.")
     try:
         found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
-        raise ServerError(f"The weight server cannot listen on {host}: {error}.\n{hint}") from None
+        raise ServerError(f"The weight server cannot listen on {host}: {error}.\n", *hint) from None
     # Like the JVM, prefer IPv4 where a name has both.
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     for port in ports:
@@ -179,8 +180,10 @@ def _bind(host: str, ports: range) -> socket.socket:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 cause = os.strerror(error.errno or 0)
-                hint = "Choose a port above 1023." if error.errno == errno.EACCES else hint
-                raise ServerError(f"The weight server cannot listen on {host}, port {port}: {cause}.\n{hint}") from None
+                hint = ("Choose a port above 1023.",) if error.errno == errno.EACCES else hint
+                raise ServerError(
+                    f"The weight server cannot listen on {host}, port {port}: {cause}.\n", *hint
+                ) from None
     taken = f"port {ports[0]} is" if len(ports) == 1 else f"ports {ports[0]} to {ports[-1]} are all"
     remedy = "Give another port, or end what is using this one." if len(ports) == 1 else "Give a wider range."
     raise ServerError(f"The weight server cannot listen on {host}: {taken} in use.\n{remedy}")

@@ -6,6 +6,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from sparktrain import optimizers
+from sparktrain.advice import Argument
 from sparktrain.embeddings.server.store import vector_bytes
 from sparktrain.embeddings.server.tables import TablePlan, gradient_slots, size_text
 from sparktrain.errors import DivergenceError, SettingError, StorageError
@@ -32,8 +33,9 @@ def plan_for(model: ModelHandle, training: Training, start: Snapshot) -> TablePl
     size = sum(len(start.tables[table.key].ids) * vector_bytes(table, slots) for table in start.layout.tables)
     if size > training.table_memory:
         raise SettingError(
-            f"The tables' vectors and their optimizer state already take {size_text(size)}, and table_memory is "
-            f"{size_text(training.table_memory)}. Raise it."
+            f"The tables' vectors and their optimizer state already take {size_text(size)}, and ",
+            Argument("table_memory"),
+            f" is {size_text(training.table_memory)}. Raise it.",
         )
     return TablePlan(training.table_memory, slots)
 

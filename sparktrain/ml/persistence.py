@@ -14,7 +14,7 @@ from pyspark.errors import PySparkException
 from pyspark.ml import Estimator
 from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 
-from sparktrain import checks, settings
+from sparktrain import advice, checks, settings
 from sparktrain.errors import ModelError, StorageError
 from sparktrain.ml import folder
 from sparktrain.model.saving import copies, files, reloading
@@ -122,8 +122,8 @@ class _Reader(MLReader):
         try:
             return files.load(source, custom_objects=self._custom_objects, safe_mode=self._safe_mode)
         except ModelError as error:
-            for remedy, instead in _IN_A_PIPELINE.items():
-                if remedy in str(error):
+            for argument in advice.arguments_in(error):
+                if instead := _IN_A_PIPELINE.get(argument):
                     raise ModelError(f"{error}\nFor a pipeline or a validator, {instead}.") from error.__cause__
             raise
 

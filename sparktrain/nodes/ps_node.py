@@ -61,12 +61,11 @@ def serve(config: NodeConfig, hooks: Callbacks, validate: Validate | None, bind_
     except CheckpointError as error:
         if run.status:
             raise
-        # The remedy on its second line is in SparkModel's arguments.
-        raise CheckpointError(f"{str(error).splitlines()[0]}\nGive this run a save_dir of its own.") from None
+        raise CheckpointError(error.problem, "\nGive this run a save_dir of its own.") from None
 
 
 class NodeLauncher(Launcher):
-    how_to_start_afresh = "give another save_dir"
+    how_to_start_afresh = ("give another save_dir",)
 
     def __init__(self, config: NodeConfig, validate: Validate | None) -> None:
         self._config, self._validate = config, validate
@@ -89,7 +88,7 @@ class NodeLauncher(Launcher):
         """No worker has a part in the last save, so it does not matter what becomes of the lease's holder."""
         self._config.folder.fence()
 
-    def keep(self, model: ModelHandle, error: BaseException) -> str:
+    def keep(self, model: ModelHandle, error: BaseException) -> tuple[str, ...]:
         """After an error, the file that workers last saved may be the better one, so that is left alone."""
         if isinstance(error, Exception):
             return export.keep(model)
@@ -97,8 +96,8 @@ class NodeLauncher(Launcher):
         try:
             model.publish(locate(self._config.folder.model))
         except StorageError as failure:
-            return f"{failure}\n{export.keep(model)}"
-        return f"It is saved at {self._config.folder.model}"
+            return (f"{failure}\n", *export.keep(model))
+        return (f"It is saved at {self._config.folder.model}",)
 
     def note_success(self) -> None:
         self._config.folder.note_finished(self._config.handshake)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from sparktrain.advice import marked
 from sparktrain.errors import DivergenceError, ServerError, SparkTrainError
 
 Version = Annotated[int, "The version of the weights."]
@@ -181,11 +182,11 @@ class Status:
     def error(self) -> SparkTrainError:
         """For a run that has a `failure`."""
         if self.failure_code == "tables_full":
-            return ServerError(f"{self.failure}.\nRaise table_memory, or hash the ids into fewer vectors.")
+            return ServerError(self.failure, *marked(".\nRaise `table_memory`, or hash the ids into fewer vectors."))
         if self.failure_code == "worse_merged":
             return DivergenceError(
-                f"{self.failure}.\nThey have drifted apart between pushes, or their rows differ in kind. "
-                'Use frequency="auto" and repartition=True, fewer workers, or a lower learning rate.'
+                f"{self.failure}.\nThey have drifted apart between pushes, or their rows differ in kind. ",
+                *marked('Use `frequency="auto"` and `repartition=True`, fewer workers, or a lower learning rate.'),
             )
         return DivergenceError(
             f"{self.failure}.\nLower rates and rolling back did not help. Look for huge values in "

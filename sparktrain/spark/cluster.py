@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sparktrain import spark_private
+from sparktrain.advice import Argument
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, SettingError
 from sparktrain.settings import Deadlines, Listen
@@ -54,8 +55,9 @@ class Cluster:
         target = locate(uri)
         if vanishing.driver_is_remote(self._conf.get) and vanishing.is_on_own_disk(uri):
             raise SettingError(
-                f"{name}={target.uri!r} is on the driver's disk, which vanishes in cluster deploy mode.\n"
-                "Give a URI such as hdfs:///models/name, or file:///... for a shared mount."
+                Argument(name),
+                f"={target.uri!r} is on the driver's disk, which vanishes in cluster deploy mode.\n"
+                "Give a URI such as hdfs:///models/name, or file:///... for a shared mount.",
             )
         return target
 

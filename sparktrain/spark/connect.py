@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import pyarrow as pa
 
+from sparktrain.advice import Argument, marked
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ServerError, SettingError
 from sparktrain.protocol.client import Address, Client, UnreachableError
@@ -47,7 +48,9 @@ class ConnectCluster:
                 raise SettingError(f"Under Spark Connect, fit runs its weight server here and needs host.\n{_REMEDY}")
             host = "127.0.0.1"
         if not (asked.bind_host or is_own(host)):
-            raise SettingError(f"host={host!r} is not an address of this machine, so give bind_host too.")
+            raise SettingError(
+                Argument("host"), f"={host!r}", *marked(" is not an address of this machine, so give `bind_host` too.")
+            )
         return replace(asked, host=host, bind_host=asked.bind_host or host)
 
     def lasting(self, name: str, uri: str | os.PathLike[str]) -> Location:

@@ -16,7 +16,7 @@ from pyspark import AccumulatorParam
 from pyspark.errors import PySparkException
 
 from sparktrain import errors, quiet, spark_private
-from sparktrain.advice import Argument
+from sparktrain.advice import Argument, marked
 from sparktrain.errors import ClusterError, DataError, ModelError, SparkTrainError
 from sparktrain.spark import sessions
 
@@ -61,20 +61,13 @@ def _fields(error: SparkTrainError) -> dict[str, Any]:
     """All of an error that the driver needs to raise it again, as JSON can hold it."""
     public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
     parts = [(str(part), isinstance(part, Argument)) for part in error.parts]
-    return {
-        "kind": public.__name__,
-        "message": str(error),
-        "parts": parts,
-        "column": error.column,
-        "fault": error.fault,
-    }
+    return {"kind": public.__name__, "parts": parts, "column": error.column, "fault": error.fault}
 
 
 def _error_from(fields: dict[str, Any]) -> SparkTrainError:
     kind = getattr(errors, fields["kind"], SparkTrainError)
-    error = kind(fields["message"], column=fields["column"], fault=fields["fault"])
-    error.parts = tuple(Argument(text) if marked else text for text, marked in fields["parts"])
-    return error
+    parts = (Argument(text) if is_argument else text for text, is_argument in fields["parts"])
+    return kind(*parts, column=fields["column"], fault=fields["fault"])
 
 
 def missing_package(package: str, python: str | None = None) -> str:
@@ -170,7 +163,7 @@ def translate(error: Exception) -> SparkTrainError:
 
     if "[NO_ACTIVE_SESSION]" in text:  # From Spark Connect.
         return sessions.stopped()
-    rest: list[str] = []
+    rest: tuple[str, ...] = ()
     lines = [line for line in text.splitlines() if line.strip() and not re.match(r"\s+(at |\.\.\. \d+ more)", line)]
     if match := re.search(r"ModuleNotFoundError: No module named '([\w]+)|\[PACKAGE_NOT_INSTALLED\] (\w+)", text):
         message = missing_package((match[1] or match[2]).lower(), "spark.pyspark.python")
@@ -190,13 +183,7 @@ def translate(error: Exception) -> SparkTrainError:
         )
     elif re.search(r"exited unexpectedly|ExecutorLostFailure|exceeding (physical )?memory", text):
         message = "A worker's process kept dying, most often for lack of memory.\nRaise spark.executor.memoryOverhead, "
-        rest = [
-            "or lower ",
-            Argument("memory_budget"),
-            " or ",
-            Argument("batch_size"),
-            "; the executors' logs say more.",
-        ]
+        rest = marked("or lower `memory_budget` or `batch_size`; the executors' logs say more.")
     else:
         # The last exception of a Python traceback, or else the first of a Java one.
         python = re.findall(r"^[\w.]*(?:Error|Exception): .*", text, re.MULTILINE) if "Traceback" in text else []

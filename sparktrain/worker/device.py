@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sparktrain.advice import marked
 from sparktrain.errors import DeviceError
 from sparktrain.model import devices
 
@@ -57,7 +58,9 @@ def claim(wanted: str, assigned: Sequence[str], threads: int, backend: str) -> A
         if gpu is not None and started != gpu:
             raise SpentProcessError(f"Spark assigned GPU {gpu} to a Python worker that started without it.\n{_REUSED}")
         if started == _NONE != choice and wanted == "gpu":
-            raise SpentProcessError(f'This Python worker has run with device="cpu", and can use no GPU.\n{_REUSED}')
+            raise SpentProcessError(
+                *marked('This Python worker has run with `device="cpu"`, and can use no GPU.\n'), _REUSED
+            )
         return Assignment(wanted, gpu)
 
     # Other code may have imported the back end. CUDA reads this only when it is first used, which `start` verifies.
@@ -88,7 +91,7 @@ def start(assignment: Assignment, index: int) -> str:
             "on all GPUs.\nCreate no tensor or model when a module is imported, or in a function that makes the rows."
         )
     if assignment.wanted == "cpu" and found:
-        raise SpentProcessError(f'device="cpu", but this Python worker already uses a GPU.\n{_REUSED}')
+        raise SpentProcessError(*marked('`device="cpu"`, but this Python worker already uses a GPU.\n'), _REUSED)
     if found:
         return f"gpu:{assignment.gpu or found[0]} ({found[1]})"
     if assignment.gpu is None and assignment.wanted != "gpu":
@@ -97,12 +100,12 @@ def start(assignment: Assignment, index: int) -> str:
     if assignment.gpu is not None:
         raise DeviceError(
             f"Spark assigned GPU {assignment.gpu} to this task, but {backend} cannot use it.{why}\n"
-            "Install the NVIDIA driver and sparktrain's gpu extra (TensorFlow with CUDA) on the executors, "
-            'or pass device="cpu".'
+            "Install the NVIDIA driver and sparktrain's gpu extra (TensorFlow with CUDA) on the executors, ",
+            *marked('or pass `device="cpu"`.'),
         )
     raise DeviceError(
-        f'device="gpu", but Spark assigned no GPU to this task, and {backend} sees none.{why}\n'
-        f"{GPU_SETTINGS}, and install sparktrain's gpu extra on the executors."
+        *marked('`device="gpu"`, but Spark assigned no GPU to this task, '),
+        f"and {backend} sees none.{why}\n{GPU_SETTINGS}, and install sparktrain's gpu extra on the executors.",
     )
 
 

@@ -11,6 +11,7 @@ from typing import IO
 
 import numpy as np
 
+from sparktrain.advice import marked
 from sparktrain.data import ragged, shards
 from sparktrain.data.shards import Keyed, Manifest
 from sparktrain.data.signature import Signature
@@ -108,7 +109,8 @@ class Rows:
             setting = "spark.local.dir" if self._folder else "TMPDIR"  # Only Spark's tasks name a folder.
             raise StorageError(
                 f"A worker cannot spill its rows to {self._folder or tempfile.gettempdir()}: {error.strerror}.\n"
-                f"Give {setting} more room, raise memory_budget, or use more workers."
+                f"Give {setting} more room, ",
+                *marked("raise `memory_budget`, or use more workers."),
             ) from None
 
     def _records(self, shard: int) -> np.ndarray:

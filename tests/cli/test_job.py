@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from sparktrain import cli
-from sparktrain.advice import Argument
+from sparktrain.advice import Argument, marked
 from sparktrain.cli import config, job, train
 from sparktrain.driver.finishing.ending import add_note
 from sparktrain.errors import DataError
@@ -174,11 +174,13 @@ def test_the_apis_advice_is_given_as_flags_but_the_users_words_are_kept():
     )
 
 
-def test_arguments_that_an_error_does_not_mark_are_translated_after_it():
-    message = "/a/batch_size has another 'label_col'.\nGive this model its own checkpoint_dir, or pass resume=False."
-    assert job.in_flags(DataError(message)) == (
-        f"{message}\nHere, checkpoint_dir is --checkpoint-dir, and resume=False is --no-resume."
-    )
+def test_only_what_is_marked_is_given_as_a_flag_also_in_a_note():
+    problem = "/a/`batch_size` has another label_col or resume=False."
+    error = DataError(problem)
+    assert job.in_flags(error) == problem
+    add_note(error, *marked("Give this model its own `checkpoint_dir`, or pass `resume=False`."))
+    assert str(error) == f"{problem}\nGive this model its own checkpoint_dir, or pass resume=False."
+    assert job.in_flags(error) == f"{problem}\nGive this model its own --checkpoint-dir, or pass --no-resume."
 
 
 @pytest.mark.parametrize(

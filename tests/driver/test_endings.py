@@ -292,7 +292,7 @@ def test_a_full_disk_leaves_no_partial_model(tmp_path, private_tmp, monkeypatch)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "whole.keras").stat().st_size - 100, limits[1]))
     try:
-        sentence = export.keep(handle_of(model))
+        sentence = "".join(export.keep(handle_of(model)))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "could not take the model" in sentence

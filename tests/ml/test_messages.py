@@ -1,7 +1,7 @@
 import pytest
 
 from sparktrain import SparkModel
-from sparktrain.advice import Argument
+from sparktrain.advice import Argument, marked
 from sparktrain.errors import DataError
 from sparktrain.ml import KerasEstimator, KerasModel, messages
 from tests.support import task
@@ -23,9 +23,10 @@ LABEL, BATCH = Argument("label_col"), Argument("batch_size")
             ["Lower ", Argument("memory_budget"), " or ", BATCH, "."],
             "Lower memory_budget or batchSize.\nA Spark ML stage has no memory_budget; SparkModel does.",
         ),
-        (["Lower num_workers."], "Lower num_workers.\nHere, num_workers is numWorkers."),
-        (['Pass device="cpu".'], 'Pass device="cpu".'),
-        (["Pass shuffle=False."], "Pass shuffle=False.\nA Spark ML stage has no shuffle; SparkModel does."),
+        (["It has no column num_workers or memory_budget."], "It has no column num_workers or memory_budget."),
+        (marked("Lower `num_workers`."), "Lower numWorkers."),
+        (marked('Pass `device="cpu"`.'), 'Pass device="cpu".'),
+        (marked("Pass `shuffle=False`."), "Pass shuffle=False.\nA Spark ML stage has no shuffle; SparkModel does."),
     ],
 )
 def test_advice_names_params_but_the_users_words_are_kept(parts, shown):

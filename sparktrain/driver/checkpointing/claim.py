@@ -23,6 +23,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
+from sparktrain.advice import marked
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.storage import Location
 
@@ -120,7 +121,9 @@ class Claim:
                 return
             self._remove(self._mark.run)
             time.sleep(random.SystemRandom().uniform(0, 2 * POLL_SECONDS))
-        raise CheckpointError(f"Other runs keep starting on {self._folder}.\nGive each its own checkpoint_dir.")
+        raise CheckpointError(
+            f"Other runs keep starting on {self._folder}.", *marked("\nGive each its own `checkpoint_dir`.")
+        )
 
     def _outlast_others(self) -> None:
         first_seen: dict[str, tuple[int, float]] = {}
@@ -137,8 +140,8 @@ class Claim:
                 overdue = time.monotonic() - since > DEAD_SECONDS
                 if locked is not False and (mark.beat > beat or (locked and (mark.beat or overdue))):
                     raise CheckpointError(
-                        f"{self._folder} is in use by another run, on {mark.host}.\n"
-                        "Give each run its own checkpoint_dir, or wait for that one to end."
+                        f"{self._folder} is in use by another run, on {mark.host}.",
+                        *marked("\nGive each run its own `checkpoint_dir`, or wait for that one to end."),
                     )
                 if locked is False or overdue:
                     self._remove(mark.run)

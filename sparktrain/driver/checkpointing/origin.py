@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from sparktrain.advice import marked
 from sparktrain.data.fingerprint import checksum
 from sparktrain.driver import resuming
 from sparktrain.driver.spool import spooled
@@ -40,7 +41,7 @@ def plan_of(model: ModelHandle, training: Training, schedule: Schedule | None, s
     )
 
 
-def resumed(found: Snapshot, own: Snapshot, how_to_start_afresh: str) -> Snapshot:
+def resumed(found: Snapshot, own: Snapshot, how_to_start_afresh: tuple[str, ...]) -> Snapshot:
     """`own` is the model as it is now. Raises CheckpointError if the checkpoint would answer for another model.
 
     Training may go on in another way if the model holds the checkpoint's weights, and so is the same one. A run that
@@ -62,7 +63,10 @@ def resumed(found: Snapshot, own: Snapshot, how_to_start_afresh: str) -> Snapsho
         name = changed[0]
         raise CheckpointError(
             f"The checkpoint is of a model that trains in another way: {name} is {then.recipe[name]} there and "
-            f"{now.recipe[name]} here.\nGive this model its own checkpoint_dir, or {how_to_start_afresh}."
+            f"{now.recipe[name]} here.",
+            *marked("\nGive this model its own `checkpoint_dir`, or "),
+            *how_to_start_afresh,
+            ".",
         )
     same_optimizers = not any(name.startswith("optimizer") and "learning_rate" not in name for name in changed)
     state = (same_optimizers and found.local_state) or own.local_state

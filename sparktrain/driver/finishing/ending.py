@@ -6,6 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from sparktrain.advice import replace_message
 from sparktrain.driver.following.epochs import Epochs
 from sparktrain.errors import SparkTrainError
 from sparktrain.monitoring.status_monitor import message_of
@@ -28,7 +29,7 @@ class Steps:
             if self.error is None:
                 self.error = error
             elif isinstance(error, Exception):
-                add_note(self.error, message_of(error))
+                add_note(self.error, *(error.parts if isinstance(error, SparkTrainError) else [message_of(error)]))
 
     def __enter__(self) -> Steps:
         return self
@@ -52,12 +53,12 @@ def ending_of(error: BaseException | None, epochs: Epochs) -> Ending:
     return Ending("finished")
 
 
-def add_note(error: BaseException, note: str) -> None:
+def add_note(error: BaseException, *note: object) -> None:
     """An exception that is not ours reaches its owner with its message unchanged, and may never be printed."""
     if isinstance(error, SparkTrainError):
-        error.args = (f"{error}\n{note}",)
+        replace_message(error, *error.parts, "\n", *note)
     else:
-        logger.warning("%s", note)
+        logger.warning("%s", "".join(map(str, note)))
 
 
 def is_pruning(error: BaseException) -> bool:

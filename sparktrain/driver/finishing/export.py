@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from sparktrain.advice import marked
 from sparktrain.errors import SparkTrainError, StorageError
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.storage import Location, locate, vanishing
@@ -30,16 +31,16 @@ def publish_or_keep(model: ModelHandle, target: Location, checkpoint_dir: Locati
     try:
         model.publish(target)
     except StorageError as error:
-        raise StorageError(f"{error}\nTraining did finish. {keep(model, checkpoint_dir)}") from error.__cause__
+        raise StorageError(f"{error}\nTraining did finish. ", *keep(model, checkpoint_dir)) from error.__cause__
 
 
-def keep(model: ModelHandle, checkpoint_dir: Location | None = None) -> str:
-    """Save to `checkpoint_dir`, or else to a new local folder. Returns a sentence that says where."""
+def keep(model: ModelHandle, checkpoint_dir: Location | None = None) -> tuple[str, ...]:
+    """Save to `checkpoint_dir`, or else to a new local folder. Returns the parts of a sentence that says where."""
     host = socket.gethostname()
     if checkpoint_dir:
         with contextlib.suppress(SparkTrainError):
             model.publish(target := checkpoint_dir.child(f"model-{secrets.token_hex(4)}{model.suffix}"))
-            return f"The run, on {host}, has kept the model at {target}"
+            return (f"The run, on {host}, has kept the model at {target}",)
     for parent in (None, "."):
         with contextlib.suppress(OSError, SparkTrainError), contextlib.ExitStack() as undo:
             folder = Path(tempfile.mkdtemp(prefix="sparktrain-kept-", dir=parent)).absolute()
@@ -48,8 +49,7 @@ def keep(model: ModelHandle, checkpoint_dir: Location | None = None) -> str:
             path = draft.rename(draft.with_stem("model"))
             undo.pop_all()
             if vanishing.disk_vanishes():
-                return (
-                    f"The model is only at {path}, on a disk that vanishes with the job. Next time give checkpoint_dir."
-                )
-            return f"The model is kept on the local disk, on {host}, at {locate(path)}"
-    return f"The local disk, on {host}, could not take the model either; the weights are still in the Keras model."
+                warning = marked(", on a disk that vanishes with the job. Next time give `checkpoint_dir`.")
+                return (f"The model is only at {path}", *warning)
+            return (f"The model is kept on the local disk, on {host}, at {locate(path)}",)
+    return (f"The local disk, on {host}, could not take the model either; the weights are still in the Keras model.",)

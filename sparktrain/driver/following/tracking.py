@@ -46,7 +46,7 @@ def autologged(model: ModelHandle, callbacks: Sequence[Any], *, is_saved: bool) 
         succeeded = True
     finally:
         if not tracker.end(succeeded=succeeded) and succeeded and not is_saved:
-            logger.warning("MLflow does not have the model. %s", export.keep(model))
+            logger.warning("MLflow does not have the model. %s", "".join(export.keep(model)))
 
 
 def params_of(training: Training, schedule: Schedule) -> dict[str, Any]:

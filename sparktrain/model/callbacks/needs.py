@@ -12,6 +12,7 @@ import keras
 from keras import callbacks as stock
 
 from sparktrain import checks, settings
+from sparktrain.advice import marked
 from sparktrain.errors import SettingError
 from sparktrain.framework.callbacks import Callbacks
 from sparktrain.model.callbacks import batch_hooks
@@ -74,8 +75,8 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
     name = type(item).__name__
     if isinstance(item, stock.BackupAndRestore):
         raise SettingError(
-            f"{name} cannot work here. Checkpoints keep the whole run's state: pass checkpoint_dir, or for a Node its "
-            "save_dir."
+            f"{name} cannot work here. ",
+            *marked("Checkpoints keep the whole run's state: pass `checkpoint_dir`, or for a Node its save_dir."),
         )
     if isinstance(item, stock.SwapEMAWeights) and not averages.are_kept(model):
         raise SettingError(f"{name} needs an optimizer with use_ema=True.")

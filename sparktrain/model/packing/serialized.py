@@ -234,4 +234,4 @@ def _naming_remedy(applies: bool) -> Iterator[None]:
     except ModelError as error:
         if not applies:
             raise
-        raise ModelError(f"{error}\nOr {builders.REMEDY}.") from error.__cause__
+        raise ModelError(*error.parts, f"\nOr {builders.REMEDY}.") from error.__cause__

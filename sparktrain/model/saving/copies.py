@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from sparktrain import quiet
+from sparktrain.advice import marked
 from sparktrain.errors import ModelError
 from sparktrain.model.keras_private import step_counter
 from sparktrain.model.optimizers import optimizer_state, own_optimizers
@@ -70,7 +71,8 @@ def restore(
             model.optimizer = keras.saving.deserialize_keras_object(state["optimizer"], dict(custom_objects), safe_mode)
         except Exception as error:
             raise ModelError(
-                "Keras cannot rebuild the model's optimizer. Pass its class, or its schedule's, in custom_objects."
+                "Keras cannot rebuild the model's optimizer. ",
+                *marked("Pass its class, or its schedule's, in `custom_objects`."),
             ) from error
         optimizer_state.write(model, stored)
         step_counter(model.optimizer).assign(state["iterations"])

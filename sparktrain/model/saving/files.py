@@ -15,6 +15,7 @@ from typing import Any
 import keras
 
 from sparktrain import quiet
+from sparktrain.advice import marked
 from sparktrain.errors import ModelError, SettingError, StorageError
 from sparktrain.model import notes
 from sparktrain.model.keras_private import overridden
@@ -133,13 +134,15 @@ def read(
             return keras.saving.load_model(path, dict(custom_objects or {}), compile=compile, safe_mode=safe_mode)
     except Exception as error:
         cause = gist(error)
+        remedy: tuple[str, ...] = ()
         if WEIGHTS_ONLY in str(error):
             cause = "it holds only weights. Build the model again, and call load_weights on the file."
         elif "safe_mode" in cause or "unsafe" in cause:
-            cause = "it holds Python code, such as a Lambda layer. If you trust it, pass safe_mode=False."
+            cause = "it holds Python code, such as a Lambda layer."
+            remedy = marked(" If you trust it, pass `safe_mode=False`.")
         elif match := re.search(r"Could not locate (\w+) '([^']+)'", cause):
-            cause = f"it uses the {match[1]} {match[2]}. Pass that in custom_objects."
-        raise ModelError(f"Keras cannot load {name}: {cause}") from error
+            cause, remedy = f"it uses the {match[1]} {match[2]}.", marked(" Pass that in `custom_objects`.")
+        raise ModelError(f"Keras cannot load {name}: {cause}", *remedy) from error
 
 
 def gist(error: BaseException) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.advice import marked
 from sparktrain.data.samples import Sample, nest_of
 from sparktrain.data.signature import Field
 from sparktrain.errors import DataError, SettingError
@@ -28,7 +29,7 @@ def fields(
     """The labels as they are stored, as they are fed, and their nest."""
     if not samples:
         if model.loss is not None and has_stock_loss(model):
-            raise DataError("The model's loss needs labels. Pass y with arrays, or set label_col.")
+            raise DataError(*marked("The model's loss needs labels. Pass y with arrays, or set `label_col`."))
         return [], [], 0
     if outputs is None or not has_stock_loss(model):
         found, nest = list(map(as_found, samples)), nest_of(samples)

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from sparktrain import checks
+from sparktrain.advice import marked
 from sparktrain.data.samples import Sample
 from sparktrain.errors import DataError
 from sparktrain.framework.inference import Spec, Specs
@@ -39,13 +40,14 @@ def outputs_of(model: keras.Model) -> Specs | None:
 def match(specs: Specs, samples: Sequence[Sample], side: str, optional: Sequence[str] = ()) -> list[Sample | None]:
     """The sample for each spec. `side` is "input" or "output"."""
     by_key, names = {sample.key: sample for sample in samples}, specs.names
-    argument = "features_col, or x," if side == "input" else "label_col, or y,"
+    argument = marked("`features_col`, or x,") if side == "input" else marked("`label_col`, or y,")
     if not any(isinstance(key, str) for key in by_key):
         if len(by_key) == len(names):
             return list(by_key.values())
         raise DataError(
-            f"The model has {_listed(names, side)}, and the data gives {len(by_key)}.\n"
-            f"Make {argument} a dict with one entry for each, such as {{{names[0]!r}: ...}}."
+            f"The model has {_listed(names, side)}, and the data gives {len(by_key)}.\nMake ",
+            *argument,
+            f" a dict with one entry for each, such as {{{names[0]!r}: ...}}.",
         )
     for key in by_key:
         if key not in names:
@@ -53,7 +55,7 @@ def match(specs: Specs, samples: Sequence[Sample], side: str, optional: Sequence
                 f"The model has {_listed(names, side)}, and none named {key!r}.{checks.nearest(key, names)}"
             )
     if missing := [name for name in names if name not in by_key and name not in optional]:
-        raise DataError(f"The model has {_listed(names, side)}, and {argument} has no entry for {missing[0]!r}.")
+        raise DataError(f"The model has {_listed(names, side)}, and ", *argument, f" has no entry for {missing[0]!r}.")
     return [by_key.get(name) for name in names]
 
 

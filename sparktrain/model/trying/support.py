@@ -7,6 +7,7 @@ import logging
 
 import keras
 
+from sparktrain.advice import marked
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError
@@ -55,7 +56,8 @@ def require_trainable(model: keras.Model, training: Training | None = None) -> N
     if feature and training and training.gradients:
         rule = type(training.optimizer).__name__
         raise ModelError(
-            f'Under {rule} the server takes every step, so the model cannot have {feature}.\nPass optimizer="adam".'
+            f"Under {rule} the server takes every step, so the model cannot have {feature}.",
+            *marked('\nPass `optimizer="adam"`.'),
         )
     held = set(map(id, users_code.reachable(model)))
     if any(id(part) in held for one in optimizers for part in (one, unwrapped(one), step_counter(one))):

@@ -46,18 +46,6 @@ def split(signature: Signature, rows: Sequence[bytes]) -> list[np.ndarray]:
     return arrays
 
 
-def concatenated(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """One field's arrays from several calls of `split`, as one call would have given them."""
-    if len({array.shape[1:] for array in arrays}) == 1:
-        return np.concatenate(arrays)
-    shape = (sum(map(len, arrays)), *max(array.shape[1:] for array in arrays))
-    result, start = np.full(shape, b"" if arrays[0].dtype == object else 0, arrays[0].dtype), 0
-    for array in arrays:
-        result[start : start + len(array), : array.shape[1]] = array
-        start += len(array)
-    return result
-
-
 def padded(values: np.ndarray, lengths: np.ndarray, length: int, filler: object = 0) -> np.ndarray:
     """`values` are the rows' items, one row after the other."""
     result = np.full((len(lengths), length), filler, values.dtype)

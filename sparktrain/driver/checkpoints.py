@@ -18,7 +18,7 @@ from sparktrain.driver.checkpointing.frozen_weights import FrozenWeights
 from sparktrain.driver.spool import Spool
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.protocol.layout import BUFFER_SUFFIX, Layout
-from sparktrain.protocol.tensors import Encoded, Readable, Tensors, WireError
+from sparktrain.protocol.tensors import Readable, Tensors, WireError
 from sparktrain.state.snapshot import NewerFormatError, Snapshot
 from sparktrain.storage import Location
 
@@ -100,11 +100,11 @@ class Checkpoints:
         stored = frozen.keys_in(snapshot) if frozen else set()
         if frozen_weights.are_worth_a_file(snapshot, stored):
             frozen = FrozenWeights.of(snapshot, file.number, file.series)
-            self._publish(frozen.name, frozen.encode())
+            self.folder.child(frozen.name).write(frozen.encode().pieces)
             self._frozen, stored, size = frozen, set(frozen.tensors), sum(one.nbytes for one in frozen.tensors.values())
         if frozen and stored:
             snapshot = frozen.taken_from(snapshot, stored)
-        self._publish(file.name, snapshot.encode(checksum=True))
+        self.folder.child(file.name).write(snapshot.encode(checksum=True).pieces)
         self.can_resume = True
         try:
             if prune:
@@ -112,15 +112,6 @@ class Checkpoints:
         except StorageError as error:
             logger.warning("The checkpoint is written, but an old one could not be removed. %s", error)
         return size + sum(one.nbytes for one in snapshot.tensors.values())
-
-    def _publish(self, name: str, encoded: Encoded) -> None:
-        try:
-            with tempfile.NamedTemporaryFile(prefix="sparktrain-") as staged:
-                staged.writelines(encoded.pieces)
-                staged.flush()
-                self.folder.child(name).publish(Path(staged.name))
-        except OSError as error:
-            raise StorageError(f"Cannot stage a checkpoint in {tempfile.gettempdir()}: {error.strerror}.") from None
 
     def _prune(self, newest: _File) -> None:
         names = self._names()

@@ -17,6 +17,9 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from py4j.protocol import Py4JError
+from pyspark.errors import PySparkException
+
 from sparktrain import spark_private
 from sparktrain.errors import StorageError
 from sparktrain.model.saving import files
@@ -43,7 +46,7 @@ def resolve(path: str | os.PathLike[str], session: Any) -> Location:
         configuration = spark_private.java_context(session.sparkContext).hadoopConfiguration()
     try:
         qualified = hadoop_path.getFileSystem(configuration).makeQualified(hadoop_path)
-    except Exception as error:
+    except (Py4JError, PySparkException) as error:
         raise StorageError(f"Hadoop cannot resolve {path}. Check fs.defaultFS, or give a full URI.") from error
     uri = qualified.toUri()
     return locate(Path(uri.getPath()) if uri.getScheme() == "file" else qualified.toString())
@@ -59,10 +62,7 @@ def write(folder: Location, metadata: dict[str, Any], model: keras.Model | None,
     if name:
         files.publish(model, folder.child(name))
     # If this fails, the new model stays for the next save to remove: a rename that timed out may yet happen.
-    with tempfile.TemporaryDirectory(prefix="sparktrain-") as staging:
-        source = Path(staging, _METADATA)
-        source.write_text(text + "\n", "ascii")
-        folder.child("metadata").child(_METADATA).publish(source)
+    folder.child("metadata").child(_METADATA).write([f"{text}\n".encode("ascii")])
     for old in old_models:
         try:
             folder.child(old).delete()

@@ -6,7 +6,6 @@ import contextlib
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -121,10 +120,4 @@ class Folder:
 
 
 def _write(path: Path, note: dict[str, Any]) -> None:
-    try:
-        with tempfile.NamedTemporaryFile("w", prefix="sparktrain-") as staged:
-            json.dump(note, staged)
-            staged.flush()
-            locate(path).publish(Path(staged.name))
-    except OSError as error:
-        raise StorageError(f"Cannot stage {path.name} in {tempfile.gettempdir()}: {error.strerror}.") from None
+    locate(path).write([json.dumps(note).encode()])

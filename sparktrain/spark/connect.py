@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import pyarrow as pa
+from pyspark.errors import PySparkException
 
 from sparktrain.advice import Argument, marked
 from sparktrain.data.signature import Signature
@@ -132,7 +133,7 @@ class ConnectCluster:
             raise ServerError(f"The executors cannot reach this Spark Connect client. {row.error}\n{_REMEDY}")
 
     def _setting(self, name: str, default: str) -> str:
-        with contextlib.suppress(Exception):  # A managed service may hide it.
+        with contextlib.suppress(PySparkException):  # A managed service may hide it.
             return self.session.conf.get(name, default)
         return default
 

@@ -95,7 +95,7 @@ class Location:
 
         self._run("write", write)
 
-    def write(self, pieces: Iterable[bytes]) -> None:
+    def write(self, pieces: Iterable[bytes | memoryview]) -> None:
         """Make this file hold these bytes, as `publish` does."""
         try:
             with tempfile.NamedTemporaryFile(prefix="sparktrain-") as staged:
@@ -103,7 +103,9 @@ class Location:
                 staged.flush()
                 self.publish(Path(staged.name))
         except OSError as error:
-            raise StorageError(f"Cannot stage {self.name} in {tempfile.gettempdir()}: {error.strerror}.") from None
+            raise StorageError(
+                f"Cannot stage {self.name} in {tempfile.gettempdir()}: {error.strerror}. Free space, or set TMPDIR."
+            ) from None
 
     def fetch(self, target: Path) -> None:
         """Make the local file `target` a copy of this file, all at once or not at all."""

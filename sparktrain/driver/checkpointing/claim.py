@@ -78,7 +78,9 @@ class Claim:
         try:
             self._lock = self._lock_path.open("x")
         except OSError as error:
-            raise _no_room(error) from None
+            raise StorageError(
+                f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Free space, or set TMPDIR."
+            ) from None
         _locks.add(self._lock)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -177,21 +179,13 @@ class Claim:
         return [mark for mark in marks if mark.run != self._mark.run]
 
     def _write(self, mark: _Mark) -> None:
-        try:
-            with tempfile.NamedTemporaryFile(prefix="sparktrain-") as empty:
-                self._folder.child(mark.name).publish(Path(empty.name))
-        except OSError as error:
-            raise _no_room(error) from None
+        self._folder.child(mark.name).write([])
 
     def _remove(self, run: str) -> None:
         """With any temporary file that a write of a claim has left."""
         for name in self._folder.names():
             if name.lstrip(".").startswith(f"claim-{run}-"):
                 self._folder.child(name).delete()
-
-
-def _no_room(error: OSError) -> StorageError:
-    return StorageError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Free space, or set TMPDIR.")
 
 
 def _is_locked(path: Path) -> bool | None:

@@ -46,9 +46,7 @@ class StorageError(SparkTrainError):
 
 
 class CheckpointError(StorageError):
-    """The checkpoints are damaged, belong to another model or to other rows, or are in use by another run."""
+    """The checkpoints are damaged, belong to another model or to other rows, or are in use by another run.
 
-    @property
-    def problem(self) -> str:
-        """What is wrong, which is the first part. Any others are a remedy in `SparkModel`'s arguments."""
-        return str(self.parts[0])
+    The first of its `parts` says what is wrong. Any others are a remedy in `SparkModel`'s arguments.
+    """

@@ -61,7 +61,7 @@ def serve(config: NodeConfig, hooks: Callbacks, validate: Validate | None, bind_
     except CheckpointError as error:
         if run.status:
             raise
-        raise CheckpointError(error.problem, "\nGive this run a save_dir of its own.") from None
+        raise CheckpointError(error.parts[0], "\nGive this run a save_dir of its own.") from None
 
 
 class NodeLauncher(Launcher):

@@ -46,4 +46,7 @@ class StorageError(SparkTrainError):
 
 
 class CheckpointError(StorageError):
-    """The checkpoints are damaged, belong to another model or to other rows, or are in use by another run."""
+    """The checkpoints are damaged, belong to another model or to other rows, or are in use by another run.
+
+    The first of its `parts` says what is wrong. Any others are a remedy in `SparkModel`'s arguments.
+    """

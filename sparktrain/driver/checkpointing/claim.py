@@ -23,6 +23,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
+from sparktrain.advice import marked
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.storage import Location
 
@@ -77,7 +78,9 @@ class Claim:
         try:
             self._lock = self._lock_path.open("x")
         except OSError as error:
-            raise _no_room(error) from None
+            raise StorageError(
+                f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Free space, or set TMPDIR."
+            ) from None
         _locks.add(self._lock)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -120,7 +123,9 @@ class Claim:
                 return
             self._remove(self._mark.run)
             time.sleep(random.SystemRandom().uniform(0, 2 * POLL_SECONDS))
-        raise CheckpointError(f"Other runs keep starting on {self._folder}.\nGive each its own checkpoint_dir.")
+        raise CheckpointError(
+            f"Other runs keep starting on {self._folder}.", *marked("\nGive each its own `checkpoint_dir`.")
+        )
 
     def _outlast_others(self) -> None:
         first_seen: dict[str, tuple[int, float]] = {}
@@ -137,8 +142,8 @@ class Claim:
                 overdue = time.monotonic() - since > DEAD_SECONDS
                 if locked is not False and (mark.beat > beat or (locked and (mark.beat or overdue))):
                     raise CheckpointError(
-                        f"{self._folder} is in use by another run, on {mark.host}.\n"
-                        "Give each run its own checkpoint_dir, or wait for that one to end."
+                        f"{self._folder} is in use by another run, on {mark.host}.",
+                        *marked("\nGive each run its own `checkpoint_dir`, or wait for that one to end."),
                     )
                 if locked is False or overdue:
                     self._remove(mark.run)
@@ -174,21 +179,13 @@ class Claim:
         return [mark for mark in marks if mark.run != self._mark.run]
 
     def _write(self, mark: _Mark) -> None:
-        try:
-            with tempfile.NamedTemporaryFile(prefix="sparktrain-") as empty:
-                self._folder.child(mark.name).publish(Path(empty.name))
-        except OSError as error:
-            raise _no_room(error) from None
+        self._folder.child(mark.name).write([])
 
     def _remove(self, run: str) -> None:
         """With any temporary file that a write of a claim has left."""
         for name in self._folder.names():
             if name.lstrip(".").startswith(f"claim-{run}-"):
                 self._folder.child(name).delete()
-
-
-def _no_room(error: OSError) -> StorageError:
-    return StorageError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Free space, or set TMPDIR.")
 
 
 def _is_locked(path: Path) -> bool | None:

@@ -78,8 +78,8 @@ def test_no_changed_byte_or_cut_goes_unnoticed(folder, tmp_path):
     newest = max(tmp_path.iterdir())
     data = newest.read_bytes()
     flips = [data[:at] + bytes([data[at] ^ 3]) + data[at + 1 :] for at in range(0, len(data), 23)]
-    newer = data.replace(b'"format_version":"8"', b'"format_version":"9"')
-    for damaged in [b"", data[:100], data[:-1], data + b"\0", newer, *flips]:
+    older = data.replace(b'"format_version":"9"', b'"format_version":"8"')
+    for damaged in [b"", data[:100], data[:-1], data + b"\0", older, *flips]:
         newest.write_bytes(damaged)
         assert checkpoints.latest().epoch == 1
 

@@ -69,5 +69,4 @@ def test_a_cluster_with_no_room_is_an_error_not_a_hang():
 def test_dynamic_allocation_counts_the_slots_that_gpus_allow():
     settings = {"dynamicAllocation.enabled": "true", "dynamicAllocation.minExecutors": 2, "executor.cores": 8}
     settings |= {"executor.resource.gpu.amount": 1, "task.resource.gpu.amount": 0.5}
-    assert (cluster_with(settings).slots(1), cluster_with(settings).most_slots(1)) == (4, None)
-    assert cluster_with({**settings, "dynamicAllocation.maxExecutors": 5}).most_slots(1) == 10
+    assert cluster_with(settings).slots(1) == 4

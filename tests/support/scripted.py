@@ -57,10 +57,10 @@ class Worker:
 
     def push(self, epoch=None):
         seq, generation = self.place["seq"], self.place["generation"]
-        base = self.client.weights().version
-        push = Push(worker="0", generation=generation, seq=seq, base=base, rows=10, epoch=epoch or seq)
+        base, epoch = self.client.weights().version, epoch or self.place["epoch"] + 1
+        push = Push(worker="0", generation=generation, seq=seq, base=base, rows=10, epoch=epoch)
         self.client.push(push, self.delta(), {"loss": 1 / push.epoch})
-        self.place["seq"] += 1
+        self.place |= {"seq": seq + 1, "epoch": epoch}
 
 
 class Run:

@@ -23,6 +23,14 @@ class Forecast:
         """From 0 to 1. It stays 0 in a run with no planned end."""
         return min(1.0, self._ledger.epochs_done() / self._ledger.epochs) if self._ledger.epochs else 0.0
 
+    def completion(self) -> float:
+        """From 0 to 1, in step with the time: where the run waits for its slowest worker, it goes by that one."""
+        ledger = self._ledger
+        if ledger.is_pool or not ledger.epochs or (ledger.stored and not ledger.account):
+            return self.done()
+        done = (one.epochs_done for one in ledger.records.values() if one.progress.rows != 0 and not one.guest)
+        return min(1.0, min(done, default=0.0) / ledger.epochs)
+
     def note(self, now: float) -> None:
         """Call when a worker has moved. The first mark waits for that, so start-up does not count as slowness."""
         if self._rewinds != self._ledger.rewinds:  # The marks lie ahead of where the run now is.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparktrain.monitoring.monitor import Monitor
-from sparktrain.monitoring.throughput import stragglers
+from sparktrain.monitoring.throughput import SURE_SECONDS, stragglers
 from sparktrain.protocol.status import Event, PushCounts, Status, WorkerState, WorkerStatus
 from sparktrain.state.ledger import ABSENT_SECONDS, FAILING_SECONDS, SILENT_SECONDS, Record
 from sparktrain.state.run import RunState
@@ -21,7 +21,7 @@ def describe(monitor: Monitor, **more: Any) -> Status:
     ledger = state.ledger
     records = ledger.records | {name: Record() for name in ledger.sessions if name not in ledger.records}
     workers = [_worker(monitor, name, record, now, name in slow) for name, record in records.items()]
-    if ledger.account and not ledger.account.pinned and (epoch or state.closed):
+    if ledger.is_pool and (epoch or state.closed):
         workers[: state.plan.workers] = _with_rows_as_trained(workers[: state.plan.workers])
     return Status(
         run=state.plan.run,
@@ -30,9 +30,9 @@ def describe(monitor: Monitor, **more: Any) -> Status:
         epoch=epoch,
         epochs=state.plan.epochs,
         progress=monitor.forecast.done(),
-        completion=monitor.forecast.done(),
+        completion=monitor.forecast.completion(),
         seconds=round(state.seconds, 3),
-        seconds_left=monitor.forecast.seconds_left() if ledger.count_running(now) and not state.closed else None,
+        seconds_left=_seconds_left(monitor, now),
         loss=monitor.loss(),
         metrics=state.history.metrics(epoch) or state.history.metrics(epoch + 1),
         rollbacks=pushes.pop("rollbacks"),
@@ -64,6 +64,25 @@ def _with_rows_as_trained(workers: list[WorkerStatus]) -> list[WorkerStatus]:
         return workers
     edges = itertools.pairwise([0, *(round(rows * total / totals[-1]) for total in totals)])
     return [replace(one, rows=stop - start) for one, (start, stop) in zip(workers, edges, strict=True)]
+
+
+def _seconds_left(monitor: Monitor, now: float) -> float | None:
+    ledger = monitor.state.ledger
+    if monitor.state.closed or (left := monitor.forecast.seconds_left()) is None:
+        return None
+    if ledger.is_pool:
+        return left if ledger.count_running(now) else None
+    for name, throughput in monitor.throughputs.items():
+        record, rate = ledger.records[name], throughput.rate
+        rows = ((ledger.epochs or 0) - record.epochs_done) * (record.progress.rows or 0)
+        if not (rows and ledger.takes_part(record)):
+            continue
+        sure = throughput.measured_seconds >= SURE_SECONDS
+        if now - record.seen > SILENT_SECONDS or (sure and not rate):
+            return None  # Nobody can tell when a worker that stands still will be done.
+        if sure and rate:
+            left = max(left, rows / rate)
+    return left
 
 
 def _worker_state(state: RunState, record: Record, now: float) -> WorkerState:

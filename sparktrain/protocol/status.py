@@ -133,7 +133,7 @@ class Status:
     epoch: ClosedEpoch
     epochs: Annotated[int | None, "The number planned."]
     progress: Annotated[float, "The share of the planned epochs that is trained."]
-    completion: Annotated[float, "The same as `progress`."]
+    completion: Annotated[float, "The same, but by the slowest worker if workers cannot share their rows."]
     seconds: Annotated[float, "Since the run began, and until its ending."]
     seconds_left: Annotated[float | None, "At the recent throughput."]
     loss: Annotated[float | None, "The mean of the running workers' recent losses."]

@@ -220,6 +220,11 @@ class Ledger:
         record.round_rows, record.strikes, record.base, record.held = push.rows, 0, None, 0
         record.failed, record.asked = None, now
 
+    @property
+    def is_pool(self) -> bool:
+        """Whether work follows speed. Otherwise the run waits for its slowest worker."""
+        return bool(self.account and not self.account.pinned)
+
     def finished(self, record: Record) -> bool:
         if self.account:
             return self.account.closed >= (self.epochs or 0)
@@ -254,7 +259,7 @@ class Ledger:
             return min(1.0, push.rows / self.account.rows)
         own_rows, others = record.progress.rows, []
         for peer in self.peers(record, now):
-            if self.account and not (frequency == "auto" or self.account.pinned):  # Rounds are equally long.
+            if self.is_pool and frequency != "auto":  # Rounds are equally long.
                 others.append(1.0)
             elif own_rows and peer.progress.rows is not None:
                 others.append(peer.progress.rows / own_rows)

@@ -75,7 +75,7 @@ def test_a_job_under_submit_trains_a_model_with_its_own_layer_on_a_spreadsheets_
         def call(self, x):
             return x / 2
 
-    assert task.has_learned(sparktrain.load("sales.keras", custom_objects={"cli>Halve": Halve}).model)
+    assert task.keeps_up_with_keras(sparktrain.load("sales.keras", custom_objects={"cli>Halve": Halve}).model)
     assert "Epoch 4/4" in printed
     assert "DAGScheduler" not in printed  # Spark's log would bury the epochs.
 
@@ -88,7 +88,7 @@ def test_a_keras_file_trains_on_a_table_and_validates_on_parquet(spark, capsys):
 
     assert train(*flags, "--validation-data", "held out", "--checkpoint-dir", "checkpoints") == 0
 
-    assert task.has_learned(sparktrain.load("out.keras").model)
+    assert task.keeps_up_with_keras(sparktrain.load("out.keras").model)
     assert float(re.findall(r"val_sparse_categorical_accuracy:? ([\d.]+)", "".join(capsys.readouterr()))[-1]) > 0.9
     assert os.listdir("checkpoints")
 
@@ -185,7 +185,7 @@ def test_class_names_as_labels_get_advice_that_works(spark, capsys):
 
     rows.assign(y=rows.y.map(names.index)).to_parquet("rows.parquet")
     assert train(*flags, "rows.parquet") == 0
-    assert task.has_learned(sparktrain.load("out.keras").model)
+    assert task.keeps_up_with_keras(sparktrain.load("out.keras").model)
 
 
 @pytest.mark.parametrize(

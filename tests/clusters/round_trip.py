@@ -19,7 +19,7 @@ def round_trip(spark, root):
     assert resumed.fit(frame, epochs=3, **places).epoch == [0, 1, 2]
     assert resumed.report.pushes_applied == 1
     loaded = sparktrain.load(places["output"]).model
-    assert task.has_learned(loaded)
+    assert task.keeps_up_with_keras(loaded)
     assert task.same_weights(loaded.get_weights(), resumed.model.get_weights())
 
     fitted = Pipeline(stages=[KerasEstimator(model=task.classifier(), epochs=2)]).fit(frame)

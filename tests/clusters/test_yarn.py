@@ -15,7 +15,7 @@ SLOW = 400
 def test_a_script_in_client_mode(yarn, tmp_path):
     shown = yarn.run(tmp_path, "yarn-client", *APP, "hdfs:///client.keras", executors=2)
 
-    assert task.has_learned(yarn.model("/client.keras"))
+    assert task.keeps_up_with_keras(yarn.model("/client.keras"))
     assert "Training with 2 workers" in shown
     assert "vanishes" not in shown
 
@@ -23,7 +23,7 @@ def test_a_script_in_client_mode(yarn, tmp_path):
 def test_the_command_in_client_mode(yarn, tmp_path):
     yarn.run(tmp_path, "yarn-client", *yarn.train_command(tmp_path, "/command.keras"))
 
-    assert task.has_learned(yarn.model("/command.keras"))
+    assert task.keeps_up_with_keras(yarn.model("/command.keras"))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_run_outlives_killed_containers_and_a_killed_application_master(yarn, 
             (tmp_path / f"gate-{epoch}-open").touch()
         shown = yarn.finish(tmp_path, process)
 
-    assert task.has_learned(yarn.model("/killed.keras"))
+    assert task.keeps_up_with_keras(yarn.model("/killed.keras"))
     assert yarn.attempts(shown) == 2
     printed = yarn.logs(shown, "stdout")
     assert "going on" in printed
@@ -87,7 +87,7 @@ def test_a_packed_environment_with_no_pyspark_of_its_own(yarn, tmp_path):
     shown = yarn.run(tmp_path, "yarn-cluster", *options, *APP, "hdfs:///packed.keras")
 
     assert re.search(r"Python is .*/environment/bin/python", yarn.logs(shown, "stdout"))
-    assert task.has_learned(yarn.model("/packed.keras"))
+    assert task.keeps_up_with_keras(yarn.model("/packed.keras"))
 
 
 def test_an_older_keras_on_the_executors_is_named_before_the_shuffle(yarn, tmp_path):

@@ -79,7 +79,8 @@ def test_at_the_cap_the_fit_says_so_and_goes_on_from_its_checkpoint_with_more(sp
     ):
         fit("1m")
     model = fit("2m")
-    assert np.unique(tables.read(model)["0"].vectors).tolist() == [0.5]
+    values, counts = np.unique(tables.read(model)["0"].vectors, return_counts=True)
+    assert (values.tolist(), counts[1]) == ([0.5, 0.75], 32 * 128)  # The lost round had pushed one window.
     assert len(tables.read(model)["0"].ids) == len(x)
     with pytest.raises(SettingError, match=r"already take 1\.31 MiB, and table_memory is 1 MiB"):
         fit("1m")

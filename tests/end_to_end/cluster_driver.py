@@ -67,7 +67,7 @@ def lose_an_executor(spark, seen):
         history = spark_model.fit(task.frame(spark), epochs=4, output="out/m.keras", checkpoint_dir="out/run")
 
     loaded = sparktrain.load("out/m.keras", custom_objects={"Gain": Gain, "leaky": leaky}).model
-    seen["learned"] = task.has_learned(loaded)
+    seen["learned"] = task.keeps_up_with_keras(loaded)
     seen["pushes"], seen["epochs"] = spark_model.report.pushes_applied, history.epoch
     seen["rows"] = [worker.rows for worker in spark_model.report.workers]
     seen["joins"] = sum(path.endswith("/join") for path in relay.paths)

@@ -46,7 +46,7 @@ def drive(host):
     fit = Run(handle_of(model), Scripted(launch, WORKERS), training, schedule, settings.Listen(host=host), verbose=True)
     fit.fit(None)
     waits = [worker.exchange_seconds for worker in fit.report.workers]
-    seen = {"learned": task.has_learned(model), "pushes": fit.report.pushes_applied, "waits": waits}
+    seen = {"learned": task.keeps_up_with_keras(model), "pushes": fit.report.pushes_applied, "waits": waits}
     Path("seen.json").write_text(json.dumps(seen))
 
 

@@ -17,7 +17,7 @@ normalizing = task.classifier(keras.layers.BatchNormalization())
 spark_model = sparktrain.SparkModel(normalizing, frequency="epoch", num_workers=2)
 stopping = keras.callbacks.EarlyStopping("sparse_categorical_accuracy", patience=9)
 history = spark_model.fit(task.frame(spark), epochs=4, validation_data=task.data(99, seed=3), callbacks=[stopping])
-assert task.has_learned(spark_model.model)
+assert task.keeps_up_with_keras(spark_model.model)
 assert history.history["val_sparse_categorical_accuracy"][-1] > 0.9
 assert spark_model.report.pushes_applied == 8
 

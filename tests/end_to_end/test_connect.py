@@ -43,7 +43,7 @@ frame = spark.createDataFrame(list(zip(x.tolist(), y.tolist())), "features array
 spark_model = sparktrain.SparkModel(task.classifier(), num_workers=2, host="127.0.0.1")
 stopping = keras.callbacks.EarlyStopping(min_delta=100, patience=3)
 history = spark_model.fit(frame, epochs=50, validation_split=0.2, callbacks=[stopping])
-assert task.has_learned(spark_model.model)
+assert task.keeps_up_with_keras(spark_model.model)
 assert (len(history.epoch), len(spark_model.report.workers)) == (4, 2)
 
 assert spark_model.evaluate(frame) == pytest.approx(spark_model.model.evaluate(x, y, return_dict=True), 1e-3)

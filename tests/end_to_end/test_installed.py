@@ -86,7 +86,7 @@ def test_a_wheel_fits_in_a_notebook_and_an_interrupt_leaves_good_weights(source,
         client.start_channels()
         client.wait_for_ready(PATIENCE)
         cell(PRELUDE)
-        cell("fit(2); assert task.has_learned(spark_model.model) and spark_model.report.pushes_applied == 2")
+        cell("fit(2); assert task.keeps_up_with_keras(spark_model.model) and spark_model.report.pushes_applied == 2")
         cell("spark_model.report.to_html('report.html'); assert 'uPlot' in open('report.html').read()")
         assert servers(kernel.pid) == []
 
@@ -96,7 +96,7 @@ def test_a_wheel_fits_in_a_notebook_and_an_interrupt_leaves_good_weights(source,
         manager.interrupt_kernel()
         assert client.get_shell_msg(timeout=PATIENCE)["content"]["ename"] == "KeyboardInterrupt"
         assert servers(kernel.pid) == []
-        cell("assert task.has_learned(spark_model.model) and spark_model.report.pushes_applied == 3")
+        cell("assert task.keeps_up_with_keras(spark_model.model) and spark_model.report.pushes_applied == 3")
         cell("wait_until(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())")
         cell("assert spark.sparkContext._jvm.java.lang.Math.abs(-1) == 1; spark.stop()")
     finally:
@@ -128,9 +128,9 @@ def test_a_git_install_fits_and_its_killed_driver_leaves_no_server_and_a_run_to_
             wait_until(lambda: all(map(is_gone, server)), "the server to follow its driver", 30)
         finally:
             kill(family)
-    assert task.has_learned(sparktrain.load(tmp_path / "m.keras").model)
+    assert task.keeps_up_with_keras(sparktrain.load(tmp_path / "m.keras").model)
 
     spark_model = SparkModel(task.classifier())
     history = spark_model.fit(*task.data(), epochs=4, checkpoint_dir=tmp_path / "run")
-    assert task.has_learned(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model)
     assert (spark_model.report.pushes_applied, history.epoch) == (3, [0, 1, 2, 3])

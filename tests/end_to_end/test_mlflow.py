@@ -64,9 +64,9 @@ with socket.socket() as closed:
     for callbacks in ([dying], []):  # In mid-run, and from the start.
         SparkModel(task.classifier(), num_workers=1).fit(x, y, callbacks=callbacks, **options)
     kept = list(pathlib.Path().glob("sparktrain-kept-*/model.keras"))
-    assert [task.has_learned(keras.saving.load_model(path)) for path in kept] == [True, True]
+    assert [task.keeps_up_with_keras(keras.saving.load_model(path)) for path in kept] == [True, True]
     SparkModel(task.classifier(), num_workers=1).fit(x, y, output="m.keras", **options)
-    assert task.has_learned(keras.saving.load_model("m.keras"))
+    assert task.keeps_up_with_keras(keras.saving.load_model("m.keras"))
     assert len(list(pathlib.Path().glob("sparktrain-kept-*"))) == 2
 print("All is well")
 """

@@ -16,7 +16,7 @@ def test_the_command_trains_in_cluster_mode_and_the_model_arrives_on_hdfs(yarn, 
     command += yarn.train_command(tmp_path, "/trained.keras")
     shown = yarn.run(tmp_path, "yarn-cluster", *command, "--tls", SPARKTRAIN_TOKEN=token, SPARKTRAIN_IDLE_SECONDS=777)
 
-    assert task.has_learned(yarn.model("/trained.keras"))
+    assert task.keeps_up_with_keras(yarn.model("/trained.keras"))
     logs = yarn.logs(shown)
     assert 'SPARKTRAIN_IDLE_SECONDS="777"' in logs
     assert "Training with 1 worker through https://" in logs

@@ -90,8 +90,15 @@ def test_a_run_outlives_its_saving_worker_and_its_ps(start):
         assert process.wait(PATIENCE) == 0, output(name)
     assert "going on after 1 epochs and 0 rows" in output("first")
     assert "The ps has started again" in output("second")
-    for worker in checkpoint()["progress"].values():  # Every round of 32 batches counted once.
-        assert (worker["epoch"], worker["seq"]) == (4, 4 * -(-worker["rows"] // (32 * 8)))
+    last, worker = (
+        checkpoint(),
+        checkpoint()["progress"]["0"],
+    )  # Every round of 32 batches since the restart counted once.
+    assert (last["epoch"], worker["seq"], worker["rows_trained"]) == (
+        4,
+        3 * -(-worker["rows"] // (32 * 8)),
+        3 * worker["rows"],
+    )
     assert Path("distrib-train/token").stat().st_mode & 0o777 == 0o600
 
     assert start("sample", "sample.py --save_dir distrib-train -n 500 --prime ROMEO: --seed 1").wait(PATIENCE) == 0

@@ -54,7 +54,7 @@ def test_a_pipeline_learns_and_survives_hdfs_both_fitted_and_not(spark, hdfs, de
     labels, held = np.where(is_true, y, (y + 1) % task.CLASSES) * 1.0, np.arange(len(y)) % 10 == 0
     fitted = plan.fit(table(spark, x, y=labels, w=is_true * 1.0, held=held))
     stage = fitted.stages[1]
-    assert task.has_learned(stage.model)
+    assert task.keeps_up_with_keras(stage.model)
     assert task.same_weights(plan.getStages()[1].getModel().get_weights(), before)
     assert settings_of(stage)[1:] == settings_of(estimator)[1:]
     assert len(stage.history["loss"]) == 7

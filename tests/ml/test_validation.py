@@ -37,7 +37,7 @@ def test_a_search_stops_early_with_the_best_weights_and_is_saved(frame, tmp_path
     assert (stage.getValidationIndicatorCol(), len(losses)) == ("held", 1 + stage.getEarlyStoppingPatience())
     assert np.argmin(losses) == 0
     assert SparkModel(stage.model).evaluate(frame.where("held"))["loss"] == pytest.approx(losses[0], rel=1e-4)
-    assert task.has_learned(stage.model)
+    assert task.keeps_up_with_keras(stage.model)
 
 
 def test_patience_needs_a_boolean_column(frame):

@@ -12,6 +12,7 @@ from sparktrain.state import history
 from sparktrain.state.ledger import SILENT_SECONDS
 from sparktrain.state.run import MAX_EVENTS
 from tests.support.server import ADAM, Run, floats, model, normalized
+from tests.support.shards import ShardRun, synchronous
 
 ROWS = 1000
 
@@ -63,16 +64,12 @@ def test_the_percentage_fits_the_time_though_one_worker_is_slow_and_is_retried()
         assert completion(run) == pytest.approx(tenth / 10)
 
 
-def test_the_percentage_rises_evenly_through_waves_and_passes_over_a_worker_with_no_rows():
-    run, shown = Run(workers=5, epochs=2), []
-    run.join("empty", rows=0)
-    for wave in ("ab", "cd"):
-        run.join(*wave, rows=ROWS)
-        for epoch in (1, 2):
-            for name in wave:
-                run.push(name, 0, rows=ROWS, epoch=epoch)
-                shown.append(completion(run))
-    assert shown == [0, 0.25, 0.25, 0.5, 0.5, 0.75, 0.75, 1]
+def test_the_percentage_passes_over_a_worker_with_no_rows_and_in_a_pool_goes_by_all_rows():
+    for streams, shown in ((3, 0.2), (0, 0.6)):
+        run = ShardRun([100, 100, 0, 0], workers=3, slots=streams or 2, streams=streams)
+        for name, rows in (("0", 100), ("1", 20)):
+            run.claim(name, rows), run.commit(name)
+        assert completion(run) == pytest.approx(shown)
 
 
 def test_a_moment_is_too_short_to_mark_a_worker_slow():
@@ -82,15 +79,15 @@ def test_a_moment_is_too_short_to_mark_a_worker_slow():
 
 
 def test_a_slow_worker_stands_out_though_the_others_wait_for_it():
-    run = begin("ab", synchronous=True)
-    for epoch in (1, 2, 3):
-        for name, seconds in (("a", 2), ("b", 8)):
+    run = synchronous(3 * ROWS, 3 * ROWS)
+    for _ in range(3):
+        run.pull("0"), run.pull("1")
+        for name, seconds in (("0", 2), ("1", 8)):
             run.now += seconds
-            run.push(name, 0, rows=ROWS, epoch=epoch)
+            run.commit(name, ROWS)
             run.pull(name)
-        run.pull("a")
-    assert of_workers(run, "rows_per_second") == pytest.approx({"a": ROWS / 2, "b": ROWS / 10})
-    assert of_workers(run, "straggler") == {"a": False, "b": True}
+    assert of_workers(run, "rows_per_second") == pytest.approx({"0": ROWS / 2, "1": ROWS / 10})
+    assert of_workers(run, "straggler") == {"0": False, "1": True}
 
 
 def test_a_worker_that_is_stuck_turns_slow_and_then_silent():

@@ -55,7 +55,7 @@ class Run:
         wait_until(lambda: any(one.worker == str(index) and one.epoch for one in self.status().workers))
 
     def saved(self):
-        return keras.saving.load_model(self.folder / "model.keras", compile=False)
+        return keras.saving.load_model(self.folder / "model.keras")
 
 
 def in_background(function, *arguments, **options):
@@ -111,7 +111,7 @@ def test_workers_come_first_find_a_stale_token_and_all_end_with_the_same_trained
     assert "was refused this index: Worker 0 is already running" in caplog.text
     assert " left" not in caplog.text
     assert len(history.history["val_loss"]) == 3
-    assert task.has_learned(run.saved())
+    assert task.keeps_up_with_keras(run.saved())
     assert all(task.same_weights(model.get_weights(), run.saved().get_weights()) for model in models[:3])
     assert not list(tmp_path.glob(".drafts/*"))
 
@@ -151,7 +151,7 @@ def test_nodes_that_share_no_folder_outlive_the_server_and_a_saver_whose_disk_is
     monkeypatch.setenv("SPARKTRAIN_TOKEN", "shared-by-hand")
     results(ps, first, run.work(1, save_dir=tmp_path / "roomy"))
     assert "The weight server died" in caplog.text
-    assert task.has_learned(run.saved())
+    assert task.keeps_up_with_keras(run.saved())
     assert not (run.folder / "token").exists()
 
 
@@ -170,7 +170,7 @@ def test_a_callback_that_stops_the_run_ends_every_node_well(tmp_path):
     stop = keras.callbacks.EarlyStopping("loss", min_delta=10, patience=2)
     history, _ = results(run.serve(callbacks=[stop]), run.work(0))
     assert history.epoch == [0, 1, 2]
-    assert task.has_learned(run.saved())
+    assert task.keeps_up_with_keras(run.saved())
 
 
 def test_the_final_model_stands_though_the_holder_stalls_across_the_flush(tmp_path, monkeypatch, capsys):
@@ -202,7 +202,7 @@ def test_ctrl_c_on_the_ps_saves_the_flushed_model_and_breaks_off_the_workers(tmp
     with pytest.raises(ServerError, match="The ps was interrupted"):
         results(worker)
     assert isinstance(ps.exception(PATIENCE), KeyboardInterrupt)
-    assert task.has_learned(run.saved())
+    assert task.keeps_up_with_keras(run.saved())
     assert task.same_weights(model.get_weights(), run.saved().get_weights())
 
 
@@ -214,7 +214,7 @@ def test_sigterm_to_the_ps_leaves_a_checkpoint_and_the_flushed_model(tmp_path):
         Node(model, **run.options).serve(callbacks=hooks)
     with pytest.raises(ServerError, match="The ps was interrupted"):
         results(worker)
-    assert task.has_learned(run.saved())
+    assert task.keeps_up_with_keras(run.saved())
     assert task.same_weights(model.get_weights(), run.saved().get_weights())
     assert Checkpoints(locate(tmp_path / "checkpoints"), weights.layout_of(model)).resume().epoch == 3
 
@@ -316,7 +316,7 @@ def test_under_tls_workers_wait_for_the_certificate_which_outlasts_the_ps(tmp_pa
     run = Run(tmp_path, tls=True)
     workers = [run.work(0), run.work(1)]
     results(run.serve(), *workers)
-    assert task.has_learned(run.saved())
+    assert task.keeps_up_with_keras(run.saved())
     assert "through https://" in capsys.readouterr().out
     certificate = (tmp_path / "certificate.pem").read_text()
     assert (tmp_path / "key.pem").stat().st_mode & 0o777 == 0o600

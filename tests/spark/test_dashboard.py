@@ -63,7 +63,7 @@ def test_the_page_shows_the_curve_grow_and_a_refused_push_and_the_report_keeps_b
             page.goto(saved.as_uri())
             shows_the_end(page)
 
-    assert task.has_learned(model)
+    assert task.keeps_up_with_keras(model)
     assert len(set(drawings)) == EPOCHS
     output, token = printed
     assert token not in output + capsys.readouterr().out + saved.read_text()

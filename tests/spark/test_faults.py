@@ -65,7 +65,7 @@ def test_an_invalid_row_stops_the_run_before_any_push_also_in_waves(spark, relay
 def test_invalid_rows_are_skipped_and_counted_on_request(spark, caplog):
     spark_model = SparkModel(task.classifier(), num_workers=2, handle_invalid="skip")
     spark_model.fit(frame_with_bad_rows(spark), epochs=2)
-    assert task.has_learned(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model)
     assert spark_model.report.rows_skipped == 3
     assert sum(one.rows for one in spark_model.report.workers) == task.ROWS - 3
     assert "Skipped 3 invalid rows" in caplog.text
@@ -84,7 +84,7 @@ def test_a_failed_task_and_a_lost_reply_count_each_epoch_once(spark, relay):
     spark_model = SparkModel(task.classifier(), num_workers=2, frequency="epoch", **relay.options)
     history = spark_model.fit(task.frame(spark), epochs=3)
 
-    assert task.has_learned(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model)
     assert (joins, relay.paths.count("/v1/workers/0/join")) == ([1], 2)
     assert (spark_model.report.pushes_applied, spark_model.report.pushes_duplicate) == (6, 1)
     assert history.epoch == [0, 1, 2]
@@ -109,7 +109,7 @@ def test_an_attempt_that_a_duplicate_has_overtaken_changes_nothing(spark, relay,
     spark_model = SparkModel(task.classifier(), num_workers=1, **relay.options)
     spark_model.fit(x, y, epochs=4)
 
-    assert task.has_learned(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model)
     assert (spark_model.report.pushes_applied, spark_model.report.pushes_rejected) == (4, 1)
     assert task.same_weights([finished[0][key] for key in "01"], spark_model.model.get_weights())
 
@@ -123,7 +123,7 @@ def test_a_killed_server_comes_back_from_its_checkpoint(spark, relay, tmp_path, 
     spark_model = SparkModel(task.classifier(), num_workers=2, frequency="epoch", **relay.options)
     history = spark_model.fit(task.frame(spark), epochs=5, checkpoint_dir=tmp_path / "run")
 
-    assert task.has_learned(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model)
     assert (spark_model.report.pushes_applied, spark_model.report.restores) == (10, 1)
     assert history.epoch == list(range(5))
     assert "The weight server died" in caplog.text
@@ -148,7 +148,7 @@ def test_an_interrupt_cancels_the_job_and_leaves_good_weights(spark, relay, tmp_
         over.set()
         signal.signal(signal.SIGINT, handler)
 
-    assert task.has_learned(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model)
     assert spark_model.report.pushes_applied == 2
     assert not (tmp_path / "m.keras").exists()
 
@@ -164,7 +164,7 @@ def test_a_callbacks_own_error_leaves_the_model_on_disk(spark, tmp_path, private
         SparkModel(task.classifier(), num_workers=2).fit(task.frame(spark), epochs=3, callbacks=[hook], output=output)
     (path,) = tmp_path.rglob("*.keras")
     assert (path == output) == (at == 2)
-    assert task.has_learned(keras.saving.load_model(path, compile=False))
+    assert task.keeps_up_with_keras(keras.saving.load_model(path, compile=False))
     wait_until(lambda: no_job_is_running(spark), "the job to end")
 
 
@@ -240,8 +240,8 @@ def test_two_fits_share_a_port_range_without_mixing_weights_and_a_third_is_refus
         for one in running:
             one.result()
 
-    assert task.has_learned(fits[0].model)
-    assert task.has_learned(fits[1].model, lambda x: -x)
+    assert task.keeps_up_with_keras(fits[0].model)
+    assert task.keeps_up_with_keras(fits[1].model, lambda x: -x)
     assert [fit.report.pushes_applied for fit in fits[:2]] == [2, 2]
 
 

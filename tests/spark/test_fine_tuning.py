@@ -93,7 +93,7 @@ def test_frozen_weights_are_not_fetched_or_written_again_and_a_second_stage_trai
     x, y = task.data()
     second.fit(x, np.where(np.arange(len(y)) % 8, y, 0))  # The true labels leave nothing to learn.
     assert 0 < np.abs(second.model.layers[1].get_weights()[0] - base[0]).max() < 0.02
-    assert task.has_learned(second.model)
+    assert task.keeps_up_with_keras(second.model)
 
 
 def averaged():

@@ -33,11 +33,11 @@ np.save(sys.argv[2], keras.saving.load_model(sys.argv[1])(np.load(sys.argv[2])))
 
 def test_a_dataframe_trains_the_model_and_leaves_a_plain_keras_file(spark, tmp_path, capsys):
     model, output = task.classifier(keras.layers.Dense(8, "relu")), tmp_path / "models" / "model.keras"
-    assert not task.has_learned(model)
+    assert not task.keeps_up_with_keras(model)
     spark_model = SparkModel(model, num_workers=2, frequency="epoch")
     history = spark_model.fit(task.frame(spark), epochs=4, batch_size=16, output=output)
 
-    assert task.has_learned(model)
+    assert task.keeps_up_with_keras(model)
     assert isinstance(history, keras.callbacks.History)
     assert (history.model, history.epoch) == (model, [0, 1, 2, 3])
     assert history.history["loss"][-1] < history.history["loss"][0] / 2
@@ -66,7 +66,7 @@ def test_an_rdd_of_pairs_builds_and_trains_a_model_that_has_no_input_shape(spark
     spark_model = SparkModel(model, num_workers=2, frequency="epoch", handle_invalid="skip")
     spark_model.fit(spark.sparkContext.parallelize(rows, 2), epochs=2, batch_size=16, verbose=0)
 
-    assert task.has_learned(model)
+    assert task.keeps_up_with_keras(model)
     assert (spark_model.report.pushes_applied, spark_model.report.rows_skipped) == (4, 2)
     assert sum(one.rows for one in spark_model.report.workers) == task.ROWS
     assert capsys.readouterr().out == ""
@@ -77,7 +77,7 @@ def test_arrays_give_the_same_weights_for_a_seed_whether_or_not_they_fit_inside_
         model = task.classifier(keras.layers.Dropout(0.1))
         spark_model = SparkModel(model, num_workers=1, seed=5)
         spark_model.fit(*task.data(), epochs=2, batch_size=16)
-        assert task.has_learned(model)
+        assert task.keeps_up_with_keras(model)
         assert (spark_model.report.pushes_applied, spark_model.report.workers[0].rows) == (2, task.ROWS)
         return model.get_weights()
 
@@ -100,7 +100,7 @@ def test_vectors_sample_weights_and_awkward_column_names_reach_the_model(spark):
     model = task.classifier()
     options = {"features_col": "a.b", "label_col": "the `class`", "sample_weight_col": "w"}
     SparkModel(model, num_workers=2, **options).fit(frame, epochs=2)
-    assert task.has_learned(model)
+    assert task.keeps_up_with_keras(model)
 
 
 def test_the_users_partitions_are_kept_and_empty_or_tiny_ones_just_work(spark):
@@ -115,7 +115,7 @@ def test_the_users_partitions_are_kept_and_empty_or_tiny_ones_just_work(spark):
     spark_model = SparkModel(model, features_col=names, repartition=False, frequency="epoch")
     spark_model.fit(frame, epochs=3, batch_size=16)
 
-    assert task.has_learned(model)
+    assert task.keeps_up_with_keras(model)
     assert [one.rows for one in spark_model.report.workers] == sizes
     assert spark_model.report.pushes_applied == 2 * 3
     with pytest.raises(SettingError, match=r"4 partitions .* num_workers is 2"):
@@ -136,7 +136,7 @@ def test_batch_normalization_of_tiny_variances_stays_sound(spark):
     model = task.classifier(normalization)
     SparkModel(model, num_workers=4).fit(task.frame(spark, x * 1e-4, y), epochs=12, batch_size=16)
 
-    assert task.has_learned(model, lambda x: x * 1e-4)
+    assert task.keeps_up_with_keras(model, lambda x: x * 1e-4)
     # It started ten million times too large, and is an estimate from a few small batches.
     ratios = normalization.moving_variance.numpy() / np.var(x * 1e-4, axis=0)
     assert ((ratios > 0.1) & (ratios < 10)).all(), ratios
@@ -191,7 +191,7 @@ def test_a_late_write_failure_keeps_a_local_copy_and_says_where(spark, relay, tm
         SparkModel(task.classifier(), num_workers=1, **relay.options).fit(*task.data(), output=folder / "m.keras")
     kept = Path(str(caught.value).rpartition(" at ")[2])
     assert zipfile.is_zipfile(kept)
-    assert task.has_learned(sparktrain.load(kept).model)
+    assert task.keeps_up_with_keras(sparktrain.load(kept).model)
 
 
 @pytest.mark.skipif(not fashion_mnist.DEBIAN_FOLDER.is_dir(), reason="needs the Debian package dataset-fashion-mnist")

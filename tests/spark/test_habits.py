@@ -57,7 +57,7 @@ def test_validation_and_callbacks_see_the_merged_model_once_per_epoch(spark, tmp
         task.frame(spark), epochs=3, validation_data=task.frame(spark, *HELD_OUT), callbacks=[*stock, recorder]
     )
 
-    assert task.has_learned(model)
+    assert task.keeps_up_with_keras(model, steps=7)  # Each worker's at these rates.
     assert recorder.calls == ["begin", "<0", "0>", "<1", "1>", "<2", "2>", "end"]
     first, second, third = recorder.weights
     assert task.same_weights(first, second)  # Every worker had the rate of 0, for just that epoch.
@@ -83,17 +83,17 @@ def test_early_stopping_stops_workers_of_different_speeds_and_restores_the_best_
 
     assert (history.epoch, spark_model.report.pushes_applied) == ([0, 1, 2], 9)
     assert task.same_weights(recorder.weights[0], keras.saving.load_model(tmp_path / "m.keras").get_weights())
-    assert task.has_learned(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model, steps=5)  # Each worker's in the first epoch.
     assert not spark.sparkContext.statusTracker().getActiveJobsIds()
 
 
-def test_a_callback_that_steers_needs_a_slot_for_every_worker_with_rows_of_its_own(spark):
-    spark_model = SparkModel(task.classifier(), num_workers=6)
-    with pytest.raises(ClusterError, match=r"EarlyStopping needs all 6 workers to run at once.* 4 task slots"):
-        spark_model.fit(X, Y, callbacks=[callbacks.EarlyStopping("loss")], shuffle=False)
+def test_a_callback_steers_a_run_with_more_streams_than_task_slots(spark):
+    spark_model, stopping = SparkModel(task.classifier(), num_workers=6), callbacks.EarlyStopping("loss", 9, 1)
+    assert spark_model.fit(X, Y, epochs=9, callbacks=[stopping], shuffle=False).epoch == [0, 1]
+    assert sum(one.rows_trained for one in spark_model.report.workers) == 2 * len(X)
 
 
-def test_a_split_is_held_out_and_workers_in_waves_are_still_watched(spark):
+def test_a_split_is_held_out_and_more_workers_than_slots_are_still_watched(spark):
     spark_model, recorder = SparkModel(task.classifier(), num_workers=5), Recorder()
     history = spark_model.fit(task.frame(spark), epochs=4, validation_split=0.25, callbacks=[recorder])
 
@@ -133,7 +133,7 @@ def test_a_callbacks_error_reaches_the_caller_and_ends_the_job(spark):
     spark_model = SparkModel(task.classifier(), num_workers=2)
     with pytest.raises(ZeroDivisionError):
         spark_model.fit(X, Y, epochs=50, callbacks=[failing])
-    assert task.has_learned(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model)
     wait_until(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds(), "the job to end")
 
 
@@ -148,8 +148,8 @@ def test_two_fits_at_once_do_not_mix_and_a_second_fit_goes_on_along_the_schedule
         other = pool.submit(SparkModel(second, num_workers=1).fit, -X, Y, epochs=2)
         again.fit(X, Y, epochs=2)
         other.result()
-    assert task.has_learned(first)
-    assert task.has_learned(second, np.negative)
+    assert task.keeps_up_with_keras(first)
+    assert task.keeps_up_with_keras(second, np.negative)
 
     before = first.get_weights()
     again.fit(X, Y)

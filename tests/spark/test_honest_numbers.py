@@ -43,7 +43,7 @@ def test_every_fit_holds_out_the_same_rows_whatever_their_order_and_partitions(s
     assert np.count_nonzero(spark_model.model.get_weights()[0] == 0) == pytest.approx(80, abs=25)
 
 
-@pytest.mark.parametrize("options", [{}, {"mode": "synchronous"}], ids=["on the executors", "on the driver"])
+@pytest.mark.parametrize("options", [{}, {"mode": "synchronous"}], ids=["asynchronous", "synchronous"])
 def test_all_of_many_validation_rows_are_scored(spark, monkeypatch, caplog, options):
     monkeypatch.setattr(validation, "DRIVER_BYTES", 1000)
     scored_on_spark, on_executors = [], validation.inference.on_executors
@@ -57,7 +57,12 @@ def test_all_of_many_validation_rows_are_scored(spark, monkeypatch, caplog, opti
     assert history["val_loss"] == pytest.approx([1000] * 3, abs=0.1)
     assert history["val_loss"][-1] == pytest.approx(spark_model.evaluate(held)["loss"], rel=1e-6)
     assert sum(one.rows_trained for one in spark_model.report.workers) == 1800
-    assert len(scored_on_spark) == (1 if options else 4)
+    assert len(scored_on_spark) == 4
+    arrays = tuple(np.array(column) for column in zip(*held.collect(), strict=True))  # These stay on the driver.
+    assert spark_model.fit(ids(spark, 600), validation_data=arrays).history["val_loss"] == pytest.approx(
+        [1000], abs=0.1
+    )
+    assert len(scored_on_spark) == 4
 
 
 def test_a_model_with_no_mask_sees_a_row_alike_in_fit_evaluate_and_predict(spark, tmp_path):

@@ -29,7 +29,7 @@ def test_each_mode_learns_with_an_exact_number_of_pushes(spark, options, pushes)
     spark_model = SparkModel(task.classifier(), **{"num_workers": 2, **options})
     history = spark_model.fit(task.frame(spark), epochs=2, batch_size=16)
 
-    assert task.has_learned(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model)
     assert (spark_model.report.pushes_applied, spark_model.report.pushes_rejected) == (pushes, 0)
     first, second = history.history["loss"]
     assert second < first
@@ -45,7 +45,7 @@ def test_a_partition_larger_than_the_memory_budget_is_trained_whole(spark):
     spark_model = SparkModel(task.classifier(features=2048), num_workers=1, memory_budget="1m")
     spark_model.fit(widen(x)[order], y[order], epochs=3)
 
-    assert task.has_learned(spark_model.model, widen)
+    assert task.keeps_up_with_keras(spark_model.model, widen)
     assert (spark_model.report.pushes_applied, spark_model.report.workers[0].rows) == (3, task.ROWS)
 
 
@@ -67,4 +67,4 @@ def test_mixed_precision_and_its_loss_scaling_survive_the_trip(spark):
     finally:
         keras.config.set_dtype_policy("float32")
     SparkModel(model, num_workers=1).fit(*task.data(), epochs=2)
-    assert task.has_learned(model)
+    assert task.keeps_up_with_keras(model)

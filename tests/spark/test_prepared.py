@@ -37,7 +37,7 @@ def test_prepared_rows_serve_many_fits_once_the_source_is_gone(spark, tmp_path):
     rows.unpersist()
     plain.fit(x, y, epochs=3, checkpoint_dir=tmp_path / "run")  # They are the same rows.
     assert trained(plain) == task.ROWS
-    assert task.has_learned(plain.model)
+    assert task.keeps_up_with_keras(plain.model)
 
 
 def test_a_model_that_does_not_match_is_refused_by_name(spark):
@@ -89,7 +89,7 @@ def test_a_search_reads_its_rows_once_for_all_models_that_match(spark, monkeypat
 
     models = estimator.fit(rows, grid)
     assert [len(model.history["loss"]) for model in models] == [1, 1, 2, 1]
-    assert task.has_learned(models[3].model)
+    assert task.keeps_up_with_keras(models[3].model)
     assert list(map(repr, made)) == ["<PreparedData: 480 rows, unpersisted>"] * 2
     assert 2 * task.ROWS <= reads.value <= 3 * task.ROWS  # With the first rows, which show what they hold.
     assert np.isfinite(models[1].history["loss"]).all()

@@ -23,7 +23,7 @@ def test_a_run_goes_on_from_its_checkpoints_on_hdfs(spark, hdfs):
         """With a new model each time, as after a restart."""
         spark_model = SparkModel(task.classifier(), frequency="epoch", **options)
         history = spark_model.fit(frame, epochs=epochs, checkpoint_dir=f"{folder}/run", output=f"{folder}/m.keras")
-        assert task.has_learned(spark_model.model)
+        assert task.keeps_up_with_keras(spark_model.model)
         return spark_model, history.history["loss"]
 
     first, losses = fit(2, num_workers=2)
@@ -54,7 +54,7 @@ def test_resume_false_starts_again(spark, tmp_path):
         spark_model = SparkModel(task.classifier(), num_workers=1)
         spark_model.fit(*task.data(), checkpoint_dir=tmp_path / "run", resume=False)
         assert spark_model.report.pushes_applied == 1
-        assert task.has_learned(spark_model.model)
+        assert task.keeps_up_with_keras(spark_model.model)
 
 
 def test_a_resume_trains_against_the_checkpoints_frozen_weights_not_the_new_models(spark, tmp_path):
@@ -66,7 +66,7 @@ def test_a_resume_trains_against_the_checkpoints_frozen_weights_not_the_new_mode
 
     SparkModel(build(0), num_workers=1).fit(*task.data(), checkpoint_dir=tmp_path / "run")
     history = SparkModel(model := build(1)).fit(*task.data(), epochs=4, checkpoint_dir=tmp_path / "run")
-    assert task.has_learned(model)
+    assert task.keeps_up_with_keras(model)
     assert history.history["loss"][1] < history.history["loss"][0]
 
 
@@ -105,7 +105,7 @@ def test_a_fit_on_the_folder_of_a_live_one_is_refused_and_that_one_keeps_its_own
     spark_model = SparkModel(task.classifier(), num_workers=1)
     hook = keras.callbacks.LambdaCallback(on_epoch_end=start_another_then_lose_the_server)
     assert spark_model.fit(x, y, epochs=3, checkpoint_dir=tmp_path / "run", callbacks=[hook]).epoch == [0, 1, 2]
-    assert (task.has_learned(spark_model.model), spark_model.report.restores) == (True, 1)
+    assert (task.keeps_up_with_keras(spark_model.model), spark_model.report.restores) == (True, 1)
 
 
 def test_a_fit_that_stopped_early_returns_its_best_model_again(spark, tmp_path):

@@ -32,7 +32,7 @@ def test_a_fast_worker_fetches_a_slow_ones_shards_and_keeps_its_optimizer(spark,
     assert fast.rows > 0.6 * ROWS
     assert relay.paths.count("/v1/workers/0/join") > 1
     assert int((steps / "0").read_text()) >= fast.rows / 32
-    assert task.has_learned(model)
+    assert task.keeps_up_with_keras(model)
     assert not spark.sparkContext._jsc.getPersistentRDDs()
 
 
@@ -73,4 +73,4 @@ def test_a_resume_with_other_workers_and_partitions_trains_only_what_was_not_pus
     second.fit(task.frame(spark, x[::-1], y[::-1], partitions=5), checkpoint_dir=tmp_path / "run")
     assert 0 < pushed == ROWS - len(seen(after)) == ROWS - len(set(seen(after)))
     assert len({*seen(before), *seen(after)}) == ROWS
-    assert task.has_learned(second.model)
+    assert task.keeps_up_with_keras(second.model)

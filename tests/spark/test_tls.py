@@ -24,7 +24,7 @@ def test_a_fit_keeps_its_certificate_through_the_death_of_its_server(spark, tmp_
     assert spark_model.certificate is None
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=look)]
     spark_model.fit(task.frame(spark), epochs=4, callbacks=callbacks, checkpoint_dir=tmp_path / "run", verbose=2)
-    assert (task.has_learned(spark_model.model), len(versions), spark_model.report.restores) == (True, 4, 1)
+    assert (task.keeps_up_with_keras(spark_model.model), len(versions), spark_model.report.restores) == (True, 4, 1)
     said = capsys.readouterr().out
     assert "Dashboard: https://" in said
     assert certificates.fingerprint(certificates.der(spark_model.certificate)) in said
@@ -37,5 +37,5 @@ def test_an_estimator_saves_the_paths_of_its_own_certificate_and_trains_with_it(
     KerasEstimator(model=task.classifier(), epochs=4, tls=tuple(paths), verbose=True).save(str(tmp_path / "stage"))
     loaded = KerasEstimator.load(str(tmp_path / "stage"))
     assert loaded.getTls() == list(map(str, paths))
-    assert task.has_learned(loaded.fit(task.frame(spark)).model)
+    assert task.keeps_up_with_keras(loaded.fit(task.frame(spark)).model)
     assert certificates.fingerprint(certificates.der(own.certificate)) in capsys.readouterr().out

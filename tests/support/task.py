@@ -1,5 +1,7 @@
 """A small classification task that a tiny model learns in a few epochs, and an untrained one fails."""
 
+import functools
+
 import numpy as np
 
 FEATURES, CLASSES = 8, 4
@@ -38,8 +40,30 @@ def accuracy(model, prepare=lambda x: x):
     return float(np.mean(np.argmax(keras.ops.convert_to_numpy(model(prepare(x))), axis=1) == y))
 
 
-def has_learned(model, prepare=lambda x: x):
-    return accuracy(model, prepare) > 0.9
+def log_loss(model, prepare=lambda x: x):
+    """On the same rows as `accuracy`."""
+    import keras
+
+    x, y = data(1000, seed=99)
+    return -float(np.mean(np.log(keras.ops.convert_to_numpy(model(prepare(x)))[np.arange(len(y)), y] + 1e-9)))
+
+
+@functools.cache
+def keras_loss(steps):
+    model, (x, y) = classifier(), data()
+    rows = np.arange(32 * steps) % ROWS
+    model.fit(x[rows], y[rows], batch_size=32, shuffle=False, verbose=0)
+    return log_loss(model)
+
+
+def keeps_up_with_keras(model, prepare=lambda x: x, steps=None):
+    """Whether its loss is within twice that of Keras's own fit on the task's rows, after `steps`.
+
+    Those are by default a third of the model's, since workers that share a few dozen steps each take only their part.
+    """
+    optimizer = getattr(model, "optimizer", None)
+    steps = steps or max(10, int(optimizer.iterations.numpy()) // 3 if optimizer else 0)
+    return accuracy(model, prepare) > 0.9 and log_loss(model, prepare) < 2 * keras_loss(steps)
 
 
 def same_weights(first, second):

@@ -77,9 +77,9 @@ def test_a_schedule_goes_on_unchanged_through_a_retry():
 
 
 def test_a_schedule_is_scaled_unless_that_is_turned_off_and_is_lowered_after_a_failure():
-    assert not Bench(classifier(decay()), X, Y, scale_learning_rate=False).trainer().scales_rate()
+    assert not Bench(classifier(decay()), X, Y, scale_learning_rate=False).trainer().scales_rate(set_by_callback=False)
     trainer = Bench(classifier(decay()), X, Y).trainer()
-    assert trainer.scales_rate()
+    assert trainer.scales_rate(set_by_callback=False)
     trainer.start(5, 100, {}, steered=True)
     trainer.set_rate(10, 0.5, 90)
     assert float(trainer.model.optimizer.learning_rate) == pytest.approx(0.5 * 0.2 * 0.7**2)

@@ -147,6 +147,7 @@ class SparkLauncher(Launcher):
         for rows in manifest.stream_rows if manifest.streams else ():
             self._signature.require_whole_batches(rows, "a worker's share of the data")
         workers = min(self._workers, self._useful_workers(manifest.rows)) if self._may_shrink else self._workers
+        is_small = manifest.nbytes <= min(EVERYWHERE_BYTES, self.training.memory_budget // 4)
         return ShardsReady(
             digest=manifest.digest(seed if self.schedule.shuffle else None, self.schedule.epoch_rows),
             epoch_rows=self.schedule.epoch_rows,
@@ -154,7 +155,7 @@ class SparkLauncher(Launcher):
             workers=workers,
             streams=manifest.streams,
             shuffle=self.schedule.shuffle,
-            everywhere=manifest.nbytes <= min(EVERYWHERE_BYTES, self.training.memory_budget // 4),
+            everywhere=is_small and not manifest.streams,  # A worker judges the merged model by the rows that it holds.
             rows_skipped=manifest.skipped,
             fingerprint=str(manifest.fingerprint + self._held_out) if self._fingerprints else None,
         )

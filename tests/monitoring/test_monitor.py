@@ -68,7 +68,7 @@ def test_the_percentage_passes_over_a_worker_with_no_rows_and_in_a_pool_goes_by_
     for streams, shown in ((3, 0.2), (0, 0.6)):
         run = ShardRun([100, 100, 0, 0], workers=3, slots=streams or 2, streams=streams)
         for name, rows in (("0", 100), ("1", 20)):
-            run.claim(name, rows), run.commit(name)
+            run.claim(name, 2 * rows), run.commit(name, rows)
         assert completion(run) == pytest.approx(shown)
 
 

@@ -15,5 +15,5 @@ def add_rows(client, index: int, signature: Signature, x: np.ndarray, y: np.ndar
     manifest, cells = shards.in_one_stream(lambda: iter([(records, 0)]), shuffle=True)
     rows = Rows(signature, manifest, range(len(manifest.sizes)), 1 << 40)
     rows.receive(cells)
-    client.set_shards(ShardsReady(digest=manifest.digest(0), node=str(index)), manifest.sizes)
+    client.set_shards(ShardsReady(digest="", node=str(index)), manifest.sizes)
     return rows

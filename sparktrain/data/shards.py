@@ -20,6 +20,7 @@ from sparktrain.data import fingerprint, ragged, records
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
 from sparktrain.protocol.claims import MAX_SHARDS
+from sparktrain.settings import Schedule
 
 SHARD_BYTES, FEWEST_SHARD_ROWS = 4 << 20, 256
 # Equal rows have equal keys, which would put all copies of a common row side by side. So in each source partition,
@@ -198,10 +199,13 @@ class Manifest:
     def stream_rows(self) -> list[int]:
         return np.reshape(self.sizes, (1 << (self.streams - 1).bit_length(), -1)).sum(axis=1).tolist()
 
-    def digest(self, seed: int | None, window: int | None = None) -> str:
+    def digest(self, seed: int, schedule: Schedule) -> str:
         """Of all that decides which row a position in a shard names. A release of NumPy may shuffle in another way."""
-        digest = hashlib.sha256(repr((self.sizes, self.sums, order(seed, 1, 0, 32).tolist())).encode()).hexdigest()
-        return digest[:16] + (f"-{window}" if window else "") + (f"/{self.streams}" if self.streams else "")
+        sample, window = order(seed if schedule.shuffle else None, 1, 0, 32).tolist(), schedule.epoch_rows
+        digest = hashlib.sha256(repr((self.sizes, self.sums, sample)).encode()).hexdigest()[:16]
+        if self.streams:  # They divide a short epoch by steps.
+            return f"{digest}/{self.streams}" + (f"-{window}/{schedule.batch_size}" if window else "")
+        return digest + (f"-{window}" if window else "")
 
 
 def order(seed: int | None, epoch: int, shard: int, rows: int) -> np.ndarray:

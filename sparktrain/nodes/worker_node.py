@@ -211,7 +211,7 @@ class _Worker:
     def _add_shards(self, client: Client, seed: int) -> None:
         """They are this worker's stream in the run's account."""
         name, schedule, manifest = str(self._index), self._config.schedule, self._manifest
-        digest = manifest.digest(seed if schedule.shuffle else None, window := schedule.epoch_rows)
+        digest, window = manifest.digest(seed, schedule), schedule.epoch_rows
         ready = ShardsReady(
             digest=f"{digest} of {self._config.workers}" if window else digest,
             epoch_rows=window,

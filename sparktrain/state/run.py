@@ -131,6 +131,7 @@ class RunState:
         self._fingerprint = self._fingerprint or ready.fingerprint
         self.rounds.check_length(self.ledger.records[ready.node or "0"].progress.rows or 0, self.plan.epochs or 0)
         self.merger.reconsider(self.clock())
+        self.close_group_if_due()
         self._keep_closed_epochs()
 
     def claim(self, claim: Claim, *, again: bool = False) -> Grant:
@@ -138,6 +139,7 @@ class RunState:
         if not again:
             self.ledger.heard(self.clock())
         grant = self.scheduler.claim(claim, self.clock(), self.epoch_barrier.last_open_epoch)
+        self.epoch_barrier.keep(self.ledger, self.weights.current)  # An epoch with no rows closes as it opens.
         self.merger.reconsider(self.clock())
         return Grant(state="fetch") if grant.state == "wait" and not claim.have and self.slots_are_needed else grant
 
@@ -154,6 +156,8 @@ class RunState:
     def beat(self, beat: Beat) -> None:
         record = self.ledger.saw(beat.worker, self.ledger.identify(beat), self.clock())
         self.ledger.heard(record.seen)
+        if beat.startup_seconds > record.beat.startup_seconds:  # Its rows are still arriving.
+            record.asked = record.seen
         record.beat = beat
         if beat.merged_loss is not None and beat.loss is not None:
             self._fail_for_shortfall(beat.merged_loss, beat.loss)

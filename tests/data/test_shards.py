@@ -10,6 +10,7 @@ from sparktrain.data import ragged, shards
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import DataError
+from sparktrain.settings import Schedule
 from sparktrain.state.scheduling.spans import Span
 from sparktrain.worker.rows import Rows
 
@@ -56,7 +57,7 @@ def test_shards_are_the_same_whatever_the_order_partitions_and_memory(signature)
 
     assert len(manifest.sizes) >= 8
     assert (rows.spilled, spilled.spilled, manifest.skipped) == (False, True, 17)
-    assert manifest.digest(0) == other.digest(0) != other.digest(1)
+    assert manifest.digest(0, Schedule()) == other.digest(0, Schedule()) != other.digest(1, Schedule())
     assert manifest.fingerprint == Fingerprint.of(packed(signature, labels))
     first = labels_of(rows, manifest)
     assert first == labels_of(spilled, other)

@@ -31,6 +31,7 @@ CLIENT = """
 import sys
 import keras, numpy as np, pytest
 from pyspark import SparkContext
+from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 import sparktrain
 from sparktrain.errors import ClusterError, DataError, ServerError
@@ -49,6 +50,16 @@ assert (len(history.epoch), len(spark_model.report.workers)) == (4, 2)
 assert spark_model.evaluate(frame) == pytest.approx(spark_model.model.evaluate(x, y, return_dict=True), 1e-3)
 found = [row.prediction for row in spark_model.predict(frame).collect()]
 np.testing.assert_allclose(found, spark_model.model(x), atol=1e-5)
+
+def refuse(*_):
+    raise PySparkException("PERSIST is not supported here")
+
+with pytest.MonkeyPatch.context() as patch:  # As on a serverless platform.
+    patch.setattr(type(frame), "persist", refuse)
+    patch.setattr(sparktrain.spark.fitting.validation, "DRIVER_ROWS", 10)
+    ordered = sparktrain.SparkModel(task.classifier(), num_workers=2, host="127.0.0.1")
+    assert len(ordered.fit(frame, epochs=2, shuffle=False, validation_data=frame).history["val_loss"]) == 2
+assert [one.rows_trained for one in ordered.report.workers] == [task.ROWS] * 2
 
 matrix = np.random.default_rng(0).random((40_000, 8), "float32")  # Large enough to go as a file.
 layers = [keras.Input((), dtype="int64"), sparktrain.layers.ServerEmbedding(40_000, 8, weights=[matrix], name="items")]

@@ -7,9 +7,16 @@ from keras import layers
 
 from sparktrain import SparkModel, settings
 from sparktrain.data import batching
+from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model.metrics.metric_state import Results
 from sparktrain.model.signature import inputs
+from sparktrain.model.variables import weights
+from sparktrain.spark.fitting import validation
+from sparktrain.state.scheduling.account import ShardProgress
+from sparktrain.state.scheduling.spans import Span
+from sparktrain.state.snapshot import Snapshot
+from sparktrain.storage import locate
 from tests.support.twins import BATCH, Case, compiled, normal
 from tests.support.worker import Bench
 
@@ -103,6 +110,26 @@ def test_a_partition_that_ends_in_a_short_batch_is_refused_before_training(spark
     with pytest.raises(DataError, match="a worker's share of the data has 12 rows"):
         spark_model.fit(spark.sparkContext.parallelize(zip(X, Y, strict=True), 2), batch_size=BATCH)
     assert spark_model.report.pushes_applied == 0
+
+
+@pytest.mark.slow
+def test_many_validation_rows_of_a_model_with_one_batch_size_are_scored_in_whole_batches(spark, monkeypatch):
+    monkeypatch.setattr(validation, "DRIVER_ROWS", 1)
+    spark_model, rows = SparkModel(reshaping()), spark.sparkContext.parallelize(zip(X, Y, strict=True), 2)
+    history = spark_model.fit(X, Y, batch_size=BATCH, validation_data=rows).history
+    assert history["val_loss"] == [pytest.approx(spark_model.evaluate(X, Y)["loss"], rel=1e-5)]
+
+
+@pytest.mark.slow
+def test_a_stateful_model_that_resumes_with_one_worker_gets_its_rows_in_order(spark, tmp_path):
+    half_done = ShardProgress("", len(X), {1: [Span(0, 0, BATCH)]}, streams=2)
+    start = Snapshot(*weights.starting_point(stateful()), optimizer="Adam", version=1, workers=2, shards=half_done)
+    Checkpoints(locate(tmp_path), start.layout).write(start)
+    ours, theirs = stateful(), stateful()
+    theirs.set_weights(list(start.weights.values()))
+    SparkModel(ours, num_workers=1).fit(X, Y, batch_size=BATCH, shuffle=False, checkpoint_dir=tmp_path)
+    theirs.fit(X, Y, batch_size=BATCH, shuffle=False, verbose=0)
+    np.testing.assert_allclose(ours.get_weights()[0], theirs.get_weights()[0], atol=1e-4)
 
 
 def test_a_callback_that_might_reset_the_state_is_refused():

@@ -6,7 +6,9 @@ import pytest
 
 from sparktrain.driver import resuming
 from sparktrain.protocol.claims import MAX_SHARDS, ShardsReady
+from sparktrain.protocol.messages import Beat
 from sparktrain.state.ledger import ABSENT_SECONDS
+from sparktrain.state.plan import BarrierPlan
 from tests.support.server import Run, through_bytes
 from tests.support.shards import BATCH, ShardRun
 
@@ -83,6 +85,16 @@ def test_rows_that_a_rollback_discards_go_back_to_their_own_stream_in_order():
     assert run.order == {name: rows_of(*shards) for name, shards in STREAMS.items()}
 
 
+def test_a_worker_whose_rows_are_still_arriving_keeps_its_stream():
+    run = ordered()
+    run.claim("1", 40), run.commit("1")
+    for second in range(1, 100):
+        run.wait(1, "1")
+        for name in "02":
+            run.state.beat(Beat(**run.caller(name), startup_seconds=second))
+        assert run.claim("1").state == "wait"
+
+
 class Nodes(ShardRun):
     def __init__(self, workers, start=None, **plan):
         super().__init__(None, workers=workers, epochs=3, start=start, **plan)
@@ -120,6 +132,18 @@ def test_a_node_trains_alone_until_the_others_come_and_no_epoch_closes_without_t
     run.come("1", 30), run.come("2", 0)
     run.finish()
     assert (run.rows_trained(), max(run.trained.values())) == ([300, 90, 0], 1)
+
+
+def test_the_driver_gets_an_epoch_with_its_last_group_though_a_node_with_no_rows_closes_it():
+    run = Nodes(2, synchronous=True, barrier_plan=BarrierPlan(lockstep=True))
+    run.come("0", 10), run.claim("0"), run.commit("0", delta=1), run.come("1", 0)
+    assert run.state.epoch_barrier.weights(1).tensors["0"][0] == 2
+
+
+def test_the_driver_gets_an_epoch_that_has_no_rows_at_all():
+    run = Nodes(1, barrier_plan=BarrierPlan(lockstep=True))
+    run.come("0", 0), run.claim("0")
+    assert run.state.epoch_barrier.weights(1).number == 0
 
 
 def test_nobody_takes_a_lost_nodes_rows():

@@ -8,6 +8,7 @@ import pytest
 from sparktrain.data import records, shards
 from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import StorageError
+from sparktrain.settings import Schedule
 from sparktrain.state.scheduling.spans import Span, whole
 from sparktrain.worker.rows import Rows
 
@@ -76,10 +77,16 @@ def test_ordered_rows_are_dealt_evenly_so_that_all_workers_go_through_them_toget
 def test_the_digest_of_ordered_rows_follows_their_order_and_not_their_partitions():
     def digest(*parts):
         arrangement = shards.Arrangement(2, {n: len(part) for n, part in enumerate(parts)}, dealt=True)
-        return cut(arrangement, dict(enumerate(parts)))[0].digest(None)
+        return cut(arrangement, dict(enumerate(parts)))[0].digest(0, Schedule(shuffle=False))
 
     assert digest([1, 2, 3, 4]) == digest([1], [2, 3, 4])
     assert len({digest(labels) for labels in ([1, 2, 3, 4], [3, 2, 1, 4], [1, 2, 3, 5], [1, 2, 3])}) == 4
+
+
+def test_streams_divide_a_short_epoch_by_steps_so_their_digest_has_the_batch_size():
+    for arrangement, count in ((shards.POOL, 1), (shards.Arrangement(3), 2)):
+        schedules = (Schedule(batch_size=batch, steps_per_epoch=3200 // batch) for batch in (32, 64))
+        assert len({cut(arrangement)[0].digest(0, one) for one in schedules}) == count
 
 
 def test_a_stream_twenty_times_the_budget_stays_within_it():

@@ -46,7 +46,8 @@ class KerasSteps(Steps):
         return self.train_on(self.chunks(feed, rows, ahead=self._gathers_ahead), rows)
 
     def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
-        steps = -(-rows // self._batch_size)
+        sizes = [len(chunk[0]) for chunk in chunks] if isinstance(chunks, list) else [rows]  # Each may end short.
+        steps = sum(-(-size // self._batch_size) for size in sizes)
         with contextlib.ExitStack() as undo:
             # Keras's fit would reset the metrics, which must count the whole round, and end on the moving averages.
             undo.enter_context(keras_private.overridden(self._model, "reset_metrics", lambda: None))

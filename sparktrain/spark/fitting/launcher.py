@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from sparktrain.advice import marked
 from sparktrain.data import batching, ragged, shards
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
@@ -85,7 +86,7 @@ class SparkLauncher(Launcher):
             self._streams = self._count_streams(start)
             shuffled = self.repartition and workers > 1
             batching.check_partitioning(signature, self.schedule, shuffled=shuffled, random_split=self.random_split)
-            yielding = None if signature.stateful else self.cluster  # A task that ends may lose the model's state.
+            yielding = None if self._takes_whole_batches else self.cluster  # Only the driver can cut such batches.
             self._rows, held, validate, needs_slots = self.validation.prepare(
                 bundle, self.source, self.schedule.batch_size, undo, yielding
             )
@@ -146,10 +147,16 @@ class SparkLauncher(Launcher):
             raise nothing_to_train(manifest.skipped)
         for rows in manifest.stream_rows if manifest.streams else ():
             self._signature.require_whole_batches(rows, "a worker's share of the data")
+        largest = max(manifest.sizes) * manifest.nbytes // manifest.rows  # A worker holds a few copies of one shard.
+        if manifest.streams > 1 and largest > max(self.training.memory_budget // 4, 8 * shards.SHARD_BYTES):
+            raise SettingError(
+                f"The largest of the {manifest.streams:,} partitions is too large for a worker's memory.\n",
+                *marked("Make the partitions fewer or more even, or raise `memory_budget`."),
+            )
         workers = min(self._workers, self._useful_workers(manifest.rows)) if self._may_shrink else self._workers
         is_small = manifest.nbytes <= min(EVERYWHERE_BYTES, self.training.memory_budget // 4)
         return ShardsReady(
-            digest=manifest.digest(seed if self.schedule.shuffle else None, self.schedule.epoch_rows),
+            digest=manifest.digest(seed, self.schedule),
             epoch_rows=self.schedule.epoch_rows,
             slots=min(workers, manifest.rows, self.cluster.slots_now()),
             workers=workers,
@@ -181,15 +188,18 @@ class SparkLauncher(Launcher):
 
     @property
     def _in_streams(self) -> bool:
-        """Whether rows must stay together, in order, or in whole batches."""
-        signature = self._signature
-        return bool(
-            not (self.repartition and self.schedule.shuffle) or signature.stateful or (signature.batch_size or 1) > 1
-        )
+        """Whether rows must stay together, or in order."""
+        return self._takes_whole_batches or not (self.repartition and self.schedule.shuffle)
+
+    @property
+    def _takes_whole_batches(self) -> bool:
+        return bool(self._signature.stateful) or (self._signature.batch_size or 1) > 1
 
     def _count_streams(self, start: Snapshot) -> int:
         """A run that resumes in mid-epoch keeps its streams, whatever its workers."""
         had = start.shards.streams if start.shards and start.shards.open_epochs_done else 0
+        if self.repartition and self._takes_whole_batches:  # Such rows cannot be dealt, so it has one worker.
+            had = 0
         if (streams := (self._partitions or had or self._workers) if self._in_streams else 0) > MAX_SHARDS:
             raise SettingError(
                 f"The rows must stay in {streams:,} parts, and the most is {MAX_SHARDS:,}.\n"

@@ -75,7 +75,7 @@ class Validation:
         signature.require_whole_batches(found.rows, "the validation data")
         batch_size, split = self.batch_size or batch_size, held if self.share else None
         if cluster and not isinstance(held, ArraySource) and (found.rows > DRIVER_ROWS or found.nbytes > DRIVER_BYTES):
-            kept = split or held.kept(undo)
+            kept = split or (held.kept(undo) if isinstance(cluster, Cluster) else held)  # Connect may allow no caching.
             return Validating(
                 source, split, lambda: inference.on_executors(bundle, cluster, kept, signature, batch_size)[0], True
             )

@@ -70,7 +70,8 @@ class FrameSource:
         with failures.quietly():
             cells = self._frame.mapInArrow(to_cells, frame_store.SCHEMA)
         if is_connect:
-            return lambda: cells
+            # A worker's one task may compute all that follows the shuffle. By cell, it meets its first rows at once.
+            return lambda: cells.repartition(cutter.partitions, "cell")
         return lambda: spark_private.binary_column(cells.repartition(cutter.partitions, "key").select("cell"))
 
     def kept(self, undo: ExitStack) -> FrameSource:

@@ -196,6 +196,7 @@ class Scheduler:
             self.account.add_node(name, *stored.nodes[name])
         for epoch, spans in sorted(stored.untrained.items()):
             self.account.open(epoch, self._weights(), spans)
+        self.account.close_trained()
 
     def _note_rewind(self, worker: str | None, cause: str) -> None:
         self._ledger.rewinds += 1

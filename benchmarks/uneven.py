@@ -176,7 +176,8 @@ def drive(options: argparse.Namespace) -> None:
         LATE: lambda: fit(spark, options, 3, slow=True, kill_at=EPOCHS - 0.6),
     }
     options.results.write_text(json.dumps({case: cases[case]() for case in options.cases}))
-    spark.stop()
+    if options.run == "connect":  # With a SparkContext and a Connect client in it, the process hangs as it exits.
+        os._exit(0)
 
 
 def submit(cases: list[str], arguments: list[str], *, dynamic: bool) -> dict:

@@ -26,6 +26,7 @@ from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import RowPush
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
+from sparktrain.state.workload import Workload
 
 WIDTH, IDS_PER_EXAMPLE, BATCH, SMALL_TABLE = 32, 8, 512, 100_000
 SLOTS = {"momentum": 0.0, "velocity": 0.0}
@@ -82,7 +83,13 @@ def train(address: Address, rows: int, windows: int) -> tuple[int, int]:
     held = add_rows(Client(address, 60), 0, signature, x, y)
     schedule = settings.Schedule(batch_size=BATCH)
     config = WorkerConfig(
-        address, "tables", 0, "tensorflow", settings.Training(jit_compile=False), schedule, settings.Deadlines()
+        address,
+        "tables",
+        0,
+        "tensorflow",
+        settings.training(jit_compile=False, frequency="epoch"),
+        schedule,
+        settings.Deadlines(),
     )
     Attempt(0, 1, config, held).run(claim, lambda: SerializedModel.pack(model), signature, time.monotonic())
     return peak_bytes("self"), sum(moved)
@@ -96,7 +103,7 @@ def apart(work: Callable, *arguments: object):
 @contextlib.contextmanager
 def filled(rows: int) -> Iterator[ServerProcess]:
     """A server on which every row has been pushed, with its optimizer state."""
-    plan = Plan("tables", 1, optimizers.Adam(), 1, tables=TablePlan(8 << 30, SLOTS))
+    plan = Plan("tables", 1, optimizers.Adam(), 1, tables=TablePlan(8 << 30, SLOTS), workload=Workload(BATCH, "epoch"))
     server = ServerProcess(
         settings.Listen(host="127.0.0.1", token=secrets.token_hex()), plan, apart(starting_point, rows)
     )

@@ -21,6 +21,7 @@ import numpy as np
 
 from benchmarks.nodes import add_rows
 from benchmarks.simulation import DirectClient
+from sparktrain import settings
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.model.packing.serialized import SerializedModel
 from sparktrain.model.signature import inputs
@@ -29,7 +30,7 @@ from sparktrain.model.variables import weights
 from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import Join
 from sparktrain.protocol.status import ResumePosition
-from sparktrain.settings import Deadlines, Listen, Schedule, Training
+from sparktrain.settings import Deadlines, Listen, Schedule
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
@@ -57,7 +58,7 @@ def build(kind: str) -> keras.Model:
 def worker_epochs(model: keras.Model, x: np.ndarray, y: np.ndarray, schedule: Schedule, stack: contextlib.ExitStack):
     """A generator that trains and pushes one more epoch each time it is advanced."""
     signature = inputs.for_arrays(model, x, y)
-    training, start = Training(frequency="epoch"), Snapshot(*weights.starting_point(model))
+    training, start = settings.training(frequency="epoch"), Snapshot(*weights.starting_point(model))
     workload = Workload(schedule.batch_size, "epoch")
     plan, join = Plan("run", 1, training.optimizer, schedule.epochs, workload=workload), Join(worker="0")
     if all(importlib.util.find_spec(name) for name in ("gunicorn", "gevent", "flask")):

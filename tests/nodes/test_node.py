@@ -94,7 +94,8 @@ def test_workers_come_first_find_a_stale_token_and_all_end_with_the_same_trained
     (tmp_path / "token").write_text("of-an-earlier-run")
     (tmp_path / "token").chmod(0o644)
     # Each node's frozen layer starts differently, and the ps's must win.
-    models = [task.classifier(keras.layers.Dense(16, trainable=False)) for _ in range(4)]
+    starts = map(keras.initializers.GlorotUniform, range(4))
+    models = [task.classifier(keras.layers.Dense(16, kernel_initializer=one, trainable=False)) for one in starts]
     first = run.work(0, models[0])
     wait_until(lambda: "Waiting for the ps" in capsys.readouterr().out)
     ps = run.serve(models[2], validation_data=task.data(100, seed=5), callbacks=lockstep())

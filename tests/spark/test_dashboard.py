@@ -18,6 +18,7 @@ EPOCHS = 3
 
 
 def test_the_page_shows_the_curve_grow_and_a_refused_push_and_the_report_keeps_both(spark, tmp_path, capsys):
+    keras.utils.set_random_seed(0)  # Before the hidden layer draws its own.
     model = task.classifier(keras.layers.Dense(8, "relu", name="hidden"))
     spark_model, printed, drawings = SparkModel(model, num_workers=2), [], []
 

@@ -29,7 +29,7 @@ def test_each_mode_learns_with_an_exact_number_of_pushes(spark, options, pushes)
     spark_model = SparkModel(task.classifier(), **{"num_workers": 2, **options})
     history = spark_model.fit(task.frame(spark), epochs=2, batch_size=16)
 
-    assert task.keeps_up_with_keras(spark_model.model)
+    assert task.keeps_up_with_keras(spark_model.model, steps=15 if "num_workers" in options else None)  # Of 4 slots.
     assert (spark_model.report.pushes_applied, spark_model.report.pushes_rejected) == (pushes, 0)
     first, second = history.history["loss"]
     assert second < first

@@ -32,6 +32,7 @@ np.save(sys.argv[2], keras.saving.load_model(sys.argv[1])(np.load(sys.argv[2])))
 
 
 def test_a_dataframe_trains_the_model_and_leaves_a_plain_keras_file(spark, tmp_path, capsys):
+    keras.utils.set_random_seed(0)  # Before the hidden layer draws its own.
     model, output = task.classifier(keras.layers.Dense(8, "relu")), tmp_path / "models" / "model.keras"
     assert not task.keeps_up_with_keras(model)
     spark_model = SparkModel(model, num_workers=2, frequency="epoch")

@@ -19,7 +19,7 @@ import numpy as np
 from sparktrain.data import fingerprint, ragged, records
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
-from sparktrain.protocol.claims import MAX_SHARDS
+from sparktrain.protocol.claims import MAX_SHARDS, stream_bits
 from sparktrain.settings import Schedule
 
 SHARD_BYTES, FEWEST_SHARD_ROWS = 4 << 20, 256
@@ -124,7 +124,7 @@ class Arrangement:
                 rows = sum(self.counts.values()) // self.streams
             step = np.uint64((2**64 - 1) // (rows + 1))
             hashes = place * step + fingerprint.mixed(hashes + place) % (step // np.uint64(2))
-        bits = np.uint64((self.streams - 1).bit_length())
+        bits = np.uint64(stream_bits(self.streams))
         return stream << (np.uint64(64) - bits) | hashes >> bits
 
 
@@ -173,7 +173,7 @@ class Census:
         self.copies += Copies(keyed.keys, np.ones(len(keyed.keys), np.int64))
 
     def manifest(self, streams: int = 0) -> Manifest:
-        shards = 1 << (max(streams, 1) - 1).bit_length()
+        shards = 1 << stream_bits(streams)
         rows = shards * int(self.counts.reshape(shards, -1).sum(axis=1).max())  # As if all streams were the longest.
         nbytes = self.nbytes * rows // max(1, int(self.counts.sum()))
         while shards < MAX_SHARDS and nbytes > shards * SHARD_BYTES and rows >= 2 * shards * FEWEST_SHARD_ROWS:
@@ -197,7 +197,7 @@ class Manifest:
 
     @property
     def stream_rows(self) -> list[int]:
-        return np.reshape(self.sizes, (1 << (self.streams - 1).bit_length(), -1)).sum(axis=1).tolist()
+        return np.reshape(self.sizes, (1 << stream_bits(self.streams), -1)).sum(axis=1).tolist()
 
     def digest(self, seed: int, schedule: Schedule) -> str:
         """Of all that decides which row a position in a shard names. A release of NumPy may shuffle in another way."""

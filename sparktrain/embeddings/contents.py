@@ -94,8 +94,10 @@ class Contents:
 
     def with_slots_of(self, other: Contents) -> Contents:
         """It gets none unless `other` has state for every id."""
-        if other.ids is self.ids or not (other.slots and len(other.ids)):
-            return replace(self, slots=other.slots if other.ids is self.ids else {})
+        if other.ids is self.ids:
+            return replace(self, slots=other.slots)
+        if not (other.slots and len(other.ids)):
+            return self.without_slots()
         positions = other._nearest(self.ids)
         covers = np.array_equal(other.ids[positions], self.ids)
         return replace(self, slots={name: values[positions] for name, values in other.slots.items() if covers})

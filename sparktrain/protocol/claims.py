@@ -11,6 +11,11 @@ MAX_SHARDS = 4096
 SIZES = "sizes"  # The tensor that gives the rows of each shard.
 
 
+def stream_bits(streams: int) -> int:
+    """How many first bits of a row's key, and of a shard's number, name its stream. A pool has none."""
+    return (max(streams, 1) - 1).bit_length()
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShardsReady:
     digest: Annotated[str, "Any text that changes with the shards' rows, or with their order in an epoch."]

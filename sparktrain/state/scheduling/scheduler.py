@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparktrain.protocol.claims import MAX_SHARDS, Claim, Grant, ShardsReady
+from sparktrain.protocol.claims import MAX_SHARDS, Claim, Grant, ShardsReady, stream_bits
 from sparktrain.protocol.messages import Push, Refusal
 from sparktrain.state.ledger import ABSENT_SECONDS, Ledger, Note, Record
 from sparktrain.state.plan import Plan
@@ -186,7 +186,7 @@ class Scheduler:
         if not (count := ready.streams if self._movable else workers):
             return Pool(sizes, seed, window)
         streams = Streams(count, workers, self._workload.batch_size, seed if ready.shuffle else None, window)
-        width = len(sizes) >> (count - 1).bit_length()
+        width = len(sizes) >> stream_bits(count)
         for stream in range(count) if self._movable else ():
             streams.shards[stream] = whole(sizes[stream * width : (stream + 1) * width], stream * width)
         return streams

@@ -17,7 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.serving import PATIENCE, WIDTH_OF_MB, dense_tensors, megabytes, serving, verdict
-from sparktrain.protocol.client import Address, Client, view_token
+from sparktrain.certificates import view_token
+from sparktrain.protocol.client import Address, Client
 from sparktrain.protocol.messages import WATCHING_HEADER, Beat, Join, Push
 from sparktrain.protocol.tensors import Tensors
 

@@ -36,7 +36,7 @@ def megabytes(tensors: Tensors) -> float:
 def serving(tensors: Tensors, workers: int, *, tls: bool = False, **plan: object) -> Iterator[ServerProcess]:
     weights = tuple(Weight(key, key, tensor.shape, "float32", "trainable") for key, tensor in tensors.items())
     start = Snapshot(Layout("dense", ("Dense",) * LAYERS, weights), tensors)
-    listen = Listen(host="127.0.0.1", token=secrets.token_hex(), tls=tls and certificates.make([]))
+    listen = Listen(host="127.0.0.1", token=secrets.token_hex(), tls=tls and certificates.make([], "token"))
     server = ServerProcess(listen, Plan("", workers, optimizers.Adam(), **plan), start)
     try:
         yield server

@@ -1,10 +1,15 @@
-"""The certificate and key of a server under TLS: made for the run, or read from the user's files."""
+"""The certificate and key of a server under TLS: made for the run, or read from the user's files.
+
+One that is made carries a proof for each of the run's tokens, so whoever has a token can trust it at first sight.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import hashlib
+import hmac
 import ipaddress
 import os
 import re
@@ -14,6 +19,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sparktrain.errors import SettingError
 
@@ -30,7 +36,20 @@ class Credentials:
     key: str = field(repr=False)
 
 
-def make(hosts: Iterable[str | None]) -> Credentials:
+def view_token(token: str) -> str:
+    """The token that can only look. It is derived one way, so links and scrapers outlast a restart of the server."""
+    return hmac.new(token.encode(), b"sparktrain: view only", "sha256").hexdigest()[:32]
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` names only this machine, in a way that no other can use."""
+    try:
+        return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in socket.getaddrinfo(host, 0))
+    except (OSError, ValueError):
+        return False
+
+
+def make(hosts: Iterable[str | None], token: str) -> Credentials:
     """Make a self-signed certificate. It names these hosts and this machine, so that curl and browsers can check it."""
     from cryptography import x509  # Executors do without it.
     from cryptography.hazmat.primitives import hashes, serialization
@@ -43,7 +62,9 @@ def make(hosts: Iterable[str | None]) -> Credentials:
             return x509.DNSName(host if host.isascii() else host.encode("idna").decode())
 
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _NAME + os.urandom(4).hex())])
+    proofs = [_proof(key.public_key(), one) for one in (token, view_token(token))]
+    units = [x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, proof) for proof in proofs]
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _NAME + os.urandom(4).hex()), *units])
     names = dict.fromkeys(filter(None, [*hosts, socket.gethostname(), "localhost", "127.0.0.1", "::1"]))
     start = now - datetime.timedelta(days=1)  # Clocks differ.
     certificate = (
@@ -58,6 +79,24 @@ def make(hosts: Iterable[str | None]) -> Credentials:
     pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
     private = key.private_bytes(pem, pkcs8, serialization.NoEncryption())
     return Credentials(certificate.public_bytes(pem).decode(), private.decode())
+
+
+@functools.lru_cache(maxsize=16)
+def is_proved(certificate: bytes, token: str) -> bool:
+    """Whether the key of this certificate, in binary, was made by a server that has `token`."""
+    from cryptography import x509
+
+    parsed = x509.load_der_x509_certificate(certificate)
+    units = parsed.subject.get_attributes_for_oid(x509.NameOID.ORGANIZATIONAL_UNIT_NAME)
+    return _proof(parsed.public_key(), token) in [unit.value for unit in units]
+
+
+def _proof(public_key: Any, token: str) -> str:
+    """Anyone who connects sees it, so it is a password hash: each guess at a short token takes time and memory."""
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    salt = public_key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    return hashlib.scrypt(token.encode(), salt=salt, n=1 << 14, r=8, p=1, dklen=24).hex()
 
 
 def read(certfile: Path, keyfile: Path) -> Credentials:
@@ -87,14 +126,21 @@ def read_certificate(file: Path) -> str:
     raise SettingError(f"{file} holds no certificate as PEM, which starts with -----BEGIN CERTIFICATE-----.")
 
 
-def kept(certfile: Path, keyfile: Path, hosts: Iterable[str | None]) -> Credentials:
-    """Credentials that outlast a restart, since others hold the certificate. The files are this process's to manage."""
-    if (certfile.exists() or keyfile.exists()) and _NAME.encode() not in der(read_certificate(certfile)):
-        return read(certfile, keyfile)  # The user's own, which must not be replaced.
+def users_own(certfile: Path) -> str | None:
+    """The certificate in a file, unless there is no file or `make` made it."""
+    found = read_certificate(certfile) if certfile.exists() else None
+    return found if found and _NAME.encode() not in der(found) else None
+
+
+def kept(certfile: Path, keyfile: Path, hosts: Iterable[str | None], token: str) -> Credentials:
+    """Credentials that outlast a restart, since others hold the certificate. The user's own are never replaced."""
+    if users_own(certfile) or (keyfile.exists() and not certfile.exists()):
+        return read(certfile, keyfile)
     if is_private(keyfile):
         with contextlib.suppress(SettingError):
-            return read(certfile, keyfile)
-    credentials = make(hosts)
+            if is_proved(der((found := read(certfile, keyfile)).certificate), token):
+                return found
+    credentials = make(hosts, token)
     try:
         write_whole(certfile, credentials.certificate, 0o644)
         write_whole(keyfile, credentials.key, 0o600)

@@ -88,13 +88,13 @@ def token(_name: str, value: Any) -> str:
     return value
 
 
-def tls(name: str, value: Any) -> bool | tuple[Path, Path]:
+def tls(name: str, value: Any) -> bool | str | tuple[Path, Path]:
     """The files are not read."""
-    if isinstance(value, bool):
+    if isinstance(value, bool) or (isinstance(value, str) and value == "auto"):
         return value
     is_pair = isinstance(value, list | tuple) and len(value) == 2
     if not (is_pair and all(isinstance(one, str | os.PathLike) and str(one) for one in value)):
-        raise refuse(name, value, "True, False, or the paths (certfile, keyfile)")
+        raise refuse(name, value, "'auto', True, False, or the paths (certfile, keyfile)")
     return Path(value[0]).expanduser(), Path(value[1]).expanduser()
 
 

@@ -220,8 +220,8 @@ class _Options:
         None, checks.ports, 'the server\'s port, or a range such as "8000-8009"', _ON_SPARK, "PORT"
     )
     token: str | None = option(None, checks.token, "what the server wants from its clients (default: random)", MODEL)
-    tls: bool | tuple[Uri, Uri] = option(
-        False, checks.tls, "encrypt the server's traffic: True, or (certfile, keyfile)", MODEL | NODE | STAGE
+    tls: bool | str | tuple[Uri, Uri] = option(
+        "auto", checks.tls, "auto (TLS except on loopback), True, False or (certfile, keyfile)", MODEL | NODE | STAGE
     )
 
 
@@ -292,7 +292,20 @@ class Listen:
     bind_host: str | None = None
     ports: range = range(1)  # Port 0 is any free port.
     token: str | None = field(default=None, repr=False)
-    tls: bool | Credentials = False  # True is for a run to replace, once it knows the host.
+    tls: bool | str | Credentials = "auto"
+
+    @property
+    def hosts(self) -> list[str]:
+        return [one for one in (self.host, self.bind_host) if one]
+
+    @property
+    def credentials(self) -> Credentials | None:
+        return self.tls if isinstance(self.tls, Credentials) else None
+
+    @property
+    def lacks_certificate(self) -> bool:
+        """Whether one must be made before the server starts: "auto" is TLS wherever another machine can connect."""
+        return self.tls is True or (self.tls == "auto" and not all(map(certificates.is_loopback, self.hosts)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -358,7 +371,7 @@ class Schedule:
 
 def listen(**options: Any) -> Listen:
     found = checked(options)
-    tls = found["tls"] if isinstance(found["tls"], bool) else certificates.read(*found["tls"])
+    tls = certificates.read(*found["tls"]) if isinstance(found["tls"], tuple) else found["tls"]
     return _filled(Listen, found | {"ports": found["port"] or range(1), "tls": tls})
 
 

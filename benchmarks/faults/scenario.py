@@ -138,7 +138,7 @@ class _Scenario:
             _Launcher(world, self._marks, workers, self._streams),
             self._training,
             schedule,
-            settings.Listen(host="server"),
+            settings.Listen(host="server", tls=False),
             callbacks=KerasCallbacks((hook,) if self._has_callback else ()),
             output=locate(OUTPUT),
             verbose=0,

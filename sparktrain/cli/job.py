@@ -51,7 +51,7 @@ class _Own:
     token_file: str = option(
         None, None, "the server's token, made if missing (default: SPARKTRAIN_TOKEN, or random)", COMMAND, "PATH"
     )
-    tls: bool = option(False, choice(True, False), "encrypt, with a certificate that is made for the run", COMMAND)
+    tls: bool = option("auto", choice("auto", True, False), "encrypt; auto does so except on loopback", COMMAND)
     tls_cert: str = option(None, None, "or with this certificate, as PEM", COMMAND, "PATH")
     tls_key: str = option(None, None, "and this key", COMMAND, "PATH")
 
@@ -98,7 +98,7 @@ def checked(values: Mapping[str, Any], spell: Callable[[str], str]) -> Job:
     return job
 
 
-def tls_of(tls: bool, certfile: str | None, keyfile: str | None) -> bool | tuple[str, str]:
+def tls_of(tls: bool | str, certfile: str | None, keyfile: str | None) -> bool | str | tuple[str, str]:
     """The three flags as the one argument."""
     if certfile and keyfile:
         return certfile, keyfile

@@ -27,7 +27,12 @@ def add_to(commands: Commands) -> None:
     server.add_argument("--optimizer", default="adam", choices=settings.OPTIMIZERS, help="(default: %(default)s)")
     server.add_argument("--checkpoint-dir", metavar="URI", help="write checkpoints here, and resume from them")
     server.add_argument("--token-file", type=Path, metavar="PATH", help="read the token here; made if missing")
-    server.add_argument("--tls", action="store_true", help="encrypt, with a certificate that is made and printed")
+    server.add_argument(
+        "--tls",
+        action=argparse.BooleanOptionalAction,
+        default="auto",
+        help="encrypt, with a certificate that is made and printed (default: except on loopback)",
+    )
     server.add_argument("--tls-cert", metavar="PATH", help="or with this certificate, as PEM")
     server.add_argument("--tls-key", metavar="PATH", help="and this key")
 

@@ -20,7 +20,7 @@ from urllib.parse import parse_qs, urlsplit
 from sparktrain import certificates, tokens
 from sparktrain.cli.parser import Commands
 from sparktrain.errors import ServerError, SettingError
-from sparktrain.protocol.connections import UntrustedError, connection_to
+from sparktrain.protocol.connections import UntrustedError, pinned, proved_by
 from sparktrain.protocol.messages import NEEDS_TLS_STATUS, WATCHING_HEADER
 from sparktrain.protocol.replies import from_json
 from sparktrain.protocol.routes import STATUS
@@ -88,7 +88,7 @@ class _Poller:
             raise SettingError("--tls-cert needs a URL that starts with https://.")
         self._path = f"{parts.path.rstrip('/')}{STATUS.path}"
         self._name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        token = tokens.for_viewer(token_file, parse_qs(parts.query).get("token", [""])[0])
+        self._token = token = tokens.for_viewer(token_file, parse_qs(parts.query).get("token", [""])[0])
         self._headers = {"Authorization": f"Bearer {token}"}
         if watching:  # Under a name of its own, so that the driver can tell when it has heard the ending.
             self._headers[WATCHING_HEADER] = secrets.token_hex(8)
@@ -105,15 +105,13 @@ class _Poller:
         except ssl.SSLCertVerificationError as error:
             raise ServerError(
                 f"{self._name} has a certificate that this machine does not trust ({error.verify_message}).\n"
-                "Pass the run's as --tls-cert PATH."
+                "Check that the token is this run's. If the server has a certificate of yours, pass --tls-cert PATH."
             ) from None
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             cause = _plain(getattr(error, "strerror", None) or str(error))
             raise _SilentError(f"{self._name} does not answer ({cause}). A fit's server ends with the fit.") from None
         if reply.status == NEEDS_TLS_STATUS:
-            raise ServerError(
-                f"{self._name} takes only TLS. Use https://, and pass its certificate as --tls-cert PATH."
-            )
+            raise ServerError(f"{self._name} takes only TLS. Use https://.")
         if reply.status == 401:
             raise ServerError(f"{self._name} refused the token. Each fit makes a new one, unless it is given one.")
         with contextlib.suppress(ValueError):
@@ -123,8 +121,16 @@ class _Poller:
         raise kind(f"{self._name} gave no status of a sparktrain server (HTTP {reply.status}).")
 
     def _connection(self) -> http.client.HTTPConnection:
+        """Under TLS with no certificate given, it trusts one that the token proves, and else the usual authorities."""
         if self._certificate:
-            return connection_to(*self._address, self._certificate, ANSWER_SECONDS)
+            return pinned(*self._address, self._certificate, ANSWER_SECONDS)
+        if self._kind is http.client.HTTPSConnection:
+            connection = proved_by(*self._address, self._token, ANSWER_SECONDS)
+            try:
+                connection.connect()
+                return connection
+            except UntrustedError:
+                connection.close()
         return self._kind(*self._address, timeout=ANSWER_SECONDS)
 
     def read_next(self) -> tuple[Any, Status]:

@@ -75,8 +75,9 @@ class Run:
     ) -> None:
         self._model, self._launcher, self._training, self._schedule = model, launcher, training, schedule
         self._listen = replace(listen, token=listen.token or secrets.token_urlsafe(32))
-        tls = certificates.make([listen.host, listen.bind_host]) if listen.tls is True else listen.tls
-        self._listen, self.certificate = replace(self._listen, tls=tls), tls.certificate if tls else None
+        if listen.lacks_certificate:
+            self._listen = replace(self._listen, tls=certificates.make(listen.hosts, str(self._listen.token)))
+        self.certificate = own.certificate if (own := self._listen.credentials) else None
         self._callbacks, self._output = callbacks or model.check_callbacks((), training), output
         self._deadlines, self._progress, self._began = launcher.deadlines(), Progress(verbose=verbose), time.monotonic()
         self._monitor = StatusMonitor(Background(), self._progress, str(self._listen.token))
@@ -262,7 +263,7 @@ class Run:
         self._job = self._launcher.launch(config, server)
         if first:
             link = server.dashboard_url
-            if self._proxy_path:
+            if self._proxy_path and not self.certificate:  # The proxy speaks plain HTTP to the driver.
                 link = f"{self._proxy_path}/{server.address.port}/?{link.partition('?')[2]}"
             self._progress.link("Dashboard", link)
             if self.certificate:

@@ -19,8 +19,9 @@ from typing import Any
 
 import sparktrain
 from sparktrain.advice import marked
+from sparktrain.certificates import view_token
 from sparktrain.errors import ServerError
-from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
+from sparktrain.protocol.client import Address, Client, UnreachableError
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
@@ -57,8 +58,8 @@ class ServerProcess:
         assert listen.token
         self.plan, self._table_bytes = plan, sum(one.nbytes for one in start.tables.values())
         self._is_up = False
-        assert listen.tls is not True
-        self._credentials = credentials = listen.tls or None
+        assert not listen.lacks_certificate
+        self._credentials = credentials = listen.credentials
         # The socket is bound here and inherited, so a taken port fails in the caller, and cannot be raced.
         with _bind(listen.bind_host or listen.host, listen.ports) as listener:
             bound, port = listener.getsockname()[:2]

@@ -113,6 +113,7 @@ class _Reader(MLReader):
                 copies.restore(model, metadata["trainingState"], self._custom_objects, safe_mode=self._safe_mode)
             stage = self._class._from_contents(StageContents(model, self._custom_objects, dict(metadata["history"])))
             # The defaults too, so that a stage goes on as it was saved if a later release changes one.
+            metadata["defaultParamMap"].pop("tls", None)  # But that one changes no result, and was less safe.
             stage._resetUid(metadata["uid"])._setDefault(**_FORMER_DEFAULTS | metadata["defaultParamMap"])
             return stage._assign(metadata["paramMap"])
         except (AttributeError, LookupError, TypeError, ValueError) as error:

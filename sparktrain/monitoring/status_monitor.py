@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from sparktrain.certificates import view_token
 from sparktrain.errors import ServerError, SparkTrainError
 from sparktrain.monitoring import dashboard
 from sparktrain.monitoring.progress import Progress
-from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
+from sparktrain.protocol.client import Address, Client, UnreachableError
 from sparktrain.protocol.endings import Ending, bounded
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.replies import from_json

@@ -29,7 +29,7 @@ class NodeConfig:
     skip: bool
     verbose: int | str
     workers_save: bool  # Workers elect one that saves the model during the run.
-    tls: bool | tuple[Path, Path] = False
+    tls: bool | str | tuple[Path, Path]
 
 
 def host_and_port(ps: Any) -> tuple[str, int]:

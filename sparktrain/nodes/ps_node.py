@@ -43,8 +43,8 @@ def serve(config: NodeConfig, hooks: Callbacks, validate: Validate | None, bind_
     model.warn_if_unloadable()
     token = tokens.from_environment() or tokens.kept_private(folder.token)
     listen = settings.listen(host=config.host, bind_host=bind_host, port=config.port, token=token, tls=config.tls)
-    if listen.tls is True:
-        listen = replace(listen, tls=certificates.kept(folder.certificate, folder.key, [listen.host, listen.bind_host]))
+    if listen.lacks_certificate:
+        listen = replace(listen, tls=certificates.kept(folder.certificate, folder.key, listen.hosts, token))
     launcher = NodeLauncher(config, validate)
     run = Run(
         model,

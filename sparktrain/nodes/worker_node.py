@@ -21,7 +21,14 @@ from sparktrain.nodes.handshake import difference
 from sparktrain.nodes.saver import Saver, copy_from_server
 from sparktrain.nodes.session import Finished, NodeSession, Restarted, gone
 from sparktrain.protocol.claims import ShardsReady
-from sparktrain.protocol.client import Address, Client, UnreachableError, WrongServerError
+from sparktrain.protocol.client import (
+    Address,
+    Client,
+    NeedsTlsError,
+    OtherTokenError,
+    UnreachableError,
+    WrongServerError,
+)
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import HandshakeReply, LeaseRequest, SessionRequest
 from sparktrain.settings import Deadlines
@@ -92,17 +99,16 @@ class _Worker:
 
     def _find_ps(self) -> tuple[Client, HandshakeReply] | None:
         """None if it has come and gone. The token is read anew each time, since the ps may yet write or replace it."""
-        if self._config.tls is True and not self._await_certificate():
-            return None
         config, began, refused, told = self._config, time.monotonic(), None, False
+        tls = not certificates.is_loopback(config.host) if config.tls == "auto" else bool(config.tls)
         while True:
             token = tokens.from_environment() or (config.folder.token.exists() and tokens.read(config.folder.token))
-            address = Address(config.host, config.port, checked_token(token or "none"), self._certificate())
-            client = Client(address, PROBE_SECONDS)
+            own = self._own_certificate() if tls else None
+            client = Client(Address(config.host, config.port, checked_token(token or "none"), own, tls), PROBE_SECONDS)
             try:
                 return client, client.handshake()
-            except Refusal as refusal:
-                if refusal.code not in ("unauthorized", "view_only"):
+            except (Refusal, OtherTokenError) as refusal:
+                if isinstance(refusal, Refusal) and refusal.code not in ("unauthorized", "view_only"):
                     raise ServerError(f"The server at {client.address.url} refused the worker: {refusal}.") from None
                 refused = refused or time.monotonic()
                 # A file may take a moment to show on another machine.
@@ -112,6 +118,9 @@ class _Worker:
                 refused = None
                 if self._has_finished():
                     return None
+                if isinstance(error, NeedsTlsError) and config.tls == "auto" and not tls:
+                    tls = True  # The ps listens for other machines too.
+                    continue
                 if isinstance(error, WrongServerError):
                     raise
                 config.folder.require_same_run(config.handshake)  # The ps would refuse it too, and so never come.
@@ -122,25 +131,11 @@ class _Worker:
                 told = True
             time.sleep(POLL_SECONDS)
 
-    def _await_certificate(self) -> bool:
-        """Until the ps has written it, nothing may be sent. False if the run has finished meanwhile."""
-        file, deadline = self._config.folder.certificate, time.monotonic() + self._deadlines.retry
-        if not file.exists():
-            self._say(f"Waiting for the ps to write {file}")
-        while not (file.exists() or self._has_finished()):
-            if time.monotonic() > deadline:
-                raise SettingError(
-                    f"There is no {file} after {self._deadlines.retry:g} s.\n"
-                    "Start the ps with tls=True, and share its save_dir or copy that file."
-                )
-            time.sleep(POLL_SECONDS)
-        return file.exists()
-
-    def _certificate(self) -> str | None:
-        """A worker needs no key."""
-        if not (tls := self._config.tls):
-            return None
-        return certificates.read_certificate(tls[0] if isinstance(tls, tuple) else self._config.folder.certificate)
+    def _own_certificate(self) -> str | None:
+        """The user's, which the token cannot prove. A worker needs no key."""
+        if isinstance(tls := self._config.tls, tuple):
+            return certificates.read_certificate(tls[0])
+        return certificates.users_own(self._config.folder.certificate)
 
     def _token_error(self, url: str, *, has_one: bool) -> SettingError:
         file = self._config.folder.token

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import email.utils
 import functools
-import hmac
 import http.client
 import json
 import random
@@ -22,9 +21,9 @@ import numpy as np
 
 from sparktrain.embeddings.protocol import TableCalls
 from sparktrain.errors import ServerError
-from sparktrain.protocol import claims, messages, nodes, replies, routes
+from sparktrain.protocol import claims, connections, messages, nodes, replies, routes
 from sparktrain.protocol import tensors as wire
-from sparktrain.protocol.connections import UntrustedError, connection_to, full_packets
+from sparktrain.protocol.connections import NoTlsError, UntrustedError, full_packets
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Guidance, Refusal
 from sparktrain.protocol.status import ResumePosition, Status, WorkerStatus
@@ -46,16 +45,20 @@ class Address:
     port: int
     token: str = field(repr=False)
     certificate: str | None = field(default=None, repr=False)  # As PEM, under TLS. No other is trusted.
+    by_token: bool = False  # Under TLS with no `certificate`: one that was made with the token is trusted.
 
     @property
     def url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'https' if self.certificate else 'http'}://{host}:{self.port}"
+        return f"{'https' if self.certificate or self.by_token else 'http'}://{host}:{self.port}"
 
-
-def view_token(token: str) -> str:
-    """The token that can only look. It is derived one way, so links and scrapers outlast a restart of the server."""
-    return hmac.new(token.encode(), b"sparktrain: view only", "sha256").hexdigest()[:32]
+    def connection(self, seconds: float) -> http.client.HTTPConnection:
+        """It is not open yet."""
+        if self.certificate:
+            return connections.pinned(self.host, self.port, self.certificate, seconds)
+        if self.by_token:
+            return connections.proved_by(self.host, self.port, self.token, seconds)
+        return http.client.HTTPConnection(self.host, self.port, timeout=seconds)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,14 @@ class UnreachableError(ServerError):
 
 class WrongServerError(UnreachableError):
     """What answers at the address is not the weight server, so waiting would not help."""
+
+
+class OtherTokenError(WrongServerError):
+    """The server's certificate was not made with this client's token, which therefore has not been sent."""
+
+
+class NeedsTlsError(WrongServerError):
+    """The server takes only TLS."""
 
 
 class _StatusError(Exception):
@@ -232,7 +243,8 @@ class Client(TableCalls):
                 if error.refusal and error.refusal.code == "busy":
                     allowed *= BUSY_PATIENCE
             except UntrustedError as error:
-                raise WrongServerError(
+                other_token = not (self.address.certificate or isinstance(error, NoTlsError))
+                raise (OtherTokenError if other_token else WrongServerError)(
                     f"The server at {self.address.url} {error}.\nCheck the host and the port, and that both sides have "
                     "the same tls. A proxy in between must pass TLS through."
                 ) from None
@@ -262,7 +274,7 @@ class Client(TableCalls):
             if error.refusal.code not in ("busy", "too_slow", "truncated"):
                 raise error.refusal from None
         elif error.status == messages.NEEDS_TLS_STATUS:
-            raise WrongServerError(f"The server at {self.address.url} takes only TLS. Give both sides the same tls.")
+            raise NeedsTlsError(f"The server at {self.address.url} takes only TLS. Give both sides the same tls.")
         elif error.status not in PASSING_STATUSES:
             raise WrongServerError(
                 f"The server at {self.address.url} answered {request} with {error}\n"
@@ -270,9 +282,7 @@ class Client(TableCalls):
             ) from None
 
     def _attempt(self, method: str, target: str, read: Read, body: wire.Encoded | None) -> Any:
-        address = self.address
-        connection = connection_to(address.host, address.port, address.certificate, min(CONNECT_SECONDS, self.patience))
-        with contextlib.closing(connection):
+        with contextlib.closing(self.address.connection(min(CONNECT_SECONDS, self.patience))) as connection:
             connection.connect()
             connection.sock.settimeout(min(SILENCE_SECONDS, self.patience))
             connection.putrequest(method, target, skip_accept_encoding=True)

@@ -6,7 +6,7 @@ import hmac
 
 from flask import Request, Response
 
-from sparktrain.protocol.client import view_token
+from sparktrain.certificates import view_token
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.routes import Route
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import socket
@@ -13,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sparktrain import spark_private
+from sparktrain import certificates, spark_private
 from sparktrain.advice import Argument
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, SettingError
@@ -39,16 +40,17 @@ class Cluster:
 
     def listen(self, asked: Listen) -> Listen:
         """Executors already reach the driver at spark.driver.host, which a guess from the host name may not."""
-        if asked.tls and not (self._is_local or any(self._conf.get(one, "").lower() == "true" for one in _ENCRYPTED)):
-            logger.warning(
-                "tls covers the weight server, but Spark brings the token and the first weights to the executors, and "
-                "its traffic is not encrypted. Set spark.authenticate and spark.network.crypto.enabled to true."
-            )
         driver = self._conf.get("spark.driver.host").strip("[]")
         bind = asked.bind_host or self._conf.get("spark.driver.bindAddress", None)
+        if self._is_local and not (asked.hosts or certificates.is_loopback(bind or driver)):
+            driver = bind = "127.0.0.1"  # No other machine takes part.
         if bind is None and asked.host and is_own(asked.host):
             bind = asked.host
-        return replace(asked, host=asked.host or driver, bind_host=(bind or driver).strip("[]"))
+        listen = replace(asked, host=asked.host or driver, bind_host=(bind or driver).strip("[]"))
+        encrypted = self._is_local or any(self._conf.get(one, "").lower() == "true" for one in _ENCRYPTED)
+        if (listen.credentials or listen.lacks_certificate) and not encrypted:
+            _warn_of_sparks_traffic(self._conf.get("spark.app.id"))
+        return listen
 
     def lasting(self, name: str, uri: str | os.PathLike[str]) -> Location:
         """A location that outlives the job."""
@@ -176,6 +178,14 @@ class Cluster:
         if per_task := float(self._conf.get("spark.task.resource.gpu.amount", "0")):
             slots = min(slots, float(self._conf.get("spark.executor.resource.gpu.amount", "0")) / per_task)
         return int(slots + 1e-6)
+
+
+@functools.cache
+def _warn_of_sparks_traffic(_application: str) -> None:
+    logger.warning(
+        "TLS covers the weight server, but Spark brings the token and the first weights to the executors, and "
+        "its traffic is not encrypted. Set spark.authenticate and spark.network.crypto.enabled to true."
+    )
 
 
 def is_own(host: str) -> bool:

@@ -45,7 +45,7 @@ class SparkModel:
         self.model = model_from(model, "SparkModel")
         self._options = options = settings.checked(options, MODEL)
         self._training, self._listen = settings.training(**options), settings.listen(**options)
-        self._certificate = None if isinstance(own := self._listen.tls, bool) else own.certificate
+        self._certificate = own.certificate if (own := self._listen.credentials) else None
         self._columns = settings.columns(
             features=options["features_col"], label=options["label_col"], weight=options["sample_weight_col"]
         )

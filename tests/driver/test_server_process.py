@@ -163,7 +163,7 @@ def test_a_range_gives_its_first_free_port_and_then_a_clear_error(taken):
 
 def test_the_advertised_host_need_not_be_the_one_listened_on():
     server = ServerProcess(
-        Listen(host="driver.example", bind_host="127.0.0.1", token=TOKEN), Plan("run", 1, ADAM), ones()
+        Listen(host="driver.example", bind_host="127.0.0.1", token=TOKEN, tls=False), Plan("run", 1, ADAM), ones()
     )
     try:
         assert server.address.url == f"http://driver.example:{server.local.port}"

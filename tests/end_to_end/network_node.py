@@ -47,6 +47,7 @@ def drive(host):
     fit.fit(None)
     waits = [worker.exchange_seconds for worker in fit.report.workers]
     seen = {"learned": task.keeps_up_with_keras(model), "pushes": fit.report.pushes_applied, "waits": waits}
+    seen["tls"] = fit.certificate is not None
     Path("seen.json").write_text(json.dumps(seen))
 
 

@@ -78,5 +78,5 @@ def test_training_goes_on_through_a_ten_second_partition(namespaces, tmp_path):
         assert nodes[0].poll() == 0, log.read_text()
 
     seen = json.loads((tmp_path / "seen.json").read_text())
-    assert (seen["learned"], seen["pushes"]) == (True, 8)
+    assert (seen["learned"], seen["pushes"], seen["tls"]) == (True, 8, True)
     assert min(seen["waits"]) > PARTITION_SECONDS / 2

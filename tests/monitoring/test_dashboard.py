@@ -10,9 +10,9 @@ import safetensors.numpy
 from playwright.sync_api import Error, expect
 
 from sparktrain import certificates
+from sparktrain.certificates import view_token
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.monitoring import dashboard as pages
-from sparktrain.protocol.client import view_token
 from sparktrain.protocol.messages import Beat
 from sparktrain.state.plan import Background
 from tests.support.browser import chromium, needs_chromium, prefixed, tab
@@ -76,7 +76,7 @@ def test_it_works_under_a_proxys_prefix_with_or_without_the_last_slash_or_cookie
 
 
 def test_under_tls_the_browser_warns_of_the_issuer_and_then_shows_the_run(browser):
-    with serving(tls=certificates.make([])) as http:
+    with serving(tls=certificates.make([], TOKEN)) as http:
         with tab(browser) as page, pytest.raises(Error, match="ERR_CERT_AUTHORITY_INVALID"):
             page.goto(http.server.dashboard_url)
         with tab(browser, ignore_https_errors=True) as page:

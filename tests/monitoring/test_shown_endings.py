@@ -6,9 +6,9 @@ import keras
 import pytest
 from playwright.sync_api import expect
 
+from sparktrain.certificates import view_token
 from sparktrain.driver.finishing import export
 from sparktrain.errors import StorageError
-from sparktrain.protocol.client import view_token
 from tests.cli.test_server import command
 from tests.support.browser import chromium, needs_chromium, tab
 from tests.support.scripted import Worker, in_lockstep, pushes_in

@@ -313,9 +313,10 @@ def test_tables_train_on_nodes_and_only_the_ps_gets_all_vectors(tmp_path, capsys
         models[0].save(tmp_path / "stale.keras")
 
 
-def test_under_tls_workers_wait_for_the_certificate_which_outlasts_the_ps(tmp_path, capsys):
-    run = Run(tmp_path, tls=True)
-    workers = [run.work(0), run.work(1)]
+def test_under_tls_workers_need_only_the_token_and_the_certificate_outlasts_the_ps(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("SPARKTRAIN_TOKEN", "shared")
+    run, apart = Run(tmp_path, tls=True), tmp_path / "apart"
+    workers = [run.work(0, save_dir=apart), run.work(1, save_dir=apart, tls="auto")]
     results(run.serve(), *workers)
     assert task.keeps_up_with_keras(run.saved())
     assert "through https://" in capsys.readouterr().out
@@ -326,5 +327,9 @@ def test_under_tls_workers_wait_for_the_certificate_which_outlasts_the_ps(tmp_pa
     ps = run.serve()
     with pytest.raises(ServerError, match="takes only TLS"):
         results(run.work(0, tls=False))
+    monkeypatch.setenv("SPARKTRAIN_TOKEN", "another")
+    with pytest.raises(SettingError, match="refused the token in SPARKTRAIN_TOKEN"):
+        results(run.work(0))
+    monkeypatch.setenv("SPARKTRAIN_TOKEN", "shared")
     results(run.work(0), run.work(1), ps)
     assert (tmp_path / "certificate.pem").read_text() == certificate

@@ -153,17 +153,17 @@ def test_a_driver_on_the_cluster_gets_the_settings_and_the_token_only_as_a_file(
     wait_until(lambda: not Path(call.last("--files")).parent.exists())
 
 
-def test_the_tls_pair_is_sent_under_two_names_and_a_path_of_the_drivers_is_left_alone(clone, submit):
-    for folder in ("certs", "keys"):
-        (clone.cwd / folder).mkdir()
-        (clone.cwd / folder / "tls.pem").touch()
-    flags = ["--tls-cert", "certs/tls.pem", "--tls-key", "keys/tls.pem", "--token-file", "/mounted/token"]
+def test_the_tls_key_is_never_sent_and_a_path_of_the_drivers_is_left_alone(clone, submit):
+    for name in ("cert.pem", "key.pem"):
+        (clone.cwd / name).touch()
+    command = ["--conf-file", "yarn-cluster", "train", "--tls-cert", "cert.pem", "--token-file", "/mounted/token"]
 
-    call = submit("--conf-file", "yarn-cluster", "train", *flags)
+    call = submit(*command, "--tls-key", str(clone.cwd / "key.pem"))
 
-    sent = [Path(file).name for file in call.last("--files").split(",")]
-    assert sent == [call.last("--tls-cert"), call.last("--tls-key")] == ["sparktrain-tls-cert", "sparktrain-tls-key"]
-    assert call.last("--token-file") == "/mounted/token"
+    assert Path(call.last("--files")).name == call.last("--tls-cert") == "sparktrain-tls-cert"
+    assert (call.last("--tls-key"), call.last("--token-file")) == (str(clone.cwd / "key.pem"), "/mounted/token")
+    refused = clone.run("submit", *command, "--tls-key", "key.pem")
+    assert (refused.returncode, "every executor would get it" in refused.stderr) == (1, True)
 
 
 def test_a_platforms_spark_submit_on_the_path_is_used(clone, submit):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sparktrain.protocol.client import view_token
+from sparktrain.certificates import view_token
 from sparktrain.server.access import MAX_COOKIES
 from tests.support.server import TOKEN, body_of, floats, serving
 

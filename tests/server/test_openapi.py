@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import sparktrain
-from sparktrain.protocol.client import view_token
+from sparktrain.certificates import view_token
 from sparktrain.server.app import create_app
 from sparktrain.state.plan import BarrierPlan
 from tests.support.server import TOKEN, Run, body_of, floats, serving

@@ -4,8 +4,9 @@ import socket
 
 import pytest
 
+from sparktrain.certificates import view_token
 from sparktrain.monitoring.watchers import MAX_HELD_PER_BROWSER
-from sparktrain.protocol.client import Client, view_token
+from sparktrain.protocol.client import Client
 from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending, bounded
 from sparktrain.state.ledger import SILENT_SECONDS
 from tests.support.server import NASTY, TOKEN, Run, reply_on, serving

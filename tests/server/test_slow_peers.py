@@ -29,7 +29,7 @@ def large_push():
 
 @pytest.fixture(params=["plain", "TLS"])
 def tls(request):
-    return request.param == "TLS" and certificates.make([])
+    return request.param == "TLS" and certificates.make([], "token")
 
 
 @pytest.fixture

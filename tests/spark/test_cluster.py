@@ -13,7 +13,7 @@ from sparktrain.spark.cluster import Cluster
 ELSEWHERE = "192.0.2.1"  # Reserved for documentation, so not this machine's. Nothing is sent to it.
 
 
-def cluster_with(settings, registered=(0,)):
+def cluster_with(settings, registered=(0,), master="yarn"):
     """`registered` gives the slots at each look; the last number stays."""
     counts = list(registered)
     scala = SimpleNamespace(
@@ -21,7 +21,7 @@ def cluster_with(settings, registered=(0,)):
         resourceProfileManager=lambda: SimpleNamespace(resourceProfileFromId=int),
     )
     conf = {f"spark.{name}": str(value) for name, value in settings.items()}
-    return Cluster(SimpleNamespace(master="yarn", getConf=lambda: conf, _jsc=SimpleNamespace(sc=lambda: scala)))
+    return Cluster(SimpleNamespace(master=master, getConf=lambda: conf, _jsc=SimpleNamespace(sc=lambda: scala)))
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,20 @@ def test_the_address_is_sparks_unless_overridden_and_takes_no_connection(monkeyp
     monkeypatch.setattr(socket.socket, "connect", lambda _self, address: connections.append(address))
     listen = cluster_with({"driver.host": "127.0.0.2", **settings}).listen(Listen(**asked))
     assert (listen.host, listen.bind_host, connections) == (host, bind_host, [])
+
+
+def test_a_local_masters_server_listens_on_loopback_unless_it_is_given_an_address():
+    local = cluster_with({"driver.host": ELSEWHERE}, master="local[2]")
+    assert (local.listen(Listen()).hosts, local.listen(Listen()).lacks_certificate) == (["127.0.0.1"] * 2, False)
+    opened = local.listen(Listen(bind_host="0.0.0.0"))
+    assert (opened.hosts, opened.lacks_certificate) == ([ELSEWHERE, "0.0.0.0"], True)
+
+
+def test_on_a_cluster_tls_is_the_default_and_sparks_plain_traffic_is_named_once(caplog):
+    for application, encrypted in (("a", "false"), ("a", "false"), ("b", "true")):
+        settings = {"driver.host": ELSEWHERE, "app.id": application, "network.crypto.enabled": encrypted}
+        assert cluster_with(settings).listen(Listen()).lacks_certificate
+    assert caplog.text.count("spark.network.crypto.enabled") == 1
 
 
 @pytest.mark.parametrize("settings", [{"submit.deployMode": "cluster"}, {"kubernetes.submitInDriver": "true"}])

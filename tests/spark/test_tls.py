@@ -31,7 +31,7 @@ def test_a_fit_keeps_its_certificate_through_the_death_of_its_server(spark, tmp_
 
 
 def test_an_estimator_saves_the_paths_of_its_own_certificate_and_trains_with_it(spark, tmp_path, capsys):
-    own, paths = certificates.make([]), [tmp_path / "cert.pem", tmp_path / "key.pem"]
+    own, paths = certificates.make([], "token"), [tmp_path / "cert.pem", tmp_path / "key.pem"]
     for path, text in zip(paths, (own.certificate, own.key), strict=True):
         path.write_text(text)
     KerasEstimator(model=task.classifier(), epochs=4, tls=tuple(paths), verbose=True).save(str(tmp_path / "stage"))

@@ -8,10 +8,11 @@ import pytest
 import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
+from sparktrain.certificates import view_token
 from sparktrain.driver import server_process
 from sparktrain.embeddings.contents import Contents
 from sparktrain.embeddings.server.tables import TablePlan
-from sparktrain.protocol.client import Client, view_token
+from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import RowPush
 from tests.support.server import TOKEN, reply_on, serving
 from tests.support.tables import SLOTS, rows_of, with_tables

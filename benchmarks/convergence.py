@@ -2,7 +2,7 @@
 
 python -m benchmarks.convergence --tasks search --workers 8 --seeds 1
 python -m benchmarks.convergence --tasks pairs --workers 32 --settings default slow int8
-python -m benchmarks.convergence --tasks hot --set merging.rate.POWER=0.5
+python -m benchmarks.convergence --tasks hot --set state.merging.rate.POWER=0.5
 python -m benchmarks.convergence --tasks transformer --workers 8 --spark
 
 `--workers 0` takes as many as a fit would of 64 task slots, and compares with one Keras process.
@@ -20,6 +20,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
 os.environ.update(OPENBLAS_NUM_THREADS="1", SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
@@ -39,6 +40,7 @@ from benchmarks.simulation import Simulation
 from benchmarks.tasks import HELD_OUT, SEARCH, TASKS, Task
 from sparktrain import SparkModel, optimizers, settings
 from sparktrain.state.workload import useful_workers
+from sparktrain.worker import overlap
 
 SLOTS, SPREAD = 64, 0.15  # Workers' speeds differ by that much either way.
 SETTINGS = {
@@ -46,6 +48,8 @@ SETTINGS = {
     "slow": {},  # One worker in four has a third of the speed. Simulated only.
     "lockstep": {},  # As under a callback that steers. Simulated only.
     "int8": {"compression": "int8"},
+    "int4": {"compression": "int4"},
+    "slow-link": {"compression": "int4"},  # And every reply is late. Simulated only.
     "adagrad": {"optimizer": "adagrad"},
     "nesterov": {"optimizer": "nesterov"},
     "average": {"optimizer": "average"},
@@ -66,7 +70,9 @@ def simulated(task: Task, simulation: Simulation, setting: str, workers: int, se
     if setting == "slow":
         paces[3::4] *= 3
     training = settings.training(**SETTINGS[setting])
-    model, state = simulation.run(training, paces, task.epochs, seed, lockstep=setting == "lockstep")
+    late = setting == "slow-link"
+    with mock.patch.object(overlap, "SMALLEST_BYTES", 0 if late else overlap.SMALLEST_BYTES):
+        model, state = simulation.run(training, paces, task.epochs, seed, lockstep=setting == "lockstep", late=late)
     if state.failure:
         print(f"{state.failure}.")
     return task.score(model), state.counters["applied"]
@@ -116,7 +122,7 @@ def compare(name: str, options: argparse.Namespace) -> Iterator[str]:
 def set_constant(assignment: str) -> None:
     target, _, value = assignment.partition("=")
     module, _, name = target.rpartition(".")
-    owner = importlib.import_module(f"sparktrain.state.{module}")
+    owner = importlib.import_module(f"sparktrain.{module}")
     setattr(owner, name, type(getattr(owner, name))(ast.literal_eval(value)))
 
 
@@ -127,7 +133,7 @@ def main() -> None:
     parser.add_argument("--workers", nargs="+", type=int, default=[8, 32, 64])
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=["default"])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--set", nargs="+", default=[], help="constants of sparktrain.state to change. Simulated only.")
+    parser.add_argument("--set", nargs="+", default=[], help="constants of sparktrain to change. Simulated only.")
     parser.add_argument("--baselines", type=Path, help="a folder that keeps their scores from one call to the next")
     parser.add_argument("--spark", action="store_true", help="train on real Spark, not in the simulator")
     options = parser.parse_args()

@@ -77,7 +77,7 @@ def drive(compression: str, width: int, namespace: str, folder: Path) -> None:
     report, size = run.report, 4 * model.count_params()
     worker, accuracy, pushes = report.workers[0], np.mean(np.argmax(model(x), 1) == y), report.pushes_applied
     print(
-        f"{compression:5} {'8 bits' if worker.compressed else 'float':6} {report.seconds:5.1f} s, {accuracy:.2%}; "
+        f"{compression:5} {'rounded' if worker.compressed else 'float':7} {report.seconds:5.1f} s, {accuracy:.2%}; "
         f"{pushes} pushes of {size / 1e6:.0f} MB, each with {(moved() - before) / pushes / size:.2f} model sizes "
         f"and {1000 * worker.exchange_seconds * WORKERS / pushes:.0f} ms of exchanges"
     )
@@ -142,7 +142,7 @@ def main() -> None:
     for rate in options.rates:
         print(f"== {rate}", flush=True)
         with namespaces(rate) as (driver, workers), tempfile.TemporaryDirectory() as folder:
-            for compression in ("None", "int8", "auto"):
+            for compression in ("None", "int8", "int4", "auto"):
                 subprocess.run(inside(driver, "drive", compression, options.width, workers, folder), check=True)
 
 

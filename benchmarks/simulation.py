@@ -50,7 +50,7 @@ class DirectClient:
             return None
         tensors, keyframe = {}, None
         if version.number != pull.base:
-            tensors, keyframe = self.state.tensors_of(version, fixed=False, keyframe=pull.keyframe)
+            tensors, keyframe = self.state.tensors_of(version, fixed=False, caller=pull)
         return Pulled(version.number, tensors, self.state.guidance(pull.worker), keyframe)
 
     def push(self, push, tensors, metrics):
@@ -60,7 +60,8 @@ class DirectClient:
         except Refusal as refusal:
             self.state.reject(push.worker, refusal)
             raise
-        return self.pull(Pull(worker=push.worker, generation=push.generation, keyframe=push.keyframe))
+        fields = {name: getattr(push, name) for name in ("worker", "generation", "keyframe", "compression")}
+        return self.pull(Pull(**fields))
 
     def local_state(self):
         return self.state.local_state.tensors
@@ -78,6 +79,38 @@ class DirectClient:
         except Refusal as refusal:
             vector_pushes.reject(self.state, push.worker, refusal)
             raise
+
+
+class InlineExchange:
+    """An overlapped exchange with no thread. The push is applied at once, and the reply is there once it is merged."""
+
+    def __init__(self, requests) -> None:
+        self._requests, self._error = requests, None
+        self._over = False
+        self._look()
+
+    def _look(self):
+        try:
+            self._over = self._over or next(self._requests, None) is None
+        except Exception as error:
+            self._over, self._error = True, error
+        return self._over
+
+    is_over = _look
+
+    def wait(self):
+        while not self._look():
+            yield 0
+        if self._error:
+            raise self._error
+
+
+class LateExchange(InlineExchange):
+    """As on a slow link: the reply comes only when the worker may train no further."""
+
+    def is_over(self):
+        self._look()
+        return False
 
 
 class SharedTrainer(KerasTrainer):
@@ -130,10 +163,12 @@ class Simulation:
         watch: Callable[[float, keras.Model], bool] | None = None,
         *,
         lockstep: bool = False,
+        late: bool = False,
     ) -> tuple[keras.Model, RunState]:
         """`throughputs` is each worker's time for a step. `watch` sees each new version, and returns True to stop.
 
-        With `lockstep`, workers wait for each epoch to close, as they do under a callback that steers.
+        With `lockstep`, workers wait for each epoch to close, as they do under a callback that steers. With `late`,
+        replies are as late as they can be with no worker waiting.
         """
         keras.utils.set_random_seed(seed)
         model, rng = self._build(), np.random.default_rng(seed)
@@ -151,6 +186,8 @@ class Simulation:
         state = RunState(plan, Snapshot(*weights.starting_point(model), seed=seed), lambda: now * SERVER_SECONDS)
         trainers = self._trainers(training, len(throughputs))
         workers = self._loops(state, trainers, training, seed, throughputs)
+        for loop in workers:
+            loop.exchange = LateExchange if late else InlineExchange
         loops = [loop.run() for loop in workers]
 
         events, suspended, seen = [(0.0, index) for index in range(len(throughputs))], {}, 0

@@ -81,6 +81,14 @@ def make(hosts: Iterable[str | None], token: str) -> Credentials:
     return Credentials(certificate.public_bytes(pem).decode(), private.decode())
 
 
+def is_made(certificate: bytes) -> bool:
+    """Whether `make` made this certificate, which is in binary."""
+    from cryptography import x509
+
+    names = x509.load_der_x509_certificate(certificate).subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    return any(re.fullmatch(_NAME + "[0-9a-f]{8}", str(name.value)) for name in names)
+
+
 @functools.lru_cache(maxsize=16)
 def is_proved(certificate: bytes, token: str) -> bool:
     """Whether the key of this certificate, in binary, was made by a server that has `token`."""
@@ -129,7 +137,7 @@ def read_certificate(file: Path) -> str:
 def users_own(certfile: Path) -> str | None:
     """The certificate in a file, unless there is no file or `make` made it."""
     found = read_certificate(certfile) if certfile.exists() else None
-    return found if found and _NAME.encode() not in der(found) else None
+    return found if found and not is_made(der(found)) else None
 
 
 def kept(certfile: Path, keyfile: Path, hosts: Iterable[str | None], token: str) -> Credentials:

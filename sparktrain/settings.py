@@ -103,7 +103,7 @@ def _frequency(name: str, value: Any) -> str | int:
 
 def _compression(name: str, value: Any) -> str | None:
     """The word "none" is for flags, TOML and Params, which cannot say None."""
-    return None if value in (None, "none") else checks.one_of(name, value, ["auto", "int8", "none"])
+    return None if value in (None, "none") else checks.one_of(name, value, ["auto", "int8", "int4", "none"])
 
 
 def _batch_size(name: str, value: Any) -> int:
@@ -201,7 +201,7 @@ class _Options:
         "WHOSE",
     )
     compression: str | None = option(
-        "auto", _compression, "how pushes and pulls are sent: int8, none, or auto for the faster", _EVERY_RUN, "HOW"
+        "auto", _compression, "of pushes and pulls: int8, int4, none, or auto for the fastest", _EVERY_RUN, "HOW"
     )
     jit_compile: bool | str = option("auto", _auto_or_boolean, "XLA on the workers: auto, True or False", MODEL | NODE)
     device: str = option("auto", choice("auto", "gpu", "cpu"), "auto, gpu (required) or cpu", _ON_SPARK, "KIND")

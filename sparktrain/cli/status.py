@@ -44,7 +44,7 @@ def add_to(commands: Commands) -> None:
         "Otherwise the token is SPARKTRAIN_TOKEN, or --token-file.",
     )
     status.set_defaults(command=run)
-    status.add_argument("url", metavar="URL", help="such as http://driver:8000")
+    status.add_argument("url", metavar="URL", help="such as https://driver:8000")
     status.add_argument("--watch", action="store_true", help="refresh every second, until the run ends")
     status.add_argument("--json", action="store_true", help="print /v1/status; with --watch, one line each time")
     status.add_argument("--token-file", type=Path, metavar="PATH", help="read the token here")
@@ -76,14 +76,17 @@ class _Poller:
     def __init__(self, url: str, token_file: Path | None, certfile: Path | None, *, watching: bool) -> None:
         self._certificate = certificates.read_certificate(certfile) if certfile else None
         try:
-            parts = urlsplit(url if "://" in url else f"{'https' if certfile else 'http'}://{url}")
+            if "://" not in url:
+                is_plain = not certfile and certificates.is_loopback(urlsplit(f"//{url}").hostname or "")
+                url = f"{'http' if is_plain else 'https'}://{url}"
+            parts = urlsplit(url)
             self._address = parts.hostname or "", parts.port
             self._kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
             self._kind(*self._address)
             if not (parts.hostname and parts.path.isascii() and " " not in parts.path):
                 raise ValueError
         except (ValueError, KeyError, http.client.InvalidURL):
-            raise SettingError("URL must be the server's address, such as http://driver:8000.") from None
+            raise SettingError("URL must be the server's address, such as https://driver:8000.") from None
         if certfile and parts.scheme != "https":
             raise SettingError("--tls-cert needs a URL that starts with https://.")
         self._path = f"{parts.path.rstrip('/')}{STATUS.path}"

@@ -27,7 +27,7 @@ class WorkerReport:
     train_seconds: float = 0.0
     exchange_seconds: float = 0.0  # Pushing, pulling, and waiting for other workers.
     rows_trained: int = 0  # In all epochs of this fit.
-    compressed: bool = False  # Its pushes and pulls were sent in 8 bits.
+    compressed: bool = False  # Its pushes and pulls were sent in 8 or 4 bits.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,8 +39,3 @@ def host_and_port(ps: Any) -> tuple[str, int]:
     if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
         raise checks.refuse("ps", ps, "HOST:PORT, such as 10.0.0.5:8000")
     return str(settings.listen(host=host, bind_host=None, port=None, token=None).host), int(port)
-
-
-def checked_token(token: str) -> str:
-    settings.listen(host=None, bind_host=None, port=None, token=token)
-    return token

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from sparktrain.errors import ClusterError, DivergenceError, ServerError
 from sparktrain.nodes.config import PROBE_SECONDS
-from sparktrain.protocol.client import Client, OtherTokenError, UnreachableError, WrongServerError
+from sparktrain.protocol.client import Client, UnreachableError, WrongServerError
+from sparktrain.protocol.connections import OtherTokenError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import SessionReply, SessionRequest
 
@@ -110,7 +111,7 @@ class NodeSession:
             if self._finished():
                 self._tell(Finished())
             elif isinstance(error, WrongServerError):
-                self._tell(Restarted() if isinstance(error, OtherTokenError) else error)
+                self._tell(Restarted() if isinstance(error.__cause__, OtherTokenError) else error)
             elif time.monotonic() - self._answered > self._patience:
                 self._tell(gone(self._client.address.url, self._patience, error))
             return None

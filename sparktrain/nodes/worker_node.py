@@ -7,28 +7,23 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import sparktrain
-from sparktrain import certificates, tokens
+from sparktrain import certificates, checks, tokens
 from sparktrain.data import batching, ragged, shards
 from sparktrain.data.arrays import Arrays
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, ServerError, SettingError
 from sparktrain.monitoring.progress import Progress
-from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig, checked_token
+from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig
 from sparktrain.nodes.handshake import difference
 from sparktrain.nodes.saver import Saver, copy_from_server
 from sparktrain.nodes.session import Finished, NodeSession, Restarted, gone
 from sparktrain.protocol.claims import ShardsReady
-from sparktrain.protocol.client import (
-    Address,
-    Client,
-    NeedsTlsError,
-    OtherTokenError,
-    UnreachableError,
-    WrongServerError,
-)
+from sparktrain.protocol.client import Address, Client, UnreachableError, WrongServerError
+from sparktrain.protocol.connections import NoTlsError, OtherTokenError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import HandshakeReply, LeaseRequest, SessionRequest
 from sparktrain.settings import Deadlines
@@ -67,6 +62,8 @@ class _Worker:
         self._config, self._index, self._signature = config, index, signature
         self._rows, self._manifest = rows, manifest
         self._deadlines, self._say = Deadlines.from_environment(), Progress(verbose=config.verbose).say
+        self._may_be_plain = config.tls == "auto" and certificates.is_loopback(config.host)
+        self._url = Address(config.host, config.port, "", by_token=bool(config.tls) and not self._may_be_plain).url
 
     def run(self) -> bool:
         while found := self._find_ps():
@@ -100,36 +97,44 @@ class _Worker:
     def _find_ps(self) -> tuple[Client, HandshakeReply] | None:
         """None if it has come and gone. The token is read anew each time, since the ps may yet write or replace it."""
         config, began, refused, told = self._config, time.monotonic(), None, False
-        tls = not certificates.is_loopback(config.host) if config.tls == "auto" else bool(config.tls)
         while True:
             token = tokens.from_environment() or (config.folder.token.exists() and tokens.read(config.folder.token))
-            own = self._own_certificate() if tls else None
-            client = Client(Address(config.host, config.port, checked_token(token or "none"), own, tls), PROBE_SECONDS)
+            address = Address(config.host, config.port, checks.token("token", token or "none"))
+            if config.tls:
+                address = replace(address, certificate=self._own_certificate(), by_token=True)
             try:
-                return client, client.handshake()
+                return self._greet(address)
             except (Refusal, OtherTokenError) as refusal:
                 if isinstance(refusal, Refusal) and refusal.code not in ("unauthorized", "view_only"):
-                    raise ServerError(f"The server at {client.address.url} refused the worker: {refusal}.") from None
+                    raise ServerError(f"The server at {self._url} refused the worker: {refusal}.") from None
                 refused = refused or time.monotonic()
                 # A file may take a moment to show on another machine.
                 if tokens.from_environment() or time.monotonic() - refused > self._deadlines.connect:
-                    raise self._token_error(client.address.url, has_one=bool(token)) from None
+                    raise self._token_error(self._url, has_one=bool(token)) from None
             except UnreachableError as error:
                 refused = None
                 if self._has_finished():
                     return None
-                if isinstance(error, NeedsTlsError) and config.tls == "auto" and not tls:
-                    tls = True  # The ps listens for other machines too.
-                    continue
                 if isinstance(error, WrongServerError):
                     raise
                 config.folder.require_same_run(config.handshake)  # The ps would refuse it too, and so never come.
                 if time.monotonic() - began > self._deadlines.retry:
-                    raise gone(client.address.url, self._deadlines.retry, error) from None
+                    raise gone(self._url, self._deadlines.retry, error) from None
             if not told:
-                self._say(f"Waiting for the ps at {client.address.url}")
+                self._say(f"Waiting for the ps at {self._url}")
                 told = True
             time.sleep(POLL_SECONDS)
+
+    def _greet(self, address: Address) -> tuple[Client, HandshakeReply]:
+        """TLS comes first also on loopback, since a port there may be forwarded to another machine."""
+        try:
+            return (client := Client(address, PROBE_SECONDS)), client.handshake()
+        except WrongServerError as error:
+            if isinstance(error.__cause__, OtherTokenError):
+                raise error.__cause__ from None
+            if isinstance(error.__cause__, NoTlsError) and self._may_be_plain:
+                return self._greet(Address(address.host, address.port, address.token))
+            raise
 
     def _own_certificate(self) -> str | None:
         """The user's, which the token cannot prove. A worker needs no key."""

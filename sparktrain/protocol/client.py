@@ -23,7 +23,7 @@ from sparktrain.embeddings.protocol import TableCalls
 from sparktrain.errors import ServerError
 from sparktrain.protocol import claims, connections, messages, nodes, replies, routes
 from sparktrain.protocol import tensors as wire
-from sparktrain.protocol.connections import NoTlsError, UntrustedError, full_packets
+from sparktrain.protocol.connections import UntrustedError, full_packets
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Guidance, Refusal
 from sparktrain.protocol.status import ResumePosition, Status, WorkerStatus
@@ -66,7 +66,7 @@ class Pulled:
     version: int
     tensors: wire.Tensors  # Empty if the caller already holds this version.
     guidance: Guidance
-    keyframe: int | None = None  # If some tensors are in 8 bits, the keyframe that they count from.
+    keyframe: int | None = None  # If some tensors are in few bits, the keyframe that they count from.
     seconds: float = 0.0  # That the tensors took to arrive.
 
 
@@ -79,15 +79,10 @@ class UnreachableError(ServerError):
 
 
 class WrongServerError(UnreachableError):
-    """What answers at the address is not the weight server, so waiting would not help."""
+    """What answers at the address is not the weight server, so waiting would not help.
 
-
-class OtherTokenError(WrongServerError):
-    """The server's certificate was not made with this client's token, which therefore has not been sent."""
-
-
-class NeedsTlsError(WrongServerError):
-    """The server takes only TLS."""
+    Where that shows in TLS's handshake, its `__cause__` is an `UntrustedError`.
+    """
 
 
 class _StatusError(Exception):
@@ -243,11 +238,10 @@ class Client(TableCalls):
                 if error.refusal and error.refusal.code == "busy":
                     allowed *= BUSY_PATIENCE
             except UntrustedError as error:
-                other_token = not (self.address.certificate or isinstance(error, NoTlsError))
-                raise (OtherTokenError if other_token else WrongServerError)(
+                raise WrongServerError(
                     f"The server at {self.address.url} {error}.\nCheck the host and the port, and that both sides have "
                     "the same tls. A proxy in between must pass TLS through."
-                ) from None
+                ) from error
             except (OSError, http.client.HTTPException, ValueError) as error:
                 fault, cause = "gave no answer", str(error) or type(error).__name__
             if self.alive and not self.alive():
@@ -274,7 +268,7 @@ class Client(TableCalls):
             if error.refusal.code not in ("busy", "too_slow", "truncated"):
                 raise error.refusal from None
         elif error.status == messages.NEEDS_TLS_STATUS:
-            raise NeedsTlsError(f"The server at {self.address.url} takes only TLS. Give both sides the same tls.")
+            raise WrongServerError(f"The server at {self.address.url} takes only TLS. Give both sides the same tls.")
         elif error.status not in PASSING_STATUSES:
             raise WrongServerError(
                 f"The server at {self.address.url} answered {request} with {error}\n"

@@ -20,6 +20,10 @@ class NoTlsError(UntrustedError):
     """The server speaks plain HTTP."""
 
 
+class OtherTokenError(UntrustedError):
+    """The server's certificate was made with another token."""
+
+
 def pinned(host: str, port: int | None, certificate: str, seconds: float) -> http.client.HTTPConnection:
     """A connection, not open yet, that trusts this certificate and no other."""
 
@@ -35,8 +39,10 @@ def proved_by(host: str, port: int | None, token: str, seconds: float) -> http.c
     """A connection, not open yet, that trusts a certificate which was made with `token`."""
 
     def check(shown: bytes) -> None:
+        if not certificates.is_made(shown):
+            raise UntrustedError("has a certificate that no run has made, so the token cannot prove it")
         if not certificates.is_proved(shown, token):
-            raise UntrustedError("has a certificate that was not made with this token")
+            raise OtherTokenError("has a certificate that was not made with this token")
 
     return _Checked(host, port, check, seconds)
 

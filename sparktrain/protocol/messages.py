@@ -13,7 +13,7 @@ import re
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from sparktrain.protocol.status import Blamed, RunOutcome, Version
 
@@ -79,6 +79,7 @@ Host = Annotated[str | None, "Where the worker runs."]
 Release = Annotated[str | None, "The version of sparktrain that the caller runs, which must be the server's."]
 HoldSeconds = Annotated[float | None, "How long the server may hold the request while the worker must wait: up to 50."]
 Keyframe = Annotated[int | None, "Asks for the weights in 8 bits: the keyframe that the worker holds, or 0 for none."]
+Codec = Annotated[Literal["int8", "int4"], "With keyframe. The form of `int4` is internal."]
 Base = Annotated[int, "The version that the worker has trained from."]
 
 
@@ -110,6 +111,7 @@ class Pull(Caller):
     base: Annotated[int | None, "In mid-round, the version that the worker holds."] = None
     hold_seconds: HoldSeconds = None
     keyframe: Keyframe = None
+    compression: Codec = "int8"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +136,7 @@ class Push(Update):
     train_seconds: Annotated[float, "Spent training this round. With it, the push may wait for a group."] = 0.0
     exchange_seconds: Annotated[float, "Spent on the last push, and on receiving the weights after it."] = 0.0
     keyframe: Keyframe = None
+    compression: Codec = "int8"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +162,7 @@ class Beat(Caller):
     loss: Annotated[float | None, "Of the round so far."] = None
     device: Annotated[str | None, "What the worker trains on."] = None
     xla: Annotated[bool, "The steps are compiled with XLA."] = False
-    compressed: Annotated[bool, "Its pushes and pulls travel in 8 bits."] = False
+    compressed: Annotated[bool, "Its pushes and pulls are sent in 8 or 4 bits."] = False
     startup_seconds: Annotated[float, "Spent receiving rows and building the model."] = 0.0
     train_seconds: Annotated[float, "Spent training."] = 0.0
     exchange_seconds: Annotated[float, "Spent pushing, pulling and waiting."] = 0.0

@@ -64,7 +64,7 @@ class WorkerStatus(Position):
     steps: Annotated[int, "Batches trained. This and the rest are from its last beat."] = 0
     device: Annotated[str | None, "What it trains on."] = None
     xla: Annotated[bool, "Its steps are compiled with XLA."] = False
-    compressed: Annotated[bool, "Its pushes and pulls travel in 8 bits."] = False
+    compressed: Annotated[bool, "Its pushes and pulls are sent in 8 or 4 bits."] = False
     startup_seconds: Annotated[float, "Receiving rows and building the model."] = 0.0
     train_seconds: Annotated[float, "Training."] = 0.0
     exchange_seconds: Annotated[float, "Pushing, pulling and waiting."] = 0.0

@@ -97,9 +97,7 @@ class TrainingRoutes:
     def _send(self, version: Version | None, options: WeightsOptions, caller: Pull | Push | None = None) -> Response:
         if version is None:
             return make_response(jsonify(replies.Waiting()), 202)
-        tensors, keyframe = self._state.tensors_of(
-            version, fixed=options.fixed, keyframe=caller.keyframe if caller else None
-        )
+        tensors, keyframe = self._state.tensors_of(version, fixed=options.fixed, caller=caller)
         headers = self._headers(version, caller.worker if caller else None)
         if keyframe is not None:
             headers[messages.KEYFRAME_HEADER] = str(keyframe)

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from sparktrain import optimizers
 from sparktrain.embeddings.server.tables import Tables
-from sparktrain.protocol import int8
 from sparktrain.protocol.claims import Claim, Grant, ShardsReady
 from sparktrain.protocol.layout import Weight
 from sparktrain.protocol.messages import (
@@ -28,10 +27,11 @@ from sparktrain.protocol.messages import (
     Update,
 )
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
+from sparktrain.protocol.quantization import CODECS
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.epoch_barrier import EpochBarrier
 from sparktrain.state.ledger import Ledger, Record
-from sparktrain.state.merging.guards import Guard, clearly_above
+from sparktrain.state.merging.guards import Guard, clearly_above, decode
 from sparktrain.state.merging.keyframes import Keyframes
 from sparktrain.state.merging.local_state import MeanState
 from sparktrain.state.merging.merger import Merger
@@ -84,7 +84,7 @@ class RunState:
         self.failure: str | None = None
         self.failure_code: str | None = None  # If it is the server that gave up, a code of the status.
         self._seed, self._fingerprint = start.seed, start.fingerprint
-        self._keyframes = Keyframes(self.layout)
+        self._keyframes = {codec: Keyframes(self.layout, codec) for codec in CODECS}
         self._guard = Guard(self.layout, gradients=isinstance(plan.optimizer, optimizers.GradientOptimizer))
         self._rollbacks_here = 0
         self.epoch_barrier = EpochBarrier(plan.barrier_plan)
@@ -195,13 +195,16 @@ class RunState:
         self.schedule.settle()
         return current
 
-    def tensors_of(self, version: Version, *, fixed: bool, keyframe: int | None) -> tuple[Tensors, int | None]:
-        """What a reply holds. If a `keyframe` asks for 8 bits, also the keyframe that they count from."""
+    def tensors_of(
+        self, version: Version, *, fixed: bool, caller: Pull | Push | None = None
+    ) -> tuple[Tensors, int | None]:
+        """What a reply holds. If the caller asks for few bits, also the keyframe that they count from."""
         tensors = {one.key: version.tensors[one.key] for one in (self.layout.weights if fixed else self.changing)}
-        if keyframe is None:
+        if caller is None or caller.keyframe is None:
             return tensors, None
-        reply = self._keyframes.reply(version, tensors, keyframe, self.merger.rounds, self.weights.jumped)
-        return reply, self._keyframes.number
+        keyframes = self._keyframes[caller.compression]
+        reply = keyframes.reply(version, tensors, caller.keyframe, self.merger.rounds, self.weights.jumped)
+        return reply, keyframes.number
 
     def guidance(self, worker: str | None) -> Guidance:
         """The round length and learning rate that are sent to a worker with each pull."""
@@ -228,8 +231,7 @@ class RunState:
             return
         staleness = self._check_turn(push, record)
         metric_state = {name: tensors.pop(name) for name in (STATE, DESCRIPTION) if name in tensors}
-        for key in [key for key in self.layout.by_key if int8.SCALES.format(key) in tensors]:
-            tensors[key] = int8.decode(key, tensors)
+        decode(self.layout, tensors)
         current, now = self.weights.current, self.clock()
         squares, clip = self._guard.inspect(push, tensors, current.tensors, current.square)
         norm, loss = math.sqrt(sum(squares.values())), metrics.get("loss")
@@ -362,7 +364,7 @@ class RunState:
         moments = current.slots if slots else {}
         return Snapshot(
             layout=self.layout,
-            weights=self.tensors_of(current, fixed=fixed, keyframe=None)[0],
+            weights=self.tensors_of(current, fixed=fixed)[0],
             good={key: value for key, value in good.tensors.items() if value is not current.tensors[key]},
             optimizer=type(self.plan.optimizer).__name__,
             slots={f"{key}/{name}": value for key, some in moments.items() for name, value in some.items()},

@@ -215,7 +215,7 @@ class Attempt:
             compressed=bool(loop and loop.compression.on),
             startup_seconds=self._startup_seconds,
             train_seconds=self.state.train_seconds,
-            exchange_seconds=self._client.seconds,
+            exchange_seconds=max(0.0, self._client.seconds - self.state.overlapped_seconds),
         )
 
 

@@ -1,12 +1,16 @@
-"""Whether a worker's pushes and pulls travel in 8 bits, and what it keeps for that."""
+"""Whether a worker's pushes and pulls are sent in few bits, and what it keeps for that."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
-from sparktrain.protocol import int8
+import numpy as np
+
+from sparktrain.protocol import quantization
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.quantization import KEYFRAME, LINK
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.merging.guards import square
 
@@ -14,16 +18,17 @@ from sparktrain.state.merging.guards import square
 # a smaller model are too short to time.
 FAST_BYTES_PER_SECOND, SMALLEST_BYTES = 250e6, 2 << 20
 SLOW_PULLS = 3  # A busy moment makes a fast link look slow, but nothing makes a slow one look fast.
-# Rounding loses under a hundredth of a push. If that is more than this share of the next, it stems from a huge one,
-# which the server may have clipped or rolled back.
-MOST_ERROR = 0.25
+# Rounding loses under a hundredth of a push in 8 bits, and a tenth in 4. If that is more than this share of the
+# next push, it stems from a huge one, which the server may have clipped or rolled back.
+MOST_ERROR = {"int8": 0.25, "int4": 1.0}
 
 
 class Compression:
     def __init__(self, layout: Layout, setting: str | None) -> None:
-        self._keys = [weight.key for weight in int8.compressible(layout)]
-        size = sum(4 * layout.by_key[key].size for key in self._keys)
-        self.on = setting == "int8" and size > 0
+        self._shapes = {weight.key: weight.shape for weight in quantization.compressible(layout)}
+        size = sum(4 * layout.by_key[key].size for key in self._shapes)
+        self.on, self._name = setting in ("int8", "int4") and size > 0, setting if setting == "int8" else "int4"
+        self._codec = quantization.CODECS[self._name]
         self._timing, self._slow_pulls = setting == "auto" and size >= SMALLEST_BYTES, 0
         self._number = 0
         self._keyframe: Tensors = {}
@@ -31,9 +36,9 @@ class Compression:
         self._next_error: Tensors = {}
 
     @property
-    def keyframe(self) -> int | None:
+    def fields(self) -> dict[str, Any]:
         """For a request whose reply has weights."""
-        return self._number if self.on else None
+        return {"keyframe": self._number, "compression": self._name} if self.on else {}
 
     def received(self, pulled: Pulled | None) -> Pulled | None:
         """With plain tensors."""
@@ -42,23 +47,27 @@ class Compression:
         self._time(pulled)
         if pulled.keyframe is None:
             return pulled
-        tensors, self._number = dict(pulled.tensors), pulled.keyframe
-        for key in self._keys:
-            if (name := int8.KEYFRAME.format(key)) in tensors:
-                self._keyframe[key] = tensors.pop(name)
-            keyframe = self._keyframe[key]
-            tensors[key] = int8.decode(key, tensors, plus=keyframe) if key in tensors else keyframe
+        tensors, held, self._number = dict(pulled.tensors), self._number, pulled.keyframe
+        for key, shape in self._shapes.items():
+            if (name := KEYFRAME.format(key)) in tensors:
+                keyframe = tensors.pop(name)
+            else:
+                keyframe = self._keyframe[key]
+                for number in range(held + 1, self._number + 1):
+                    keyframe = self._codec.decode(LINK.format(key, number), tensors, shape, plus=keyframe)
+            self._keyframe[key] = keyframe
+            tensors[key] = self._codec.decode(key, tensors, shape, plus=keyframe) if key in tensors else keyframe
         return replace(pulled, tensors=tensors)
 
     def encode(self, update: Tensors) -> Tensors:
         """It overwrites `update`. Call `applied` if the server takes the result."""
-        if not (self.on and self._number):  # A server that has sent a keyframe can also read 8 bits.
+        if not (self.on and self._number):  # A server that has sent a keyframe can also read few bits.
             return update
-        encoded, self._next_error = dict(update), {key: update[key] for key in self._keys}
+        encoded, self._next_error = dict(update), {key: update[key] for key in self._shapes}
         for key, tensor in self._next_error.items():
-            if key in self._error and square(self._error[key]) <= MOST_ERROR**2 * square(tensor):
-                tensor += self._error[key]
-            encoded |= int8.encode(key, tensor, leave_error=True)
+            if key in self._error and square(self._error[key]) <= MOST_ERROR[self._name] ** 2 * square(tensor):
+                np.add(tensor, self._error[key], out=tensor, where=tensor != 0)  # What has not moved is not sent.
+            encoded |= self._codec.encode(key, tensor, leave_error=True)
         return encoded
 
     def applied(self) -> None:

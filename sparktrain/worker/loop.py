@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
@@ -14,7 +15,9 @@ from sparktrain.protocol.claims import Grant
 from sparktrain.protocol.client import Client, Pulled
 from sparktrain.protocol.messages import GUARD_CODES, Failure, Pull, Push, Refusal
 from sparktrain.protocol.status import ResumePosition
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.merging.guards import Verifier
+from sparktrain.worker import overlap
 from sparktrain.worker.claims import Claims, Speed
 from sparktrain.worker.compression import Compression
 from sparktrain.worker.config import WorkerConfig
@@ -33,6 +36,7 @@ logger = logging.getLogger(__name__)
 class Loop:
     rounds: Rounds  # These two exist once it has `begun`.
     checks: LossChecks
+    exchange = overlap.Exchange  # A simulation has its own, with no thread.
 
     def __init__(
         self,
@@ -59,6 +63,8 @@ class Loop:
         self._verify = Verifier(trainer.layout, gradients=config.training.gradients)
         self._sender = StateSender(client, self._caller, trainer)
         self._base: Pulled | None = None  # The server's weights that the next delta counts from.
+        self._pushed: Tensors = {}  # The worker's own weights at its last push, if it has trained on since.
+        self._overlaps, self._last_failed = overlap.overlaps(trainer.layout, config.training), False
         self._exchange_seconds = 0.0
         self._had_peers = self._has_failed = False
 
@@ -111,49 +117,50 @@ class Loop:
         return True
 
     def _round(self) -> Iterator[int]:
-        base = yield from self._pull()
+        base, rounds = (yield from self._pull()), self.rounds
+        self._had_peers |= base.guidance.running > 1
         try:
-            metrics = yield from self._train(base)
-            self._push(metrics)
+            weights, before = base.tensors, rounds.steps
+            if rounds.rows:
+                weights = overlap.blended(self._trainer.layout, weights, self._pushed, self._trainer.read())
+            rounds.begin(base, weights)
+            del weights
+            rounds.train()
+            ahead = rounds.end(overlap.MOST_AHEAD if self._overlaps and not self._last_failed else 0)
+            if steps := rounds.steps - before:
+                yield steps
+            yield from self._push(base, ahead)
         except RoundFailedError as failure:
-            self.rounds.abandon()
+            rounds.abandon()
             self._report(failure)
             # If it fails twice in a row, the run's state may be to blame.
-            self.rounds.back_off({} if self._has_failed else self._client.local_state())
-            self._has_failed, self._sender.is_sound = True, False
+            rounds.back_off({} if self._has_failed else self._client.local_state())
+            self._has_failed, self._last_failed, self._sender.is_sound = True, True, False
         except Refusal as refusal:
-            if refusal.code not in ("rolled_back", "too_stale"):
+            if refusal.code not in ("rolled_back", "too_stale", "absurd"):
                 raise
-            self.rounds.abandon()  # Through no fault of this worker, so it does not back off.
-            self._base = None
+            rounds.abandon()  # Through no fault of this worker, so it does not back off.
+            self._base, self._last_failed = None, True
 
     def _pull(self) -> Generator[int, None, Pulled]:
         """The reply to a push already holds the fresh weights, unless the worker must wait for others."""
         while self._base is None:
-            pull = Pull(**self._caller, keyframe=self.compression.keyframe)
-            self._base = self.compression.received(self._client.pull(pull))
+            self._base = self.compression.received(self._client.pull(Pull(**self._caller, **self.compression.fields)))
             if self._base is None:
                 yield 0
             else:
                 self._exchange_seconds += self._base.seconds
         return self._base
 
-    def _train(self, base: Pulled) -> Generator[int, None, dict[str, float]]:
-        """One round. Returns its metrics."""
-        self._had_peers |= base.guidance.running > 1
-        self.rounds.begin(base)
-        metrics = self.rounds.train()
-        self.rounds.end()
-        yield self.rounds.steps
-        return metrics
-
-    def _push(self, metrics: dict[str, float]) -> None:
-        assert self._base
-        started, base, rounds, trainer = self._clock(), self._base, self.rounds, self._trainer
+    def _push(self, base: Pulled, ahead: int) -> Iterator[int]:
+        """Push the round, and meanwhile train up to `ahead` steps of the next."""
+        rounds, trainer = self.rounds, self._trainer
+        metrics, steps = rounds.metrics, rounds.steps
         update = trainer.update_since(base.tensors) | trainer.read_metrics(metrics)
         improves = functools.cache(lambda: self.checks.improves_on(base.tensors))
         push = Push(
             **self._caller,
+            **self.compression.fields,
             seq=self._seq,
             base=base.version,
             rows=rounds.rows,
@@ -162,25 +169,55 @@ class Loop:
             verified=self._verify(update, base.tensors, improves),
             train_seconds=rounds.seconds,
             exchange_seconds=self._exchange_seconds,
-            keyframe=self.compression.keyframe,
         )
-        update = self.compression.encode(update)
+        failure = None
+        if ahead and not improves.cache_info().currsize:  # That check leaves other weights in the model.
+            failure = yield from self._train_during(self._exchange(push, update, metrics), ahead)
+        else:
+            self._send(push, update, metrics, improves)
+        self.checks.reported.add(metrics.get("loss"), steps)
+        self._seq, self._has_failed, self._last_failed = self._seq + 1, False, False
+        rounds.advance()
+        if failure:
+            raise failure
+        self._sender.pushed(steps, self._sent_bytes)
+
+    def _exchange(self, push: Push, update: Tensors, metrics: dict[str, float]) -> Iterator[int]:
+        self._send(push, update, metrics, None)
+        yield from self._pull()
+
+    def _train_during(self, requests: Iterator[int], steps: int) -> Generator[int, None, RoundFailedError | None]:
+        """Returns once the push is applied: with the failure of the steps that were trained ahead, if they failed."""
+        self._pushed, failure, piece = self._trainer.read(), None, math.ceil(steps / overlap.LOOKS)
+        started, exchange = self._clock(), self.exchange(requests)
+        try:
+            while steps and not exchange.is_over():
+                self.rounds.train_ahead(piece := min(piece, steps))
+                steps -= piece
+                yield piece
+        except RoundFailedError as error:
+            failure = error
+        self._state.overlapped_seconds += self._clock() - started
+        yield from exchange.wait()
+        return failure
+
+    def _send(
+        self, push: Push, update: Tensors, metrics: dict[str, float], improves: Callable[[], bool] | None
+    ) -> None:
+        """With no `improves`, a move that the server finds absurd is trained again, and can be checked then."""
+        started, update = self._clock(), self.compression.encode(update)
         while True:
             try:
                 self._base = self.compression.received(self._client.push(push, update, metrics))
-                self.compression.applied()
                 break
             except Refusal as refusal:
-                if refusal.code not in GUARD_CODES:
+                if refusal.code not in GUARD_CODES or (refusal.code == "absurd" and not improves):
                     raise
-                if refusal.code != "absurd" or push.verified or not improves():
+                if refusal.code != "absurd" or push.verified or not (improves and improves()):
                     raise RoundFailedError(str(refusal), refusal.tensor) from None
                 push = replace(push, verified=True)
-        self._exchange_seconds = self._clock() - started
-        self.checks.reported.add(metrics.get("loss"), rounds.steps)
-        self._seq, self._has_failed, steps = self._seq + 1, False, rounds.steps
-        rounds.advance()
-        self._sender.pushed(steps, update)
+        self.compression.applied()
+        self._exchange_seconds, self._sent_bytes = self._clock() - started, sum(one.nbytes for one in update.values())
 
     def _report(self, failure: RoundFailedError) -> None:
         """The server may answer by rolling back, and in the end by closing the run. So the next round pulls anew."""

@@ -29,12 +29,14 @@ class WorkerState:
     back_off: BackOff | None = None
     train_seconds: float = 0.0
     exchange_seconds: float = 0.0
+    overlapped_seconds: float = 0.0  # Of both.
 
 
 class Rounds:
     """For each round: `begin`, `train` and `end`; then `advance` if it is pushed, or else `abandon`.
 
-    A round ends early if the epoch has no more rows for this worker.
+    A round ends early if the epoch has no more rows for this worker. While its push is under way, `train_ahead` may
+    take the first steps of the next.
     """
 
     def __init__(
@@ -64,6 +66,8 @@ class Rounds:
         self._steps_before: int | None = None  # During a round: the trainer's count at its start.
         self._planned = 0  # The rows that this round is to have.
         self.rows, self.seconds = 0, 0.0  # That it has trained, and how long that took.
+        self.metrics: dict[str, float] = {}  # Of those rows.
+        self._own_rows, self._is_loaded = 0, False  # The rows at its end; and that no step has followed `begin`.
 
     @property
     def steps(self) -> int:
@@ -98,8 +102,8 @@ class Rounds:
         steered = guidance.schedule_step is not None or guidance.running > 1
         trainer.start(self._step, self._total_steps, state(), steered=steered)
 
-    def begin(self, base: Pulled) -> None:
-        """Load the weights, and settle the round's rows and its learning rate."""
+    def begin(self, base: Pulled, weights: Tensors) -> None:
+        """Load the weights, which hold any steps that were trained ahead, and settle the rows and the learning rate."""
         trainer, guidance = self._trainer, base.guidance
         if not 1 / 2 < max(guidance.running, 1) / trainer.sharing_with < 2:
             trainer.share_with(guidance.running)
@@ -110,15 +114,16 @@ class Rounds:
         elif most := guidance.round_steps:
             left = math.ceil(rows / self._batch)  # Cut into equal rounds, so that the epoch does not end with a scrap.
             rows = min(rows, math.ceil(left / math.ceil(left / most)) * self._batch)
-        trainer.load(base.tensors)
-        trainer.version = base.version
-        trainer.reset_metrics()
-        self._planned, self.rows, self.seconds = self._strategy.begin_round(rows), 0, 0.0
-        self._steps_before = trainer.steps.done
+        trainer.load(weights)
+        trainer.version, self._is_loaded = base.version, True
+        if not self.rows:
+            self._reset_metrics()
+        self._planned = max(self._strategy.begin_round(rows), self.rows)
+        self._steps_before = trainer.steps.done - self.steps
 
-    def train(self) -> dict[str, float]:
-        """Claim and train until the round is full. Returns its metrics."""
-        claims, metrics = self._claims, {}
+    def train(self) -> None:
+        """Claim and train until the round is full."""
+        claims = self._claims
         # With frequency="epoch", rows that it takes over belong to the same round.
         end = math.inf if self._config.training.frequency == "epoch" else self._planned
         while left := end - self.rows:
@@ -126,22 +131,27 @@ class Rounds:
             rows = int(min(left, ready if claims.exhausted or ready >= left else ready - ready % self._batch))
             if not rows:
                 break
-            started = self._clock()
-            metrics = self._train_rows(rows)
-            claims.timed(rows, seconds := self._clock() - started)
-            self.seconds += seconds
-            self._state.train_seconds += seconds
-        return metrics
+            self._train_rows(rows)
 
-    def end(self) -> None:
-        self._claims.secure(self.rows + 1)  # So that the push can say whether it is this worker's last of the epoch.
+    def end(self, share_ahead: float) -> int:
+        """Returns the steps that it has claimed to train ahead: that share of a round, or what the epoch has left."""
+        ahead, self._own_rows = int(share_ahead * self.steps), self.rows
+        # At least one row, so that the push can say whether it is this worker's last of the epoch.
+        spare = self._claims.secure(self.rows + max(1, ahead * self._batch)) - self.rows
         self._strategy.settle()
         self._steps_before = None
+        return min(ahead, spare // self._batch)
+
+    def train_ahead(self, steps: int) -> None:
+        if self.rows == self._own_rows:
+            self._reset_metrics()
+        self._train_rows(steps * self._batch)
 
     def advance(self) -> None:
-        self._back_off.pushed(self.steps)
-        self._claims.pushed(self.rows)
-        self._step, self._rows_pushed, self.rows = self._step + self.steps, self._rows_pushed + self.rows, 0
+        rows, steps = self._own_rows, math.ceil(self._own_rows / self._batch)
+        self._back_off.pushed(steps)
+        self._claims.pushed(rows)
+        self._step, self._rows_pushed, self.rows = self._step + steps, self._rows_pushed + rows, self.rows - rows
 
     def abandon(self) -> None:
         self._strategy.abandon()
@@ -160,22 +170,28 @@ class Rounds:
             return self.rows
         return min(self._claims.rows, (self._trainer.steps.done - before) * self._batch)
 
-    def _train_rows(self, rows: int) -> dict[str, float]:
-        end, metrics = self.rows + rows, {}
+    def _reset_metrics(self) -> None:
+        self._trainer.reset_metrics()
+        self.metrics, self.seconds = {}, 0.0
+
+    def _train_rows(self, rows: int) -> None:
+        end, started = self.rows + rows, self._clock()
         while left := end - self.rows:
             position = self._schedule.at(self._step + self.rows // self._batch)
             factor = self._rate_factor * self._back_off.factor
             steps = self._trainer.set_rate(position, factor, math.ceil(left / self._batch), self._schedule.stride)
-            if not self.rows:
+            if self._is_loaded:
                 self._trainer.follow_weights()
-            count = min(left, steps * self._batch)
-            metrics = self._strategy.train(count, self._rate_factor)
+            count, self._is_loaded = min(left, steps * self._batch), False
+            self.metrics = self._strategy.train(count, self._rate_factor)
             self.rows += count
-            if not math.isfinite(metrics.get("loss", 0.0)):
+            if not math.isfinite(loss := self.metrics.get("loss", 0.0)):
                 weight = self._trainer.layout.first_non_finite(self._trainer.read())
                 where = f", and so did {weight}" if weight else ", though every tensor is finite"
-                raise RoundFailedError(f"the loss turned {metrics['loss']}{where}", str(weight) if weight else None)
-        return metrics
+                raise RoundFailedError(f"the loss turned {loss}{where}", str(weight) if weight else None)
+        self._claims.timed(rows, seconds := self._clock() - started)
+        self.seconds += seconds
+        self._state.train_seconds += seconds
 
     def _take_rate(self, guidance: Guidance) -> None:
         self._schedule.align(guidance, self._step)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import LocalState, Refusal
-from sparktrain.protocol.tensors import Tensors
 
 if TYPE_CHECKING:
     from sparktrain.framework.training import Trainer
@@ -20,10 +19,10 @@ class StateSender:
         self._steps = self._rounds = self._bytes = 0
         self.is_sound = False  # The worker's last round was applied.
 
-    def pushed(self, steps: int, update: Tensors) -> None:
-        """The weights that come back are as large as the `update`."""
+    def pushed(self, steps: int, size: int) -> None:
+        """The weights that come back are as large as the push, whose `size` is in bytes."""
         self._steps, self._rounds, self.is_sound = self._steps + steps, self._rounds + 1, True
-        self._bytes += 2 * sum(tensor.nbytes for tensor in update.values())
+        self._bytes += 2 * size
         if self._rounds >= SELDOM and self._bytes >= SELDOM * self._trainer.state_bytes:
             self.send(final=False)
 

@@ -19,7 +19,7 @@ from sparktrain.certificates import view_token
 from sparktrain.errors import SettingError
 from sparktrain.protocol import routes
 from sparktrain.protocol import tensors as wire
-from sparktrain.protocol.client import Client, OtherTokenError, WrongServerError
+from sparktrain.protocol.client import Client, WrongServerError
 from sparktrain.protocol.messages import Push
 from tests.support.server import TOKEN, ones, serving
 
@@ -141,7 +141,10 @@ def test_the_token_proves_a_certificate_and_is_never_sent_to_one_that_it_does_no
     assert Client(replace(server.local, certificate=None, by_token=True), PATIENCE).status().version == 0
     # Both of these would accept the token. One was made by a viewer, who has only the dashboard's.
     for token in ("another", view_token(TOKEN)):
-        with started(certificates.make([], token)) as other, pytest.raises(OtherTokenError):
+        with (
+            started(certificates.make([], token)) as other,
+            pytest.raises(WrongServerError, match="not made with this"),
+        ):
             Client(replace(other.local, certificate=None, by_token=True), PATIENCE).status()
 
 
@@ -224,5 +227,8 @@ def test_a_kept_pair_is_replaced_once_it_is_readable_or_the_token_changes_but_ne
     assert certificates.is_proved(certificates.der(second.certificate), "a new token")
 
     files[1].chmod(0o640)
-    monkeypatch.setattr(certificates, "_NAME", "another issuer")
-    assert certificates.kept(*files, [], TOKEN) == second
+    with monkeypatch.context() as patched:
+        patched.setattr(certificates, "_NAME", "sparktrain ps of Acme ")
+        own = certificates.make([], "any")
+    files[0].write_text(own.certificate), files[1].write_text(own.key)
+    assert certificates.kept(*files, [], TOKEN) == own

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from sparktrain.protocol import int8
+from sparktrain.protocol import quantization
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.messages import Push, Refusal
 from sparktrain.protocol.tensors import TensorInfo, Tensors
@@ -103,14 +103,16 @@ def clearly_above(loss: float, first: float) -> float:
 
 
 def check_entries(layout: Layout, entries: Iterable[TensorInfo]) -> None:
-    """Refuse tensors that are not the model's. Fixed ones may be left out, and some may be in 8 bits."""
+    """Refuse tensors that are not the model's. Fixed ones may be left out, and some may be in few bits."""
     missing, by_name = {weight.key: weight for weight in layout.merged}, {entry.name: entry for entry in entries}
-    for one in int8.compressible(layout):
-        if (codes := by_name.get(one.key)) and codes.dtype == np.int8:
-            name, shape = int8.SCALES.format(one.key), (int8.blocks_in(one.size),)
-            if by_name.pop(name, None) != TensorInfo(name, np.dtype(np.float32), shape):
-                raise refusal_of("wrong_tensors", one, f"is in 8 bits, and needs {name!r} as float32{list(shape)}")
-            by_name[one.key] = TensorInfo(one.key, np.dtype(np.float32), codes.shape)
+    for one in quantization.compressible(layout):
+        if not ((codes := by_name.get(one.key)) and (codec := quantization.NAME_OF.get(codes.dtype))):
+            continue
+        name, shape = quantization.SCALES.format(one.key), (quantization.CODECS[codec].blocks_in(one.size),)
+        if codec == "int8" and by_name.pop(name, None) != TensorInfo(name, np.dtype(np.float32), shape):
+            raise refusal_of("wrong_tensors", one, f"is in 8 bits, and needs {name!r} as float32{list(shape)}")
+        if codec == "int8" or len(codes.shape) == 1:
+            by_name[one.key] = TensorInfo(one.key, np.dtype(np.float32), codes.shape if codec == "int8" else one.shape)
     for entry in by_name.values():
         weight = layout.by_key.get(entry.name)
         if weight is None:
@@ -121,6 +123,16 @@ def check_entries(layout: Layout, entries: Iterable[TensorInfo]) -> None:
         missing.pop(entry.name, None)
     for weight in missing.values():
         raise refusal_of("wrong_tensors", weight, "is missing")
+
+
+def decode(layout: Layout, pushed: Tensors) -> None:
+    """Replace the tensors that are in few bits. They have passed `check_entries`."""
+    for one in quantization.compressible(layout):
+        if codec := quantization.NAME_OF.get(pushed[one.key].dtype):
+            try:
+                pushed[one.key] = quantization.CODECS[codec].decode(one.key, pushed, one.shape)
+            except ValueError as error:
+                raise refusal_of("wrong_tensors", one, str(error)) from None
 
 
 def widen(tensor: np.ndarray) -> np.ndarray:

@@ -1,0 +1,61 @@
+"""Training on while a push and its reply are under way, as in Streaming DiLoCo."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+import numpy as np
+
+from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.tensors import Tensors
+from sparktrain.settings import Training
+
+SMALLEST_BYTES = 1 << 20  # The exchange of fewer weights is over in a few steps.
+MOST_AHEAD = 0.75  # Of a round. The rest of its steps start from the merged weights, also if that means waiting.
+LOOKS = 6  # For the reply, in so many steps.
+
+
+def overlaps(layout: Layout, training: Training) -> bool:
+    """Not where a round must begin with the server's weights, nor where tables use the network within a round."""
+    exact = training.synchronous or training.gradients or training.max_staleness is not None
+    return not (exact or layout.tables) and 4 * sum(one.size for one in layout.merged) >= SMALLEST_BYTES
+
+
+class Exchange:
+    """Runs the requests of an exchange on a thread. It is a daemon, so a worker that is ending does not wait for it."""
+
+    def __init__(self, requests: Iterator[int]) -> None:
+        self._ended: Future[None] = Future()
+        threading.Thread(target=self._run, args=(requests,), daemon=True).start()
+
+    def is_over(self) -> bool:
+        return self._ended.done()
+
+    def wait(self) -> Iterator[int]:
+        """Raises what the requests have raised. On a simulated clock it would yield, as they do."""
+        self._ended.result()
+        yield from ()
+
+    def _run(self, requests: Iterator[int]) -> None:
+        try:
+            for _ in requests:
+                pass
+        except BaseException as error:
+            self._ended.set_exception(error)
+        else:
+            self._ended.set_result(None)
+
+
+def blended(layout: Layout, merged: Tensors, pushed: Tensors, now: Tensors) -> Tensors:
+    """The `merged` weights plus the worker's move from those that it `pushed` to those it has `now`, in their place."""
+    with np.errstate(all="ignore"):
+        for weight in layout.merged:
+            own, theirs = now[weight.key], merged[weight.key]
+            least = np.minimum(own, theirs) if weight.role == "variance" else None
+            own -= pushed[weight.key]  # First, so that what has not moved is exactly the server's.
+            own += theirs
+            if least is not None:
+                np.maximum(own, least, out=own)
+    return merged | now

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,14 +11,13 @@ import numpy as np
 
 from sparktrain.data.feeding import Feeder, Transform
 from sparktrain.data.signature import Signature
-from sparktrain.embeddings.contents import Contents
+from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 
 if TYPE_CHECKING:
     from sparktrain.framework.inference import Inference
-    from sparktrain.model.vectors.cache import Caches
 
 Feed = Callable[[int], list[np.ndarray]]  # Takes that many of the next rows, as one contiguous array per field.
 SURPLUS = "surplus"  # In an optimizer's state: by how many its updates exceed the steps, as a GAN's critic's may.
@@ -65,13 +65,33 @@ class Steps(Protocol):
         """As `train`, on the result of `chunks`, or on whole batches of that."""
 
 
+class Caches(Protocol):
+    """The vectors that a trainer holds of the embedding tables: those of one window of batches."""
+
+    tables: Sequence[Table]
+
+    def ids_in(self, chunks: Sequence[list[np.ndarray]]) -> Tensors:
+        """For each table, every id that the model will look up in it, with repeats."""
+
+    def load(self, ids: Tensors, fetched: Tensors, share: float) -> None:
+        """`fetched` is the server's reply for `ids`, which are those of `share` of a whole window."""
+
+    def require_all_found(self) -> None: ...
+
+    def read(self, key: str) -> Tensors:
+        """A trainable table's vectors with their optimizer state, or their gradients in place of the vectors."""
+
+    def metrics_restored(self) -> AbstractContextManager[Any]:
+        """For a look at the loss in mid-round."""
+
+
 class Trainer(Protocol):
     """A worker's copy of the model, with its own optimizers."""
 
     layout: Layout
     feeder: Feeder
     steps: Steps
-    caches: Caches | None  # The vectors that it holds, if the model has embedding tables.
+    caches: Caches | None  # If the model has embedding tables.
     started: bool
     version: int  # Of the weights that its last round began with.
     sharing_with: int  # The workers that its moving statistics are set for.

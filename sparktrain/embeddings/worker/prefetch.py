@@ -25,8 +25,7 @@ from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.strategy import RoundFailedError, Strategy
 
 if TYPE_CHECKING:
-    from sparktrain.framework.training import Trainer
-    from sparktrain.model.vectors.cache import Caches, Fed
+    from sparktrain.framework.training import Caches, Trainer
 
 WINDOW_STEPS = 32
 # A window has fewer batches if the vectors that they look up, with repeats, and their data would take more than this.
@@ -37,7 +36,7 @@ WINDOW_BYTES = 32 << 20
 class _Window:
     """The batches of one window, with the vectors that they need."""
 
-    chunks: deque[Fed]
+    chunks: deque[list[np.ndarray]]
     ids: Tensors  # By table: distinct, and rising.
     counts: Tensors  # How often each is looked up.
     fetched: Future[Tensors]
@@ -45,7 +44,7 @@ class _Window:
     end: int = 0  # The rows that the loop has fed, up to its last.
     left: int = 0  # Rows not trained yet.
     boosted: float = 0.0  # The sum over its trained rows of their rate's boost.
-    sample: Fed = field(default_factory=list)
+    sample: list[np.ndarray] = field(default_factory=list)
 
 
 class Prefetching(Strategy):
@@ -69,7 +68,7 @@ class Prefetching(Strategy):
         self._round_end = self._taken = self._counted = 0
         self._round_rows = self._batch
         self._steps = 0  # In a window. It follows the size of the last one's batches, or at first that of one batch.
-        self._compensation = {key: StalenessCompensation() for key in caches}
+        self._compensation = {table.key: StalenessCompensation() for table in caches.tables}
         self._thread = ThreadPoolExecutor(1)
         self._current: _Window | None = None
         self._next: _Window | None = None
@@ -88,8 +87,7 @@ class Prefetching(Strategy):
             count = min(rows, window.left)
             metrics = self._trainer.steps.train_on(_first_rows(window.chunks, count), count)
             rows, window.left, window.boosted = rows - count, window.left - count, window.boosted + boost * count
-            for cache in self._caches.values():
-                cache.require_all_found()
+            self._caches.require_all_found()
             if not math.isfinite(metrics.get("loss", 0.0)):
                 return metrics
             if not window.left:
@@ -144,7 +142,7 @@ class Prefetching(Strategy):
         steps, caches, feed = self._trainer.steps, self._caches, self._claims.feed
         chunks = list(steps.chunks(feed, min(most, max(1, self._steps) * self._batch)))
         seen = caches.ids_in(chunks)
-        size = sum(4 * len(seen[key]) * cache.table.output_dim for key, cache in caches.items())
+        size = sum(4 * len(seen[table.key]) * table.output_dim for table in caches.tables)
         size += sum(array.nbytes for chunk in chunks for array in chunk)
         rows = sum(len(chunk[0]) for chunk in chunks)
         first, self._steps = not self._steps, max(1, min(WINDOW_STEPS, WINDOW_BYTES * rows // (size * self._batch)))
@@ -153,7 +151,7 @@ class Prefetching(Strategy):
             seen = {key: np.append(seen[key], ids) for key, ids in caches.ids_in(rest).items()}
         return self._fetch(chunks, seen)
 
-    def _fetch(self, chunks: list[Fed], seen: Tensors) -> _Window:
+    def _fetch(self, chunks: list[list[np.ndarray]], seen: Tensors) -> _Window:
         ids, counts = {}, {}
         for key, some in seen.items():
             ids[key], counts[key] = np.unique(some, return_counts=True)
@@ -189,17 +187,15 @@ class Prefetching(Strategy):
         tensors: Tensors = {}
         # The boost makes up for the dilution of weights. Vectors are not diluted, so it is taken out of theirs.
         boost, steps = window.boosted / window.rows, math.ceil(window.rows / self._batch)
-        for key, cache in self._caches.items():
-            if not cache.table.trainable:
-                continue
-            trained = self._caches.read(cache)
+        for table in (one for one in self._caches.tables if one.trainable):
+            trained = self._caches.read(key := table.key)
             before, deltas = fetched[f"{key}/vectors"], trained.pop("vectors")
             if not self._gradients:
                 with np.errstate(all="ignore"):
                     deltas = (deltas - before) / np.float32(boost)
                 scale = max(guards.root_mean_square(before), guards.SMALLEST_SCALE)
                 if not guards.root_mean_square(deltas) <= guards.ABSURD_NORM / 2 * scale:  # The server's may differ.
-                    huge = cache.table
+                    huge = table
                 # Of what others have moved a vector meanwhile, these steps would have undone the share that they fit.
                 # So it is to move by deltas - fitted * (vector - before), which is the same for a lone worker.
                 taken = np.minimum(window.counts[key], steps)
@@ -227,7 +223,7 @@ def _bring_up_to_date(ids: np.ndarray, fetched: Tensors, pushed: Tensors) -> Non
         fetched[name][here] = pushed[name][there]
 
 
-def _first_rows(chunks: deque[Fed], count: int) -> list[Fed]:
+def _first_rows(chunks: deque[list[np.ndarray]], count: int) -> list[list[np.ndarray]]:
     """Take them off `chunks`."""
     taken = []
     while count:

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from sparktrain.data.signature import Signature
+from sparktrain.embeddings.contents import Table
 from sparktrain.errors import ModelError
 from sparktrain.model import keras_private
 from sparktrain.model.dtypes import held_as
@@ -107,7 +108,7 @@ class VectorCache:
 
 
 class Caches(dict[str, VectorCache]):
-    """A trainer's caches, by the key of their table."""
+    """A trainer's caches, by the key of their table. `framework.training.Caches` describes each method."""
 
     def __init__(
         self,
@@ -121,6 +122,7 @@ class Caches(dict[str, VectorCache]):
         super().__init__({key: VectorCache(key, layer) for key, layer in tables.layers_of(model).items()})
         self._model, self._signature, self._batch_size = model, signature, batch_size
         self._optimizer, self._rebuild_optimizer, self._undecayed = optimizer, rebuild_optimizer, undecayed
+        self.tables: Sequence[Table] = [cache.table for cache in self.values()]
         self._blank_slots: dict[str, float] = {}
         if any(cache.table.trainable for cache in self.values()) and not optimizer.gradients:
             self._blank_slots = tables.slots_of(keras_private.unwrapped(self._model.optimizer))
@@ -128,7 +130,6 @@ class Caches(dict[str, VectorCache]):
         self._exempt_from_decay()
 
     def load(self, ids: Tensors, fetched: Tensors, share: float) -> None:
-        """`fetched` is the server's reply for `ids`, which are those of `share` of a whole window."""
         if [key for key, cache in self.items() if cache.make_room(len(ids[key]), share)]:
             self._exempt_from_decay()
             self._rebuild_optimizer()
@@ -137,19 +138,20 @@ class Caches(dict[str, VectorCache]):
             if self._optimizer.gradients and cache.table.trainable:
                 self._optimizer.take_gradient(cache.vectors)  # A window that was not pushed has left other ids' there.
 
-    def read(self, cache: VectorCache) -> Tensors:
-        """A trainable table's vectors with their optimizer state, or their gradients in place of the vectors."""
-        found = cache.read(self._slots(cache))
+    def require_all_found(self) -> None:
+        for cache in self.values():
+            cache.require_all_found()
+
+    def read(self, key: str) -> Tensors:
+        found = (cache := self[key]).read(self._slots(cache))
         if self._optimizer.gradients:
             found["vectors"] = self._optimizer.take_gradient(cache.vectors)[: len(found["vectors"])]
         return found
 
     def metrics_restored(self) -> AbstractContextManager[Any]:
-        """For a look at the loss in mid-round."""
         return weights.restored(lambda: self._model.metrics_variables)
 
     def ids_in(self, chunks: Sequence[Fed]) -> Tensors:
-        """For each table, every id that the model will look up in it, with repeats."""
         if self._foresee is None:
             self._foresee = self._traced() or self._by_calling
         tables.require_ids_fit(self._model, (array for chunk in chunks for array in chunk))

@@ -126,7 +126,7 @@ class Loop:
             rounds.begin(base, weights)
             del weights
             rounds.train()
-            ahead = rounds.end(overlap.MOST_AHEAD if self._overlaps and not self._last_failed else 0)
+            ahead = rounds.end(overlap.steps_ahead(rounds.steps) if self._overlaps and not self._last_failed else 0)
             if steps := rounds.steps - before:
                 yield steps
             yield from self._push(base, ahead)

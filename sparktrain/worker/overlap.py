@@ -13,7 +13,9 @@ from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 
 SMALLEST_BYTES = 1 << 20  # The exchange of fewer weights is over in a few steps.
-MOST_AHEAD = 0.75  # Of a round. The rest of its steps start from the merged weights, also if that means waiting.
+# Steps ahead correct the worker's own noise, which the merged weights do not have. So a round ends with a share of its
+# steps, and some at least, that start from those weights, also if that means waiting for them.
+MOST_AHEAD, FEWEST_AFTER = 0.75, 6
 LOOKS = 6  # For the reply, in so many steps.
 
 
@@ -21,6 +23,11 @@ def overlaps(layout: Layout, training: Training) -> bool:
     """Not where a round must begin with the server's weights, nor where tables use the network within a round."""
     exact = training.synchronous or training.gradients or training.max_staleness is not None
     return not (exact or layout.tables) and 4 * sum(one.size for one in layout.merged) >= SMALLEST_BYTES
+
+
+def steps_ahead(round_steps: int) -> int:
+    """The most that may be trained of such a round before the merged weights have come."""
+    return max(0, min(int(MOST_AHEAD * round_steps), round_steps - FEWEST_AFTER))
 
 
 class Exchange:

@@ -133,9 +133,9 @@ class Rounds:
                 break
             self._train_rows(rows)
 
-    def end(self, share_ahead: float) -> int:
-        """Returns the steps that it has claimed to train ahead: that share of a round, or what the epoch has left."""
-        ahead, self._own_rows = int(share_ahead * self.steps), self.rows
+    def end(self, ahead: int) -> int:
+        """Claims rows for steps `ahead`. Returns how many of those steps the epoch has rows for."""
+        self._own_rows = self.rows
         # At least one row, so that the push can say whether it is this worker's last of the epoch.
         spare = self._claims.secure(self.rows + max(1, ahead * self._batch)) - self.rows
         self._strategy.settle()

@@ -30,7 +30,7 @@ def bench_of(**options):
     ]
     model = keras.Sequential([keras.Input((4,)), *layers])
     model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "sparse_categorical_crossentropy")
-    return Bench(model, X, Y, **{"epochs": 2, "frequency": 8, "optimizer": "average", "jit_compile": False} | options)
+    return Bench(model, X, Y, **{"epochs": 2, "frequency": 10, "optimizer": "average", "jit_compile": False} | options)
 
 
 def test_a_lone_worker_ends_with_the_weights_and_losses_that_it_has_when_it_waits(monkeypatch):

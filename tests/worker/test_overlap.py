@@ -56,7 +56,7 @@ def test_a_fault_in_mid_exchange_loses_no_row_and_counts_none_twice(code):
     push, struck = first._client.push, []
 
     def faulty(message, *rest):
-        if message.seq == 2 and not struck:
+        if not struck:
             struck.append(code)
             if code != "NaN ahead":
                 raise Refusal(code, "injected")

@@ -6,25 +6,28 @@ import argparse
 import contextlib
 import http.client
 import json
-import math
 import secrets
 import shutil
 import ssl
 import sys
+import textwrap
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from tqdm import tqdm
+
 from sparktrain import certificates, tokens
 from sparktrain.cli.parser import Commands
 from sparktrain.errors import ServerError, SettingError
+from sparktrain.monitoring import summary
 from sparktrain.protocol.connections import UntrustedError, connection_to
 from sparktrain.protocol.messages import NEEDS_TLS_STATUS, WATCHING_HEADER
 from sparktrain.protocol.replies import from_json
 from sparktrain.protocol.routes import STATUS
-from sparktrain.protocol.status import Status, WorkerStatus
+from sparktrain.protocol.status import Status
 
 ANSWER_SECONDS = 10.0
 WATCH_SECONDS = 1.0
@@ -55,19 +58,23 @@ def run(options: argparse.Namespace) -> None:
     poller = _Poller(options.url, options.token_file, options.tls_cert, watching=options.watch)
     redraw = options.watch and not options.json and sys.stdout.isatty()
     sent, status = poller.read()
+
+    def show(*, lost: bool = False) -> None:
+        if options.json:
+            text = json.dumps(sent, indent=None if options.watch else 2)
+        elif redraw:
+            text = "\x1b[H\x1b[J" + "\n".join(_cropped(_describe(status, lost=lost)))
+        else:
+            text = "\n".join(_describe(status)) + ("\n" if options.watch else "")
+        if redraw or not lost:
+            print(text, flush=True)
+
     with contextlib.suppress(BrokenPipeError):  # As with `| head`.
-        while True:
-            if options.json:
-                text = json.dumps(sent, indent=None if options.watch else 2)
-            elif redraw:
-                text = "\x1b[H\x1b[J" + "\n".join(_cropped(_describe(status)))
-            else:
-                text = "\n".join(_describe(status)) + ("\n" if options.watch else "")
-            sys.stdout.write(text + "\n")
-            sys.stdout.flush()
-            if not options.watch or _is_over(status):
-                return
-            sent, status = poller.read_next()
+        show()
+        # A fit goes on after its run has closed: its driver tells the ending once the model is saved.
+        while options.watch and not (status.ending or (status.closed and not status.epochs)):
+            sent, status = poller.read_next(on_silence=lambda: show(lost=True))
+            show()
 
 
 class _Poller:
@@ -127,7 +134,7 @@ class _Poller:
             return connection_to(*self._address, self._certificate, ANSWER_SECONDS)
         return self._kind(*self._address, timeout=ANSWER_SECONDS)
 
-    def read_next(self) -> tuple[Any, Status]:
+    def read_next(self, on_silence: Callable[[], None]) -> tuple[Any, Status]:
         deadline = time.monotonic() + OUTAGE_SECONDS
         while True:
             time.sleep(WATCH_SECONDS)
@@ -136,37 +143,25 @@ class _Poller:
             except _SilentError:
                 if time.monotonic() > deadline:
                     raise
+                on_silence()
 
 
-def _is_over(status: Status) -> bool:
-    """A fit goes on after its run has closed: its driver tells the ending once the model is saved."""
-    return status.closed and bool(status.ending or not status.epochs)
-
-
-def _phase(status: Status) -> str:
-    if status.ending:
-        return status.ending.outcome
-    if status.failure:
-        return "failed"
-    if status.closed:
-        return "closed" if _is_over(status) else "saving"
-    return "running"
-
-
-def _describe(status: Status) -> list[str]:
-    workers = status.workers
-    headline = [f"{status.model}: {_phase(status)}", f"{_clock(status.seconds)} in"]
-    if status.epochs:
-        headline.append(f"{status.epoch} of {status.epochs} epochs done ({int(100 * status.completion)}%)")
-    if status.seconds_left is not None and not status.closed:
-        headline.append(f"{_clock(status.seconds_left)} left")
-    metrics = status.metrics or ({} if status.loss is None else {"loss": status.loss})
-    counts = dict(sorted(vars(status.pushes).items()), rollbacks=status.rollbacks)
+def _describe(status: Status, *, lost: bool = False) -> list[str]:
+    """`lost` is for the last status of a server that no longer answers."""
+    workers, phase = status.workers, "no contact" if lost else summary.phase(status).lower()
+    where = summary.position(status) + (f" ({summary.percent(status)}%)" if status.epochs else "")
+    headline = [f"{status.model}: {phase}", f"{tqdm.format_interval(status.seconds)} in", where]
+    if status.seconds_left is not None and not lost:
+        headline.append(f"{tqdm.format_interval(status.seconds_left)} left")
+    if status.loss is not None:
+        headline.append(f"live loss {status.loss:.4g}")
+    metrics = ", ".join(f"{name} {value:.4g}" for name, value in status.metrics.items())
+    which = f"epoch {status.initial_epoch + (status.epoch or 1)}{'' if status.epoch else ' so far'}"
     lines = [
         ", ".join(headline),
         *((status.ending and status.ending.reason) or status.failure or "").splitlines(),
-        f"Metrics  {', '.join(f'{name} {value:.4g}' for name, value in metrics.items()) or 'none yet'}",
-        f"Pushes   {', '.join(f'{count:,} {name}' for name, count in counts.items())}",
+        f"Metrics  {metrics} ({which})" if metrics else "Metrics  none yet",
+        f"Pushes   {', '.join(summary.pushes(status))}",
         f"Server   version {status.version:,}, queue depth {status.queue_depth}, "
         f"{len(workers)} of {max(status.workers_planned, len(workers))} workers seen",
     ]
@@ -175,17 +170,17 @@ def _describe(status: Status) -> list[str]:
         lines.append(f"Table    {table.name}: {table.rows:,} vectors of {table.output_dim}, {share}")
     for event in status.events[-MAX_EVENTS:]:
         who = f"worker {event.worker}" if event.worker else "server"
-        lines.append(f"Event    {_clock(event.seconds)} {event.kind}, {who}: {event.message}")
-    ordered = sorted(workers, key=lambda one: (one.state != "silent", not one.straggler, len(one.worker), one.worker))
-    return [*map(_plain, lines), *(["", *_aligned(map(_cells, ordered))] if workers else [])]
+        lines.append(f"Event    {tqdm.format_interval(event.seconds)} {event.kind}, {who}: {event.message}")
+    return [*map(_plain, lines), *(["", *_aligned(map(_cells, summary.workers(status)))] if workers else [])]
 
 
-def _cells(worker: WorkerStatus) -> list[str]:
+def _cells(row: summary.WorkerRow) -> list[str]:
+    worker = row.worker
     cells = [
         ("{}", worker.worker),
-        ("{}, slow" if worker.straggler else "{}", worker.state.replace("_", " ")),
+        ("{}", row.state),
         ("{:,}", worker.rows),
-        ("{:.1f}", math.floor(worker.epochs_done * 10) / 10),  # 9.97 is not yet 10.0.
+        ("{:.1f}", row.epochs),
         ("{:,.0f}", worker.rows_per_second),
         ("{:.4g}", worker.loss),
         ("{}", worker.staleness),
@@ -205,14 +200,10 @@ def _aligned(rows: Iterable[Sequence[str]]) -> list[str]:
 def _cropped(lines: list[str]) -> list[str]:
     """The lines that fit the terminal. What scrolls off the screen cannot be redrawn."""
     width, height = shutil.get_terminal_size()
+    lines = [*textwrap.wrap(lines[0], width), *lines[1:]]  # Or a long name would hide the rest of the headline.
     if len(lines) >= (height := max(height, 3)):
         lines = [*lines[: height - 2], f"... and {len(lines) - height + 2} more"]
     return [line[:width] for line in lines]
-
-
-def _clock(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
 def _plain(text: str) -> str:

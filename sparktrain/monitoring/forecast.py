@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Mapping
 
-from sparktrain.state.ledger import Ledger
+from sparktrain.monitoring.throughput import SURE_SECONDS, Throughput
+from sparktrain.state.ledger import SILENT_SECONDS, Ledger
 
 MARKS = 120
 MARK_SECONDS = 1.0
@@ -12,8 +14,8 @@ MARK_SHARE = 0.002  # So that the marks of a long run span a quarter of it, paus
 
 
 class Forecast:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, throughputs: Mapping[str, Throughput]) -> None:
+        self._ledger, self._throughputs = ledger, throughputs
         self._marks: deque[tuple[float, float]] = deque(maxlen=MARKS)  # Time, and the share done by then.
         self._at_start = self.done()
         self._looked = float("-inf")
@@ -43,9 +45,23 @@ class Forecast:
         if done > last + (MARK_SHARE if len(self._marks) > 2 else 0.0):
             self._marks.append((now, done))
 
-    def seconds_left(self) -> float | None:
-        """At the recent throughput of all workers together. None until there is one."""
-        if len(self._marks) < 2:
+    def seconds_left(self, now: float) -> float | None:
+        """At the recent throughput. None until there is one, and while the run or a worker that it needs is still."""
+        ledger = self._ledger
+        if len(self._marks) < 2 or all(one.stands_still(now) for one in self._throughputs.values()):
+            return None
+        if ledger.account and ledger.account.missing:
             return None
         (first, before), (last, after) = self._marks[0], self._marks[-1]
-        return (1 - self.done()) * (last - first) / (after - before)
+        left = (1 - self.done()) * (last - first) / (after - before)
+        for name, throughput in () if ledger.is_pool else self._throughputs.items():
+            record = ledger.records[name]
+            rows = ((ledger.epochs or 0) - record.epochs_done) * (record.progress.rows or 0)
+            if not (rows and ledger.takes_part(record)):
+                continue
+            is_stuck = record.base is not None and throughput.stands_still(now, since=record.began)
+            if is_stuck or now - record.seen > SILENT_SECONDS:
+                return None
+            if throughput.rate and throughput.measured_seconds >= SURE_SECONDS:
+                left = max(left, rows / throughput.rate)
+        return left

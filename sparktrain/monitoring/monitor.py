@@ -40,13 +40,14 @@ class Monitor(Observer):
     def __init__(self, state: RunState) -> None:
         self.state, self._ledger, state.observer = state, state.ledger, self
         background: Background = state.plan.background
-        self.forecast = Forecast(state.ledger)
         self.checkpoints = deque((CheckpointStatus(**one) for one in background.checkpoints), maxlen=MAX_CHECKPOINTS)
-        self.checkpoint_failures = 0
+        self.checkpoint_failures = sum(bool(one.error) for one in self.checkpoints)
         self.checkpoint_written = max((one.seconds for one in self.checkpoints if not one.error), default=None)
         self.refusals: Counter[str] = Counter()
         self.apply_seconds, self.staleness = Histogram(APPLY_SECONDS), Histogram(STALENESS)
         self.throughputs: defaultdict[str, Throughput] = defaultdict(Throughput)
+        self.forecast = Forecast(state.ledger, self.throughputs)
+        self.receiving: Counter[str] = Counter()  # By worker, the beats in a row at which more rows had arrived.
         self.losses: defaultdict[str, LiveLoss] = defaultdict(LiveLoss)  # Of the workers that have told of one.
         self._earlier = background.curve[:: 1 + len(background.curve) // (MAX_POINTS + 1)]
         self.timeline = Timeline(self._sample)
@@ -67,6 +68,11 @@ class Monitor(Observer):
     def rows(self) -> float:
         return sum(throughput.rows for throughput in self.throughputs.values())
 
+    @property
+    def has_trained(self) -> bool:
+        """On this server. One count of steps does not show it: Keras takes its first batches before it compiles."""
+        return bool(self.staleness.counts or self.losses or any(one.pauses for one in self.throughputs.values()))
+
     def loss(self) -> float | None:
         """The mean over the workers that are running. A loss that one left behind would hold the curve up."""
         ledger, now = self._ledger, self.now()
@@ -76,9 +82,9 @@ class Monitor(Observer):
 
     def curve(self) -> list[tuple[float, float]]:
         """The live loss by epoch, also before a restore. Where the run has gone back, the later points win."""
-        columns = self.timeline.columns()
+        columns, latest = self.timeline.columns(), (round(self._ledger.epochs_done(), 5), self.loss())
         points: list[tuple[float, float]] = []
-        for epoch, loss in [*self._earlier, *zip(columns["epoch"], columns["loss"], strict=True)]:
+        for epoch, loss in [*self._earlier, *zip(columns["epoch"], columns["loss"], strict=True), latest]:
             if loss is not None:
                 while points and points[-1][0] >= epoch:
                     points.pop()
@@ -86,6 +92,7 @@ class Monitor(Observer):
         return points
 
     def beat(self, beat: Beat, record: Record) -> None:
+        self.receiving[beat.worker] = self.receiving[beat.worker] + 1 if record.asked == record.seen else 0
         if beat.loss is not None:
             self.losses[beat.worker].beat(record, beat.loss)
         self._moved(beat.worker, record, 0)

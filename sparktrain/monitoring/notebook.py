@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
+from sparktrain.monitoring import summary
 from sparktrain.protocol.replies import from_json
-from sparktrain.protocol.status import EndingStatus, Event, Status, WorkerStatus
+from sparktrain.protocol.status import Event, Status
 
 MAX_CHARTS, MAX_WORKERS, MAX_EVENTS = 4, 16, 5
 FEW_EPOCHS = 3  # Up to this many make no curve by themselves, so the live loss is drawn with them.
@@ -33,50 +34,41 @@ def show_link(label: str, url: str) -> None:
 
 def report_html(data: Mapping[str, Any]) -> str:
     """The report that a notebook shows, from the dashboard's data with an ending."""
-    status, ending = from_json(Status, data["status"]), from_json(EndingStatus, data["ending"])
+    status = from_json(Status, data["status"])
+    reason = status.ending and status.ending.reason
     parts = [
-        f"<p><b>{escape(status.model)}</b>: {ending.outcome} after {status.seconds:,.0f} s, at epoch "
-        f"{status.epoch:,} of {status.epochs:,}.<br>{' '.join(_facts(status, data['about']['restores']))}</p>",
-        f'<pre style="white-space:pre-wrap">{escape(ending.reason)}</pre>' if ending.reason else "",
-        *_charts(data["history"], data["curve"]),
-        _workers(status.workers),
+        f"<p><b>{escape(status.model)}</b>: {status.phase} after {status.seconds:,.0f} s, with "
+        f"{summary.position(status)}.<br>{' '.join(_facts(status, data['about']['restores']))}</p>",
+        f'<pre style="white-space:pre-wrap">{escape(reason)}</pre>' if reason else "",
+        *_charts(data["history"], data["curve"], status.initial_epoch),
+        _workers(status),
         _events(status.events),
     ]
     return f"<div>{''.join(parts)}</div>".encode(errors="backslashreplace").decode()
 
 
-def round_lengths(shortest: int | None, longest: int) -> str:
-    if shortest != longest:
-        return f"{shortest:,} to {longest:,} steps"
-    return f"{longest:,} steps" if longest > 1 else f"{longest} step"
-
-
 def _facts(status: Status, restores: int) -> Iterator[str]:
-    counts = (f"{getattr(status.pushes, name):,} {name}" for name in ("applied", "rejected", "clipped", "duplicate"))
-    yield f"Pushes: {', '.join(counts)}."
-    if status.rollbacks:
-        yield f"Rollbacks: {status.rollbacks:,}."
+    yield f"Pushes: {', '.join(summary.pushes(status))}."
     if restores:
         yield f"Restores: {restores:,}."
     if status.longest_round:
-        yield f"Rounds: {round_lengths(status.shortest_round, status.longest_round)}."
+        yield f"Rounds: {summary.round_lengths(status.shortest_round, status.longest_round)}."
     if status.schedule_steps:
         yield f"The schedule counted the {status.schedule_steps}'s steps."
 
 
-def _workers(workers: Sequence[WorkerStatus]) -> str:
-    ordered = sorted(workers, key=lambda one: (not one.straggler, len(one.worker), one.worker))
+def _workers(status: Status) -> str:
     rows = [
         (
-            f"{one.worker} (slow)" if one.straggler else one.worker,
-            *(one.host, one.device, one.rows, one.rows_trained, one.rows_skipped, one.epoch, one.rows_per_second),
+            *(one.worker, state, one.host, one.device, one.rows, one.rows_trained, one.rows_skipped),
+            *(None if epochs is None else f"{epochs:,.1f}", one.rows_per_second),
             *(f"{seconds:,.1f} s" for seconds in (one.startup_seconds, one.train_seconds, one.exchange_seconds)),
         )
-        for one in ordered[:MAX_WORKERS]
+        for one, state, epochs in summary.workers(status)[:MAX_WORKERS]
     ]
-    titles = ["Worker", "Host", "Device", "Rows", "Trained", "Skipped", "Epochs", "Rows/s"]
+    titles = ["Worker", "State", "Host", "Device", "Rows", "Trained", "Skipped", "Epoch", "Rows/s"]
     titles += ["Start-up", "Training", "Exchange"]
-    return _html_table(titles, rows, len(workers) - len(rows), "workers")
+    return _html_table(titles, rows, len(status.workers) - len(rows), "workers")
 
 
 def _events(events: Sequence[Event]) -> str:
@@ -94,15 +86,15 @@ def _html_table(titles: Iterable[str], rows: Sequence[Iterable[Any]], more: int,
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{rest}" if rows else ""
 
 
-def _charts(history: Mapping[str, Any], curve: Sequence[Sequence[float]]) -> list[str]:
+def _charts(history: Mapping[str, Any], curve: Sequence[Sequence[float]], initial_epoch: int) -> list[str]:
     def points(name: str) -> Points:
         pairs = zip(history["epoch"], history["metrics"].get(name, ()), strict=False)
-        return [(epoch, value) for epoch, value in pairs if value is not None and math.isfinite(value)]
+        return [(initial_epoch + epoch, value) for epoch, value in pairs if value is not None and math.isfinite(value)]
 
     names = list(dict.fromkeys(name.removeprefix("val_") for name in history["metrics"]))[:MAX_CHARTS]
     lines = {name: {"training": points(name), "validation": points(f"val_{name}")} for name in names}
     if len(history["epoch"]) <= FEW_EPOCHS and len(curve) > 2:
-        lines["loss"] = {"live": [(epoch, loss) for epoch, loss in curve], **lines.get("loss", {})}
+        lines["loss"] = {"live": [(initial_epoch + epoch, loss) for epoch, loss in curve], **lines.get("loss", {})}
     return [_chart(name, both) for name, both in lines.items() if any(both.values())]
 
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tqdm import tqdm
 
-from sparktrain.monitoring import notebook
-from sparktrain.protocol.status import Event, Status
+from sparktrain.monitoring import notebook, summary
+from sparktrain.protocol.status import Event, Phase, Status
 
 logger = logging.getLogger(__name__)
 
-_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
 REDRAW_SECONDS = 0.5
+SLOW_SECONDS = 2.0  # A step before the server starts is named once it has taken this long.
 # With no bar, a line of progress follows a silence of this share of the run so far, within these bounds.
 QUIET_SHARE = 0.1
 FEWEST_QUIET_SECONDS, MOST_QUIET_SECONDS = 30.0, 300.0
@@ -25,7 +26,7 @@ FEWEST_QUIET_SECONDS, MOST_QUIET_SECONDS = 30.0, 300.0
 class Progress:
     """A line per epoch on standard output, and under it a live bar where somebody is watching.
 
-    Without the bar, a long epoch gets a line now and then.
+    Without the bar, each phase before training gets a line, and a long epoch one now and then.
 
     `verbose` is as in Keras: 0, 1 for the bar, 2 for lines alone, or "auto". Trouble goes to the log in any case.
     """
@@ -36,6 +37,7 @@ class Progress:
         self._bar: tqdm | None = None
         self._began = self._since = self._said = time.monotonic()
         self._drawn = float("-inf")
+        self._phase: Phase | None = None
         self.initial_epoch = 0  # Epochs are numbered from there.
 
     def say(self, line: str) -> None:
@@ -45,6 +47,16 @@ class Progress:
             self._clear()
             with _unless_stdout_fails():
                 print(line, flush=True)
+
+    @contextlib.contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        """For what the driver does before there is a server to ask."""
+        timer = threading.Timer(SLOW_SECONDS, self.say, [summary.PREPARING[phase]])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def link(self, label: str, url: str) -> None:
         if self._verbose and notebook.is_active():
@@ -76,26 +88,32 @@ class Progress:
     def update(self, status: Status) -> None:
         if not status.epochs:
             return
-        now = time.monotonic()
+        now, preparing = time.monotonic(), summary.PREPARING.get(status.phase)
+        is_new, self._phase = status.phase != self._phase, status.phase
+        quiet = min(max(QUIET_SHARE * (now - self._began), FEWEST_QUIET_SECONDS), MOST_QUIET_SECONDS)
+        epoch, elapsed = "{}/{}".format(*summary.epoch_under_way(status)), tqdm.format_interval(status.seconds)
         if self._live:
-            if now - self._drawn >= REDRAW_SECONDS:
+            if is_new or now - self._drawn >= REDRAW_SECONDS:
                 self._drawn = now
                 with _unless_stdout_fails():
-                    self._draw(status)
-        elif now - self._said >= min(max(QUIET_SHARE * (now - self._began), FEWEST_QUIET_SECONDS), MOST_QUIET_SECONDS):
+                    self._draw(preparing or f"Epoch {epoch}", summary.percent(status), elapsed, _notes(status))
+        elif (is_new and preparing) or now - self._said >= quiet:
             # It does not begin with "Epoch", which is how people find the epochs' results in a log.
-            where = f"Trained {100 * status.completion:.1f}%, in epoch {self._epoch(status)}"
-            elapsed = f"{tqdm.format_interval(status.seconds)} so far"
-            self.say(" - ".join([where if _has_joined(status) else "Reading rows", elapsed, *_notes(status)]))
+            where = preparing or f"Trained {status.completion:.1%}, in epoch {epoch}"
+            self.say(" - ".join([where, f"{elapsed} so far", *_notes(status)]))
 
-    def _draw(self, status: Status) -> None:
-        title = f"Epoch {self._epoch(status)}" if _has_joined(status) else "Reading rows"
+    def hold(self, cause: str) -> None:
+        """No status will come for a while, so the bar shows the `cause` in place of its time left."""
+        if self._bar is not None:
+            with _unless_stdout_fails():
+                self._bar.set_postfix_str(cause)
+
+    def _draw(self, title: str, percent: int, elapsed: str, notes: list[str]) -> None:
+        line = f"{title} {percent:3d}%|{{bar}}| {elapsed}{{postfix}}"
         if self._bar is None:
-            self._bar = tqdm(
-                desc=title, total=1.0, file=sys.stdout, bar_format=_BAR, leave=False, dynamic_ncols=_is_terminal()
-            )
-        self._bar.n, self._bar.desc = status.completion, title
-        self._bar.set_postfix_str(", ".join(_notes(status)))
+            self._bar = tqdm(total=100, file=sys.stdout, bar_format=line, leave=False, dynamic_ncols=_is_terminal())
+        self._bar.n, self._bar.bar_format = percent, line
+        self._bar.set_postfix_str(", ".join(notes))
 
     def close(self) -> None:
         if self._bar is not None:
@@ -109,22 +127,13 @@ class Progress:
                 self._bar.clear()
             self._drawn = float("-inf")
 
-    def _epoch(self, status: Status) -> str:
-        last = self.initial_epoch + (status.epochs or 0)
-        return f"{min(self.initial_epoch + status.epoch + 1, last)}/{last}"
-
-
-def _has_joined(status: Status) -> bool:
-    return any(one.generation for one in status.workers)
-
 
 def _notes(status: Status) -> list[str]:
     notes = []
     if status.seconds_left is not None:
         notes.append(f"{tqdm.format_interval(status.seconds_left)} left")
-    loss = status.metrics.get("loss") if status.loss is None else status.loss
-    if loss is not None:
-        notes.append(_metric("loss", loss))
+    if status.loss is not None:
+        notes.append(_metric("loss", status.loss))
     return notes
 
 

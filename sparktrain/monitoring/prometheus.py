@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from types import SimpleNamespace
-from typing import get_args
+from typing import Any, get_args, get_type_hints
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -15,37 +15,26 @@ from prometheus_client.utils import floatToGoString
 
 import sparktrain
 from sparktrain.monitoring.monitor import Histogram, Monitor
-from sparktrain.protocol.replies import TensorsReply
-from sparktrain.protocol.status import PushCounts, Status, WorkerState
+from sparktrain.protocol.replies import TensorsReply, TensorStatus
+from sparktrain.protocol.status import PushCounts, Status, WorkerState, WorkerStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# Name, key in the status, help.
-_OF_RUN = (
-    ("version", "version", "The version of the weights."),
-    ("epochs_closed", "epoch", "The last epoch that every worker has pushed."),
-    ("epochs_planned", "epochs", "The epochs that the fit was asked for."),
-    ("progress_ratio", "progress", "The share of the planned epochs that is trained."),
-    ("elapsed_seconds", "seconds", "The time since the run began."),
-    ("remaining_seconds", "seconds_left", "The time for the rest, at the recent throughput."),
-    ("loss", "loss", "The mean of the running workers' latest losses."),
-    ("queue_depth", "queue_depth", "Pushes that are arriving or waiting."),
-    ("workers_planned", "workers_planned", "The workers that the run was started for."),
-    ("closed", "closed", "1 once the run admits no more pushes."),
-)
-_OF_WORKER = (
-    ("worker_epochs", "epochs_done", "Epochs trained, with the part of the one under way."),
-    ("worker_rows_per_second", "rows_per_second", "Recent rows per second of training."),
-    ("worker_rows_trained", "rows_trained", "Rows in all its applied pushes."),
-    ("worker_staleness", "staleness", "The staleness of its last push."),
-    ("worker_silent_seconds", "silent_seconds", "The time since it was last heard from."),
-    ("worker_straggler", "straggler", "1 if it trains at under two thirds of the median throughput."),
-)
-_OF_TENSOR = (
-    ("tensor_norm", "norm", "The tensor's Euclidean norm."),
-    ("tensor_largest", "largest", "The largest magnitude in the tensor."),
-    ("tensor_change", "change", "The norm of the tensor's last change."),
-)
+# Gauges that are fields of a reply, by their names here and there.
+_OF_RUN = {
+    "epochs_closed": "epoch",
+    "epochs_planned": "epochs",
+    "progress_ratio": "progress",
+    "elapsed_seconds": "seconds",
+    "remaining_seconds": "seconds_left",
+    **{key: key for key in ("version", "loss", "queue_depth", "workers_planned", "closed")},
+}
+_OF_WORKER = {
+    "worker_epochs": "epochs_done",
+    **{f"worker_{key}": key for key in ("rows_per_second", "rows_trained", "staleness", "silent_seconds", "straggler")},
+}
+_OF_TENSOR = {f"tensor_{key}": key for key in ("norm", "largest", "change")}
+_FIELDS = {kind: get_type_hints(kind, include_extras=True) for kind in (Status, WorkerStatus, TensorStatus)}
 
 Samples = list[tuple[dict[str, str], float | None]] | float | None  # By labels, or one with none.
 
@@ -58,20 +47,21 @@ def exposition(monitor: Monitor, status: Status, tensors: TensorsReply, more: It
 def _gauges(status: Status, tensors: TensorsReply) -> Iterator[Metric]:
     about = {"run": status.run, "model": status.model, "release": sparktrain.__version__}
     yield gauge("run_info", "Names the run. Always 1.", [(about, 1)])
-    for name, key, help_ in _OF_RUN:
-        yield gauge(name, help_, getattr(status, key))
+    yield from _field_gauges(Status, _OF_RUN, [({}, status)])
     yield gauge("epoch_metric", "The model's metrics in the latest epoch.", _by("name", status.metrics))
 
     yield gauge("workers", "Workers by state.", _by("state", {one: status.count(one) for one in get_args(WorkerState)}))
     labels = [{"worker": one.worker, "host": one.host or "", "device": one.device or ""} for one in status.workers]
     yield gauge("worker_info", "Where a worker runs. Always 1.", [(one, 1) for one in labels])
-    for name, key, help_ in _OF_WORKER:
-        yield gauge(name, help_, [({"worker": one.worker}, getattr(one, key)) for one in status.workers])
+    yield from _field_gauges(WorkerStatus, _OF_WORKER, [({"worker": one.worker}, one) for one in status.workers])
+    by_tensor = [({"tensor": one.name, "path": one.path}, one) for one in tensors.tensors]
+    yield from _field_gauges(TensorStatus, _OF_TENSOR, by_tensor)
 
-    for name, key, help_ in _OF_TENSOR:
-        yield gauge(
-            name, help_, [({"tensor": one.name, "path": one.path}, getattr(one, key)) for one in tensors.tensors]
-        )
+
+def _field_gauges(kind: Any, keys: Mapping[str, str], items: Sequence[tuple[dict[str, str], Any]]) -> Iterator[Metric]:
+    """A gauge for each field, which that field's annotation describes. `items` come with their labels."""
+    for name, key in keys.items():
+        yield gauge(name, get_args(_FIELDS[kind][key])[1], [(labels, getattr(one, key)) for labels, one in items])
 
 
 def _counts(monitor: Monitor, status: Status) -> Iterator[Metric]:

@@ -79,5 +79,6 @@ def report_from(page_data: dict[str, Any], *, restores: int, seconds: float) -> 
 
 
 def _worker(status: WorkerStatus) -> WorkerReport:
-    values: dict[str, Any] = dict(vars(status), worker=int(status.worker), epochs=status.epoch, rows=status.rows or 0)
+    values: dict[str, Any] = dict(vars(status), worker=int(status.worker), rows=status.rows or 0)
+    values["epochs"] = min(status.epoch, int(status.epochs_done))
     return WorkerReport(**{field.name: values[field.name] for field in fields(WorkerReport)})

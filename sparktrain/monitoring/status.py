@@ -8,10 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from sparktrain.monitoring.monitor import Monitor
-from sparktrain.monitoring.throughput import SURE_SECONDS, stragglers
-from sparktrain.protocol.status import Event, PushCounts, Status, WorkerState, WorkerStatus
+from sparktrain.monitoring.throughput import stragglers
+from sparktrain.protocol.status import Event, Phase, PushCounts, Status, WorkerState, WorkerStatus
 from sparktrain.state.ledger import ABSENT_SECONDS, FAILING_SECONDS, SILENT_SECONDS, Record
 from sparktrain.state.run import RunState
+
+RECEIVING_BEATS = 3  # Fewer in a row are also what a worker sends that got its rows at once.
 
 
 def describe(monitor: Monitor, **more: Any) -> Status:
@@ -26,13 +28,15 @@ def describe(monitor: Monitor, **more: Any) -> Status:
     return Status(
         run=state.plan.run,
         model=state.layout.name,
+        phase=_phase(monitor, workers, now),
         version=state.weights.current.number,
         epoch=epoch,
         epochs=state.plan.epochs,
+        initial_epoch=state.plan.background.initial_epoch,
         progress=monitor.forecast.done(),
         completion=monitor.forecast.completion(),
         seconds=round(state.seconds, 3),
-        seconds_left=_seconds_left(monitor, now),
+        seconds_left=None if state.closed else monitor.forecast.seconds_left(now),
         loss=monitor.loss(),
         metrics=state.history.metrics(epoch) or state.history.metrics(epoch + 1),
         rollbacks=pushes.pop("rollbacks"),
@@ -66,23 +70,26 @@ def _with_rows_as_trained(workers: list[WorkerStatus]) -> list[WorkerStatus]:
     return [replace(one, rows=stop - start) for one, (start, stop) in zip(workers, edges, strict=True)]
 
 
-def _seconds_left(monitor: Monitor, now: float) -> float | None:
-    ledger = monitor.state.ledger
-    if monitor.state.closed or (left := monitor.forecast.seconds_left()) is None:
-        return None
-    if ledger.is_pool:
-        return left if ledger.count_running(now) else None
-    for name, throughput in monitor.throughputs.items():
-        record, rate = ledger.records[name], throughput.rate
-        rows = ((ledger.epochs or 0) - record.epochs_done) * (record.progress.rows or 0)
-        if not (rows and ledger.takes_part(record)):
-            continue
-        sure = throughput.measured_seconds >= SURE_SECONDS
-        if now - record.seen > SILENT_SECONDS or (sure and not rate):
-            return None  # Nobody can tell when a worker that stands still will be done.
-        if sure and rate:
-            left = max(left, rows / rate)
-    return left
+def _phase(monitor: Monitor, workers: list[WorkerStatus], now: float) -> Phase:
+    state, plan, ledger = monitor.state, monitor.state.plan, monitor.state.ledger
+    if monitor.ending:
+        return monitor.ending.outcome
+    if state.closed:  # A fit's driver has yet to tell its ending. A standalone server stays up until it is stopped.
+        return "failed" if state.failure else "saving" if plan.epochs else "closed"
+    if not plan.epochs:
+        return "serving"
+    if ledger.closed_epoch() >= plan.epochs or state.slots_are_needed:
+        return "training"
+    present = [name for name, record in ledger.records.items() if now - record.seen <= SILENT_SECONDS]
+    states = {one.state for one in workers}
+    # Nodes read their rows before they call, and none can take over another's.
+    if plan.handshake and (not present or ("running" not in states and states & {"silent", "not_joined"})):
+        return "waiting_for_workers"
+    if not present:
+        return "waiting_for_executors" if ledger.account else "reading"
+    if monitor.has_trained:
+        return "training"
+    return "reading" if all(monitor.receiving[name] >= RECEIVING_BEATS for name in present) else "compiling"
 
 
 def _worker_state(state: RunState, record: Record, now: float) -> WorkerState:
@@ -100,13 +107,16 @@ def _worker_state(state: RunState, record: Record, now: float) -> WorkerState:
 
 def _worker(monitor: Monitor, name: str, record: Record, now: float, slow: bool) -> WorkerStatus:
     state, throughput, loss = monitor.state, monitor.throughputs.get(name), monitor.losses.get(name)
-    phase, done, beat = _worker_state(state, record, now), record.progress, record.beat
+    doing, done, beat = _worker_state(state, record, now), record.progress, record.beat
     session = state.ledger.sessions.get(name)
     heard = max(record.seen, session.renewed) if session else record.seen
+    # The ledger moves every worker on as an epoch closes, also one that had no part in it.
+    takes_part = (record.generation or done.seq) and not record.away
     return WorkerStatus(
+        **{key: value for key, value in vars(done).items() if key in WorkerStatus.__dataclass_fields__},
         worker=name,
-        state=phase,
-        straggler=slow and phase != "silent",
+        state=doing,
+        straggler=slow and doing != "silent",
         failing=record.failed is not None and now - record.failed < FAILING_SECONDS,
         generation=record.generation,
         attempt=record.attempt,
@@ -115,17 +125,8 @@ def _worker(monitor: Monitor, name: str, record: Record, now: float, slow: bool)
         silent_seconds=round(max(now - heard, 0), 3) if heard > -math.inf else None,
         session=session.state(state.clock()) if session else None,  # Not by `now`: it can expire in a closed run too.
         rows_per_second=throughput.rate if throughput else None,
-        epochs_done=record.epochs_done,
+        epochs_done=record.epochs_done if takes_part else throughput.epochs_done if throughput else 0.0,
         loss=loss.value if loss else None,
-        seq=done.seq,
-        epoch=done.epoch,
-        offset=done.offset,
-        rows=done.rows,
-        rows_skipped=done.rows_skipped,
-        rows_trained=done.rows_trained,
-        row_seq=done.row_seq,
-        row_epoch=done.row_epoch,
-        row_offset=done.row_offset,
         steps=beat.steps,
         device=beat.device,
         xla=beat.xla,

@@ -9,13 +9,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from sparktrain.errors import ServerError, SparkTrainError
-from sparktrain.monitoring import dashboard
+from sparktrain.monitoring import dashboard, summary
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Address, Client, UnreachableError, view_token
 from sparktrain.protocol.endings import Ending, bounded
 from sparktrain.protocol.messages import Refusal
-from sparktrain.protocol.replies import from_json
-from sparktrain.protocol.status import Status
+from sparktrain.protocol.status import EndingStatus, Status
 from sparktrain.state.history import scalars
 from sparktrain.state.plan import Background
 
@@ -39,12 +38,18 @@ class StatusMonitor:
 
     def background(self, restores: int) -> Background:
         """What a server that starts now must know of the run so far."""
+        seconds, initial = time.monotonic() - self._began, self._progress.initial_epoch
+        known = replace(self._background, initial_epoch=initial, seconds=seconds, restores=restores)
+        if not (status := self.status):
+            return known
+        counters = vars(status.pushes) | {"rollbacks": status.rollbacks}
+        del counters["applied"]  # It counts the pushes that the weights hold, and so goes back with them.
         return replace(
-            self._background,
-            seconds=time.monotonic() - self._began,
-            restores=restores,
-            events=[vars(one) for one in self.status.events] if self.status else (),
-            checkpoints=[vars(one) for one in self.status.checkpoints] if self.status else (),
+            known,
+            events=[vars(one) for one in status.events],
+            counters=counters,
+            row_pushes=vars(status.row_pushes),
+            checkpoints=[vars(one) for one in status.checkpoints],
             curve=self._data.get("curve", ()),
         )
 
@@ -55,7 +60,11 @@ class StatusMonitor:
             hasty = Client(client.address, min(client.patience, COPY_PATIENCE_SECONDS), client.alive)
             with contextlib.suppress(UnreachableError):  # The run must not depend on its dashboard.
                 self._data = hasty.dashboard()
-        self.status = status = client.status()
+        try:
+            self.status = status = client.status()
+        except UnreachableError:
+            self._progress.hold("no contact with the server")
+            raise
         for event in status.events:
             if event.number > self._events_seen:
                 self._events_seen = event.number
@@ -85,16 +94,21 @@ class StatusMonitor:
         """The dashboard's data for a run that is over: the server's last, completed by the driver's `history`."""
         assert self.status
         # The server's has the time that an open page shows. It has none if it was dead by then.
-        ending = vars(self.status.ending) if self.status.ending else {**vars(self._ending), "time": self._ended}
+        ending = self.status.ending or EndingStatus(**vars(self._ending), time=self._ended)
+        status = replace(self.status, ending=ending, phase=ending.outcome)
         epochs = {epoch: scalars(logs) for epoch, logs in history.items()}
         # The server also has the epochs that no callback came to see, as when one of them failed.
         for epoch, metrics in self._server_history().items():
             epochs.setdefault(epoch, {}).update(metrics)
-        curves = dashboard.curves(epochs, epochs.__getitem__)
-        return self._data | {"status": asdict(self.status), "history": curves, "ending": ending}
+        return self._data | {
+            "status": asdict(status),
+            "summary": summary.for_page(status),
+            "history": dashboard.curves(epochs, epochs.__getitem__),
+            "ending": vars(ending),
+        }
 
     def _server_history(self) -> dict[int, dict[str, float]]:
-        if not (self._data and self.status and from_json(Status, self._data["status"]).run == self.status.run):
+        if not (self._data and self.status and self._data["status"]["run"] == self.status.run):
             return {}  # The copy is of a server that has since died and been restored.
         epochs, columns = self._data["history"]["epoch"], self._data["history"]["metrics"]
         return {

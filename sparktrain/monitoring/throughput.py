@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ MARKS = 16
 MARK_SECONDS = 1.0
 SLOW = 2 / 3  # Of the median throughput.
 SURE_SECONDS = 3.0  # Seconds of measurement before a worker can be marked slow.
+# A worker stands still if it has trained no rows for three heartbeats, and for twice as long as is usual for it.
+STILL_SECONDS, USUAL_PAUSES = 6.0, 5
 
 
 class Throughput:
@@ -23,6 +26,9 @@ class Throughput:
 
     def __init__(self) -> None:
         self.rows = 0.0  # Trained since this server started, pushed or not.
+        self.epochs_done = 0.0  # Where it was when it last trained rows.
+        self.pauses: deque[float] = deque(maxlen=USUAL_PAUSES)  # Between the latest times that it told of more rows.
+        self._advanced = -math.inf
         self._pushed = 0
         self._position = 0.0  # Rows pushed and under way. It falls back when a round is lost.
         self._generation = 0
@@ -35,12 +41,20 @@ class Throughput:
         unpushed = record.unpushed_rows
         gained, self._position = max(0.0, self._pushed + unpushed - self._position), self._pushed + unpushed
         self.rows, self._seconds = self.rows + gained, record.busy_seconds
+        if gained:
+            if self._advanced > -math.inf:
+                self.pauses.append(record.seen - self._advanced)
+            self._advanced, self.epochs_done = record.seen, record.epochs_done
         if record.generation != self._generation:  # A new attempt traces and compiles again.
             self._generation = record.generation
             self._marks.clear()
         # The first mark waits for the first rows, so that tracing and compiling do not count as slowness.
         if (gained and not self._marks) or (self._marks and self._seconds - self._marks[-1][0] >= MARK_SECONDS):
             self._marks.append((self._seconds, self.rows))
+
+    def stands_still(self, now: float, since: float = -math.inf) -> bool:
+        """The time before `since` does not count."""
+        return now - max(self._advanced, since) > max(STILL_SECONDS, 2 * statistics.median_low(self.pauses or [0.0]))
 
     @property
     def measured_seconds(self) -> float:

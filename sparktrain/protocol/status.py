@@ -18,6 +18,8 @@ When = Annotated[float, "When, on the clock of the status's `seconds`."]
 WorkerState = Literal["running", "waiting", "finished", "stopped", "silent", "not_joined"]
 SessionState = Literal["open", "done", "left", "expired"]
 RunOutcome = Literal["finished", "stopped", "interrupted", "failed"]
+_Preparing = Literal["reading", "waiting_for_executors", "waiting_for_workers", "compiling"]
+Phase = Literal[_Preparing, "training", "serving", "saving", "closed", RunOutcome]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +54,15 @@ class WorkerStatus(Position):
     row_seq: Annotated[int, "Of its last applied push of vectors."]
     epochs_done: Annotated[float, "Epochs trained, with the part of the one under way."]
     loss: Annotated[float | None, "Over its most recent rows."]
-    rows_per_second: Annotated[float | None, "Recent, and leaving out its waits for other workers."]
-    staleness: Annotated[int, "Of its last applied push."]
-    silent_seconds: Annotated[float | None, "Since it was last heard from."]
+    rows_per_second: Annotated[float | None, "Recent rows per second, leaving out its waits for others."]
+    staleness: Annotated[int, "The staleness of its last applied push."]
+    silent_seconds: Annotated[float | None, "The time since it was last heard from."]
     session: Annotated[
         SessionState | None,
         "Of a node's process: `open` while it is renewed, or `done` if the process also has nothing left to train or "
         "to check; then `left` or `expired`. Null if there has been none, as on Spark.",
     ] = None
-    rows_trained: Annotated[int, "In all its applied pushes."] = 0
+    rows_trained: Annotated[int, "Rows in all its applied pushes."] = 0
     steps: Annotated[int, "Batches trained. This and the rest are from its last beat."] = 0
     device: Annotated[str | None, "What it trains on."] = None
     xla: Annotated[bool, "Its steps are compiled with XLA."] = False
@@ -127,15 +129,19 @@ class TableStatus:
 class Status:
     run: RunId
     model: Annotated[str, "The model's name."]
+    phase: Annotated[Phase, "What the run is doing, or how it has ended."]
     version: Version
     queue_depth: Annotated[int, "Pushes that are arriving or waiting."]
     pushes: PushCounts
     epoch: ClosedEpoch
-    epochs: Annotated[int | None, "The number planned."]
+    epochs: Annotated[int | None, "The number of epochs planned."]
+    initial_epoch: Annotated[int, "The epochs before this run. Add it to any epoch here for the number that is shown."]
     progress: Annotated[float, "The share of the planned epochs that is trained."]
     completion: Annotated[float, "The same, but by the slowest worker if workers cannot share their rows."]
-    seconds: Annotated[float, "Since the run began, and until its ending."]
-    seconds_left: Annotated[float | None, "At the recent throughput."]
+    seconds: Annotated[float, "The time since the run began, and until its ending."]
+    seconds_left: Annotated[
+        float | None, "The time for the rest at the recent throughput, unless the run stands still."
+    ]
     loss: Annotated[float | None, "The mean of the running workers' recent losses."]
     metrics: Annotated[Mapping[str, float | None], "Of the latest epoch, by name."]
     rollbacks: Annotated[int, "Returns to the last good weights."]
@@ -147,7 +153,7 @@ class Status:
     shortest_round: Annotated[int | None, "In steps, of the rounds that a fit has pushed to this server."]
     longest_round: Annotated[int | None, "Likewise."]
     schedule_steps: Annotated[str | None, "What a learning-rate schedule counts: `run` or `worker`."]
-    workers_planned: Annotated[int, "How many the run was started for."]
+    workers_planned: Annotated[int, "How many workers the run was started for."]
     workers: Annotated[list[WorkerStatus], "Those that have been heard from."]
     events: Annotated[list[Event], "The last 100, oldest first."]
     checkpoints: Annotated[list[CheckpointStatus], "The last 20, oldest first."]

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from flask import Response, after_this_request, current_app, g, request
 
 import sparktrain
-from sparktrain.monitoring import dashboard
+from sparktrain.monitoring import dashboard, summary
 from sparktrain.monitoring.monitor import Monitor
 from sparktrain.monitoring.tensor_statistics import TensorStatistics
 from sparktrain.monitoring.watchers import LATE_SECONDS, Watchers
@@ -159,6 +159,7 @@ class Views:
                 "restores": plan.background.restores,
             },
             "status": status,
+            "summary": summary.for_page(status),
             "ending": status.ending,
             "history": dashboard.curves((epoch for epoch in history.means if epoch <= status.epoch), history.metrics),
             "timeline": self._monitor.timeline.columns(),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,9 +17,13 @@ class Background:
 
     spark_ui: str | None = None
     checkpoint_dir: str | None = None
+    initial_epoch: int = 0  # Epochs are shown with this much added.
     seconds: float = 0.0  # Since the run's first server was started.
     restores: int = 0
     events: Sequence[dict[str, Any]] = ()
+    # The counts of pushes of weights and of vectors that go with `events`. A checkpoint's would be older.
+    counters: Mapping[str, int] = field(default_factory=dict)
+    row_pushes: Mapping[str, int] = field(default_factory=dict)
     checkpoints: Sequence[dict[str, Any]] = ()
     curve: Sequence[Sequence[float]] = ()  # The live loss, as (epoch, loss).
 

@@ -75,7 +75,8 @@ class RunState:
         self.ledger = Ledger(plan, start, self.note)
         self._scheduler: Scheduler | None = None  # From when the shards are ready.
         self.history, self.local_state = copy.deepcopy(start.history), MeanState(start.local_state)
-        self.counters = dict.fromkeys(COUNTERS, 0) | start.counters
+        self.counters = dict.fromkeys(COUNTERS, 0) | start.counters | dict(plan.background.counters)
+        self.tables.pushes.update(plan.background.row_pushes)
         self.observer = Observer()
         self.events = deque(plan.background.events, maxlen=MAX_EVENTS)
         self._began = clock() - plan.background.seconds
@@ -315,7 +316,7 @@ class RunState:
             return
         self.ledger.saw(failure.worker, record, self.clock())
         record.base, record.last_failure, record.failed = None, failure.once, self.clock()
-        what = f"epoch {failure.epoch}: {failure.reason}"
+        what = f"epoch {self.plan.background.initial_epoch + failure.epoch}: {failure.reason}"
         self.note("round_failed", failure.worker, f"it lost a round of {what}", failure.tensor)
         if self.weights.discarded(failure.base):
             return

@@ -33,9 +33,8 @@ def http():
 def test_the_dashboards_link_gives_a_table_in_which_users_text_cannot_steer_the_terminal(http, capsys):
     assert cli.main(["status", http.server.dashboard_url]) == 0
     headline, metrics, pushes, server, event, _, titles, *rows = capsys.readouterr().out.splitlines()
-    assert headline.startswith("shop\\x1b[2J: running")
-    assert "1 of 2 epochs done (50%)" in headline
-    assert (metrics, "2 applied" in pushes, "1 rejected" in pushes) == ("Metrics  loss 0.25", True, True)
+    assert re.fullmatch(r"shop\\x1b\[2J: training, 00:\d\d in, epoch 2 of 2 \(50%\), live loss 0.25", headline)
+    assert (metrics, pushes) == ("Metrics  loss 0.25 (epoch 1)", "Pushes   2 applied, 1 refused")
     assert server == "Server   version 2, queue depth 0, 2 of 2 workers seen"
     assert "not_finite, worker 9: its push was refused: tensor 0" in event
     assert [row.split()[:4] for row in rows] == [["9", "running", "1,200", "1.0"], ["10", "running", "1,200", "1.0"]]
@@ -82,26 +81,28 @@ def test_a_watch_of_a_fit_outlasts_the_save_and_tells_the_whole_ending(capsys, m
             patch.setattr(sys.stdout, "flush", lambda: steps and steps.pop(0)())
             assert cli.main(["status", http.server.dashboard_url, "--watch"]) == 0
     out = capsys.readouterr().out
-    assert re.findall(r"^tiny: (\w+)", out, re.MULTILINE) == ["running", "saving", "failed"]
-    assert re.findall(r"^a +(\w+)", out, re.MULTILINE) == ["running", "stopped", "stopped"]
+    assert re.findall(r"^tiny: (\w+)", out, re.MULTILINE) == ["compiling", "saving", "failed"]
+    assert re.findall(r"^a +(\w+)", out, re.MULTILINE) == ["starting", "stopped", "stopped"]
     assert "\nThe disk is full.\nFree \\x1b[2J some.\n" in out
 
 
 @pytest.mark.slow
 def test_a_watch_in_a_terminal_redraws_what_fits_and_gives_up_on_a_dead_server(capsys, monkeypatch):
-    monkeypatch.setattr(status, "OUTAGE_SECONDS", 0.05)
+    monkeypatch.setattr(status, "OUTAGE_SECONDS", 0.5)
     monkeypatch.setattr(status, "WATCH_SECONDS", 0.01)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "30")
     monkeypatch.setenv("LINES", "10")
-    with serving() as http:
+    with serving(model(np.ones(4, np.float32), name="m" * 76)) as http:
         for name in range(20):
             http.post(f"/v1/workers/{name}/join")
         monkeypatch.setattr(sys.stdout, "flush", http.server.stop)
         assert cli.main(["status", http.server.dashboard_url, "--watch"]) == 1
     out, err = capsys.readouterr()
-    lines = out.removeprefix("\x1b[H\x1b[J").splitlines()
-    assert (len(lines), max(map(len, lines)), lines[-1]) == (9, 30, "... and 18 more")
+    _, first, *_, last = out.split("\x1b[H\x1b[J")
+    lines = first.splitlines()
+    assert (len(lines), max(map(len, lines)), lines[-1]) == (9, 30, "... and 21 more")
+    assert (": serving" in first, "no contact" in " ".join(last.split())) == (True, True)
     assert "does not answer" in err
 
 

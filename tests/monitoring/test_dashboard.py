@@ -1,21 +1,31 @@
 """The dashboard in Chromium, on a real server with scripted workers."""
 
+import itertools
 import json
 import re
 import time
+from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 from playwright.sync_api import Error, expect
 
-from sparktrain import certificates
+from sparktrain import settings
+from sparktrain.driver import run as driver
 from sparktrain.embeddings.server.tables import TablePlan
+from sparktrain.model.handle import handle_of
 from sparktrain.monitoring import dashboard as pages
-from sparktrain.protocol.client import view_token
-from sparktrain.protocol.messages import Beat
+from sparktrain.monitoring import summary
+from sparktrain.protocol.claims import Claim, ShardsReady
+from sparktrain.protocol.client import Client, view_token
+from sparktrain.protocol.messages import Beat, Caller, Join
 from sparktrain.state.plan import Background
-from tests.support.browser import chromium, needs_chromium, prefixed, tab
+from sparktrain.state.workload import Workload
+from tests.support import task
+from tests.support.browser import PHONE, chromium, needs_chromium, prefixed, swipe, tab
+from tests.support.scripted import Job, Scripted, Worker
 from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving
 from tests.support.tables import SLOTS, rows_of, with_tables
 
@@ -38,7 +48,7 @@ def test_from_before_the_first_push_until_the_server_is_gone_users_text_stays_te
         asked = []
         page.on("request", lambda request: asked.append(request.url.partition("?")[0]))
         page.goto(http.server.dashboard_url)
-        expect(page.locator("#phase")).to_have_text("Starting")
+        expect(page.locator("#phase")).to_have_text("Reading rows")
         expect(page.get_by_text("No worker has joined yet.")).to_be_visible()
         expect(page.get_by_role("link", name="Spark UI")).to_have_attribute("href", background.spark_ui)
         expect(page).to_have_url(f"{http.server.address.url}/")
@@ -75,16 +85,96 @@ def test_it_works_under_a_proxys_prefix_with_or_without_the_last_slash_or_cookie
                 assert (VIEW in page.url) != cookies
 
 
-def test_under_tls_the_browser_warns_of_the_issuer_and_then_shows_the_run(browser):
-    with serving(tls=certificates.make([])) as http:
-        with tab(browser) as page, pytest.raises(Error, match="ERR_CERT_AUTHORITY_INVALID"):
-            page.goto(http.server.dashboard_url)
-        with tab(browser, ignore_https_errors=True) as page:
-            assert page.goto(http.server.dashboard_url).security_details()["protocol"] == "TLS 1.3"
-            page.reload()  # On the cookie alone.
-            http.push(body_of(DELTA))
-            expect(page.locator("#tile-refused p")).to_have_text("1 applied")
-            assert [cookie["secure"] for cookie in page.context.cookies()] == [True]
+def test_under_tls_the_browser_warns_of_the_issuer_and_then_follows_the_run_to_its_end(browser, capsys):
+    def script(config):
+        link = re.search(r"Dashboard: (https://\S+\?token=\S+)", capsys.readouterr().out)[1]
+        with tab(browser) as wary, pytest.raises(Error, match="ERR_CERT_AUTHORITY_INVALID"):
+            wary.goto(link)
+        assert page.goto(link).security_details()["protocol"] == "TLS 1.3"
+        expect(page).to_have_url(link.partition("?")[0])
+        assert [(one["secure"], one["httpOnly"]) for one in page.context.cookies()] == [(True, True)]
+        assert page.reload().status == 200  # On the cookie alone.
+        worker = Worker(config)
+        for epoch in (1, 2):
+            worker.push(epoch)
+            expect(page.locator("#tile-refused p")).to_have_text(f"{epoch} applied")
+            yield
+        page.get_by_role("link", name="Prometheus").click()
+        assert "sparktrain_version 2" in page.content()
+        page.go_back()
+        expect(page.locator("#tile-refused p")).to_have_text("2 applied")
+
+    launcher = Scripted(lambda config, _server: Job(script(config)))
+    training, listen = settings.training(optimizer="average"), settings.Listen(host="127.0.0.1", tls=True)
+    fit = driver.Run(handle_of(task.classifier()), launcher, training, settings.Schedule(epochs=2), listen, verbose=2)
+    with tab(browser, ignore_https_errors=True) as page:
+        fit.fit(None)
+        expect(page.locator("#phase")).to_have_text("Finished")
+
+
+def test_the_page_names_each_phase_before_the_first_push_and_gives_an_absent_worker_no_progress(browser):
+    with tab(browser) as page, serving(workers=2, epochs=30, workload=Workload(10, "auto")) as http:
+        client = Client(http.server.local, 30)
+        page.goto(http.server.dashboard_url)
+        expect(page).to_have_title("Reading rows · tiny · sparktrain")
+        client.set_shards(ShardsReady(digest="", slots=1, everywhere=True), [10])
+        expect(page.locator("#phase")).to_have_text("Waiting for executors")
+        client.place(Caller(worker="0"))
+        client.join(Join(worker="0"))
+        expect(page.locator("#phase")).to_have_text("Compiling the model")
+        for epoch in (1, 2, 3):
+            client.claim(Claim(worker="0", generation=1))
+            push(http, epoch, 1, worker="0", epoch=epoch)
+        expect(page.locator("#phase")).to_have_text("Training")
+        expect(page.locator("#workers td.bar")).to_have_text(["3.0 of 30", "\N{EN DASH}"])
+        expect(page.locator("#workers tbody .pill")).to_have_text(["running", "not joined"])
+
+
+def test_there_is_no_time_left_while_the_run_stands_still_or_its_server_is_frozen(browser):
+    left, seqs = "#tile-time strong", itertools.count(1)
+
+    def train_until_there_is_an_estimate():
+        while page.locator(left).text_content() == "\N{EN DASH}":
+            push(http, (seq := next(seqs)), 1, epoch=1, offset=seq)
+            page.wait_for_timeout(250)
+
+    with tab(browser) as page, serving(epochs=1) as http:
+        http.post("/v1/workers/a/join", rows=400)
+        page.goto(http.server.dashboard_url)
+        train_until_there_is_an_estimate()
+        expect(page.locator(left)).to_have_text("\N{EN DASH}", timeout=15_000)
+        expect(page.locator("#phase")).to_have_text("Training")
+        train_until_there_is_an_estimate()
+        (server,) = psutil.Process(http.server.pid).children()
+        server.suspend()
+        try:
+            expect(page.locator("#phase")).to_have_text("No contact", timeout=15_000)
+            assert page.locator(left).text_content() == "\N{EN DASH}"
+        finally:
+            server.resume()
+        expect(page.locator("#phase")).to_have_text("Training")
+
+
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["desktop", "phone"])
+def test_the_ends_of_long_names_can_be_read(browser, screen):
+    name, host = "m" * 76, "an-application-with-a-name-as-long-as-kubernetes-allows-0f6c2b9d41-exec-17"
+    last_letters_show = """spans => spans.map((span) => {
+        const [range, cell] = [new Range(), span.closest("td").getBoundingClientRect()];
+        range.setStart(span.firstChild, span.textContent.length - 1);
+        range.setEnd(span.firstChild, span.textContent.length);
+        return range.getBoundingClientRect().right <= cell.right && cell.width < innerWidth;
+    })"""
+    start = model(DELTA, DELTA, name=name)
+    paths = [f"{name}/dense/kernel", f"{name}/{'block_' * 20}/dense_1/bias"]
+    weights = tuple(replace(one, path=path) for one, path in zip(start.layout.weights, paths, strict=True))
+    with tab(browser, **screen) as page, serving(replace(start, layout=replace(start.layout, weights=weights))) as http:
+        http.post("/v1/workers/a/join", host=host)
+        page.goto(http.server.dashboard_url)
+        shown = page.locator("#tensors td:nth-child(2) span")
+        expect(shown).to_have_text([path.partition("/")[2] for path in paths])
+        expect(page.locator("#tensors .head")).to_contain_text(f"in {name}/")
+        assert shown.or_(page.get_by_text(host)).evaluate_all(last_letters_show) == [True] * 3
+        assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
 
 
 def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser):
@@ -100,7 +190,7 @@ def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser
 
     with tab(browser, viewport={"width": 360, "height": 740}, color_scheme="dark") as page, serving() as http:
         # A clock that tests move gives the workers; a real server gives the rest.
-        data = http.get("/dashboard.json").json | {"status": run.status}
+        data = http.get("/dashboard.json").json | {"status": run.status, "summary": summary.for_page(run.status)}
         page.route("**/dashboard.json*", lambda route: route.fulfill(body=pages.to_json(data)))
         page.goto(http.server.dashboard_url)
         rows = page.locator("#workers tbody tr")
@@ -111,8 +201,10 @@ def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser
             ["77", "slow"],
             ["0", "running"],
         ]
-        page.get_by_role("button", name="Rows/s").click()
-        expect(rows.first).to_contain_text("77")
+        for caption, first in (("", "77"), ("", "0"), ("silent and slow ones first", "131")):
+            page.get_by_role("button", name="Rows/s").click()
+            expect(rows.first.locator("td").first).to_have_text(first)
+            expect(page.locator("#workers .head span")).to_have_text(caption)
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 24)")
 
@@ -122,7 +214,7 @@ def push(http, seq, loss, **fields):
     assert http.push(body, seq=seq, generation=1, **fields).status == 200
 
 
-def test_a_zoom_outlasts_a_new_line_and_the_log_scale_until_a_double_click(browser):
+def test_a_slip_is_no_zoom_and_a_zoom_outlasts_a_new_line_and_the_log_scale_until_a_double_click(browser):
     def epochs_on_show():
         """As the key reads them out, with the pointer at either end of the chart."""
         box, found = page.locator("#loss .u-over").bounding_box(), []
@@ -139,11 +231,13 @@ def test_a_zoom_outlasts_a_new_line_and_the_log_scale_until_a_double_click(brows
         page.goto(http.server.dashboard_url)
         assert epochs_on_show() == pytest.approx([0, 1], abs=0.03)
         box = page.locator("#loss .u-over").bounding_box()
-        page.mouse.move(box["x"] + 0.25 * box["width"], box["y"] + 50)
-        page.mouse.down()
-        page.mouse.move(box["x"] + 0.75 * box["width"], box["y"] + 50, steps=3)
-        page.mouse.up()
-        assert epochs_on_show() == pytest.approx([0.25, 0.75], abs=0.03)
+        for pixels, expected in ((3, [0, 1]), (box["width"] / 2, [0.25, 0.75])):
+            page.mouse.move(box["x"] + box["width"] / 4, box["y"] + 50)
+            page.mouse.down()
+            page.mouse.move(box["x"] + box["width"] / 4 + pixels, box["y"] + 50, steps=3)
+            page.mouse.up()
+            assert epochs_on_show() == pytest.approx(expected, abs=0.03)
+            expect(page.get_by_role("button", name="Show all")).to_have_count(int(pixels > 3))
 
         push(http, 3, 1, epoch=1)
         expect(page.locator("#loss .key")).to_contain_text("training")
@@ -152,6 +246,23 @@ def test_a_zoom_outlasts_a_new_line_and_the_log_scale_until_a_double_click(brows
         assert epochs_on_show() == pytest.approx([0.25, 0.75], abs=0.03)
         page.dblclick("#loss .u-over")
         assert epochs_on_show() == pytest.approx([0, 2], abs=0.03)
+
+
+def test_on_a_phone_buttons_and_a_finger_zoom_in_and_out(browser):
+    with tab(browser, **PHONE) as page, serving(epochs=4) as http:
+        http.post("/v1/workers/a/join", rows=10)
+        for epoch in (1, 2, 3, 4):
+            push(http, epoch, 1 / epoch, epoch=epoch)
+        page.goto(http.server.dashboard_url)
+        tools, box = page.locator("#loss .tools"), page.locator("#loss .u-over").bounding_box()
+        for pixels, shown in ((3, "(by|at) epoch"), (box["width"] / 2, r"epoch (1.0|0.9). to (3.0|2.9).")):
+            swipe(page, box["x"] + box["width"] / 4, box["y"] + 50, pixels)
+            expect(tools).to_have_text(re.compile(shown))
+            expect(tools.get_by_role("button", name="Show all")).to_have_count(int(pixels > 3))
+        tools.get_by_role("button", name="Show all").tap()
+        expect(tools).to_contain_text("by epoch")
+        tools.get_by_role("button", name="Zoom in").tap()
+        expect(tools).to_contain_text("epoch 2.00 to 4.00")
 
 
 def test_a_log_scale_says_why_it_leaves_a_loss_out(browser):

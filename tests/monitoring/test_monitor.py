@@ -1,18 +1,22 @@
 """What the status says about throughput, and the bounds on all that is kept to be looked at."""
 
 import math
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 
-from sparktrain.monitoring import monitor, timeline
+from sparktrain.monitoring import monitor, summary, timeline
+from sparktrain.monitoring.report import report_from
 from sparktrain.monitoring.tensor_statistics import TensorStatistics
+from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.messages import Beat, Checkpoint, Refusal
 from sparktrain.state import history
-from sparktrain.state.ledger import SILENT_SECONDS
+from sparktrain.state.ledger import ABSENT_SECONDS, SILENT_SECONDS
 from sparktrain.state.run import MAX_EVENTS
+from sparktrain.state.workload import Workload
 from tests.support.server import ADAM, Run, floats, model, normalized
-from tests.support.shards import ShardRun, synchronous
+from tests.support.shards import BATCH, ShardRun, synchronous
 
 ROWS = 1000
 
@@ -206,11 +210,90 @@ def test_there_is_no_time_left_while_a_worker_stands_still():
     run = begin("ab")
     train(run, 10, a=20, b=20)
     assert run.status.seconds_left == pytest.approx(490)
-    for second in range(11, 31):
+    for second in range(11, 18):
         run.now += 1
         beat(run, "a", epochs_done=second * 20 / ROWS)
         beat(run, "b", epochs_done=10 * 20 / ROWS)
     assert run.status.seconds_left is None
+
+
+@pytest.mark.parametrize(("round_seconds", "limit"), [(1, 6), (30, 60)])
+@pytest.mark.parametrize("beating", ["01", ""])
+def test_there_is_no_time_left_while_a_pool_stands_still_for_longer_than_is_usual(round_seconds, limit, beating):
+    run = ShardRun([ROWS], workers=2)
+
+    def train_a_round():
+        for name in "01":
+            run.claim(name), run.commit(name, BATCH)
+
+    for _ in range(5):
+        run.wait(round_seconds, "01")
+        train_a_round()
+    run.wait(limit, beating)
+    assert run.status.seconds_left == pytest.approx(45 * round_seconds, rel=0.05)
+    run.wait(1, beating)
+    assert run.status.seconds_left is None
+    train_a_round()
+    assert run.status.seconds_left > 0
+
+
+def test_a_spark_fit_reads_waits_compiles_and_trains_and_so_does_its_resumed_run():
+    start = None
+    for _ in range(2):
+        run = Run(start, workers=2, epochs=2, workload=Workload(BATCH, "auto"))
+        assert run.status.phase == "reading"
+        run.state.set_shards(ShardsReady(digest="rows", slots=2, everywhere=True), [ROWS])
+        assert run.status.phase == "waiting_for_executors"
+        run.join("0")
+        for _ in range(3):
+            run.now += 2
+            beat(run, "0", steps=2, rows_trained=run.status.workers[0].rows_trained + 2 * BATCH)
+            assert run.status.phase == "compiling"  # Keras takes a few batches first.
+        beat(run, "0", steps=3, rows_trained=run.status.workers[0].rows_trained + 3 * BATCH)
+        assert run.status.phase == "training"
+        run.now += SILENT_SECONDS + 1
+        assert run.status.phase == "waiting_for_executors"
+
+        earlier = ShardRun([ROWS], workers=2, epochs=2, digest="rows")
+        earlier.claim("0"), earlier.commit("0")
+        start = earlier.state.snapshot()
+
+
+def test_workers_whose_rows_keep_arriving_are_reading():
+    run, phases = ShardRun([ROWS], workers=1), []
+    for received_at in (2, 4, 6, 8, 8, 13):
+        run.now += 2
+        beat(run, "0", startup_seconds=received_at)
+        phases.append(run.status.phase)
+    assert phases == ["compiling", "compiling", "reading", "reading", "compiling", "compiling"]
+
+
+def test_nodes_wait_for_each_other_and_a_standalone_server_serves():
+    run = ShardRun(None, workers=2, handshake={"seed": 0})
+    assert run.status.phase == "waiting_for_workers"
+    run.state.set_shards(ShardsReady(digest="rows", node="0"), [3 * BATCH])
+    run.join("0")
+    assert run.status.phase == "compiling"
+    for _ in range(3):
+        run.now += 1
+        run.claim("0"), run.commit("0")
+        assert (run.status.phase, run.status.seconds_left) == ("training", None)
+    run.claim("0")
+    assert run.status.phase == "waiting_for_workers"
+    assert Run().status.phase == "serving"
+
+
+def test_workers_that_never_came_or_have_gone_are_not_moved_on_by_the_others_epochs():
+    run = ShardRun([10 * BATCH], workers=3, slots=2, epochs=3)
+    run.claim("1", 2 * BATCH), run.commit("1", BATCH)
+    before = of_workers(run, "epochs_done")["1"]
+    run.wait(2 * ABSENT_SECONDS, "0")
+    run.finish({"0": 100.0})
+    run.state.close()
+    assert of_workers(run, "epochs_done") == {"0": 3, "1": before, "2": 0}
+    assert summary.workers(run.status)[-1][1:] == ("never joined", None)
+    report = report_from({"status": asdict(run.status)}, restores=0, seconds=0)
+    assert [one.epochs for one in report.workers] == [3, 0, 0]
 
 
 def test_a_client_that_never_joined_can_fall_silent_too():

@@ -2,13 +2,18 @@
 
 import itertools
 import re
+import socket
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from sparktrain.driver.checkpointing import checkpointer
 from sparktrain.monitoring import progress
-from tests.support.server import Run, status_of
+from sparktrain.monitoring.status_monitor import StatusMonitor
+from sparktrain.protocol.client import Address, Client, UnreachableError
+from sparktrain.state.plan import Background
+from tests.support.server import TOKEN, Run, status_of, wait_until
 
 
 def printed(verbose, seconds, monkeypatch, capsys):
@@ -34,6 +39,39 @@ def test_a_log_gets_a_line_now_and_then(verbose, monkeypatch, capsys):
     shares = [float(re.match(r"Trained ([\d.]+)%.* left - loss: ", line)[1]) for line in lines]
     assert all(0 < later - earlier < 3 for earlier, later in itertools.pairwise([*shares, 100]))
     assert len(lines) < 70
+
+
+@pytest.mark.parametrize("verbose", [1, 2])
+def test_each_phase_before_training_is_named_at_once_and_a_log_gets_it_once(verbose, capsys):
+    shown, status = progress.Progress(verbose=verbose), Run(epochs=1).status
+    for phase in ("reading", "reading", "waiting_for_executors", "compiling", "compiling"):
+        shown.update(replace(status, phase=phase))
+    shown.close()
+    said = re.findall(r"[A-Z][a-z ]+[a-z]", capsys.readouterr().out)
+    expected = ["Reading rows", "Waiting for executors", "Compiling the model"]
+    assert (list(dict.fromkeys(said)) if verbose == 1 else said) == expected
+
+
+def test_a_step_before_the_server_starts_is_named_only_if_it_is_slow(monkeypatch, capsys):
+    shown = progress.Progress(verbose=2)
+    with shown.during("compiling"):
+        pass
+    monkeypatch.setattr(progress, "SLOW_SECONDS", 0.0)
+    said = []
+    with shown.during("waiting_for_executors"):
+        wait_until(lambda: said.append(capsys.readouterr().out) or "".join(said).endswith("\n"))
+    assert "".join(said) == "Waiting for executors\n"
+
+
+def test_the_bar_drops_its_time_left_when_the_server_does_not_answer(capsys):
+    shown = progress.Progress(verbose=1)
+    shown.update(replace(Run(epochs=1).status, phase="training", seconds_left=68))
+    assert "01:08 left" in capsys.readouterr().out
+    with socket.socket() as deaf, pytest.raises(UnreachableError):  # noqa: PT012
+        deaf.bind(("127.0.0.1", 0))
+        StatusMonitor(Background(), shown, TOKEN).look(Client(Address(*deaf.getsockname(), TOKEN), 0.01))
+    assert capsys.readouterr().out.rstrip().endswith("| 00:00, no contact with the server")
+    shown.close()
 
 
 def test_verbose_0_prints_nothing(monkeypatch, capsys):

@@ -32,7 +32,7 @@ pytestmark = pytest.mark.usefixtures("private_tmp")
 class Scripted(Job):
     """A run of one worker. It is its own job, whose script takes one step at each wait."""
 
-    def __init__(self, folder=None, epochs=2):
+    def __init__(self, folder=None, epochs=2, initial_epoch=0, verbose=2):
         self.folder, self.launches = folder and locate(folder), 0
         model = keras.Sequential([keras.Input((4,)), keras.layers.PReLU("ones")])
         model.compile("sgd", "mse")
@@ -41,9 +41,9 @@ class Scripted(Job):
             handle_of(model),
             scripted.Scripted(self.launch),
             Training(optimizer=AVERAGE),
-            Schedule(epochs=epochs),
+            Schedule(epochs=epochs, initial_epoch=initial_epoch),
             listen,
-            verbose=2,
+            verbose=verbose,
         )
 
     def run(self, script):
@@ -114,7 +114,8 @@ def test_a_notebook_gets_a_table_and_curves_in_which_users_text_stays_text(repor
     assert [[len(points.split()) for points in chart] for chart in lines] == [[2, 1], [2]]
     (_, first), (_, second) = (map(float, point.split(",")) for point in lines[0][0].split())
     assert first < second  # In SVG, that is downwards.
-    assert [cell.text for cell in root.findall("table/tbody/tr")[0]][:7] == ["0", NASTY, None, "10", "20", "0", "2"]
+    cells = [cell.text for cell in root.findall("table/tbody/tr")[0]]
+    assert cells[:8] == ["0", "finished", NASTY, None, "10", "20", "0", "2.0"]
     assert (root.find("p/b").text, root.findall("{*}svg")[1][0].text) == (NASTY, NASTY)
     assert root.findall(".//img") + root.findall(".//script") == []
 
@@ -183,7 +184,7 @@ def test_a_server_that_dies_just_before_it_is_told_the_ending_costs_neither_the_
     outcome = Client.outcome
     monkeypatch.setattr(Client, "outcome", too_late)
     (run := Scripted()).run(script)
-    assert re.search(r": finished after \d+ s, at epoch 2 of 2", run.report()._repr_html_())
+    assert re.search(r": finished after \d+ s, with 2 of 2 epochs done", run.report()._repr_html_())
 
 
 def test_events_checkpoints_and_the_link_outlast_a_restore(tmp_path, capsys, caplog):
@@ -200,6 +201,7 @@ def test_events_checkpoints_and_the_link_outlast_a_restore(tmp_path, capsys, cap
     data = saved(run.report(), tmp_path)
     events, checkpoints = data["status"]["events"], data["status"]["checkpoints"]
     assert [(one["number"], one["kind"]) for one in events] == [(1, "not_finite"), (2, "absurd")]
+    assert (run.report().pushes_rejected, run.report().pushes_applied) == (2, 2)
     assert events[0]["seconds"] < checkpoints[0]["seconds"] < events[1]["seconds"]
     assert [(one["epoch"], one["error"], one["bytes"] > 0) for one in checkpoints] == [(1, None, True), (2, None, True)]
     assert (data["about"]["restores"], data["about"]["checkpoint_dir"]) == (1, str(tmp_path / "checkpoints"))

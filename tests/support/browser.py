@@ -26,6 +26,7 @@ FLAGS = [
     "--no-proxy-server",
 ]
 PATIENCE_MS = 30_000
+PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}  # Options for `tab`.
 
 needs_chromium = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
 
@@ -50,6 +51,14 @@ def tab(browser, **options):
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         yield page
         assert faults == []
+
+
+def swipe(page, x, y, pixels):
+    """Move a finger to the right. Playwright itself can only tap."""
+    session = page.context.new_cdp_session(page)
+    for kind, share in (("touchStart", 0), ("touchMove", 0.5), ("touchMove", 1), ("touchEnd", None)):
+        points = [] if share is None else [{"x": x + share * pixels, "y": y}]
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ import math
 
 from sparktrain.driver.following.tracking import Tracker
 from sparktrain.driver.launcher import Setup
-from sparktrain.monitoring.notebook import round_lengths
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report
+from sparktrain.monitoring.summary import round_lengths
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Schedule, Training
 from sparktrain.state.merging.rate import most_factor

@@ -31,7 +31,7 @@ class Epochs:
     ) -> None:
         """`results` gives an epoch's metrics from the sums of their variables."""
         self._before_hooks = before_hooks
-        self._results, self._tracker, self._initial = results, tracker or Tracker(), start.initial_epoch
+        self._results, self._tracker, self.initial_epoch = results, tracker or Tracker(), start.initial_epoch
         self._exact: dict[int, Logs] = {}  # What it gave, for epochs that are yet to be recorded.
         self._total, self._progress, self.hooks = total, progress, hooks
         self._unsent: tuple[int, EpochDecision, dict[str, float], Tensors] | None = None
@@ -83,6 +83,7 @@ class Epochs:
         for epoch in range(self._done + 1, closed + 1) if self.hooks else found:
             logs = metrics = found.get(epoch, {}) | self._exact.get(epoch, {})
             if self.hooks:
+                self._progress.hold("validation and callbacks")
                 merged = snapshots.fetch_epoch(client, self._layout, epoch)
                 self._before_hooks(client, epoch)
                 try:
@@ -97,7 +98,7 @@ class Epochs:
                 del self.history[next(iter(self.history))]
             self._exact.pop(epoch, None)
             self._progress.epoch(epoch, self._total, scalars(logs))
-            self._tracker.epoch(self._initial + epoch, scalars(logs))
+            self._tracker.epoch(self.initial_epoch + epoch, scalars(logs))
             self._send(client)
             if self.stopped:
                 break

@@ -1,23 +1,11 @@
-// The page's charts, drawn by uPlot. Drag across one to zoom, and double-click to go back.
+// The page's charts, drawn by uPlot. Each has buttons to zoom, and a drag across it selects a range.
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const tick = (value) => (known(value) ? figure(value).replace(/(\.\d*[1-9])0+(?=e|$)|\.0+(?=e|$)/, "$1") : "");
 const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power));
-const TIME_STEPS = [
-  1,
-  2,
-  5,
-  10,
-  15,
-  30,
-  60,
-  120,
-  300,
-  600,
-  900,
-  1800,
-  ...[1, 2, 6, 12, 24, 72, 240].map((h) => h * 3600),
-];
+const TIME_STEPS = [1, 2, 5, 10, 15, 30, ...[1, 2, 5, 10, 15, 30, 60, 120, 360, 720, 1440, 4320, 14400].map((m) => m * 60)];
+const SHORTEST_DRAG = 16; // In pixels. Less is a slip of the hand during a click or a tap.
+const DEEPEST_ZOOM = 1000;
 const FONT = "11px Inter, system-ui, sans-serif";
 
 class Chart {
@@ -28,6 +16,11 @@ class Chart {
     this.empty = add(this.section, "p", "empty");
     this.plot = add(this.section, "div", "plot");
     this.key = add(this.section, "div", "key");
+    this.legend = add(this.key, "span", "legend");
+    const tools = add(this.key, "span", "tools");
+    this.where = add(tools, "span");
+    addButton(tools, "Zoom in", () => this.zoomToLatest());
+    this.showAll = addButton(tools, "Show all", () => this.setZoom(null));
     this.note = add(this.section, "p", "note");
     this.plot.setAttribute("role", "img");
     new ResizeObserver(() => this.chart?.setSize(this.size())).observe(this.plot);
@@ -64,14 +57,13 @@ class Chart {
   build(data, log) {
     this.chart?.destroy();
     this.chart = undefined;
-    this.key.replaceChildren();
+    this.legend.replaceChildren();
     this.readings = this.lines.map((line) => {
-      const entry = add(this.key, "span");
+      const entry = add(this.legend, "span");
       add(entry, "i").style.background = `var(--${line.colour})`;
       entry.append(line.label);
       return add(entry, "b");
     });
-    this.where = add(this.key, "span");
 
     const { counts, fromZero, tick } = this.options;
     const byTime = this.axis === "time";
@@ -85,12 +77,9 @@ class Chart {
       ...this.size(),
       padding: [8, 16, 0, 0],
       legend: { show: false },
-      cursor: { y: false, points: { show: false } },
+      cursor: { y: false, points: { show: false }, bind: { mousedown: () => null, dblclick: () => null } },
       scales: {
-        x: {
-          time: false,
-          range: () => this.zoom ?? [this.start, this.end],
-        },
+        x: { time: false, range: () => this.range },
         y: log ? { distr: 3, range: (_, low, high) => [low / 1.15, high * 1.15] } : { range: linear },
       },
       axes: [
@@ -117,19 +106,52 @@ class Chart {
       series: [{}, ...this.lines.map((line, index) => this.series(line, index))],
       hooks: { setCursor: [() => this.describe()] },
     };
-    // The zoom is kept here, since uPlot is built anew for another line or scale. It is set before uPlot asks for it.
-    options.cursor.bind = {
-      mouseup: (chart, _, handle) => (event) => {
-        const { left, width } = chart.select;
-        if (width > 0) this.zoom = [left, left + width].map((at) => chart.posToVal(at, "x"));
-        handle(event);
-      },
-      dblclick: (_, __, handle) => (event) => {
-        this.zoom = null;
-        handle(event);
-      },
-    };
     this.chart = new uPlot(options, data, this.plot);
+    this.followDrags(this.chart);
+  }
+
+  /** The zoom is kept here, since uPlot is built anew for another line or scale. */
+  get range() {
+    return this.zoom ?? [this.start, this.end];
+  }
+
+  setZoom(zoom) {
+    if (zoom && (zoom[1] - zoom[0]) * DEEPEST_ZOOM < this.end - this.start) return;
+    this.zoom = zoom;
+    this.chart.setData(this.chart.data);
+    this.chart.setCursor({ left: -1, top: -1 }); // A finger leaves it where it was, and the key would go on reading there.
+    this.describe();
+  }
+
+  /** To the later half of what is drawn. */
+  zoomToLatest() {
+    const [from, to] = this.range;
+    const last = Math.min(to, Math.max(...this.lines.map(({ x }) => x.at(-1))));
+    const end = last > from ? last : to;
+    this.setZoom([(from + end) / 2, end]);
+  }
+
+  /** By pointer events, which a finger sends too. uPlot's own selection needs a mouse. */
+  followDrags(chart) {
+    const { over } = chart;
+    const at = (event) => Math.max(0, Math.min(over.clientWidth, event.clientX - over.getBoundingClientRect().left));
+    const select = (left, width) => chart.setSelect({ left, width, top: 0, height: over.clientHeight }, false);
+    let start = null;
+    over.onpointerdown = (event) => {
+      if (event.button) return;
+      start = at(event);
+      over.setPointerCapture(event.pointerId);
+    };
+    over.onpointermove = (event) => known(start) && select(Math.min(start, at(event)), Math.abs(at(event) - start));
+    over.onpointerup = () => {
+      const { left, width } = chart.select;
+      if (width >= SHORTEST_DRAG) this.setZoom([left, left + width].map((pixel) => chart.posToVal(pixel, "x")));
+    };
+    over.onlostpointercapture = () => {
+      start = null;
+      select(0, 0);
+    };
+    over.ondblclick = () => this.setZoom(null);
   }
 
   series(line, index) {
@@ -153,8 +175,12 @@ class Chart {
       const nearest = after < 0 ? x.length - 1 : after - (after > 0 && at - x[after - 1] < x[after] - at);
       write(this.readings[index], this.options.format(y[nearest]));
     });
-    const where = this.axis === "time" ? `at ${clock(at)}` : `at epoch ${at.toFixed(this.end > 3 ? 1 : 2)}`;
-    write(this.where, left >= 0 ? where : `by ${this.axis}`);
+    const [from, to] = this.range;
+    const name = (x) => (this.axis === "time" ? clock(x) : x.toFixed(to - from > 3 ? 1 : 2));
+    const unit = this.axis === "time" ? "" : "epoch ";
+    const shown = this.zoom ? `${unit}${name(from)} to ${name(to)}` : `by ${this.axis}`;
+    write(this.where, left >= 0 ? `at ${unit}${name(at)}` : shown);
+    this.showAll.hidden = !this.zoom;
   }
 
   size() {
@@ -162,16 +188,16 @@ class Chart {
   }
 }
 
-/** The points that can be drawn, with x rising. After a retry or a rollback, the later value wins. */
-function drawable(line, log) {
-  const [x, y] = [[], []];
-  (line.y ?? []).forEach((value, index) => {
-    if (!known(value) || (log && value <= 0)) return;
-    while (x.length && x.at(-1) >= line.x[index]) (x.pop(), y.pop());
-    x.push(line.x[index]);
-    y.push(value);
-  });
-  return { ...line, x, y };
+function addButton(parent, label, action) {
+  const button = add(parent, "button");
+  write(button, label);
+  button.addEventListener("click", action);
+  return button;
+}
+
+function drawable({ x, y = [], ...line }, log) {
+  const fits = (_, index) => known(y[index]) && !(log && y[index] <= 0);
+  return { ...line, x: x.filter(fits), y: y.filter(fits) };
 }
 
 /** About `room` round values between the two, however little or much of a decade they span. */
@@ -195,17 +221,20 @@ const charts = {
 
 function showCurves({ status, history, timeline, curve }, over) {
   const metrics = new Map(Object.entries(history.metrics));
+  const start = status.initial_epoch;
+  const epochs = history.epoch.map((epoch) => start + epoch);
   const pair = (name) => [
-    { label: "training", colour: "first", dots: true, x: history.epoch, y: metrics.get(name) },
-    { label: "validation", colour: "second", dots: true, x: history.epoch, y: metrics.get(`val_${name}`) },
+    { label: "training", colour: "first", dots: true, x: epochs, y: metrics.get(name) },
+    { label: "validation", colour: "second", dots: true, x: epochs, y: metrics.get(`val_${name}`) },
   ];
   // Some room to grow into, but not all the planned epochs at once, which would squeeze the start into a corner.
   const reached = Math.max(status.epoch, timeline.epoch.at(-1) ?? 0);
-  const byEpoch = { axis: "epoch", end: over ? reached : Math.min(status.epochs ?? reached, Math.ceil(reached * 1.5)) };
+  const end = start + (over ? reached : Math.min(status.epochs ?? reached, Math.ceil(reached * 1.5)));
+  const byEpoch = { axis: "epoch", start, end };
   const whenEmpty = over ? "No loss was reported." : "The curve starts with the first trained batches.";
   const settings = { log: byId("log").checked, whenEmpty };
   if (status.epochs || history.epoch.length) {
-    const live = { label: "live", colour: "faint", x: curve.map(([at]) => at), y: curve.map(([, loss]) => loss) };
+    const live = { label: "live", colour: "faint", x: curve.map(([at]) => start + at), y: curve.map((one) => one[1]) };
     charts.loss.show([live, ...pair("loss")], { ...byEpoch, ...settings });
   } else {
     // Clients of a standalone server need not name epochs.

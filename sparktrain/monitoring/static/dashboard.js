@@ -1,6 +1,7 @@
 // Draws the data that came with the page. Unless that is a saved report, it then keeps asking for more.
 
 const ANSWER_SECONDS = 30;
+const LATE_SECONDS = 5; // A cut link or a frozen server gives no error, so only the wait tells.
 const RETRY_SECONDS = 3;
 const HIDDEN_SECONDS = 2;
 
@@ -48,8 +49,15 @@ async function follow() {
     holding = false;
   }
 
+  function loseContact(cause = "The server does not answer.") {
+    const shown = `This is how things stood at ${heard.toLocaleTimeString()}.`;
+    if (!data.ending) trouble = `${cause} ${shown} If the fit has ended, its report has the rest.`;
+    show();
+  }
+
   while (!data.ending) {
     let reply, fresh;
+    const late = setTimeout(loseContact, LATE_SECONDS * 1000);
     try {
       const signal = AbortSignal.timeout(ANSWER_SECONDS * 1000);
       reply = await ask({}, signal);
@@ -59,6 +67,7 @@ async function follow() {
     } catch {
       // There is no fresh data, which is handled below.
     }
+    clearTimeout(late);
     if (data.ending) return; // It came while this look was under way.
     if (fresh) {
       [data, trouble, heard] = [fresh, null, new Date()];
@@ -67,14 +76,12 @@ async function follow() {
         address.searchParams.delete("token"); // The cookie works, so keep the token out of screenshots.
         history.replaceState(null, "", address);
       }
+      // A hidden tab only keeps its title fresh.
+      if (document.hidden) showHeader(data, trouble);
+      else show();
     } else {
-      const cause = reply?.status === 401 ? "Another run has this address now." : "The server does not answer.";
-      const shown = `This is how things stood at ${heard.toLocaleTimeString()}.`;
-      trouble = `${cause} ${shown} If the fit has ended, its report has the rest.`;
+      loseContact(reply?.status === 401 ? "Another run has this address now." : undefined);
     }
-    // A hidden tab only keeps its title fresh.
-    if (document.hidden) showHeader(data, trouble);
-    else show();
     const pause = Math.max(data.refresh_seconds, trouble ? RETRY_SECONDS : 0, document.hidden ? HIDDEN_SECONDS : 0);
     await new Promise((resume) => setTimeout(resume, pause * 1000));
   }

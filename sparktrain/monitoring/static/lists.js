@@ -1,6 +1,7 @@
 // The page's tables. Rows are updated in place, so that scrolling and selecting survive a refresh.
 
 const MAX_ROWS = 1000;
+const LONG_NAME = 20;
 const NEARLY_FULL = 0.8;
 const NATURAL = new Intl.Collator("en", { numeric: true });
 
@@ -37,9 +38,11 @@ class HtmlTable {
     this.show(...this.shown);
   }
 
-  show(items, aside, whenEmpty) {
-    this.shown = [items, aside, whenEmpty];
-    write(this.aside, joined(aside, items.length > MAX_ROWS && `showing ${whole(MAX_ROWS)} of ${whole(items.length)}`));
+  /** `order` describes that of `items`, and is said for as long as the reader has not chosen another. */
+  show(items, aside, whenEmpty, order) {
+    this.shown = [items, aside, whenEmpty, order];
+    const part = items.length > MAX_ROWS && `showing ${whole(MAX_ROWS)} of ${whole(items.length)}`;
+    write(this.aside, joined(aside, !this.order && order, part));
     write(this.empty, whenEmpty);
     this.scroll.hidden = !items.length;
     this.empty.hidden = !this.scroll.hidden;
@@ -52,7 +55,6 @@ class HtmlTable {
         const value = column.value(item);
         const text = String(column.text ? column.text(value, item) : (value ?? NONE));
         write(span, text, column.tone?.(item) ?? "");
-        if (!column.style) span.title = text.length > 30 ? text : "";
         if (column.share) span.style.setProperty("--share", `${100 * column.share(item)}%`);
       });
     });
@@ -78,18 +80,7 @@ const numeric = (title, key, text, hint) => ({ title, value: (item) => item[key]
 const plain = (title, key) => ({ title, value: (item) => item[key] });
 const moment = { ...plain("At", "seconds"), text: clock, hint: "Time into the run", tone: () => "muted" };
 
-/** A worker's state as [label, tone]. */
-function standing(worker, over, trouble) {
-  if (worker.state === "silent") return ["silent", "bad"];
-  if (worker.state === "finished") return worker.straggler ? ["finished, slow", "warn"] : ["finished", "good"];
-  if (over && worker.straggler) return ["stopped, slow", "warn"];
-  if (worker.straggler) return ["slow", "warn"];
-  if (worker.state === "not_joined") return ["not joined", "muted"];
-  if (over) return ["stopped", "muted"];
-  if (trouble) return ["unknown", "muted"];
-  if (worker.state === "waiting") return ["waiting", "muted"];
-  return worker.seq || worker.steps ? ["running", "busy"] : ["starting", "muted"];
-}
+const WORKER_TONES = { silent: "bad", finished: "good", running: "busy" };
 
 const workerTable = new HtmlTable("workers", [
   plain("Worker", "worker"),
@@ -99,10 +90,10 @@ const workerTable = new HtmlTable("workers", [
     tone: (one) => (one.straggler ? "warn" : ""),
   },
   {
-    ...plain("Epoch", "epochs_done"),
+    ...plain("Epoch", "epochs"),
     style: "bar",
-    text: (done, one) => (Math.floor(done * 10) / 10).toFixed(1) + (one.epochs ? ` of ${whole(one.epochs)}` : ""),
-    share: (one) => (one.epochs ? one.epochs_done / one.epochs : 0),
+    text: (done, one) => (known(done) ? done.toFixed(1) + (one.last ? ` of ${whole(one.last)}` : "") : NONE),
+    share: (one) => one.share,
   },
   numeric("Loss", "loss", (loss) => figure(loss)),
   numeric(
@@ -123,21 +114,23 @@ const workerTable = new HtmlTable("workers", [
   { ...plain("Device", "device"), text: (device, one) => joined(device ?? NONE, one.xla && "XLA") },
 ]);
 
-function showWorkers({ status }, over, trouble) {
-  const rank = (one) => (one.state === "silent" ? 0 : one.straggler ? 1 : 2);
-  const workers = status.workers.map((one) => {
-    const [label, tone] = standing(one, over, trouble);
+function showWorkers({ status, summary }, over, trouble) {
+  const byName = new Map(status.workers.map((one) => [one.worker, one]));
+  const workers = summary.workers.map(([name, state, epochs]) => {
+    const one = byName.get(name);
+    const label = trouble && !over && ["starting", "running", "waiting"].includes(state) ? "unknown" : state;
     return {
       ...one,
       label,
-      tone,
-      epochs: status.epochs,
-      silent_seconds: (over || trouble) && rank(one) ? null : one.silent_seconds,
+      epochs,
+      tone: one.straggler ? "warn" : (WORKER_TONES[label] ?? "muted"),
+      last: status.epochs && status.initial_epoch + status.epochs,
+      share: status.epochs ? one.epochs_done / status.epochs : 0,
+      silent_seconds: (over || trouble) && one.state !== "silent" ? null : one.silent_seconds,
     };
   });
-  workers.sort((a, b) => rank(a) - rank(b) || NATURAL.compare(a.worker, b.worker));
-  const aside = workers.some((one) => rank(one) < 2) && "silent and slow ones first";
-  workerTable.show(workers, aside, over ? "No worker joined." : "No worker has joined yet.");
+  const order = workers.some((one) => one.straggler || one.state === "silent") && "silent and slow ones first";
+  workerTable.show(workers, "", over ? "No worker joined." : "No worker has joined yet.", order);
 }
 
 const MILD = {
@@ -185,7 +178,8 @@ const checkpointTable = new HtmlTable("checkpoints", [
 
 function showCheckpoints({ status, about }) {
   const none = about.checkpoint_dir ? "None has been written yet." : "This run has no checkpoint_dir.";
-  checkpointTable.show([...status.checkpoints].reverse(), about.checkpoint_dir, none);
+  const numbered = status.checkpoints.map((one) => ({ ...one, epoch: status.initial_epoch + one.epoch }));
+  checkpointTable.show(numbered.reverse(), about.checkpoint_dir, none);
 }
 
 const embeddingTable = new HtmlTable("tables", [
@@ -218,8 +212,22 @@ const tensorTable = new HtmlTable("tensors", [
   numeric("In version", "changed_version", whole),
 ]);
 
+/** A long start that all paths share, such as the model's name. It leaves each path its layer and its own name. */
+function sharedStart(paths) {
+  const parts = paths.map((path) => path.split("/").slice(0, -2));
+  const end = parts[0]?.findIndex((part, at) => parts.some((other) => other[at] !== part));
+  const start = (parts[0] ?? []).slice(0, end < 0 ? undefined : end).join("/");
+  return start.length > LONG_NAME ? start : "";
+}
+
 function showTensors({ tensors: { tensors, version } }) {
-  const sized = tensors.map((one) => ({ ...one, size: one.shape.reduce((a, b) => a * b, 1) }));
-  const total = sized.reduce((sum, one) => sum + one.size, 0);
-  tensorTable.show(sized, `${counted(total, "value")}, as of version ${whole(version)}`, "The model has no weights.");
+  const start = sharedStart(tensors.map((one) => one.path));
+  const sized = tensors.map((one) => ({
+    ...one,
+    path: one.path.slice(start ? start.length + 1 : 0),
+    size: one.shape.reduce((a, b) => a * b, 1),
+  }));
+  const values = counted(sized.reduce((sum, one) => sum + one.size, 0), "value");
+  const aside = joined(start && `in ${start}/`, `${values}, as of version ${whole(version)}`);
+  tensorTable.show(sized, aside, "The model has no weights.");
 }

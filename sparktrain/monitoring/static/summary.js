@@ -1,26 +1,13 @@
 // The top of the page. Is it learning, when will it end, which worker is slow, and has anything been refused?
 
-const PHASES = {
-  starting: ["Starting", "muted"],
-  training: ["Training", "busy"],
-  serving: ["Serving", "busy"],
-  saving: ["Saving", "busy"],
-  closed: ["Closed", "muted"],
-  finished: ["Finished", "good"],
-  stopped: ["Stopped", "muted"],
-  interrupted: ["Interrupted", "warn"],
-  failed: ["Failed", "bad"],
-  lost: ["No contact", "warn"],
+const PHASE_TONES = {
+  training: "busy",
+  serving: "busy",
+  saving: "busy",
+  finished: "good",
+  interrupted: "warn",
+  failed: "bad",
 };
-
-function phaseOf({ status, ending }) {
-  if (ending) return ending.outcome;
-  if (status.failure) return "failed";
-  // A fit's driver has yet to say how it ended. A standalone server stays up until it is told to stop.
-  if (status.closed) return status.epochs ? "saving" : "closed";
-  if (!status.epochs) return "serving";
-  return status.pushes.applied || status.workers.some((one) => one.steps) ? "training" : "starting";
-}
 
 function showTile(id, value, detail, tone = "") {
   write(byId(id).querySelector("strong"), value, tone);
@@ -28,10 +15,10 @@ function showTile(id, value, detail, tone = "") {
 }
 
 /** `trouble` says why the server cannot be reached, while that is so. */
-function showHeader(data, trouble) {
-  const { status, about, ending } = data;
-  const [label, tone] = PHASES[trouble && !status.failure ? "lost" : phaseOf(data)];
-  const share = label === "Training" ? `${Math.floor(status.completion * 100)}%` : label;
+function showHeader({ status, summary, about, ending }, trouble) {
+  const lost = trouble && !status.failure;
+  const [label, tone] = lost ? ["No contact", "warn"] : [summary.phase, PHASE_TONES[status.phase] ?? "muted"];
+  const share = label === "Training" ? `${summary.percent}%` : label;
   document.title = joined(share, status.model, "sparktrain");
   write(byId("model"), status.model);
   write(byId("phase"), label, `pill ${tone}`);
@@ -50,38 +37,32 @@ function showHeader(data, trouble) {
   byId("notice").hidden = !notice;
 }
 
-function showLossTile({ status, history, timeline, curve }, over) {
-  const finite = (values) => (values ?? []).filter(known);
-  const [byEpoch, validation] = [finite(history.metrics.loss), finite(history.metrics.val_loss)];
-  // The last closed epoch's is steadier than the live loss. Until there are two, only the live one shows a trend.
-  const live = status.epochs ? curve.map(([, loss]) => loss) : timeline.loss;
-  const losses = byEpoch.length > 1 ? byEpoch : finite([...live, status.loss ?? byEpoch[0]]);
-  const [first, last] = [losses[0], losses.at(-1)];
-  if (!known(last)) return showTile("tile-loss", NONE, over ? "none was reported" : "nothing trained yet");
-  const trend = last !== first && `${last < first ? "↓ from" : "↑ from"} ${figure(first, 3)}`;
-  const detail = joined(trend, validation.length && `validation ${figure(validation.at(-1))}`);
-  showTile("tile-loss", figure(last), detail || "the first value", last > first ? "warn" : "");
+function showLossTile({ status: { loss, epochs }, history, timeline, curve }, over) {
+  const validation = history.metrics.val_loss?.findLast(known);
+  const first = (epochs ? curve[0]?.[1] : timeline.loss.find(known)) ?? loss;
+  const trend = known(loss) && loss !== first && `${loss < first ? "↓ from" : "↑ from"} ${figure(first, 3)}`;
+  const otherwise = known(loss) ? "the first value" : over ? "none was reported" : "none reported yet";
+  const detail = joined(trend, known(validation) && `validation ${figure(validation)}`) || otherwise;
+  showTile("tile-loss", figure(loss), detail, trend && loss > first ? "warn" : "");
 }
 
-function showTimeTile({ status, ending }, over, trouble) {
-  const { epochs, completion, seconds, seconds_left: left } = status;
+function showTimeTile({ status, summary, ending }, over, trouble) {
   const [title, bar] = ["h2", "progress"].map((tag) => byId("tile-time").querySelector(tag));
-  bar.value = completion;
-  bar.hidden = !epochs;
-  if (over || !epochs) {
+  bar.value = status.completion;
+  bar.hidden = !status.epochs;
+  if (over || !status.epochs) {
     write(title, ending ? "Took" : "Running for");
-    const done = epochs ? `${whole(status.epoch)} of ${counted(epochs, "epoch")}` : counted(status.epoch, "epoch");
-    return showTile("tile-time", duration(seconds), joined(done, !epochs && "no planned end"));
+    return showTile("tile-time", duration(status.seconds), joined(summary.position, !status.epochs && "no planned end"));
   }
   write(title, "Time left");
-  const where = `epoch ${whole(Math.min(status.epoch + 1, epochs))} of ${whole(epochs)}`;
-  const end = known(left) && !trouble && left > 60 && `ends ${timeOfDay(new Date(Date.now() + left * 1000))}`;
+  const left = trouble ? null : status.seconds_left;
+  const end = left > 60 && `ends ${timeOfDay(new Date(Date.now() + left * 1000))}`;
   // Seconds would only flicker, in a forecast of many minutes.
   const rounded = left > 300 ? Math.round(left / 60) * 60 : left;
-  showTile("tile-time", duration(rounded), joined(`${Math.floor(completion * 100)}%`, where, end));
+  showTile("tile-time", duration(rounded), joined(`${summary.percent}%`, summary.position, end));
 }
 
-function showWorkersTile({ status, timeline }, over) {
+function showWorkersTile({ status, timeline }, over, trouble) {
   const { workers, workers_planned: planned } = status;
   const silent = workers.filter((one) => one.state === "silent");
   const slow = workers.filter((one) => one.straggler).sort((a, b) => a.rows_per_second - b.rows_per_second);
@@ -106,18 +87,10 @@ function showWorkersTile({ status, timeline }, over) {
   const rate = (timeline.rows[to] - timeline.rows[from]) / (timeline.seconds[to] - timeline.seconds[from]);
   const absent = `${whole(total - present)} ${over ? "never started" : "yet to start"}`;
   const state = present < total ? absent : "none slow or silent";
-  showTile("tile-workers", value, joined(state, rate > 0 && `${whole(rate)} rows/s`));
+  showTile("tile-workers", value, trouble ? "as last heard" : joined(state, rate > 0 && `${whole(rate)} rows/s`));
 }
 
-function showRefusedTile({ status: { pushes: ofWeights, row_pushes: ofRows, rollbacks, events } }) {
-  const pushes = Object.fromEntries(Object.entries(ofWeights).map(([outcome, count]) => [outcome, count + ofRows[outcome]]));
-  const lost = events.filter((one) => one.kind === "round_failed").length;
-  const detail = joined(
-    `${whole(pushes.applied)} applied`,
-    pushes.clipped && `${whole(pushes.clipped)} clipped`,
-    pushes.duplicate && `${whole(pushes.duplicate)} repeated`,
-    lost && `${counted(lost, "round")} lost`,
-    rollbacks && counted(rollbacks, "rollback"),
-  );
-  showTile("tile-refused", whole(pushes.rejected), detail, pushes.rejected || rollbacks ? "bad" : "");
+function showRefusedTile({ status, summary: { refused, pushes } }) {
+  const detail = joined(...pushes.filter((count) => !count.endsWith("refused")));
+  showTile("tile-refused", whole(refused), detail, refused || status.rollbacks ? "bad" : "");
 }

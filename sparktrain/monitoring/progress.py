@@ -17,7 +17,7 @@ from sparktrain.protocol.status import Event, Phase, Status
 logger = logging.getLogger(__name__)
 
 REDRAW_SECONDS = 0.5
-SLOW_SECONDS = 2.0  # A step before the server starts is named once it has taken this long.
+SLOW_SECONDS = 2.0
 # With no bar, a line of progress follows a silence of this share of the run so far, within these bounds.
 QUIET_SHARE = 0.1
 FEWEST_QUIET_SECONDS, MOST_QUIET_SECONDS = 30.0, 300.0
@@ -49,9 +49,9 @@ class Progress:
                 print(line, flush=True)
 
     @contextlib.contextmanager
-    def during(self, phase: Phase) -> Iterator[None]:
-        """For what the driver does before there is a server to ask."""
-        timer = threading.Timer(SLOW_SECONDS, self.say, [summary.PREPARING[phase]])
+    def during(self, step: str) -> Iterator[None]:
+        """Name a `step` that the driver takes before there is a server to ask, if it is slow."""
+        timer = threading.Timer(SLOW_SECONDS, self.say, [step])
         timer.start()
         try:
             yield

@@ -54,11 +54,11 @@ def test_each_phase_before_training_is_named_at_once_and_a_log_gets_it_once(verb
 
 def test_a_step_before_the_server_starts_is_named_only_if_it_is_slow(monkeypatch, capsys):
     shown = progress.Progress(verbose=2)
-    with shown.during("compiling"):
+    with shown.during("Reading rows"):
         pass
     monkeypatch.setattr(progress, "SLOW_SECONDS", 0.0)
     said = []
-    with shown.during("waiting_for_executors"):
+    with shown.during("Waiting for executors"):
         wait_until(lambda: said.append(capsys.readouterr().out) or "".join(said).endswith("\n"))
     assert "".join(said) == "Waiting for executors\n"
 

@@ -13,13 +13,14 @@ import safetensors.numpy
 from playwright.sync_api import Error, expect
 
 from sparktrain import settings
+from sparktrain.certificates import view_token
 from sparktrain.driver import run as driver
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.model.handle import handle_of
 from sparktrain.monitoring import dashboard as pages
 from sparktrain.monitoring import summary
 from sparktrain.protocol.claims import Claim, ShardsReady
-from sparktrain.protocol.client import Client, view_token
+from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Beat, Caller, Join
 from sparktrain.state.plan import Background
 from sparktrain.state.workload import Workload

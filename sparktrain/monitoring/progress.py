@@ -33,7 +33,7 @@ class Progress:
 
     def __init__(self, *, verbose: int | str) -> None:
         self._verbose = bool(verbose)
-        self._live = verbose == 1 or (verbose == "auto" and _is_watched())
+        self._live = verbose == 1 or (verbose == "auto" and (_is_terminal() or notebook.is_active()))
         self._bar: tqdm | None = None
         self._began = self._since = self._said = time.monotonic()
         self._drawn = float("-inf")
@@ -68,17 +68,16 @@ class Progress:
 
     def epoch(self, epoch: int, epochs: int | None, metrics: Mapping[str, float]) -> None:
         now, epoch = time.monotonic(), self.initial_epoch + epoch
-        parts = [
-            f"Epoch {epoch}/{self.initial_epoch + epochs}" if epochs else f"Epoch {epoch}",
-            f"{now - self._since:.0f}s",
-        ]
-        self.say(" - ".join([*parts, *(_metric(name, value) for name, value in metrics.items())]))
+        last = f"/{self.initial_epoch + epochs}" if epochs else ""
+        self._say_metrics(f"Epoch {epoch}{last} - {now - self._since:.0f}s", metrics)
         self._since = now
 
     def finished(self, what: str, metrics: Mapping[str, float]) -> None:
         """Print the one line of `evaluate` or `predict`."""
-        took = f"{what} in {time.monotonic() - self._began:.0f}s"
-        self.say(" - ".join([took, *(_metric(name, value) for name, value in metrics.items())]))
+        self._say_metrics(f"{what} in {time.monotonic() - self._began:.0f}s", metrics)
+
+    def _say_metrics(self, start: str, metrics: Mapping[str, float]) -> None:
+        self.say(" - ".join([start, *(_metric(name, value) for name, value in metrics.items())]))
 
     def event(self, event: Event) -> None:
         if event.kind != "run_closed":
@@ -150,7 +149,3 @@ def _is_terminal() -> bool:
     with _unless_stdout_fails():
         return getattr(sys.stdout, "isatty", bool)()
     return False
-
-
-def _is_watched() -> bool:
-    return _is_terminal() or notebook.is_active()

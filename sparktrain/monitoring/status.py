@@ -60,10 +60,8 @@ def describe(monitor: Monitor, **more: Any) -> Status:
 
 def _with_rows_as_trained(workers: list[WorkerStatus]) -> list[WorkerStatus]:
     """An epoch's rows, divided as the training has been. They are rounded at the running totals, so they add up."""
-    rows, totals = (
-        sum(one.rows or 0 for one in workers),
-        list(itertools.accumulate(one.rows_trained for one in workers)),
-    )
+    rows = sum(one.rows or 0 for one in workers)
+    totals = list(itertools.accumulate(one.rows_trained for one in workers))
     if not (rows and totals[-1]):
         return workers
     edges = itertools.pairwise([0, *(round(rows * total / totals[-1]) for total in totals)])

@@ -202,8 +202,9 @@ def test_among_200_workers_on_a_phone_the_silent_and_the_slow_come_first(browser
             ["77", "slow"],
             ["0", "running"],
         ]
-        for caption, first in (("", "77"), ("", "0"), ("silent and slow ones first", "131")):
-            page.get_by_role("button", name="Rows/s").click()
+        usual = ("Worker", "silent and slow ones first", "131")
+        for column, caption, first in (("Rows/s", "", "77"), ("Worker", "", "0"), ("Worker", "", "199"), usual):
+            page.locator("#workers").get_by_role("button", name=column).click()
             expect(rows.first.locator("td").first).to_have_text(first)
             expect(page.locator("#workers .head span")).to_have_text(caption)
         assert page.evaluate("document.documentElement.scrollWidth") == 360

@@ -54,9 +54,10 @@ def tab(browser, **options):
 
 
 def swipe(page, x, y, pixels):
-    """Move a finger to the right. Playwright itself can only tap."""
+    """Move a finger to the right, which Playwright cannot. It rests at the end, or the next tap would stop a fling."""
     session = page.context.new_cdp_session(page)
     for kind, share in (("touchStart", 0), ("touchMove", 0.5), ("touchMove", 1), ("touchEnd", None)):
+        page.wait_for_timeout(200 * (share is None))
         points = [] if share is None else [{"x": x + share * pixels, "y": y}]
         session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
 

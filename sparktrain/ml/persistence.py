@@ -17,7 +17,7 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from sparktrain import advice, checks, settings
 from sparktrain.errors import ModelError, StorageError
 from sparktrain.ml import folder
-from sparktrain.model.saving import copies, files, reloading
+from sparktrain.model.saving import copies, files
 from sparktrain.storage import Location, vanishing
 
 if TYPE_CHECKING:
@@ -90,11 +90,9 @@ class _Writer(MLWriter):
             "trainingState": None if contents.model is None else copies.training_state(contents.model),
         }
         target = folder.resolve(path, _session(self))
-        folder.write(target, metadata, contents.model, overwrite=self.shouldOverwrite)
         if target.is_local:
-            vanishing.warn_of("save", path)
-        if contents.model is not None:
-            reloading.warn(contents.model)
+            vanishing.lasting("save", path)
+        folder.write(target, metadata, contents.model, overwrite=self.shouldOverwrite)
 
 
 class _Reader(MLReader):

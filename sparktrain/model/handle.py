@@ -30,7 +30,7 @@ from sparktrain.model.optimizers import ftrl, optimizer_state, own_optimizers, s
 from sparktrain.model.packing import builders, compiling
 from sparktrain.model.packing.builders import model_from
 from sparktrain.model.packing.serialized import SerializedModel
-from sparktrain.model.saving import files, reloading
+from sparktrain.model.saving import copies, files, reloading
 from sparktrain.model.trying import support
 from sparktrain.model.variables import averages, weights
 from sparktrain.model.vectors import tables
@@ -185,7 +185,7 @@ class KerasHandle(KerasInference, ModelHandle):
 
     def require_true_copy(self, packed: PackedModel, signature: Signature) -> None:
         assert isinstance(packed, SerializedModel)
-        support.require_true_copy(self.model, packed.unpack(), signature)
+        support.require_true_copy(self.model, copies.to_try(self.model, packed), signature)
 
     def check_callbacks(self, callbacks: Any, training: Training, validation_freq: Any = 1) -> Callbacks:
         return KerasCallbacks.checked(callbacks, self.model, training, validation_freq)
@@ -199,8 +199,17 @@ class KerasHandle(KerasInference, ModelHandle):
     def check_name(self, target: Location) -> None:
         files.require_keras_name(target)
 
+    def is_whole_model(self, target: Location) -> bool:
+        return not files.is_for_weights(target.name)
+
+    def require_loadable(self, target: Location) -> None:
+        if self.is_whole_model(target) and (fault := reloading.fault_of(self.model, self._objects)):
+            raise ModelError(
+                f"{target} holds the weights, but load_model will not open it. {fault}\n{reloading.REMEDY}"
+            )
+
     def warn_if_unloadable(self) -> None:
-        reloading.warn(self.model, reloading.fault_of(self.model, self._objects))
+        reloading.warn(reloading.fault_of(self.model, self._objects))
 
     def write_file(self, path: Path) -> None:
         files.write(self.model, path)

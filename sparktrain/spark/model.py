@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     import keras
 
 _SAVED_COLUMNS = ("features_col", "label_col", "sample_weight_col")
+_CALLBACK_REMEDY = "Give file:///... for a shared mount, or call save with a URI from a callback of your own."
 _TRACKED = ("validation_split", "validation_freq", "validation_batch_size", "class_weight")
 
 
@@ -142,7 +143,7 @@ class SparkModel:
             target = None if output is None else cluster.lasting("output", output)
             folder = None if checkpoint_dir is None else cluster.lasting("checkpoint_dir", checkpoint_dir)
             for name, path in hooks.paths():
-                vanishing.warn_of(name, path)
+                vanishing.lasting(name, path, _CALLBACK_REMEDY)
             self._note_feeding()
             if target:
                 bundle.handle.check_name(target)
@@ -160,7 +161,7 @@ class SparkModel:
                 num_workers=self._options["num_workers"],
                 repartition=self._options["repartition"],
                 checkpoints=folder is not None,
-                saves=target is not None,
+                saves=target is not None and bundle.handle.is_whole_model(target),
                 other_versions=difference,
             )
             verbose = options["verbose"]
@@ -175,7 +176,10 @@ class SparkModel:
                 verbose=verbose,
             )
             self._certificate = self._run.certificate
-            return self._run.fit(folder, resume=options["resume"], about={name: options[name] for name in _TRACKED})
+            history = self._run.fit(folder, resume=options["resume"], about={name: options[name] for name in _TRACKED})
+        if target:
+            self._handle.require_loadable(target)
+        return history
 
     @keras_arguments.named
     def predict(self, data: Any, *, batch_size: int | None = None, verbose: int | str = 0, scalar: bool = False) -> Any:
@@ -220,11 +224,10 @@ class SparkModel:
             return inference.table(self._handle, layer)
 
     def save(self, uri: Uri) -> None:
-        """Write the model as a plain `.keras` file. A file that is there is replaced atomically."""
+        """Write the model as a plain `.keras` file, or its weights as `.weights.h5`. It replaces a file atomically."""
         self._note_feeding()
-        self._handle.publish(locate(uri))
-        vanishing.warn_of("save", uri)
-        self._handle.warn_if_unloadable()
+        self._handle.publish(target := vanishing.lasting("save", uri))
+        self._handle.require_loadable(target)
 
     @contextlib.contextmanager
     def _one_fit(self) -> Iterator[None]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable
 
+from sparktrain.errors import SettingError
 from sparktrain.storage.hadoop import jvm_property
-from sparktrain.storage.location import locate
+from sparktrain.storage.location import Location, locate
 
-logger = logging.getLogger(__name__)
+USE_A_URI = "Give a URI such as hdfs:///models/name, or file:///... for a shared mount."
 
 
 def driver_is_remote(setting: Callable[[str, str], str]) -> bool:
@@ -29,12 +29,11 @@ def disk_vanishes() -> bool:
     return driver_is_remote(jvm_property)
 
 
-def warn_of(what: str, uri: str | os.PathLike[str]) -> None:
-    """Warn of a write to a disk that vanishes. It is no error, since the program may go on to copy the file."""
-    if disk_vanishes() and "://" not in str(uri) and is_on_own_disk(uri):
-        logger.warning(
-            "%s writes to %s, on the driver's disk, which vanishes with the job in cluster deploy mode. "
-            "Write to a shared store, or copy it there before the job ends.",
-            what,
-            os.fspath(uri),
+def lasting(writer: str, uri: str | os.PathLike[str], remedy: str = USE_A_URI) -> Location:
+    """The location that `writer` is to write to. Raises SettingError if it would not outlive the job."""
+    if is_on_own_disk(uri) and disk_vanishes():
+        raise SettingError(
+            f"{writer} would write to {os.fspath(uri)}, on the driver's disk, which vanishes in cluster deploy mode.\n"
+            f"{remedy}"
         )
+    return locate(uri)

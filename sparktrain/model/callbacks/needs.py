@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Container, Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -20,6 +18,7 @@ from sparktrain.model.feeding import batches
 from sparktrain.model.keras_private import rate_of
 from sparktrain.model.variables import averages
 from sparktrain.settings import Training
+from sparktrain.storage import locate
 
 _RATES = (stock.LearningRateScheduler, stock.ReduceLROnPlateau)
 _STEERING = (stock.EarlyStopping, *_RATES)
@@ -32,7 +31,12 @@ _WATCHING = (
     stock.TerminateOnNaN,
 )
 _SAVING = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelCheckpoint))  # Not in older Keras.
-_PATHS = ("filepath", "filename", "log_dir", "directory")
+_WRITING = (*_SAVING, stock.CSVLogger, stock.TensorBoard)
+_PATHS = ("filepath", "filename", "log_dir", "directory")  # The attributes in which those keep their paths.
+
+
+class _SharedPath(str):
+    """A path that was given as a file: URI, which Keras cannot write to. It is taken for a shared mount."""
 
 
 class KerasCallbacks(Callbacks):
@@ -56,13 +60,20 @@ class KerasCallbacks(Callbacks):
         items = keras.tree.flatten(given.callbacks if isinstance(given, stock.CallbackList) else given or [])
         for item in items:
             _check(item, model, training)
+            for key, path in _paths_of(item).items():
+                if path.lower().startswith("file:"):
+                    setattr(item, key, _SharedPath(locate(path)))
         rule = type(training.optimizer).__name__ if training.gradients else None
         kept = [item for item in items if type(item) is not stock.ProgbarLogger]
         return cls(kept, rule, settings.validation_freq(validation_freq))
 
     def paths(self) -> list[tuple[str, str]]:
-        found = ((item, getattr(item, key, None)) for item in self.items for key in _PATHS)
-        return [(type(item).__name__, os.fspath(path)) for item, path in found if path and isinstance(path, str | Path)]
+        return [(type(item).__name__, path) for item in self.items for path in _paths_of(item).values()]
+
+
+def _paths_of(item: stock.Callback) -> dict[str, str]:
+    paths = {key: getattr(item, key, None) for key in _PATHS} if isinstance(item, _WRITING) else {}
+    return {key: str(path) for key, path in paths.items() if path and not isinstance(path, _SharedPath)}
 
 
 def stopping_early(patience: int) -> stock.Callback:

@@ -13,10 +13,10 @@ from sparktrain.advice import marked
 from sparktrain.errors import ModelError
 from sparktrain.model.keras_private import step_counter
 from sparktrain.model.optimizers import optimizer_state, own_optimizers
-from sparktrain.model.packing import builders, compiling, recompiling
+from sparktrain.model.packing import builders, compiling, recompiling, users_code
 from sparktrain.model.packing.serialized import SerializedModel
 from sparktrain.model.saving import reloading
-from sparktrain.model.trying import support
+from sparktrain.model.trying import support, trial
 from sparktrain.model.variables import lora
 
 # CrossValidator's threads all copy the same model, and Keras does not promise that saving is thread-safe.
@@ -33,6 +33,15 @@ def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
             step_counter(one.install(copy, serialized.custom_objects)).assign(one.iterations)
         optimizer_state.write(copy, optimizer_state.read(model))
     return copy
+
+
+def to_try(model: keras.Model, packed: SerializedModel) -> keras.Model:
+    """A worker's copy. Loading builds its optimizer, whose memory TensorFlow never gives back, so that is avoided."""
+    if packed.blueprint or trial.has_own_code(model) or users_code.overrides(model, "compile"):
+        return packed.unpack()
+    copy = packed.unpack(compiled=False)
+    copy.compile(**keras.saving.deserialize_keras_object(model.get_compile_config()))
+    return packed.unpack() if compiling.difference(packed.compiled_with, copy) else copy  # That raises the reason.
 
 
 def require_storable(model: keras.Model, custom_objects: Mapping[str, Any], *, to_train: bool) -> None:

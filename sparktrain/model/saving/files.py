@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import os
 import re
 import tempfile
 import zipfile
@@ -19,18 +21,25 @@ from sparktrain.advice import marked
 from sparktrain.errors import ModelError, SettingError, StorageError
 from sparktrain.model import notes
 from sparktrain.model.keras_private import overridden
+from sparktrain.model.optimizers import own_optimizers
 from sparktrain.model.packing import builders
 from sparktrain.model.variables import weights
 from sparktrain.model.vectors import tables
 from sparktrain.storage import Location
 
 WEIGHTS_ONLY = "build_the_model_and_call_load_weights"  # The whole config of such a file. Keras's error shows it.
+WEIGHTS_SUFFIX = ".weights.h5"
+LARGE_BYTES, HEADER_BYTES = 32 << 20, 4096  # Of a model's tensors; and at most, of HDF5's own for each.
 NOTES = "sparktrain.json"  # In the archive, beside Keras's own entries. Keras passes over it.
 
 
 def require_keras_name(target: Location) -> None:
-    if not target.name.endswith(".keras"):
-        raise SettingError(f"{target.uri} must end in .keras, or Keras will not open it.")
+    if not target.name.endswith((".keras", WEIGHTS_SUFFIX)):
+        raise SettingError(f"{target.uri} must end in .keras, or for the weights alone in {WEIGHTS_SUFFIX}.")
+
+
+def is_for_weights(name: str) -> bool:
+    return name.endswith(WEIGHTS_SUFFIX)
 
 
 @contextlib.contextmanager
@@ -53,7 +62,8 @@ def publish(model: keras.Model, target: Location) -> None:
     for weight in layout.merged:  # One at a time, to make no copy of the whole model.
         weights.require_finite(replace(layout, weights=(weight,)), weights.read(model, [weight]))
     try:
-        with staged(model) as path:
+        with staging_path() as path:
+            write(model, path := path.with_suffix(WEIGHTS_SUFFIX) if is_for_weights(target.name) else path)
             target.publish(path)
     except OSError as error:
         raise StorageError(f"Cannot stage the model in {tempfile.gettempdir()}: {error.strerror}.") from None
@@ -63,6 +73,9 @@ def write(model: keras.Model, path: Path, *, as_it_is: bool = False) -> None:
     """`as_it_is` gives just what Keras writes, even if that is known to load as another model."""
     try:
         tables.forget_stale_state(model)
+        if is_for_weights(path.name):
+            _try_space(path.parent, _size_of(model))
+            return model.save_weights(path)
         own = notes.Notes() if as_it_is else notes.of(model)
         (_save_weights if own.file_fault else _save)(model, path)
         _add_notes(own, path)
@@ -97,7 +110,7 @@ def _add_notes(own: notes.Notes, path: Path) -> None:
 def _save(model: keras.Model, path: Path) -> None:
     """A model from a function may have no config. Its file then serves `load_weights` alone."""
     try:
-        model.save(path)
+        _save_archive(model, path)
     except Exception as error:
         if isinstance(error, OSError) or not builders.of(model):
             raise
@@ -108,7 +121,34 @@ def _save_weights(model: keras.Model, path: Path) -> None:
     with contextlib.ExitStack() as undo:
         for name, config in {"get_config": {WEIGHTS_ONLY: True}, "get_compile_config": {}}.items():
             undo.enter_context(overridden(model, name, config.copy))
-        model.save(path)
+        _save_archive(model, path)
+
+
+def _save_archive(model: keras.Model, path: Path) -> None:
+    """Keras builds an archive in memory, with the optimizer's state. A folder has the same entries, and is streamed."""
+    if (size := _size_of(model)) < LARGE_BYTES:
+        return model.save(path)
+    try:
+        _try_space(path.parent, 2 * size)
+    except OSError:  # The archive alone may fit.
+        return model.save(path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        model.save(folder, zipped=False)
+        with zipfile.ZipFile(path, "w") as archive:
+            for entry in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+                archive.write(entry, entry.relative_to(folder))
+
+
+def _size_of(model: keras.Model) -> int:
+    variables = [*model.weights, *(one for optimizer in own_optimizers.of(model) for one in optimizer.variables)]
+    sizes = (HEADER_BYTES + math.prod(one.shape) * (8 if "64" in one.dtype else 4) for one in variables)
+    return sum(sizes) + sum(one.nbytes for one in tables.read(model).values())
+
+
+def _try_space(folder: Path, size: int) -> None:
+    """Raises OSError if there is none. HDF5 cannot close a file whose write has failed, and crashes at exit."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, size + (1 << 20))
 
 
 def load(source: Location, **options: Any) -> keras.Model:

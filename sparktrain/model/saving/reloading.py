@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +22,10 @@ from sparktrain.model.vectors import tables
 
 logger = logging.getLogger(__name__)
 
+REMEDY = (
+    "Build the model again, and call load_weights on the file. "
+    f"To save only the weights on purpose, give a name that ends in {files.WEIGHTS_SUFFIX}."
+)
 _EXPECTED = f"{quiet.NOT_BUILT}|{quiet.NOT_COMPILED}"
 
 
@@ -44,17 +49,17 @@ def fault_of(model: keras.Model, custom_objects: Mapping[str, Any], signature: S
 
     With a `signature` the two are also run. If they then differ, the model's files hold only weights from now on.
     """
-    own, builder = notes.of(model), builders.of(model)
-    if own.file_fault or not (builder or signature):  # Any other model has to survive a file to reach the workers.
+    own = notes.of(model)
+    if own.file_fault or not (builders.of(model) or trial.has_own_code(model)):  # Keras's own parts come back.
         return own.file_fault
     try:
         copy = reloaded(model, custom_objects)
-    except ModelError as error:  # Such a file misleads nobody. Without a function, packing the model fails too.
-        return str(error) if builder else None
+    except ModelError as error:
+        return "\n".join(filter(None, [str(error), _lambda_fault(model)]))
     if signature and (what := trial.difference(model, copy, signature, training=False)):
         own.file_fault = f"The model would come back from its .keras file as another, which differs in {what}."
     difference = None if lora.adapters_of(model) else weights.own_layout(model).difference(weights.own_layout(copy))
-    return own.file_fault or (difference and f"It comes back as another model: {difference}.")
+    return own.file_fault or _lambda_fault(model, copy) or (difference and f"It comes back changed: {difference}.")
 
 
 def try_before_fit(model: keras.Model, custom_objects: Mapping[str, Any], signature: Signature, *, saves: bool) -> None:
@@ -64,21 +69,26 @@ def try_before_fit(model: keras.Model, custom_objects: Mapping[str, Any], signat
     if saves and notes.of(model).file_fault and not builders.of(model):
         raise ModelError(f"{fault}\nGive each of your layers and losses a get_config that holds every argument.")
     if saves:
-        warn(model, fault if builders.of(model) else None)
+        warn(fault)
 
 
-def warn(model: keras.Model, fault: str | None = None) -> None:
-    """Say before the model is saved that its file will not serve, for this `fault` or because of a lambda."""
+def warn(fault: str | None) -> None:
+    """Say before training that the model's file will not serve."""
     if fault:
-        logger.warning(
-            "The model's .keras file will hold its weights, but load_model will not open it. %s\n"
-            "To use it, build the model again, and call load_weights on the file.",
-            fault,
-        )
-    for one in () if fault else users_code.in_model(model):
-        if one.__name__ == "<lambda>" and (used := list(users_code.globals_of(one))):
-            logger.warning(
+        logger.warning("The .keras file will hold the weights, but load_model will not open it. %s\n%s", fault, REMEDY)
+
+
+def _lambda_fault(model: keras.Model, copy: keras.Model | None = None) -> str | None:
+    """A file keeps a lambda's code and not its globals. With no `copy` from the file, any lambda may be the cause."""
+    in_copy = filter(inspect.isfunction, users_code.reachable(copy) if copy else ())
+    globals_there = {one.__code__: one.__globals__ for one in in_copy}
+    for one in users_code.in_model(model):
+        if one.__name__ != "<lambda>":
+            continue
+        there = globals_there.get(one.__code__, one.__globals__) if copy else {}
+        if used := [name for name in users_code.globals_of(one) if name not in there]:
+            return (
                 f"The lambda at {one.__code__.co_filename}:{one.__code__.co_firstlineno} uses {used[0]}, which a "
-                ".keras file does not keep. To load the saved model, write the function with def; or build the model "
-                "again and call load_weights on the file."
+                ".keras file does not keep. Write the function with def."
             )
+    return None

@@ -16,6 +16,9 @@ import psutil
 
 import sparktrain
 from benchmarks.contenders import session
+from sparktrain import optimizers
+from sparktrain.driver import memory
+from sparktrain.model.handle import handle_of
 
 LAYERS, FEATURES, ROWS = 8, 32, 256
 
@@ -27,8 +30,8 @@ def build(width: int) -> keras.Model:
     return model
 
 
-def peaks(width: int, options: argparse.Namespace) -> tuple[list[int], int]:
-    """Resident bytes at their most: of the driver, of the server, and of both together. Also the model's size."""
+def peaks(width: int, options: argparse.Namespace) -> tuple[list[int], keras.Model]:
+    """Resident bytes at their most: of the driver, of the server, and of both together. Also the model."""
     most, done, driver, began = [0, 0, 0], threading.Event(), psutil.Process(), time.monotonic()
 
     def watch() -> None:
@@ -53,7 +56,7 @@ def peaks(width: int, options: argparse.Namespace) -> tuple[list[int], int]:
         spark_model.fit(x, x[:, 0], epochs=4, checkpoint_dir=f"{folder}/run", output=f"{folder}/m.keras", verbose=0)
     done.set()
     watcher.join()
-    return most, 4 * model.count_params()
+    return most, model
 
 
 def main() -> None:
@@ -65,10 +68,13 @@ def main() -> None:
     options = parser.parse_args()
     session(options.workers)
     floors, _ = peaks(8, options)
-    found, size = peaks(round((options.megabytes * 1e6 / 4 / LAYERS) ** 0.5), options)
+    found, model = peaks(round((options.megabytes * 1e6 / 4 / LAYERS) ** 0.5), options)
+    size = 4 * model.count_params()
     print(f"In sizes of a {size / 1e6:.0f} MB model, above the same fit of a tiny one:")
     for name, peak, floor in zip(("driver", "server", "together (target: 10)"), found, floors, strict=True):
         print(f"  {name:22} {(peak - floor) / size:.1f}")
+    allowed = memory.Room(handle_of(model).layout(), optimizers.Adam()).needed(options.workers)
+    print(f"  {'the check allows for':22} {1 + allowed / size:.1f}")  # The model itself is there before the check.
 
 
 if __name__ == "__main__":

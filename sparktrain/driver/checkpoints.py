@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sparktrain.advice import marked
-from sparktrain.driver.checkpointing import frozen_weights
+from sparktrain.driver.checkpointing import frozen_weights, snapshots
 from sparktrain.driver.checkpointing.claim import Claim
 from sparktrain.driver.checkpointing.frozen_weights import FrozenWeights
-from sparktrain.driver.spool import Spool
 from sparktrain.errors import CheckpointError, StorageError
 from sparktrain.protocol.layout import BUFFER_SUFFIX, Layout
+from sparktrain.protocol.spool import Spool
 from sparktrain.protocol.tensors import Readable, Tensors, WireError
 from sparktrain.state.snapshot import NewerFormatError, Snapshot
 from sparktrain.storage import Location
@@ -42,9 +42,9 @@ class _File:
 
 
 class Checkpoints:
-    def __init__(self, folder: Location, layout: Layout, own: Tensors | None = None) -> None:
+    def __init__(self, folder: Location, layout: Layout, own: Tensors | None = None, *, kept: int = KEEP) -> None:
         """`own` are the model's weights."""
-        self.folder, self._layout, self._own_weights = folder, layout, own or {}
+        self.folder, self._layout, self._own_weights, self._kept = folder, layout, own or {}, kept
         self._series = secrets.token_hex(4)
         self._damaged: set[_File] = set()
         self._claim: Claim | None = None
@@ -117,7 +117,7 @@ class Checkpoints:
         names = self._names()
         own = self._own(sorted(_matching(_NAME, names).values()))
         # Damaged files do not count among those kept, so they never push out a whole one.
-        oldest_kept = min([one for one in own if one not in self._damaged][-KEEP:], default=newest)
+        oldest_kept = min([one for one in own if one not in self._damaged][-self._kept :], default=newest)
         stale = [one.name for one in own if one < oldest_kept]
         stale += [name for name, one in _matching(_UNFINISHED, names).items() if one.number <= newest.number]
         frozen = {
@@ -144,7 +144,7 @@ class Checkpoints:
     def _read(self, source: Location) -> Snapshot:
         try:
             with _opened(source) as (stream, size):
-                snapshot = Snapshot.decode(stream, size, checksum=True, keep=Spool().keep)
+                snapshot = snapshots.read(stream, size, checksum=True)
         except NewerFormatError as version:
             raise CheckpointError(f"{source} has format version {version}. Upgrade sparktrain to read it.") from None
         layout = self._layout

@@ -15,20 +15,18 @@ from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import dtype_named
 from sparktrain.state.merging.rules import rule_for
 
-# Of the weights that train, beside the Keras model and the server's moments. docs/performance.md accounts for each.
-COPIES = 6
-STATE_COPIES = 6  # For the workers' optimizer, if it is like Adam: on the server, in the model, and on its way.
+# Copies of the weights that train, beside the Keras model and the server's moments. docs/performance.md has each.
+DRIVER_COPIES = 3  # The trial's copy, and the state of an optimizer like Adam. TensorFlow keeps their memory.
+SERVER_COPIES = 2  # The weights, and those that a rollback would return to.
+MOST_UNDER_WAY = 6  # One for each worker, up to the server's permits, the open group and the version on trial.
+HOOKS_COPIES = 2  # An epoch's weights, on the server and on the driver.
+FROZEN_COPIES = 4  # Of the other weights, in the trial: their archive, its reading, the copy, and its saved values.
 LARGE_BYTES = 16 << 20
 # A container's limit, its use, its file cache, which can be given back, and the part of that which cannot.
 _CGROUPS = [
     ("/sys/fs/cgroup", "memory.max", "memory.current", "file", "shmem"),
     ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", "total_shmem"),
 ]
-
-
-def needed(layout: Layout, optimizer: Optimizer) -> int:
-    merged = sum(weight.size * dtype_named(weight.dtype).itemsize for weight in layout.merged)
-    return (COPIES + STATE_COPIES + len(rule_for(optimizer).moments)) * merged + 2 * (layout.nbytes - merged)
 
 
 def available() -> int:
@@ -48,11 +46,22 @@ def give_back(layout: Layout) -> None:
         heap.trim()
 
 
-def require_room(layout: Layout, optimizer: Optimizer) -> None:
-    give_back(layout)
-    if (need := needed(layout, optimizer)) > (room := available()):
-        raise ModelError(
-            f"The model has {layout.nbytes / 2**20:,.0f} MiB of weights, for which the weight server needs "
-            f"{need / 2**20:,.0f} MiB. The driver's machine has {room / 2**20:,.0f} MiB free.\n"
-            "Give the driver more memory outside the JVM (spark.driver.memoryOverhead), or freeze some layers."
-        )
+class Room:
+    """The memory that is free as a run begins."""
+
+    def __init__(self, layout: Layout, optimizer: Optimizer) -> None:
+        give_back(layout)
+        self._layout, self._moments, self._free = layout, len(rule_for(optimizer).moments), available()
+
+    def needed(self, workers: int, *, has_hooks: bool = False) -> int:
+        copies = DRIVER_COPIES + SERVER_COPIES + self._moments + min(workers, MOST_UNDER_WAY) + has_hooks * HOOKS_COPIES
+        merged = sum(weight.size * dtype_named(weight.dtype).itemsize for weight in self._layout.merged)
+        return copies * merged + FROZEN_COPIES * (self._layout.nbytes - merged)
+
+    def require(self, workers: int = 1, *, has_hooks: bool = False) -> None:
+        if (need := self.needed(workers, has_hooks=has_hooks)) > self._free:
+            raise ModelError(
+                f"The model has {self._layout.nbytes / 2**20:,.0f} MiB of weights, for which the run needs "
+                f"{need / 2**20:,.0f} MiB. The driver's machine has {self._free / 2**20:,.0f} MiB free.\n"
+                "Give the driver more memory outside the JVM (spark.driver.memoryOverhead), or freeze some layers."
+            )

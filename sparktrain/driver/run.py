@@ -18,7 +18,7 @@ from sparktrain.driver import memory, resuming
 from sparktrain.driver.checkpointing import checkpointer, origin, snapshots
 from sparktrain.driver.checkpointing.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
-from sparktrain.driver.finishing import export
+from sparktrain.driver.finishing import export, sigterm
 from sparktrain.driver.finishing.ending import Steps, add_note, ending_of, is_pruning
 from sparktrain.driver.finishing.result import Result
 from sparktrain.driver.finishing.signals import Signals
@@ -42,7 +42,7 @@ from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.status import Status
 from sparktrain.settings import Listen, Schedule, Training
-from sparktrain.storage import Location
+from sparktrain.storage import Location, hadoop, vanishing
 from sparktrain.worker.config import WorkerConfig
 
 POLL_SECONDS = 0.2
@@ -59,7 +59,7 @@ def poll_seconds(status: Status | None, *, at_barrier: bool) -> float:
 
 
 class Run:
-    """With no `schedule`, it serves until it is interrupted, and leaves only checkpoints."""
+    """With no `schedule`, it serves until it is interrupted, and saves a model only if no checkpoint holds it."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Run:
         self._job: Job | None = None
         self._choices: Choices | None = None
         self._flushed = False
-        self.checkpoints: Checkpoints | None = None
+        self._checkpoints: Checkpoints | None = None
         self.server: ServerProcess | None = None
 
     def fit(
@@ -94,16 +94,18 @@ class Run:
 
         `about` has more of the caller's settings, for MLflow.
         """
-        with ExitStack() as undo:
+        with ExitStack() as last, ExitStack() as undo:
             if self._schedule:
                 logging = tracking.autologged(self._model, self._callbacks.items, is_saved=bool(self._output))
                 self._tracker = undo.enter_context(logging)
                 undo.enter_context(self._model.with_averages())
             self._resume(checkpoint_dir, resume, undo)
+            last.enter_context(hadoop.shutdown_delayed())
             self._prepare(self._launcher.prepare(self.start, undo))
             if self._schedule:
                 self._tracker.begin(tracking.params_of(self._training, self._schedule) | dict(about or {}))
             memory.give_back(self.start.layout)
+            last.enter_context(sigterm.runs.deferred())
             with self._signals, Steps() as steps:
                 with steps.step():
                     try:
@@ -131,6 +133,11 @@ class Run:
         return self._monitor.status
 
     @property
+    def is_checkpointed(self) -> bool:
+        """Whether the run's folder holds all that a server has taken."""
+        return not self.status or self.status.changes <= self._checkpointer.written
+
+    @property
     def report(self) -> Report | None:
         if not self.status:
             return None
@@ -145,10 +152,12 @@ class Run:
         if self._schedule:
             start = replace(start, initial_epoch=self._schedule.initial_epoch)
             start = origin.of_model(self._model, start, self._training, self._schedule)
-        memory.require_room(start.layout, self._training.optimizer)
+        self._room = memory.Room(start.layout, self._training.optimizer)
+        self._room.require()
+        self._disk_vanishes = vanishing.disk_vanishes()  # The JVM may not be there to ask at the end.
         if folder:
-            self.checkpoints = undo.enter_context(Checkpoints(folder, start.layout, start.weights).claimed())
-            if resume and (found := self.checkpoints.resume()):
+            self._checkpoints = undo.enter_context(Checkpoints(folder, start.layout, start.weights).claimed())
+            if resume and (found := self._checkpoints.resume()):
                 if self._schedule:
                     found = origin.resumed(found, start, self._launcher.how_to_start_afresh)
                     resuming.require_not_rejected(found, self._schedule, self._launcher.how_to_start_afresh)
@@ -183,18 +192,19 @@ class Run:
                 resuming.warn_of_no_epochs(start, epochs, self._launcher.how_to_start_afresh)
                 epochs = min(epochs, start.epoch)
             start = resuming.assigned_to(start, setup.workers)
+        self._room.require(setup.workers, has_hooks=bool(hooks))
         if hooks:
             hooks.begin(history_of(start), start.epoch, start.callbacks)
         self._plan = replace(self._plan, workers=setup.workers, epochs=epochs, handshake=setup.handshake)
-        self._recovery = Recovery(self.checkpoints, start)
-        self._checkpointer = Checkpointer(self.checkpoints, start, hooks.saved_state if hooks else dict)
+        self._recovery = Recovery(self._checkpoints, start)
+        self._checkpointer = Checkpointer(self._checkpoints, start, hooks.saved_state if hooks else dict)
         results = self._model.metric_results() if self._schedule else None
         self._epochs = Epochs(start, epochs, self._progress, hooks, results, self._tracker, self._update_optimizers)
         if self._schedule and self._has_work:
             several = len(self._model.optimizer_steps()) > 1
             scales = self._training.scales_rate(set_by_callback=callbacks.sets_rate, several_optimizers=several)
             self._choices = Choices(setup, self._training, self._schedule, self._progress, self._tracker, scales=scales)
-        folder = str(self.checkpoints.folder) if self.checkpoints else None
+        folder = str(self._checkpoints.folder) if self._checkpoints else None
         self._proxy_path, self._starts_early = setup.proxy_path, setup.starts_early
         self._about: dict[str, Any] = {"spark_ui": setup.spark_ui, "checkpoint_dir": folder}
 
@@ -272,7 +282,7 @@ class Run:
 
     def _rewind(self) -> None:
         self._stop_server()
-        self._checkpointer.rewind(self._recovery.start, stored=self._recovery.stored)
+        self._checkpointer.rewind(self._recovery.start)
         self._epochs.rewind(self._recovery.start)
 
     # Watch
@@ -368,7 +378,7 @@ class Run:
     def _result(self) -> Result:
         """Not before training is over."""
         assert self._schedule
-        latest = snapshots.model_in(self._checkpointer.newest)
+        latest = self._checkpointer.newest
         return Result(
             self._model, self._schedule, self.start, latest, self.status, self._epochs, per_worker=self._per_worker
         )
@@ -380,30 +390,38 @@ class Run:
         self._result.end_training()
 
     def _write_checkpoint(self) -> None:
-        if self.checkpoints:
-            snapshot = self._checkpointer.give_up_newest()
+        if self._checkpoints:
+            self._checkpointer.settle()
+            snapshot = self._checkpointer.newest
             self._checkpointer.write(
                 self._result.for_checkpoint(snapshot) if self._schedule else snapshot, self.server, last=self._has_work
             )
 
     def _save(self, error: BaseException | None) -> None:
         if not self._schedule:
-            return
-        folder = self.checkpoints.folder if self.checkpoints else None
+            return self._keep_served(error)
+        folder = self._checkpoints.folder if self._checkpoints else None
+        beside_output = self._output.parent if self._output and self._disk_vanishes else None
         if self._result.settle_model() and self._output:
             memory.give_back(self.start.layout)
             self._launcher.fence_output()
-            export.publish_or_keep(self._model, self._output, folder)
+            export.publish_or_keep(self._model, self._output, filter(None, [folder, beside_output]))
             self._progress.say(f"Saved the model to {self._output}")
             if error:
                 add_note(error, f"Training did finish, and the model is at {self._output}")
         elif error and self._result.moved and not is_pruning(error):  # A script that fails exits, with its model.
-            can_resume = self.checkpoints and self.checkpoints.can_resume and not self._result.rejected
+            can_resume = self._checkpoints and self._checkpoints.can_resume and not self._result.rejected
             resumes = f"The same call resumes from {folder}. " if can_resume else ""
-            kept = self._launcher.keep(self._model, error)
+            lasting = filter(None, [beside_output, folder] if self._disk_vanishes else [])
+            kept = export.keep_in(self._model, lasting, "unfinished") or self._launcher.keep(self._model, error)
             add_note(error, f"The last good weights are in the model. {resumes}", *kept)
         if error is None:
             self._launcher.note_success()
+
+    def _keep_served(self, error: BaseException | None) -> None:
+        if error and (newest := self._checkpointer.newest).changes > self._checkpointer.written:
+            snapshots.write(self._model, newest)
+            add_note(error, *export.keep(self._model))
 
     def _tell_ending(self, error: BaseException | None) -> None:
         server = self.server if self.server and self.server.alive() else None

@@ -6,15 +6,13 @@ import contextlib
 import signal
 from dataclasses import replace
 
-from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.job import Job
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.run import Run
 from sparktrain.driver.server_process import ServerProcess
-from sparktrain.errors import CheckpointError, StorageError
+from sparktrain.errors import CheckpointError
 from sparktrain.model.handle import load_to_serve
 from sparktrain.monitoring.progress import Progress
-from sparktrain.protocol.status import Status
 from sparktrain.settings import Deadlines, Listen, Training
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import Location
@@ -22,9 +20,9 @@ from sparktrain.worker.config import WorkerConfig
 
 
 def serve(source: Location, listen: Listen, training: Training, workers: int, checkpoint_dir: Location | None) -> None:
-    """Returns after SIGINT or SIGTERM, once the queue is flushed and a last checkpoint is written.
+    """Returns after SIGINT or SIGTERM, once the queue is flushed and the weights are in a file.
 
-    Raises CheckpointError if that checkpoint is not there, because the pushes since the one before are then lost.
+    Raises CheckpointError if that is not a checkpoint in `checkpoint_dir`, since the next start would lack pushes.
     """
     model = load_to_serve(source)
     run = Run(model, _Launcher(model.name, workers), training, None, listen, verbose=True)
@@ -32,8 +30,11 @@ def serve(source: Location, listen: Listen, training: Training, workers: int, ch
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         run.fit(checkpoint_dir)
-    if run.checkpoints and run.status and run.status.changes > run.start.changes:
-        _require_kept(run.checkpoints, run.status)
+    if checkpoint_dir and run.status and not run.is_checkpointed:
+        cause = "A worker was failing, so the model may be spoiled, and no last checkpoint was written."
+        if not run.status.may_be_spoiled:
+            cause = f"The server stopped at version {run.status.version}, and could not write that as a checkpoint."
+        raise CheckpointError(f"{cause}\nThe next start goes on from the newest in {checkpoint_dir}, if there is one.")
 
 
 class _Launcher(Launcher):
@@ -52,18 +53,3 @@ class _Launcher(Launcher):
             Progress(verbose=True).say(server.address.certificate.strip())
         Progress(verbose=True).say(f"Serving {self._name!r} for {whom} at {server.address.url}")
         return Job()
-
-
-def _require_kept(checkpoints: Checkpoints, status: Status) -> None:
-    if status.may_be_spoiled:
-        raise CheckpointError(
-            "A worker was failing, so the model may be spoiled, and no last checkpoint was written.\n"
-            f"The next start goes on from the newest in {checkpoints.folder}, if there is one."
-        )
-    lost = f"The server stopped at version {status.version}, and could not write that to {checkpoints.folder}."
-    try:
-        kept = checkpoints.latest()
-    except StorageError as error:
-        raise CheckpointError(f"{lost}\n{error}") from None
-    if kept is None or kept.changes < status.changes:
-        raise CheckpointError(f"{lost}\nThe next start goes on from version {kept.version if kept else 0}.")

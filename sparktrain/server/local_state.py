@@ -9,6 +9,7 @@ from flask import Response, g
 from sparktrain.protocol import routes
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import LocalState, Refusal
+from sparktrain.protocol.spool import Spool
 from sparktrain.server import bodies
 from sparktrain.server.gate import handles
 from sparktrain.server.updates import Permits, UpdateQueue
@@ -21,6 +22,7 @@ class LocalStateRoutes:
     def __init__(self, state: RunState, queue: UpdateQueue) -> None:
         self._state, self._queue = state, queue
         self.permits = Permits(capacity=1)  # A state is several times the model's size.
+        state.local_state.keep_by(lambda: Spool().keep)
 
     @handles(routes.LOCAL_STATE)
     def get(self) -> Response:
@@ -36,5 +38,5 @@ class LocalStateRoutes:
         layout = self._state.layout
         header = bodies.most_header_bytes(MOST_SLOTS * len(layout.weights))
         with self._queue.arriving():
-            tensors, _ = bodies.read(2 * header + MOST_SLOTS * layout.nbytes, header, admit)
+            tensors, _ = bodies.read(2 * header + MOST_SLOTS * layout.nbytes, header, admit, Spool().keep)
             self._queue.submit(partial(self._state.take_local_state, sent, tensors))

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import posixpath
+import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +26,10 @@ _ATOMIC_CLIENTS = (
     "org.apache.hadoop.hdfs.DistributedFileSystem",
     "org.apache.hadoop.hdfs.web.WebHdfsFileSystem",
 )
+_RUNNABLE = "java.lang.Runnable"
 _ABORTABLE = "fs.capability.outputstream.abortable"  # S3A's: nothing shows until the stream is closed.
+SHUTDOWN_PRIORITY = 20  # Between Spark's hook, which stops the context, and Hadoop's, which closes the stores.
+SHUTDOWN_SECONDS, LAST_WORDS_SECONDS = 600, 3.0
 
 
 def _jvm_errors() -> tuple[type[Exception], ...]:
@@ -40,6 +46,37 @@ def jvm_property(name: str, default: str) -> str:
         with contextlib.suppress(*_jvm_errors()):
             return jvm.java.lang.System.getProperty(name, default)
     return default
+
+
+@contextlib.contextmanager
+def shutdown_delayed() -> Iterator[None]:
+    """If the JVM is told to end meanwhile, as by SIGTERM to spark-submit, it keeps its stores open for the block.
+
+    Its shutdown hook reads from a pipe, and so returns when the block closes that, or when this process dies.
+    """
+    with contextlib.ExitStack() as undo:
+        if (jvm := spark_private.jvm()) is not None:
+            with contextlib.suppress(OSError, *_jvm_errors()), tempfile.TemporaryDirectory() as folder:
+                os.mkfifo(path := os.path.join(folder, "pipe"))
+                own_end = undo.enter_context(open(path, "r+b", buffering=0))
+                stream = jvm.java.io.FileInputStream(path)
+                hook = jvm.java.beans.EventHandler.create(jvm.java.lang.Class.forName(_RUNNABLE), stream, "read")
+                hooks = jvm.org.apache.hadoop.util.ShutdownHookManager.get()
+                hooks.addShutdownHook(
+                    hook, SHUTDOWN_PRIORITY, SHUTDOWN_SECONDS, jvm.java.util.concurrent.TimeUnit.SECONDS
+                )
+                undo.callback(_remove_hook, hooks, hook, stream, own_end.fileno())
+        yield
+
+
+def _remove_hook(hooks: Any, hook: Any, stream: Any, own_end: int) -> None:
+    try:
+        hooks.removeShutdownHook(hook)
+        stream.close()
+    except _jvm_errors():  # It is shutting down. What this process prints passes through it, and so will the error.
+        closing = threading.Timer(LAST_WORDS_SECONDS, os.close, [os.dup(own_end)])
+        closing.daemon = True
+        closing.start()
 
 
 def spark_speaks_webhdfs() -> bool:

@@ -53,6 +53,10 @@ class Location:
     def is_local(self) -> bool:
         return self._address.scheme == "file"
 
+    @property
+    def parent(self) -> Location:
+        return Location(dataclasses.replace(self._address, path=posixpath.dirname(self._path)))
+
     def __str__(self) -> str:
         return self.uri
 

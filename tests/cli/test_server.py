@@ -72,10 +72,13 @@ def test_the_server_serves_a_keras_file_stops_on_a_signal_and_resumes(tmp_path, 
 
 
 @pytest.mark.slow
-def test_the_server_fails_if_its_last_checkpoint_cannot_be_written(tmp_path, monkeypatch, caplog, capsys):
+@pytest.mark.usefixtures("private_tmp")
+@pytest.mark.parametrize("flags", [[], ["--checkpoint-dir", "checkpoints"]], ids=["no_folder", "broken_folder"])
+def test_weights_that_no_checkpoint_holds_go_to_a_file_that_is_named(tmp_path, monkeypatch, caplog, capsys, flags):
     import keras
 
-    keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, use_bias=False)]).save(tmp_path / "model.keras")
+    layer = keras.layers.Dense(2, use_bias=False, kernel_initializer="ones")
+    keras.Sequential([keras.Input((3,)), layer]).save(tmp_path / "model.keras")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SPARKTRAIN_TOKEN", TOKEN)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
@@ -85,15 +88,17 @@ def test_the_server_fails_if_its_last_checkpoint_cannot_be_written(tmp_path, mon
     def push_and_stop():
         try:
             wait_until(lambda: "Serving" in caplog.text)
-            shutil.rmtree(tmp_path / "checkpoints")
+            shutil.rmtree(tmp_path / "checkpoints", ignore_errors=True)
             (tmp_path / "checkpoints").touch()
             Http(int(re.search(r"Serving .*:(\d+)", caplog.text)[1])).push(body_of(np.ones((3, 2), "float32")))
         finally:
             _thread.interrupt_main()
 
     threading.Thread(target=push_and_stop, daemon=True).start()
-    assert cli.main(["server", "--model", "model.keras", "--checkpoint-dir", "checkpoints"]) == 1
-    assert "stopped at version 1, and could not write that" in capsys.readouterr().err
+    assert cli.main(["server", "--model", "model.keras", "--optimizer", "average", *flags]) == bool(flags)
+    assert ("stopped at version 1, and could not write that" in capsys.readouterr().err) == bool(flags)
+    kept = keras.saving.load_model(re.search(r"The model is kept .* at (\S+)", caplog.text)[1])
+    assert kept.get_weights()[0].tolist() == [[2, 2]] * 3
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,11 @@ import re
 import resource
 import signal
 import socket
+import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import keras
 import numpy as np
@@ -15,17 +18,18 @@ import pytest
 
 import sparktrain
 from sparktrain.data.fingerprint import checksum
+from sparktrain.driver.checkpointing.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.finishing import export
-from sparktrain.errors import ServerError, StorageError
+from sparktrain.errors import ClusterError, ServerError, SparkTrainError, StorageError
 from sparktrain.model.handle import handle_of
 from sparktrain.model.optimizers import optimizer_state
 from sparktrain.model.saving import files
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import LocalState
-from sparktrain.storage import Location, locate
-from tests.support import task
-from tests.support.relay import kill, servers, wait_until
+from sparktrain.storage import Location, locate, vanishing
+from tests.support import scripted, task
+from tests.support.relay import PATIENCE, kill, servers, wait_until
 from tests.support.scripted import Worker, forever, in_lockstep, pushes_in
 
 Hooks = keras.callbacks.LambdaCallback
@@ -105,7 +109,7 @@ def test_what_early_stopping_has_decided_stands_if_a_later_callback_raises(run, 
 
 def test_the_checkpoint_of_a_stopped_run_knows_the_weights_that_the_fit_returned(run):
     run(in_lockstep, epochs=9, **best_at_two(run, patience=1))
-    stored = Checkpoints(locate(run.folder / "run"), handle_of(run.model).layout()).resume()
+    stored = checkpoint_in(run.folder / "run", run.model)
     assert (stored.epoch, stored.origin.returned) == (3, checksum(run.model.get_weights()))
 
 
@@ -220,27 +224,116 @@ def test_a_second_interrupt_skips_only_the_step_that_hangs(run, monkeypatch, pri
     assert (kept(private_tmp), list(run.folder.glob("run/*"))) == ([1], [])
 
 
+def checkpoint_in(folder, model):
+    return Checkpoints(locate(folder), handle_of(model).layout()).resume()
+
+
+def test_sigterm_waits_for_the_checkpoints_of_all_runs_on_other_threads(run, tmp_path, own_handler):
+    def script(config):
+        worker = Worker(config)
+        worker.push(1)
+        pushed.append(worker)
+        yield from forever()
+
+    runs, pushed = [run, scripted.Run(tmp_path / "other")], []
+    with ThreadPoolExecutor() as pool, mock.patch.object(Checkpointer, "consider"):
+        fits = [pool.submit(one, script, checkpoints=True) for one in runs]
+        wait_until(lambda: len(pushed) == 2 or any(fit.done() for fit in fits))
+        signal.raise_signal(signal.SIGTERM)
+        for fit in fits:
+            with pytest.raises(SparkTrainError, match="SIGTERM has ended the fit"):
+                fit.result(PATIENCE)
+    assert own_handler == [[]]  # Once, and with both servers gone.
+    assert [checkpoint_in(one.folder / "run", one.model).version for one in runs] == [1, 1]
+    signal.raise_signal(signal.SIGTERM)
+    assert len(own_handler) == 2
+
+
+def test_a_deferred_sigterm_still_ends_the_process_and_a_forked_childs_does_not():
+    code = """
+import multiprocessing, os, signal, threading, time
+from sparktrain.driver.finishing.sigterm import runs
+
+def fit():
+    with runs.deferred():
+        child = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=[signal.SIGTERM])
+        child.start(), child.join()
+        print(child.exitcode, runs.has_come())
+        os.kill(os.getpid(), signal.SIGTERM)
+        while not runs.has_come():
+            time.sleep(0.01)
+        print("saved", flush=True)
+
+(thread := threading.Thread(target=fit)).start()
+thread.join()
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=PATIENCE)
+    assert (ended.stdout.split(), ended.returncode) == (["-15", "False", "saved"], -signal.SIGTERM)
+
+
 @pytest.mark.parametrize("pushes", [0, 1])
-def test_a_server_that_dies_before_any_checkpoint_comes_back_from_the_drivers_copy(run, monkeypatch, caplog, pushes):
+def test_with_no_checkpoint_dir_a_dead_server_comes_back_from_the_drivers_copy(run, private_tmp, pushes):
     def script(config):
         if len(run.jobs) == 1:
             for _ in range(pushes):
-                Worker(config).push()
-                while "A checkpoint was not written" not in caplog.text:
+                worker = Worker(config)
+                worker.client.send_state(LocalState(worker="0", generation=1, steps=1), {"0/0/0": moments})
+                worker.push()
+                while not run.fit._checkpointer.newest.version:
                     yield
             kill(servers())
             yield from forever()
-        trained_from.append(Client(config.address, 60).status().epoch)
+        client = Client(config.address, 60)
+        found.append((client.status().epoch, [one.sum() for one in client.local_state().values()]))
         yield from in_lockstep(config)
 
-    def refuse(*_):
-        raise StorageError("The store is down.")
+    found, moments = [], np.ones(run.model.weights[0].shape, "float32")
+    run(script)
+    assert (pushes_at(run.output), run.fit.report.restores) == (3, 1)
+    assert (found, list(private_tmp.iterdir())) == ([(pushes, [moments.size] * pushes)], [])
 
-    trained_from = []
-    monkeypatch.setattr(Checkpoints, "write", refuse)
-    run(script, checkpoints=True)
-    assert (pushes_at(run.output), run.fit.report.restores, trained_from) == (3, 1, [pushes])
-    assert re.search("The weight server died.*the latest copy in memory", caplog.text)
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_checkpoints_that_the_store_refuses_go_to_the_drivers_disk_meanwhile(run, private_tmp, caplog, comes_back):
+    def script(config):
+        worker = Worker(config)
+        (run.folder / "run").rename(run.folder / "away")
+        (run.folder / "run").touch()
+        worker.push()
+        while not (named := re.search(r"can resume from: (\S+)", caplog.text)):
+            yield
+        assert checkpoint_in(named[1], run.model).version == 1
+        if comes_back:
+            (run.folder / "run").unlink()
+            (run.folder / "away").rename(run.folder / "run")
+        worker.push()
+
+    run(script, epochs=2, checkpoints=True)
+    (folder,) = [*private_tmp.glob("sparktrain-kept-*"), *[run.folder / "run"] * comes_back]
+    assert (checkpoint_in(folder, run.model).epoch, len(list(folder.glob("checkpoint-*")))) == (2, 1)
+
+
+@pytest.mark.parametrize("where", ["", "run"], ids=["beside_output", "else_in_checkpoint_dir"])
+def test_where_the_drivers_disk_vanishes_a_failed_fit_keeps_its_model_in_a_store(run, monkeypatch, private_tmp, where):
+    def script(config):
+        Worker(config).push()
+        monkeypatch.setattr(vanishing, "disk_vanishes", lambda: False)  # As a JVM that has died would answer.
+        yield
+        raise ClusterError("The job failed.")
+
+    def refusing(target, source):
+        if where and target.parent == locate(run.folder):
+            raise StorageError("The quota is used up.")
+        publish(target, source)
+
+    publish = Location.publish
+    monkeypatch.setattr(Location, "publish", refusing)
+    monkeypatch.setattr(vanishing, "disk_vanishes", lambda: True)
+    with pytest.raises(ClusterError) as caught:
+        run(script, checkpoints=bool(where))
+    (file,) = (run.folder / where).glob("*.keras")
+    assert (pushes_at(file), kept(private_tmp), run.output.exists()) == (1, [], False)
+    assert str(caught.value).endswith(str(file))
 
 
 @pytest.mark.parametrize("moment", ["flush", "callback"])
@@ -248,6 +341,7 @@ def test_the_servers_death_is_noticed_without_waiting_for_a_deadline(run, monkey
     """A client that waited out its patience would outlast the test's time limit."""
     monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "10000")
     monkeypatch.setattr("sparktrain.driver.checkpointing.checkpointer.PATIENCE_SECONDS", 10_000)
+    monkeypatch.setattr("sparktrain.driver.recovery.MAX_RESTORES", 0)
 
     def kill_server(*_):
         kill(servers())
@@ -284,19 +378,22 @@ def test_a_final_write_is_retried_and_then_goes_to_checkpoint_dir(run, monkeypat
     assert ending_of(run) == ("failed", str(caught.value))
 
 
-def test_a_full_disk_leaves_no_partial_model(tmp_path, private_tmp, monkeypatch):
+@pytest.mark.parametrize(("large", "share"), [(False, 0.99), (True, 0.3)])
+def test_a_full_disk_leaves_no_partial_model(tmp_path, private_tmp, monkeypatch, large, share):
+    monkeypatch.setattr(files, "LARGE_BYTES", 0 if large else files.LARGE_BYTES)
     model = task.classifier()
     model.save(tmp_path / "whole.keras")
     (working := tmp_path / "working").mkdir()
     monkeypatch.chdir(working)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "whole.keras").stat().st_size - 100, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int((tmp_path / "whole.keras").stat().st_size * share), limits[1]))
     try:
         sentence = "".join(export.keep(handle_of(model)))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "could not take the model" in sentence
-    assert [*working.iterdir(), *private_tmp.iterdir()] == []
+    left = [*working.iterdir(), *private_tmp.rglob("*")]
+    assert [one for one in left if one.is_file() or "sparktrain" in one.name] == []  # Keras leaves empty folders.
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

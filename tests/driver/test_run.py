@@ -110,16 +110,6 @@ def test_a_server_that_dies_comes_back_from_its_checkpoint(run, victim):
     assert (run.fit.report.restores, run.fit.report.pushes_applied, run.jobs[0].cancelled) == (1, 3, True)
 
 
-def test_a_server_that_dies_with_no_checkpoint_dir_is_an_error_not_a_fresh_start(run):
-    def script(_config):
-        kill(servers())
-        yield from forever()
-
-    with pytest.raises(ServerError, match=r"(?s)The weight server died.*With checkpoint_dir"):
-        run(script)
-    assert ([job.cancelled for job in run.jobs], run.output.exists()) == ([True], False)
-
-
 def test_a_server_that_keeps_dying_at_the_same_point_ends_the_run(run, monkeypatch):
     monkeypatch.setattr(recovery, "MAX_RESTORES", 1)
 
@@ -137,6 +127,7 @@ def test_a_server_that_keeps_dying_at_the_same_point_ends_the_run(run, monkeypat
 
 def test_a_server_that_freezes_is_ended_after_the_retry_deadline(run, monkeypatch):
     monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "0.5")
+    monkeypatch.setattr(recovery, "MAX_RESTORES", 0)
 
     def script(_config):
         for process in servers():

@@ -1,16 +1,22 @@
-"""Keeps a recent copy of the run outside the server, on a thread, so that slow storage holds nobody up."""
+"""Keeps a recent copy of the whole run on the driver, and writes it as a checkpoint if the run has a folder.
+
+It works on a thread, so that slow storage holds nobody up.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import shutil
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from sparktrain.driver.checkpointing import snapshots
 from sparktrain.driver.checkpoints import Checkpoints
+from sparktrain.driver.finishing import export
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import SparkTrainError
 from sparktrain.protocol.client import Client
@@ -18,12 +24,13 @@ from sparktrain.protocol.messages import Checkpoint, Refusal
 from sparktrain.protocol.status import Status
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.snapshot import WORSE_MERGED, Snapshot
+from sparktrain.storage import locate
 
 logger = logging.getLogger(__name__)
 
 SHORTEST_INTERVAL_SECONDS, INTERVAL_SECONDS = 10.0, 60.0  # The bounds on the time between copies within an epoch.
 SHARE = 0.05  # Within those bounds: the share of the run that a crash may lose, and of the time that copies may take.
-REST = 4  # After a copy, wait this many times as long as it took, but no longer than the interval unless it is huge.
+REST = 4  # After a checkpoint, wait this many times as long as it took, but at most the interval unless it is huge.
 PATIENCE_SECONDS = 60.0  # A copy waits in line behind pushes.
 SETTLE_SECONDS = 600.0
 TELL_SECONDS = 5.0
@@ -39,20 +46,20 @@ class Checkpointer:
         self._checkpoints, self._callbacks = checkpoints, callbacks
         self._thread: threading.Thread | None = None
         self._began = self._last = self._not_before = time.monotonic()
-        self._copy_seconds, self._initial_epoch, self._origin = 0.0, start.initial_epoch, start.origin
-        self.rewind(start, stored=True)
+        self._copy_seconds, self._origin = 0.0, start.origin
+        self._spare: Checkpoints | None = None  # On the driver's disk, for as long as the run's folder takes none.
+        self._spare_folder: Path | None = None
+        self.written, self._finished = start.changes, start.finished  # As of the newest file in the run's folder.
+        self.rewind(start)
 
     @property
     def newest(self) -> Snapshot:
-        """With checkpoints, a run can go on from it."""
+        """A run can go on from it. No file of the run is newer."""
         return self._final or self._copy
 
-    def rewind(self, start: Snapshot, *, stored: bool) -> None:
-        """`stored` tells whether a file holds `start`."""
-        self._copy, self._epoch = snapshots.model_in(start), start.epoch
-        self._final: Snapshot | None = None  # After the flush. It has the optimizers' state until that is written.
-        self._written = start.changes if stored else None
-        self._finished = start.finished
+    def rewind(self, start: Snapshot) -> None:
+        self._copy, self._epoch, self.written = start, start.epoch, min(self.written, start.changes)
+        self._final: Snapshot | None = None  # After the flush.
 
     def consider(self, server: ServerProcess, status: Status) -> None:
         """Start a copy if one is due."""
@@ -70,14 +77,7 @@ class Checkpointer:
             self.settle()
 
     def take_final(self, client: Client) -> None:
-        with_slots = self._checkpoints or self._copy.tables
-        self._final = self._whole(snapshots.fetch(client) if with_slots else snapshots.fetch_final(client))
-
-    def give_up_newest(self) -> Snapshot:
-        """The newest state, for the last checkpoint. From here on only its weights are kept."""
-        self.settle()
-        newest, self._final = self.newest, snapshots.model_in(self.newest)
-        return newest
+        self._copy = self._final = self._fetch(client)
 
     def settle(self) -> None:
         if self._thread:
@@ -85,48 +85,57 @@ class Checkpointer:
 
     def write(self, snapshot: Snapshot, server: ServerProcess | None, *, last: bool = False) -> None:
         """A checkpoint that fails is a warning: days of training should not end over a moment's outage."""
-        new = snapshot.changes != self._written or snapshot.finished not in (None, self._finished)
+        new = snapshot.changes != self.written or snapshot.finished not in (None, self._finished)
         # Workers send their optimizers' state after their last push.
         new |= WORSE_MERGED in snapshot.counters or (last and bool(snapshot.local_state))
         if not (self._checkpoints and snapshot.changes and new):
             return
         started, note = time.monotonic(), Checkpoint(version=snapshot.version, epoch=snapshot.epoch)
-        snapshot = replace(
-            snapshot,
-            callbacks=self._callbacks(),
-            initial_epoch=self._initial_epoch,
-            origin=snapshot.origin or self._origin,
-        )
+        snapshot = replace(snapshot, callbacks=self._callbacks())
         try:
             size = self._checkpoints.write(snapshot)
-            self._written, self._finished = snapshot.changes, snapshot.finished
+            self.written, self._finished = snapshot.changes, snapshot.finished
             note = replace(note, bytes=size, write_seconds=time.monotonic() - started)
+            self._remove_spare()
         except SparkTrainError as error:
-            logger.warning("A checkpoint was not written; earlier ones are intact. %s", error)
+            logger.warning("A checkpoint was not written. %s\n%s", error, self._write_spare(snapshot))
             note = replace(note, error=str(error))
         if server:
             with contextlib.suppress(SparkTrainError, Refusal):  # It is only for the dashboard.
                 server.client(TELL_SECONDS).checkpointed(note)
 
+    def _write_spare(self, snapshot: Snapshot) -> str:
+        """Returns a sentence that says where the checkpoint is."""
+        try:
+            self._spare_folder = self._spare_folder or export.new_local_folder()
+            self._spare = self._spare or Checkpoints(locate(self._spare_folder), snapshot.layout, kept=1)
+            self._spare.write(snapshot)
+        except (OSError, SparkTrainError):
+            return "The driver's disk could not take it either. Earlier ones are intact."
+        return f"Meanwhile it is on the driver's disk, in a folder that a run can resume from: {self._spare_folder}"
+
+    def _remove_spare(self) -> None:
+        if self._spare_folder:
+            shutil.rmtree(self._spare_folder, ignore_errors=True)
+        self._spare = self._spare_folder = None
+
     def _busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
     def _fetch(self, client: Client) -> Snapshot:
-        found = snapshots.fetch(client) if self._checkpoints else snapshots.fetch_model(client, self._copy.layout)
-        return self._whole(found)
-
-    def _whole(self, found: Snapshot) -> Snapshot:
-        return replace(found, weights=self._copy.weights | found.weights)
+        """With what a server is never told of, or does not send."""
+        found, known = snapshots.fetch(client), self._copy
+        weights = known.weights | found.weights
+        return replace(found, weights=weights, initial_epoch=known.initial_epoch, origin=self._origin)
 
     def _take_copy(self, server: ServerProcess) -> None:
         started = time.monotonic()
         try:
-            snapshot = self._fetch(server.client(PATIENCE_SECONDS))
-            self._copy = snapshots.model_in(snapshot)
-            self.write(snapshot, server)
+            self._copy = self._fetch(server.client(PATIENCE_SECONDS))
+            self.write(self._copy, server)
         except (SparkTrainError, Refusal) as error:
             logger.info("Could not copy the server's state: %s", error)  # The run watches for a dead server.
         self._last = time.monotonic()
         self._copy_seconds = self._last - started
-        rest = REST * self._copy_seconds
+        rest = self._copy_seconds * (REST if self._checkpoints else 1 / SHARE)
         self._not_before = self._last + (rest if snapshots.may_be_huge(self._copy) else min(INTERVAL_SECONDS, rest))

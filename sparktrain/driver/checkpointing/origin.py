@@ -8,7 +8,7 @@ from dataclasses import replace
 from sparktrain.advice import marked
 from sparktrain.data.fingerprint import checksum
 from sparktrain.driver import resuming
-from sparktrain.driver.spool import spooled
+from sparktrain.driver.checkpointing.snapshots import spooled
 from sparktrain.embeddings.driver import plan_for
 from sparktrain.errors import CheckpointError
 from sparktrain.framework.callbacks import CallbackState

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 import secrets
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from sparktrain.driver.spool import Spool, spooled
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.layout import Layout
-from sparktrain.protocol.tensors import under
+from sparktrain.protocol.spool import Spool
+from sparktrain.protocol.tensors import Readable, under
 from sparktrain.state.snapshot import Snapshot
+
+SPOOLED = ("weights", "good", "slots", "local_state")
+
+
+def spooled(snapshot: Snapshot) -> Snapshot:
+    spool = Spool()
+    groups: dict[str, Any] = {
+        group: {key: spool.keep(key, tensor) for key, tensor in getattr(snapshot, group).items()} for group in SPOOLED
+    }
+    return replace(snapshot, **groups)
+
+
+def read(source: Readable, size: int, *, checksum: bool = False) -> Snapshot:
+    """Each tensor is spooled as it arrives."""
+    spool = Spool()
+
+    def keep(name: str, tensor: np.ndarray) -> Any:
+        return spool.keep(name, tensor) if name.partition("/")[0] in SPOOLED else tensor
+
+    return Snapshot.decode(source, size, checksum=checksum, keep=keep)
 
 
 def of_model(model: ModelHandle, seed: int | None) -> Snapshot:
@@ -54,40 +74,14 @@ def has_moved(start: Snapshot, latest: Snapshot) -> bool:
     return moved or latest.table_version > start.table_version
 
 
-def model_in(snapshot: Snapshot) -> Snapshot:
-    """Without what only a server or a checkpoint needs, which is most of its memory."""
-    return replace(snapshot, good={}, slots={}, callbacks={})
-
-
 def may_be_huge(snapshot: Snapshot) -> bool:
     """Tables can take most of a machine's memory, and minutes to copy."""
     return bool(snapshot.layout.tables)
 
 
-def memory_needed(snapshot: Snapshot) -> str:
-    for_tables = ", and four times that of its tables" if snapshot.tables else ""
-    return f"16 times the model's size outside the JVM{for_tables}"
-
-
 def fetch(client: Client, *, slots: bool = True) -> Snapshot:
-    """Like the other two, it leaves out the frozen weights, unless a callback has set them."""
-    decode = functools.partial(Snapshot.decode, checksum=False)
-    return client.snapshot(lambda *reply: decode(*reply, keep=Spool().keep), slots=slots, fixed=False)
-
-
-def fetch_final(client: Client) -> Snapshot:
-    """All that the model needs to train on in another fit."""
-    spool = Spool()
-    state = client.local_state(lambda name, tensor: spool.keep(f"local_state/{name}", tensor))
-    return replace(fetch(client, slots=False), local_state=state)
-
-
-def fetch_model(client: Client, layout: Layout) -> Snapshot:
-    """The weights and the tables, as of one moment."""
-    if layout.tables:
-        return model_in(fetch(client, slots=False))
-    pulled = client.weights(fixed=False)
-    return spooled(Snapshot(layout, pulled.tensors, version=pulled.version))
+    """It leaves out the frozen weights, unless a callback has set them."""
+    return client.snapshot(read, slots=slots, fixed=False)
 
 
 def fetch_epoch(client: Client, layout: Layout, epoch: int) -> Snapshot:

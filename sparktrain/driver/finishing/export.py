@@ -9,6 +9,7 @@ import shutil
 import socket
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from sparktrain.advice import marked
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 RETRY_PAUSES = (1.0, 4.0)  # Seconds before each further try at the final write.
 
 
-def publish_or_keep(model: ModelHandle, target: Location, checkpoint_dir: Location | None) -> None:
+def publish_or_keep(model: ModelHandle, target: Location, folders: Iterable[Location]) -> None:
     for pause in RETRY_PAUSES:
         try:
             return model.publish(target)
@@ -31,25 +32,36 @@ def publish_or_keep(model: ModelHandle, target: Location, checkpoint_dir: Locati
     try:
         model.publish(target)
     except StorageError as error:
-        raise StorageError(f"{error}\nTraining did finish. ", *keep(model, checkpoint_dir)) from error.__cause__
+        kept = keep_in(model, folders, "model") or keep(model)
+        raise StorageError(f"{error}\nTraining did finish. ", *kept) from error.__cause__
 
 
-def keep(model: ModelHandle, checkpoint_dir: Location | None = None) -> tuple[str, ...]:
-    """Save to `checkpoint_dir`, or else to a new local folder. Returns the parts of a sentence that says where."""
-    host = socket.gethostname()
-    if checkpoint_dir:
+def keep_in(model: ModelHandle, folders: Iterable[Location], stem: str) -> tuple[str, ...]:
+    """Save to the first folder that takes the model. Returns the parts of a sentence that says where, if one does."""
+    for folder in folders:
         with contextlib.suppress(SparkTrainError):
-            model.publish(target := checkpoint_dir.child(f"model-{secrets.token_hex(4)}{model.suffix}"))
-            return (f"The run, on {host}, has kept the model at {target}",)
+            model.publish(target := folder.child(f"{stem}-{secrets.token_hex(4)}{model.suffix}"))
+            return (f"The run, on {socket.gethostname()}, has kept the model at {target}",)
+    return ()
+
+
+def new_local_folder(parent: str | None = None) -> Path:
+    """For what a run would otherwise lose. It outlasts the process."""
+    return Path(tempfile.mkdtemp(prefix="sparktrain-kept-", dir=parent)).absolute()
+
+
+def keep(model: ModelHandle) -> tuple[str, ...]:
+    """Save to a new local folder. Returns the parts of a sentence that says where."""
+    host = socket.gethostname()
     for parent in (None, "."):
         with contextlib.suppress(OSError, SparkTrainError), contextlib.ExitStack() as undo:
-            folder = Path(tempfile.mkdtemp(prefix="sparktrain-kept-", dir=parent)).absolute()
+            folder = new_local_folder(parent)
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             model.write_file(draft := folder / f"unfinished{model.suffix}")  # Not even a kill may leave half a model.
             path = draft.rename(draft.with_stem("model"))
             undo.pop_all()
             if vanishing.disk_vanishes():
-                warning = marked(", on a disk that vanishes with the job. Next time give `checkpoint_dir`.")
+                warning = marked(", on a disk that vanishes with the job. Next time give `output`.")
                 return (f"The model is only at {path}", *warning)
             return (f"The model is kept on the local disk, on {host}, at {locate(path)}",)
     return (f"The local disk, on {host}, could not take the model either; the weights are still in the Keras model.",)

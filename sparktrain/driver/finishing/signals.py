@@ -8,18 +8,16 @@ import threading
 from types import FrameType
 from typing import Any
 
+from sparktrain.driver.finishing import sigterm
+
 logger = logging.getLogger(__name__)
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM. As a KeyboardInterrupt it passes `except Exception`, and Py4J drops a call that it breaks into."""
 
 
 class Signals:
     """The handlers that were there before still run: at once for Ctrl-C in training, otherwise when the block ends.
 
-    After a SIGTERM the block ends in SystemExit. Python lets only the main thread handle signals, so on any other
-    this does nothing.
+    After a SIGTERM the block ends in SystemExit. Python lets only the main thread handle signals. On any other, it
+    only watches for the SIGTERM that `sigterm` has deferred.
     """
 
     def __init__(self) -> None:
@@ -54,6 +52,8 @@ class Signals:
         """A handler raises wherever the main thread happens to be, and Python drops what is raised in a finalizer."""
         if self._raised:
             raise self._raised
+        if sigterm.runs.has_come():
+            raise sigterm.Terminated
 
     def defer(self) -> None:
         """From here on, only a second Ctrl-C raises."""
@@ -61,8 +61,9 @@ class Signals:
 
     def _on_terminate(self, number: int, frame: FrameType | None) -> None:
         self._deferred[number] = frame
+        sigterm.runs.tell_threads()
         if not self._deferring:
-            self._raised = Terminated()
+            self._raised = sigterm.Terminated()
             raise self._raised
 
     def _on_interrupt(self, number: int, frame: FrameType | None) -> None:

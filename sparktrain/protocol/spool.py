@@ -1,21 +1,18 @@
-"""The driver's copies of a large model wait on its local disk, and are read back one tensor at a time."""
+"""Copies of a large model that are seldom read wait on the local disk, and are read back one tensor at a time."""
 
 from __future__ import annotations
 
 import os
 import tempfile
 import weakref
-from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
 
 from sparktrain.protocol import tensors as wire
-from sparktrain.state.snapshot import Snapshot
 
-SMALLEST_BYTES = 1 << 20
+SMALLEST_BYTES = 16 << 10
 IN_MEMORY_BYTES = 32 << 20  # The first tensors up to this size stay, and with them all of a small model.
-GROUPS = ("weights", "good", "slots", "local_state")
 
 
 class Spool:
@@ -25,9 +22,9 @@ class Spool:
         self._file: IO[bytes] | None = None
         self._in_memory = self._end = 0
 
-    def keep(self, name: str, tensor: np.ndarray) -> Any:
-        """What stands in for a snapshot's tensor: a `Streamed`, or itself if it is small or the disk is full."""
-        if isinstance(tensor, wire.Streamed) or name.partition("/")[0] not in GROUPS or tensor.nbytes < SMALLEST_BYTES:
+    def keep(self, _name: str, tensor: np.ndarray) -> Any:
+        """What stands in for the tensor: a `Streamed`, or itself if it is small or the disk is full."""
+        if isinstance(tensor, wire.Streamed) or tensor.nbytes < SMALLEST_BYTES:
             return tensor
         if self._in_memory + tensor.nbytes <= IN_MEMORY_BYTES:
             self._in_memory += tensor.nbytes
@@ -61,11 +58,3 @@ class Spool:
             count = os.preadv(self._file.fileno(), [buffer], start)
             buffer, start = buffer[count:], start + count
         return tensor
-
-
-def spooled(snapshot: Snapshot) -> Snapshot:
-    spool = Spool()
-    groups: dict[str, Any] = {
-        group: {key: spool.keep(group, tensor) for key, tensor in getattr(snapshot, group).items()} for group in GROUPS
-    }
-    return replace(snapshot, **groups)

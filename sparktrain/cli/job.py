@@ -93,8 +93,8 @@ def checked(values: Mapping[str, Any], spell: Callable[[str], str]) -> Job:
         FLAGGED[name].checked(value, spell(name))
     if job["validation_data"] and job["validation_split"]:
         raise SettingError(f"Give {spell('validation_data')} or {spell('validation_split')}, not both.")
-    if job["output"] is not None and not job["output"].partition("?")[0].endswith(".keras"):
-        raise SettingError(f"{spell('output')} must end in .keras, or Keras will not open it.")
+    if job["output"] is not None and not job["output"].partition("?")[0].endswith((".keras", ".weights.h5")):
+        raise SettingError(f"{spell('output')} must end in .keras, or for the weights alone in .weights.h5.")
     return job
 
 

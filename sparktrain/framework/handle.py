@@ -110,6 +110,12 @@ class Files(Protocol):
 
     def check_name(self, target: Location) -> None: ...
 
+    def is_whole_model(self, target: Location) -> bool:
+        """Whether a file of that name holds more than the weights."""
+
+    def require_loadable(self, target: Location) -> None:
+        """After `publish`. Raises ModelError if the file should give the model back, and will not."""
+
     def warn_if_unloadable(self) -> None: ...
 
     def write_file(self, path: Path) -> None: ...

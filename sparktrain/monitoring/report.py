@@ -9,7 +9,7 @@ from typing import Any
 from sparktrain.monitoring import dashboard, notebook
 from sparktrain.protocol.replies import from_json
 from sparktrain.protocol.status import Status, WorkerStatus
-from sparktrain.storage import locate, vanishing
+from sparktrain.storage import vanishing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +54,9 @@ class Report:
 
         `uri` is a path, or any URI that `save` takes. A file that is there is replaced atomically.
         """
-        locate(uri).write([dashboard.render(dashboard.to_json(vars(self)["_page_data"])).encode()])
-        vanishing.warn_of("to_html", uri)
+        vanishing.lasting("to_html", uri).write(
+            [dashboard.render(dashboard.to_json(vars(self)["_page_data"])).encode()]
+        )
 
     def _repr_html_(self) -> str:
         return notebook.report_html(vars(self)["_page_data"])

@@ -45,6 +45,7 @@ def read_state(config: Mapping[str, Any], pipe: wire.Readable) -> RunState:
     """The state that the driver sends to a server that is starting."""
     start = Snapshot.decode(pipe, config["size"], checksum=False)
     state = RunState(Plan.from_json(config["plan"]), start, time.monotonic)
+    state.merger.slots_shared = False  # Nothing else has `start`, so the first merge needs no copy of its moments.
     tables.load(state, config, pipe)
     return state
 

@@ -17,7 +17,7 @@ def most_header_bytes(tensors: int) -> int:
 
 
 def read(
-    limit: int, max_header: int, admit: Callable[[list[wire.TensorInfo]], None]
+    limit: int, max_header: int, admit: Callable[[list[wire.TensorInfo]], None], keep: wire.Keep | None = None
 ) -> tuple[wire.Tensors, dict[str, str]]:
     """`admit` sees the header before any tensor is read, and raises to refuse it."""
     if (size := request.content_length) is None:
@@ -25,7 +25,7 @@ def read(
     if size > limit:
         raise Refusal("too_large", f"for this model, the body takes at most {limit} bytes, not {size}")
     try:
-        return wire.decode(g.connection, size, check=admit, max_header=max_header)
+        return wire.decode(g.connection, size, check=admit, max_header=max_header, keep=keep)
     except wire.WireError as error:
         code = "truncated" if isinstance(error, wire.TruncatedError) else "malformed"
         raise Refusal(code, f"the body is not a whole safetensors file: {error}") from None

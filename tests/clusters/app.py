@@ -9,6 +9,7 @@ import task
 from pyspark.sql import SparkSession
 
 from sparktrain import SparkModel
+from sparktrain.errors import SettingError
 
 output, *rest = sys.argv[1:]
 checkpoints, gate = rest or (None, None)
@@ -26,4 +27,7 @@ def wait_at_gate(epoch, logs):
 spark_model = SparkModel(task.classifier(), tls=True)
 callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=wait_at_gate)]
 spark_model.fit(task.frame(spark), epochs=8, output=output, checkpoint_dir=checkpoints, callbacks=callbacks)
-spark_model.save("local.keras")
+try:
+    spark_model.save("local.keras")
+except SettingError as error:
+    print(error)

@@ -75,7 +75,7 @@ def test_a_run_outlives_killed_containers_and_a_killed_application_master(yarn, 
     printed = yarn.logs(shown, "stdout")
     assert "going on" in printed
     assert printed.count("Epoch 1/8") == 1
-    assert "save writes to local.keras, on the driver's disk, which vanishes" in printed
+    assert "save would write to local.keras, on the driver's disk, which vanishes" in printed
 
 
 def test_a_packed_environment_with_no_pyspark_of_its_own(yarn, tmp_path):

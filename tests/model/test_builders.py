@@ -244,10 +244,10 @@ def test_what_is_no_such_function_is_named():
         SerializedModel.pack(SparkModel(lambda: model).model).unpack()
 
 
-def test_a_file_that_will_not_open_is_warned_of_and_still_holds_the_weights(tmp_path, caplog):
+def test_a_file_that_will_not_open_is_an_error_and_still_holds_the_weights(tmp_path, caplog):
     spark_model, path = SparkModel(gan), tmp_path / "gan.keras"
-    spark_model.save(path)
-    assert "load_model will not open it" in caplog.text
+    with pytest.raises(ModelError, match="load_model will not open it"):
+        spark_model.save(path)
     (again := gan()).load_weights(path)
     np.testing.assert_equal(again.get_weights(), spark_model.model.get_weights())
     # The oldest Keras saves such a model with a config that lacks its arguments.

@@ -1,5 +1,4 @@
 import pickle
-import re
 import subprocess
 import sys
 
@@ -11,7 +10,6 @@ from keras import layers
 from sparktrain.errors import ModelError
 from sparktrain.model.optimizers import schedules
 from sparktrain.model.packing.serialized import RULES, SerializedModel
-from sparktrain.model.saving import reloading
 from sparktrain.spark.shipping import PickledModel
 
 USERS_MODULE = """
@@ -128,25 +126,19 @@ def test_a_layer_that_forgets_its_options_is_refused():
         SerializedModel.pack(compiled(Forgetful(1, "relu"))).unpack()
 
 
-def test_lambdas_travel_with_their_globals_and_closures_and_the_model_keeps_its_own(caplog):
+def test_lambdas_travel_with_their_globals_and_closures_and_the_model_keeps_its_own():
     shift, square = np.array([1.0, 2.0]), lambda x: keras.ops.square(x)
     model = compiled(layers.Lambda(square), layers.Lambda(lambda x: x + shift), layers.Activation(lambda x: -x))
     copy = PickledModel.of(SerializedModel.pack(model)).open().unpack()
     assert copy(np.array([[2.0, 3.0]])).numpy().tolist() == [[-5, -11]]
     assert model.layers[0].function is square
 
-    reloading.warn(model)
-    assert re.search(r"lambda at .*test_serialized\.py:\d+ uses keras.*with def", caplog.text)
 
-
-def test_a_lambda_as_loss_or_metric_travels_with_its_globals_and_its_file_is_warned_of(caplog):
+def test_a_lambda_as_loss_or_metric_travels_with_its_globals():
     model, batch = compiled(layers.Dense(1)), (np.ones((1, 2)), np.ones((1, 1), "float32"))
     model.compile("sgd", lambda y, p: keras.ops.square(y - p), metrics=[lambda y, p: keras.ops.abs(y - p)])
     copy = PickledModel.of(SerializedModel.pack(model)).open().unpack()
     assert copy.test_on_batch(*batch, return_dict=True) == model.test_on_batch(*batch, return_dict=True)
-
-    reloading.warn(model)
-    assert re.search(r"lambda at .*test_serialized\.py:\d+ uses keras.*with def", caplog.text)
 
 
 def test_a_lambda_that_a_layer_makes_for_itself_is_not_sent():

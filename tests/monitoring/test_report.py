@@ -160,7 +160,9 @@ def test_ctrl_c_during_the_wait_for_an_open_page_only_ends_that_wait(monkeypatch
     assert (waits, run.report().pushes_applied) == ([False, True], 2)
 
 
-def test_a_server_that_was_killed_leaves_a_report_too(tmp_path):
+def test_a_server_that_was_killed_leaves_a_report_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparktrain.driver.recovery.MAX_RESTORES", 0)
+
     def script():
         run.push(1)
         yield

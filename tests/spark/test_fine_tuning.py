@@ -31,8 +31,9 @@ def test_a_gan_from_a_function_trains_on_a_frame_and_says_first_that_its_file_wi
     spark_model = SparkModel(gan, num_workers=2, label_col=None, seed=0)
     said = keras.callbacks.LambdaCallback(on_train_begin=lambda _: warned.append("will not open" in caplog.text))
     warned, before = [], spark_model.model.get_weights()
-    history = spark_model.fit(frame, epochs=3, batch_size=16, output=tmp_path / "gan.keras", callbacks=[said]).history
-    assert (warned, list(history)) == ([True], ["d_loss", "g_loss"])
+    with pytest.raises(ModelError, match="holds the weights, but load_model will not open it"):
+        spark_model.fit(frame, epochs=3, batch_size=16, output=tmp_path / "gan.keras", callbacks=[said])
+    assert (warned, list(spark_model.model.history.history)) == ([True], ["d_loss", "g_loss"])
     (loaded := gan()).load_weights(tmp_path / "gan.keras")
     np.testing.assert_equal(loaded.get_weights(), spark_model.model.get_weights())
     assert all(

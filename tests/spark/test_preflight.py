@@ -14,7 +14,6 @@ from sparktrain.spark import failures, preflight, sessions
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.preflight import Preflight
-from sparktrain.storage import vanishing
 from tests.support import task
 
 pytestmark = pytest.mark.slow
@@ -101,16 +100,7 @@ def test_spark_connect_counts_only_slots_with_a_gpu(spark):
         assert cluster.slots(1) == slots
 
 
-def test_writes_to_a_disk_that_vanishes_are_warned_of(spark, tmp_path, monkeypatch, caplog, capsys):
-    import keras
-
-    assert not vanishing.disk_vanishes()
-    monkeypatch.setattr(vanishing, "disk_vanishes", lambda: True)
+def test_the_dashboards_link_goes_through_the_platforms_proxy(spark, monkeypatch, capsys):
     monkeypatch.setattr(Cluster, "proxy_path", lambda _: "/driver-proxy/o/1/c")
-    spark_model = SparkModel(task.classifier(), num_workers=1)
-    spark_model.fit(*task.data(), callbacks=[keras.callbacks.CSVLogger(tmp_path / "log.csv")])
-    spark_model.save(tmp_path / "m.keras")
-    spark_model.save((tmp_path / "shared.keras").as_uri())
-    spark_model.report.to_html(tmp_path / "report.html")
-    assert [text.split()[0] for text in caplog.messages if "vanishes" in text] == ["CSVLogger", "save", "to_html"]
+    SparkModel(task.classifier(), num_workers=1).fit(*task.data())
     assert "Dashboard: /driver-proxy/o/1/c/" in capsys.readouterr().out

@@ -220,7 +220,8 @@ def test_a_model_that_its_file_or_a_worker_would_not_give_back_is_refused(tmp_pa
     with pytest.raises(ModelError, match=r"come back from its \.keras file as another.*\n.*get_config"):
         spark_model.fit(X, Y, output=file)
     spark_model.fit(X, Y)
-    spark_model.save(file)
+    with pytest.raises(ModelError, match="load_model will not open it"):
+        spark_model.save(file)
     with pytest.raises(ModelError, match="holds only weights"):
         sparktrain.load(file, custom_objects={"Scaled": Scaled})
     (again := ending_in(Scaled(10.0)).model).load_weights(file)

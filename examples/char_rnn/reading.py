@@ -5,17 +5,18 @@ import http.client
 import re
 import unicodedata
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
-import charset_normalizer
 from command import replacing
 
-from sparktrain import SparkTrainError
+from sparktrain import SparkTrainError, decoding
 
 DEFAULT_DIR = Path("data/tinyshakespeare")
 URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 DOWNLOAD_SECONDS = 20
+MOST_NOISE = 0.3  # As charset_normalizer measures it. Binary data often decodes as UTF-16.
 
 
 def read(folder: Path) -> str:
@@ -24,15 +25,12 @@ def read(folder: Path) -> str:
         download(path)
     if not path.is_file():
         raise SparkTrainError(f"There is no {path}. A data folder holds its text under the name input.txt.")
-    # At its default threshold, the library takes some Japanese for noise.
-    found = charset_normalizer.from_path(path, threshold=0.3).best()
-    if found is None:
-        raise SparkTrainError(f"{path} is not text in any known encoding. Save it as UTF-8.")
-    if not found.encoding.startswith(("utf", "ascii")):
-        print(f"{path} is not UTF-8, and seems to be {found.encoding}. If samples look wrong, save it as UTF-8.")
-    text = str(found)
-    if "\0" in text:
-        raise SparkTrainError(f"{path} is not plain text: it holds NUL characters. Remove them, and save it as UTF-8.")
+    text = str(found := decoding.decode(path.read_bytes(), path))
+    if found.encoding not in decoding.UNICODE:
+        guessed = " ".join([letter for letter, _ in Counter(text).most_common() if not letter.isascii()][:12])
+        print(f"{path} is not UTF-8, and seems to be {found.encoding}. If it has no {guessed}, save it as UTF-8.")
+    if "\0" in text or (found.encoding != "utf_8" and found.chaos > MOST_NOISE):
+        raise SparkTrainError(f"{path} is not plain text: it holds NUL characters or other noise. Save it as UTF-8.")
     return normalized(text)
 
 

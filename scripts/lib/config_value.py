@@ -1,8 +1,9 @@
 """config_value.py FILE KEY: print the text that the TOML file of `sparktrain train` gives a setting, if any."""
 
-import json
 import sys
 from pathlib import Path
+
+from sparktrain import SparkTrainError, decoding
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -11,10 +12,9 @@ else:
 
 
 def main(file: Path, key: str) -> None:
-    content = file.read_bytes()
     try:
-        values = tomllib.loads(content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n"))
-    except ValueError as error:
+        values = tomllib.loads(str(decoding.decode(file.read_bytes(), file)).replace("\r\n", "\n").replace("\r", "\n"))
+    except (ValueError, SparkTrainError) as error:
         sys.exit(f"{file} is not valid TOML: {error}.")
     print(values.get(key, values.get(key.replace("_", "-"), "")))
 

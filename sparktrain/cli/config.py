@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from sparktrain import checks
+from sparktrain import checks, decoding
 from sparktrain.cli import job
 from sparktrain.errors import SettingError
 from sparktrain.storage import locate
@@ -27,10 +26,10 @@ def read(uri: str) -> dict[str, Any]:
     source = locate(uri)
     with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
         source.fetch(path := Path(folder, "config"))
-        content = path.read_bytes()
+        content = decoding.decode(path.read_bytes(), source)
     try:
         values: dict[str, Any] = {}
-        for key, value in _parse(content).items():
+        for key, value in _parse(str(content), content.encoding).items():
             if (name := _name(key, value)) in values:
                 raise SettingError(f"{key} is set twice.")
             values[name] = value
@@ -40,14 +39,13 @@ def read(uri: str) -> dict[str, Any]:
     return values
 
 
-def _parse(content: bytes) -> dict[str, Any]:
+def _parse(text: str, encoding: str) -> dict[str, Any]:
+    lines = re.split(r"\r\n?|\n", text)
+    for number, line in enumerate(lines, 1):
+        if encoding not in decoding.UNICODE and not line.isascii() and not line.lstrip().startswith("#"):
+            raise SettingError(f"line {number} is not UTF-8. Save the file as that.")  # A guess could name other data.
     try:
-        text = content.decode(json.detect_encoding(content))  # By the byte-order mark, which Windows editors write.
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise SettingError(f"line {line} is not UTF-8. Save the file as that.") from None
-    try:
-        return tomllib.loads("\n".join(lines := re.split(r"\r\n?|\n", text)))
+        return tomllib.loads("\n".join(lines))
     except tomllib.TOMLDecodeError as error:
         at = re.search(r"at line (\d+)", str(error))
         shown = lines[int(at[1]) - 1].strip()[:80] if at else ""

@@ -13,7 +13,8 @@ import numpy as np
 from sparktrain.data.signature import Key, Kind
 from sparktrain.errors import DataError
 
-SAMPLE_ROWS = 100
+SAMPLE_ROWS, SAMPLE_BYTES = 100, 8 << 20
+SMALL_BYTES = SAMPLE_BYTES // SAMPLE_ROWS
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,20 @@ class Sample:
         if is_numeric(row):
             return None
         return "string" if isinstance(row.flat[0], str) else "bytes"
+
+
+def within_budget(first: Sequence[tuple[int, Any]], take: Callable[[int, int, int], list[Any]]) -> list[Any]:
+    """The first values, of about SAMPLE_BYTES in all. The smallest and largest are among them, to show if sizes vary.
+
+    `first` has each row's size, and its value if that is small. `take(count, least, most)` gets values by their size.
+    """
+    values = [value for size, value in first if size <= SMALL_BYTES]
+    if large := [size for size, _ in first if size > SMALL_BYTES]:
+        fitting = large[: max(1, SAMPLE_BYTES // max(large))]
+        values += take(len(fitting), min(large), max(large))
+        for size in sorted({min(large), max(large)} - set(fitting)):
+            values += take(1, size, size)
+    return values
 
 
 def by_key(value: Any, several: bool | None) -> dict[Key, Any]:

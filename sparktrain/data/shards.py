@@ -13,6 +13,7 @@ import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -158,6 +159,16 @@ class Census:
 
     def __add__(self, other: Census) -> Census:
         return Census(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each source partition sends its census to one task, so it holds only the ranges that have rows."""
+        used = np.flatnonzero(self.counts).astype(np.uint16)
+        return vars(self) | {"counts": (used, self.counts[used]), "sums": self.sums[used]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        (used, counts), whole = state["counts"], Census()
+        whole.counts[used], whole.sums[used] = counts, state["sums"]
+        vars(self).update(state, counts=whole.counts, sums=whole.sums)
 
     @property
     def is_clumped(self) -> bool:

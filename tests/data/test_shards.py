@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import pickle
 
 import numpy as np
 import pytest
@@ -78,6 +79,16 @@ def test_rows_of_which_few_are_distinct_reach_every_shard_alike(labels):
     assert max(manifest.sizes) < 1.3 * min(manifest.sizes)
     for shard, size in enumerate(manifest.sizes):
         np.testing.assert_allclose(np.bincount(rows.take(0, 1, [Span(shard, 0, size)])[1]) / size, 0.25, atol=0.08)
+
+
+def test_a_census_is_sent_in_a_size_that_follows_its_rows():
+    sizes = []
+    for rows in (0, 10, 5000):
+        list(shards.cells(0, [(packed(PLAIN, np.arange(rows)), 2)], 1, census := shards.Census()))
+        sizes.append(len(sent := pickle.dumps(census)))
+        received = shards.Census() + pickle.loads(sent)
+        assert (received.manifest(), received.is_clumped) == (census.manifest(), census.is_clumped)
+    assert sizes[0] < sizes[1] < 1500
 
 
 def test_a_worker_keeps_only_its_own_shards():

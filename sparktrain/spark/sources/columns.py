@@ -14,7 +14,7 @@ from pyspark.sql import types
 from sparktrain import checks
 from sparktrain.advice import Argument
 from sparktrain.data import records
-from sparktrain.data.samples import SAMPLE_ROWS, Sample, as_array, is_numeric, keyed
+from sparktrain.data.samples import SAMPLE_ROWS, SMALL_BYTES, Sample, as_array, is_numeric, keyed, within_budget
 from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import TEXT, Field, Key, Signature
 from sparktrain.errors import DataError
@@ -73,6 +73,7 @@ class Selection:
     def __init__(self, frame: Any, names: Columns) -> None:
         self.columns: list[FrameColumn] = []
         self.expressions: list[Any] = []
+        self._sizes: dict[int, Any] = {}  # For the columns whose values may be large, by position.
         self._frame, fields = frame, frame.schema.fields
         for (kind, key), group in names.items():
             for name in group:
@@ -91,6 +92,8 @@ class Selection:
                     column = FrameColumn(kind, key, name, plain.simpleString(), _item(plain))
                 if len(group) > 1 and (not column.scalar or column.item == "binary"):
                     raise DataError(f"Column {name!r} holds {column.type}. A list of columns takes single values.")
+                if len(group) == 1 and (column.text or not column.scalar):
+                    self._sizes[len(self.columns)] = _nbytes(expression, type_)
                 self.expressions.append(expression.alias(f"c{len(self.columns)}"))
                 self.columns.append(column)
         self.samples = [self._sample(kind, key) for kind, key in names]
@@ -99,10 +102,11 @@ class Selection:
         indices = _indices(self.columns, kind, key)
         first, items = self.columns[indices[0]], {self.columns[n].item for n in indices}
 
+        @functools.cache
         def head() -> list[Any]:
+            values = self._values(indices)
             if first.type == "vector":  # As they are, since sparse ones may be huge once they are dense.
-                return [row[indices[0]] for row in self._head]
-            values = [[row[n] for n in indices] if len(indices) > 1 else row[indices[0]] for row in self._head]
+                return values
             # A null among numbers says nothing against their shape, and may be wanted.
             rows = [as_array(value if first.text else _filled(value)) for value in values]
             dtype = _NUMPY.get(first.item) if len(items) == 1 else None  # Python has forgotten the width.
@@ -112,13 +116,26 @@ class Selection:
         scalar = len(indices) == 1 and first.scalar
         return Sample(kind, key, name, head, scalar=scalar, vector=first.type == "vector", typed=True)
 
+    def _values(self, indices: list[int]) -> list[Any]:
+        def take(count: int, least: int, most: int) -> list[Any]:
+            rows = self._frame.where(self._sizes[n].between(least, most)).select(self.expressions[n]).take(count)
+            return [row[0] for row in rows]
+
+        if (n := indices[0]) in self._sizes:
+            return within_budget([tuple(row[n]) for row in self._head], take)
+        return [[row[at] for at in indices] if len(indices) > 1 else row[n] for row in self._head]
+
     @functools.cached_property
     def _head(self) -> list[Any]:
+        """The first rows. A column that has a size comes as that size and, if it is small, its value."""
         if self._frame.isStreaming:
             raise DataError(
                 "The model does not say all about its inputs and outputs, and a stream has no rows to look at."
             )
-        return self._frame.select(self.expressions).take(SAMPLE_ROWS)
+        selected = list(self.expressions)
+        for n, size in self._sizes.items():
+            selected[n] = sql.struct(size, sql.when(size <= SMALL_BYTES, selected[n]))
+        return self._frame.select(selected).take(SAMPLE_ROWS)
 
 
 @dataclass(frozen=True)
@@ -152,6 +169,21 @@ class Packer:
         return [[part(n, one) for n in _indices(self.columns, one.kind, one.key)] for one in self.signature.fields]
 
 
+def _nbytes(value: Any, type_: Any) -> Any:
+    """About what a value takes on the driver, where an array is a list of Python objects."""
+    if _is_vector(type_):
+        size = 8 * sql.size(sql.unwrap_udt(value)["values"]).cast("long")
+    elif isinstance(type_, types.ArrayType):
+        size = sql.aggregate(
+            value, sql.lit(0).cast("long"), lambda total, item: total + _nbytes(item, type_.elementType)
+        )
+    elif isinstance(type_, types.StringType | types.BinaryType):
+        size = sql.octet_length(value)
+    else:
+        return sql.lit(32)
+    return sql.coalesce(size, sql.lit(0))
+
+
 def _filled(value: Any) -> Any:
     return [0 if item is None else _filled(item) for item in value] if isinstance(value, list) else value
 
@@ -176,7 +208,7 @@ def quoted(name: str) -> str:
 
 def _resolve(fields: Sequence[Any], name: str, kind: str, key: Key = None) -> tuple[list[str], Any]:
     """The path to a column, and its type. A dot enters a struct, unless a column has that very name."""
-    if found := _find(fields, name):
+    if found := find(fields, name):
         return found
     names = [field.name for field in fields]
     listed = ", ".join(names if len(names) <= 20 else [*names[:20], "..."])
@@ -184,7 +216,7 @@ def _resolve(fields: Sequence[Any], name: str, kind: str, key: Key = None) -> tu
     raise DataError(what, "\nSet ", *_argument(kind, key), f".{checks.nearest(name, names)}")
 
 
-def _find(fields: Sequence[Any], name: str) -> tuple[list[str], Any] | None:
+def find(fields: Sequence[Any], name: str) -> tuple[list[str], Any] | None:
     alike = [field for field in fields if field.name.lower() == name.lower()]
     if len(alike) > 1:
         alike = [field for field in alike if field.name == name] or alike
@@ -193,10 +225,10 @@ def _find(fields: Sequence[Any], name: str) -> tuple[list[str], Any] | None:
     if alike:
         return [alike[0].name], alike[0].dataType
     if name.startswith("`") and name.endswith("`") and len(name) > 2:
-        return _find(fields, name[1:-1])
+        return find(fields, name[1:-1])
     for field in fields:
         inside = name.lower().startswith(f"{field.name.lower()}.") and isinstance(field.dataType, types.StructType)
-        if inside and (found := _find(field.dataType.fields, name[len(field.name) + 1 :])):
+        if inside and (found := find(field.dataType.fields, name[len(field.name) + 1 :])):
             return [field.name, *found[0]], found[1]
     return None
 

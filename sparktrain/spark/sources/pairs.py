@@ -11,11 +11,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from pyspark import RDD, SparkContext, StorageLevel
+from pyspark import RDD, SparkContext, StorageLevel, cloudpickle
 
 from sparktrain.data import objects, records
 from sparktrain.data.arrays import NAMES, RAGGED_BATCH_ROWS, Arrays, Several
-from sparktrain.data.samples import SAMPLE_ROWS, Sample, by_key, keyed
+from sparktrain.data.samples import SAMPLE_ROWS, SMALL_BYTES, Sample, by_key, keyed, within_budget
 from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import Field, Key, Kind, Signature
 from sparktrain.errors import DataError
@@ -75,7 +75,7 @@ class PackedRdd:
 class RddSource(PackedRdd):
     def __init__(self, rdd: RDD, several: Several) -> None:
         self._rdd = rdd
-        head = rdd.take(SAMPLE_ROWS)
+        head = head_of(rdd)
         self._width, self.samples = next((len(_parts(item)) for item in head if item is not None), 2), []
         for at, kind in enumerate(list(NAMES)[: self._width]):
             values = [_of_width(self._width, item)[at] for item in head]
@@ -134,6 +134,17 @@ class ArraySource(Arrays):
         """On the driver, which has the rows."""
         stretches = enumerate(itertools.pairwise(self._edges or [0, self.count]))
         return [work(number, self.packed(signature, *ends, skip=skip)) for number, ends in stretches]
+
+
+def head_of(rdd: RDD) -> list[Any]:
+    """The first items, or fewer if they are large."""
+
+    def take(count: int, least: int, most: int) -> list[Any]:
+        return sized.filter(lambda pair: least <= pair[0] <= most).values().take(count)
+
+    sized = rdd.map(lambda item: (len(cloudpickle.dumps(item)), item))
+    first = sized.map(lambda pair: pair if pair[0] <= SMALL_BYTES else (pair[0], None))
+    return within_budget(first.take(SAMPLE_ROWS), take)
 
 
 def rdd_name(kind: Kind, key: Key) -> str:

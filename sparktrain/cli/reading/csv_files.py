@@ -38,7 +38,8 @@ _FATAL = {
     "huge": "{cell}, which does not fit a signed 64-bit integer.\nIf it may be rounded, end it in .0",
     "long": "{cell}, which would be rounded, since the column has fractions or exponents too.\nWrite ids in full.",
     "classes": "{cell}.\nA label must be a number. Replace each class's name by a number, counting from 0.",
-    "words": '{cell}.\nWrite plain numbers, or give the model an input of dtype "string", with a StringLookup.',
+    "words": "{cell}, which is not a number with the decimal mark {mark!r}.\n"
+    'Write plain numbers, or give the model an input of dtype "string", with a StringLookup.',
 }
 
 
@@ -199,7 +200,8 @@ def _cells(rows: DataFrame, wanted: Wanted) -> DataFrame:
 
 def _under_one_mark(counts: list[Row], file: CsvFile, wanted: Wanted, say: Callable[..., str]) -> list[Row]:
     """One file's counts under the decimal mark that fits more of its cells. Between commas, 1.234 has decimals."""
-    misfits = {mark: sum(one.cells for one in counts if (one.mark, one.kind) == (mark, "invalid")) for mark in ".,"}
+    unread = [one for one in counts if one.kind in ("invalid", "garbled")]
+    misfits = {mark: sum(one.cells for one in unread if one.mark == mark) for mark in ".,"}
     unsure = [one for one in counts if one.kind == "grouped" and not one.mark == file.separator == ","]
     if unsure and not wanted.decimal and misfits["."] == misfits[","]:
         raise DataError(say(unsure[0], "grouped"))
@@ -238,7 +240,7 @@ def _split(text: str, separator: str, *, strict: bool = False) -> Iterator[tuple
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
-                yield line, cells
+                yield line, [cell.strip(" \t") for cell in cells]
             line = reader.line_num + 1
     except csv.Error:
         yield line, []

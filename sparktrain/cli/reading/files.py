@@ -93,6 +93,9 @@ class Seekable(io.RawIOBase):
         self._size, self._at = store.getFileStatus(path).getLen(), 0
         self._stream = store.open(path)
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at

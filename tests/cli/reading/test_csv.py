@@ -26,7 +26,7 @@ SAVED = {
     "empty rows.csv": "\n" + CLEAN.replace("\n#,3", "\n\n  \n,,,\n#,3") + ",,,\n\n",
     "title.csv": 'Sales, by city\n"Exported:",2026,,,,,by me\n\n' + CLEAN,
     "header twice.csv": "\n".join([*LINES[:2], LINES[0], *LINES[2:]]),
-    "padded.csv": CLEAN.replace("id,price,city", ' ID ,"Price ", CITY').replace(',"a', ', "a').replace("-7", " -7 "),
+    "padded.csv": CLEAN.replace("id,price,city", ' ID ,"Price ",\tCITY').replace(',"a', ', "a').replace("-7", " -7 "),
     "spelled.csv": CLEAN.replace("1234.5", '"1,234.5"').replace("0.25", "2.5E-1").replace("993", "993.0"),
     "typeset.csv": CLEAN.replace("1234.5", "1\u202f234.5").replace("-", "\u2212"),
     "padded with NUL.csv": CLEAN + "\0" * 20,

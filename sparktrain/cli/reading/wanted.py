@@ -35,8 +35,8 @@ class Wanted:
 
     def missing(self, column: str, names: Sequence[str], path: str, remedy: str) -> DataError:
         listed = ", ".join(repr(name[:40]) for name in names[:20]) + ", ..." * (len(names) > 20)
-        near = checks.nearest(column, [name for name in names if name not in self.columns and len(names) > 1])
-        message = f"{files.shown(path)} has no column {column!r}; it has {listed or 'none'}.\n{near.strip() or remedy}"
+        near = checks.nearest(column, [name for name in names if name not in self.columns])
+        message = f"{files.shown(path)} has no column {column!r}; it has {listed or 'none'}.{near}\n{remedy}"
         return DataError(message, fault=None if self.count_in(names) else NO_TABLE)
 
 

@@ -34,8 +34,8 @@ def test_rows_may_differ_from_the_header_only_by_a_separator_at_the_end(text, wi
     ("content", "message"),
     [
         (b" \n\n", "it has none"),
-        ("sise;Größe\n1;2\n".encode(), r"no column 'size'; it has 'sise', 'Größe'.\nDid you mean 'sise'\?"),
-        (b"Report\n\nsizes;height\n1,5;2\n", r"no column 'size'; it has 'sizes', 'height'.\nDid you mean 'sizes'\?"),
+        ("sise;Größe\n1;2\n".encode(), r"no column 'size'; it has 'sise', 'Größe'. Did you mean 'sise'\?"),
+        (b"Report\n\nsizes;height\n1,5;2\n", r"no column 'size'; it has 'sizes', 'height'. Did you mean 'sizes'\?"),
         ("size Größe\n1 2\n".encode(), "between commas, semicolons"),
         (b"\0" * 512, "not text in any known encoding. It may be damaged"),
         (b"SQLite format 3\0\x10\0\x01", "no column 'size'; it has 'SQLite"),

@@ -178,9 +178,9 @@ def _cells(rows: DataFrame, wanted: Wanted) -> DataFrame:
     """A record for each wanted cell under each decimal mark that it may have, with its kind."""
     cell, number, whole, has_point = sql.col("cell"), sql.col("number"), sql.col("whole"), sql.expr("mark = '.'")
     # Only the user can vouch for an older encoding, or for the sign of a lost character.
-    is_garbled = sql.expr(r"if(encoding LIKE 'utf%', cell RLIKE '\\uFFFD', cell RLIKE '\\P{ASCII}')")
+    is_garbled = sql.expr(r"if(encoding LIKE 'utf%', contains(cell, '\uFFFD'), cell RLIKE '\\P{ASCII}')")
     kind = (
-        sql.when(is_garbled & number.isNull() & sql.lit(not wanted.encoding), "garbled")
+        sql.when(number.isNull() & sql.lit(not wanted.encoding) & is_garbled, "garbled")
         .when(~sql.col("column").isin(wanted.numeric), "text")
         .when(number.isNull(), sql.when(cell.rlike(r"^\h*\z"), "empty").otherwise("invalid"))
         .when(whole.isNull() & ~number.rlike("[.eE]"), "huge")

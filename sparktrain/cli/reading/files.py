@@ -68,7 +68,7 @@ def load(spark: SparkSession, paths: Sequence[str], kind: str, schema: Any, root
 def start(spark: SparkSession, name: str, size: int) -> bytes:
     """Up to `size` bytes, decompressed if the file's name says so."""
     store, path = _open(spark, name)
-    codec = spark_private.jvm().org.apache.hadoop.io.compress.CompressionCodecFactory(store.getConf()).getCodec(path)
+    codec = _java("hadoop.io.compress.CompressionCodecFactory")(store.getConf()).getCodec(path)
     stream = store.open(path)
     try:
         stream = codec.createInputStream(stream) if codec else stream
@@ -128,8 +128,12 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def _read(stream: Any, size: int) -> bytes:
     # Not readNBytes, which the Java 8 of some Spark 3.5 clusters lacks.
-    commons = spark_private.jvm().org.apache.commons.io
-    return bytes(commons.IOUtils.toByteArray(commons.input.BoundedInputStream(stream, size)))
+    return bytes(_java("commons.io.IOUtils").toByteArray(_java("commons.io.input.BoundedInputStream")(stream, size)))
+
+
+def _java(name: str) -> Any:
+    """A class of Apache's, in one call to the JVM and not one for each dot."""
+    return getattr(spark_private.jvm(), f"org.apache.{name}")
 
 
 def _literal(name: str) -> str:
@@ -153,7 +157,7 @@ def _refuse_versioned(spark: SparkSession, pattern: str, paths: list[str]) -> No
 
 
 def _open(spark: SparkSession, name: str) -> tuple[Any, Any]:
-    path = spark_private.jvm().org.apache.hadoop.fs.Path(name)
+    path = _java("hadoop.fs.Path")(name)
     return path.getFileSystem(spark_private.hadoop_configuration(spark)), path
 
 

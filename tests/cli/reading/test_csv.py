@@ -118,6 +118,12 @@ def test_options_settle_what_a_file_cannot_say(spark, tmp_path):
     assert read(spark, tmp_path, text={"b"}, decimal=",", encoding="windows-1252").collect() == [(1234, "5 €")]
 
 
+def test_a_byte_that_is_not_utf_8_beyond_the_head_is_not_trained_as_a_lost_character(spark, tmp_path):
+    (tmp_path / "f.csv").write_bytes(b"a,b\n" + b"1,%s\n" % (b"x" * 999) * 300 + "2,Zürich\n".encode("cp1252"))
+    with pytest.raises(DataError, match=r"line 302: column 'b' holds .*, read as utf_8.\n.*--csv-encoding"):
+        read(spark, tmp_path, text={"b"})
+
+
 def test_an_older_encoding_needs_no_name_while_the_cells_that_are_used_do_not_depend_on_it(spark, tmp_path):
     (tmp_path / "1.csv").write_bytes("a;b;Stück\n1\u00a0234,5;x;Müller\n".encode("cp1252"))
     (tmp_path / "2.csv").write_bytes("名前,a,b\n予定表のポイント,2,y\n".encode("cp932"))

@@ -22,12 +22,16 @@ from sparktrain.model.metrics.scoring import KerasScorer
 from sparktrain.model.signature import inputs, specs
 from sparktrain.model.vectors import tables
 
-_traced: weakref.WeakKeyDictionary[keras.Model, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
+# By Keras's own predict function, which is dropped whenever a trace goes stale.
+_traced: weakref.WeakKeyDictionary[Any, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
 
 
 class KerasInference(Inference):
-    def __init__(self, model: keras.Model, transform: Transform | None = None, *, keeps_nan: bool = False) -> None:
-        self.model, self.transform, self._keeps_nan = model, transform, keeps_nan
+    def __init__(
+        self, model: keras.Model, transform: Transform | None = None, *, keeps_nan: bool = False, pads: bool = False
+    ) -> None:
+        """With `pads`, a short batch may be filled up. That is for executors, where rows meet in a batch by chance."""
+        self.model, self.transform, self._keeps_nan, self._pads = model, transform, keeps_nan, pads
 
     @property
     def preprocesses(self) -> bool:
@@ -58,16 +62,18 @@ class KerasInference(Inference):
         """Sequences are batched by their length. With padding, a result could depend on other rows."""
         model, feeder = self.model, tasks.feeder_for(self.model, signature, self.transform)
         fixed, varies = signature.batch_size, any(field.varies for field in signature.fed)
-        run = tasks.without_preprocessing(model, "predict_on_batch")
-        if varies and keras.backend.backend() == "tensorflow" and model.jit_compile:
+        run, backend = tasks.without_preprocessing(model, "predict_on_batch"), keras.backend.backend()
+        if backend == "tensorflow" and model.jit_compile and (varies or keras_private.auto_jit_compile(model)):
             run = _without_xla(model)
+        pads = self._pads and backend == "jax" and model.jit_compile  # JAX compiles once for each size.
         size = fixed or batch_size or signature.inference_rows
         for rows in ragged.by_length(signature, records):
             for start in range(0, len(rows), size):
                 chosen = rows[start : start + size]
                 batch = records[chosen] if records.dtype == object else records[start : start + size]
-                short = bool(fixed) and len(batch) < size
-                arrays = feeder.from_records(batch[np.arange(size) % len(batch)] if short else batch)
+                filled = fixed or (min(size, 1 << (len(batch) - 1).bit_length()) if pads else len(batch))
+                short = len(batch) < filled
+                arrays = feeder.from_records(batch[np.arange(filled) % len(batch)] if short else batch)
                 tables.require_ids_fit(model, arrays)
                 x = batches.as_input(signature, arrays)
                 with tables.own_errors(), batches.short_batch(model, len(batch)) if short else contextlib.nullcontext():
@@ -101,10 +107,11 @@ class KerasInference(Inference):
 
 
 def _without_xla(model: keras.Model) -> Callable[[Any], Any]:
-    """Keras turns XLA on wherever there is a GPU, and XLA compiles once for each length."""
-    if model not in _traced:
+    """Keras turns XLA on wherever there is a GPU. XLA lacks some operations, and compiles once for each shape."""
+    model.make_predict_function()
+    if (key := model.predict_function) not in _traced:
         import tensorflow as tf
 
         step = weakref.WeakMethod(model.predict_step)  # Or the model would never leave the dictionary.
-        _traced[model] = tf.function(lambda x: step()((x,)), reduce_retracing=True)  # type: ignore[misc]
-    return _traced[model]
+        _traced[key] = tf.function(lambda x: step()((x,)), reduce_retracing=True)  # type: ignore[misc]
+    return _traced[key]

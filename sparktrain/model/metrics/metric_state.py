@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.data.signature import Signature, blank
+from sparktrain.data.signature import TEXT, Signature, blank
 from sparktrain.model import keras_private
 from sparktrain.model.feeding import batches, tasks
 from sparktrain.protocol.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
@@ -146,7 +146,9 @@ class Results:
         return {name: np.asarray(results[source], np.float64) for name, source in description["sources"].items()}
 
     def _build(self, forms: Sequence[Any], shapes: list[list[int]]) -> None:
-        model, batch = self._model, tuple(keras.tree.map_structure(_blank_tensor, forms))
+        # The features are ones, since zeros would be masked.
+        features = keras.tree.map_structure(lambda form: _filled(form, 1), forms[0])
+        model, batch = self._model, (features, *keras.tree.map_structure(_filled, forms[1:]))
         with contextlib.suppress(Exception):  # This way spares the driver a call of the model.
             x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
             symbolic = keras.tree.map_structure(lambda one: keras.KerasTensor(one.shape, one.dtype), x)
@@ -168,8 +170,9 @@ def _shapes(model: keras.Model) -> list[list[int]]:
     return [list(map(int, variable.shape)) for variable in model.metrics_variables]
 
 
-def _blank_tensor(form: str | None) -> Any:
+def _filled(form: str | None, value: int = 0) -> Any:
     if form is None:
         return None
     dtype, *lengths = form.split()
-    return keras.ops.convert_to_tensor(batches.to_tensor(blank(tuple(map(int, lengths)), dtype)))
+    array = blank(tuple(map(int, lengths)), dtype)
+    return keras.ops.convert_to_tensor(batches.to_tensor(array if dtype in TEXT else np.full_like(array, value)))

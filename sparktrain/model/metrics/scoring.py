@@ -12,15 +12,18 @@ import numpy as np
 
 from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
-from sparktrain.data.signature import blank
 from sparktrain.errors import ModelError
 from sparktrain.framework.inference import Pieces, Scorer, Tally
 from sparktrain.model.feeding import batches, tasks
 from sparktrain.model.metrics import additivity
 from sparktrain.model.metrics.metric_state import flat, same, set_sums, take_sums
+from sparktrain.model.signature import probing
 from sparktrain.model.vectors import tables
 
 BATCH_SIZE = 32  # As in Keras. A loss may depend on the rest of its batch.
+# Each partition sends the driver a row, to build its metrics on. A larger field goes as its shape, and is filled with
+# ones: zeros would be masked, and cuDNN refuses a sequence that is all masked.
+EXAMPLE_VALUES = 4096
 
 
 class KerasScorer(Scorer):
@@ -34,16 +37,14 @@ class KerasScorer(Scorer):
             self._step = model.test_step if model.run_eagerly else tf.function(model.test_step, reduce_retracing=True)
 
     def build_metrics(self) -> None:
-        signature = self._feeder.signature
-        batch = [blank(shape, one.dtype) for one, shape in zip(signature.fed, signature.batch_shapes(), strict=True)]
-        # Blank rows need not be valid. The callback will then ask for a mode.
+        # Made-up rows need not be valid. The callback will then ask for a mode.
         with contextlib.suppress(Exception), batches.states_restored(self._model):
-            self.score(iter([batch]), 1)
+            self.score(iter([probing.made_up_batch(self._feeder.signature, 2)]), 1)
 
     def tally(self, records: np.ndarray) -> Tally:
         logs = self._logs(lambda: [records])
         row = self._feeder.from_records(records[:1])
-        example = [array if array.dtype == object else array.shape for array in row]
+        example = [one.copy() if one.dtype == object or one.size <= EXAMPLE_VALUES else one.shape for one in row]
         sums = {name: np.asarray(value, np.float64) * len(records) for name, value in logs.items()}
         results = flat(self._model.get_metrics_result())
         held = [name for name in logs.keys() & results.keys() if same(logs[name], results[name])]
@@ -57,7 +58,7 @@ class KerasScorer(Scorer):
     def result(self, tally: Tally) -> dict[str, Any]:
         """As Keras's evaluate gives it."""
         fed = zip(self._feeder.signature.fed, tally.example, strict=True)
-        self.score(iter([[np.zeros(one, field.dtype) if isinstance(one, tuple) else one for field, one in fed]]), 1)
+        self.score(iter([[np.ones(one, field.dtype) if isinstance(one, tuple) else one for field, one in fed]]), 1)
         set_sums(self._model, tally.states)
         results = flat(self._model.get_metrics_result())
         return _plain(

@@ -108,13 +108,18 @@ def unconverted(sample: Sample) -> Field:
 
 
 def made_up_batch(signature: Signature, count: int = MADE_UP_ROWS) -> list[np.ndarray]:
+    """A sequence of ids has any zeros at its end, and not at its start: cuDNN refuses any other mask."""
     rng = np.random.default_rng(0)
 
     def rows(field: Field, shape: tuple[int, ...]) -> np.ndarray:
         if field.dtype in TEXT:
             return np.full(shape, b"a", object)
         if field.classes or field.exact or "float" not in field.dtype:
-            return rng.integers(0, field.classes or 2, shape).astype(field.dtype)
+            ids = rng.integers(0, field.classes or 2, shape)
+            if field.kind == "features" and len(shape) > 1 and field.classes != 1:
+                ids = np.flip(np.sort(ids, axis=1), axis=1)
+                ids[:, 0] = np.maximum(ids[:, 0], 1)
+            return ids.astype(field.dtype, order="C")
         values = rng.random(shape)
         if field.kind == "label" and not (field.unit or field.one_hot):  # A metric may count only large ones.
             values[1::2] *= 1000

@@ -70,7 +70,9 @@ class KerasSteps(Steps):
         self._model.test_function = None
 
     def _prepare(self, jit: bool | None) -> None:
-        self._model.jit_compile = keras_private.auto_jit_compile(self._model) if jit is None else jit
+        if jit is None:  # JAX compiles by default on any device, so there a False is the user's.
+            jit = keras_private.auto_jit_compile(self._model) and self._model.jit_compile
+        self._model.jit_compile = jit
         self.xla = bool(self._model.jit_compile)
 
     def _batches(self, chunks: Iterable[list[np.ndarray]]) -> Iterator[tuple[Any, ...]]:

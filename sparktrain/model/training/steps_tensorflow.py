@@ -56,6 +56,7 @@ class TensorFlowSteps(KerasSteps):
         if jit and not able:
             logger.warning("The model does not support XLA, so it trains without, as it would in Keras.")
         self.xla = self._forced = jit is True and able
+        self._may_force = jit is None and able
         self._trial = _XlaTrial() if jit is None and able and not self._shapes_vary else None
         self.optimizer_changed()
 
@@ -77,13 +78,13 @@ class TensorFlowSteps(KerasSteps):
             try:
                 logs = self._run(self.xla, stacked, start, end)
             except tf.errors.OpError as error:
-                if not (self.xla and trial):
+                if not (self.xla and self._trial):
                     raise
                 logger.info("XLA cannot compile this model, so it trains without: %s", error.message[:300])
-                self.xla, self._trial = False, None
+                self.xla, self._trial, self._may_force = False, None, False
                 continue
-            if trial:
-                self._judge(trial, end - start, perf_counter() - started)
+            if self._trial:
+                self._judge(self._trial, end - start, perf_counter() - started)
             start = end
         return logs
 
@@ -91,7 +92,14 @@ class TensorFlowSteps(KerasSteps):
         if self._model.run_eagerly:
             logs = [self._step(*(array[index] for array in stacked)) for index in range(start, end)][-1]
         else:
-            logs = self._loop(xla)(tf.constant(start), tf.constant(end), *stacked)
+            try:
+                logs = self._loop(xla)(tf.constant(start), tf.constant(end), *stacked)
+            except tf.errors.ResourceExhaustedError:
+                if xla or not self._may_force:
+                    raise
+                logger.info("A batch does not fit in memory without XLA, so it trains with XLA, as in Keras on a GPU.")
+                self.xla, self._forced, self._trial = True, True, None
+                return self._run(True, stacked, start, end)
         self.done += end - start
         return tf.nest.map_structure(np.asarray, logs)
 

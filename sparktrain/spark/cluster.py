@@ -18,7 +18,7 @@ from sparktrain.advice import Argument
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, SettingError
 from sparktrain.settings import Deadlines, Listen
-from sparktrain.spark import broadcasts, failures, sessions, shipping
+from sparktrain.spark import broadcasts, devices, failures, sessions, shipping
 from sparktrain.spark.fitting.job import Handle, JobTag, SparkJob
 from sparktrain.spark.fitting.store import RddStore, Store
 from sparktrain.spark.preflight import Preflight
@@ -95,6 +95,7 @@ class Cluster:
             # PySpark would start whichever python3 is first on PATH, and that need not be this environment's.
             self.context.pythonExec = sys.executable
         shipping.send_package(self.context, self._add_py_file)
+        devices.prepare(self.context, "auto")
 
     def preflight(self) -> Preflight | None:
         """None in local mode, where there is one machine."""
@@ -147,6 +148,8 @@ class Cluster:
         self, action: Callable[[], Any], abort: failures.AbortSignal, config: WorkerConfig | None, description: str
     ) -> SparkJob:
         with failures.translated(self.context):
+            if config:
+                devices.prepare(self.context, config.training.device)
             return SparkJob(self.handle(description), action, abort)
 
     @property
@@ -172,10 +175,8 @@ class Cluster:
     def _slots_per_executor(self) -> int:
         """0 on a standalone cluster whose executors take whatever cores there are."""
         cores = self._conf.get("spark.executor.cores", "1" if self.context.master.startswith(("yarn", "k8s")) else "0")
-        slots = int(cores) / float(self._conf.get("spark.task.cpus", "1"))
-        if per_task := float(self._conf.get("spark.task.resource.gpu.amount", "0")):
-            slots = min(slots, float(self._conf.get("spark.executor.resource.gpu.amount", "0")) / per_task)
-        return int(slots + 1e-6)
+        slots = int(int(cores) / float(self._conf.get("spark.task.cpus", "1")) + 1e-6)
+        return min(slots, devices.tasks_per_executor(self._conf.get) or slots)
 
 
 def is_own(host: str) -> bool:

@@ -8,7 +8,7 @@ SCRIPT = """
 import importlib.util, os, keras, numpy as np, pytest
 from pyspark.sql import SparkSession
 import sparktrain
-from sparktrain.errors import DataError
+from sparktrain.errors import DataError, DeviceError
 from tests.support import tables, task
 
 assert keras.backend.backend() == os.environ["KERAS_BACKEND"] and not importlib.util.find_spec("tensorflow")
@@ -41,6 +41,11 @@ for mine, other in zip(ours.model.get_weights(), theirs.get_weights(), strict=Tr
     np.testing.assert_allclose(mine, other, atol=1e-4)
 assert int(ours.model.optimizer.iterations.numpy()) == int(theirs.optimizer.iterations.numpy())
 
+from sparktrain.worker import device
+
+with pytest.raises(DeviceError, match=r"sees none. It says: .*(?i:cuda|nvidia)"):
+    device.start(device.Assignment("gpu", None))
+
 ids = keras.Input((1,), dtype="int64")
 with pytest.raises(DataError, match="overflows int32"):  # The back end would cut it down without a word.
     sparktrain.SparkModel(keras.Model(ids, ids + 1)).predict(np.array([2**40]))
@@ -50,6 +55,36 @@ recommender.fit(*tables.ratings(), epochs=3, batch_size=16, validation_split=0.1
 assert tables.error(recommender.model) < 0.1
 with pytest.raises(DataError, match="overflows int32"):
     recommender.predict([np.array([2**40]), np.array([1])])
+"""
+
+JAX = """
+import jax
+from sparktrain.data import records
+from sparktrain.data.samples import samples_of
+from sparktrain.model.handle import handle_of
+
+class Traced(keras.layers.Layer):
+    sizes = []
+
+    def call(self, x):
+        Traced.sizes += [x.shape[0]] * isinstance(x, jax.core.Tracer)
+        return x
+
+def traced(jit_compile):
+    model = task.classifier(Traced())
+    model.compile("sgd", model.loss, jit_compile=jit_compile)
+    return model
+
+for jit_compile, compiled_for in [(True, [16, 32]), (False, [])]:
+    ours = sparktrain.SparkModel(traced(jit_compile))
+    copy = handle_of(ours.model).pack().open(compiled=False)
+    signature, _ = copy.prediction_signature(samples_of("features", "x", {None: x}))
+    Traced.sizes.clear()
+    for count in range(9, 33):
+        rows = records.pack(signature, [[records.Part("", x[:count])]], skip=False)
+        ((_, (found,)),) = copy.predict(signature, rows, None)
+        np.testing.assert_allclose(found, ours.model(x[:count]), atol=1e-5)
+    assert Traced.sizes == compiled_for, Traced.sizes
 """
 
 # A train_step for JAX has no state of its own, so it could not have two optimizers.
@@ -84,12 +119,16 @@ np.testing.assert_equal(averages.in_place_of_weights(ours.model, served), served
 
 
 @pytest.mark.parametrize(
-    ("back_end", "rest", "overlay"), [("jax", "", None), ("torch", TORCH, "torch")], ids=["jax", "torch"]
+    ("back_end", "rest", "overlay"), [("jax", JAX, None), ("torch", TORCH, "torch")], ids=["jax", "torch"]
 )
 def test_a_model_trains_and_predicts_with_no_tensorflow_installed(tmp_path, back_end, rest, overlay):
     python = drivers.environment(tmp_path / "environment", without=["tensorflow"], plus=overlay)
     variables = drivers.variables(
-        tmp_path, KERAS_BACKEND=back_end, JAX_DISABLE_MOST_OPTIMIZATIONS=1, PYTHONPATH=drivers.ROOT
+        tmp_path,
+        KERAS_BACKEND=back_end,
+        JAX_DISABLE_MOST_OPTIMIZATIONS=1,
+        CUDA_VISIBLE_DEVICES=-1,
+        PYTHONPATH=drivers.ROOT,
     )
     script = f"{SCRIPT}{rest}print('All is well')"
     assert "All is well" in drivers.run([python, "-c", script], tmp_path / "log", cwd=tmp_path, env=variables)

@@ -51,7 +51,7 @@ def test_spark_knows_every_property_even_those_in_comments(name, names_in_spark)
 
 
 @pytest.mark.parametrize("cluster", CLUSTERS)
-def test_a_gpu_file_adds_to_its_plain_twin_and_reuses_workers_that_can_get_only_one_gpu(cluster):
+def test_a_gpu_file_adds_to_its_plain_twin_and_reuses_workers(cluster):
     plain, gpu = properties(cluster), properties(f"{cluster}-gpu")
 
     assert set(plain) < set(gpu)

@@ -66,7 +66,8 @@ def test_a_cluster_with_no_room_is_an_error_not_a_hang():
         cluster_with({"executor.instances": 2}).slots(0.1)
 
 
-def test_dynamic_allocation_counts_the_slots_that_gpus_allow():
+@pytest.mark.parametrize(("gpus", "share", "slots"), [(1, 0.5, 4), (2, 0.4, 8), (3, 0.34, 12), (4, 0.1, 16)])
+def test_dynamic_allocation_counts_the_slots_that_gpus_allow(gpus, share, slots):
     settings = {"dynamicAllocation.enabled": "true", "dynamicAllocation.minExecutors": 2, "executor.cores": 8}
-    settings |= {"executor.resource.gpu.amount": 1, "task.resource.gpu.amount": 0.5}
-    assert cluster_with(settings).slots(1) == 4
+    settings |= {"executor.resource.gpu.amount": gpus, "task.resource.gpu.amount": share}
+    assert cluster_with(settings).slots(1) == slots

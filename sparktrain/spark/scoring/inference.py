@@ -14,8 +14,9 @@ from sparktrain.embeddings import spark as tables
 from sparktrain.errors import ClusterError, DataError, ModelError, SettingError
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.inference import Inference
-from sparktrain.spark import failures
+from sparktrain.spark import devices, failures
 from sparktrain.spark.bundle import ModelBundle, active_session, cluster_of, is_distributed, is_frame
+from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.scoring import evaluate as evaluating
 from sparktrain.spark.scoring import predict as predicting
 from sparktrain.spark.scoring.model_cache import CachedModel
@@ -123,4 +124,6 @@ def _cached(bundle: ModelBundle, cluster: Any, *, compiled: bool) -> tuple[Cache
     packed = bundle.handle.pack()
     pickled, copy = PickledModel.of(packed), packed.open(compiled=compiled)
     shipped = tables.attach(cluster.share(pickled, bundle.model), packed, cluster)
+    if isinstance(cluster, Cluster):
+        devices.prepare(cluster.context, bundle.device)
     return CachedModel(shipped, bundle.device, bundle.handle.backend, compiled), copy

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pyspark import TaskContext
 
 from sparktrain.framework.inference import Inference, Scorer
+from sparktrain.spark import devices
 from sparktrain.spark.fitting import tasks
 from sparktrain.spark.shipping import ShippedModel
 from sparktrain.worker import device
@@ -36,7 +37,7 @@ class CachedModel:
         """On an executor."""
         context, key = TaskContext.get(), (self.shipped.digest, self.compiled)
         tasks.require_backend(self.backend)
-        claim = tasks.claim_device(context, self.device, self.backend)
+        claim = devices.claim(context, self.device, self.backend)
         with _lock:
             if key not in _opened:
                 device.start(claim, context.partitionId())

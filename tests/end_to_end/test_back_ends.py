@@ -62,6 +62,7 @@ import jax
 from sparktrain.data import records
 from sparktrain.data.samples import samples_of
 from sparktrain.model.handle import handle_of
+from tests.support.worker import Bench
 
 class Traced(keras.layers.Layer):
     sizes = []
@@ -81,10 +82,11 @@ for jit_compile, compiled_for in [(True, [16, 32]), (False, [])]:
     signature, _ = copy.prediction_signature(samples_of("features", "x", {None: x}))
     Traced.sizes.clear()
     for count in range(9, 33):
-        rows = records.pack(signature, [[records.Part("", x[:count])]], skip=False)
+        rows, _ = records.pack_and_flag(signature, [[records.Part("", x[:count])]], skip=False)
         ((_, (found,)),) = copy.predict(signature, rows, None)
         np.testing.assert_allclose(found, ours.model(x[:count]), atol=1e-5)
     assert Traced.sizes == compiled_for, Traced.sizes
+    assert Bench(ours.model, x, y).trainer().steps.xla == jit_compile
 """
 
 # A train_step for JAX has no state of its own, so it could not have two optimizers.

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import sys
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from pyspark import RDD
@@ -108,15 +108,92 @@ def _like(rdd: Any, java: Any) -> RDD:
     return RDD(java, rdd.ctx, rdd._jrdd_deserializer)
 
 
+def last_record(rdd: Any, partition: int, task: Callable[[Iterator[Any]], Iterator[Any]], serializer: Any) -> bytes:
+    """Run `task` on one partition, and return the last record that `serializer` has written of what it yields."""
+    mapped, wanted = rdd.mapPartitions(task), gateway().new_array(jvm().int, 1)
+    mapped._jrdd_deserializer, wanted[0] = serializer, partition
+    return bytes(mapped._jrdd.collectPartitions(wanted)[0][-1])
+
+
+def idle_seconds(context: Any) -> int:
+    """After which Spark takes a silent Python for idle; 0 if it never does."""
+    return context._jsc.sc().conf().getTimeAsSeconds("spark.python.worker.idleTimeoutSeconds", "0")
+
+
 def count_in_jvm(rdd: Any) -> int:
     """It computes every partition, and starts no Python for that."""
     return rdd._jrdd.count()
 
 
 def remove_last_shuffle(rdd: Any) -> None:
-    """PySpark's `cleanShuffleDependencies` would remove those of the user's data too."""
+    """PySpark's `cleanShuffleDependencies` would remove those of the user's data too.
+
+    It does not wait for the executors, since one that has lost power never answers.
+    """
     scala = rdd._jrdd.rdd()
     while not (dependencies := scala.dependencies()).isEmpty():
         if (first := dependencies.head()).getClass().getSimpleName() == "ShuffleDependency":
-            return scala.context().cleaner().get().doCleanupShuffle(first.shuffleId(), True)
+            return scala.context().cleaner().get().doCleanupShuffle(first.shuffleId(), False)
         scala = first.rdd()
+
+
+def task_slots(context: Any) -> int:
+    """Of the executors that get tasks. It allows for spark.task.cpus and for GPUs."""
+    scala = context._jsc.sc()
+    return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().resourceProfileFromId(0)))
+
+
+def usable_executors(context: Any) -> list[str]:
+    backend = context._jsc.sc().schedulerBackend()
+    return list(filter(backend.isExecutorActive, backend.getExecutorIds().mkString(" ").split()))
+
+
+def exclude(context: Any, executor: str) -> None:
+    """Spark offers no task to an executor that is listed for decommissioning. The listing alone does nothing else."""
+    why = jvm().org.apache.spark.scheduler.ExecutorDecommissionInfo(
+        "excluded by sparktrain", jvm().scala.Option.empty()
+    )
+    _decommissioning(context).update(executor, why)
+
+
+def is_excluded(context: Any, executor: str) -> bool:
+    return _decommissioning(context).contains(executor)
+
+
+def readmit(context: Any, executor: str) -> None:
+    _decommissioning(context).remove(executor)
+
+
+def _decommissioning(context: Any) -> Any:
+    return context._jsc.sc().schedulerBackend().executorsPendingDecommission()
+
+
+def send_no_replicas_to(context: Any, executor: str) -> None:
+    """This cannot be undone."""
+    context._jsc.sc().env().blockManager().master().decommissionBlockManagers(jvm().PythonUtils.toSeq([executor]))
+
+
+def most_tries(context: Any) -> int:
+    return context._jsc.sc().taskScheduler().maxTaskFailures()
+
+
+class Task(NamedTuple):
+    partition: int
+    tries: int  # With this one.
+    place: tuple[str, str]  # Its host and its executor.
+    error: str
+
+
+def tasks_of(context: Any, tag: str, state: Literal["FAILED", "SUCCESS"], most: int) -> list[Task]:
+    """Of each stage of the last few jobs with this tag, the tasks in that state that have had the most tries."""
+    scala, tracker, found = context._jsc.sc(), context.statusTracker(), []
+    scala.listenerBus().waitUntilEmpty(60_000)  # The status lags behind the scheduler.
+    jobs = filter(None, map(tracker.getJobInfo, sorted(scala.statusTracker().getJobIdsForTag(tag))[-8:]))
+    stages = {stage for job in jobs for stage in job.stageIds}
+    by_attempt, states = jvm().scala.Some("att"), [jvm().org.apache.spark.status.api.v1.TaskStatus.valueOf(state)]
+    for stage in filter(None, map(tracker.getStageInfo, stages)):
+        tasks = scala.statusStore().taskList(stage.stageId, stage.currentAttemptId, 0, most, by_attempt, False, states)
+        for task in map(tasks.apply, range(tasks.size())):
+            error = task.errorMessage().get() if task.errorMessage().isDefined() else ""
+            found.append(Task(task.index(), task.attempt() + 1, (task.host(), task.executorId()), error))
+    return found

@@ -1,6 +1,6 @@
-"""10,000 seeded runs under kills, stalls, lost and repeated messages and failed writes. Exits with 1 if one fails.
+"""10,000 seeded runs under kills, stalls, sick hosts, lost and repeated messages and failed writes.
 
-`--replay SEED` runs one again, and prints its faults and its failure.
+It exits with 1 if one fails. `--replay SEED` runs one again, and prints its faults and its failure.
 """
 
 import argparse

@@ -168,6 +168,8 @@ class _Scenario:
             assert fault not in world.struck or isinstance(error, kind), f"{fault} was swallowed"
         assert error or "callback failed" not in world.struck, "a callback's error was swallowed"
         assert not error or world.struck, f"the call failed with no fault: {error!r}"
+        if error and world.struck == {"host sick"}:
+            assert world.job and world.job.hosts.error, f"a sick host has failed the fit: {error!r}"  # noqa: PT018
         if "The same call resumes" in str(error):
             assert checkpoint, "it promised a resume, and there is no checkpoint"
 

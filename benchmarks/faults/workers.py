@@ -1,6 +1,7 @@
 """Workers that keep to the protocol and train nothing. Each push moves a weight of its own, so the weights tell all.
 
 Some are slow, some come late, and one that is killed may never be replaced.
+On a sick host they keep failing, at any point of the protocol.
 """
 
 from __future__ import annotations
@@ -8,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from benchmarks.faults.hosts import TRIES, Hosts
 from benchmarks.faults.world import STALLS, World
 from sparktrain.driver import job
 from sparktrain.errors import ClusterError
@@ -37,6 +40,8 @@ class Marks:
 class _Attempt:
     index: int
     steps: Iterator[None]
+    executor: str
+    tries: int = 1
     stalled_until: float = 0.0
 
 
@@ -45,21 +50,23 @@ class Job(job.Job):
         self._world, self._marks, self._server = world, marks, world.servers[-1]
         self._state, self._numbers = self._server.state, itertools.count()
         self._in_transit: list[Callable[[], Any]] = []
-        self._attempts = self._first_attempts(streams)
+        self.hosts = Hosts(world)
+        self._attempts: list[_Attempt] = []
+        self._queued: list[int] = []  # Workers that wait for a slot.
+        self._start_all(streams)
         self._failed = self.cancelled = False
         world.job = self
 
     def wait(self, seconds: float) -> bool:
         if self._state.ledger.closed_epoch() >= self._server.plan.epochs:
-            self._attempts.clear()  # The dispatcher does not wait for those that are stalled.
+            self._attempts, self._queued = [], []  # The dispatcher does not wait for those that are stalled.
         self._world.step(seconds + self._world.rng.uniform(0, 4))
-        if self._failed:
-            raise ClusterError("The job has failed.")
-        return not self._attempts
+        if self._failed or self.hosts.error:
+            raise self.hosts.error or ClusterError("The job has failed.")
+        return not (self._attempts or self._queued)
 
     def cancel(self) -> None:
-        self.cancelled = True
-        self._attempts.clear()
+        self.cancelled, self._attempts, self._queued = True, [], []
 
     def running_tasks(self) -> int:
         return len(self._attempts)
@@ -72,18 +79,27 @@ class Job(job.Job):
             world.met["late repeat"] += 1
             with contextlib.suppress(Refusal):
                 self._in_transit.pop(rng.randrange(len(self._in_transit)))()
+        for free in sorted(self.hosts.usable() - {one.executor for one in self._attempts})[: len(self._queued)]:
+            self._start(self._queued.pop(0), free)
         for _ in range(6 if seconds > 0.1 else 1):
             if awake := [one for one in self._attempts if one.stalled_until <= world.now]:
                 attempt = rng.choice(awake)
-                if next(attempt.steps, True):
+                if attempt.executor in self.hosts.sick and rng.random() < 0.5:
+                    self._fail(attempt)
+                elif next(attempt.steps, True):
                     self._attempts.remove(attempt)
 
     def strike(self, fault: str) -> None:
         rng = self._world.rng
         if fault == "job failed":
             self._failed = True
+        elif fault == "hosts all sick":  # As with a bug in the user's code.
+            self.hosts.sick |= self.hosts.arrivals.keys()
+        elif fault == "host sick":
+            self.hosts.sick.add(rng.choice(list(self.hosts.arrivals)))
         elif fault == "worker killed" and len(self._attempts) > 1 and rng.random() < 0.5:
-            self._attempts.remove(rng.choice(self._attempts))
+            self._attempts.remove(lost := rng.choice(self._attempts))
+            self.hosts.arrivals[lost.executor] = math.inf
         elif self._attempts:
             victim = rng.choice(self._attempts)
             if fault == "worker killed":
@@ -91,19 +107,30 @@ class Job(job.Job):
             else:
                 victim.stalled_until = self._world.now + rng.choice(STALLS)
             if fault == "worker killed" or rng.random() < 0.5:  # A retry, or a speculative twin.
-                self._attempts.append(self._start(victim.index))
+                self._start(victim.index, victim.executor)
 
-    def _first_attempts(self, streams: int) -> list[_Attempt]:
-        rng, attempts = self._world.rng, [self._start(index) for index in range(self._server.plan.workers)]
-        slots = rng.randint(1, len(attempts))
+    def _start_all(self, streams: int) -> None:
+        rng, workers, now = self._world.rng, self._server.plan.workers, self._world.now
+        slots = rng.randint(1, workers)
         ready = ShardsReady(digest="same", slots=slots, everywhere=rng.random() < 0.3, streams=streams)
         self._state.set_shards(ready, SHARDS)
-        for late in attempts[slots:]:
-            late.stalled_until = self._world.now + rng.choice(STALLS)
-        return attempts
+        for number in range(workers + rng.randint(0, 1)):
+            self.hosts.arrivals[str(number)] = now if number < slots or number == workers else now + rng.choice(STALLS)
+        for index in range(workers):
+            self._start(index, str(index))
 
-    def _start(self, index: int) -> _Attempt:
-        return _Attempt(index, self._work(index, next(self._numbers)))
+    def _start(self, index: int, executor: str, tries: int = 1) -> None:
+        if executor in self.hosts.usable():
+            self._attempts.append(_Attempt(index, self._work(index, next(self._numbers)), executor, tries))
+        else:
+            self._queued.append(index)
+
+    def _fail(self, attempt: _Attempt) -> None:
+        self._attempts.remove(attempt)
+        if attempt.tries == TRIES:
+            self.hosts.fail_job_on(attempt.executor)
+        if not self.hosts.error:
+            self._start(attempt.index, attempt.executor, attempt.tries + 1)
 
     def _work(self, index: int, number: int) -> Iterator[None]:
         """A worker whose rows were taken over joins again. One that must fetch goes on as its next task."""

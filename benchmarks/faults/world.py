@@ -20,12 +20,15 @@ FAULTS = {
     "worker killed": 3,
     "worker stalled": 3,
     "job failed": 1,
+    "host sick": 4,
+    "hosts all sick": 1,
     "driver killed": 2,
     "Ctrl-C": 2,
     "SIGTERM": 2,
     "store down": 3,
     "write unconfirmed": 2,
 }
+OF_THE_JOB = ("worker", "job", "host")
 
 
 class Killed(BaseException):
@@ -89,7 +92,7 @@ class World:
         signals = fault in ("Ctrl-C", "SIGTERM")
         if (
             (fault.startswith("server") and not server)
-            or (fault.startswith(("worker", "job")) and not job)
+            or (fault.startswith(OF_THE_JOB) and not job)
             or (signals and (self._on_thread or self.struck & {"Ctrl-C", "SIGTERM"}))
             or "driver killed" in self.struck
         ):
@@ -104,7 +107,7 @@ class World:
             server.stop()
         elif server and fault == "server stalled":
             server.stalled_until = self.now + self.rng.choice(STALLS)
-        elif job and fault.startswith(("worker", "job")):
+        elif job and fault.startswith(OF_THE_JOB):
             job.strike(fault)
         elif fault == "store down":
             self.store_down_until = self.now + self.rng.choice(STALLS)

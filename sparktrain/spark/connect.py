@@ -28,6 +28,7 @@ from sparktrain.spark.cluster import is_own
 from sparktrain.spark.fitting.frame_store import FrameStore
 from sparktrain.spark.fitting.job import Handle, SparkJob
 from sparktrain.spark.fitting.store import Store
+from sparktrain.spark.fitting.triage import Fault
 from sparktrain.storage import Location, locate
 from sparktrain.worker.config import WorkerConfig
 
@@ -157,3 +158,10 @@ class _Tags:
     def running_tasks(self) -> int:
         """Spark Connect does not tell, so reading and partitioning the rows must fit in the idle deadline."""
         return 0
+
+    def fault(self, error: Exception | None = None) -> Fault | None:
+        """Spark Connect tells only what the error says."""
+        if not isinstance(error, PySparkException):
+            return None
+        host = getattr((translated := failures.translate(error)).__cause__, "host", None)
+        return Fault(translated, host) if host else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import re
 import socket
@@ -17,7 +18,7 @@ from pyspark.errors import PySparkException
 
 from sparktrain import errors, quiet, spark_private
 from sparktrain.advice import Argument, marked
-from sparktrain.errors import ClusterError, DataError, ModelError, SparkTrainError
+from sparktrain.errors import ClusterError, DataError, ModelError, SparkTrainError, StorageError
 from sparktrain.spark import sessions
 
 _MARK = "SPARKTRAIN-FAILURE "
@@ -25,6 +26,10 @@ _MARK = "SPARKTRAIN-FAILURE "
 
 class ExecutorTraceback(Exception):
     """The cause of an error that was raised on an executor."""
+
+    def __init__(self, text: str, host: str | None = None) -> None:
+        super().__init__(text)
+        self.host = host
 
 
 class TaskFailure(Exception):
@@ -98,6 +103,8 @@ def reported() -> Iterator[None]:
             for frame in traceback.extract_tb(error.__traceback__)
         )
         message = f"A task on {socket.gethostname()} failed with {type(error).__name__}: {gist}"
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise _failure(StorageError(message)) from None
         raise _failure(ModelError(message) if in_model else ClusterError(message)) from None
 
 
@@ -128,7 +135,7 @@ def harmless(clean_up: Callable[[], Any]) -> Callable[[], None]:
 
 
 def _failure(error: SparkTrainError) -> TaskFailure:
-    fields = _fields(error) | {"traceback": traceback.format_exc()[-20_000:]}
+    fields = _fields(error) | {"traceback": traceback.format_exc()[-20_000:], "host": socket.gethostname()}
     return TaskFailure(f"{error}\n{_MARK}{json.dumps(fields)}")
 
 
@@ -153,22 +160,28 @@ def translate(error: Exception) -> SparkTrainError:
     """A failed Spark job's error, as a few lines. The executor's traceback, or Spark's, is its cause."""
     try:
         text = str(error)
-    except Exception:  # Py4J asks the JVM for the text, and the JVM may be gone.
+    except (Py4JError, OSError):  # Py4J asks the JVM for the text, and the JVM may be gone.
         text = type(error).__name__
     result: SparkTrainError
     if match := re.search(f"^\\s*{_MARK}(\\{{.*\\}})\\s*$", text, re.MULTILINE):
         result = _error_from(fields := json.loads(match[1]))
-        result.__cause__ = ExecutorTraceback(f"\n{fields['traceback']}")
+        result.__cause__ = ExecutorTraceback(f"\n{fields['traceback']}", fields["host"])
         return result
 
     if "[NO_ACTIVE_SESSION]" in text:  # From Spark Connect.
         return sessions.stopped()
+    kind: type[SparkTrainError] = ClusterError
     rest: tuple[str, ...] = ()
     lines = [line for line in text.splitlines() if line.strip() and not re.match(r"\s+(at |\.\.\. \d+ more)", line)]
     if match := re.search(r"ModuleNotFoundError: No module named '([\w]+)|\[PACKAGE_NOT_INSTALLED\] (\w+)", text):
         message = missing_package((match[1] or match[2]).lower(), "spark.pyspark.python")
     elif "PYTHON_VERSION_MISMATCH" in text:
         message = "The driver and the executors run different versions of Python. Set spark.pyspark.python."
+    elif full := re.search(r"No space left on device|Disk quota exceeded|Failed to create local dir", text):
+        kind, message = (
+            StorageError,
+            f"An executor cannot write to its disk: {full[0]}.\nGive spark.local.dir more room.",
+        )
     elif "java.lang.OutOfMemoryError" in text:
         message = (
             "Spark ran out of memory.\nRaise spark.executor.memory, or spark.driver.memory in local mode. "
@@ -190,6 +203,6 @@ def translate(error: Exception) -> SparkTrainError:
         telling = [line for line in python if not line.startswith(("org.", "java."))][-1:]
         telling += [line.lstrip(": ") for line in lines if not line.startswith("An error occurred while calling")]
         message = f"The Spark job failed: {(telling or [text])[0][:600]}"
-    result = ClusterError(message, *rest)
-    result.__cause__ = ExecutorTraceback("\n" + "\n".join(lines[:60]))
+    result, lost = kind(message, *rest), re.search(r"Lost task .*? \((\S+) executor \w+\)", text)
+    result.__cause__ = ExecutorTraceback("\n" + "\n".join(lines[:60]), lost[1] if lost else None)
     return result

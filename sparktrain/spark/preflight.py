@@ -1,7 +1,7 @@
 """Compare the executors with the driver before any row is read.
 
 Spark tries a failed task again and again, so these tasks do not fail: they return what they found. A fault is an
-error if every executor has it, and otherwise a warning, since Spark moves failed work elsewhere.
+error if every executor has it, and otherwise the executors that have it are given up.
 They must run where a package is missing, so this file imports only the standard library and PySpark at its top.
 """
 
@@ -29,6 +29,7 @@ from pyspark import TaskContext
 from sparktrain import spark_private
 from sparktrain.errors import ClusterError, DataError, DeviceError, ModelError, SparkTrainError
 from sparktrain.spark import failures
+from sparktrain.spark.fitting import supervisor, triage
 
 logger = logging.getLogger(__name__)
 
@@ -58,13 +59,17 @@ class Preflight:
     def check_environment(self, backend: str, packages: Sequence[str], device: str) -> str | None:
         """Returns a sentence on how versions differ, if they do."""
         passed, key = _passed.setdefault(self._context, {}), (backend, tuple(packages), device)
-        if key not in passed:
-            self.check_python()
+        if key in passed:
+            return passed[key]
+        with supervisor.supervised():
+            has_python = self.check_python()
             findings = self._run(functools.partial(_inspect, backend, packages, device))
-            _judge(one.fault for one in findings)
-            _warn_of_shared_gpus(findings)
-            passed[key] = _difference(findings, _versions(packages))
-        return passed[key]
+            has_packages = self._judge([one.fault for one in findings])
+        _warn_of_shared_gpus(findings)
+        difference = _difference([one for one in findings if not one.fault], _versions(packages))
+        if has_python and has_packages:
+            passed[key] = difference
+        return difference
 
     def check_model(self, difference: str, open_model: Callable[[], Any], backend: str, device: str) -> None:
         """Versions differ, which often does no harm. So one executor tries the model."""
@@ -74,10 +79,10 @@ class Preflight:
 
     def check_files(self, uris: Iterable[str]) -> None:
         for uri in [one for one in uris if one.startswith("file:")][:1]:
-            _judge(self._run(functools.partial(_look_for, unquote(urlsplit(uri).path))))
+            self._judge(self._run(functools.partial(_look_for, unquote(urlsplit(uri).path))))
 
-    def check_python(self) -> None:
-        """From the JVM, since PySpark fails any task whose Python differs."""
+    def check_python(self) -> bool:
+        """From the JVM, since PySpark fails any task whose Python differs. Returns whether all executors pass."""
         java, python, ours = (
             spark_private.java_context(self._context),
             self._context.pythonExec,
@@ -85,7 +90,7 @@ class Preflight:
         )
         tasks = java.parallelize([], self._tasks).pipe(["sh", "-c", _ASK_VERSION, python], self._context.environment)
         faults: list[SparkTrainError | None] = []
-        for line in self._collect(tasks):
+        for line in supervisor.retried(lambda: self._collect(tasks)):
             theirs = line.removeprefix("version ")
             if line in _NOT_RUNNABLE:
                 faults.append(ClusterError(f"An executor cannot run {python}.\nSet spark.pyspark.python to theirs."))
@@ -94,18 +99,31 @@ class Preflight:
                 faults.append(ClusterError(f"{text}\nSet spark.pyspark.python to a Python {ours}, or ship one."))
             else:
                 faults.append(None)
-        _judge(faults)
+        return self._judge(faults)
+
+    def _judge(self, faults: Sequence[SparkTrainError | None]) -> bool:
+        """`faults` are by the tasks of the last job. Returns whether there are none."""
+        if faults and (first := faults[0]) and all(faults):
+            raise _final(first)
+        if not any(faults):
+            return True
+        with supervisor.supervised() as call:
+            for task in spark_private.tasks_of(self._context, self._tag, "SUCCESS", self._tasks):
+                if fault := faults[task.partition]:
+                    triage.Triage(call.executors).judge(triage.Fault(fault, *task.place))
+        return False
 
     def _run(self, work: Callable[[], Any], tasks: int | None = None) -> list[Any]:
         count = tasks or self._tasks
-        return self._collect(self._context.parallelize(range(count), count).map(lambda _: work()))
+        rdd = self._context.parallelize(range(count), count).map(lambda _: work())
+        return supervisor.retried(lambda: self._collect(rdd))
 
     def _collect(self, rdd: Any) -> list[Any]:
         from sparktrain.spark.fitting.job import JobTag, SparkJob
 
         found: list[Any] = []
         tag, deadline = JobTag(self._context, "sparktrain: check the executors"), time.monotonic() + self._patience
-        job = SparkJob(tag, lambda: found.extend(rdd.collect()), failures.AbortSignal(None))
+        self._tag, job = tag.tag, SparkJob(tag, lambda: found.extend(rdd.collect()), failures.AbortSignal(None))
         try:
             while not job.wait(1):
                 if time.monotonic() > deadline:
@@ -115,14 +133,6 @@ class Preflight:
         finally:
             job.cancel()
         return found
-
-
-def _judge(found: Iterable[SparkTrainError | None]) -> None:
-    faults = list(found)
-    if faults and (first := faults[0]) and all(faults):
-        raise _final(first)
-    for text in dict.fromkeys(map(str, filter(None, faults))):
-        logger.warning("Some executors will fail. %s", text)
 
 
 def _final(error: SparkTrainError) -> SparkTrainError:
@@ -174,7 +184,7 @@ def _inspect(backend: str, packages: Sequence[str], wanted: str) -> _Finding:
         device.start(claim := tasks.claim_device(context, wanted, backend), context.partitionId())
     except device.SpentProcessError:
         raise  # Spark's next try has a new process.
-    except DeviceError as error:
+    except (DeviceError, ClusterError) as error:
         return _Finding(host, versions, error)
     return _Finding(host, versions, None, claim.gpu and _uuid(claim.gpu), os.getcwd())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from typing import Any
 
 import pyspark
@@ -13,6 +14,8 @@ from pyspark.sql import functions as sql
 
 from sparktrain import spark_private
 from sparktrain.errors import ClusterError
+
+_partitions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def is_connect(holder: Any) -> bool:
@@ -36,7 +39,9 @@ def clash(spark_version: str) -> str | None:
 def count_partitions(frame: Any) -> int:
     """Under Spark Connect it takes a job, and empty partitions at the end are not counted."""
     if not is_connect(frame):
-        return frame.rdd.getNumPartitions()
+        if frame not in _partitions:  # It runs the frame's shuffles, and a DataFrame keeps the error of one that fails.
+            _partitions[frame] = frame.select("*").rdd.getNumPartitions()
+        return _partitions[frame]
     return 1 + (frame.select(sql.spark_partition_id().alias("n")).agg(sql.max("n")).first()[0] or 0)
 
 

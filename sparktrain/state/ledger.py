@@ -190,6 +190,14 @@ class Ledger:
             )
         return record
 
+    def beat(self, beat: Beat, now: float) -> Record:
+        record = self.saw(beat.worker, self.identify(beat), now)
+        self.heard(now)
+        if beat.steps != record.beat.steps or beat.startup_seconds > record.beat.startup_seconds:
+            record.asked = now  # It has trained a step, or its rows are still arriving.
+        record.beat = beat
+        return record
+
     def heard(self, now: float) -> None:
         """Of any worker, by a request that has just arrived."""
         if now - self.last_heard > DEAF_SECONDS:

@@ -11,6 +11,7 @@ from benchmarks.faults.world import FAULTS, World
 from sparktrain.driver.finishing.result import Result
 from sparktrain.driver.launcher import Launcher
 from sparktrain.driver.run import Run
+from sparktrain.spark.fitting import triage
 from sparktrain.state.run import RunState
 from sparktrain.state.scheduling.account import Account
 
@@ -27,7 +28,7 @@ def worlds(seeds):
 def test_every_run_ends_with_each_push_counted_once_and_stores_what_it_reports():
     met = sum((world.met for world in worlds(SEEDS)), Counter())
     assert met.keys() >= {*FAULTS, "request lost", "reply lost", "late repeat", "callback failed"}
-    assert met.keys() >= {"fenced", "fetch"}
+    assert met.keys() >= {"fenced", "fetch", "host given up"}
 
 
 def test_a_seed_replays():
@@ -64,6 +65,7 @@ def steal_a_copy(account, epoch, victim, *rest, steal=Account.steal):
         ),
         (Account, "progress", forget_claims, "shard account disagree"),
         (Account, "steal", steal_a_copy, "trained twice|ended|missing"),
+        (triage, "MOST_HOSTS", 1, "a sick host has failed the fit"),
         (Run, "_salvage", lambda *_: None, "lacks pushes"),
         (Run, "_write_checkpoint", lambda *_: None, "checkpoint|changed a finished run"),
         (Run, "_cancel_job", lambda *_: None, "workers were left running"),

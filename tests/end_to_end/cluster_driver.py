@@ -1,9 +1,13 @@
 """Several fits on one local cluster, which is slow to start. test_cluster.py judges what this writes down."""
 
+import contextlib
+import errno
 import json
+import logging
 import os
 import sys
 import threading
+import time
 import urllib.request
 from pathlib import Path
 
@@ -13,6 +17,7 @@ from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
 import sparktrain
+from sparktrain import spark_private
 from sparktrain.ml import KerasEstimator, KerasModel
 from tests.support import task
 from tests.support.relay import Relay, descendants, kill, servers, wait_until
@@ -74,6 +79,38 @@ def lose_an_executor(spark, seen):
     print(spark_model.report, vars(spark_model))
 
 
+def give_up_an_executor(spark, seen):
+    """The first executor to train a batch has a full disk, and the other waits until that one is given up."""
+    wait_until(lambda: spark_private.task_slots(spark.sparkContext) == 2, "a new executor")
+    sick, warnings = FOLDER / "sick", FOLDER / "warnings"
+
+    def transform(x):
+        if TaskContext.get():
+            with contextlib.suppress(FileExistsError):
+                sick.symlink_to(Path.cwd())
+            if sick.readlink() == Path.cwd():
+                raise OSError(errno.ENOSPC, "No space left on device")
+            deadline = time.monotonic() + 120
+            while "Giving up" not in warnings.read_text() and time.monotonic() < deadline:
+                time.sleep(0.05)
+        return x
+
+    def broken(x):
+        return x["no such column"] if TaskContext.get() else x
+
+    logging.getLogger("sparktrain").addHandler(logging.FileHandler(warnings))
+    spark_model = sparktrain.SparkModel(task.classifier(), num_workers=2, device="cpu", transform=transform)
+    spark_model.fit(task.frame(spark), epochs=3)
+    seen["sick"] = {
+        "executor": sick.readlink().name,
+        "warnings": warnings.read_text(),
+        "learned": task.keeps_up_with_keras(spark_model.model),
+        "rows": sorted(worker.rows_trained for worker in spark_model.report.workers),
+        "everywhere": failure(num_workers=2, device="cpu", transform=broken),
+        "slots": spark_private.task_slots(spark.sparkContext),
+    }
+
+
 def read_the_ui(context):
     api = f"api/v1/applications/{context.applicationId}"
     pages = ["jobs/", "stages/", "environment/", "SQL/", "SQL/execution/?id=0"]
@@ -114,6 +151,7 @@ def main():
     seen["unusable_gpu"] = failure(num_workers=2)
     Path("gpus").rename("gpus-at-start")
     lose_an_executor(spark, seen)
+    give_up_an_executor(spark, seen)
     python, context.pythonExec = context.pythonExec, sys.argv[1]
     seen["no_tensorflow"] = failure(num_workers=1)
     seen["ui"] = read_the_ui(context)

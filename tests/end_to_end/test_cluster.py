@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 import shutil
+import socket
 import sys
 import zipfile
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 from examples import fashion_mnist
-from tests.support import drivers
+from tests.support import drivers, task
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +95,13 @@ def test_a_model_with_the_scripts_own_layers_learns_through_the_loss_of_an_execu
     assert seen["learned"]
     assert (seen["pushes"], seen["epochs"], seen["rows"]) == (8, [0, 1, 2, 3], [240, 240])
     assert seen["joins"] >= 3
+
+
+def test_a_sick_executor_is_given_up_for_one_fit_and_an_error_on_all_ends_the_fit(seen):
+    sick = seen["sick"]
+    assert (sick["learned"], sum(sick["rows"]), sick["slots"]) == (True, 3 * task.ROWS, 2)
+    assert re.search(rf"Giving up executor {sick['executor']} on {socket.gethostname()}.*No space", sick["warnings"])
+    assert sick["everywhere"].startswith("DataError: The transform failed on a batch, with IndexError")
 
 
 def test_executors_without_tensorflow_are_told_how_to_ship_it(seen):

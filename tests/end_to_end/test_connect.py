@@ -28,9 +28,9 @@ time.sleep(400)
 """
 
 CLIENT = """
-import sys
+import contextlib, os, sys
 import keras, numpy as np, pytest
-from pyspark import SparkContext
+from pyspark import SparkContext, TaskContext
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 import sparktrain
@@ -60,6 +60,23 @@ with pytest.MonkeyPatch.context() as patch:  # As on a serverless platform.
     ordered = sparktrain.SparkModel(task.classifier(), num_workers=2, host="127.0.0.1")
     assert len(ordered.fit(frame, epochs=2, shuffle=False, validation_data=frame).history["val_loss"]) == 2
 assert [one.rows_trained for one in ordered.report.workers] == [task.ROWS] * 2
+
+def killing(batch, first=os.path.abspath("first")):
+    if TaskContext.get():
+        with contextlib.suppress(FileExistsError):
+            os.symlink(str(os.getpid()), first)
+        if os.readlink(first) == str(os.getpid()):
+            os._exit(1)
+    return batch
+
+# The other worker waits for 10 s before it takes the rows, and meanwhile sends Spark nothing.
+idle = "spark.sql.execution.pyspark.udf."
+spark.conf.set(idle + "idleTimeoutSeconds", "8"), spark.conf.set(idle + "killOnIdleTimeout", "true")
+sick = sparktrain.SparkModel(task.classifier(), num_workers=2, host="127.0.0.1", transform=killing)
+sick.fit(frame)
+assert sorted(one.rows_trained for one in sick.report.workers) == [0, task.ROWS]
+assert spark.conf.get(idle + "killOnIdleTimeout") == "true"
+spark.conf.unset(idle + "killOnIdleTimeout")
 
 matrix = np.random.default_rng(0).random((40_000, 8), "float32")  # Large enough to go as a file.
 layers = [keras.Input((), dtype="int64"), sparktrain.layers.ServerEmbedding(40_000, 8, weights=[matrix], name="items")]
@@ -95,7 +112,9 @@ def test_fit_predict_and_evaluate_work_and_a_host_out_of_reach_is_named(tmp_path
         assert server.poll() is None, log.read_text()
         variables = drivers.variables(tmp_path, PYTHONPATH=drivers.ROOT)
         command = [sys.executable, "-c", CLIENT, port]
-        assert "All is well" in drivers.run(command, tmp_path / "client.log", cwd=tmp_path, env=variables)
+        printed = drivers.run(command, tmp_path / "client.log", cwd=tmp_path, env=variables)
+    assert "All is well" in printed
+    assert "so the others take its rows. A worker's process kept dying" in printed
 
 
 def test_a_remote_server_needs_a_host_and_a_local_one_does_not():

@@ -8,7 +8,7 @@ from py4j.protocol import Py4JError
 
 from sparktrain import advice
 from sparktrain.data import records
-from sparktrain.errors import ClusterError, DataError, DeviceError
+from sparktrain.errors import ClusterError, DataError, DeviceError, StorageError
 from sparktrain.spark import failures
 
 FRAMES = "\tat org.apache.spark.rdd.RDD.iterator(RDD.scala:338)\n" * 80
@@ -74,6 +74,12 @@ def test_sparks_own_failures_become_a_few_lines(reason, words):
     assert words in str(caught.value)
     assert len(str(caught.value).splitlines()) <= 3
     assert "RDD.scala" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_full_disk_is_named_with_the_host_of_its_task():
+    error = failures.translate(aborted("(TID 7) (10.0.0.2 executor 1): java.io.IOException: No space left on device"))
+    assert (type(error), error.__cause__.host) == (StorageError, "10.0.0.2")
+    assert "No space left on device.\nGive spark.local.dir more room" in str(error)
 
 
 def test_an_error_whose_text_went_with_the_jvm_is_still_reported():

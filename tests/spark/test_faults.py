@@ -1,6 +1,7 @@
 """Faults in mid-run on real Spark. Each ends in a model that has learned, or in an error that says why not."""
 
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -13,13 +14,14 @@ import numpy as np
 import pytest
 from pyspark import TaskContext
 
-from sparktrain import SparkModel, SparkTrainError
+from sparktrain import SparkModel, SparkTrainError, spark_private
 from sparktrain.data import shards
-from sparktrain.errors import DataError, DeviceError, DivergenceError, ModelError, ServerError
+from sparktrain.errors import ClusterError, DataError, DeviceError, DivergenceError, ModelError, ServerError
 from sparktrain.protocol.client import Client
 from sparktrain.spark import failures
 from sparktrain.spark.fitting import launcher
 from sparktrain.spark.fitting.job import SparkJob
+from sparktrain.spark.fitting.store import Cutter, RddStore
 from sparktrain.worker.attempt import Attempt
 from sparktrain.worker.device import Assignment
 from sparktrain.worker.rows import Rows
@@ -151,6 +153,40 @@ def test_an_interrupt_cancels_the_job_and_leaves_good_weights(spark, relay, tmp_
     assert task.keeps_up_with_keras(spark_model.model)
     assert spark_model.report.pushes_applied == 2
     assert not (tmp_path / "m.keras").exists()
+
+
+@pytest.mark.parametrize("step", ["_count_streams", "_ready"], ids=["before_the_shuffle", "before_training"])
+def test_a_cancellation_between_two_jobs_stops_the_fit(spark, monkeypatch, step):
+    context, real = spark.sparkContext, getattr(launcher.SparkLauncher, step)
+
+    def cancel_first(*arguments):
+        context.cancelAllJobs() if step == "_count_streams" else context.cancelJobGroup("cell")
+        return real(*arguments)
+
+    monkeypatch.setattr(launcher.SparkLauncher, step, cancel_first)
+    context.setLocalProperty("spark.jobGroup.id", "cell")
+    try:
+        with pytest.raises(ClusterError, match="The Spark jobs were cancelled by cancel"):
+            SparkModel(task.classifier(), num_workers=1).fit(*task.data(), epochs=10_000)
+    finally:
+        context.setLocalProperty("spark.jobGroup.id", None)
+    wait_until(lambda: no_job_is_running(spark), "the job to end")
+
+
+def test_a_silent_worker_is_not_killed_for_being_idle(spark):
+    context, store = spark.sparkContext, RddStore(None, spark.sparkContext)
+    census = [pickle.dumps(shards.Census())]
+    store.fill(lambda: context.parallelize([[b"cell"], census], 2), Cutter(1, failures.AbortSignal(None)))
+    settings = {"spark.python.worker.idleTimeoutSeconds": "2", "spark.python.worker.killOnIdleTimeout": "true"}
+    conf = spark_private.java_context(context).sc().conf()
+    try:
+        for name, value in settings.items():
+            conf.set(name, value)
+        with store.serving(1):
+            assert store.run(0, [0], lambda cells: [*cells, time.sleep(3)]) == [b"cell", None]
+    finally:
+        for name in settings:
+            conf.remove(name)
 
 
 @pytest.mark.parametrize("at", [1, 2], ids=["in_mid_run", "after_the_last_epoch"])

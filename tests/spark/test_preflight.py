@@ -45,10 +45,9 @@ def test_another_python_or_none_is_named(checks, spark, monkeypatch):
         checks.check_python()
 
 
-def test_a_fault_of_some_executors_and_a_shared_gpu_are_warned_of(caplog):
-    preflight._judge([ClusterError("No NumPy."), None])
+def test_a_shared_gpu_is_warned_of(caplog):
     preflight._warn_of_shared_gpus([preflight._Finding("node", {}, None, "GPU-a", "first")] * 2)
-    assert caplog.messages == ["Some executors will fail. No NumPy."]
+    assert caplog.messages == []
     preflight._warn_of_shared_gpus([preflight._Finding("node", {}, None, "GPU-a", one) for one in "ab"])
     assert "Two executors on node were given the same GPU, GPU-a" in caplog.text
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from sparktrain.protocol.claims import Claim
-from sparktrain.protocol.messages import EpochDecision
+from sparktrain.protocol.messages import Beat, EpochDecision
 from sparktrain.state.ledger import ABSENT_SECONDS
 from sparktrain.state.plan import BarrierPlan
 from sparktrain.state.scheduling.scheduler import STUCK_FACTOR
@@ -61,6 +61,17 @@ def test_a_lost_or_stuck_worker_costs_its_round_and_cannot_push_it_later(beats, 
     run.finish({"0": 100})
     assert run.each_row_once(SIZES, 1)
     assert [(event.kind, event.worker) for event in run.status.events] == [("taken_over", "1")]
+
+
+def test_a_late_joiner_takes_no_worker_for_absent_whose_slow_steps_go_on():
+    run = ShardRun(SIZES, workers=3, slots=2)
+    run.claim("0", 2000), run.claim("1", 2000)
+    for run.now in range(2, round(2 * STUCK_FACTOR * ABSENT_SECONDS), 2):
+        run.state.beat(Beat(**run.caller("0"), steps=2 * run.now))
+        run.state.beat(Beat(**run.caller("1"), steps=1))
+    run.start("2"), run.claim("2")
+    assert [(event.kind, event.worker) for event in run.status.events] == [("taken_over", "1")]
+    run.commit("0")
 
 
 def test_a_worker_that_was_only_slow_to_answer_gets_twice_as_long_next_time():

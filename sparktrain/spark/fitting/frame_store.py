@@ -23,6 +23,7 @@ from sparktrain.spark.fitting.store import Cells, Store, Task, total
 CELL_BYTES = 8 << 10  # Spark hands cells to Python 10,000 at a time, so they must be small.
 BATCH_BYTES = 4 << 20
 SCHEMA = "key int, cell binary"
+KILL_IDLE = "spark.sql.execution.pyspark.udf.killOnIdleTimeout"
 
 
 def as_batches(cells: Cells) -> Iterator[pa.RecordBatch]:
@@ -40,6 +41,17 @@ def as_batches(cells: Cells) -> Iterator[pa.RecordBatch]:
 
 class FrameStore(Store):
     cell_bytes = CELL_BYTES
+
+    @contextlib.contextmanager
+    def serving(self, workers: int) -> Iterator[None]:
+        """A worker sends Spark nothing until it ends, and is not to be killed for that."""
+        conf = self._cells.sparkSession.conf
+        with contextlib.ExitStack() as undo:
+            with contextlib.suppress(PySparkException):  # An older Spark lacks the setting.
+                if conf.get(KILL_IDLE) == "true":
+                    conf.set(KILL_IDLE, "false")
+                    undo.callback(failures.harmless(lambda: conf.set(KILL_IDLE, "true")))
+            yield
 
     def run(self, worker: int, held: Collection[int], task: Task) -> Any:
         def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from py4j.protocol import Py4JError
 from pyspark import InheritableThread
 
 from sparktrain import spark_private
 from sparktrain.driver.job import Job
 from sparktrain.errors import SparkTrainError
 from sparktrain.spark import failures, sessions
+from sparktrain.spark.fitting import executors
+from sparktrain.spark.fitting.triage import Fault
 
 CANCEL_SECONDS = 10.0
 
@@ -31,6 +33,9 @@ class Handle(Protocol):
     def is_stopped(self) -> bool: ...
 
     def running_tasks(self) -> int: ...
+
+    def fault(self, error: Exception | None = None) -> Fault | None:
+        """Of the task that has failed a job with `error`; or with none, of one that Spark has tried again."""
 
 
 class SparkJob(Job):
@@ -57,15 +62,14 @@ class SparkJob(Job):
         # More than once, because the job may not have been submitted yet, or may be between two of its parts.
         deadline = time.monotonic() + CANCEL_SECONDS
         while not self._ended.is_set() and time.monotonic() < deadline:
-            with contextlib.suppress(Exception):  # Ctrl-C under spark-submit ends the JVM too.
-                self._handle.cancel()
+            failures.harmless(self._handle.cancel)()  # Ctrl-C under spark-submit ends the JVM too.
             self._ended.wait(0.2)
 
     def running_tasks(self) -> int:
         """How many of this job's tasks Spark is running. Before workers join, those read and partition the rows."""
         try:
             return self._handle.running_tasks()
-        except Exception:  # The JVM is gone, or has forgotten the job. Either way the job's thread will say.
+        except (Py4JError, OSError, AttributeError):  # The JVM is gone, or has forgotten the job. Its thread will say.
             return 0
 
     def _run(self) -> None:
@@ -82,22 +86,25 @@ class JobTag:
     """A tag, not a group: notebooks put each cell's jobs in a group of their own, to cancel them by."""
 
     def __init__(self, context: Any, description: str) -> None:
-        self._context, self._description, self._tag = context, description, f"sparktrain-{secrets.token_hex(8)}"
+        self._context, self._description, self.tag = context, description, f"sparktrain-{secrets.token_hex(8)}"
 
     def thread(self, target: Callable[[], None]) -> threading.Thread:
         return InheritableThread(target=target)
 
     def mark(self) -> None:
-        self._context.addJobTag(self._tag)
+        self._context.addJobTag(self.tag)
         self._context.setJobDescription(self._description)
 
     def cancel(self) -> None:
-        self._context.cancelJobsWithTag(self._tag)
+        self._context.cancelJobsWithTag(self.tag)
 
     def is_stopped(self) -> bool:
         return sessions.is_stopped(self._context)
 
     def running_tasks(self) -> int:
         tracker, jobs = spark_private.java_context(self._context).sc().statusTracker(), self._context.statusTracker()
-        stages = [stage for job in tracker.getJobIdsForTag(self._tag) for stage in jobs.getJobInfo(job).stageIds]
+        stages = [stage for job in tracker.getJobIdsForTag(self.tag) for stage in jobs.getJobInfo(job).stageIds]
         return sum(info.numActiveTasks for info in map(jobs.getStageInfo, set(stages)) if info)
+
+    def fault(self, error: Exception | None = None) -> Fault | None:
+        return executors.last_fault(self._context, self.tag, error)

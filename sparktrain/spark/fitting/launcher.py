@@ -27,6 +27,7 @@ from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.fitting import tasks
 from sparktrain.spark.fitting.dispatcher import Dispatcher
 from sparktrain.spark.fitting.store import Cutter, Store
+from sparktrain.spark.fitting.supervisor import retried, supervised
 from sparktrain.spark.fitting.tasks import WorkerTask
 from sparktrain.spark.fitting.validation import Validation
 from sparktrain.spark.sources.pairs import ArraySource
@@ -61,7 +62,7 @@ class SparkLauncher(Launcher):
         """A model that does not fit the rows is refused before the run touches its folder."""
         with failures.translated():
             self.cluster.prepare()
-            self._signature: Signature = self._settled_signature()
+            self._signature: Signature = retried(self._settled_signature)
             self.bundle.handle.try_training(self._signature, saves=self.saves)
         if isinstance(self.source, StoredSource):
             self.source.require_match(self._signature)
@@ -74,21 +75,22 @@ class SparkLauncher(Launcher):
                 return found
             # The run that wrote it may have held sparse vectors dense, as all did up to checkpoint format 4.
             dense = replace(self._signature, fields=tuple(replace(one, sparse=False) for one in fields))
-            return found if dense.fields == fields else fingerprint_of(self.source, dense, skip=self.bundle.skip)
+            return found if dense.fields == fields else self._fingerprint_of(self.source, dense)
 
     def prepare(self, start: Snapshot, undo: ExitStack) -> Setup:
         bundle, signature = self.bundle, self._signature
+        self._supervisor = undo.enter_context(supervised())
         with failures.translated():
             self._shipped = self.cluster.ship(bundle.ship_to_train(signature), undo)
             if self.other_versions and (preflight := self.cluster.preflight()):
                 preflight.check_model(self.other_versions, self._shipped.open, bundle.handle.backend, bundle.device)
-            self._workers = workers = self._count_workers(start)
+            self._workers = workers = retried(lambda: self._count_workers(start))
             self._streams = self._count_streams(start)
             shuffled = self.repartition and workers > 1
             batching.check_partitioning(signature, self.schedule, shuffled=shuffled, random_split=self.random_split)
             yielding = None if self._takes_whole_batches else self.cluster  # Only the driver can cut such batches.
-            self._rows, held, validate, needs_slots = self.validation.prepare(
-                bundle, self.source, self.schedule.batch_size, undo, yielding
+            self._rows, held, validate, needs_slots = retried(
+                lambda: self.validation.prepare(bundle, self.source, self.schedule.batch_size, undo, yielding)
             )
             self._fingerprints = self.checkpoints and start.fingerprint is None
             self._held_out = self._fingerprint_of(held) if held and self._fingerprints else Fingerprint()
@@ -101,7 +103,7 @@ class SparkLauncher(Launcher):
             undo.callback(self._store.free)
         return Setup(
             workers,
-            validate,
+            partial(self._supervisor.retried, validate) if validate and needs_slots else validate,
             slots=self._slots,
             may_shrink=self._may_shrink,
             spark_ui=self.cluster.ui_url(),
@@ -118,11 +120,13 @@ class SparkLauncher(Launcher):
 
         def run() -> None:
             if not store.filled:
-                self._cut(config, abort)
+                self._supervisor.retried(lambda: self._cut(config, abort))
             ready, client = self._ready(store.manifest, config.seed), server.client(config.deadlines.retry)
             client.set_shards(ready, store.manifest.sizes)
             task = WorkerTask(config, self._signature, self._shipped, store.manifest)
-            dispatcher = Dispatcher(store, task, client, lambda index: cluster.handle(f"{description}, worker {index}"))
+            dispatcher = Dispatcher(
+                store, task, client, lambda index: cluster.handle(f"{description}, worker {index}"), self._supervisor
+            )
             dispatcher.run(min(ready.workers or 1, store.manifest.rows), ready.slots)
 
         return cluster.start(run, abort, config, description)
@@ -139,6 +143,7 @@ class SparkLauncher(Launcher):
             partial(tasks.check_executor, config, may_be_starting=True),
             shards.Arrangement(self._streams, counts, dealt=self.repartition),
             self._store.cell_bytes,
+            self._workers,
         )
         self._store.fill(rows.shuffled(signature, cutter, skip=skip), cutter)
 
@@ -176,10 +181,10 @@ class SparkLauncher(Launcher):
         bundle.handle.settle_lengths(signature, ragged.extremes(signature, 0, ((one, 0) for one in found)))
         return bundle.signature(source.samples, self.class_weight)
 
-    def _fingerprint_of(self, source: Source) -> Fingerprint:
+    def _fingerprint_of(self, source: Source, signature: Signature | None = None) -> Fingerprint:
         if isinstance(source, StoredSource) and source.store:
             return source.store.manifest.fingerprint
-        return fingerprint_of(source, signature=self._signature, skip=self.bundle.skip)
+        return retried(lambda: fingerprint_of(source, signature or self._signature, skip=self.bundle.skip))
 
     @cached_property
     def _partitions(self) -> int | None:

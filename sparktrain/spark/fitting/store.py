@@ -19,6 +19,8 @@ from sparktrain.data.shards import POOL, Arrangement, Census, Manifest, Pieces
 from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
 from sparktrain.spark import failures, sessions
+from sparktrain.spark.fitting import executors
+from sparktrain.spark.fitting.keep_alive import KeepAlive
 
 # A worker reads whole partitions, so each has several. With too many, cells get small.
 PARTITIONS_PER_WORKER, FEWEST_PARTITIONS, MOST_PARTITIONS = 8, 8, 1024
@@ -36,6 +38,7 @@ class Cutter:
     check: Callable[[], None] = lambda: None  # Of the executor, so that a bad set-up shows before hours of shuffling.
     arrangement: Arrangement = POOL
     cell_bytes: int | None = None
+    workers: int | None = None  # That will read the shards, if the number is known.
 
     @staticmethod
     def parts_for(workers: int, sources: int | None) -> int:
@@ -78,7 +81,8 @@ class Store:
     def fill(self, shuffled: Callable[[], Any], cutter: Cutter) -> None:
         """Runs Spark jobs. Raises DataError for an invalid row."""
         self.free()
-        self._parts, signature, streams = cutter.parts, self.signature, cutter.arrangement.streams
+        self._parts, self._workers = cutter.parts, cutter.workers
+        signature, streams = self.signature, cutter.arrangement.streams
         first = census = self._hold(shuffled())
         cutter.abort.check()
         if first.is_clumped and not streams:  # A part holds all copies of a row, so now they can be told apart.
@@ -101,6 +105,9 @@ class Store:
     def run(self, worker: int, held: Collection[int], task: Task) -> Any:
         """One Spark job of one task, which gets the cells of these shards and of any that are stored with them."""
         raise NotImplementedError
+
+    def move(self, worker: int) -> None:
+        """The worker's tasks are no longer to prefer the executor that they had."""
 
     def _parts_of(self, held: Collection[int]) -> set[int]:
         count, parts = len(self.manifest.sizes), self._parts
@@ -135,22 +142,34 @@ class RddStore(Store):
     @contextlib.contextmanager
     def serving(self, workers: int) -> Iterator[None]:
         """A worker's tasks prefer the executor that has cached its partition of the anchors."""
-        self._anchors = self._context.parallelize(range(workers), workers).cache()
-        try:
+        with contextlib.ExitStack() as self._undo:
+            self._anchors = [self._new_anchors(workers)] * workers
             yield
-        finally:
-            failures.harmless(self._anchors.unpersist)()
+
+    def move(self, worker: int) -> None:
+        self._anchors[worker] = self._new_anchors(len(self._anchors))
 
     def run(self, worker: int, held: Collection[int], task: Task) -> Any:
-        cells = spark_private.in_each_partition(self._anchors, self._cells, self._parts_of(held))
-        return self._context.runJob(cells, lambda items: [task(cells_in(items))], [worker])[0]
+        cells = spark_private.in_each_partition(self._anchors[worker], self._cells, self._parts_of(held))
+        serializer = KeepAlive(spark_private.idle_seconds(self._context) / 4 or None)
+        record = spark_private.last_record(cells, worker, lambda items: map(task, [cells_in(items)]), serializer)
+        return pickle.loads(record)[0]
+
+    def _new_anchors(self, workers: int) -> RDD:
+        anchors = self._context.parallelize(range(workers), workers).cache()
+        self._undo.callback(failures.harmless(anchors.unpersist))
+        return anchors
 
     def _hold(self, cells: RDD) -> Census:
         self._cells = cells
+        census = self._context.runJob(cells, lambda items: [total(cells_in(items))], [self._parts])[0]
         # Shuffle files go with their executor, and to make them again would take the source, and free task slots.
         if not sessions.is_local(self._context):
-            spark_private.count_in_jvm(cells.persist(StorageLevel.DISK_ONLY_2))
-        return self._context.runJob(cells, lambda items: [total(cells_in(items))], [self._parts])[0]
+            with executors.without_spare(self._context, self._workers) as some_are_spare:
+                spark_private.count_in_jvm(cells.persist(StorageLevel.DISK_ONLY_2))
+            if some_are_spare:  # Shuffle files would keep them too.
+                spark_private.remove_last_shuffle(cells)
+        return census
 
     def _recut(self, cut: Callable[[Iterable[bytes]], Cells]) -> RDD:
         return self.cells.mapPartitions(lambda items: cut(cells_in(items))).partitionBy(self._parts + 1, int)

@@ -37,11 +37,16 @@ def claim_device(context: TaskContext, wanted: str, backend: str) -> device.Assi
 
 
 def scan(work: Callable[[int, Pieces], Any], pieces: Pieces) -> Any:
-    """Run `work` on this task's partition. A fault of the rows or the model is returned, as Spark would retry it."""
+    """Run `work` on this task's partition. A fault of the rows or the model is returned, as Spark would retry it.
+
+    An error that was caused by other code, such as a transform, fails the task: it may be this executor's alone.
+    """
     with failures.reported():
         try:
             return work(TaskContext.get().partitionId(), pieces)
         except (DataError, ModelError) as error:
+            if error.__cause__:
+                raise
             return error
 
 

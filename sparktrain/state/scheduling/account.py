@@ -10,9 +10,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sparktrain.protocol.claims import MAX_SHARDS
 from sparktrain.state.scheduling.division import Pool, Streams, Weights
-from sparktrain.state.scheduling.spans import Parts, Span, cut, joined, rows_in, whole
+from sparktrain.state.scheduling.spans import Parts, Span, cut, joined, rows_in
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,7 @@ class Account:
         self.pinned = isinstance(division, Streams)
         self.queues: dict[int, Parts] = {}  # By open epoch.
         self.claims: dict[str, Claimed] = {}
-        self.missing: set[str] = set()  # Nodes that have yet to tell of their shards. No epoch closes without them.
-        self.nodes: dict[str, Sequence[Any]] = {}
+        self.missing, self.nodes = division.missing, division.nodes
         self._untrained: dict[int, int] = {}  # By open epoch.
 
     def epochs_done(self, planned: int | None) -> float:
@@ -71,19 +69,15 @@ class Account:
                 queues[worker] = [span for span in both if span.rows > 0]
         self._untrained[epoch] = sum(map(rows_in, queues.values()))
 
-    def add_node(self, worker: str, digest: str, sizes: Sequence[int]) -> bool:
-        """Give a node's stream these shards. Returns whether it had others, so that its open epochs start again."""
+    def restart(self, worker: str) -> None:
+        """The worker's stream has new shards, so its part of each open epoch starts again."""
         assert isinstance(self.division, Streams)
-        before, stream = self.nodes.get(worker), int(worker)
-        if is_new := not (before and before[0] == digest):
-            self.nodes[worker], self.division.shards[stream] = (digest, list(sizes)), whole(sizes, stream * MAX_SHARDS)
-            self.rows = self.division.rows
-            self.release(worker)
-            for epoch, queues in self.queues.items():
-                due = self.division.due_of(stream, epoch)
-                self._untrained[epoch] += rows_in(due) - rows_in(self.queue(epoch, worker))
-                queues[worker] = due
-        return is_new and before is not None
+        self.rows = self.division.rows
+        self.release(worker)
+        for epoch, queues in self.queues.items():
+            due = self.division.due_of(int(worker), epoch)
+            self._untrained[epoch] += rows_in(due) - rows_in(self.queue(epoch, worker))
+            queues[worker] = due
 
     def queue(self, epoch: int, worker: str) -> list[Span]:
         return self.queues.get(epoch, {}).get(worker, [])
@@ -167,5 +161,4 @@ class Account:
         for claim in self.claims.values():
             left[claim.epoch] += claim.spans
         untrained = {epoch: joined(spans) for epoch, spans in left.items()}
-        streams = self.division.count if isinstance(self.division, Streams) else 0
-        return ShardProgress(self.digest, self.rows, untrained, streams, dict(self.nodes))
+        return ShardProgress(self.digest, self.rows, untrained, self.division.count, dict(self.nodes))

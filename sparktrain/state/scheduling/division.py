@@ -1,20 +1,32 @@
-"""Which rows an epoch has, in what order, and whose they are at first: those of a pool, or those of streams."""
+"""Which rows an epoch has, in what order, and whose they are at first: those of a pool, of streams or of nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+from sparktrain.protocol.claims import MAX_SHARDS, ShardsReady, stream_bits
 from sparktrain.state.scheduling import windows
 from sparktrain.state.scheduling.spans import Parts, Span, cut, divide, rows_in, whole
 
 Weights = Mapping[str, float]  # The speeds of the workers that are present.
 
 
-class Pool:
+class Division:
+    count = 0  # Of streams.
+    movable = True  # Whether the rows of an absent worker can go to another.
+
+    def __init__(self) -> None:
+        self.missing: set[str] = set()  # Nodes that have yet to tell of their shards. No epoch closes without them.
+        self.nodes: dict[str, Sequence[Any]] = {}  # The digest and the sizes of the others' shards.
+
+
+class Pool(Division):
     """Shuffled rows, which any worker may train. They are divided by speed."""
 
     def __init__(self, sizes: Sequence[int], seed: int, window: int | None) -> None:
         """`window` is the rows of an epoch, if that is not one pass."""
+        super().__init__()
         self._sizes, self._seed, self._window = list(sizes), seed, window
         self.whole, self.rows = whole(sizes), window or sum(sizes)
 
@@ -46,7 +58,7 @@ class Pool:
         return windows.shuffled((span for span in spans if span.rows), self._seed, epoch)
 
 
-class Streams:
+class Streams(Division):
     """Rows that must stay together, or in order. A stream is a series of shards that one worker trains at a time.
 
     Stream N belongs to worker N, and moves whole to another worker while that one is absent.
@@ -54,8 +66,9 @@ class Streams:
 
     def __init__(self, count: int, workers: int, batch: int, seed: int | None, window: int | None) -> None:
         """Without a `seed`, shards keep their order. The streams take equal steps of a `window`."""
+        super().__init__()
         self.count, self._workers, self._batch, self._seed, self._window = count, workers, batch, seed, window
-        self.shards: dict[int, list[Span]] = {}  # By stream. A node's are known once it has come.
+        self.shards: dict[int, list[Span]] = {}  # By stream.
 
     @property
     def whole(self) -> list[Span]:
@@ -124,6 +137,34 @@ class Streams:
 
     def _in_order(self, shards: list[Span], turn: int) -> list[Span]:
         return list(shards) if self._seed is None else windows.shuffled(shards, self._seed, turn)
+
+
+class Nodes(Streams):
+    """Each node brings a stream as it joins, which no other can train."""
+
+    movable = False
+
+    def __init__(self, workers: int, batch: int, seed: int | None, window: int | None) -> None:
+        super().__init__(workers, workers, batch, seed, window)
+        self.missing.update(map(str, range(workers)))
+
+    def add(self, node: str, digest: str, sizes: Sequence[int]) -> bool:
+        """Returns whether these shards are new to the run."""
+        if is_new := node not in self.nodes or self.nodes[node][0] != digest:
+            self.nodes[node], self.shards[int(node)] = (digest, list(sizes)), whole(sizes, int(node) * MAX_SHARDS)
+        return is_new
+
+
+def of(ready: ShardsReady, sizes: Sequence[int], workers: int, batch: int, seed: int) -> Pool | Streams:
+    order, window = seed if ready.shuffle else None, ready.epoch_rows
+    if ready.node is not None:
+        return Nodes(workers, batch, order, window)
+    if not ready.streams:
+        return Pool(sizes, seed, window)
+    streams, width = Streams(ready.streams, workers, batch, order, window), len(sizes) >> stream_bits(ready.streams)
+    for stream in range(ready.streams):
+        streams.shards[stream] = whole(sizes[stream * width : (stream + 1) * width], stream * width)
+    return streams
 
 
 def _owner(absent: int, present: Sequence[str]) -> str:

@@ -10,18 +10,18 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparktrain.protocol.claims import MAX_SHARDS, Claim, Grant, ShardsReady, stream_bits
+from sparktrain.protocol.claims import MAX_SHARDS, Claim, Grant, ShardsReady
 from sparktrain.protocol.messages import Push, Refusal
 from sparktrain.state.ledger import ABSENT_SECONDS, Ledger, Note, Record
 from sparktrain.state.plan import Plan
-from sparktrain.state.scheduling import stealing
+from sparktrain.state.scheduling import division, stealing
 from sparktrain.state.scheduling.account import Account, ShardProgress
-from sparktrain.state.scheduling.division import Pool, Streams
-from sparktrain.state.scheduling.spans import Span, cut, rows_in, whole
+from sparktrain.state.scheduling.division import Nodes
+from sparktrain.state.scheduling.spans import Span, cut, rows_in
 from sparktrain.state.scheduling.stealing import Holder
 
 OPEN_EPOCHS = 2  # Workers go on to the next epoch while the last rounds of one are under way, but no further.
-# A worker that has beaten, and asked for nothing, for so many times as long as makes a silent one absent is absent too.
+# A worker that only beats, and trains no step, is absent after so many times as long as a silent one.
 # Both times double for a worker that was alive after all.
 STUCK_FACTOR, MOST_PATIENCE = 6, 16
 ROLL_CALL_SECONDS = 0.2  # Between looks for absent workers, which every waiting one would have at each of its turns.
@@ -45,18 +45,18 @@ class Scheduler:
         if not plan.workload:
             raise Refusal("bad_field", "this run has no shards: its clients push with no claim")
         self._plan, self._workload, self._ledger, self._note = plan, plan.workload, ledger, note
-        self._movable, self._everywhere = ready.node is None, ready.everywhere
+        self._everywhere = ready.everywhere
         self._first_claim, self._next_roll_call, self._last_pusher = math.inf, -math.inf, ""
         self._undoable: deque[_Commit] = deque()  # Those that a rollback could discard.
 
         closed, stored, workers = ledger.closed_epoch(), ledger.stored, min(plan.workers, ready.workers or plan.workers)
         self._holders = {str(index): Holder() for index in range(workers)}
-        digest = ready.digest if self._movable else _NODES
-        self.account = account = Account(self._division(ready, sizes, seed), digest, closed)
+        rows = division.of(ready, sizes, workers, self._workload.batch_size, seed)
+        digest, starting = (ready.digest, max(1, min(ready.slots, rows.rows))) if rows.movable else (_NODES, workers)
+        self.account = account = Account(rows, digest, closed)
         ledger.open_account(account, workers)
         for index, record in enumerate(map(ledger.records.__getitem__, self._holders)):
-            record.away = self._movable and index >= max(1, min(ready.slots, account.rows))
-        account.missing = set() if self._movable else set(self._holders)
+            record.away = index >= starting
         self.rewound = bool(stored and stored.digest != digest and stored.open_epochs_done)
         if self.rewound:
             self._note_rewind(None, "the rows do not fall into the checkpoint's shards, so training goes")
@@ -69,13 +69,16 @@ class Scheduler:
         account, holder = self.account, self._holder(name := ready.node or "0")
         record = self._ledger.records[name]
         record.progress.rows_skipped = ready.rows_skipped
-        if self._movable:
+        if not isinstance(nodes := account.division, Nodes):
             return False
-        if rewound := account.add_node(name, ready.digest, sizes) and bool(account.queues):
+        had_rows = name in nodes.nodes
+        if is_new := nodes.add(name, ready.digest, sizes):
+            account.restart(name)
+        if rewound := is_new and had_rows and bool(account.queues):
             self._undoable = deque(one for one in self._undoable if one.worker != name)
             self._note_rewind(name, "its rows are not the ones that it had, or come in another order, so it goes")
         holder.shards = range(int(name) * MAX_SHARDS, (int(name) + 1) * MAX_SHARDS)
-        account.missing.discard(name)
+        nodes.missing.discard(name)
         account.close_trained()
         self._share_out()
         epoch, left = account.position(name)
@@ -165,7 +168,7 @@ class Scheduler:
 
     def replace_absent(self, now: float) -> bool:
         """Give the rows of workers that are absent to the others. Returns whether there were any."""
-        if now < self._next_roll_call or not self._movable:
+        if now < self._next_roll_call or not self.account.division.movable:
             return False
         present, self._next_roll_call = self._present(), now + ROLL_CALL_SECONDS
         absent = {name: why for name in present if (why := self._absence(name, now))}
@@ -181,19 +184,11 @@ class Scheduler:
         self.account.hand_over(list(absent), self._weights())
         return True
 
-    def _division(self, ready: ShardsReady, sizes: Sequence[int], seed: int) -> Pool | Streams:
-        workers, window = len(self._holders), ready.epoch_rows
-        if not (count := ready.streams if self._movable else workers):
-            return Pool(sizes, seed, window)
-        streams = Streams(count, workers, self._workload.batch_size, seed if ready.shuffle else None, window)
-        width = len(sizes) >> stream_bits(count)
-        for stream in range(count) if self._movable else ():
-            streams.shards[stream] = whole(sizes[stream * width : (stream + 1) * width], stream * width)
-        return streams
-
     def _resume(self, stored: ShardProgress) -> None:
-        for name in stored.nodes.keys() & self._holders:
-            self.account.add_node(name, *stored.nodes[name])
+        if isinstance(nodes := self.account.division, Nodes):
+            for name in stored.nodes.keys() & self._holders:
+                nodes.add(name, *stored.nodes[name])
+                self.account.restart(name)
         for epoch, spans in sorted(stored.untrained.items()):
             self.account.open(epoch, self._weights(), spans)
         self.account.close_trained()

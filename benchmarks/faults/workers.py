@@ -169,7 +169,7 @@ class Job(job.Job):
                 if grant.spans and len(rows) < 2:
                     continue
             while (base := (yield from self._call(lambda: state.pull(Pull(**caller))))) is None:
-                pass
+                state.close_group_if_due()  # As the route does for a pull that it holds.
             self._marks.rounds.append(row := rows.pop(0))
             push = Push(**caller, seq=seq, base=base.number, rows=1, epoch=row[1], offset=min(len(rows), 1))
             yield from self._call(functools.partial(self._push, push, len(self._marks.rounds) - 1))
@@ -191,5 +191,7 @@ class Job(job.Job):
         delta[0, mark] = 1
         self._state.check_open()
         self._state.push(push, {"0": delta}, {"loss": 1 / push.epoch})
+        account = self._state.scheduler.account
+        assert all(one.epoch > account.closed for one in account.claims.values()), "an epoch closed with rows missing"
         if not self._server.plan.synchronous:
             self._marks.moved.setdefault(mark, self._state.weights.current.tensors["0"][0, mark])

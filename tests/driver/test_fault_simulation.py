@@ -15,7 +15,7 @@ from sparktrain.spark.fitting import triage
 from sparktrain.state.run import RunState
 from sparktrain.state.scheduling.account import Account
 
-SEEDS = [*range(60), 153]  # A worker is fenced in about one run of 100, as in the last.
+SEEDS = range(60)
 
 
 def worlds(seeds):

@@ -170,7 +170,9 @@ def _decommissioning(context: Any) -> Any:
 
 def send_no_replicas_to(context: Any, executor: str) -> None:
     """This cannot be undone."""
-    context._jsc.sc().env().blockManager().master().decommissionBlockManagers(jvm().PythonUtils.toSeq([executor]))
+    scheduler = context._jsc.sc().dagScheduler()  # Py4J can call no method of SparkEnv, which has the same master.
+    (field := scheduler.getClass().getDeclaredField("blockManagerMaster")).setAccessible(True)
+    field.get(scheduler).decommissionBlockManagers(jvm().PythonUtils.toSeq([executor]))
 
 
 def most_tries(context: Any) -> int:

@@ -34,7 +34,7 @@ def executors():
     return [{"host": one.hostPort().partition(":")[0], "blocks": one.diskUsed() > 0} for one in found]
 
 
-def fit(folder, workers=2, killed_in_training=None, killed_in_validation=None):
+def fit(folder, workers=2, shuffled=False, killed_in_training=None, killed_in_validation=None):
     count = counting.counting(folder / "rows", [0.02] * workers)
 
     def transform(x, training):
@@ -48,7 +48,8 @@ def fit(folder, workers=2, killed_in_training=None, killed_in_validation=None):
 
     logging.getLogger("sparktrain").addHandler(warnings := logging.FileHandler(folder / "warnings"))
     warnings.setLevel(logging.WARNING)
-    frame = task.frame(spark, *counting.numbered(), partitions=8).repartition(8)
+    frame = task.frame(spark, *counting.numbered(), partitions=8)
+    frame = frame.repartition(8) if shuffled else frame
     spark_model = sparktrain.SparkModel(model := task.classifier(), num_workers=workers, transform=transform)
     try:
         history = spark_model.fit(

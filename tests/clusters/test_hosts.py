@@ -168,7 +168,7 @@ def test_a_cut_link(application, hosts):
 def test_a_full_disk(application, hosts):
     hosts("fill", application.sick)
     try:
-        application.start_fit("disk")
+        application.start_fit("disk", shuffled=True)
         result = application.finish()
     finally:
         hosts("empty", application.sick)

@@ -25,12 +25,12 @@ class DataError(SparkTrainError):
     """The rows are missing, invalid, or do not fit the model."""
 
 
-class DeviceError(SparkTrainError):
-    """A worker cannot use the device that it should train on."""
-
-
 class ClusterError(SparkTrainError):
     """The workers cannot run: a missing package, too few slots, tasks that keep failing, a node that never comes."""
+
+
+class DeviceError(ClusterError):
+    """A worker cannot use the device that it should train on."""
 
 
 class ServerError(SparkTrainError):

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from sparktrain import certificates
+from sparktrain import certificates, decoding
 from sparktrain.errors import SettingError
 
 
@@ -18,7 +18,7 @@ def from_environment() -> str | None:
 
 def read(file: Path) -> str:
     with _using(file):
-        return file.read_text(encoding="utf-8-sig", errors="replace").strip()
+        return str(decoding.decode(file.read_bytes(), file)).strip()
 
 
 def for_server(file: Path | None) -> str | None:

@@ -14,6 +14,7 @@ from tests.support.startup import sitecustomize
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # The suite's TensorFlow has no CUDA, and a GPU that is unusable is an error.
 
 # For this process and all that it starts. The data is tiny, so most of the suite's time goes into starting up:
 # a JVM's optimizing compiler, parallel collector and verifier cost more than they save, as do threads in kernels.

@@ -100,9 +100,12 @@ class Run:
                 logging = tracking.autologged(self._model, self._callbacks.items, is_saved=bool(self._output))
                 self._tracker = undo.enter_context(logging)
                 undo.enter_context(self._model.with_averages())
-            self._resume(checkpoint_dir, resume, undo)
+            with self._progress.during("Finding where the run starts"):
+                self._resume(checkpoint_dir, resume, undo)
             last.enter_context(hadoop.shutdown_delayed())
-            self._prepare(self._launcher.prepare(self.start, undo))
+            with self._progress.during("Counting task slots and reading rows"):
+                setup = self._launcher.prepare(self.start, undo)
+            self._prepare(setup)
             if self._schedule:
                 self._tracker.begin(tracking.params_of(self._training, self._schedule) | dict(about or {}))
             memory.give_back(self.start.layout)

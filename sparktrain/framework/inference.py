@@ -44,7 +44,7 @@ class Tally:
     states: list[np.ndarray]  # What the rows have added to each of the metrics' variables.
     sums: dict[str, np.ndarray]  # What the steps returned, times the rows: for values that no Metric holds.
     held: frozenset[str]  # The others: what the steps returned is the result of the Metric of that name.
-    example: list[Any]  # To build another copy's metrics with: per fed field a shape, or for strings a row.
+    example: list[Any]  # To build another copy's metrics with: per fed field a row, or if it is large a shape.
 
     def __add__(self, other: Tally) -> Tally:
         states = [mine + theirs for mine, theirs in zip(self.states, other.states, strict=True)]

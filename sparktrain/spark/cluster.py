@@ -163,9 +163,7 @@ class Cluster:
         return not self._is_local and self._conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true"
 
     def _registered_slots(self) -> int:
-        # It allows for spark.task.cpus and for GPUs, which defaultParallelism does not.
-        scala = spark_private.java_context(self.context).sc()
-        return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().resourceProfileFromId(0)))
+        return spark_private.task_slots(self.context)
 
     def _promised_slots(self) -> int:
         """From the settings, for executors that may not have registered yet; 0 if they do not say."""

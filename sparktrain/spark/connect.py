@@ -22,7 +22,7 @@ from sparktrain.data.signature import Signature
 from sparktrain.errors import ServerError, SettingError
 from sparktrain.protocol.client import Address, Client, UnreachableError
 from sparktrain.settings import Listen
-from sparktrain.spark import failures, sessions, shipping
+from sparktrain.spark import devices, failures, sessions, shipping
 from sparktrain.spark.broadcasts import SentFile
 from sparktrain.spark.cluster import is_own
 from sparktrain.spark.fitting.frame_store import FrameStore
@@ -62,9 +62,9 @@ class ConnectCluster:
         """A client cannot see the executors. Spark splits a range into as many parts as they have cores."""
         parts = sessions.count_partitions(self.session.range(100_000))
         slots = parts / float(self._setting("spark.task.cpus", "1"))
-        if per_task := float(self._setting("spark.task.resource.gpu.amount", "0")):
+        if per_executor := devices.tasks_per_executor(self._setting):
             executors = parts / (int(self._setting("spark.executor.cores", "0")) or 1)
-            slots = min(slots, executors * float(self._setting("spark.executor.resource.gpu.amount", "1")) / per_task)
+            slots = min(slots, executors * per_executor)
         return max(1, int(slots + 1e-6))
 
     def slots_now(self) -> int:

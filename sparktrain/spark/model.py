@@ -18,6 +18,7 @@ from sparktrain.settings import FIT, MODEL, OPTIONS, Uri
 from sparktrain.spark import failures, keras_arguments
 from sparktrain.spark.bundle import ModelBundle, cluster_of, is_distributed, is_frame
 from sparktrain.spark.fitting.launcher import SparkLauncher
+from sparktrain.spark.fitting.supervisor import retried, supervised
 from sparktrain.spark.fitting.validation import Validation
 from sparktrain.spark.scoring import inference
 from sparktrain.spark.sources import mending, prepared
@@ -79,6 +80,7 @@ class SparkModel:
         """The last fit, also if it failed."""
         return self._report
 
+    @supervised()
     def prepare(self, data: Any, y: Any = None) -> PreparedData:
         """Read, check, pack and shuffle the rows once. `fit` takes the result in place of `data`.
 
@@ -96,13 +98,16 @@ class SparkModel:
                 bundle.check_executors(data)
             source, cluster = bundle.source(data, y), cluster_of(data)
             cluster.prepare()
-            signature = bundle.signature(source.samples)
+            signature = retried(lambda: bundle.signature(source.samples))
             shuffle = self._options["repartition"] and not (signature.stateful or (signature.batch_size or 1) > 1)
             workers = self._options["num_workers"]
-            return prepared.prepare(source, signature, cluster, workers, shuffle=shuffle, skip=bundle.skip)
+            return retried(
+                lambda: prepared.prepare(source, signature, cluster, workers, shuffle=shuffle, skip=bundle.skip)
+            )
 
     @keras_arguments.named
     @settings.shows(settings.taken_by(FIT))
+    @supervised()
     def fit(
         self,
         data: Any,
@@ -130,11 +135,13 @@ class SparkModel:
         hooks = bundle.handle.check_callbacks(callbacks, self._training, options["validation_freq"])
         if not (is_frame(data) or isinstance(data, PreparedData)):
             bundle.require_no_weight_column()
+        progress = Progress(verbose=options["verbose"])
         with self._one_fit(), mending.explained(bundle, data, validation_data):
             with failures.translated():
                 # Arrays are checked first, since that needs no Spark.
                 source = None if is_distributed(data) else bundle.source(data, y, sample_weight)
-                difference = bundle.check_executors(data)
+                with progress.during("Waiting for executors"):
+                    difference = bundle.check_executors(data)
                 source, cluster = source or bundle.source(data, y, sample_weight), cluster_of(data)
                 validation = Validation.checked(
                     bundle, validation_data, options["validation_split"], options["validation_batch_size"]
@@ -148,23 +155,23 @@ class SparkModel:
             if target:
                 bundle.handle.check_name(target)
                 target.check_writable()
-            launcher = SparkLauncher(
-                bundle=bundle,
-                cluster=cluster,
-                source=source,
-                validation=validation,
-                random_split=bool(validation.share) and not isinstance(source, ArraySource),
-                class_weight=options["class_weight"],
-                training=self._training,
-                schedule=schedule,
-                callbacks=hooks,
-                num_workers=self._options["num_workers"],
-                repartition=self._options["repartition"],
-                checkpoints=folder is not None,
-                saves=target is not None and bundle.handle.is_whole_model(target),
-                other_versions=difference,
-            )
-            verbose = options["verbose"]
+            with progress.during("Trying the model on the first rows"):
+                launcher = SparkLauncher(
+                    bundle=bundle,
+                    cluster=cluster,
+                    source=source,
+                    validation=validation,
+                    random_split=bool(validation.share) and not isinstance(source, ArraySource),
+                    class_weight=options["class_weight"],
+                    training=self._training,
+                    schedule=schedule,
+                    callbacks=hooks,
+                    num_workers=self._options["num_workers"],
+                    repartition=self._options["repartition"],
+                    checkpoints=folder is not None,
+                    saves=target is not None and bundle.handle.is_whole_model(target),
+                    other_versions=difference,
+                )
             self._run = Run(
                 self._handle,
                 launcher,
@@ -173,7 +180,7 @@ class SparkModel:
                 listen,
                 callbacks=hooks,
                 output=target,
-                verbose=verbose,
+                verbose=options["verbose"],
             )
             self._certificate = self._run.certificate
             history = self._run.fit(folder, resume=options["resume"], about={name: options[name] for name in _TRACKED})

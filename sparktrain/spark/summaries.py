@@ -18,7 +18,6 @@ from sparktrain.errors import DataError, ModelError
 from sparktrain.spark import failures
 from sparktrain.spark.fitting import tasks
 from sparktrain.spark.sources import arrow
-from sparktrain.worker import device
 
 # A row is a token of one layer with its counts; or with PARTITION for `layer`, one partition's pickled `Totals`.
 SCHEMA = "layer int, text binary, number long, count long, rows long"
@@ -120,9 +119,8 @@ class Tokens:
     def split(self) -> Split | None:
         if not self.splitter:
             return None
-        context = TaskContext.get()
         tasks.require_backend(self.backend)
-        device.start(tasks.claim_device(context, "auto", self.backend), context.partitionId())
+        tasks.claim_device(TaskContext.get(), "auto", self.backend)  # For later tasks. Text needs no GPU that works.
         return pickle.loads(self.splitter)()
 
 

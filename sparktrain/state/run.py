@@ -155,11 +155,7 @@ class RunState:
         return record
 
     def beat(self, beat: Beat) -> None:
-        record = self.ledger.saw(beat.worker, self.ledger.identify(beat), self.clock())
-        self.ledger.heard(record.seen)
-        if beat.startup_seconds > record.beat.startup_seconds:  # Its rows are still arriving.
-            record.asked = record.seen
-        record.beat = beat
+        record = self.ledger.beat(beat, self.clock())
         if beat.merged_loss is not None and beat.loss is not None:
             self._fail_for_shortfall(beat.merged_loss, beat.loss)
         self.observer.beat(beat, record)

@@ -39,6 +39,12 @@ sys.addaudithook(watch)
 """
 
 
+class Seen(dict):
+    def __repr__(self):
+        """A failing test prints its fixtures, and this one holds the environments of processes."""
+        return f"<{', '.join(self)}>"
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("cluster")
@@ -64,6 +70,9 @@ def seen(folder):
         "task.resource.gpu.amount": 1,
         "executor.cores": 1,
         "executor.instances": 2,
+        "cores.max": 2,
+        "scheduler.minRegisteredResourcesRatio": 1,  # Or the first fit may check only the executor that came first.
+        "scheduler.maxRegisteredResourcesWaitingTime": "240s",
         "executor.memory": "512m",
         "task.maxFailures": 2,
         "eventLog.enabled": "true",
@@ -74,13 +83,15 @@ def seen(folder):
     options = [word for name, value in settings.items() for word in ("--conf", f"spark.{name}={value}")]
     script = shutil.copy(Path(__file__).with_name("cluster_driver.py"), folder)
     bare = drivers.environment(folder / "bare", without=["tensorflow"])
+    variables = drivers.variables(folder, PYSPARK_PYTHON=python, PYSPARK_DRIVER_PYTHON=sys.executable)
+    del variables["CUDA_VISIBLE_DEVICES"]
     drivers.run(
         [SUBMIT, "--master", "local-cluster[1,2,1024]", *options, script, bare],
         folder / "driver.log",
         cwd=folder,
-        env=drivers.variables(folder, PYSPARK_PYTHON=python, PYSPARK_DRIVER_PYTHON=sys.executable),
+        env=variables,
     )
-    return json.loads((folder / "seen.json").read_text())
+    return Seen(json.loads((folder / "seen.json").read_text()))
 
 
 def test_two_tasks_take_distinct_gpus_with_memory_growth_before_tensorflow_starts(seen, folder):

@@ -42,6 +42,8 @@ def test_rounds_stop_growing():
 def test_a_lone_worker_pushes_for_its_checkpoints_and_seldom():
     lengths, warnings = steered(2560, workers=1)
     assert (lengths[0], max(lengths), warnings) == (64, 98, [])
+    assert max(steered(100_000, workers=1, step=0.002, exchange=0.02)[0]) == 2000  # As on a GPU.
+    assert max(steered(100_000, workers=1, step=0.002, exchange=1)[0]) == 15_000
 
 
 def test_a_small_run_keeps_its_short_rounds_though_exchanges_take_most_of_its_few_seconds():

@@ -49,7 +49,7 @@ def ending_of(error: BaseException | None, epochs: Epochs) -> Ending:
         return Ending("interrupted")
     if epochs.hooks and epochs.stopped:
         callback = epochs.hooks.runner.stopped_by or "A callback"
-        return Ending("stopped", f"{callback} stopped the run after epoch {epochs.hooks.done}.")
+        return Ending("stopped", f"{callback} stopped the run after epoch {epochs.initial_epoch + epochs.hooks.done}.")
     return Ending("finished")
 
 

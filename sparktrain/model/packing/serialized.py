@@ -55,6 +55,7 @@ class SerializedModel(PackedModel):
     compilation: Compilation | None  # If rebuilding does not compile it as it is.
     compiled_with: compiling.Description
     jit_compile: bool  # Whether the user is known to want XLA. Keras does not record that "auto" was the cause.
+    jit_is_off: bool  # Likewise, not to want it.
     floatx: str
     x64_mode: str | None
     attributes: attributes.Attributes
@@ -96,6 +97,7 @@ class SerializedModel(PackedModel):
             compilation=compilation,
             compiled_with=compiling.describe(model),
             jit_compile=bool(model.jit_compile) and not keras_private.auto_jit_compile(model),
+            jit_is_off=not model.jit_compile and keras_private.auto_jit_compile(model),
             floatx=keras.config.floatx(),
             x64_mode=x64_mode(),
             attributes=attributes.read(model),
@@ -124,7 +126,7 @@ class SerializedModel(PackedModel):
         return KerasTrainer(self, signature, training, batch_size, seed)
 
     def open(self, *, compiled: bool = True) -> Inference:
-        return KerasInference(self.unpack(compiled=compiled), self.transform)
+        return KerasInference(self.unpack(compiled=compiled), self.transform, pads=True)
 
     def unpack(self, *, compiled: bool = True) -> keras.Model:
         keras.config.set_floatx(self.floatx)
@@ -143,6 +145,8 @@ class SerializedModel(PackedModel):
                 self.blueprint.require_same(model)
             if compiled:
                 self._compile(model)
+            if self.jit_is_off:
+                model.jit_compile = False
         return model
 
     def _load(self, compiled: bool) -> keras.Model:

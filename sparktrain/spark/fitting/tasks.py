@@ -16,7 +16,7 @@ from pyspark import TaskContext
 from sparktrain.data.shards import Manifest, Pieces
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, DataError, ModelError
-from sparktrain.spark import failures
+from sparktrain.spark import devices, failures
 from sparktrain.spark.shipping import ShippedModel
 from sparktrain.worker import device, handover
 from sparktrain.worker.attempt import Attempt, check_reachable
@@ -32,8 +32,7 @@ def require_backend(backend: str) -> None:
 
 
 def claim_device(context: TaskContext, wanted: str, backend: str) -> device.Assignment:
-    gpus = context.resources().get("gpu")
-    return device.claim(wanted, gpus.addresses if gpus else (), context.cpus(), backend)
+    return devices.claim(context, wanted, backend)
 
 
 def scan(work: Callable[[int, Pieces], Any], pieces: Pieces) -> Any:

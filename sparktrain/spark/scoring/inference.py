@@ -7,7 +7,7 @@ from typing import Any
 
 from pyspark import RDD
 
-from sparktrain.data.samples import SAMPLE_ROWS, Sample
+from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
 from sparktrain.driver.following.epoch_hooks import is_in_callback
 from sparktrain.embeddings import spark as tables
@@ -17,6 +17,7 @@ from sparktrain.framework.inference import Inference
 from sparktrain.spark import devices, failures
 from sparktrain.spark.bundle import ModelBundle, active_session, cluster_of, is_distributed, is_frame
 from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.fitting.supervisor import retried
 from sparktrain.spark.scoring import evaluate as evaluating
 from sparktrain.spark.scoring import predict as predicting
 from sparktrain.spark.scoring.model_cache import CachedModel
@@ -64,7 +65,7 @@ def predict(bundle: ModelBundle, data: Any, output_col: str, batch_size: int | N
             data, selection, _cached(bundle, cluster_of(data), compiled=False)[0], predictor, names
         )
     assert isinstance(data, RDD)
-    head = functools.cache(lambda: data.take(SAMPLE_ROWS))
+    head = functools.cache(lambda: pairs.head_of(data))
     predictor, _ = described(pairs.rdd_samples("features", head, model.several()["features"]))
     return predicting.on_rdd(data, _cached(bundle, cluster_of(data), compiled=False)[0], predictor)
 
@@ -86,7 +87,7 @@ def evaluate(
         if signature.stateful:
             need = f"its rows in order, for the stateful layer {signature.stateful!r}"
         raise ModelError(f"The model needs {need}, so partitions cannot be scored apart.\nEvaluate on arrays.")
-    results, copy, skipped = on_executors(bundle, cluster_of(data), source, signature, batch_size)
+    results, copy, skipped = retried(lambda: on_executors(bundle, cluster_of(data), source, signature, batch_size))
     evaluating.check_counts(True, skipped, "The data")
     return results, copy
 

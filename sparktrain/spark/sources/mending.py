@@ -37,7 +37,10 @@ def explained(bundle: ModelBundle, data: Any, validation_data: Any = None, *, la
                 names = {
                     key: group for key, group in bundle.columns_of(frame).items() if labels or key[0] == "features"
                 }
-                if explain(error, frame, names, whose, _SKIP + records.KEEP * (not bundle.keeps_nan)):
+                if bundle.keeps_nan:  # Those of other columns may be meant.
+                    names = {key: [one for one in group if named(one) == error.column] for key, group in names.items()}
+                may_keep = any(named(one) == error.column for key in names if key[0] != "weight" for one in names[key])
+                if explain(error, frame, names, whose, _SKIP + records.KEEP * (may_keep and not bundle.keeps_nan)):
                     break
         raise
 

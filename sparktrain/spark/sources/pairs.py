@@ -22,6 +22,7 @@ from sparktrain.errors import DataError
 from sparktrain.spark import failures
 from sparktrain.spark.fitting import tasks
 from sparktrain.spark.fitting.store import Cutter
+from sparktrain.spark.fitting.supervisor import retried
 from sparktrain.spark.sources.source import Keep, Work, filtered
 
 BATCH_ROWS = 4096
@@ -75,7 +76,7 @@ class PackedRdd:
 class RddSource(PackedRdd):
     def __init__(self, rdd: RDD, several: Several) -> None:
         self._rdd = rdd
-        head = head_of(rdd)
+        head = retried(lambda: head_of(rdd))
         self._width, self.samples = next((len(_parts(item)) for item in head if item is not None), 2), []
         for at, kind in enumerate(list(NAMES)[: self._width]):
             values = [_of_width(self._width, item)[at] for item in head]

@@ -17,9 +17,9 @@ from sparktrain.state.workload import Workload
 
 ROUND_SCALE = 0.5  # Times that root. Fewer than four workers bear longer rounds, in proportion.
 FEWEST_STEPS, MOST_STEPS = 2, 512
-LONE_STEPS = (
-    64  # The fewest for a lone worker. It drifts from nobody, and pushes only so that checkpoints hold its work.
-)
+# A lone worker drifts from nobody, and pushes only so that checkpoints hold its work. Its rounds have at least these
+# steps, and grow up to these seconds while exchanges take more than this share of its time, as they do on a GPU.
+LONE_STEPS, LONE_SECONDS, LONE_SHARE = 64, 30.0, 0.005
 
 # Exchanges may take this share of the time spent training, once an allowance is used up. The allowance pays for the
 # short first rounds, which matter most: it is some seconds, plus a share of all the training that is planned.
@@ -99,6 +99,8 @@ class RoundPlanner:
         self._step_seconds.append(max(push.train_seconds / steps, 1e-9))
         self._exchange_seconds.append(push.exchange_seconds)
         step, exchange = statistics.median(self._step_seconds), statistics.median(self._exchange_seconds)
+        if self._workers == 1 and len(self._step_seconds) >= FEWEST_TIMED:
+            self._wanted = max(self._wanted, min(planned, min(exchange / LONE_SHARE, LONE_SECONDS) / step))
         self._overspent += share * (push.exchange_seconds - EXCHANGE_SHARE * push.train_seconds)
         used_up = self._affordable or self._overspent > ALLOWANCE_SECONDS + ALLOWANCE_SHARE * planned * step
         if used_up and len(self._step_seconds) >= FEWEST_TIMED:

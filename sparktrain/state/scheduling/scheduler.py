@@ -195,7 +195,7 @@ class Scheduler:
 
     def _note_rewind(self, worker: str | None, cause: str) -> None:
         self._ledger.rewinds += 1
-        where = f"back to the start of epoch {self.account.closed + 1}"
+        where = f"back to the start of epoch {self._plan.background.initial_epoch + self.account.closed + 1}"
         self._note("rewound", worker, f"{cause} {where}, with the weights kept")
 
     def _find_work(self, name: str, now: float, last_epoch: int | None) -> int | None:
@@ -237,7 +237,8 @@ class Scheduler:
     def _grant_rows(self, epoch: int, claim: Claim) -> int:
         rows, batch = float(max(claim.rows, 1)), self._workload.batch_size
         if speed := self._holders[claim.worker].speed:
-            seconds = GRANT_SHARE * rows_in(self.account.queue(epoch, claim.worker)) / speed
+            share = GRANT_SHARE if len(self._holders) > 1 else 1  # Nobody could take over a lone worker's rows.
+            seconds = share * rows_in(self.account.queue(epoch, claim.worker)) / speed
             rows = max(rows, speed * min(max(seconds, SHORTEST_GRANT_SECONDS), LONGEST_GRANT_SECONDS))
         return math.ceil(rows / batch) * batch
 

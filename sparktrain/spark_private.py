@@ -84,7 +84,11 @@ class _SqlWorkers:
     """
 
     def __init__(self, context: Any) -> None:
-        self._context, self.environment = context, {**context.environment, "SPARK_SIMPLIFIED_TRACEBACK": "1"}
+        self._context = context
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {**self._context.environment, "SPARK_SIMPLIFIED_TRACEBACK": "1"}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)

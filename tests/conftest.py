@@ -34,6 +34,7 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")
 
 # end_to_end/test_keras_hub.py runs these, in the environment that has keras-hub.
 collect_ignore = [] if importlib.util.find_spec("keras_hub") else ["pretrained"]
+collect_ignore += [] if importlib.util.find_spec("torchmetrics") else ["pytorch"]  # Likewise test_pytorch.py.
 collect_ignore += [] if "SPARKTRAIN_TEST_TOOLS" in os.environ else ["clusters"]  # scripts/test-clusters runs these.
 pytest_plugins = ["tests.support.hdfs", "tests.support.yarn"]
 

@@ -59,6 +59,8 @@ def _train(job: Job) -> None:
             target.check_writable()
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    from sparktrain.spark.fitting.supervisor import supervised
+
     starting = session.started(tables=any(name.startswith(TABLE) for name in sources))
     with contextlib.ExitStack() as stack:
         # YARN gives up on a driver that has no session after 100 seconds, and loading a model may take longer.
@@ -72,6 +74,7 @@ def _train(job: Job) -> None:
         for target in targets:
             if not target.is_local:
                 target.check_writable()
+        stack.enter_context(supervised())  # An executor that cannot read the files gets none of the fit either.
         text = models.text_columns(model, job["features_col"])
         data, *validation = (_read(spark, name, job, text) for name in sources)
         job["validation_data"] = validation[0] if validation else None

@@ -1,9 +1,9 @@
-"""The driver's side of a model. `model.handle.handle_of` gives the `ModelHandle` of the user's."""
+"""The driver's side of a model. `model.frameworks.handle_of` gives the `ModelHandle` of the user's."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.contents import Contents, Table
+from sparktrain.errors import ModelError
 from sparktrain.framework.callbacks import CallbackRunner, Callbacks
 from sparktrain.framework.inference import Inference
 from sparktrain.framework.training import PackedModel
@@ -108,7 +109,8 @@ class Files(Protocol):
     def note_feeding(self, columns: dict[str, Any], *, transform: bool) -> None:
         """The model's files are to name these columns, and to say whether its rows pass through a transform."""
 
-    def check_name(self, target: Location) -> None: ...
+    def check_target(self, target: Location) -> None:
+        """Before a fit. Raises unless the model can be saved under that name, and the store takes it."""
 
     def is_whole_model(self, target: Location) -> bool:
         """Whether a file of that name holds more than the weights."""
@@ -152,3 +154,32 @@ class ModelHandle(Weights, Optimizers, Checks, Files, Inference, Protocol):
 
     def history(self, schedule: Schedule, epochs: Mapping[int, Logs]) -> Any:
         """What a fit returns."""
+
+
+class Plain(Weights, Optimizers, Checks, Files):
+    """For a framework whose models are only their weights, are copied whole, and have no tables, averages or nodes."""
+
+    def restore(self, tensors: Tensors) -> None:
+        self.write(tensors)
+
+    def with_averages(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def read_tables(self) -> dict[str, Contents]:
+        return {}
+
+    def table_slots(self, *, local: bool) -> dict[str, float]:
+        return {}
+
+    def is_whole_model(self, target: Location) -> bool:
+        return False
+
+    def _nothing(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def _only_keras(self, *_: Any, **__: Any) -> Any:
+        raise ModelError("Embedding tables and nodes take only Keras models.")
+
+    end_on_averages = restart_averages = write_tables = settle_optimizers = require_scorable = _nothing
+    settle_lengths = require_true_copy = note_feeding = require_loadable = warn_if_unloadable = _nothing
+    find_table = withhold_tables = take_published = try_as_node = load_weights = description = _only_keras

@@ -12,7 +12,7 @@ import numpy as np
 from sparktrain.data.feeding import Feeder, Transform
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.contents import Contents, Table
-from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 
 Feed = Callable[[int], list[np.ndarray]]  # Takes that many of the next rows, as one contiguous array per field.
 SURPLUS = "surplus"  # In an optimizer's state: by how many its updates exceed the steps, as a GAN's critic's may.
+
+
+def deltas_since(base: Tensors, tensors: Tensors, some: Iterable[Weight]) -> Tensors:
+    """`tensors`, in which `some` have been turned into their difference from `base`."""
+    with np.errstate(all="ignore"):
+        for weight in some:
+            tensors[weight.key] -= base[weight.key]
+    return tensors
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The one way into `model/` for a run: a Keras model as a `ModelHandle`, which describes each method."""
+"""A Keras model as a `ModelHandle`, which describes each method."""
 
 from __future__ import annotations
 
@@ -196,8 +196,9 @@ class KerasHandle(KerasInference, ModelHandle):
         own = notes.of(self.model)
         own.columns, own.transform = columns, transform
 
-    def check_name(self, target: Location) -> None:
+    def check_target(self, target: Location) -> None:
         files.require_keras_name(target)
+        target.check_writable()
 
     def is_whole_model(self, target: Location) -> bool:
         return not files.is_for_weights(target.name)

@@ -18,7 +18,7 @@ from sparktrain.data.signature import Signature
 from sparktrain.driver import memory
 from sparktrain.errors import DataError, SettingError
 from sparktrain.framework.handle import ModelHandle
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.settings import Columns
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster

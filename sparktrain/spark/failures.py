@@ -99,7 +99,8 @@ def reported() -> Iterator[None]:
         lines = [line.strip() for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines() if line.strip()]
         gist = " ".join(lines if len(lines) <= 3 else [*lines[:2], "...", *lines[-2:]])[:600]
         in_model = any(
-            "/keras/" in frame.filename or "/tensorflow/" in frame.filename
+            f"/{package}/" in frame.filename
+            for package in ("keras", "tensorflow", "torch")
             for frame in traceback.extract_tb(error.__traceback__)
         )
         message = f"A task on {socket.gethostname()} failed with {type(error).__name__}: {gist}"

@@ -1,4 +1,4 @@
-"""`SparkModel`: wrap a compiled Keras model, then fit it."""
+"""`SparkModel`: wrap a compiled Keras model or a `TorchModel`, then fit it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sparktrain import checks, settings
 from sparktrain.driver.run import Run
 from sparktrain.errors import DataError, SettingError, SparkTrainError
 from sparktrain.framework.handle import ModelHandle
-from sparktrain.model.handle import handle_of, load_model, model_from
+from sparktrain.model.frameworks import handle_of, model_from
 from sparktrain.monitoring.progress import Progress
 from sparktrain.monitoring.report import Report
 from sparktrain.settings import FIT, MODEL, OPTIONS, Uri
@@ -30,21 +30,24 @@ from sparktrain.storage import locate, vanishing
 if TYPE_CHECKING:
     import keras
 
+    from sparktrain.model.pytorch.model import TorchModel
+
 _SAVED_COLUMNS = ("features_col", "label_col", "sample_weight_col")
 _CALLBACK_REMEDY = "Give file:///... for a shared mount, or call save with a URI from a callback of your own."
 _TRACKED = ("validation_split", "validation_freq", "validation_batch_size", "class_weight")
 
 
 class SparkModel:
-    """Trains a Keras model on Spark's executors, through a weight server on the driver.
+    """Trains a model on Spark's executors, through a weight server on the driver.
 
-    `model` is a compiled model, or a function that returns one, which the driver and each worker then call.
+    `model` is a compiled Keras model; or a function that returns one, which the driver and each worker then call;
+    or a `TorchModel`.
     docs/api.md describes each argument. `optimizer` is the server's; the model's own runs on the workers.
     """
 
     @settings.shows(settings.taken_by(MODEL))
-    def __init__(self, model: keras.Model | Callable[[], keras.Model], **options: Any) -> None:
-        self.model = model_from(model, "SparkModel")
+    def __init__(self, model: keras.Model | Callable[[], keras.Model] | TorchModel, **options: Any) -> None:
+        self.model = model_from(model)
         self._options = options = settings.checked(options, MODEL)
         self._training, self._listen = settings.training(**options), settings.listen(**options)
         self._certificate = own.certificate if (own := self._listen.credentials) else None
@@ -153,8 +156,7 @@ class SparkModel:
                 vanishing.lasting(name, path, _CALLBACK_REMEDY)
             self._note_feeding()
             if target:
-                bundle.handle.check_name(target)
-                target.check_writable()
+                bundle.handle.check_target(target)
             with progress.during("Trying the model on the first rows"):
                 launcher = SparkLauncher(
                     bundle=bundle,
@@ -231,7 +233,10 @@ class SparkModel:
             return inference.table(self._handle, layer)
 
     def save(self, uri: Uri) -> None:
-        """Write the model as a plain `.keras` file, or its weights as `.weights.h5`. It replaces a file atomically."""
+        """Write the model as a plain `.keras` file, or its weights as `.weights.h5`. It replaces a file atomically.
+
+        A `TorchModel` goes to a `.safetensors` file, or by its `save_pretrained` to a folder.
+        """
         self._note_feeding()
         self._handle.publish(target := vanishing.lasting("save", uri))
         self._handle.require_loadable(target)
@@ -264,7 +269,7 @@ class SparkModel:
     @property
     def _handle(self) -> ModelHandle:
         """Made anew each time, since the user may replace `model`."""
-        return handle_of(self.model, self._custom_objects)
+        return handle_of(self.model, self._custom_objects, self._options["transform"])
 
     def _bundle(self, data: Any = None) -> ModelBundle:
         if self._lacks_transform:
@@ -292,6 +297,8 @@ def load(
 
     `settings` are `SparkModel`'s arguments. The columns default to those that the model was saved with.
     """
+    from sparktrain.model.handle import load_model
+
     model, stored = load_model(locate(uri), custom_objects=custom_objects, safe_mode=safe_mode)
     loaded = SparkModel(model, custom_objects=custom_objects, **stored.columns | settings)
     loaded._lacks_transform = stored.transform and "transform" not in settings

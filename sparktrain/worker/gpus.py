@@ -28,7 +28,7 @@ SETTLE_SECONDS = 0.5  # Tasks that start together have all reached their process
 LEAVE_SECONDS = 10.0
 POLL_SECONDS = 0.1
 SMI_SECONDS = 60
-_NO_DEVICE, _NO_DRIVER, _NO_LIBRARY = 6, 9, 12  # Exit codes of nvidia-smi.
+_NONE_FOR_US, _BROKEN = (6, 12), (15, 18)  # Exit codes of nvidia-smi: no device or library; a lost GPU, or two drivers.
 
 Seats = defaultdict[tuple[str, str], set[int]]  # The numbers that are taken, by GPU and by "busy" or "idle".
 
@@ -43,15 +43,14 @@ def on_host() -> dict[str, str]:
         command = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=SMI_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
-        said = str(error)
+        said, code = str(error), 1
     else:
         if done.returncode == 0:
             return {number: uuid or number for number, uuid in re.findall(r"(?m)^(\d+)(?:, *(GPU-\S+))?", done.stdout)}
-        # Hosts with no GPU often have the same software as those with one.
-        has_card = files or (done.returncode == _NO_DRIVER and _has_card())
-        if done.returncode in (_NO_DEVICE, _NO_DRIVER, _NO_LIBRARY) and not has_card:
-            return {}
-        said = " ".join(f"{done.stdout} {done.stderr}".split())[:400]
+        said, code = " ".join(f"{done.stdout} {done.stderr}".split())[:400], done.returncode
+    # Hosts with no GPU often have the same software as those with one.
+    if not (files or code in _BROKEN or (code not in _NONE_FOR_US and _has_card())):
+        return {}
     raise DeviceError(
         f"The GPUs of {socket.gethostname()} do not work. nvidia-smi says: {said}\n",
         *marked('Repair the NVIDIA driver there, or pass `device="cpu"`.'),

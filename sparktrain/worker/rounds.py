@@ -13,6 +13,7 @@ from sparktrain.protocol.tensors import Tensors
 from sparktrain.worker.back_off import BackOff
 from sparktrain.worker.claims import Claims, Speed
 from sparktrain.worker.config import WorkerConfig
+from sparktrain.worker.overlap import FEWEST_AFTER
 from sparktrain.worker.schedule import SchedulePosition
 from sparktrain.worker.state_sender import SELDOM
 from sparktrain.worker.strategy import RoundFailedError, Strategy
@@ -118,7 +119,7 @@ class Rounds:
         trainer.version, self._is_loaded = base.version, True
         if not self.rows:
             self._reset_metrics()
-        self._planned = max(self._strategy.begin_round(rows), self.rows)
+        self._planned = max(self._strategy.begin_round(rows), self.rows and self.rows + FEWEST_AFTER * self._batch)
         self._steps_before = trainer.steps.done - self.steps
 
     def train(self) -> None:
@@ -134,13 +135,13 @@ class Rounds:
             self._train_rows(rows)
 
     def end(self, ahead: int) -> int:
-        """Claims rows for steps `ahead`. Returns how many of those steps the epoch has rows for."""
+        """Claims rows for steps `ahead`, and for some after them. Returns how many the epoch's rows allow."""
         self._own_rows = self.rows
         # At least one row, so that the push can say whether it is this worker's last of the epoch.
-        spare = self._claims.secure(self.rows + max(1, ahead * self._batch)) - self.rows
+        spare = self._claims.secure(self.rows + ((ahead + FEWEST_AFTER) * self._batch if ahead else 1)) - self.rows
         self._strategy.settle()
         self._steps_before = None
-        return min(ahead, spare // self._batch)
+        return max(0, min(ahead, spare // self._batch - FEWEST_AFTER))
 
     def train_ahead(self, steps: int) -> None:
         if self.rows == self._own_rows:

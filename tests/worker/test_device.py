@@ -209,6 +209,7 @@ def test_a_gpu_that_does_not_work_is_an_error_and_never_the_cpu(host, assigned, 
         ("Unable to determine the device handle", 15, False, True),
         ("It could not communicate with the driver", 9, True, True),
         ("It could not communicate with the driver", 9, False, False),
+        ("cannot execute binary file", 126, False, False),
         ("No devices were found", 6, True, False),  # As in a container that was given none.
     ],
 )

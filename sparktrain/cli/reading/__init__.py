@@ -19,6 +19,7 @@ from sparktrain.cli.reading import columnar, csv_files, files
 from sparktrain.cli.reading.wanted import NO_TABLE, Wanted
 from sparktrain.errors import DataError
 from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.fitting.supervisor import retried
 from sparktrain.storage import locate
 
 __all__ = ["Wanted", "read_files", "read_table"]
@@ -70,7 +71,7 @@ def read_files(spark: SparkSession, uri: str, wanted: Wanted) -> DataFrame:
         if len(formats) > 1:
             listed = ", and ".join(f"{files.shown(path)} is {kind}" for kind, path in formats.items())
             raise DataError(f"{listed}.\n{_CHOOSE}")
-        return csv_files.read(spark, parts, wanted) if "csv" in formats else columnar.read(spark, parts, wanted)
+        return retried(lambda: (csv_files if "csv" in formats else columnar).read(spark, parts, wanted))
 
 
 def _examine_all(spark: SparkSession, paths: list[str], wanted: Wanted) -> list[Any]:

@@ -64,4 +64,4 @@ def keep(model: ModelHandle) -> tuple[str, ...]:
                 warning = marked(", on a disk that vanishes with the job. Next time give `output`.")
                 return (f"The model is only at {path}", *warning)
             return (f"The model is kept on the local disk, on {host}, at {locate(path)}",)
-    return (f"The local disk, on {host}, could not take the model either; the weights are still in the Keras model.",)
+    return (f"The local disk, on {host}, could not take the model either; the weights are still in the model.",)

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparktrain.data.fingerprint import checksum
 from sparktrain.data.signature import Signature
-from sparktrain.framework.training import Trainer
+from sparktrain.framework.training import Trainer, deltas_since
 from sparktrain.model.feeding import tasks
 from sparktrain.model.keras_private import (
     all_layers,
@@ -152,18 +152,13 @@ class KerasTrainer(Trainer):
         return weights.read(self.model, self.layout.merged)
 
     def update_since(self, base: Tensors) -> Tensors:
-        tensors = self.read()
-        for weight in self.layout.counters:
-            tensors[weight.key] -= base[weight.key]
+        tensors = deltas_since(base, self.read(), self.layout.counters)
         if self.gradients:
             variables = weights.variables_of(self.model)
             return tensors | {
                 w.key: self._optimizers[0].take_gradient(variables[int(w.key)]) for w in self.layout.trainable
             }
-        with np.errstate(all="ignore"):
-            for weight in self.layout.trainable:
-                tensors[weight.key] -= base[weight.key]
-        return tensors
+        return deltas_since(base, tensors, self.layout.trainable)
 
     def scales_rate(self, *, set_by_callback: bool) -> bool:
         return self._training.scales_rate(set_by_callback=set_by_callback, several_optimizers=len(self._optimizers) > 1)

@@ -116,7 +116,7 @@ class SparkLauncher(Launcher):
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
         """Cut the rows into shards, unless that is done. Then workers claim them: see `WorkerTask`."""
         cluster, store, abort = self.cluster, self._store, self.cluster.abort()
-        description = f"sparktrain: fit {self.bundle.model.name} at {config.address.url}"
+        description = f"sparktrain: fit {self.bundle.handle.name} at {config.address.url}"
 
         def run() -> None:
             if not store.filled:

@@ -26,7 +26,7 @@ from sparktrain.worker.rows import Rows
 
 
 def require_backend(backend: str) -> None:
-    for package in (backend, "keras"):
+    for package in [backend] if backend == "torch" else [backend, "keras"]:  # PyTorch may do without Keras.
         if package not in sys.modules and importlib.util.find_spec(package) is None:
             raise ClusterError(failures.missing_package(package))
 

@@ -1,0 +1,1 @@
+"""A plain PyTorch module behind the protocols of `framework/`. Nothing here imports Keras."""

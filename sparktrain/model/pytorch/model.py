@@ -1,0 +1,118 @@
+"""`TorchModel`: a module with its loss, optimizer, scheduler and metrics."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparktrain import checks
+from sparktrain.errors import ModelError
+from sparktrain.model.pytorch import metrics as tracking
+from sparktrain.model.pytorch import weights
+from sparktrain.protocol.layout import Role
+from sparktrain.protocol.tensors import Tensors
+
+
+class TorchModel:
+    """What a compiled model is in Keras, for a `torch.nn.Module`. `SparkModel` takes it, and trains `module` in place.
+
+    optimizer: a function from the module to its optimizer.
+    loss: a function of the outputs and the labels. With none, the module gets `labels=` and returns `.loss`.
+    scheduler: a function from the optimizer to a learning-rate scheduler, which steps once for each batch of the run.
+    metrics: one metric of torchmetrics, or a list or dict of them.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        *,
+        optimizer: Callable[[Any], torch.optim.Optimizer],
+        loss: Callable[[Any, Any], torch.Tensor] | None = None,
+        scheduler: Callable[[torch.optim.Optimizer], Any] | None = None,
+        metrics: Any = None,
+    ) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise checks.refuse("module", module, "a torch.nn.Module")
+        if not callable(optimizer) or isinstance(optimizer, type):
+            raise checks.refuse(
+                "optimizer", optimizer, "a function such as lambda m: torch.optim.AdamW(m.parameters())"
+            )
+        if not (scheduler is None or callable(scheduler)):
+            raise checks.refuse("scheduler", scheduler, "a function such as lambda optimizer: StepLR(optimizer, 1000)")
+        if not (loss is None or callable(loss)) or isinstance(loss, type):
+            raise checks.refuse("loss", loss, "a function, or an object such as torch.nn.CrossEntropyLoss()")
+        self.module, self.optimizer, self.loss, self.scheduler = module, optimizer, loss, scheduler
+        self.metrics = tracking.by_name(metrics)
+        self.stop_training = False  # A callback sets it.
+        # What fits leave for the next: their steps, the optimizer's state, and the roles that a trial has shown.
+        self.steps = 0
+        self.optimizer_state: Tensors = {}
+        self.roles: dict[str, Role] = {}
+
+    def get_weights(self) -> list[np.ndarray]:
+        """Copies of the parameters and buffers, as a callback keeps them."""
+        return list(map(weights.to_array, weights.named(self.module).values()))
+
+    def set_weights(self, values: Sequence[np.ndarray]) -> None:
+        weights.write(self.module, {str(key): value for key, value in enumerate(values)})
+
+
+def call(model: TorchModel, x: Any, **more: Any) -> Any:
+    if isinstance(x, Mapping):
+        return model.module(**{**x, **more})
+    return model.module(*(x if isinstance(x, list) else [x]), **more)
+
+
+def loss_of(model: TorchModel, x: Any, y: Any = None) -> tuple[torch.Tensor, Any]:
+    """A batch's loss, and what its metrics take as the predictions."""
+    if model.loss is not None:
+        outputs = call(model, x)
+        loss = model.loss(predictions(outputs) if is_stock(model.loss) else outputs, y)
+    else:
+        outputs = call(model, x, **_labels_for(model.module, x, y))
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+        if loss is None:
+            raise ModelError("The module has returned no `.loss`. Give it labels, or give TorchModel a loss.")
+    if not (torch.is_tensor(loss) and loss.numel() == 1):
+        found = f"has shape {tuple(loss.shape)}" if torch.is_tensor(loss) else f"is a {type(loss).__name__}"
+        raise ModelError(f"The loss must be a tensor of one number, and {found}.")
+    return loss, predictions(outputs)
+
+
+def predictions(outputs: Any) -> Any:
+    """Of a transformers model's outputs, the logits."""
+    return outputs.get("logits", outputs) if isinstance(outputs, Mapping) else outputs
+
+
+def is_stock(loss: Any) -> bool:
+    return getattr(loss, "__module__", "").startswith("torch.nn.")
+
+
+@contextlib.contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    modes = [(one, one.training) for one in module.modules()]
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for one, mode in modes:
+            one.training = mode
+
+
+def _labels_for(module: Any, x: Any, y: Any) -> dict[str, Any]:
+    """A causal language model with no labels learns its own tokens, but for the padding."""
+    if y is not None:
+        return {"labels": y}
+    is_causal = getattr(module, "can_generate", bool)() and not module.config.is_encoder_decoder
+    if not (is_causal and isinstance(x, Mapping) and "input_ids" in x) or "labels" in x:
+        return {}
+    return {
+        "labels": x["input_ids"].masked_fill(x["attention_mask"] == 0, -100)
+        if "attention_mask" in x
+        else x["input_ids"]
+    }

@@ -1,0 +1,156 @@
+"""A `TorchModel` on its way to a worker, and that worker's copy. `framework.training` describes each method."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from sparktrain.data.feeding import Feeder, Transform
+from sparktrain.data.fingerprint import checksum
+from sparktrain.data.signature import Signature
+from sparktrain.framework.training import Feed, PackedModel, Steps, Trainer, deltas_since
+from sparktrain.model.pytorch import weights
+from sparktrain.model.pytorch.inference import TorchInference
+from sparktrain.model.pytorch.metrics import Meter
+from sparktrain.model.pytorch.model import TorchModel, evaluating, loss_of
+from sparktrain.model.pytorch.optimizer import LocalOptimizer
+from sparktrain.model.pytorch.signature import on_device
+from sparktrain.protocol.tensors import Tensors, prefixed, under
+from sparktrain.settings import Training
+from sparktrain.state.history import scalars
+
+NORMALIZING = torch.nn.modules.batchnorm._BatchNorm
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedTorchModel(PackedModel):
+    """The user's code is pickled twice, so the model among it is hollow, and its weights go apart."""
+
+    arrays: list[np.ndarray]
+
+    @classmethod
+    def of(cls, model: TorchModel, transform: Transform | None) -> PackedTorchModel:
+        stand_ins: dict[int, object] = {id(model.optimizer_state): {}}
+        for one in weights.named(model.module).values():
+            empty = torch.empty(0, dtype=one.dtype)
+            stand_ins[id(one)] = (
+                torch.nn.Parameter(empty, one.requires_grad) if isinstance(one, torch.nn.Parameter) else empty
+            )
+        (hollow := copy.deepcopy(model, stand_ins)).module.cpu()
+        layout = weights.layout_of(model.module, model.roles)
+        return cls(layout=layout, custom_objects={"model": hollow}, transform=transform, arrays=model.get_weights())
+
+    def unpack(self) -> TorchModel:
+        """A new copy, on the GPU if this process has one."""
+        model = copy.deepcopy(self.custom_objects["model"])
+        for tensor, array in zip(weights.named(model.module).values(), self.arrays, strict=True):
+            tensor.data = weights.to_tensor(array).clone()
+        for one in (model.module, model.loss):
+            if isinstance(one, torch.nn.Module):
+                one.to("cuda" if torch.cuda.is_available() else "cpu")
+        return model
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(repr(self.layout).encode())
+        for array in self.arrays:
+            digest.update(array.reshape(-1).view(np.uint8).data)
+        return digest.digest()
+
+    def trainer(self, signature: Signature, training: Training, batch_size: int, seed: int) -> Trainer:
+        torch.manual_seed(seed)
+        return TorchTrainer(self, signature, training, batch_size)
+
+    def open(self, *, compiled: bool = True) -> TorchInference:
+        return TorchInference(self.unpack(), self.transform)
+
+
+class TorchTrainer(Trainer, Steps):
+    caches, xla = None, False
+
+    def __init__(self, packed: PackedTorchModel, signature: Signature, training: Training, batch_size: int) -> None:
+        self.layout, self.model, self.feeder = packed.layout, packed.unpack(), Feeder(signature, packed.transform)
+        self._module, self._training, self._batch_size, self.steps = self.model.module, training, batch_size, self
+        self._module.train()
+        self._meter = Meter(self.model.metrics, weights.placement(self._module)[0])
+        self._momenta = [(one, one.momentum) for one in self._module.modules() if isinstance(one, NORMALIZING)]
+        self.started, self.version, self.sharing_with, self.done, self.latest_loss = False, 0, 1, 0, None
+        self._position, self._factor, self._stride = 0.0, 1.0, 1.0
+        # A buffer may change so seldom that no trial shows it.
+        buffers = dict(self._module.named_buffers(remove_duplicate=False))
+        self._watched = [one for one in self.layout.weights if one.role == "fixed" and one.path in buffers]
+        self._checksums = {key: checksum([one]) for key, one in weights.read(self._module, self._watched).items()}
+
+    def train(self, feed: Feed, rows: int) -> dict[str, float]:
+        return self.train_on(self.chunks(feed, rows), rows)
+
+    def chunks(self, feed: Feed, rows: int) -> Iterator[list[np.ndarray]]:
+        for start in range(0, rows, self._batch_size):
+            yield self.feeder(feed(min(self._batch_size, rows - start)), training=True)
+
+    def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
+        for arrays in chunks:
+            x, y, *_ = *on_device(self.model, self.feeder.signature, arrays), None
+            self._optimizer.optimizer.zero_grad()
+            loss, predictions = loss_of(self.model, x, y)
+            loss.backward()
+            self._optimizer.step(self.model.steps + round(self._position), self._factor)
+            self._meter.add(len(arrays[0]), loss, predictions, y)
+            self._position, self.done = self._position + self._stride, self.done + 1
+        found = scalars(self._meter.result())
+        self.latest_loss = found["loss"]
+        return {name: value for name, value in found.items() if name == "loss" or math.isfinite(value)}
+
+    def load(self, tensors: Tensors) -> None:
+        weights.write(self._module, tensors)
+
+    def read(self) -> Tensors:
+        return weights.read(self._module, self.layout.merged)
+
+    def update_since(self, base: Tensors) -> Tensors:
+        return deltas_since(base, self.read(), (*self.layout.trainable, *self.layout.counters))
+
+    def share_with(self, workers: int) -> None:
+        self.sharing_with = max(workers, 1)
+        for layer, momentum in self._momenta:  # It is the new batch's share, where Keras's is the old value's.
+            layer.momentum = momentum and min(1 - (1 - momentum) ** self.sharing_with, max(momentum, 0.5))
+
+    def start(self, step: int, total_steps: int, state: Tensors, *, steered: bool = False) -> None:
+        self._optimizer, self.started = LocalOptimizer(self.model, under("0", state)), True
+
+    @property
+    def state_bytes(self) -> int:
+        return self._optimizer.state_bytes
+
+    def read_state(self, *, final: bool) -> Tensors:
+        fixed = weights.read(self._module, self._watched if final else ())
+        changed = {key: one.astype(float) for key, one in fixed.items() if checksum([one]) != self._checksums[key]}
+        return prefixed("0", self._optimizer.read_state()) | prefixed("weights", changed)
+
+    def follow_weights(self) -> None:
+        """None of PyTorch's optimizers works the weights out from its state."""
+
+    def scales_rate(self, *, set_by_callback: bool) -> bool:
+        return self._training.scales_rate()
+
+    def replace_own_rate(self, rate: float) -> None:
+        """No callback can set it."""
+
+    def set_rate(self, position: float, factor: float, steps: int, stride: float = 1.0) -> int:
+        self._position, self._factor, self._stride = position, factor, stride
+        return steps
+
+    def reset_metrics(self) -> None:
+        self._meter.reset()
+
+    def read_metrics(self, logs: Mapping[str, float]) -> Tensors:
+        return self._meter.to_push()
+
+    def loss(self, batch: list[np.ndarray]) -> float | None:
+        with evaluating(self._module):
+            return float(loss_of(self.model, *on_device(self.model, self.feeder.signature, batch))[0])

@@ -1,0 +1,13 @@
+"""end_to_end/test_pytorch.py runs the tests of this folder, in an environment that has PyTorch and no Keras."""
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def spark():
+    from pyspark.sql import SparkSession
+
+    builder = SparkSession.builder.master("local[2]").config("spark.sql.shuffle.partitions", "2")
+    session = builder.config("spark.ui.enabled", "false").config("spark.ui.showConsoleProgress", "false").getOrCreate()
+    yield session
+    session.stop()

@@ -16,6 +16,7 @@ CASES = {
     "keras-jax": ("jax", "benchmarks.worker.keras_case:KerasCase"),
     "keras-torch": ("torch", "benchmarks.worker.keras_case:KerasCase"),
     "keras-tensorflow": ("tensorflow", "benchmarks.worker.keras_case:KerasCase"),
+    "pytorch": ("torch", "benchmarks.worker.torch_case:TorchCase"),
 }
 SHAPES = {"mlp": (784,), "cnn": (32, 32, 3)}
 CLASSES = 10
@@ -25,7 +26,7 @@ class Case(Protocol):
     """A classifier that starts from the same weights in every process, with the framework's own way to train it."""
 
     def __init__(self, model: str, mixed: bool) -> None:
-        """`model` is a key of SHAPES. With `mixed`, it computes in float16 and scales its loss."""
+        """`model` is a key of SHAPES. With `mixed`, it computes in 16 bits."""
 
     def start(self) -> Snapshot: ...
 

@@ -82,7 +82,7 @@ class Checks:
         expected = self._processes[1].submit(workers.fit_without_sparktrain, job)
         start, (trained,), merged = self._train(job)
         gap = _distance(merged, expected.result(SECONDS)) / _distance(start, expected.result())
-        passed = gap <= tolerance and trained.computes_in == dtype
+        passed = gap <= tolerance and trained.computes_in.endswith(dtype)
         return passed, f"in {trained.computes_in}, the weights differ from fit's by {gap:.3%} of how far they moved"
 
     def _train(self, job: Job) -> tuple[Tensors, list[workers.Trained], Tensors]:

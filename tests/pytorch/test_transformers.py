@@ -10,6 +10,7 @@ import transformers
 
 from examples import fine_tune_transformers
 from sparktrain import SparkModel, TorchModel
+from sparktrain.storage import locate
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "day", "night"]
 TEXTS = [" ".join([*["day"] * (n % 3), WORDS[5 + n % 2], "night"]) for n in range(96)]
@@ -25,7 +26,7 @@ def test_the_example_fine_tunes_from_parquet_and_from_pretrained_opens_its_folde
     assert [one["label"] for one in classify(TEXTS[:2])] == ["LABEL_0", "LABEL_1"]
 
 
-def test_a_language_model_with_lora_needs_no_labels_and_only_its_adapters_train(spark, tmp_path):
+def test_a_language_model_with_lora_needs_no_labels_and_only_its_adapters_train(spark, hdfs, tmp_path):
     def base():
         torch.manual_seed(0)
         sizes = {"vocab_size": len(WORDS), "n_positions": 16, "n_embd": 16, "n_layer": 1, "n_head": 2}
@@ -42,7 +43,9 @@ def test_a_language_model_with_lora_needs_no_labels_and_only_its_adapters_train(
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     before = module.eval()(**batch, labels=labels).loss.item()
     assert spark_model.evaluate(np.array(TEXTS), batch_size=96)["loss"] == pytest.approx(before, rel=1e-5)
-    spark_model.fit(frame, epochs=6, batch_size=8, output=tmp_path / "adapters", verbose=0)
+    spark_model.fit(frame, epochs=6, batch_size=8, output=(uri := f"{hdfs.uri}/adapters"), verbose=0)
+    for name in locate(uri).names():
+        locate(uri).child(name).fetch(tmp_path / "adapters" / name)
 
     opened = peft.PeftModel.from_pretrained(base(), tmp_path / "adapters")
     after = opened(**batch, labels=labels).loss.item()

@@ -150,6 +150,26 @@ def test_labels_get_the_shape_of_the_outputs_so_that_nothing_is_broadcast():
     np.testing.assert_allclose(SparkModel(model).predict(pixels), SparkModel(model).predict(pixels.astype(float)))
 
 
+def test_stacked_normalization_a_sparse_table_and_a_last_batch_of_one_row_train(spark):
+    class Squeezed(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).squeeze(1)
+
+    torch.manual_seed(0)
+    blocks = [one for _ in range(3) for one in (nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.ReLU())]
+    module = Squeezed(nn.EmbeddingBag(3, 8, sparse=True), *blocks, nn.Linear(8, 1))
+    model = TorchModel(
+        module,
+        loss=nn.BCEWithLogitsLoss(),
+        optimizer=lambda m: torch.optim.SGD(m.parameters(), 0.05, momentum=0.5),
+        metrics=torchmetrics.AveragePrecision("binary", thresholds=20),
+    )
+    ids, spark_model = np.stack([Y, Y], 1)[:193], SparkModel(model, num_workers=1, frequency=2)
+    spark_model.fit(ids, ids[:, 0] == 1, epochs=3, batch_size=16, verbose=0)
+    assert [role for name, role in model.roles.items() if "mean" in name] == ["statistic"] * 3
+    assert spark_model.evaluate(ids, ids[:, 0] == 1)["average_precision"] == 1
+
+
 OUTSIDE = network()
 
 

@@ -52,3 +52,23 @@ def test_a_language_model_with_lora_needs_no_labels_and_only_its_adapters_train(
     assert after == pytest.approx(module(**batch, labels=labels).loss.item(), rel=1e-5)
     assert after < 0.8 * before
     assert all("lora_" in one.path for one in spark_model._handle.layout().merged)
+
+
+@pytest.mark.parametrize("task", ["sequence", "tokens", "language"])
+def test_rows_of_tokens_that_differ_in_length_are_padded_as_a_collator_would(task):
+    kinds = {"sequence": "GPT2ForSequenceClassification", "tokens": "GPT2ForTokenClassification"}
+    config = transformers.GPT2Config(
+        vocab_size=20, n_embd=8, n_layer=1, n_head=1, pad_token_id=19, initializer_range=1.0
+    )
+    module = getattr(transformers, kinds.get(task, "GPT2LMHeadModel"))(config).eval()
+    rows = [[1, 1, 0, 1], [0, 1], [1, 0, 1]]
+
+    def padded(filler, some=rows):
+        return torch.tensor([row + [filler] * (4 - len(row)) for row in some])
+
+    x, y = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}, [0, 1, 1]
+    labels = torch.tensor(y) if task == "sequence" else padded(-100)
+    expected = module(input_ids=padded(19), attention_mask=padded(0, x["attention_mask"]), labels=labels).loss.item()
+    data = {"sequence": (x, np.array(y)), "tokens": (x, rows), "language": (x | {"labels": rows},)}[task]
+    model = TorchModel(module, optimizer=lambda m: torch.optim.SGD(m.parameters()))
+    assert SparkModel(model).evaluate(*data)["loss"] == pytest.approx(expected, rel=1e-5)

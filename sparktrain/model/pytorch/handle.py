@@ -94,12 +94,16 @@ class TorchHandle(TorchInference, Plain, ModelHandle):
                 )
             loss.backward()
             optimizer.step(1, 1.0)
-        variances = {id(getattr(one, "running_var", None)) for one in self._module.modules()}
+        # Normalization's statistics may stand still on the example, whose rows are alike.
+        norms = [one for one in copy.module.modules() if hasattr(one, "running_var") and one.training]
+        norms = [one for one in norms if getattr(one, "track_running_stats", False)]
+        moving, variances = {id(one.running_mean) for one in norms}, {id(one.running_var) for one in norms}
         pairs = zip(weights.named(self._module).items(), weights.named(copy.module).values(), strict=True)
         self.model.roles = {
-            name: "variance" if id(old) in variances else "statistic" if old.is_floating_point() else "counter"
+            name: "variance" if id(new) in variances else "statistic" if old.is_floating_point() else "counter"
             for (name, old), new in pairs
-            if not (old.requires_grad or old.dtype == torch.bool or torch.equal(old.nan_to_num(), new.nan_to_num()))
+            if not (old.requires_grad or old.dtype == torch.bool)
+            if id(new) in moving | variances or not torch.equal(old.nan_to_num(), new.nan_to_num())
         }
 
     def pack(self) -> PackedTorchModel:

@@ -53,7 +53,7 @@ class TorchInference(Inference):
 
     def prediction_signature(self, samples: Sequence[Sample]) -> tuple[Signature, Specs]:
         probe = Probe(self.model, samples, self.transform)
-        found = _by_name(probe.outputs)
+        found = _by_name(probe.outputs, EXAMPLE_ROWS)
         specs = tuple(Spec(name, one.shape[1:], one.dtype.name) for name, one in found.items())
         nest: Any = {name: at for at, name in enumerate(found)}
         nest = 0 if len(found) == 1 else nest if isinstance(probe.outputs, Mapping) else list(nest.values())
@@ -65,7 +65,7 @@ class TorchInference(Inference):
             for chosen in (rows[start : start + size] for start in range(0, len(rows), size)):
                 x = on_device(self.model, signature, feeder.from_records(records[chosen]))[0]
                 with evaluating(self.model.module):
-                    outputs = _by_name(predictions(call(self.model, x)))
+                    outputs = _by_name(predictions(call(self.model, x)), len(chosen))
                 yield chosen, list(outputs.values())
 
     def scorer(self, signature: Signature, batch_size: int | None = None) -> Scorer:
@@ -129,11 +129,14 @@ def _meter(model: TorchModel) -> Meter:
     return Meter(model.metrics, weights.placement(model.module)[0])
 
 
-def _by_name(outputs: Any) -> dict[str, np.ndarray]:
+def _by_name(outputs: Any, rows: int) -> dict[str, np.ndarray]:
     """Those that have a value for each row."""
     if not isinstance(outputs, Mapping):
         listed = outputs if isinstance(outputs, list | tuple) else [outputs]
         outputs = {f"output_{number}": one for number, one in enumerate(listed, 1)}
+    if rows == 1:  # A module that ends in `squeeze()` has then lost the batch's axis.
+        tensors = {name: one for name, one in outputs.items() if torch.is_tensor(one) and name != "loss"}
+        outputs = {name: one if one.shape[:1] == (1,) else one[None] for name, one in tensors.items()}
     if not (found := {name: one for name, one in outputs.items() if torch.is_tensor(one) and one.ndim}):
         raise ModelError("The module returns no tensor with a value for each row.")
     return {name: weights.to_array(one.float() if one.dtype == torch.bfloat16 else one) for name, one in found.items()}

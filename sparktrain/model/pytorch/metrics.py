@@ -49,7 +49,9 @@ class Meter:
     def add(self, rows: int, loss: torch.Tensor, predictions: Any, labels: Any) -> None:
         self._loss, self.rows = self._loss + loss.detach().float() * rows, self.rows + rows
         for one in self._metrics.values():
-            one.update(predictions.detach() if torch.is_tensor(predictions) else predictions, labels)
+            is_class = torch.is_tensor(labels) and "torchmetrics.classification" in type(one).__module__
+            outputs = predictions.detach() if torch.is_tensor(predictions) else predictions
+            one.update(outputs, labels.round().long() if is_class else labels)  # A binary loss has them as floats.
 
     def require_additive(self, *batch: Any) -> None:
         """Raises ModelError unless the same batch again doubles every state."""

@@ -71,7 +71,10 @@ def loss_of(model: TorchModel, x: Any, y: Any = None) -> tuple[torch.Tensor, Any
     """A batch's loss, and what its metrics take as the predictions."""
     if model.loss is not None:
         outputs = call(model, x)
-        loss = model.loss(predictions(outputs) if is_stock(model.loss) else outputs, y)
+        if is_stock(model.loss) and torch.is_tensor(logits := predictions(outputs)):
+            loss = model.loss(logits.to(torch.promote_types(logits.dtype, torch.float32)), y)
+        else:
+            loss = model.loss(outputs, y)
     else:
         outputs = call(model, x, **_labels_for(model.module, x, y))
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)

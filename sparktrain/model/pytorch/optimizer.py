@@ -54,7 +54,7 @@ class LocalOptimizer:
 
     @property
     def state_bytes(self) -> int:
-        return sum(getattr(value, "nbytes", 8) for _, value in self._state())
+        return sum(4 * one.numel() if torch.is_tensor(one) else 8 for _, one in self._state())
 
     def read_state(self) -> Tensors:
         return {

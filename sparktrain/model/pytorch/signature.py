@@ -21,6 +21,7 @@ from sparktrain.model.pytorch import weights
 from sparktrain.model.pytorch.model import TorchModel, call, evaluating, is_stock, predictions
 
 EXAMPLE_ROWS = 2  # Batch normalization trains on no fewer.
+IGNORED = -100  # The label that PyTorch's losses pass over.
 _CLASS_LOSSES = ("CrossEntropyLoss", "NLLLoss", "MultiMarginLoss", "cross_entropy", "nll_loss")
 
 
@@ -39,12 +40,26 @@ def on_device(model: TorchModel, signature: Signature, arrays: Sequence[np.ndarr
     """Fed arrays as (x,) or (x, y). Features of floats get the type of the module's weights."""
     device, dtype = weights.placement(model.module)
     pairs = zip(signature.fed, map(weights.to_tensor, arrays), strict=True)
-    return signature.batch(
-        [
-            one.to(device, dtype if field.kind == "features" and one.is_floating_point() else None)
-            for field, one in pairs
-        ]
-    )
+    tensors = [
+        one.to(device, dtype if field.kind == "features" and one.is_floating_point() else None) for field, one in pairs
+    ]
+    if _pads(signature):  # Zeros fill up the shorter rows, and zero may be a real token or class.
+        filled = tensors[[one.key for one in signature.fed].index("attention_mask")] == 0
+        pad = getattr(getattr(model.module, "config", None), "pad_token_id", None) or 0
+        for at, field in enumerate(signature.fed):
+            if field.varies and (_is_label(field) or field.key == "input_ids"):
+                if tensors[at].shape != filled.shape:
+                    raise DataError(f"The rows of {field.key or 'the labels'} and of attention_mask differ in length.")
+                tensors[at] = tensors[at].masked_fill(filled, IGNORED if _is_label(field) else pad)
+    return signature.batch(tensors)
+
+
+def _pads(signature: Signature) -> bool:
+    return any(one.key == "attention_mask" and one.varies and not one.unpadded for one in signature.fields)
+
+
+def _is_label(one: Field | Sample) -> bool:
+    return one.kind == "label" or one.key == "labels"
 
 
 @contextlib.contextmanager
@@ -123,7 +138,8 @@ class Probe:
             raise SettingError("A TorchModel takes no sample weights. Make them one of the labels, for your loss.")
         if is_stock(self._model.loss) and not labels:
             raise DataError(*marked("The model's loss needs labels. Pass y with arrays, or set `label_col`."))
-        _require_one_shape(labels, "Pad them to one length, with a label that the loss ignores, such as -100.")
+        if not _pads(self.features) or getattr(getattr(self._model.module, "config", 0), "is_encoder_decoder", False):
+            _require_one_shape([*filter(_is_label, self._samples)], f"Pad them to one length with {IGNORED}.")
         fields = [self._for_loss(one) if len(labels) == 1 else self._numeric(one) for one in labels]
         for field, sample in zip(fields, labels, strict=True):  # The first label may be invalid, and skipped later.
             is_open = field == self._numeric(sample)
@@ -136,7 +152,7 @@ class Probe:
     def _for_loss(self, sample: Sample) -> Field:
         """Spark's labels are often doubles, and PyTorch would broadcast a label of the wrong shape to a square."""
         found, loss, outputs = self._numeric(sample), self._model.loss, self.outputs
-        if not torch.is_tensor(outputs):
+        if found.varies or not torch.is_tensor(outputs):
             return found
         shape, name = tuple(outputs.shape[1:]), getattr(loss, "__name__", type(loss).__name__)
         is_classifier = loss is None and hasattr(self._model.module, "num_labels") and len(shape) == 1 < shape[0]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -97,7 +99,8 @@ class TorchTrainer(Trainer, Steps):
         for arrays in chunks:
             x, y, *_ = *on_device(self.model, self.feeder.signature, arrays), None
             self._optimizer.optimizer.zero_grad()
-            loss, predictions = loss_of(self.model, x, y)
+            with self._bearing_one_row() if len(arrays[0]) == 1 else contextlib.nullcontext():
+                loss, predictions = loss_of(self.model, x, y)
             loss.backward()
             self._optimizer.step(self.model.steps + round(self._position), self._factor)
             self._meter.add(len(arrays[0]), loss, predictions, y)
@@ -105,6 +108,19 @@ class TorchTrainer(Trainer, Steps):
         found = scalars(self._meter.result())
         self.latest_loss = found["loss"]
         return {name: value for name, value in found.items() if name == "loss" or math.isfinite(value)}
+
+    @contextlib.contextmanager
+    def _bearing_one_row(self) -> Iterator[None]:
+        """Nobody chooses a last batch's size. A single value has no variance, so it gets the running statistics."""
+
+        def choose(layer: Any, inputs: Any) -> None:
+            layer.training = inputs[0].numel() > layer.num_features
+
+        with contextlib.ExitStack() as undo:
+            for layer in (one for one, _ in self._momenta if one.training):
+                undo.callback(layer.train)
+                undo.enter_context(layer.register_forward_pre_hook(choose))
+            yield
 
     def load(self, tensors: Tensors) -> None:
         weights.write(self._module, tensors)

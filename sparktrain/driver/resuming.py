@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
+import sys
+import traceback
 import warnings
 from dataclasses import replace
 
@@ -56,8 +59,15 @@ def warn_of_no_epochs(start: Snapshot, epochs: int, how_to_start_afresh: tuple[s
     warnings.warn(
         f"{cause}, so none of the {epochs} is left to train. "
         f"{remedy} to go on, or {''.join(how_to_start_afresh)} to start again.",
-        stacklevel=6,  # The line that called SparkModel.fit, or Node.serve.
+        stacklevel=_users_level(),
     )
+
+
+def _users_level() -> int:
+    """For a warning of the caller's: the `stacklevel` of the line that called into this package."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    ours = itertools.takewhile(lambda name: name.partition(".")[0] in ("sparktrain", "contextlib"), modules)
+    return 1 + len(list(ours))
 
 
 def require_same_rows(stored: str, now: Fingerprint, folder: Location) -> None:

@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from sparktrain.protocol.layout import Layout, Weight
-from sparktrain.protocol.tensors import Tensors
+from sparktrain.protocol.tensors import Tensors, dtype_named
 
 FEWEST_VALUES = 4096
 PIECE = 32_768  # What is worked on at once stays in the CPU's cache.
@@ -32,8 +30,7 @@ def compressible(layout: Layout) -> list[Weight]:
 class Int8:
     """A tensor is its codes, in its own shape. Its scales are a tensor beside it."""
 
-    block, largest_code = 128, 127
-    scale_type: Any = np.float32
+    block, largest_code, scale_type = 128, 127, "float32"
 
     def blocks_in(self, size: int) -> int:
         return math.ceil(size / self.block)
@@ -43,7 +40,7 @@ class Int8:
     ) -> Tensors:
         """The tensor, or its difference from `minus`. With `leave_error`, it is left with what rounding has lost."""
         flat, other = tensor.reshape(-1), None if minus is None else minus.reshape(-1)
-        codes, scales = np.empty(flat.size, np.int8), np.empty(self.blocks_in(flat.size), self.scale_type)
+        codes, scales = np.empty(flat.size, np.int8), np.empty(self.blocks_in(flat.size), dtype_named(self.scale_type))
         spares = np.empty((2, min(PIECE, flat.size)), np.float32)
         with np.errstate(all="ignore"):
             for span, blocks, width in self._pieces(flat.size):
@@ -96,7 +93,7 @@ class Int4(Int8):
     Blocks of zeros are left out, so of an embedding only the rows that have changed are sent.
     """
 
-    block, largest_code, scale_type = 32, 7, ml_dtypes.bfloat16
+    block, largest_code, scale_type = 32, 7, "bfloat16"
 
     def _packed(self, key: str, codes: np.ndarray, scales: np.ndarray) -> Tensors:
         pairs = np.pad(codes.reshape(-1), (0, -codes.size % self.block)).view("<u2") & 0x0F0F
@@ -112,7 +109,10 @@ class Int4(Int8):
         if len(packed) != end + len(kept) * self.block // 2:
             raise ValueError(f"has {len(packed)} bytes, which are not {len(kept)} blocks in 4 bits")
         scales, pairs = np.zeros(blocks, np.float32), np.zeros((blocks, self.block // 2), "<u2")
-        scales[kept], pairs[kept] = packed[start:end].view(self.scale_type), packed[end:].reshape(-1, self.block // 2)
+        scales[kept], pairs[kept] = (
+            packed[start:end].view(dtype_named(self.scale_type)),
+            packed[end:].reshape(-1, self.block // 2),
+        )
         # Each code goes to the top of a byte, so that shifting it back extends its sign.
         return ((pairs << 4 | pairs << 8) & 0xF0F0).view(np.int8).reshape(-1) >> 4, scales
 

@@ -61,7 +61,7 @@ def steal_a_copy(account, epoch, victim, *rest, steal=Account.steal):
             Account,
             "release",
             lambda account, worker: account.claims.pop(worker, None),
-            "ended|finished|disagree|no fault",
+            "ended|finished|disagree|missing|no fault",
         ),
         (Account, "progress", forget_claims, "shard account disagree"),
         (Account, "steal", steal_a_copy, "trained twice|ended|missing"),

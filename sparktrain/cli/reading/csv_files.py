@@ -81,7 +81,7 @@ def examine(path: str, head: bytes, wanted: Wanted) -> CsvFile:
     not_data = [re.sub(_NOISE, "", separator.join(row)) for row in [*above, header]]
     line_end = "\r" if re.match("[^\n]*?\r(?!\n)", text) else "\n"
     width = statistics.mode(len(row) for row in [*below, header] if not any(row[len(header) :] + header[len(row) :]))
-    columns = tuple(f"_c{header.index(name)}" if name in header else name for name in names)
+    columns = tuple(f"_cell{header.index(name)}" if name in header else name for name in names)
     partitions = (root, *values) if set(names) - set(header) else ("",)
     return CsvFile(path, not_data, encoding, separator, line_end, len(header), width, columns, partitions)
 
@@ -152,7 +152,7 @@ def _learn_quoting(spark: SparkSession, group: Sequence[CsvFile]) -> None:
 
 
 def _rows(spark: SparkSession, group: Sequence[CsvFile]) -> DataFrame:
-    file, names = group[0], [f"_c{at}" for at in range(group[0].width)]
+    file, names = group[0], [f"_cell{at}" for at in range(group[0].width)]
     options = {"sep": file.separator, "escape": file.escape, "quote": '"' if file.escape else ""}
     frame = _load(spark, group, [*names, "_corrupt_record", *file.partitions[1:]], **options)
     cells, wanted = (sql.array([sql.expr(f"nvl(`{name}`, '')") for name in some]) for some in (names, file.columns))

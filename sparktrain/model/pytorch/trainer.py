@@ -27,7 +27,7 @@ from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.settings import Training
 from sparktrain.state.history import scalars
 
-NORMALIZING = torch.nn.modules.batchnorm._BatchNorm
+NORMALIZING = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ WANTED = Wanted(columns=["size", "Größe"])
 def test_the_header_is_the_first_row_with_every_wanted_column(text, separator, rows, positions):
     head = examine("f.csv", text.encode(), WANTED)
     assert (head.separator, len(head.not_data)) == (separator, rows)
-    assert head.columns == tuple(f"_c{at}" for at in positions)
+    assert head.columns == tuple(f"_cell{at}" for at in positions)
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,17 @@ def measure(contender: str, hosts: int, slow_host: str | None) -> tuple[float, f
     """Rows a second, and the share of all cores that was busy. Neither contender is left to end."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         role = json.dumps([contender, folder, hosts, slow_host])
-        command = [HOSTS, "on", "driver", sys.executable, __file__, "--role", role]
+        command = [
+            HOSTS,
+            "on",
+            "driver",
+            "env",
+            f"PYSPARK_PYTHON={sys.executable}",
+            sys.executable,
+            __file__,
+            "--role",
+            role,
+        ]
         driver = subprocess.Popen(command, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + 300
@@ -128,7 +138,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.role:
         return drive(*options.role)
-    os.environ.update(PYSPARK_PYTHON=sys.executable, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     for hosts, contender in itertools.product(options.hosts, options.contenders):
         subprocess.run([HOSTS, "start", str(hosts)], check=True, stdout=subprocess.DEVNULL)
         try:  # A new cluster each time, since DDP's processes outlive their driver.

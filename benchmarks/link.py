@@ -66,19 +66,21 @@ def drive(compression: str, width: int, namespace: str, folder: Path) -> None:
             )
             return Processes([inside(namespace, "work", index, folder) for index in range(WORKERS)])
 
-    def moved() -> int:
-        """By all traffic of this namespace: with the workers, and between the driver and its server."""
+    def moved() -> np.ndarray:
+        """Bytes on the link to the workers, and between the driver and its server."""
         lines = [line.split() for line in Path("/proc/self/net/dev").read_text().splitlines()[2:]]
-        return sum(int(fields[1]) + int(fields[9]) * (fields[0] != "lo:") for fields in lines)
+        counts = {fields[0]: (int(fields[1]), int(fields[9])) for fields in lines}
+        return np.array([sum(counts["link0:"]), counts["lo:"][0]])
 
     training = settings.training(compression=None if compression == "None" else compression, seed=0, jit_compile=False)
     schedule, before = settings.Schedule(epochs=EPOCHS, batch_size=BATCH), moved()
     (run := Run(handle_of(model), Workers(), training, schedule, settings.Listen(host=HOST), verbose=0)).fit(None)
     report, size = run.report, 4 * model.count_params()
     worker, accuracy, pushes = report.workers[0], np.mean(np.argmax(model(x), 1) == y), report.pushes_applied
+    link, local = (moved() - before) / pushes / size
     print(
         f"{compression:5} {'rounded' if worker.compressed else 'float':7} {report.seconds:5.1f} s, {accuracy:.2%}; "
-        f"{pushes} pushes of {size / 1e6:.0f} MB, each with {(moved() - before) / pushes / size:.2f} model sizes "
+        f"{pushes} pushes of {size / 1e6:.0f} MB, each with {link:.2f} model sizes on the link, {local:.2f} to the driver, "
         f"and {1000 * worker.exchange_seconds * WORKERS / pushes:.0f} ms of exchanges"
     )
 
@@ -133,6 +135,7 @@ def namespaces(rate: str):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rates", nargs="+", default=["1gbit", "unshaped"], help="as tc takes them")
+    parser.add_argument("--compression", nargs="+", default=["None", "int8", "int4", "auto"])
     parser.add_argument("--width", type=int, default=1024, help="of the model's two hidden layers")
     parser.add_argument("--role", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -142,7 +145,7 @@ def main() -> None:
     for rate in options.rates:
         print(f"== {rate}", flush=True)
         with namespaces(rate) as (driver, workers), tempfile.TemporaryDirectory() as folder:
-            for compression in ("None", "int8", "int4", "auto"):
+            for compression in options.compression:
                 subprocess.run(inside(driver, "drive", compression, options.width, workers, folder), check=True)
 
 

@@ -109,7 +109,7 @@ class TorchCallbackRunner(CallbackRunner):
         stopping = [one for one in self._items if hasattr(one, "restore_best_weights")]
         self._stopping = {f"EarlyStopping {one.monitor} {number}": one for number, one in enumerate(stopping)}
         self._logs: Logs = {}
-        self.stopped_by = None
+        self.stopped_by: str | None = None
         self._call("set_params", schedule.keras_params)
         self._call("set_model", model)
 

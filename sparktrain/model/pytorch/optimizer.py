@@ -15,7 +15,7 @@ from sparktrain.model.pytorch import weights
 from sparktrain.model.pytorch.model import TorchModel
 from sparktrain.protocol.tensors import Tensors
 
-_NUMBERS = {"int": round, "float": float}  # A state that is no tensor has its type in its name.
+_NUMBERS: dict[str, Any] = {"int": round, "float": float}  # A state that is no tensor has its type in its name.
 
 
 class LocalOptimizer:

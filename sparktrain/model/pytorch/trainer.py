@@ -74,6 +74,7 @@ class PackedTorchModel(PackedModel):
 
 class TorchTrainer(Trainer, Steps):
     caches, xla = None, False
+    latest_loss: float | None
 
     def __init__(self, packed: PackedTorchModel, signature: Signature, training: Training, batch_size: int) -> None:
         self.layout, self.model, self.feeder = packed.layout, packed.unpack(), Feeder(signature, packed.transform)

@@ -53,7 +53,7 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 
 def to_tensor(value: np.ndarray) -> torch.Tensor:
     """It may share the array's memory."""
-    array = np.require(np.asarray(value), requirements="CW")
+    array = np.require(np.asarray(value), requirements=["C", "W"])
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

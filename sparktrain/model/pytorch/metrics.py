@@ -81,7 +81,7 @@ class Meter:
                 setattr(one, key, (value if blank.is_floating_point() else value.round().long()).to(blank.device))
 
     def result(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"loss": float(self._loss) / self.rows}
+        found: dict[str, Any] = {"loss": float(self._loss / self.rows)}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # As of a class that a round lacks, or of states that were set.
             for name, one in self._metrics.items():

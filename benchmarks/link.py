@@ -80,7 +80,8 @@ def drive(compression: str, width: int, namespace: str, folder: Path) -> None:
     link, local = (moved() - before) / pushes / size
     print(
         f"{compression:5} {'rounded' if worker.compressed else 'float':7} {report.seconds:5.1f} s, {accuracy:.2%}; "
-        f"{pushes} pushes of {size / 1e6:.0f} MB, each with {link:.2f} model sizes on the link, {local:.2f} to the driver, "
+        f"{pushes} pushes of {size / 1e6:.0f} MB, each with {link:.2f} model sizes on the link, "
+        f"{local:.2f} to the driver, "
         f"and {1000 * worker.exchange_seconds * WORKERS / pushes:.0f} ms of exchanges"
     )
 

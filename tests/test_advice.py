@@ -24,8 +24,9 @@ UNMARKED = (
     "load(uri, transform=",
     "gives each of the data's",
     "Pass validation_data to fit, or give the callback",
-    # These are no errors' advice: Keras's argument, a link, the server's account of a failure, part of a warning.
+    # No errors' advice: an argument of a model, a link, the server's account of a failure, part of a warning.
     "model.compile(optimizer=",
+    "sparktrain.TorchModel(module,",
     "?token=",
     "table_memory is ",
     "or if it is sized for one worker",

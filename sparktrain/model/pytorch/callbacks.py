@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain import checks
+from sparktrain.advice import marked
 from sparktrain.errors import SettingError
 from sparktrain.framework.callbacks import Best, CallbackRunner, Callbacks, CallbackState, Validate
 from sparktrain.model.pytorch.model import TorchModel
@@ -97,7 +98,9 @@ def _check(item: Any) -> None:
     if isinstance(item, type) or not any(hasattr(item, hook) for hook in _HOOKS):
         raise checks.refuse("Each of callbacks", item, "an object with a hook such as on_epoch_end(epoch, logs)")
     if type(item).__module__.startswith("keras.") and name not in _OF_KERAS:
-        raise SettingError(f"{name} needs a Keras model. A TorchModel has its scheduler, and checkpoint_dir.")
+        raise SettingError(
+            f"{name} needs a Keras model. ", *marked("A TorchModel has its scheduler, and `checkpoint_dir`.")
+        )
     for hook in _BATCH_HOOKS:
         if hasattr(item, hook) and not (getattr(item, hook).__module__ or "").startswith("keras."):
             raise SettingError(f"{name}.{hook} would never be called: callbacks run on the driver, once per epoch.")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from sparktrain import settings
+from sparktrain.advice import Argument
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SettingError, StorageError
 from sparktrain.framework.callbacks import CallbackRunner, Callbacks
@@ -75,8 +76,8 @@ class TorchHandle(TorchInference, Plain, ModelHandle):
         if not any(one.requires_grad for one in self._module.parameters()):
             raise ModelError(f"The {self.name} has no parameter with requires_grad, so nothing would be trained.")
         if training and (training.gradients or training.jit_compile is True):
-            option = type(training.optimizer).__name__ if training.gradients else "jit_compile=True"
-            raise SettingError(f"{option} is only for Keras models.")
+            option = type(training.optimizer).__name__ if training.gradients else Argument("jit_compile=True")
+            raise SettingError(option, " is only for Keras models.")
 
     def try_training(self, signature: Signature, *, saves: bool) -> None:
         """One step of a copy shows what training changes beside the parameters."""

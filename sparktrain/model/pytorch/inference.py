@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from sparktrain.advice import marked
 from sparktrain.data import ragged
 from sparktrain.data.arrays import Several
 from sparktrain.data.feeding import Feeder, Transform
@@ -43,7 +44,7 @@ class TorchInference(Inference):
 
     def signature(self, samples: Sequence[Sample], class_weight: Mapping[int, float] | None = None) -> Signature:
         if class_weight:
-            raise SettingError("A TorchModel takes no class_weight. Give its loss the weights, as weight=.")
+            raise SettingError(*marked("A TorchModel takes no `class_weight`. Give its loss the weights, as weight=."))
         signature = (probe := Probe(self.model, samples, self.transform)).with_labels()
         self.example = on_device(self.model, signature, probe.example)
         with tried("The loss or a metric fails on the first row"), evaluating(self.model.module):

@@ -166,8 +166,10 @@ class Probe:
 
     def _numeric(self, sample: Sample) -> Field:
         if (field := _as_found(sample)).dtype in TEXT:
-            remedy = "Pass a tokenizer as the `transform`" if field.kind == "features" else "Number the classes from 0"
-            raise DataError(f"{sample.name} holds strings, and PyTorch takes numbers.\n", *marked(f"{remedy}."))
+            remedy = (
+                marked("Pass a tokenizer as `transform`.") if field.kind == "features" else ("Number the classes.",)
+            )
+            raise DataError(f"{sample.name} holds strings, and PyTorch takes numbers.\n", *remedy)
         return replace(
             field, dtype="int64" if "int" in field.dtype else field.dtype if field.dtype == "bool" else self._floats
         )

@@ -7,15 +7,4 @@ pytestmark = pytest.mark.slow
 
 def test_the_tests_of_pytorch_models_pass_with_no_keras_or_tensorflow_installed(tmp_path):
     python = drivers.environment(tmp_path / "environment", without=["tensorflow", "keras"], plus="torch")
-    command = [
-        python,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        f"--basetemp={tmp_path / 'runs'}",
-        "tests/pytorch",
-    ]
-    variables = drivers.variables(tmp_path, PYTHONPATH=drivers.ROOT)
-    assert " passed" in drivers.run(command, tmp_path / "log", cwd=drivers.ROOT, env=variables)
+    assert " passed" in drivers.run_tests(python, "tests/pytorch", tmp_path, PYTHONPATH=drivers.ROOT)

@@ -68,3 +68,9 @@ def run(command, log, **options):
         process.wait(840)  # Only against a hang: the longest takes a few minutes on two busy cores.
     assert process.returncode == 0, log.read_text()[-6000:]
     return log.read_text()
+
+
+def run_tests(python, tests, folder, **extra):
+    """Returns what pytest printed for these tests of the checkout, in another environment."""
+    command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={folder / 'runs'}", tests]
+    return run(command, folder / "log", cwd=ROOT, env=variables(folder, **extra))

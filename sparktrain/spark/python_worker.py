@@ -1,4 +1,4 @@
-"""Start one of Spark's reused Python workers afresh between two tasks, which is the only way to free its GPU.
+"""What one of Spark's reused Python workers does between two tasks. To free its GPU, it must start afresh.
 
 It may not simply exit: Spark 3.5 fails the next task that it gives to a dead worker, and later releases do if it dies
 just then. So it replaces its program with this module, and keeps its process id and its connection to the JVM.
@@ -14,10 +14,21 @@ import pickle
 import select
 import socket
 import sys
+import zipimport
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from pyspark import Broadcast, cloudpickle
+
+
+def forget_zip_files() -> None:
+    """Before each task, PySpark has every importer read its zip file again, and there is one for each package.
+
+    An import that needs one makes it anew.
+    """
+    for path, importer in list(sys.path_importer_cache.items()):
+        if isinstance(importer, zipimport.zipimporter):
+            sys.path_importer_cache.pop(path, None)
 
 
 def between_tasks(stays: Callable[[Callable[[float], bool]], bool]) -> None:

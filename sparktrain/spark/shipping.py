@@ -20,6 +20,7 @@ from typing import Any, Protocol
 
 from pyspark import cloudpickle
 
+from sparktrain import heap
 from sparktrain.errors import ModelError
 from sparktrain.framework.training import PackedModel
 
@@ -74,6 +75,7 @@ class PickledModel:
     def nbytes(self) -> int:
         return len(self.serialized) + len(self.custom_objects) + len(self.custom_code or b"")
 
+    @heap.importing()
     def open(self) -> PackedModel:
         try:
             objects = pickle.loads(self.custom_objects)

@@ -119,7 +119,7 @@ class Tokens:
     def split(self) -> Split | None:
         if not self.splitter:
             return None
-        tasks.require_backend(self.backend)
+        tasks.prepare_process(self.backend)
         tasks.claim_device(TaskContext.get(), "auto", self.backend)  # For later tasks. Text needs no GPU that works.
         return pickle.loads(self.splitter)()
 

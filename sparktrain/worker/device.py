@@ -8,6 +8,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sparktrain import heap
 from sparktrain.advice import marked
 from sparktrain.errors import DeviceError
 from sparktrain.model import devices
@@ -120,7 +121,9 @@ def start(assignment: Assignment, index: int = 0) -> str:
         mine.hold.wait_for_memory()
     mine.has_started, found = True, devices.FRAMEWORKS[framework]()
     try:
-        if not (seen := found.count()):
+        with heap.importing():
+            seen = found.count()
+        if not seen:
             if wanted != "cpu" and (wanted == "gpu" or assignment.gpu or visible_gpus()):
                 raise devices.UnusableError(found.why_none())
             restore_visible()

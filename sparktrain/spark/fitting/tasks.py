@@ -16,7 +16,7 @@ from pyspark import TaskContext
 from sparktrain.data.shards import Manifest, Pieces
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ClusterError, DataError, ModelError
-from sparktrain.spark import devices, failures
+from sparktrain.spark import devices, failures, python_worker
 from sparktrain.spark.shipping import ShippedModel
 from sparktrain.worker import device, handover
 from sparktrain.worker.attempt import Attempt, check_reachable
@@ -25,7 +25,8 @@ from sparktrain.worker.rounds import WorkerState
 from sparktrain.worker.rows import Rows
 
 
-def require_backend(backend: str) -> None:
+def prepare_process(backend: str) -> None:
+    python_worker.forget_zip_files()
     for package in [backend] if backend == "torch" else [backend, "keras"]:  # PyTorch may do without Keras.
         if package not in sys.modules and importlib.util.find_spec(package) is None:
             raise ClusterError(failures.missing_package(package))
@@ -59,7 +60,7 @@ def unless_invalid(results: list[Any]) -> list[Any]:
 
 def check_executor(config: WorkerConfig, *, may_be_starting: bool = False) -> None:
     """Every task first checks the back end and the server, so a bad set-up shows before hours of shuffling."""
-    require_backend(config.backend)
+    prepare_process(config.backend)
     check_reachable(config, may_be_starting=may_be_starting)
 
 

@@ -36,7 +36,7 @@ class CachedModel:
     def open(self) -> OpenModel:
         """On an executor."""
         context, key = TaskContext.get(), (self.shipped.digest, self.compiled)
-        tasks.require_backend(self.backend)
+        tasks.prepare_process(self.backend)
         claim = devices.claim(context, self.device, self.backend)
         with _lock:
             if key not in _opened:

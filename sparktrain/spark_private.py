@@ -77,6 +77,53 @@ def binary_column(frame: Any) -> RDD:
     return RDD(values.javaRDD(), context, NoOpSerializer())
 
 
+class Scan(NamedTuple):
+    nbytes: int  # Of its files.
+    columns: dict[int, str]  # By position, the expressions that are just a column of Parquet files on a mounted disk.
+    first_file: str = ""
+
+
+def file_scan(frame: Any, expressions: list[Any]) -> Scan | None:
+    """None unless the rows come from files, through no more than filters and projections."""
+    top = scan = frame.select(expressions)._jdf.queryExecution().sparkPlan()
+    while _kind(scan) in ("ProjectExec", "FilterExec"):
+        scan = scan.child()
+    if (_kind(top), _kind(scan)) != ("ProjectExec", "FileSourceScanExec"):
+        return None
+    index = scan.relation().location()
+    if not _is_plain_local_parquet(frame, scan):
+        return Scan(index.sizeInBytes(), {})
+    stored = {one.exprId().id(): one.name() for one in _items(scan.output().take(scan.requiredSchema().size()))}
+    selected = [one.child() if _kind(one) == "Alias" else one for one in _items(top.projectList())]
+    ids = {at: one.exprId().id() for at, one in enumerate(selected) if _kind(one) == "AttributeReference"}
+    first = index.allFiles().head().getPath().toUri().toString()
+    return Scan(index.sizeInBytes(), {at: stored[one] for at, one in ids.items() if one in stored}, first)
+
+
+def _is_plain_local_parquet(frame: Any, scan: Any) -> bool:
+    relation, index, conf = scan.relation(), scan.relation().location(), frame.sparkSession.conf
+    # With these or with a column's default, Spark gives other values than a file has under the column's name.
+    settings = ["spark.sql.files.ignoreCorruptFiles", "spark.sql.parquet.fieldId.read.enabled"]
+    return (
+        (_kind(relation.fileFormat()), _kind(index)) == ("ParquetFileFormat", "InMemoryFileIndex")
+        and all(root.startswith("file:") for root in index.rootPaths().mkString("\0").split("\0"))
+        and not (index.allFiles().isEmpty() or relation.options().contains("ignoreCorruptFiles"))
+        and all(conf.get(one).lower() == "false" for one in settings)
+        and "EXISTS_DEFAULT" not in scan.requiredSchema().json()
+        # A view hides the column that tells a row's file, as does one of the user's with its name.
+        and frame._jdf.queryExecution().analyzed().metadataOutput().mkString().startswith("_metadata#")
+        and "_metadata" not in map(str.lower, frame.columns)
+    )
+
+
+def _kind(java: Any) -> str:
+    return java.getClass().getSimpleName()
+
+
+def _items(sequence: Any) -> list[Any]:
+    return list(map(sequence.apply, range(sequence.size())))
+
+
 class _SqlWorkers:
     """A SparkContext whose tasks run in the Python processes that DataFrames' functions have started and warmed up.
 
@@ -136,7 +183,7 @@ def remove_last_shuffle(rdd: Any) -> None:
     """
     scala = rdd._jrdd.rdd()
     while not (dependencies := scala.dependencies()).isEmpty():
-        if (first := dependencies.head()).getClass().getSimpleName() == "ShuffleDependency":
+        if _kind(first := dependencies.head()) == "ShuffleDependency":
             return scala.context().cleaner().get().doCleanupShuffle(first.shuffleId(), False)
         scala = first.rdd()
 
@@ -199,7 +246,7 @@ def tasks_of(context: Any, tag: str, state: Literal["FAILED", "SUCCESS"], most: 
     by_attempt, states = jvm().scala.Some("att"), [jvm().org.apache.spark.status.api.v1.TaskStatus.valueOf(state)]
     for stage in filter(None, map(tracker.getStageInfo, stages)):
         tasks = scala.statusStore().taskList(stage.stageId, stage.currentAttemptId, 0, most, by_attempt, False, states)
-        for task in map(tasks.apply, range(tasks.size())):
+        for task in _items(tasks):
             error = task.errorMessage().get() if task.errorMessage().isDefined() else ""
             found.append(Task(task.index(), task.attempt() + 1, (task.host(), task.executorId()), error))
     return found

@@ -21,6 +21,7 @@ from sparktrain.spark import failures
 from sparktrain.spark.scoring.model_cache import CachedModel
 from sparktrain.spark.sources import pairs
 from sparktrain.spark.sources.columns import Packer, Selection, quoted
+from sparktrain.spark.sources.parquet import DirectColumns
 
 _SPARK = {
     "float32": types.FloatType(),
@@ -131,18 +132,20 @@ def has_arrow_functions(frame: Any) -> bool:
 
 def _by_function(frame: Any, selection: Selection, run: Any, fields: list[Any], names: Sequence[str]) -> Any:
     """Only the features go through Python, and Spark can still prune the other columns."""
+    direct = DirectColumns.of(selection)
 
     def function(*arrays: pa.Array) -> pa.Array:
         whole = [array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array for array in arrays]
         batch = pa.RecordBatch.from_arrays(whole, [str(n) for n in range(len(whole))])
-        return pa.StructArray.from_arrays(run(batch), [field.name for field in fields])
+        names = [field.name for field in fields]
+        return pa.concat_arrays([pa.StructArray.from_arrays(run(piece), names) for piece in direct.filled([batch])])
 
     function.__annotations__ = {}
     function.__name__ = "sparktrain_predict"
     selected = zip(selection.columns, selection.expressions, strict=True)
     arguments = [sql.unwrap_udt(value) if column.type == "vector" else value for column, value in selected]
     # Or Spark would move a filter on the prediction below a join, and run the model on rows that the join drops.
-    result = sql.arrow_udf(function, types.StructType(fields)).asNondeterministic()(*arguments)
+    result = sql.arrow_udf(function, types.StructType(fields)).asNondeterministic()(*direct.expressions(arguments))
     both = "sparktrain_outputs"
     outputs = [sql.col(both)[field.name].alias(name) for field, name in zip(fields, names, strict=True)]
     return frame.select("*", result.alias(both)).select("*", *outputs).drop(both)

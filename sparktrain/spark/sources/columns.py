@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark.sql import functions as sql
 from pyspark.sql import types
 
-from sparktrain import checks
+from sparktrain import checks, spark_private
 from sparktrain.advice import Argument
 from sparktrain.data import records
 from sparktrain.data.samples import SAMPLE_ROWS, SMALL_BYTES, Sample, as_array, is_numeric, keyed, within_budget
@@ -19,6 +19,7 @@ from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import TEXT, Field, Key, Signature
 from sparktrain.errors import DataError
 from sparktrain.settings import Columns
+from sparktrain.spark import sessions
 from sparktrain.spark.sources import arrow
 
 _ARGUMENTS = {"features": "features_col", "label": "label_col", "weight": "sample_weight_col", "adapted": "column"}
@@ -97,6 +98,12 @@ class Selection:
                 self.expressions.append(expression.alias(f"c{len(self.columns)}"))
                 self.columns.append(column)
         self.samples = [self._sample(kind, key) for kind, key in names]
+
+    @functools.cached_property
+    def scan(self) -> spark_private.Scan | None:
+        """If the rows come straight from files."""
+        is_hidden = self._frame.isStreaming or sessions.is_connect(self._frame)
+        return None if is_hidden else spark_private.file_scan(self._frame, self.expressions)
 
     def _sample(self, kind: Any, key: Key) -> Sample:
         indices = _indices(self.columns, kind, key)

@@ -24,7 +24,10 @@ from sparktrain.spark import failures, sessions
 from sparktrain.spark.fitting import frame_store, tasks
 from sparktrain.spark.fitting.store import Cutter
 from sparktrain.spark.sources.columns import Packer, Selection
+from sparktrain.spark.sources.parquet import DirectColumns
 from sparktrain.spark.sources.source import Keep, Work, filtered
+
+TASK_BYTES = 32 << 20  # Of files.
 
 
 class FrameSource:
@@ -35,7 +38,9 @@ class FrameSource:
             raise DataError("A streaming DataFrame has no end, so it has no epochs. Write it to a table first.")
         selection = Selection(frame, names)
         self.samples, self._columns = selection.samples, selection.columns
-        self._frame = frame.select(selection.expressions)
+        self._selected, self._direct = frame.select(selection.expressions), DirectColumns.of(selection)
+        self._frame = frame.select(self._direct.expressions(selection.expressions))
+        self._file_bytes = selection.scan.nbytes if selection.scan else None
 
     def partitions(self) -> int:
         return sessions.count_partitions(self._frame)
@@ -67,8 +72,13 @@ class FrameSource:
             cells = ((keys[part], cell) for part, cell in cutter.on_executor(pack(batches)))
             return frame_store.as_batches(cells)
 
+        frame = self._frame
+        if self._file_bytes and not (cutter.arrangement.streams or self._keep):
+            # Spark counts each file as 4 MB more than it is, so small ones would make many tasks with few rows.
+            slots = max(frame.sparkSession.sparkContext.defaultParallelism, cutter.workers or 1)
+            frame = frame.coalesce(min(self.partitions() or 1, 2 * slots + self._file_bytes // TASK_BYTES))
         with failures.quietly():
-            cells = self._frame.mapInArrow(to_cells, frame_store.SCHEMA)
+            cells = frame.mapInArrow(to_cells, frame_store.SCHEMA)
         if is_connect:
             # A worker's one task may compute all that follows the shuffle. By cell, it meets its first rows at once.
             return lambda: cells.repartition(cutter.partitions, "cell")
@@ -77,9 +87,10 @@ class FrameSource:
     def kept(self, undo: ExitStack) -> FrameSource:
         other = copy.copy(self)
         # Spark keeps one copy for all equal plans, and would free it for all of them.
-        marked = self._frame.withColumn("own", sql.lit(secrets.token_hex(8))).persist(StorageLevel.DISK_ONLY)
+        marked = self._selected.withColumn("own", sql.lit(secrets.token_hex(8))).persist(StorageLevel.DISK_ONLY)
         undo.callback(failures.harmless(marked.unpersist))
-        other._frame = marked.drop("own")
+        other._frame = other._selected = marked.drop("own")
+        other._direct, other._file_bytes = DirectColumns(), None
         return other
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
@@ -94,7 +105,8 @@ class FrameSource:
         return tasks.unless_invalid([pickle.loads(row.result) for row in results.collect()])
 
     def _packer(self, signature: Signature, skip: bool) -> Callable[[Iterator[pa.RecordBatch]], Pieces]:
-        return functools.partial(filtered, self._keep, Packer(signature, self._columns, skip))
+        pack, direct = Packer(signature, self._columns, skip), self._direct
+        return functools.partial(filtered, self._keep, lambda batches: pack(direct.filled(batches)))
 
 
 def _keys(partitions: int) -> list[int]:

@@ -31,6 +31,12 @@ def deltas_since(base: Tensors, tensors: Tensors, some: Iterable[Weight]) -> Ten
     return tensors
 
 
+def blended(weight: Weight, merged: Any, marked: Any, now: Any, ops: Any) -> Any:
+    """`merged` plus the move from `marked` to `now`. They are a framework's tensors, and `ops` has its functions."""
+    result = now - marked + merged  # In this order, so that what has not moved is exactly the server's.
+    return ops.maximum(result, ops.minimum(now, merged)) if weight.role == "variance" else result
+
+
 @dataclass(frozen=True, kw_only=True)
 class PackedModel:
     """A model that can be pickled. Unpickling it imports its framework, so a task must choose its device first."""
@@ -112,6 +118,12 @@ class Trainer(Protocol):
 
     def update_since(self, base: Tensors) -> Tensors:
         """What to push: deltas or gradients for trainable weights, deltas for counters, and values for statistics."""
+
+    def mark(self) -> None:
+        """Keep a copy of the weights on the device, until the next `blend` or `load`."""
+
+    def blend(self, tensors: Tensors) -> None:
+        """Load the server's weights, with the move since `mark` on top. Nothing leaves the device."""
 
     def share_with(self, workers: int) -> None:
         """Each of N workers sees 1/N of the batches, so make the moving statistics move N times as fast."""

@@ -63,7 +63,6 @@ class Loop:
         self._verify = Verifier(trainer.layout, gradients=config.training.gradients)
         self._sender = StateSender(client, self._caller, trainer)
         self._base: Pulled | None = None  # The server's weights that the next delta counts from.
-        self._pushed: Tensors = {}  # The worker's own weights at its last push, if it has trained on since.
         self._overlaps, self._last_failed = overlap.overlaps(trainer.layout, config.training), False
         self._exchange_seconds = 0.0
         self._had_peers = self._has_failed = False
@@ -120,11 +119,8 @@ class Loop:
         base, rounds = (yield from self._pull()), self.rounds
         self._had_peers |= base.guidance.running > 1
         try:
-            weights, before = base.tensors, rounds.steps
-            if rounds.rows:
-                weights = overlap.blended(self._trainer.layout, weights, self._pushed, self._trainer.read())
-            rounds.begin(base, weights)
-            del weights
+            before = rounds.steps
+            rounds.begin(base)
             rounds.train()
             ahead = rounds.end(overlap.steps_ahead(rounds.steps) if self._overlaps and not self._last_failed else 0)
             if steps := rounds.steps - before:
@@ -188,7 +184,7 @@ class Loop:
 
     def _train_during(self, requests: Iterator[int], steps: int) -> Generator[int, None, RoundFailedError | None]:
         """Returns once the push is applied: with the failure of the steps that were trained ahead, if they failed."""
-        self._pushed, failure, piece = self._trainer.read(), None, math.ceil(steps / overlap.LOOKS)
+        failure, piece = None, math.ceil(steps / overlap.LOOKS)
         started, exchange = self._clock(), self.exchange(requests)
         try:
             while steps and not exchange.is_over():

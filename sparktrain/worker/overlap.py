@@ -6,10 +6,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 
-import numpy as np
-
 from sparktrain.protocol.layout import Layout
-from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 
 SMALLEST_BYTES = 1 << 20  # The exchange of fewer weights is over in a few steps.
@@ -53,16 +50,3 @@ class Exchange:
             self._ended.set_exception(error)
         else:
             self._ended.set_result(None)
-
-
-def blended(layout: Layout, merged: Tensors, pushed: Tensors, now: Tensors) -> Tensors:
-    """The `merged` weights plus the worker's move from those that it `pushed` to those it has `now`, in their place."""
-    with np.errstate(all="ignore"):
-        for weight in layout.merged:
-            own, theirs = now[weight.key], merged[weight.key]
-            least = np.minimum(own, theirs) if weight.role == "variance" else None
-            own -= pushed[weight.key]  # First, so that what has not moved is exactly the server's.
-            own += theirs
-            if least is not None:
-                np.maximum(own, least, out=own)
-    return merged | now

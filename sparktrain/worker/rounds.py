@@ -103,8 +103,8 @@ class Rounds:
         steered = guidance.schedule_step is not None or guidance.running > 1
         trainer.start(self._step, self._total_steps, state(), steered=steered)
 
-    def begin(self, base: Pulled, weights: Tensors) -> None:
-        """Load the weights, which hold any steps that were trained ahead, and settle the rows and the learning rate."""
+    def begin(self, base: Pulled) -> None:
+        """Load the weights, with any steps that were trained ahead on top, and settle the rows and the learning rate."""
         trainer, guidance = self._trainer, base.guidance
         if not 1 / 2 < max(guidance.running, 1) / trainer.sharing_with < 2:
             trainer.share_with(guidance.running)
@@ -115,10 +115,12 @@ class Rounds:
         elif most := guidance.round_steps:
             left = math.ceil(rows / self._batch)  # Cut into equal rounds, so that the epoch does not end with a scrap.
             rows = min(rows, math.ceil(left / math.ceil(left / most)) * self._batch)
-        trainer.load(weights)
-        trainer.version, self._is_loaded = base.version, True
-        if not self.rows:
+        if self.rows:
+            trainer.blend(base.tensors)
+        else:
+            trainer.load(base.tensors)
             self._reset_metrics()
+        trainer.version, self._is_loaded = base.version, True
         self._planned = max(self._strategy.begin_round(rows), self.rows and self.rows + FEWEST_AFTER * self._batch)
         self._steps_before = trainer.steps.done - self.steps
 
@@ -145,6 +147,7 @@ class Rounds:
 
     def train_ahead(self, steps: int) -> None:
         if self.rows == self._own_rows:
+            self._trainer.mark()
             self._reset_metrics()
         self._train_rows(steps * self._batch)
 

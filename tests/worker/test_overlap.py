@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.simulation import LateExchange
 from sparktrain import settings
+from sparktrain.framework.training import blended
 from sparktrain.protocol.messages import Refusal
 from sparktrain.worker import overlap
 from sparktrain.worker.loop import Loop
@@ -77,7 +78,7 @@ def test_a_blend_keeps_the_workers_own_move_and_no_variance_turns_negative():
         {"0": np.float32(trained), "1": np.float32(variance)}
         for trained, variance in (([0.1, 5], [1, 1]), ([0.7, 1], [9, 2]), ([0.7, 3], [4, 3]))
     )
-    found = overlap.blended(layout, merged, pushed, now)
+    found = {one.key: blended(one, merged[one.key], pushed[one.key], now[one.key], np) for one in layout.merged}
     assert (found["0"].tolist(), found["1"].tolist()) == ([np.float32(0.1), 7], [1, 2])
 
 

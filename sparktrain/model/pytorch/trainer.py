@@ -16,7 +16,7 @@ import torch
 from sparktrain.data.feeding import Feeder, Transform
 from sparktrain.data.fingerprint import checksum
 from sparktrain.data.signature import Signature
-from sparktrain.framework.training import Feed, PackedModel, Steps, Trainer, deltas_since
+from sparktrain.framework.training import Feed, PackedModel, Steps, Trainer, blended, deltas_since
 from sparktrain.model.pytorch import weights
 from sparktrain.model.pytorch.inference import TorchInference
 from sparktrain.model.pytorch.metrics import Meter
@@ -84,6 +84,7 @@ class TorchTrainer(Trainer, Steps):
         self._momenta = [(one, one.momentum) for one in self._module.modules() if isinstance(one, NORMALIZING)]
         self.started, self.version, self.sharing_with, self.done, self.latest_loss = False, 0, 1, 0, None
         self._position, self._factor, self._stride = 0.0, 1.0, 1.0
+        self._marked: dict[str, torch.Tensor] = {}
         # A buffer may change so seldom that no trial shows it.
         buffers = dict(self._module.named_buffers(remove_duplicate=False))
         self._watched = [one for one in self.layout.weights if one.role == "fixed" and one.path in buffers]
@@ -124,7 +125,19 @@ class TorchTrainer(Trainer, Steps):
             yield
 
     def load(self, tensors: Tensors) -> None:
+        self._marked.clear()
         weights.write(self._module, tensors)
+
+    def mark(self) -> None:
+        own = list(weights.named(self._module).values())
+        self._marked = {one.key: own[int(one.key)].detach().clone() for one in self.layout.merged}
+
+    def blend(self, tensors: Tensors) -> None:
+        own = list(weights.named(self._module).values())
+        for key, value in tensors.items():
+            now = own[int(key)].detach()
+            merged, marked = weights.to_tensor(value).reshape(now.shape).to(now.device), self._marked.pop(key, None)
+            now.copy_(merged if marked is None else blended(self.layout.by_key[key], merged, marked, now, torch))
 
     def read(self) -> Tensors:
         return weights.read(self._module, self.layout.merged)

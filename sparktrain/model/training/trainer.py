@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -58,6 +58,7 @@ class KerasTrainer(Trainer):
             averages.attach(self.model)
             self.layout = weights.layout_of(self.model, self.layout)
         self.started, self.version, self.sharing_with = False, 0, 1
+        self._marked: dict[Weight, Any] = {}
         # Code of the user's may change a frozen weight so seldom that no trial shows it.
         watched = self.layout.weights if trial.has_own_code(self.model) and not self.layout.tables else ()
         self._checksums = {one.key: self._checksum(one) for one in watched if one.role == "fixed"}
@@ -144,12 +145,21 @@ class KerasTrainer(Trainer):
         return steps
 
     def load(self, tensors: Tensors) -> None:
+        self._marked.clear()
         weights.write(self.model, tensors)
         for key in self._checksums.keys() & tensors.keys():  # A callback looks after this one.
             del self._checksums[key]
 
     def read(self) -> Tensors:
         return weights.read(self.model, self.layout.merged)
+
+    def mark(self) -> None:
+        self._marked = weights.copies(self.model, self.layout.merged)
+
+    def blend(self, tensors: Tensors) -> None:
+        others = tensors.keys() - {one.key for one in self._marked}
+        weights.blend(self.model, tensors, self._marked)
+        self.load({key: tensors[key] for key in others})
 
     def update_since(self, base: Tensors) -> Tensors:
         tensors = deltas_since(base, self.read(), self.layout.counters)

@@ -19,16 +19,16 @@ class Buffer:
 
     def __init__(self, layer: keras.Layer, name: str) -> None:
         self._module, self._name, self.path = layer.module, name, f"{layer.name}/{name}{BUFFER_SUFFIX}"
-        self.shape, self.dtype = tuple(self._tensor.shape), str(self._tensor.dtype).removeprefix("torch.")
+        self.shape, self.dtype = tuple(self.value.shape), str(self.value.dtype).removeprefix("torch.")
 
     def numpy(self) -> np.ndarray:
-        return np.array(keras.ops.convert_to_numpy(self._tensor))
+        return np.array(keras.ops.convert_to_numpy(self.value))
 
-    def assign(self, value: np.ndarray) -> None:
-        self._tensor.data.copy_(keras.ops.convert_to_tensor(np.array(value), self.dtype))
+    def assign(self, value: Any) -> None:
+        self.value.data.copy_(keras.ops.convert_to_tensor(value, self.dtype))
 
     @property
-    def _tensor(self) -> Any:
+    def value(self) -> Any:
         return self._module.get_buffer(self._name)
 
 

@@ -6,11 +6,13 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import keras
 import numpy as np
 
 from sparktrain.errors import ModelError
+from sparktrain.framework.training import blended
 from sparktrain.model import notes
 from sparktrain.model.keras_private import all_layers, own_variables
 from sparktrain.model.variables import averages, buffers
@@ -90,6 +92,22 @@ def write(model: keras.Model, tensors: Tensors) -> None:
     variables = variables_of(model)
     for key, tensor in tensors.items():
         variables[int(key)].assign(np.asarray(tensor))
+
+
+def copies(model: keras.Model, weights: Iterable[Weight]) -> dict[Weight, Any]:
+    """On the device."""
+    variables = variables_of(model)
+    return {one: keras.ops.copy(keras.ops.stop_gradient(variables[int(one.key)].value)) for one in weights}
+
+
+def blend(model: keras.Model, tensors: Tensors, marked: dict[Weight, Any]) -> None:
+    """It empties `marked` as it goes."""
+    variables = variables_of(model)
+    while marked:
+        weight, before = marked.popitem()
+        variable = variables[int(weight.key)]
+        merged = keras.ops.convert_to_tensor(np.asarray(tensors[weight.key]), weight.dtype)
+        variable.assign(blended(weight, merged, before, keras.ops.stop_gradient(variable.value), keras.ops))
 
 
 @contextlib.contextmanager

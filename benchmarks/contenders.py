@@ -10,6 +10,7 @@ import os
 import socket
 import sys
 import time
+from pathlib import Path
 
 from examples.fashion_mnist import build_model, load_data
 
@@ -70,17 +71,75 @@ def with_elephas(path: str, epochs: int, workers: int, **_):
     return spark_model.master_network, {}
 
 
+def torch_network():
+    from torch import nn
+
+    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def with_torch_model(path: str, epochs: int, workers: int, **_):
+    import torch
+
+    from sparktrain import SparkModel, TorchModel
+
+    spark = session(workers)
+    ready()
+    model = TorchModel(
+        torch_network(), loss=torch.nn.CrossEntropyLoss(), optimizer=lambda net: torch.optim.Adam(net.parameters())
+    )
+    SparkModel(model).fit(spark.read.parquet(path), epochs=epochs, batch_size=64, verbose=0)
+    return model.module, {}
+
+
+def with_torch_distributor(path: str, epochs: int, workers: int, **_):
+    """Each process reads its files with Arrow and holds them as tensors, which is the quickest that a user can do."""
+    import torch
+    from pyspark.ml.torch.distributor import TorchDistributor
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    session(workers)
+    ready()
+
+    def train():
+        import pyarrow.parquet
+
+        torch.distributed.init_process_group("gloo")
+        files = sorted(Path(path).glob("*.parquet"))[torch.distributed.get_rank() :: workers]
+        table = pyarrow.parquet.read_table(files)
+        x = torch.tensor(table["features"].combine_chunks().flatten().to_numpy().reshape(-1, 784))
+        y = torch.tensor(table["label"].to_numpy()).long()
+        net = torch.nn.parallel.DistributedDataParallel(torch_network())
+        optimizer = torch.optim.Adam(net.parameters())
+        for _ in range(epochs):
+            for chosen in torch.randperm(len(x)).split(64):
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(net(x[chosen]), y[chosen]).backward()
+                optimizer.step()
+        torch.distributed.destroy_process_group()
+        return net.module.state_dict()
+
+    net = torch_network()
+    net.load_state_dict(TorchDistributor(num_processes=workers, local_mode=False, use_gpu=False).run(train))
+    return net, {}
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
     started, contender = job.pop("started"), job.pop("contender")
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, TF_CPP_MIN_LOG_LEVEL="3")
-    import keras
+    if is_torch := contender.startswith("torch"):
+        import torch
 
-    keras.utils.set_random_seed(job["seed"])
+        torch.manual_seed(job["seed"])
+    else:
+        import keras
+
+        keras.utils.set_random_seed(job["seed"])
     model, facts = globals()[f"with_{contender}"](**job)
     times = {"process": time.time() - started, "call": time.time() - MARKS["ready"]}
     x, y = load_data()[1]
-    accuracy = 100 * float((model(x).numpy().argmax(1) == y).mean())
+    outputs = model(torch.tensor(x)).detach() if is_torch else model(x)
+    accuracy = 100 * float((outputs.numpy().argmax(1) == y).mean())
     print("RESULT", json.dumps({**times, "accuracy": accuracy, "facts": facts}), flush=True)
 
 

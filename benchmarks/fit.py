@@ -1,6 +1,7 @@
-"""Cold fits of Fashion-MNIST from Parquet on real Spark, beside plain Keras and Elephas. Medians over seeds.
+"""Cold fits of Fashion-MNIST from Parquet on real Spark, beside Keras, Elephas and TorchDistributor. Medians of seeds.
 
 python -m benchmarks.fit --workers 2 --epochs 20
+python -m benchmarks.fit --epochs 10 --contenders torch-distributor sparktrain sparktrain-torch
 python -m benchmarks.fit --workers 8 --epochs 10 --contenders keras-xla sparktrain sparktrain-every-16
 """
 
@@ -21,11 +22,14 @@ import pyarrow.parquet
 from benchmarks import elephas_env
 from examples.fashion_mnist import load_data
 
+WITH_TORCH = str(Path(__file__).parents[1] / ".local/torch/bin/python")  # scripts/test makes it.
 CONTENDERS = {
     "keras": {"contender": "keras"},
     "keras-xla": {"contender": "keras", "tuned": True},  # With jit_compile and 32 steps per call.
     "elephas": {"contender": "elephas"},
     "sparktrain": {"contender": "sparktrain", "options": {}},
+    "torch-distributor": {"contender": "torch_distributor"},
+    "sparktrain-torch": {"contender": "torch_model"},
     "sparktrain-no-xla": {"contender": "sparktrain", "options": {"jit_compile": False}},
     "sparktrain-every-16": {"contender": "sparktrain", "options": {"frequency": 16}},
 }
@@ -41,7 +45,7 @@ def write_parquet(folder: Path, copies: int = 1, files: int = 4) -> None:
 
 
 def run(name: str, **job) -> dict:
-    python = elephas_env.python() if name == "elephas" else sys.executable
+    python = elephas_env.python() if name == "elephas" else WITH_TORCH if "torch" in name else sys.executable
     argument = json.dumps({**CONTENDERS[name], **job, "started": time.time()})
     done = subprocess.run(
         [python, "-m", "benchmarks.contenders", argument], capture_output=True, text=True, timeout=1800
@@ -55,6 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--files", type=int, default=4, help="that the table is written to")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--contenders", nargs="+", choices=CONTENDERS, default=["keras", "keras-xla", "elephas", "sparktrain"]
@@ -63,7 +68,7 @@ def main() -> None:
 
     results = {name: [] for name in options.contenders}
     with tempfile.TemporaryDirectory() as folder:
-        write_parquet(Path(folder))
+        write_parquet(Path(folder), files=options.files)
         for seed in range(options.seeds):  # Contenders take turns, so that a slow minute hits them alike.
             for name, runs in results.items():
                 runs.append(run(name, path=folder, epochs=options.epochs, workers=options.workers, seed=seed))

@@ -65,7 +65,7 @@ def main() -> None:
     medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
     for name, seconds in medians.items():
         print(f"{name:18} {options.copies * 60_000 / seconds:8.0f} rows/s, sum of first outputs {sums[name]:.2f}")
-    print(f"sparktrain is {medians['predict_batch_udf'] / medians['sparktrain']:.2f}x as fast (target: 1.5x)")
+    print(f"sparktrain is {medians['predict_batch_udf'] / medians['sparktrain']:.2f}x as fast")
 
 
 if __name__ == "__main__":

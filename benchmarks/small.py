@@ -60,7 +60,7 @@ def main() -> None:
     options = parser.parse_args()
     spark = session(2)
     for case in options.cases:
-        make, width, target = {"tiny": (tiny, 64, 1.5), "sparse": (sparse, 8, 3)}[case]
+        make, width = {"tiny": (tiny, 64), "sparse": (sparse, 8)}[case]
         (frame, x, y), turns = make(spark), []
         for turn in range(options.repeats + 1):  # The first warms the session up.
             models = [
@@ -74,7 +74,7 @@ def main() -> None:
         plain, spread = (statistics.median(column) for column in zip(*turns[1:], strict=True))
         print(
             f"{case}: Keras {plain:.2f} s and {theirs:.1%}, sparktrain {spread:.2f} s and {ours:.1%}: "
-            f"{spread / plain:.2f}x (target: {target}x)"
+            f"{spread / plain:.2f}x"
         )
 
 

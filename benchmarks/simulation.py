@@ -15,11 +15,10 @@ import numpy as np
 from sparktrain.data import records, shards
 from sparktrain.data.shards import Census, Manifest
 from sparktrain.embeddings.server import pushes as vector_pushes
-from sparktrain.model.optimizers.schedules import workload_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.model.packing.serialized import SerializedModel
 from sparktrain.model.signature import inputs
 from sparktrain.model.training.trainer import KerasTrainer
-from sparktrain.model.variables import weights
 from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.client import Address, Pulled
 from sparktrain.protocol.messages import Beat, EpochDecision, Join, Pull, Refusal
@@ -151,7 +150,7 @@ class Simulation:
         self._signature = inputs.for_arrays(model, x, y)
         self._serialized = SerializedModel.pack(model)
         parts = [[records.Part("", array.reshape(len(array), -1))] for array in (x, y)]
-        self._records = records.pack(self._signature, parts, skip=False)
+        self._pieces = [records.pack(self._signature, parts, skip=False)]
         self._compiled = {}
 
     def run(
@@ -170,8 +169,7 @@ class Simulation:
         With `lockstep`, workers wait for each epoch to close, as they do under a callback that steers. With `late`,
         replies are as late as they can be with no worker waiting.
         """
-        keras.utils.set_random_seed(seed)
-        model, rng = self._build(), np.random.default_rng(seed)
+        handle, rng = handle_of(model := self._new_model(seed)), np.random.default_rng(seed)
         plan = Plan(
             "run",
             len(throughputs),
@@ -180,10 +178,10 @@ class Simulation:
             training.synchronous,
             training.max_staleness,
             BarrierPlan(True) if lockstep else None,
-            workload=workload_of(model, training, self._batch_size),
+            workload=handle.workload(training, self._batch_size),
         )
         now = 0.0
-        state = RunState(plan, Snapshot(*weights.starting_point(model), seed=seed), lambda: now * SERVER_SECONDS)
+        state = RunState(plan, Snapshot(*handle.starting_point(), seed=seed), lambda: now * SERVER_SECONDS)
         trainers = self._trainers(training, len(throughputs))
         workers = self._loops(state, trainers, training, seed, throughputs)
         for loop in workers:
@@ -221,7 +219,7 @@ class Simulation:
                 waiting.append(index)
             if watch and state.weights.current.number > seen:
                 seen = state.weights.current.number
-                weights.write(model, state.weights.current.tensors)
+                handle.write(state.weights.current.tensors)
                 if watch(now, model):
                     break
         for worker, loop in enumerate(workers):  # A real one says so in its last heartbeat.
@@ -229,8 +227,12 @@ class Simulation:
                 own, merged = loop.checks.shortfall
                 state.beat(Beat(worker=str(worker), generation=1, loss=own, merged_loss=merged))
         state.close()
-        weights.write(model, state.weights.current.tensors)
+        handle.write(state.weights.current.tensors)
         return model, state
+
+    def _new_model(self, seed: int) -> keras.Model:
+        keras.utils.set_random_seed(seed)
+        return self._build()
 
     def _trainers(self, training: Training, workers: int) -> list:
         arguments = self._serialized, self._signature, training, self._batch_size, 0
@@ -262,7 +264,7 @@ class Simulation:
     @functools.cached_property
     def _shards(self) -> tuple[Rows, Manifest]:
         census = Census()
-        cells = [cell for _, cell in shards.cells(0, [self._records], 1, census)]
+        cells = [cell for _, cell in shards.cells(0, self._pieces, 1, census)]
         manifest = census.manifest()
         rows = Rows(self._signature, manifest, range(len(manifest.sizes)), 1 << 40)
         rows.receive(cells)

@@ -17,6 +17,8 @@ Columns = str | list[str] | dict[str, str | list[str]]
 Job = dict[str, Any]  # The value of every setting, by its name in Python.
 
 REQUIRED = ("model", "data", "output")
+TORCH_SUFFIX = ".safetensors"  # Of an output. It tells the framework, which is seeded before the model is built.
+_SUFFIXES = (".keras", ".weights.h5", TORCH_SUFFIX)
 DECIMAL_MARKS = {"point": ".", "comma": ",", ".": ".", ",": ","}
 
 
@@ -93,8 +95,11 @@ def checked(values: Mapping[str, Any], spell: Callable[[str], str]) -> Job:
         FLAGGED[name].checked(value, spell(name))
     if job["validation_data"] and job["validation_split"]:
         raise SettingError(f"Give {spell('validation_data')} or {spell('validation_split')}, not both.")
-    if job["output"] is not None and not job["output"].partition("?")[0].endswith((".keras", ".weights.h5")):
-        raise SettingError(f"{spell('output')} must end in .keras, or for the weights alone in .weights.h5.")
+    if job["output"] is not None and not job["output"].partition("?")[0].endswith(_SUFFIXES):
+        raise SettingError(
+            f"{spell('output')} must end in .keras, or for the weights alone in .weights.h5, "
+            f"or for a TorchModel in {TORCH_SUFFIX}."
+        )
     return job
 
 

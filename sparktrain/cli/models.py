@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import inspect
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import sparktrain
 from sparktrain import advice, checks
-from sparktrain.cli.job import Columns, names_in
+from sparktrain.cli.job import TORCH_SUFFIX, Columns, names_in
 from sparktrain.errors import ModelError, SettingError
+from sparktrain.model.frameworks import handle_of, is_torch_model
 from sparktrain.storage import locate
 
 if TYPE_CHECKING:
     import keras
+
+    from sparktrain.model.pytorch.model import TorchModel
 
 # Not the file's own name, which may be that of an installed module, here or on an executor.
 _MODULE = "sparktrain_user_model"
@@ -40,11 +45,14 @@ def check_name(name: str) -> None:
 
 def load(name: str, seed: int | None) -> keras.Model:
     from sparktrain.model.packing import builders
+    from sparktrain.model.packing.serialized import able_to_travel
 
     if seed is not None:
         builders.set_seed(seed)
     file, function = _split(name)
-    model = _open(file) if function is None else _build(Path(locate(file).uri), function)
+    model = _open(file) if function is None else _build(Path(locate(file).uri), function, able_to_travel)
+    if is_torch_model(model):
+        raise SettingError(f"{name} returns a TorchModel, so --output must end in {TORCH_SUFFIX}.")
     if not builders.is_model(model):
         raise ModelError(f"{name} must return a Keras 3 model, and returned {type(model).__name__}.")
     if not getattr(model, "compiled", False):
@@ -53,7 +61,23 @@ def load(name: str, seed: int | None) -> keras.Model:
     return model
 
 
-def features_for(model: keras.Model, features: Columns) -> Columns:
+def load_pytorch(name: str, seed: int | None) -> TorchModel:
+    """For an output that is a state dict. Keras is not imported."""
+    file, function = _split(name)
+    with contextlib.suppress(ImportError):  # Then the function will fail too, or return another kind of model.
+        from sparktrain.model.pytorch.model import set_seed
+
+        set_seed(seed)
+    model = function and _build(Path(locate(file).uri), function, lambda build: build())
+    if not is_torch_model(model):
+        raise ModelError(
+            f"An --output that ends in {TORCH_SUFFIX} needs a function that returns a TorchModel, and {name} is none.\n"
+            "For a Keras model, it must end in .keras."
+        )
+    return model
+
+
+def features_for(model: keras.Model | TorchModel, features: Columns) -> Columns:
     """Where the model has several inputs, columns that are named like them need no mapping."""
     inputs = _input_types(model)
     if isinstance(features, dict):
@@ -72,7 +96,7 @@ def features_for(model: keras.Model, features: Columns) -> Columns:
     return features
 
 
-def text_columns(model: keras.Model, features: Columns) -> set[str]:
+def text_columns(model: keras.Model | TorchModel, features: Columns) -> set[str]:
     """The columns that feed inputs of type string. In a CSV, only the model can say that 01234 is no number."""
     strings = [name for name, dtype in _input_types(model).items() if dtype == "string"]
     if isinstance(features, dict):
@@ -80,9 +104,7 @@ def text_columns(model: keras.Model, features: Columns) -> set[str]:
     return set(names_in(features)) if strings else set()
 
 
-def _input_types(model: keras.Model) -> dict[str, str]:
-    from sparktrain.model.handle import handle_of
-
+def _input_types(model: keras.Model | TorchModel) -> dict[str, str]:
     return {spec.name: spec.dtype for spec in handle_of(model).specs_of("features")}
 
 
@@ -108,16 +130,14 @@ def _open(uri: str) -> keras.Model:
     return model
 
 
-def _build(path: Path, name: str) -> Any:
-    from sparktrain.model.packing.serialized import able_to_travel
-
+def _build(path: Path, name: str, call: Callable[[Any], Any]) -> Any:
     try:
         module = _import(path)
         if not callable(function := getattr(module, name, None)):
             own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == _MODULE]
             raise ModelError(f"{path} has no function {name!r}.{checks.nearest(name, own)}")
         if inspect.isroutine(function) or inspect.isclass(function):
-            return able_to_travel(function)
+            return call(function)
         return function  # A model that the file builds as it is imported.
     except sparktrain.SparkTrainError:
         raise

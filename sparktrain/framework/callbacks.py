@@ -12,7 +12,6 @@ import numpy as np
 from sparktrain.embeddings.contents import Contents
 from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.state.history import Logs
-from sparktrain.state.snapshot import Snapshot
 
 Validate = Callable[[], Logs]  # The model's metrics on the validation rows.
 
@@ -84,35 +83,3 @@ class Callbacks(Protocol):
 
     def paths(self) -> list[tuple[str, str]]:
         """Each callback that is known to write files: its name, and the path."""
-
-
-class CallbackRunner(Protocol):
-    """Calls the callbacks. `done` and `epoch` count from the run's start."""
-
-    stopped_by: str | None  # The name of the callback that has stopped the run.
-
-    @property
-    def stopped(self) -> bool: ...
-
-    def rate(self) -> float:
-        """The main optimizer's learning rate. A schedule does not change it, and a callback may."""
-
-    def begin(self, done: int) -> None: ...
-
-    def recall(self, state: CallbackState) -> None:
-        """Give the callbacks back what `begin` has reset."""
-
-    def begin_epoch(self, done: int) -> None: ...
-
-    def validate(self, epoch: int, validate: Validate) -> Logs: ...
-
-    def end_epoch(self, epoch: int, logs: Logs) -> None: ...
-
-    def state_after(self, epoch: int, earlier: CallbackState, merged: Snapshot) -> CallbackState:
-        """The history, the counters and the best weights after `end_epoch`, also if that has raised."""
-
-    def end(self) -> None:
-        """Training is over. This is when the best weights are put back."""
-
-    def restore_best(self) -> None:
-        """What `end` does to the weights, for a fit that an error keeps from getting there."""

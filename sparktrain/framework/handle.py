@@ -12,7 +12,8 @@ import numpy as np
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.errors import ModelError
-from sparktrain.framework.callbacks import CallbackRunner, Callbacks
+from sparktrain.framework.callback_runner import CallbackRunner
+from sparktrain.framework.callbacks import Callbacks
 from sparktrain.framework.inference import Inference
 from sparktrain.framework.training import PackedModel
 from sparktrain.protocol.layout import Layout, Weight

@@ -15,6 +15,7 @@ from sparktrain.errors import DataError, SettingError
 from sparktrain.ml import columns, messages
 from sparktrain.ml.params import KerasParams
 from sparktrain.ml.persistence import Persistent, StageContents
+from sparktrain.model.frameworks import refuse_pytorch
 from sparktrain.model.signature import outputs
 from sparktrain.spark import sessions
 from sparktrain.spark.model import SparkModel
@@ -41,6 +42,7 @@ class KerasModel(Model, KerasParams, Persistent):
         device: str = "auto",
     ) -> None:
         super().__init__()
+        refuse_pytorch(model, "A Spark ML stage")
         outputs.require_plain(model)
         self._model = model
         self._custom_objects = settings.custom_objects(custom_objects)

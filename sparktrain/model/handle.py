@@ -16,7 +16,8 @@ from sparktrain.data.feeding import Transform
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.errors import ModelError
-from sparktrain.framework.callbacks import CallbackRunner, Callbacks
+from sparktrain.framework.callback_runner import CallbackRunner
+from sparktrain.framework.callbacks import Callbacks
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.training import PackedModel
 from sparktrain.model import adapting, notes
@@ -28,7 +29,6 @@ from sparktrain.model.keras_private import all_layers, unwrapped
 from sparktrain.model.metrics.metric_state import Results
 from sparktrain.model.optimizers import ftrl, optimizer_state, own_optimizers, schedules
 from sparktrain.model.packing import builders, compiling
-from sparktrain.model.packing.builders import model_from
 from sparktrain.model.packing.serialized import SerializedModel
 from sparktrain.model.saving import copies, files, reloading
 from sparktrain.model.trying import support
@@ -40,18 +40,6 @@ from sparktrain.settings import Schedule, Training
 from sparktrain.state.history import Logs
 from sparktrain.state.workload import Workload
 from sparktrain.storage import Location
-
-__all__ = ["handle_of", "load_model", "load_to_serve", "model_from"]
-
-
-def handle_of(
-    model: keras.Model,
-    custom_objects: Mapping[str, Any] | None = None,
-    transform: Transform | None = None,
-    *,
-    keeps_nan: bool = False,
-) -> ModelHandle:
-    return KerasHandle(model, custom_objects or {}, transform, keeps_nan=keeps_nan)
 
 
 def load_model(source: Location, **options: Any) -> tuple[keras.Model, notes.Notes]:
@@ -67,7 +55,7 @@ def load_to_serve(source: Location) -> ModelHandle:
             model = files.load(source, custom_objects=None, safe_mode=True)
             for optimizer in own_optimizers.serialize(model)[0]:  # New ones: the state is twice the model's size.
                 optimizer.install(model, {})
-    return handle_of(model)
+    return KerasHandle(model, {}, None, keeps_nan=False)
 
 
 class KerasHandle(KerasInference, ModelHandle):

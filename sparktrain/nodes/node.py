@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sparktrain import checks, settings
-from sparktrain.model.handle import handle_of, model_from
+from sparktrain.model.frameworks import handle_of, keras_model_from
 from sparktrain.nodes import ps_node, worker_node
 from sparktrain.nodes.config import NodeConfig, host_and_port
 from sparktrain.nodes.folder import Folder
@@ -35,7 +35,7 @@ class Node:
         must_match: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self.model = model_from(model, "Node")
+        self.model = keras_model_from(model, "Node")
         workers, options = checks.whole("num_workers", num_workers, 1), settings.checked(options, NODE)
         schedule, training = settings.schedule(**options), settings.training(**options)
         schedule.require_steps_for(workers)

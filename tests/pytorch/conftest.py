@@ -5,9 +5,10 @@ import pytest
 
 @pytest.fixture(scope="session")
 def spark():
+    """Two executors, in processes of their own."""
     from pyspark.sql import SparkSession
 
-    builder = SparkSession.builder.master("local[2]").config("spark.sql.shuffle.partitions", "2")
+    builder = SparkSession.builder.master("local-cluster[2,1,1024]").config("spark.sql.shuffle.partitions", "2")
     session = builder.config("spark.ui.enabled", "false").config("spark.ui.showConsoleProgress", "false").getOrCreate()
     yield session
     session.stop()

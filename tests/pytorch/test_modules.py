@@ -11,6 +11,7 @@ from torch import nn
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
 from sparktrain import EarlyStopping, SparkModel, SparkTrainError, TorchModel
+from sparktrain.nodes import Node
 
 RNG = np.random.default_rng(0)
 Y = RNG.integers(0, 3, 200)
@@ -168,6 +169,12 @@ def test_stacked_normalization_a_sparse_table_and_a_last_batch_of_one_row_train(
     spark_model.fit(ids, ids[:, 0] == 1, epochs=3, batch_size=16, verbose=0)
     assert [role for name, role in model.roles.items() if "mean" in name] == ["statistic"] * 3
     assert spark_model.evaluate(ids, ids[:, 0] == 1)["average_precision"] == 1
+
+
+def test_nodes_say_that_they_take_only_keras_models(tmp_path):
+    for model in (classifier(), network()):
+        with pytest.raises(SparkTrainError, match="Node takes only Keras models"):
+            Node(model, ps="127.0.0.1:8000", num_workers=1, save_dir=tmp_path)
 
 
 OUTSIDE = network()

@@ -15,7 +15,8 @@ from sparktrain import settings
 from sparktrain.advice import Argument
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SettingError, StorageError
-from sparktrain.framework.callbacks import CallbackRunner, Callbacks
+from sparktrain.framework.callback_runner import CallbackRunner
+from sparktrain.framework.callbacks import Callbacks
 from sparktrain.framework.handle import ModelHandle, Plain
 from sparktrain.model.pytorch import weights
 from sparktrain.model.pytorch.callbacks import History, TorchCallbackRunner, TorchCallbacks

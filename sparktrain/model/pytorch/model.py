@@ -16,6 +16,8 @@ from sparktrain.model.pytorch import weights
 from sparktrain.protocol.layout import Role
 from sparktrain.protocol.tensors import Tensors
 
+IGNORED = -100  # The label that PyTorch's losses pass over.
+
 
 class TorchModel:
     """What a compiled model is in Keras, for a `torch.nn.Module`. `SparkModel` takes it, and trains `module` in place.
@@ -59,6 +61,12 @@ class TorchModel:
 
     def set_weights(self, values: Sequence[np.ndarray]) -> None:
         weights.write(self.module, {str(key): value for key, value in enumerate(values)})
+
+
+def set_seed(seed: int | None) -> None:
+    """Seed the weights of the modules that are built from now on."""
+    if seed is not None:
+        torch.manual_seed(seed % 2**32)
 
 
 def call(model: TorchModel, x: Any, **more: Any) -> Any:
@@ -114,8 +122,5 @@ def _labels_for(module: Any, x: Any, y: Any) -> dict[str, Any]:
     is_causal = getattr(module, "can_generate", bool)() and not module.config.is_encoder_decoder
     if not (is_causal and isinstance(x, Mapping) and "input_ids" in x) or "labels" in x:
         return {}
-    return {
-        "labels": x["input_ids"].masked_fill(x["attention_mask"] == 0, -100)
-        if "attention_mask" in x
-        else x["input_ids"]
-    }
+    ids = x["input_ids"]
+    return {"labels": ids.masked_fill(x["attention_mask"] == 0, IGNORED) if "attention_mask" in x else ids}

@@ -18,10 +18,9 @@ from sparktrain.data.samples import Sample, by_key, nest_of, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError, ModelError, SettingError, SparkTrainError
 from sparktrain.model.pytorch import weights
-from sparktrain.model.pytorch.model import TorchModel, call, evaluating, is_stock, predictions
+from sparktrain.model.pytorch.model import IGNORED, TorchModel, call, evaluating, is_stock, predictions
 
 EXAMPLE_ROWS = 2  # Batch normalization trains on no fewer.
-IGNORED = -100  # The label that PyTorch's losses pass over.
 _CLASS_LOSSES = ("CrossEntropyLoss", "NLLLoss", "MultiMarginLoss", "cross_entropy", "nll_loss")
 
 
@@ -159,7 +158,7 @@ class Probe:
         if math.prod(found.shape) == math.prod(shape) and is_stock(loss):
             return replace(found, shape=shape, dtype=self._floats, unit=name.lower().startswith(("bce", "binary")))
         if shape and ((is_stock(loss) and name in _CLASS_LOSSES) or (is_classifier and math.prod(found.shape) == 1)):
-            return Field("label", shape[1:], "int64", shape[0], getattr(loss, "ignore_index", -100), sample.key)
+            return Field("label", shape[1:], "int64", shape[0], getattr(loss, "ignore_index", IGNORED), sample.key)
         if is_stock(loss) and outputs.shape[1:] != found.shape:
             raise DataError(f"{sample.name} has shape {found.shape}, and {name} takes the module's outputs of {shape}.")
         return found

@@ -104,8 +104,9 @@ def main() -> None:
     parser.add_argument("--steps", nargs="+", type=int, default=[None], help="train on only so many batches")
     parser.add_argument("--all-reduce", action="store_true", help="compare with that, and not with one process")
     parser.add_argument("--spark", action="store_true", help="train on real Spark, not in the simulator")
+    parser.add_argument("--no-baseline", action="store_true", help="leave the plain loop out")
     options = parser.parse_args()
-    contenders = [(plain_loop, options.workers if options.all_reduce else 1)]
+    contenders = [] if options.no_baseline else [(plain_loop, options.workers if options.all_reduce else 1)]
     contenders.append((on_spark if options.spark else simulated, options.workers))
     for name in options.tasks:
         whole = TASKS[name]()

@@ -56,7 +56,7 @@ class Pairs(nn.Module):
         return self.head(torch.cat([first * second, first, second], 1))[:, 0]
 
 
-def transformer(*, as_keras: bool = False) -> TorchTask:
+def transformer() -> TorchTask:
     """`language.transformer`."""
     task = language.transformer()
     symbols, length = 1 + max(int(y.max()) for _, y in (task.train, task.test)), task.train[0].shape[1]
@@ -71,7 +71,7 @@ def transformer(*, as_keras: bool = False) -> TorchTask:
 
     def build() -> TorchModel:
         return TorchModel(
-            _initialized(Transformer(symbols, length), as_keras=as_keras),
+            Transformer(symbols, length),
             loss=nn.CrossEntropyLoss(),
             optimizer=clipped,
             scheduler=_warm_up_and_cosine(len(task.train[0]) // task.batch_size, 0.04),
@@ -81,15 +81,15 @@ def transformer(*, as_keras: bool = False) -> TorchTask:
     return TorchTask(build, task.train, task.test, task.batch_size)
 
 
-def pairs(*, as_keras: bool = False) -> TorchTask:
-    """`language.pairs`."""
+def pairs(draw: Callable[[nn.Module], None] = lambda _: None, epsilon: float = 1e-8) -> TorchTask:
+    """`language.pairs`. `draw` may give a layer other initial weights than PyTorch does, and `epsilon` is Adam's."""
     task = language.pairs()
 
     def build() -> TorchModel:
         return TorchModel(
-            _initialized(Pairs(), as_keras=as_keras),
+            Pairs().apply(draw),
             loss=nn.BCEWithLogitsLoss(),
-            optimizer=lambda m: torch.optim.Adam(m.parameters(), 0.002, fused=True),
+            optimizer=lambda m: torch.optim.Adam(m.parameters(), 0.002, eps=epsilon, fused=True),
             metrics=BinaryAccuracy(validate_args=False),
         )
 
@@ -154,12 +154,16 @@ def _reviews(name: str) -> Rows:
     return table.review.to_numpy(object), (table.score == "great").to_numpy("int64")
 
 
-def _initialized(module: nn.Module, *, as_keras: bool) -> nn.Module:
-    """PyTorch draws an embedding from N(0, 1), and Keras from within 0.05 of zero."""
-    for one in module.modules():
-        if as_keras and isinstance(one, nn.Embedding):
-            nn.init.uniform_(one.weight, -0.05, 0.05)
-    return module
+def _small_embeddings(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Embedding):
+        nn.init.uniform_(layer.weight, -0.05, 0.05)
+
+
+def _as_keras(layer: nn.Module) -> None:
+    _small_embeddings(layer)
+    if isinstance(layer, nn.Linear):
+        nn.init.xavier_uniform_(layer.weight)
+        nn.init.zeros_(layer.bias)
 
 
 def _warm_up_and_cosine(steps: int, warm_share: float) -> Callable[[torch.optim.Optimizer], Any]:
@@ -172,10 +176,10 @@ def _warm_up_and_cosine(steps: int, warm_share: float) -> Callable[[torch.optim.
 
 
 TASKS: dict[str, Callable[[], TorchTask]] = {
-    "transformer": lambda: transformer(as_keras=True),
-    "pairs": lambda: pairs(as_keras=True),
-    "transformer-normal": transformer,
-    "pairs-normal": pairs,
+    "transformer": transformer,
+    "pairs": pairs,
+    "pairs-as-keras": lambda: pairs(_as_keras, epsilon=1e-7),
+    "pairs-small": lambda: pairs(_small_embeddings),
     "minilm": minilm,
     "resnet": resnet,
     "gpt2-lora": gpt2_lora,

@@ -43,7 +43,9 @@ def check_name(name: str) -> None:
         raise ModelError(f"There is no model file {source}.{checks.nearest(path.name, beside)}")
 
 
-def load(name: str, seed: int | None) -> keras.Model:
+def load(name: str, seed: int | None, output: str = "") -> keras.Model | TorchModel:
+    if output.endswith(TORCH_SUFFIX):
+        return _load_pytorch(name, seed)
     from sparktrain.model.packing import builders
     from sparktrain.model.packing.serialized import able_to_travel
 
@@ -61,17 +63,16 @@ def load(name: str, seed: int | None) -> keras.Model:
     return model
 
 
-def load_pytorch(name: str, seed: int | None) -> TorchModel:
-    """For an output that is a state dict. Keras is not imported."""
+def _load_pytorch(name: str, seed: int | None) -> TorchModel:
     file, function = _split(name)
     with contextlib.suppress(ImportError):  # Then the function will fail too, or return another kind of model.
         from sparktrain.model.pytorch.model import set_seed
 
         set_seed(seed)
-    model = function and _build(Path(locate(file).uri), function, lambda build: build())
+    model: Any = _build(Path(locate(file).uri), function, lambda build: build()) if function else None
     if not is_torch_model(model):
         raise ModelError(
-            f"An --output that ends in {TORCH_SUFFIX} needs a function that returns a TorchModel, and {name} is none.\n"
+            f"An --output that ends in {TORCH_SUFFIX} needs a function that returns a TorchModel, unlike {name}.\n"
             "For a Keras model, it must end in .keras."
         )
     return model

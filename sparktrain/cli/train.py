@@ -11,17 +11,7 @@ from typing import TYPE_CHECKING
 import sparktrain
 from sparktrain import advice, settings, tokens
 from sparktrain.cli import config, models, session
-from sparktrain.cli.job import (
-    DECIMAL_MARKS,
-    FLAGGED,
-    TORCH_SUFFIX,
-    Job,
-    add_flags,
-    from_values,
-    in_flags,
-    names_in,
-    tls_of,
-)
+from sparktrain.cli.job import DECIMAL_MARKS, FLAGGED, Job, add_flags, from_values, in_flags, names_in, tls_of
 from sparktrain.cli.parser import Commands
 from sparktrain.storage import locate
 
@@ -36,7 +26,7 @@ def add_to(commands: Commands) -> None:
         "train",
         help="train a model on Spark",
         usage="%(prog)s [--config FILE] --model M --data URI --features A,B --label Y --output URI [...]",
-        description="Train a Keras or PyTorch model on Spark, and save it. For a cluster, use scripts/submit.",
+        description="Train a model on Spark, and save it. For a cluster, run this under scripts/submit.",
     )
     train.set_defaults(command=run)
     train.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings; flags override it")
@@ -75,8 +65,7 @@ def _train(job: Job) -> None:
     with contextlib.ExitStack() as stack:
         # YARN gives up on a driver that has no session after 100 seconds, and loading a model may take longer.
         spark = stack.enter_context(starting) if session.is_submitted() else None
-        load = models.load_pytorch if targets[0].name.endswith(TORCH_SUFFIX) else models.load
-        model = load(job["model"], job["seed"])
+        model = models.load(job["model"], job["seed"], targets[0].name)
         job["features_col"] = models.features_for(model, job["features_col"])
         # Only around calls of the Python API. The user's model file speaks of Python, and the readers of flags already.
         with advice.rewording(in_flags):

@@ -50,8 +50,8 @@ def test_it_trains_a_class_of_the_models_file_on_a_csv(spark):
 
 
 def test_the_seed_fixes_the_initial_weights():
-    first, again, other = (models.load_pytorch("model.py:build", seed).module.bias.item() for seed in (1, 1, 2))
-    assert first == again != other
+    first, again, other = (models.load("model.py:build", seed, "line.safetensors").module for seed in (1, 1, 2))
+    assert first.bias == again.bias != other.bias
 
 
 @pytest.mark.parametrize(

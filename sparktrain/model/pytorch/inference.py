@@ -119,9 +119,8 @@ class TorchScorer(Scorer):
 
     def _score(self, records: np.ndarray) -> None:
         with evaluating(self._model.module):
-            for batch in (
-                records[start : start + self._batch_size] for start in range(0, len(records), self._batch_size)
-            ):
+            for start in range(0, len(records), self._batch_size):
+                batch = records[start : start + self._batch_size]
                 x, y, *_ = *on_device(self._model, self._feeder.signature, self._feeder.from_records(batch)), None
                 self._meter.add(len(batch), *loss_of(self._model, x, y), y)
 

@@ -26,7 +26,7 @@ def add_to(commands: Commands) -> None:
         "train",
         help="train a model on Spark",
         usage="%(prog)s [--config FILE] --model M --data URI --features A,B --label Y --output URI [...]",
-        description="Train a Keras model on Spark, and save it. For a cluster, run this under scripts/submit.",
+        description="Train a model on Spark, and save it. For a cluster, run this under scripts/submit.",
     )
     train.set_defaults(command=run)
     train.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings; flags override it")
@@ -65,7 +65,7 @@ def _train(job: Job) -> None:
     with contextlib.ExitStack() as stack:
         # YARN gives up on a driver that has no session after 100 seconds, and loading a model may take longer.
         spark = stack.enter_context(starting) if session.is_submitted() else None
-        model = models.load(job["model"], job["seed"])
+        model = models.load(job["model"], job["seed"], targets[0].name)
         job["features_col"] = models.features_for(model, job["features_col"])
         # Only around calls of the Python API. The user's model file speaks of Python, and the readers of flags already.
         with advice.rewording(in_flags):

@@ -46,7 +46,7 @@ def drive(compression: str, width: int, namespace: str, folder: Path) -> None:
 
     from sparktrain.driver.launcher import Launcher, Setup
     from sparktrain.driver.run import Run
-    from sparktrain.model.handle import handle_of
+    from sparktrain.model.frameworks import handle_of
     from sparktrain.model.packing.serialized import SerializedModel
     from sparktrain.model.signature import inputs
 

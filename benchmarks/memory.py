@@ -18,7 +18,7 @@ import sparktrain
 from benchmarks.contenders import session
 from sparktrain import optimizers
 from sparktrain.driver import memory
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 
 LAYERS, FEATURES, ROWS = 8, 32, 256
 

@@ -59,7 +59,7 @@ def classifier(rows: int):
 
 def starting_point(rows: int) -> Snapshot:
     from sparktrain.driver.checkpointing import snapshots
-    from sparktrain.model.handle import handle_of
+    from sparktrain.model.frameworks import handle_of
 
     return snapshots.of_model(handle_of(classifier(rows)), None)
 

@@ -29,7 +29,7 @@ from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.run import Run
 from sparktrain.errors import SparkTrainError
 from sparktrain.model.callbacks.needs import KerasCallbacks
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate
 

@@ -104,7 +104,7 @@ class Rounds:
         trainer.start(self._step, self._total_steps, state(), steered=steered)
 
     def begin(self, base: Pulled) -> None:
-        """Load the weights, with any steps that were trained ahead on top, and settle the rows and the learning rate."""
+        """Load the weights, with any steps trained ahead on top, and settle the rows and the learning rate."""
         trainer, guidance = self._trainer, base.guidance
         if not 1 / 2 < max(guidance.running, 1) / trainer.sharing_with < 2:
             trainer.share_with(guidance.running)

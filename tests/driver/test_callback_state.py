@@ -11,7 +11,7 @@ from sparktrain.driver.following.epoch_hooks import EpochHooks
 from sparktrain.embeddings.contents import Contents
 from sparktrain.layers import ServerEmbedding
 from sparktrain.model.callbacks.needs import KerasCallbacks
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.model.variables import weights
 from sparktrain.model.vectors import tables
 from sparktrain.protocol import tensors as wire

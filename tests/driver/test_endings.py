@@ -22,7 +22,7 @@ from sparktrain.driver.checkpointing.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.finishing import export
 from sparktrain.errors import ClusterError, ServerError, SparkTrainError, StorageError
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.model.optimizers import optimizer_state
 from sparktrain.model.saving import files
 from sparktrain.protocol.client import Client

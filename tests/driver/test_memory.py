@@ -10,7 +10,7 @@ from sparktrain import optimizers
 from sparktrain.driver import memory
 from sparktrain.driver.checkpointing import snapshots
 from sparktrain.errors import ModelError
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.model.saving import copies, files
 from sparktrain.protocol import spool
 from sparktrain.protocol.messages import LocalState

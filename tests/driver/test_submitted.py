@@ -11,7 +11,7 @@ import pyspark
 import pytest
 
 from sparktrain.driver.checkpoints import Checkpoints
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.storage import locate
 from tests.support import drivers, task
 from tests.support.relay import is_gone, wait_until

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.nodes import add_rows
 from sparktrain import settings
 from sparktrain.driver import job
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.protocol.client import Client
 from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt, check_reachable

@@ -61,7 +61,7 @@ JAX = """
 import jax
 from sparktrain.data import records
 from sparktrain.data.samples import samples_of
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from tests.support.worker import Bench
 
 class Traced(keras.layers.Layer):

@@ -16,7 +16,7 @@ from sparktrain import settings
 from sparktrain.certificates import view_token
 from sparktrain.driver import run as driver
 from sparktrain.embeddings.server.tables import TablePlan
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.monitoring import dashboard as pages
 from sparktrain.monitoring import summary
 from sparktrain.protocol.claims import Claim, ShardsReady

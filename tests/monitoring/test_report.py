@@ -20,7 +20,7 @@ from sparktrain.certificates import view_token
 from sparktrain.driver.job import Job
 from sparktrain.driver.run import Run
 from sparktrain.errors import ClusterError, ServerError, StorageError
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.protocol.client import Client
 from sparktrain.settings import Listen, Schedule, Training
 from sparktrain.storage import locate

@@ -5,7 +5,7 @@ from keras import layers
 
 from sparktrain import settings
 from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.nodes import Node
 from sparktrain.nodes.handshake import difference, handshake_of
 from tests.support import task

@@ -8,7 +8,7 @@ from sparktrain.data.feeding import Feeder
 from sparktrain.driver.following.epoch_hooks import EpochHooks
 from sparktrain.driver.following.epochs import Epochs, history_of
 from sparktrain.model.callbacks.needs import KerasCallbacks
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.model.metrics.metric_state import Results
 from sparktrain.model.metrics.scoring import KerasScorer
 from sparktrain.model.signature import inputs

@@ -8,7 +8,7 @@ from benchmarks.simulation import DirectClient
 from sparktrain import settings
 from sparktrain.data import shards
 from sparktrain.embeddings.driver import plan_for
-from sparktrain.model.handle import handle_of
+from sparktrain.model.frameworks import handle_of
 from sparktrain.model.optimizers.schedules import workload_of
 from sparktrain.model.packing.serialized import SerializedModel
 from sparktrain.model.signature import inputs

@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 from torch import nn
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
-from sparktrain import EarlyStopping, SparkModel, SparkTrainError, TorchModel
+from sparktrain import EarlyStopping, SparkModel, SparkTrainError, TorchModel, settings
+from sparktrain.data.arrays import Arrays
+from sparktrain.model.frameworks import handle_of
 from sparktrain.nodes import Node
 
 RNG = np.random.default_rng(0)
@@ -88,6 +90,22 @@ def test_one_worker_equals_a_plain_loop_also_over_two_fits_and_a_resume(spark, t
 
     SparkModel(resumed := scheduled(), num_workers=1).fit(X, Y, epochs=4, checkpoint_dir=tmp_path, **IN_ORDER)
     assert_same(resumed.module, expected)
+
+
+def test_steps_that_are_trained_during_an_exchange_go_on_top_of_the_servers_weights():
+    handle = handle_of(classifier())
+    rows = Arrays((X, Y), handle.several())
+    signature = handle.signature(rows.samples)
+    handle.try_training(signature, saves=False)
+    trainer = handle.pack().trainer(signature, settings.training(), 16, 0)
+    trainer.start(0, 2, {})
+    before = trainer.read()
+    trainer.mark()
+    trainer.train_on([[X[:16], Y[:16]], [X[16:32], Y[16:32]]], 32)
+    after = trainer.read()
+    trainer.blend({key: value + 3 for key, value in before.items()})
+    assert all((after[key] != before[key]).any() for key in before)
+    torch.testing.assert_close(trainer.read(), {key: np.asarray(value + 3) for key, value in after.items()})
 
 
 def test_two_workers_train_a_frame_and_the_file_and_the_executors_give_the_modules_results(frame, tmp_path):

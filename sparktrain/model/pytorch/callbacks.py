@@ -96,8 +96,10 @@ def _check(item: Any) -> None:
     if isinstance(item, type) or not any(hasattr(item, hook) for hook in _HOOKS):
         raise checks.refuse("Each of callbacks", item, "an object with a hook such as on_epoch_end(epoch, logs)")
     if _keras_classes(item) - _OF_KERAS:
-        remedy = "For a TorchModel, use sparktrain.EarlyStopping, its own scheduler, or `checkpoint_dir`."
-        raise SettingError(f"Keras's {name} needs a Keras model. ", *marked(remedy))
+        raise SettingError(
+            f"Keras's {name} needs a Keras model. ",
+            *marked("For a TorchModel, use sparktrain.EarlyStopping, its own scheduler, or `checkpoint_dir`."),
+        )
     for hook in _BATCH_HOOKS:
         if hasattr(item, hook) and not (getattr(item, hook).__module__ or "").startswith("keras."):
             raise SettingError(f"{name}.{hook} would never be called: callbacks run on the driver, once per epoch.")

@@ -27,6 +27,7 @@ def importing() -> Iterator[None]:
         yield
     finally:
         if len(sys.modules) - before > FRAMEWORK_MODULES:
+            gc.collect()  # An import's garbage refers to its callers' frames, and so to what they come to hold.
             gc.freeze()
         if was_enabled:
             gc.enable()

@@ -78,26 +78,30 @@ def binary_column(frame: Any) -> RDD:
 
 
 class Scan(NamedTuple):
-    nbytes: int  # Of its files.
+    partitions: int
+    first_bytes: int  # Of the first partition, which has the largest files.
+    first_file: str
     columns: dict[int, str]  # By position, the expressions that are just a column of Parquet files on a mounted disk.
-    first_file: str = ""
 
 
 def file_scan(frame: Any, expressions: list[Any]) -> Scan | None:
     """None unless the rows come from files, through no more than filters and projections."""
-    top = scan = frame.select(expressions)._jdf.queryExecution().sparkPlan()
+    query = frame.select(expressions)._jdf.queryExecution()
+    top = scan = query.sparkPlan()
     while _kind(scan) in ("ProjectExec", "FilterExec"):
         scan = scan.child()
-    if (_kind(top), _kind(scan)) != ("ProjectExec", "FileSourceScanExec"):
+    if (_kind(top), _kind(scan)) != ("ProjectExec", "FileSourceScanExec") or scan.bucketedScan():
         return None
-    index = scan.relation().location()
+    if query.optimizedPlan().subqueriesAll().nonEmpty() or not (partitions := scan.inputRDD().partitions()):
+        return None
+    files = list(partitions[0].files())
+    found = Scan(len(partitions), sum(one.length() for one in files), files[0].toPath().toUri().toString(), {})
     if not _is_plain_local_parquet(frame, scan):
-        return Scan(index.sizeInBytes(), {})
+        return found
     stored = {one.exprId().id(): one.name() for one in _items(scan.output().take(scan.requiredSchema().size()))}
     selected = [one.child() if _kind(one) == "Alias" else one for one in _items(top.projectList())]
     ids = {at: one.exprId().id() for at, one in enumerate(selected) if _kind(one) == "AttributeReference"}
-    first = index.allFiles().head().getPath().toUri().toString()
-    return Scan(index.sizeInBytes(), {at: stored[one] for at, one in ids.items() if one in stored}, first)
+    return found._replace(columns={at: stored[one] for at, one in ids.items() if one in stored})
 
 
 def _is_plain_local_parquet(frame: Any, scan: Any) -> bool:
@@ -107,7 +111,7 @@ def _is_plain_local_parquet(frame: Any, scan: Any) -> bool:
     return (
         (_kind(relation.fileFormat()), _kind(index)) == ("ParquetFileFormat", "InMemoryFileIndex")
         and all(root.startswith("file:") for root in index.rootPaths().mkString("\0").split("\0"))
-        and not (index.allFiles().isEmpty() or relation.options().contains("ignoreCorruptFiles"))
+        and not relation.options().contains("ignoreCorruptFiles")
         and all(conf.get(one).lower() == "false" for one in settings)
         and "EXISTS_DEFAULT" not in scan.requiredSchema().json()
         # A view hides the column that tells a row's file, as does one of the user's with its name.

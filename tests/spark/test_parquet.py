@@ -9,7 +9,7 @@ from pyspark.sql import functions as sql
 
 from sparktrain import SparkModel
 from sparktrain.errors import DataError
-from sparktrain.spark.sources import parquet
+from sparktrain.spark.sources import frames, parquet
 from sparktrain.spark.sources.columns import Selection
 from sparktrain.spark.sources.parquet import DirectColumns
 
@@ -104,6 +104,7 @@ def test_vectors_and_nested_arrays_as_spark_writes_them(spark, tmp_path):
         lambda frame: frame.withColumn("features", sql.reverse("features")),
         lambda frame: frame.orderBy("label"),
         lambda frame: frame.limit(5),
+        lambda frame: frame.where("id < (SELECT max(id) FROM range(9))"),
         lambda frame: frame.union(frame),
         lambda frame: frame.join(frame.select("id"), "id"),
         lambda frame: frame.withColumn("_metadata", sql.lit(1)),
@@ -137,20 +138,40 @@ def test_shards_and_predictions_are_those_of_sparks_reader(spark, table):
     assert model.predict(frame).columns == [*frame.columns, "prediction"]
 
 
-def test_small_files_are_read_by_few_tasks(spark, tmp_path):
+@pytest.mark.parametrize("large", [0, 6])
+def test_small_files_are_read_by_few_tasks_unless_one_would_get_all_the_large(spark, tmp_path, monkeypatch, large):
+    monkeypatch.setattr(frames, "TASK_BYTES", 1 << 20)
     for n in range(400):
-        write(tmp_path / f"{n}.parquet", n, 1)
+        count = 5000 if n < large else 1
+        write(tmp_path / f"{n}.parquet", n, count, compression="none", use_dictionary=False)
     frame, context = spark.read.parquet(str(tmp_path)), spark.sparkContext
-    assert frame.rdd.getNumPartitions() > 10
-    context.setJobGroup("small files", "")
+    assert (partitions := frame.rdd.getNumPartitions()) > 10
+    context.setJobGroup(group := f"small files and {large}", "")
     try:
         with SparkModel(classifier()).prepare(frame) as prepared:
-            assert prepared._open().count_rows() == 400
+            assert prepared._open().count_rows() == 400 + 4999 * large
     finally:
         context.setLocalProperty("spark.jobGroup.id", None)
     tracker = context.statusTracker()
-    stages = [one for job in tracker.getJobIdsForGroup("small files") for one in tracker.getJobInfo(job).stageIds]
-    assert max(tracker.getStageInfo(one).numTasks for one in stages) <= 2 * context.defaultParallelism
+    stages = [one for job in tracker.getJobIdsForGroup(group) for one in tracker.getJobInfo(job).stageIds]
+    most = max(tracker.getStageInfo(one).numTasks for one in stages)
+    assert most == partitions if large else most <= 2 * context.defaultParallelism
+
+
+def test_an_empty_first_file_does_not_send_the_others_through_spark(spark, tmp_path):
+    for n in range(1, 4):
+        write(tmp_path / f"{n}.parquet", 100 * n, 100)
+    pq.write_table(pq.read_table(tmp_path / "1.parquet")[:0], tmp_path / "0.parquet")
+    assert_reads_as_spark_does(spark.read.parquet(*map(str, sorted(tmp_path.iterdir()))))
+
+
+def test_a_large_row_group_is_held_a_piece_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "PIECE_BYTES", 1 << 20)
+    values = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(10_000_000, np.float32), 1000)
+    pq.write_table(pa.table({"features": values}), tmp_path / "0.parquet", compression="none")
+    cursor = parquet._Cursor((tmp_path / "0.parquet").as_uri(), [pa.field("features", pa.list_(pa.float32()))])
+    before = pa.total_allocated_bytes()
+    assert max(pa.total_allocated_bytes() for _ in cursor.take(np.arange(len(values)))) - before < values.nbytes / 3
 
 
 def test_a_damaged_page_is_an_error_that_names_its_file(spark, tmp_path):

@@ -24,7 +24,7 @@ from sparktrain.spark.sources import arrow
 
 _ARGUMENTS = {"features": "features_col", "label": "label_col", "weight": "sample_weight_col", "adapted": "column"}
 TEMPORAL = (types.DateType, types.TimestampType, types.TimestampNTZType)
-_NUMPY = {"tinyint": "int8", "smallint": "int16", "int": "int32", "bigint": "int64", "float": "float32"}
+NUMPY_TYPES = {"tinyint": "int8", "smallint": "int16", "int": "int32", "bigint": "int64", "float": "float32"}
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Selection:
                 return values
             # A null among numbers says nothing against their shape, and may be wanted.
             rows = [as_array(value if first.text else _filled(value)) for value in values]
-            dtype = _NUMPY.get(first.item) if len(items) == 1 else None  # Python has forgotten the width.
+            dtype = NUMPY_TYPES.get(first.item) if len(items) == 1 else None  # Python has forgotten the width.
             return [row.astype(dtype) if dtype and row is not None and is_numeric(row) else row for row in rows]
 
         name = named(first.name) if len(indices) == 1 else "".join(_argument(kind, key))

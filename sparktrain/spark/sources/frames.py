@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import pickle
 import secrets
 from collections.abc import Callable, Iterator
@@ -40,7 +41,7 @@ class FrameSource:
         self.samples, self._columns = selection.samples, selection.columns
         self._selected, self._direct = frame.select(selection.expressions), DirectColumns.of(selection)
         self._frame = frame.select(self._direct.expressions(selection.expressions))
-        self._file_bytes = selection.scan.nbytes if selection.scan else None
+        self._files = selection.scan
 
     def partitions(self) -> int:
         return sessions.count_partitions(self._frame)
@@ -73,10 +74,10 @@ class FrameSource:
             return frame_store.as_batches(cells)
 
         frame = self._frame
-        if self._file_bytes and not (cutter.arrangement.streams or self._keep):
+        if (files := self._files) and not (cutter.arrangement.streams or self._keep):
             # Spark counts each file as 4 MB more than it is, so small ones would make many tasks with few rows.
             slots = max(frame.sparkSession.sparkContext.defaultParallelism, cutter.workers or 1)
-            frame = frame.coalesce(min(self.partitions() or 1, 2 * slots + self._file_bytes // TASK_BYTES))
+            frame = frame.coalesce(max(2 * slots, math.ceil(files.partitions * min(1, files.first_bytes / TASK_BYTES))))
         with failures.quietly():
             cells = frame.mapInArrow(to_cells, frame_store.SCHEMA)
         if is_connect:
@@ -90,7 +91,7 @@ class FrameSource:
         marked = self._selected.withColumn("own", sql.lit(secrets.token_hex(8))).persist(StorageLevel.DISK_ONLY)
         undo.callback(failures.harmless(marked.unpersist))
         other._frame = other._selected = marked.drop("own")
-        other._direct, other._file_bytes = DirectColumns(), None
+        other._direct, other._files = DirectColumns(), None
         return other
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:

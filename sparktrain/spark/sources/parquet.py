@@ -20,11 +20,10 @@ from pyspark.sql import functions as sql
 
 from sparktrain.data.records import PIECE_BYTES
 from sparktrain.errors import DataError
-from sparktrain.spark.sources.columns import FrameColumn, Selection
+from sparktrain.spark.sources.columns import NUMPY_TYPES, FrameColumn, Selection
 
 FEWEST_ROW_BYTES = 128  # Shorter values cost Spark less than a file's name does.
-_NUMBERS = {"tinyint": "int8", "smallint": "int16", "int": "int32", "bigint": "int64", "float": "float32"}
-_NUMBERS |= {"double": "float64", "boolean": "bool"}
+_NUMBERS = NUMPY_TYPES | {"double": "float64", "boolean": "bool"}
 _VECTOR = pa.struct(
     {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
 )
@@ -105,18 +104,22 @@ class _Cursor:
             raise DataError(f"Cannot read {names} from {unquote(self.uri)}: {error}") from error
         return self._piece
 
-    def _seek(self, row: int) -> None:
-        path = unquote(urlsplit(self.uri).path)
-        self._file = file = self._file or pq.ParquetFile(path, buffer_size=1 << 20, page_checksum_verification=True)
-        groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
-        ends = np.cumsum([one.num_rows for one in groups])
-        group = groups[number := int(np.searchsorted(ends, row, "right"))]
-        self._group_end = int(ends[number])
-        self._start = self._end = self._group_end - group.num_rows
+    def _open(self) -> pq.ParquetFile:
+        path = unquote(urlsplit(self.uri).path)  # With `pre_buffer`, Arrow would hold a whole row group.
+        file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+        self._groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+        self._ends = np.cumsum([one.num_rows for one in self._groups])
         # Spark takes a name in any case, if it finds no other.
         stored = file.schema_arrow.names
         spelled = {name.lower(): name for name in stored} | {name: name for name in stored}
         self._names = [spelled.get(one.name, spelled.get(one.name.lower())) for one in self._fields]
+        return file
+
+    def _seek(self, row: int) -> None:
+        self._file = file = self._file or self._open()
+        group = self._groups[number := int(np.searchsorted(self._ends, row, "right"))]
+        self._group_end = int(self._ends[number])
+        self._start = self._end = self._group_end - group.num_rows
         names = list(dict.fromkeys(filter(None, self._names)))
         chunks = map(group.column, range(group.num_columns))
         values = sum(one.num_values for one in chunks if one.path_in_schema.startswith(tuple(names)))

@@ -114,6 +114,7 @@ class BeyondXla(keras.layers.Layer):
 
 def test_a_model_that_xla_cannot_compile_trains_without_and_loses_no_step(monkeypatch):
     monkeypatch.setattr(steps_tensorflow, "WORTH_COMPILING_SECONDS", 0)
+    monkeypatch.setattr(steps_tensorflow, "WORTH_COMPILING_STEPS", 0)
     x, y = blobs(1600)
     bench = Bench(classifier("adam", BeyondXla()), x, y, epochs=2)
     take_turns(bench.loop(trainer=(trainer := bench.trainer())))
@@ -122,10 +123,10 @@ def test_a_model_that_xla_cannot_compile_trains_without_and_loses_no_step(monkey
     assert int(trainer.model.optimizer.iterations) == 200
 
 
-@pytest.mark.parametrize("xla_wins", [True, False])
-def test_the_faster_way_is_kept(monkeypatch, xla_wins):
+@pytest.mark.parametrize(("xla_wins", "epochs", "kept"), [(True, 2, True), (False, 2, False), (True, 1, False)])
+def test_the_faster_way_is_kept_if_enough_steps_are_left_to_pay_for_compiling(monkeypatch, xla_wins, epochs, kept):
     x, y = blobs(3200)
-    bench = Bench(classifier(), x, y)
+    bench = Bench(classifier(), x, y, epochs=epochs)
     trainer, now = bench.trainer(), [0.0]
 
     def clock():
@@ -134,8 +135,8 @@ def test_the_faster_way_is_kept(monkeypatch, xla_wins):
 
     monkeypatch.setattr(steps_tensorflow, "perf_counter", clock)
     take_turns(bench.loop(trainer=trainer))
-    assert trainer.steps.xla == xla_wins
-    assert int(trainer.model.optimizer.iterations) == 200
+    assert (trainer.steps.xla, True in trainer.steps._loops) == (kept, epochs == 2)
+    assert int(trainer.model.optimizer.iterations) == 200 * epochs
 
 
 def test_workers_draw_different_dropout_masks_and_the_same_ones_again():

@@ -18,7 +18,9 @@ from sparktrain.model.training.steps import KerasSteps
 
 logger = logging.getLogger(__name__)
 
-WORTH_COMPILING_SECONDS = 1.5  # Less work than this is over before XLA has paid for its compilation.
+# Less work than either is over before XLA has paid for its compilation. What that takes, and what it saves in a step,
+# both grow with the number of operations, so a large model too needs some hundreds of steps.
+WORTH_COMPILING_SECONDS, WORTH_COMPILING_STEPS = 1.5, 300
 TRIAL_SECONDS = 0.05
 TRIAL_CALLS = 6
 
@@ -106,9 +108,10 @@ class TensorFlowSteps(KerasSteps):
     def _judge(self, trial: _XlaTrial, steps: int, seconds: float) -> None:
         if not trial.record(self.xla, steps, seconds):
             return
+        left = self.total_steps - self.done
         if self.xla:
             self.xla, self._trial = trial.best[True] < trial.best[False], None
-        elif trial.best[False] * (self.total_steps - self.done) > WORTH_COMPILING_SECONDS:
+        elif left > WORTH_COMPILING_STEPS and left * trial.best[False] > WORTH_COMPILING_SECONDS:
             self.xla = True
         else:
             self._trial = None

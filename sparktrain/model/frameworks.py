@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sparktrain.data.feeding import Transform
 from sparktrain.errors import ModelError
-from sparktrain.framework.handle import ModelHandle
+
+if TYPE_CHECKING:
+    from sparktrain.data.feeding import Transform
+    from sparktrain.framework.handle import ModelHandle
 
 _TORCH_MODEL = "sparktrain.model.pytorch.model", "TorchModel"
 

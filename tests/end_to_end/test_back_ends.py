@@ -41,7 +41,19 @@ for mine, other in zip(ours.model.get_weights(), theirs.get_weights(), strict=Tr
     np.testing.assert_allclose(mine, other, atol=1e-4)
 assert int(ours.model.optimizer.iterations.numpy()) == int(theirs.optimizer.iterations.numpy())
 
-from sparktrain.worker import device
+from benchmarks.simulation import LateExchange
+from sparktrain.worker import device, loop, overlap
+from tests.support.worker import Bench
+
+def trained_alone(overlapping):
+    loop.Loop.exchange, overlap.SMALLEST_BYTES = LateExchange, 0 if overlapping else 1 << 30
+    keras.utils.set_random_seed(0)
+    model = task.classifier(keras.layers.BatchNormalization())
+    worker = (bench := Bench(model, x, y, batch_size=8, frequency=10, optimizer="average")).worker()
+    assert sum(worker.run()) and bool(worker._state.overlapped_seconds) == overlapping
+    return np.concatenate([one.ravel() for one in bench.merged().get_weights()])
+
+np.testing.assert_allclose(trained_alone(True), trained_alone(False), atol=1e-4)
 
 with pytest.raises(DeviceError, match=r"sees none. It says: .*(?i:cuda|nvidia)"):
     device.start(device.Assignment("gpu", None))
@@ -62,7 +74,6 @@ import jax
 from sparktrain.data import records
 from sparktrain.data.samples import samples_of
 from sparktrain.model.frameworks import handle_of
-from tests.support.worker import Bench
 
 class Traced(keras.layers.Layer):
     sizes = []

@@ -24,6 +24,7 @@ import torch
 HOSTS = str(Path(__file__).parents[1] / "scripts" / "hosts")
 PARTS, PART = 16, (610, 640)  # 25 MB in all.
 BATCH, STEP_SECONDS, ROUND_STEPS = 32, 0.1, 16
+LABELS = {"sparktrain": "sparktrain", "ddp": "TorchDistributor, DDP on gloo"}
 SETTLE_SECONDS, TIMED_SECONDS = 12, 10  # From when the last host has begun to train.
 
 
@@ -128,17 +129,33 @@ def measure(contender: str, hosts: int, slow_host: str | None) -> tuple[float, f
             driver.wait()
 
 
+def plot(speeds: dict[str, dict[int, float]], rate: str, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    axes = (figure := Figure((5.2, 3.1), layout="tight")).subplots()
+    hosts = sorted(next(iter(speeds.values())))
+    axes.plot(hosts, [count * BATCH / STEP_SECONDS for count in hosts], ":", color="gray", label="Linear")
+    for (contender, found), marker in zip(speeds.items(), "os", strict=False):
+        axes.plot(hosts, [found[count] for count in hosts], marker=marker, label=LABELS[contender])
+    title = f"25 MB, {1000 * STEP_SECONDS:.0f} ms a step, links of {rate}"
+    axes.set(title=title, xlabel="Hosts", ylabel="Rows a second", xticks=hosts, ylim=0)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--hosts", nargs="+", type=int, default=[1, 2, 4, 8])
-    parser.add_argument("--contenders", nargs="+", choices=["sparktrain", "ddp"], default=["sparktrain", "ddp"])
+    parser.add_argument("--contenders", nargs="+", choices=LABELS, default=list(LABELS))
     parser.add_argument("--slow", action="store_true", help="make one host three times slower")
     parser.add_argument("--rate", default="1gbit", help="of each link, as tc takes it")
+    parser.add_argument("--plot", metavar="PNG", help="draw the speeds into this file")
     parser.add_argument("--role", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.role:
         return drive(*options.role)
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    speeds = {contender: {} for contender in options.contenders}
     for hosts, contender in itertools.product(options.hosts, options.contenders):
         subprocess.run([HOSTS, "start", str(hosts)], check=True, stdout=subprocess.DEVNULL)
         try:  # A new cluster each time, since DDP's processes outlive their driver.
@@ -146,11 +163,14 @@ def main() -> None:
             speed, load = measure(contender, hosts, "host1" if options.slow else None)
         finally:
             subprocess.run([HOSTS, "stop"], check=True)
+        speeds[contender][hosts] = speed
         share = speed * STEP_SECONDS / BATCH / (hosts - 2 / 3 * options.slow)
         print(
             f"{hosts} hosts, {contender:10} {speed:6.0f} rows/s, {share:.0%} of their speeds; CPU {load:.0f}%",
             flush=True,
         )
+    if options.plot:
+        plot(speeds, options.rate, options.plot)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What the package needs of a deep-learning framework, as protocols. `model/` implements them for Keras."""
+"""What the package needs of a deep-learning framework, as protocols. `model/` has them for Keras and PyTorch."""

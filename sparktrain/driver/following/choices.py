@@ -56,7 +56,7 @@ class Choices:
         elif not slots and workers > (useful := useful_workers(steps)):
             remedy = f"coalesce({useful}) on the data" if self._setup.per_partition else f"num_workers={useful}"
             logger.warning(
-                f"{workers} workers are too many for a fit of {steps:,} steps, and may end behind one Keras process. "
+                f"{workers} workers are too many for a fit of {steps:,} steps, and may end behind one process. "
                 f"Use {remedy}, or more epochs."
             )
         if workers > 1 and self._scales:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -51,7 +52,8 @@ class EarlyStopping:
         self.best_weights: list[np.ndarray] | None = None
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self.monitor not in logs:  # As in an epoch with no validation.
+        if self.monitor not in logs:  # As Keras's does. A later epoch may have it, from validation or a callback.
+            warnings.warn(f"EarlyStopping monitors {self.monitor}, and the logs have {', '.join(logs)}.", stacklevel=1)
             return
         self.wait += 1
         if self._sign * (self.best - (value := scalars(logs)[self.monitor])) > self.min_delta:

@@ -18,12 +18,11 @@ from sparktrain.errors import ModelError, SettingError, StorageError
 from sparktrain.framework.callback_runner import CallbackRunner
 from sparktrain.framework.callbacks import Callbacks
 from sparktrain.framework.handle import ModelHandle, Plain
-from sparktrain.model.pytorch import weights
+from sparktrain.model.pytorch import trial, weights
 from sparktrain.model.pytorch.callbacks import History, TorchCallbackRunner, TorchCallbacks
 from sparktrain.model.pytorch.inference import TorchInference
 from sparktrain.model.pytorch.metrics import Meter
-from sparktrain.model.pytorch.model import TorchModel, loss_of
-from sparktrain.model.pytorch.optimizer import LocalOptimizer
+from sparktrain.model.pytorch.model import TorchModel
 from sparktrain.model.pytorch.signature import Tokenizing, tried
 from sparktrain.model.pytorch.trainer import PackedTorchModel
 from sparktrain.protocol.layout import Layout, Weight
@@ -45,17 +44,17 @@ class TorchHandle(TorchInference, Plain, ModelHandle):
     # Weights and optimizer
 
     def layout(self) -> Layout:
-        return weights.layout_of(self._module, self.model.roles)
+        return weights.layout_of(self._module, self.model.tensors(), self.model.roles)
 
     def starting_point(self) -> tuple[Layout, Tensors]:
         self._require_finite()
         return (layout := self.layout()), self.read(layout.weights)
 
     def read(self, some: Iterable[Weight], /) -> Tensors:
-        return weights.read(self._module, some)
+        return weights.read(self.model.tensors(), some)
 
     def write(self, tensors: Tensors, *, merged: bool = False) -> None:
-        weights.write(self._module, tensors)
+        weights.write(self.model.tensors(), tensors)
 
     def optimizer_steps(self) -> list[int]:
         return [self.model.steps]
@@ -81,32 +80,10 @@ class TorchHandle(TorchInference, Plain, ModelHandle):
             raise SettingError(option, " is only for Keras models.")
 
     def try_training(self, signature: Signature, *, saves: bool) -> None:
-        """One step of a copy shows what training changes beside the parameters."""
-        with torch.random.fork_rng(), tried("A training step fails on the first row"):
-            copy = self.pack().unpack()
-            copy.module.to(weights.placement(self._module)[0]).train()
-            if isinstance(copy.loss, torch.nn.Module):
-                copy.loss.to(weights.placement(self._module)[0])
-            optimizer, loss = LocalOptimizer(copy, {}), loss_of(copy, *self.example)[0]
-            own = [one for one in self._module.parameters() if one.requires_grad]
-            if any(one is not None for one in torch.autograd.grad(loss, own, retain_graph=True, allow_unused=True)):
-                raise ModelError(
-                    "The loss, or a hook, uses the module through a variable, and each worker trains its own copy.\n"
-                    "Work that term out in the module's forward, or give the optimizer a weight_decay."
-                )
-            loss.backward()
-            optimizer.step(1, 1.0)
-        # Normalization's statistics may stand still on the example, whose rows are alike.
-        norms = [one for one in copy.module.modules() if hasattr(one, "running_var") and one.training]
-        norms = [one for one in norms if getattr(one, "track_running_stats", False)]
-        moving, variances = {id(one.running_mean) for one in norms}, {id(one.running_var) for one in norms}
-        pairs = zip(weights.named(self._module).items(), weights.named(copy.module).values(), strict=True)
-        self.model.roles = {
-            name: "variance" if id(new) in variances else "statistic" if old.is_floating_point() else "counter"
-            for (name, old), new in pairs
-            if not (old.requires_grad or old.dtype == torch.bool)
-            if id(new) in moving | variances or not torch.equal(old.nan_to_num(), new.nan_to_num())
-        }
+        with tried("A training step fails on the first row"):
+            found = trial.observed_roles(self.model, self.pack(), self.example)
+        # What an earlier trial has shown stays among the weights, so that its checkpoints still fit.
+        self.model.roles = {name: found.get(name, "fixed") for name in self.model.roles | found}
 
     def pack(self) -> PackedTorchModel:
         with tried(f"The {self.name} cannot be copied for the workers"):
@@ -119,7 +96,9 @@ class TorchHandle(TorchInference, Plain, ModelHandle):
     # Files
 
     def check_target(self, target: Location) -> None:
-        (target.child("config.json") if self._is_folder(target) else target).check_writable()
+        if not (is_folder := self._is_folder(target)):
+            self._savable()
+        (target.child("config.json") if is_folder else target).check_writable()
 
     def write_file(self, path: Path) -> None:
         """The state dict. Tied weights are there under each name, so that `load_state_dict` finds them all."""
@@ -127,11 +106,10 @@ class TorchHandle(TorchInference, Plain, ModelHandle):
         from safetensors.torch import save_file
 
         tensors, seen = {}, set()
-        for name, one in self._module.state_dict().items():
-            if torch.is_tensor(one):
-                storage = one.untyped_storage().data_ptr()
-                tensors[name] = one.to("cpu", copy=storage in seen).contiguous()
-                seen.add(storage)
+        for name, one in self._savable().items():
+            storage = one.untyped_storage().data_ptr()
+            tensors[name] = one.to("cpu", copy=storage in seen).contiguous()
+            seen.add(storage)
         try:
             save_file(tensors, path, {"format": "pt"})
         except SafetensorError as error:
@@ -154,13 +132,19 @@ class TorchHandle(TorchInference, Plain, ModelHandle):
         except OSError as error:
             raise StorageError(f"Cannot stage the model in {tempfile.gettempdir()}: {error.strerror}.") from None
 
+    def _savable(self) -> dict[str, torch.Tensor]:
+        for name, one in (state := self._module.state_dict()).items():
+            if not torch.is_tensor(one):
+                raise ModelError(f"A {self.suffix} file cannot hold {name}. Have get_extra_state return a tensor.")
+        return state
+
     def _is_folder(self, target: Location) -> bool:
         if not (target.name.endswith(self.suffix) or hasattr(self._module, "save_pretrained")):
             raise SettingError(f"{target} must end in {self.suffix}, since a {self.name} has no save_pretrained.")
         return not target.name.endswith(self.suffix)
 
     def _require_finite(self) -> None:
-        tensors = list(weights.named(self._module).values())
+        tensors = list(self.model.tensors().values())
         for weight in self.layout().merged:
             if not tensors[int(weight.key)].isfinite().all():
                 raise ModelError(f"The model's {weight} holds NaN or infinity. Build it again, or load a sound one.")

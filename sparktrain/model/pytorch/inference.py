@@ -18,7 +18,7 @@ from sparktrain.errors import ModelError, SettingError
 from sparktrain.framework.inference import Group, Inference, Pieces, Scorer, Spec, Specs, Tally
 from sparktrain.model.pytorch import weights
 from sparktrain.model.pytorch.metrics import Meter
-from sparktrain.model.pytorch.model import TorchModel, call, evaluating, loss_of, predictions
+from sparktrain.model.pytorch.model import TorchModel, call, evaluating, left_as_it_was, loss_of, predictions
 from sparktrain.model.pytorch.signature import EXAMPLE_ROWS, Probe, Tokenizing, on_device, tried
 
 SCORED_ROWS = 32  # In a batch whose size is not set.
@@ -45,15 +45,17 @@ class TorchInference(Inference):
     def signature(self, samples: Sequence[Sample], class_weight: Mapping[int, float] | None = None) -> Signature:
         if class_weight:
             raise SettingError(*marked("A TorchModel takes no `class_weight`. Give its loss the weights, as weight=."))
-        signature = (probe := Probe(self.model, samples, self.transform)).with_labels()
-        self.example = on_device(self.model, signature, probe.example)
-        with tried("The loss or a metric fails on the first row"), evaluating(self.model.module):
-            labels, meter = (*self.example, None)[1], _meter(self.model)
-            meter.require_additive(EXAMPLE_ROWS, *loss_of(self.model, *self.example), labels)
+        with left_as_it_was(self.model.module):
+            signature = (probe := Probe(self.model, samples, self.transform)).with_labels()
+            self.example = on_device(self.model, signature, probe.example)
+            with tried("The loss or a metric fails on the first row"), evaluating(self.model.module):
+                labels, meter = (*self.example, None)[1], _meter(self.model)
+                meter.require_additive(EXAMPLE_ROWS, *loss_of(self.model, *self.example), labels)
         return signature.keeping_nan() if self._keeps_nan else signature
 
     def prediction_signature(self, samples: Sequence[Sample]) -> tuple[Signature, Specs]:
-        probe = Probe(self.model, samples, self.transform)
+        with left_as_it_was(self.model.module):
+            probe = Probe(self.model, samples, self.transform)
         found = _by_name(probe.outputs, EXAMPLE_ROWS)
         specs = tuple(Spec(name, one.shape[1:], one.dtype.name) for name, one in found.items())
         nest: Any = {name: at for at, name in enumerate(found)}
@@ -99,7 +101,8 @@ class TorchScorer(Scorer):
         return self._meter.result()
 
     def validator(self, pieces: Pieces) -> Callable[[], dict[str, Any]]:
-        self.tally(next(one for one in pieces() if len(one))[: self._batch_size])
+        with left_as_it_was(self._model.module):
+            self.tally(next(one for one in pieces() if len(one))[: self._batch_size])
         return lambda: self.whole_result(pieces)
 
     def tally(self, records: np.ndarray) -> Tally:

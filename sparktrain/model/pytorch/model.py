@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from sparktrain import checks
 from sparktrain.errors import ModelError
@@ -17,6 +19,7 @@ from sparktrain.protocol.layout import Role
 from sparktrain.protocol.tensors import Tensors
 
 IGNORED = -100  # The label that PyTorch's losses pass over.
+EXTRA_STATE = "_extra_state"  # Ends the name that a state dict gives to the result of get_extra_state.
 
 
 class TorchModel:
@@ -55,12 +58,19 @@ class TorchModel:
         self.optimizer_state: Tensors = {}
         self.roles: dict[str, Role] = {}
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The state dict's parameters and buffers, and any other buffers that training changes. Tied ones come once."""
+        state = self.module.state_dict(keep_vars=True)
+        state |= {name: one for name, one in self.module.named_buffers() if name in self.roles}
+        own = ((name, one) for name, one in state.items() if torch.is_tensor(one) and not name.endswith(EXTRA_STATE))
+        return dict({id(one): (name, one) for name, one in own}.values())
+
     def get_weights(self) -> list[np.ndarray]:
         """Copies of the parameters and buffers, as a callback keeps them."""
-        return list(map(weights.to_array, weights.named(self.module).values()))
+        return list(map(weights.to_array, self.tensors().values()))
 
     def set_weights(self, values: Sequence[np.ndarray]) -> None:
-        weights.write(self.module, {str(key): value for key, value in enumerate(values)})
+        weights.write(self.tensors(), {str(key): value for key, value in enumerate(values)})
 
 
 def set_seed(seed: int | None) -> None:
@@ -99,8 +109,13 @@ def predictions(outputs: Any) -> Any:
     return outputs.get("logits", outputs) if isinstance(outputs, Mapping) else outputs
 
 
+def is_causal(module: Any) -> bool:
+    return getattr(module, "can_generate", bool)() and not module.config.is_encoder_decoder
+
+
 def is_stock(loss: Any) -> bool:
-    return getattr(loss, "__module__", "").startswith("torch.nn.")
+    """Whether it is one of PyTorch's, perhaps in a `functools.partial`."""
+    return getattr(getattr(loss, "func", loss), "__module__", "").startswith("torch.nn.")
 
 
 @contextlib.contextmanager
@@ -115,12 +130,35 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
             one.training = mode
 
 
+@contextlib.contextmanager
+def left_as_it_was(module: torch.nn.Module) -> Iterator[None]:
+    """Puts back its layers' attributes and tensors, but for those of a layer that has built itself meanwhile."""
+
+    def build(layer: torch.nn.Module) -> Any:
+        return type(layer), [*layer.children()], list(map(is_lazy, layer.parameters(recurse=False)))
+
+    saved = []
+    for layer in module.modules():
+        dicts = [(one, one.copy()) for one in (vars(layer), *vars(layer).values()) if type(one) in (dict, OrderedDict)]
+        held = [one for _, old in dicts for one in old.values() if torch.is_tensor(one) and not is_lazy(one)]
+        dense = [(one, one.data, one.data.clone()) for one in held if one.layout == torch.strided and not one.is_meta]
+        saved.append((layer, build(layer), dicts, dense))
+    try:
+        yield
+    finally:
+        for _, _, dicts, dense in (one for one in saved if build(one[0]) == one[1]):
+            for now, old in dicts:
+                now.clear()
+                now.update(old)
+            for tensor, memory, value in dense:
+                tensor.data = memory if torch.equal(memory, value) else memory.copy_(value)
+
+
 def _labels_for(module: Any, x: Any, y: Any) -> dict[str, Any]:
     """A causal language model with no labels learns its own tokens, but for the padding."""
     if y is not None:
         return {"labels": y}
-    is_causal = getattr(module, "can_generate", bool)() and not module.config.is_encoder_decoder
-    if not (is_causal and isinstance(x, Mapping) and "input_ids" in x) or "labels" in x:
+    if not (is_causal(module) and isinstance(x, Mapping) and "input_ids" in x) or "labels" in x:
         return {}
     ids = x["input_ids"]
     return {"labels": ids.masked_fill(x["attention_mask"] == 0, IGNORED) if "attention_mask" in x else ids}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -16,14 +15,15 @@ from sparktrain.model.pytorch.model import TorchModel
 from sparktrain.protocol.tensors import Tensors
 
 _NUMBERS: dict[str, Any] = {"int": round, "float": float}  # A state that is no tensor has its type in its name.
+_OVERRUN = 1.5  # Each worker has a short last batch, so several count more steps than a schedule was sized for.
 
 
 class LocalOptimizer:
-    def __init__(self, model: TorchModel, state: Tensors) -> None:
+    def __init__(self, model: TorchModel, state: Tensors, *, steered: bool = False) -> None:
         self.optimizer = optimizer = model.optimizer(model.module)
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ModelError(f"The optimizer function returns a {type(optimizer).__name__}, and no optimizer.")
-        keys = {id(one): str(key) for key, one in enumerate(weights.named(model.module).values())}
+        keys = {id(one): str(key) for key, one in enumerate(model.tensors().values())}
         self._keys = [keys.get(id(one)) for group in optimizer.param_groups for one in group["params"]]
         if None in self._keys:
             raise ModelError(
@@ -32,18 +32,23 @@ class LocalOptimizer:
             )
         self._load(state)
         self._scheduler, self._position = model.scheduler and model.scheduler(optimizer), 0
+        self._overrun = _OVERRUN if steered else 1
+        if getattr(self._scheduler, "optimizer", optimizer) is not optimizer:
+            raise ModelError("The scheduler is not of the optimizer that its function was given. Use that argument.")
         if isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise ModelError("ReduceLROnPlateau needs a metric, and a scheduler here steps with each batch.")
 
     def step(self, position: int, factor: float) -> None:
         """With the learning rates of the scheduler's `position`, times `factor`."""
-        if self._scheduler and position > self._position:
-            # Other workers took the steps between. One with an end, as OneCycleLR, raises there and stays.
-            with warnings.catch_warnings(), contextlib.suppress(ValueError):
-                warnings.simplefilter("ignore")
-                for _ in range(position - self._position):
+        try:
+            while self._scheduler and self._position < position:  # Other workers took the steps between.
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
                     self._scheduler.step()
-            self._position = position
+                self._position += 1
+        except ValueError:  # One with an end, as OneCycleLR, raises there and keeps its last rates.
+            if position > self._overrun * self._position:
+                raise
         groups = self.optimizer.param_groups if factor != 1 else []
         rates = [group["lr"] for group in groups]  # A scheduler may work from the last rate, so those are put back.
         for group in groups:

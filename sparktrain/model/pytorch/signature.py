@@ -18,7 +18,7 @@ from sparktrain.data.samples import Sample, by_key, nest_of, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError, ModelError, SettingError, SparkTrainError
 from sparktrain.model.pytorch import weights
-from sparktrain.model.pytorch.model import IGNORED, TorchModel, call, evaluating, is_stock, predictions
+from sparktrain.model.pytorch.model import IGNORED, TorchModel, call, evaluating, is_causal, is_stock, predictions
 
 EXAMPLE_ROWS = 2  # Batch normalization trains on no fewer.
 _CLASS_LOSSES = ("CrossEntropyLoss", "NLLLoss", "MultiMarginLoss", "cross_entropy", "nll_loss")
@@ -90,15 +90,19 @@ class Probe:
         elif "attention_mask" not in [one.key for one in fed]:
             _require_one_shape(sources, "Pad them to one length, or give the module an attention_mask column.")
         # Integers may be ids, or else counts or pixels, which layers take only as floats.
-        choices = [fed, [replace(one, dtype=self._floats) for one in fed]]
-        choices.append([replace(one, shape=one.shape or (1,)) for one in choices[1]])
+        floats = [replace(one, dtype=self._floats) for one in fed]
+        self._ids: set[int] = set()  # The positions of the features that have gone straight to a table.
         errors = []
-        for choice in choices:
-            try:
-                self._run(choice, sources, stored)
-                return
-            except ModelError as error:
-                errors.append(error)
+        for choice in (fed, floats, [replace(one, shape=one.shape or (1,)) for one in floats]):
+            while True:  # A failure may show one more of them to be ids.
+                known = set(self._ids)
+                try:
+                    self._run([fed[at] if at in known else one for at, one in enumerate(choice)], sources, stored)
+                    return
+                except ModelError as error:
+                    if known == self._ids:
+                        errors.append(error)
+                        break
         raise errors["dtype" in str(errors[0])]
 
     def _run(self, fed: list[Field], sources: Sequence[Sample], stored: Sequence[Field]) -> None:
@@ -107,14 +111,15 @@ class Probe:
         x = on_device(self._model, Signature(tuple(fed), nests=nests), self.example)[0]
         inputs = list(x.values()) if isinstance(x, Mapping) else x if isinstance(x, list) else [x]
 
-        def note_ids(table: torch.nn.Embedding, arguments: Any) -> None:
+        def note_ids(table: Any, arguments: Any) -> None:
             for at, one in enumerate(inputs):
                 if arguments and (arguments[0].data_ptr(), arguments[0].numel()) == (one.data_ptr(), one.numel()):
                     fed[at] = replace(fed[at], classes=table.num_embeddings, exact=True)
+                    self._ids.add(at)
 
         rows = ", and ".join(f"{one.name} with shape {one.shape()}" for one in sources)
         with tried(f"The module fails on {rows}"), evaluating(module), contextlib.ExitStack() as hooks:
-            for table in (one for one in module.modules() if type(one) is torch.nn.Embedding):
+            for table in (one for one in module.modules() if type(one) in (torch.nn.Embedding, torch.nn.EmbeddingBag)):
                 hooks.enter_context(table.register_forward_pre_hook(note_ids))
             self.outputs = predictions(self._call(x))
         self.features = Signature(tuple(stored or fed), tuple(fed), nests)
@@ -153,12 +158,18 @@ class Probe:
         found, loss, outputs = self._numeric(sample), self._model.loss, self.outputs
         if found.varies or not torch.is_tensor(outputs):
             return found
-        shape, name = tuple(outputs.shape[1:]), getattr(loss, "__name__", type(loss).__name__)
-        is_classifier = loss is None and hasattr(self._model.module, "num_labels") and len(shape) == 1 < shape[0]
-        if math.prod(found.shape) == math.prod(shape) and is_stock(loss):
+        if loss is None and is_causal(self._model.module) and not found.shape:
+            raise DataError(
+                f"{sample.name} has one value for each row, and a causal language model takes one for each token.\n",
+                *marked("To have it learn its own tokens, pass `label_col=None`, or with arrays no y."),
+            )
+        shape, name = tuple(outputs.shape[1:]), getattr(getattr(loss, "func", loss), "__name__", type(loss).__name__)
+        has_head = loss is None and hasattr(self._model.module, "num_labels") and len(shape) == 1
+        if math.prod(found.shape) == math.prod(shape) and (is_stock(loss) or has_head):
             return replace(found, shape=shape, dtype=self._floats, unit=name.lower().startswith(("bce", "binary")))
-        if shape and ((is_stock(loss) and name in _CLASS_LOSSES) or (is_classifier and math.prod(found.shape) == 1)):
-            return Field("label", shape[1:], "int64", shape[0], getattr(loss, "ignore_index", IGNORED), sample.key)
+        if shape and ((is_stock(loss) and name in _CLASS_LOSSES) or (has_head and math.prod(found.shape) == 1)):
+            ignored = getattr(loss, "keywords", {}).get("ignore_index", getattr(loss, "ignore_index", IGNORED))
+            return Field("label", shape[1:], "int64", shape[0], ignored, sample.key)
         if is_stock(loss) and outputs.shape[1:] != found.shape:
             raise DataError(f"{sample.name} has shape {found.shape}, and {name} takes the module's outputs of {shape}.")
         return found

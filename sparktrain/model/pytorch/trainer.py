@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from sparktrain.data.feeding import Feeder, Transform
 from sparktrain.data.fingerprint import checksum
@@ -38,20 +39,14 @@ class PackedTorchModel(PackedModel):
 
     @classmethod
     def of(cls, model: TorchModel, transform: Transform | None) -> PackedTorchModel:
-        stand_ins: dict[int, object] = {id(model.optimizer_state): {}}
-        for one in weights.named(model.module).values():
-            empty = torch.empty(0, dtype=one.dtype)
-            stand_ins[id(one)] = (
-                torch.nn.Parameter(empty, one.requires_grad) if isinstance(one, torch.nn.Parameter) else empty
-            )
-        (hollow := copy.deepcopy(model, stand_ins)).module.cpu()
-        layout = weights.layout_of(model.module, model.roles)
+        (hollow := _hollow_copy(model)).module.cpu()
+        layout = weights.layout_of(model.module, model.tensors(), model.roles)
         return cls(layout=layout, custom_objects={"model": hollow}, transform=transform, arrays=model.get_weights())
 
     def unpack(self) -> TorchModel:
         """A new copy, on the GPU if this process has one."""
-        model = copy.deepcopy(self.custom_objects["model"])
-        for tensor, array in zip(weights.named(model.module).values(), self.arrays, strict=True):
+        model = _hollow_copy(self.custom_objects["model"])
+        for tensor, array in zip(model.tensors().values(), self.arrays, strict=True):
             tensor.data = weights.to_tensor(array).clone()
         for one in (model.module, model.loss):
             if isinstance(one, torch.nn.Module):
@@ -72,6 +67,23 @@ class PackedTorchModel(PackedModel):
         return TorchInference(self.unpack(), self.transform)
 
 
+def _hollow_copy(model: TorchModel) -> TorchModel:
+    held = [one for layer in model.module.modules() for one in vars(layer).values() if torch.is_tensor(one)]
+    memo: dict[int, Any] = {id(one): one.detach() for one in held if not one.is_leaf}  # As pruning leaves a weight.
+    memo[id(model.optimizer_state)] = {}
+    for one in (tensors := model.tensors().values()):
+        empty = torch.empty(0, dtype=one.dtype)
+        memo[id(one)] = torch.nn.Parameter(empty, one.requires_grad) if isinstance(one, torch.nn.Parameter) else empty
+    hollow = copy.deepcopy(model, memo)
+    for one in tensors:  # An optimizer's groups may go by a parameter's attributes.
+        vars(memo[id(one)]).update(copy.deepcopy(vars(one), memo))
+    layer: Any
+    for layer in filter(is_parametrized, hollow.module.modules()):  # PyTorch gives it a class that cannot be pickled.
+        getters = {name: property(lambda own, at=name: own.parametrizations[at]()) for name in layer.parametrizations}  # type: ignore[misc]
+        layer.__class__ = type(type(layer).__name__, type(layer).__bases__, getters)
+    return hollow
+
+
 class TorchTrainer(Trainer, Steps):
     caches, xla = None, False
     latest_loss: float | None
@@ -86,9 +98,10 @@ class TorchTrainer(Trainer, Steps):
         self._position, self._factor, self._stride = 0.0, 1.0, 1.0
         self._marked: dict[str, torch.Tensor] = {}
         # A buffer may change so seldom that no trial shows it.
-        buffers = dict(self._module.named_buffers(remove_duplicate=False))
+        buffers = dict(self._module.named_buffers(remove_duplicate=False)) | self.model.roles
         self._watched = [one for one in self.layout.weights if one.role == "fixed" and one.path in buffers]
-        self._checksums = {key: checksum([one]) for key, one in weights.read(self._module, self._watched).items()}
+        fixed = weights.read(self.model.tensors(), self._watched)
+        self._checksums = {key: checksum([one]) for key, one in fixed.items()}
 
     def train(self, feed: Feed, rows: int) -> dict[str, float]:
         return self.train_on(self.chunks(feed, rows), rows)
@@ -126,21 +139,21 @@ class TorchTrainer(Trainer, Steps):
 
     def load(self, tensors: Tensors) -> None:
         self._marked.clear()
-        weights.write(self._module, tensors)
+        weights.write(self.model.tensors(), tensors)
 
     def mark(self) -> None:
-        own = list(weights.named(self._module).values())
+        own = list(self.model.tensors().values())
         self._marked = {one.key: own[int(one.key)].detach().clone() for one in self.layout.merged}
 
     def blend(self, tensors: Tensors) -> None:
-        own = list(weights.named(self._module).values())
+        own = list(self.model.tensors().values())
         for key, value in tensors.items():
             now = own[int(key)].detach()
             merged, marked = weights.to_tensor(value).reshape(now.shape).to(now.device), self._marked.pop(key, None)
             now.copy_(merged if marked is None else blended(self.layout.by_key[key], merged, marked, now, torch))
 
     def read(self) -> Tensors:
-        return weights.read(self._module, self.layout.merged)
+        return weights.read(self.model.tensors(), self.layout.merged)
 
     def update_since(self, base: Tensors) -> Tensors:
         return deltas_since(base, self.read(), (*self.layout.trainable, *self.layout.counters))
@@ -151,14 +164,14 @@ class TorchTrainer(Trainer, Steps):
             layer.momentum = momentum and min(1 - (1 - momentum) ** self.sharing_with, max(momentum, 0.5))
 
     def start(self, step: int, total_steps: int, state: Tensors, *, steered: bool = False) -> None:
-        self._optimizer, self.started = LocalOptimizer(self.model, under("0", state)), True
+        self._optimizer, self.started = LocalOptimizer(self.model, under("0", state), steered=steered), True
 
     @property
     def state_bytes(self) -> int:
         return self._optimizer.state_bytes
 
     def read_state(self, *, final: bool) -> Tensors:
-        fixed = weights.read(self._module, self._watched if final else ())
+        fixed = weights.read(self.model.tensors(), self._watched if final else ())
         changed = {key: one.astype(float) for key, one in fixed.items() if checksum([one]) != self._checksums[key]}
         return prefixed("0", self._optimizer.read_state()) | prefixed("weights", changed)
 

@@ -13,17 +13,13 @@ from sparktrain.errors import ModelError
 from sparktrain.protocol.layout import Layout, Role, Weight
 from sparktrain.protocol.tensors import DTYPE_NAMES, Tensors
 
-
-def named(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The tensors of the state dict, whose positions are their keys. Tied ones come once."""
-    found = {id(one): (name, one) for name, one in module.state_dict(keep_vars=True).items() if torch.is_tensor(one)}
-    return dict(found.values())
+Named = Mapping[str, torch.Tensor]  # Their positions are their keys.
 
 
-def layout_of(module: torch.nn.Module, observed: Mapping[str, Role]) -> Layout:
+def layout_of(module: torch.nn.Module, tensors: Named, observed: Mapping[str, Role]) -> Layout:
     """`observed` has the roles of what training changes with no optimizer, by name."""
     found = []
-    for key, (name, tensor) in enumerate(named(module).items()):
+    for key, (name, tensor) in enumerate(tensors.items()):
         if (dtype := str(tensor.dtype).removeprefix("torch.")) not in DTYPE_NAMES:
             raise ModelError(f"The weight {name} has type {dtype}, which cannot be exchanged.")
         # The merge rule takes a kernel for a matrix whose last axis is one side. PyTorch has the outputs first.
@@ -34,14 +30,14 @@ def layout_of(module: torch.nn.Module, observed: Mapping[str, Role]) -> Layout:
     return Layout(type(module).__name__, tuple(type(one).__name__ for one in module.modules()), tuple(found))
 
 
-def read(module: torch.nn.Module, some: Iterable[Weight]) -> Tensors:
+def read(named: Named, some: Iterable[Weight]) -> Tensors:
     """Copies, which the caller may overwrite."""
-    tensors = list(named(module).values())
+    tensors = list(named.values())
     return {one.key: to_array(tensors[int(one.key)]).reshape(one.shape) for one in some}
 
 
-def write(module: torch.nn.Module, values: Tensors) -> None:
-    tensors = list(named(module).values())
+def write(named: Named, values: Tensors) -> None:
+    tensors = list(named.values())
     for key, value in values.items():
         tensors[int(key)].detach().copy_(to_tensor(value).reshape(tensors[int(key)].shape))
 

@@ -82,6 +82,8 @@ def test_files_of_one_table_may_differ(spark, tmp_path):
     write(tmp_path / "3.parquet", 15, 5)
     write(tmp_path / "4.parquet", 20, 5, values=pa.array(rows(20, 5), pa.list_(pa.float64(), WIDTH)))
     write(tmp_path / "5.parquet", 25, 3, values=pa.array([None, [], [None, 1.0]], pa.large_list(pa.float64())))
+    view = getattr(pa, "list_view", pa.list_)(pa.float32())  # Arrow has it from 16 on.
+    write(tmp_path / "6.parquet", 28, 4, values=pa.array([[1.0, 2.0], None, [], [None, 3.0]], view))
     frame = spark.read.schema("id long, features array<double>").parquet(*map(str, sorted(tmp_path.iterdir())))
     assert_reads_as_spark_does(frame)
 

@@ -129,10 +129,18 @@ class _Cursor:
     def _as_spark_would(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """A file may have a narrower type than the table, or lack a column."""
         columns = [
-            batch.column(name).cast(one.type) if name else pa.nulls(len(batch), one.type)
+            _cast(batch.column(name), one.type) if name else pa.nulls(len(batch), one.type)
             for name, one in zip(self._names, self._fields, strict=True)
         ]
         return pa.RecordBatch.from_arrays(columns, list(map(str, range(len(columns)))))
+
+
+def _cast(array: pa.Array, type_: pa.DataType) -> pa.Array:
+    if "list_view" not in str(array.type) or not pa.types.is_list(type_):
+        return array.cast(type_)
+    # Arrow's own cast of a list view leaves out the last offset.
+    offsets = np.append(0, pc.list_value_length(array).fill_null(0)).cumsum(dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, _cast(array.flatten(), type_.value_type), type_, mask=array.is_null())
 
 
 def _joined(pieces: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -45,13 +45,13 @@ def train_as_a_worker(model, x=X):
     handle, signature = tried(model, x)
     trainer = pickle.loads(cloudpickle.dumps(handle.pack())).trainer(signature, settings.training(), 16, 0)
     trainer.start(0, 4, {})
-    trainer.train_on([[x[at : at + 16], Y[at : at + 16]] for at in range(0, 64, 16)], 64)
+    trainer.train_on([[x[:48].copy(), Y[:48]], [x[48:].copy(), Y[48:]]], 64)
     handle.write(trainer.read() | under("weights", trainer.read_state(final=True)))
 
 
 def plain_loop(module, x=X):
     optimizer = sgd(module)
-    for rows, labels in zip(torch.tensor(x).split(16), torch.tensor(Y).split(16), strict=True):
+    for rows, labels in zip(map(torch.clone, torch.tensor(x).split(16)), torch.tensor(Y).split(16), strict=True):
         optimizer.zero_grad()
         nn.functional.cross_entropy(module(rows), labels).backward()
         optimizer.step()
@@ -123,6 +123,12 @@ class Extra(nn.Linear):
         return super().forward(x)
 
 
+class InPlace(nn.Linear):
+    def forward(self, x):
+        x += self.weight[0]
+        return super().forward(x)
+
+
 def begun():
     (module := ActNorm())(torch.tensor(X))
     return module
@@ -144,6 +150,7 @@ EQUAL = {
     "pruned": lambda: stack(lambda layer: prune.l1_unstructured(layer, "weight", 0.5)),
     "lazy": lambda: nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(affine=False), nn.LazyLinear(2)),
     "a queue": Queue,
+    "changes its input": lambda: InPlace(4, 2),
     "a flag": lambda: Keeping(False, lambda own, x: torch.tensor(True)),
     "not persistent": lambda: Keeping([0.0] * 4, lambda own, x: (own.kept + x.mean(0)) / 2, persistent=False),
     "a least value": lambda: Keeping(math.inf, lambda own, x: own.kept.minimum(x.min())),

@@ -47,7 +47,7 @@ class Meter:
             one.reset()
 
     def add(self, rows: int, loss: torch.Tensor, predictions: Any, labels: Any) -> None:
-        self._loss, self.rows = self._loss + loss.detach().float() * rows, self.rows + rows
+        self._loss, self.rows = torch.add(self._loss, loss.detach().float(), alpha=rows), self.rows + rows
         for one in self._metrics.values():
             is_class = torch.is_tensor(labels) and "torchmetrics.classification" in type(one).__module__
             outputs = predictions.detach() if torch.is_tensor(predictions) else predictions

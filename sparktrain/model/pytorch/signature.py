@@ -36,7 +36,12 @@ class Tokenizing:
 
 
 def on_device(model: TorchModel, signature: Signature, arrays: Sequence[np.ndarray]) -> tuple[Any, ...]:
-    """Fed arrays as (x,) or (x, y). Features of floats get the type of the module's weights."""
+    """Fed arrays as (x,) or (x, y)."""
+    return signature.batch(tensors_of(model, signature, arrays))
+
+
+def tensors_of(model: TorchModel, signature: Signature, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
+    """On the module's device. Features of floats get the type of its weights."""
     device, dtype = weights.placement(model.module)
     pairs = zip(signature.fed, map(weights.to_tensor, arrays), strict=True)
     tensors = [
@@ -50,7 +55,7 @@ def on_device(model: TorchModel, signature: Signature, arrays: Sequence[np.ndarr
                 if tensors[at].shape != filled.shape:
                     raise DataError(f"The rows of {field.key or 'the labels'} and of attention_mask differ in length.")
                 tensors[at] = tensors[at].masked_fill(filled, IGNORED if _is_label(field) else pad)
-    return signature.batch(tensors)
+    return tensors
 
 
 def _pads(signature: Signature) -> bool:

@@ -17,13 +17,14 @@ from torch.nn.utils.parametrize import is_parametrized
 from sparktrain.data.feeding import Feeder, Transform
 from sparktrain.data.fingerprint import checksum
 from sparktrain.data.signature import Signature
+from sparktrain.framework.chunks import chunks_of, steps_in_chunk
 from sparktrain.framework.training import Feed, PackedModel, Steps, Trainer, blended, deltas_since
 from sparktrain.model.pytorch import weights
 from sparktrain.model.pytorch.inference import TorchInference
 from sparktrain.model.pytorch.metrics import Meter
 from sparktrain.model.pytorch.model import TorchModel, evaluating, loss_of
 from sparktrain.model.pytorch.optimizer import LocalOptimizer
-from sparktrain.model.pytorch.signature import on_device
+from sparktrain.model.pytorch.signature import on_device, tensors_of
 from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.settings import Training
 from sparktrain.state.history import scalars
@@ -107,22 +108,28 @@ class TorchTrainer(Trainer, Steps):
         return self.train_on(self.chunks(feed, rows), rows)
 
     def chunks(self, feed: Feed, rows: int) -> Iterator[list[np.ndarray]]:
-        for start in range(0, rows, self._batch_size):
-            yield self.feeder(feed(min(self._batch_size, rows - start)), training=True)
+        size = steps_in_chunk(self.feeder, self._batch_size) * self._batch_size
+        return chunks_of(self.feeder, feed, rows, size, ahead=weights.placement(self._module)[0].type != "cpu")
 
     def train_on(self, chunks: Iterable[list[np.ndarray]], rows: int) -> dict[str, float]:
         for arrays in chunks:
-            x, y, *_ = *on_device(self.model, self.feeder.signature, arrays), None
-            self._optimizer.optimizer.zero_grad()
-            with self._bearing_one_row() if len(arrays[0]) == 1 else contextlib.nullcontext():
-                loss, predictions = loss_of(self.model, x, y)
-            loss.backward()
-            self._optimizer.step(self.model.steps + round(self._position), self._factor)
-            self._meter.add(len(arrays[0]), loss, predictions, y)
-            self._position, self.done = self._position + self._stride, self.done + 1
+            tensors = tensors_of(self.model, self.feeder.signature, arrays)
+            for start in range(0, len(arrays[0]), self._batch_size):
+                # Detached, a module may change one in place, and the next has none of that step's graph.
+                batch = [one[start : start + self._batch_size].detach() for one in tensors]
+                self._step(len(batch[0]), *self.feeder.signature.batch(batch))
         found = scalars(self._meter.result())
         self.latest_loss = found["loss"]
         return {name: value for name, value in found.items() if name == "loss" or math.isfinite(value)}
+
+    def _step(self, rows: int, x: Any, y: Any = None) -> None:
+        self._optimizer.optimizer.zero_grad()
+        with self._bearing_one_row() if rows == 1 else contextlib.nullcontext():
+            loss, predictions = loss_of(self.model, x, y)
+        loss.backward()
+        self._optimizer.step(self.model.steps + round(self._position), self._factor)
+        self._meter.add(rows, loss, predictions, y)
+        self._position, self.done = self._position + self._stride, self.done + 1
 
     @contextlib.contextmanager
     def _bearing_one_row(self) -> Iterator[None]:

@@ -9,12 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from sparktrain.framework.chunks import CHUNK_STEPS
 from sparktrain.framework.training import SURPLUS
 from sparktrain.model.keras_private import count_steps_with, step_counter, unwrapped, variable_index
 from sparktrain.model.optimizers import ftrl, optimizer_state, schedules
 from sparktrain.model.optimizers.optimizer_state import STEP
 from sparktrain.model.optimizers.own_optimizers import SerializedOptimizer
-from sparktrain.model.training.steps import CHUNK_STEPS
 from sparktrain.protocol.tensors import Tensors
 
 STAIR = 0.05  # A schedule is followed in stairs, within each of which it changes by this share at most.

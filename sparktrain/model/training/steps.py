@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
 import numpy as np
 
 from sparktrain.data.feeding import Feeder
+from sparktrain.framework.chunks import CHUNK_STEPS, chunks_of, steps_in_chunk
 from sparktrain.framework.training import Feed, Steps
 from sparktrain.model import keras_private
 from sparktrain.model.feeding import tasks
 from sparktrain.model.metrics.metric_state import scalars
-
-CHUNK_STEPS = 32
-CHUNK_BYTES = 16 << 20
 
 
 class KerasSteps(Steps):
@@ -26,13 +23,7 @@ class KerasSteps(Steps):
     ) -> None:
         """`jit` of None leaves the use of XLA to this class."""
         self._model, self._feeder, self._signature, self._batch_size = model, feeder, feeder.signature, batch_size
-        # A transform is promised one batch at a time, and sequences are padded to the longest of their own batch.
-        one_by_one = feeder.transform or feeder.preprocess or self._signature.ragged
-        most = 1 if one_by_one else min(CHUNK_STEPS, round_steps or CHUNK_STEPS)
-        row_bytes = sum(
-            field.size * np.dtype(field.dtype).itemsize for field in self._signature.fed if not field.ragged
-        )
-        self._chunk_steps = max(1, min(most, CHUNK_BYTES // (batch_size * max(row_bytes, 1))))
+        self._chunk_steps = min(steps_in_chunk(feeder, batch_size), round_steps or CHUNK_STEPS)
         self._sparse = [at for at in range(len(self._signature.fed)) if at in feeder.trains_sparse]
         self._shapes_vary = bool(self._sparse) or any(field.ragged for field in self._signature.fed)
         self.done = 0
@@ -82,19 +73,4 @@ class KerasSteps(Steps):
                 yield self._signature.batch([array[start : start + self._batch_size] for array in arrays])
 
     def chunks(self, feed: Feed, rows: int, *, ahead: bool = False) -> Iterator[list[np.ndarray]]:
-        """With `ahead`, a thread gathers the next chunk while the device works on this one."""
-        size = self._chunk_steps * self._batch_size
-        sizes = [min(size, rows - start) for start in range(0, rows, size)]
-
-        def take(count: int) -> list[np.ndarray]:
-            return self._feeder(feed(count), training=True)
-
-        if not ahead or len(sizes) == 1:
-            yield from map(take, sizes)
-            return
-        with ThreadPoolExecutor(1) as pool:
-            coming = pool.submit(take, sizes[0])
-            for count in sizes[1:]:
-                ready, coming = coming, pool.submit(take, count)
-                yield ready.result()
-            yield coming.result()
+        return chunks_of(self._feeder, feed, rows, self._chunk_steps * self._batch_size, ahead=ahead)

@@ -59,15 +59,28 @@ def start(job: Job) -> Any:
 
 
 def fit_without_sparktrain(job: Job) -> Any:
-    return job.open().fit(*cases.rows(job.model, job.rows), job.batch_size, job.epochs, job.shuffle, lambda: None)
+    with _in_full_precision(job):
+        return job.open().fit(*cases.rows(job.model, job.rows), job.batch_size, job.epochs, job.shuffle, lambda: None)
 
 
 def train(job: Job, index: int, connect: Callable[[], Any]) -> Trained:
     case = job.open()
-    with _worker(job, case, index, connect(), *cases.rows(job.model, job.rows)) as (trainer, rounds):
+    with (
+        _in_full_precision(job),
+        _worker(job, case, index, connect(), *cases.rows(job.model, job.rows)) as (trainer, rounds),
+    ):
         for steps in rounds:
             time.sleep(0 if steps else 0.01)
     return Trained(trainer.steps.latest_loss, trainer.steps.done, *case.placement(trainer))
+
+
+def _in_full_precision(job: Job) -> contextlib.AbstractContextManager[Any]:
+    """On a GPU, JAX would multiply in TensorFloat-32, with kernels that each process chooses by timing them."""
+    if cases.CASES[job.case][0] != "jax":
+        return contextlib.nullcontext()
+    import jax
+
+    return jax.default_matmul_precision("highest")
 
 
 def time_epochs(job: Job, connect: Callable[[], Any]) -> tuple[list[float], list[float]]:

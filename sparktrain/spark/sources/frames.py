@@ -107,7 +107,7 @@ class FrameSource:
 
     def _packer(self, signature: Signature, skip: bool) -> Callable[[Iterator[pa.RecordBatch]], Pieces]:
         pack, direct = Packer(signature, self._columns, skip), self._direct
-        return functools.partial(filtered, self._keep, lambda batches: pack(direct.filled(batches)))
+        return functools.partial(filtered, self._keep, lambda batches: pack(direct.whole_partition(batches)))
 
 
 def _keys(partitions: int) -> list[int]:

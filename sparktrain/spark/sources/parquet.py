@@ -68,6 +68,12 @@ class DirectColumns:
                 done += len(read)
                 yield pa.RecordBatch.from_arrays(columns, list(map(str, range(len(columns)))))
 
+    def whole_partition(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """As `filled`. It then gives its memory back, since this process may go on to train within a budget."""
+        yield from self.filled(batches)
+        self._cursor = None
+        pa.default_memory_pool().release_unused()
+
     def _pieces(self, files: pa.Array, indices: pa.Array) -> Iterator[pa.RecordBatch]:
         rows = indices.to_numpy()
         anew = pc.not_equal(files[1:], files[:-1]).to_numpy(zero_copy_only=False) | (np.diff(rows) <= 0)

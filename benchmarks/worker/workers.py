@@ -75,7 +75,7 @@ def train(job: Job, index: int, connect: Callable[[], Any]) -> Trained:
 
 
 def _in_full_precision(job: Job) -> contextlib.AbstractContextManager[Any]:
-    """On a GPU, JAX would multiply in TensorFloat-32, with kernels that each process chooses by timing them."""
+    """On a GPU, JAX would multiply in TensorFloat-32, whose rounding may hide a fault or look like one."""
     if cases.CASES[job.case][0] != "jax":
         return contextlib.nullcontext()
     import jax

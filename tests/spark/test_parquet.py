@@ -14,6 +14,7 @@ from sparktrain.spark.sources.columns import Selection
 from sparktrain.spark.sources.parquet import DirectColumns
 
 pytestmark = pytest.mark.slow
+pytest.importorskip("pyarrow", "15", "Spark reads all columns where Arrow cannot check their pages")
 
 WIDTH = 40
 
@@ -34,12 +35,16 @@ def direct_of(frame):
     return selection, DirectColumns.of(selection)
 
 
+def to_arrow(frame):
+    return pa.Table.from_batches(frame._collect_as_arrow())  # Spark 3.5 has no toArrow.
+
+
 def assert_reads_as_spark_does(frame):
     selection, direct = direct_of(frame)
     assert list(direct.fields) == [1]
-    sent = frame.select(direct.expressions(selection.expressions)).toArrow().to_batches(max_chunksize=70)
+    sent = to_arrow(frame.select(direct.expressions(selection.expressions))).to_batches(max_chunksize=70)
     found = pa.Table.from_batches(list(direct.filled(sent)))
-    expected = frame.select(selection.expressions).toArrow()
+    expected = to_arrow(frame.select(selection.expressions))
     assert len(expected)
     assert [one.to_pylist() for one in found.columns] == [one.to_pylist() for one in expected.columns]
 

@@ -39,7 +39,7 @@ class DirectColumns:
     @classmethod
     def of(cls, selection: Selection) -> DirectColumns:
         types = {at: type_ for at, column in enumerate(selection.columns) if (type_ := _arrow_type(column))}
-        can_check_pages = int(pa.__version__.split(".")[0]) >= 13
+        can_check_pages = int(pa.__version__.split(".")[0]) >= 15
         if not (types and can_check_pages and (scan := selection.scan)):
             return cls()
         fields = {at: pa.field(scan.columns[at], type_) for at, type_ in types.items() if at in scan.columns}

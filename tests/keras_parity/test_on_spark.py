@@ -63,7 +63,8 @@ def test_a_stateful_layer_learns_what_only_its_state_can_know(spark):
     x, y = series[BATCH:], series[:-BATCH, 0]
     keras.utils.set_random_seed(0)
     body = [layers.SimpleRNN(8, stateful=True, name="memory"), layers.Dense(1)]
-    model = compiled(keras.Sequential([keras.Input(batch_shape=(BATCH, 1, 1)), *body]), keras.optimizers.Adam(0.02))
+    optimizer = keras.optimizers.Adam(0.005)  # At 0.02 this task diverges in time, also in one Keras process.
+    model = compiled(keras.Sequential([keras.Input(batch_shape=(BATCH, 1, 1)), *body]), optimizer)
     with pytest.raises(SettingError, match=r"(?s)stateful layer 'memory'.*repartition=False"):
         SparkModel(model, num_workers=2).fit(x, y, **IN_ORDER)
 

@@ -40,15 +40,8 @@ class LocalOptimizer:
 
     def step(self, position: int, factor: float) -> None:
         """With the learning rates of the scheduler's `position`, times `factor`."""
-        try:
-            while self._scheduler and self._position < position:  # Other workers took the steps between.
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    self._scheduler.step()
-                self._position += 1
-        except ValueError:  # One with an end, as OneCycleLR, raises there and keeps its last rates.
-            if position > self._overrun * self._position:
-                raise
+        if self._scheduler and position > self._position:
+            self._catch_up(self._scheduler, position)
         groups = self.optimizer.param_groups if factor != 1 else []
         rates = [group["lr"] for group in groups]  # A scheduler may work from the last rate, so those are put back.
         for group in groups:
@@ -56,6 +49,18 @@ class LocalOptimizer:
         self.optimizer.step()
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
+
+    def _catch_up(self, scheduler: Any, position: int) -> None:
+        """Other workers took the steps between."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                while self._position < position:
+                    scheduler.step()
+                    self._position += 1
+            except ValueError:  # One with an end, as OneCycleLR, raises there and keeps its last rates.
+                if position > self._overrun * self._position:
+                    raise
 
     @property
     def state_bytes(self) -> int:

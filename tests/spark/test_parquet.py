@@ -14,7 +14,7 @@ from sparktrain.spark.sources.columns import Selection
 from sparktrain.spark.sources.parquet import DirectColumns
 
 pytestmark = pytest.mark.slow
-pytest.importorskip("pyarrow", "15", "Spark reads all columns where Arrow cannot check their pages")
+reads_directly = pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 15, reason="This Arrow cannot check pages")
 
 WIDTH = 40
 
@@ -75,11 +75,13 @@ def table(tmp_path_factory):
         lambda frame: frame.where("day = 'c:'").select("id", sql.col("features").alias("x")).toDF("id", "features"),
     ],
 )
+@reads_directly
 def test_a_scan_gives_sparks_rows_in_sparks_order(spark, table, change, monkeypatch):
     monkeypatch.setattr(parquet, "PIECE_BYTES", 8 * WIDTH * 25)
     assert_reads_as_spark_does(change(spark.read.parquet(table)))
 
 
+@reads_directly
 def test_files_of_one_table_may_differ(spark, tmp_path):
     write(tmp_path / "0.parquet", 0, 5, values=rows(0, 5, "float64"))
     write(tmp_path / "1.parquet", 5, 5, name="FEATURES", values=rows(5, 5, "float64"))
@@ -93,6 +95,7 @@ def test_files_of_one_table_may_differ(spark, tmp_path):
     assert_reads_as_spark_does(frame)
 
 
+@reads_directly
 def test_vectors_and_nested_arrays_as_spark_writes_them(spark, tmp_path):
     vectors = [Vectors.dense(rows(0, 1)[0]), Vectors.sparse(WIDTH, dict.fromkeys(range(30), 2.0))] * 4 + [None]
     spark.createDataFrame(enumerate(vectors), ["id", "features"]).coalesce(1).write.parquet(f"{tmp_path}/vectors")
@@ -133,6 +136,7 @@ def test_a_cached_frame_needs_no_files(spark, tmp_path):
         frame.unpersist()
 
 
+@reads_directly
 def test_shards_and_predictions_are_those_of_sparks_reader(spark, table):
     frame, model = spark.read.parquet(table).where("id % 3 > 0"), SparkModel(classifier())
     other = frame.withColumn("features", sql.slice("features", 1, WIDTH))
@@ -165,6 +169,7 @@ def test_small_files_are_read_by_few_tasks_unless_one_would_get_all_the_large(sp
     assert most == partitions if large else most <= 2 * context.defaultParallelism
 
 
+@reads_directly
 def test_an_empty_first_file_does_not_send_the_others_through_spark(spark, tmp_path):
     for n in range(1, 4):
         write(tmp_path / f"{n}.parquet", 100 * n, 100)
@@ -172,6 +177,7 @@ def test_an_empty_first_file_does_not_send_the_others_through_spark(spark, tmp_p
     assert_reads_as_spark_does(spark.read.parquet(*map(str, sorted(tmp_path.iterdir()))))
 
 
+@reads_directly
 def test_a_large_row_group_is_held_a_piece_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "PIECE_BYTES", 1 << 20)
     values = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(10_000_000, np.float32), 1000)
@@ -181,6 +187,7 @@ def test_a_large_row_group_is_held_a_piece_at_a_time(tmp_path, monkeypatch):
     assert max(pa.total_allocated_bytes() for _ in cursor.take(np.arange(len(values)))) - before < values.nbytes / 3
 
 
+@reads_directly
 def test_a_damaged_page_is_an_error_that_names_its_file(spark, tmp_path):
     for n in range(2):
         options = {"compression": "none", "use_dictionary": False, "write_page_checksum": True}

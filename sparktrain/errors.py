@@ -18,7 +18,7 @@ class SettingError(SparkTrainError, ValueError):
 
 
 class ModelError(SparkTrainError):
-    """The Keras model cannot be trained, shipped or loaded as it is."""
+    """The model cannot be trained, sent to the executors or loaded as it is, or is too large for the driver."""
 
 
 class DataError(SparkTrainError):
@@ -26,7 +26,7 @@ class DataError(SparkTrainError):
 
 
 class ClusterError(SparkTrainError):
-    """The workers cannot run: a missing package, too few slots, tasks that keep failing, a node that never comes."""
+    """The workers cannot run: a missing package, no executor, tasks that keep failing, a node that never comes."""
 
 
 class DeviceError(ClusterError):
@@ -34,7 +34,7 @@ class DeviceError(ClusterError):
 
 
 class ServerError(SparkTrainError):
-    """The weight server cannot start, cannot be reached, or has died."""
+    """The weight server cannot start, cannot be reached or keeps dying, or its embedding tables are full."""
 
 
 class DivergenceError(SparkTrainError):

@@ -1,9 +1,9 @@
-"""The server's optimizers, for `SparkModel(optimizer=...)`. These hold options; `state/rules.py` has the arithmetic.
+"""The server's optimizers, for `SparkModel(optimizer=...)`. The model's own optimizer runs on the workers.
 
 `Adam`, `Adagrad`, `Nesterov` and `Average` merge deltas: the moves that workers made with the model's own
 optimizer. Their `learning_rate` multiplies the workers' mean move, so 1.0 is plain averaging, and None
 chooses for each direction, by how far the workers agree. `GradientAdam` and `GradientAdagrad` are the textbook
-rules; with them, workers push raw gradients after every batch. docs/training.md gives the formulas.
+rules; with them, workers push raw gradients after every batch, and the model's optimizer is not used.
 """
 
 from __future__ import annotations
@@ -29,7 +29,11 @@ class Optimizer:
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
-    """Adam's moments shape each step, which is then scaled to the size of the delta itself."""
+    """As in FedAdam, moments shape each step. The step is then scaled to the size of the delta itself.
+
+    For a mean delta `d`, the step is `g / (sqrt(v) + tau)` at the norm of `g = (1 - beta_1) d + beta_1 m`.
+    `m` and `v` are running means of `d` and `d²`, and `tau` is four times the root of the tensor's mean `v`.
+    """
 
     beta_1: float = 0.2  # Per round of all workers.
     beta_2: float = 0.99  # Per group of pushes.
@@ -37,19 +41,19 @@ class Adam(Optimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class Adagrad(Optimizer):
-    """The sum of all squared deltas shapes each step, which is then scaled to the size of the delta itself."""
+    """`Adam` without `m`, and with `v` the sum of all squared deltas, as in FedAdagrad."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Nesterov(Optimizer):
-    """Nesterov momentum on deltas. A steady move is multiplied by `learning_rate / (1 - momentum)`."""
+    """Nesterov momentum on deltas, as in DiLoCo. A steady move is multiplied by `learning_rate / (1 - momentum)`."""
 
     momentum: float = 0.5  # Per round of all workers.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Average(Optimizer):
-    """The mean of the workers' deltas, weighted by rows. It keeps no moments."""
+    """The mean of the workers' deltas, weighted by rows, as in FedAvg. It keeps no moments."""
 
     learning_rate: float | None = 1.0
 

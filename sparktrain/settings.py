@@ -151,7 +151,7 @@ class _Options:
         None, None, "the column with each row's weight in the loss", _ON_SPARK, "W"
     )
     output_col: str = option("prediction", _column, "the column that predict adds", MODEL)
-    transform: Callable[..., Any] | None = option(None, _function, "a function of each batch of features", MODEL)
+    transform: Callable[..., Any] | None = option(None, _function, "turns a batch of rows into model input", MODEL)
     handle_invalid: str = option(
         "error", choice("error", "skip", "keep"), "for invalid rows: error, skip, or keep their NaN", _EVERY_RUN, "HOW"
     )
@@ -162,19 +162,19 @@ class _Options:
     epochs: int = option(1, whole(1), "passes over all rows (>= 1)", _EVERY_FIT)
     batch_size: int | None = option(32, _batch_size, "rows in a step of one worker", _EVERY_FIT)
     steps_per_epoch: int | None = option(None, whole(1), "end an epoch after so many steps of all workers", _EVERY_FIT)
-    initial_epoch: int = option(0, whole(0), "the epochs before this fit", FIT)
+    initial_epoch: int = option(0, whole(0), "the epochs before this fit, which `epochs` then includes", FIT)
     shuffle: bool = option(True, _boolean, "shuffle the rows for every epoch", FIT | NODE)
     class_weight: Mapping[int, float] | None = option(None, _class_weight, "each class's weight in the loss", FIT)
     validation_data: Any = option(None, None, "rows to validate on after each epoch", FIT | SERVE | COMMAND, "URI")
-    validation_split: float = option(0.0, checks.fraction, "or the share of the rows to hold out", FIT | COMMAND, "F")
+    validation_split: float = option(0.0, checks.fraction, "the share of rows to validate on", FIT | COMMAND, "F")
     validation_freq: int | Collection[int] = option(
         1, _validation_freq, "validate only after every Nth epoch", FIT | SERVE | COMMAND
     )
     validation_batch_size: int | None = option(
         None, whole(1), "rows in a step of validation (default: the batch size)", FIT | SERVE | COMMAND
     )
-    output: Uri | None = option(None, None, "where to write the trained .keras file", FIT | COMMAND, "URI")
-    checkpoint_dir: Uri | None = option(None, None, "write checkpoints here", FIT | COMMAND, "URI")
+    output: Uri | None = option(None, None, "a path or URI to write the trained model to", FIT | COMMAND, "URI")
+    checkpoint_dir: Uri | None = option(None, None, "a path or URI of a folder for checkpoints", FIT | COMMAND, "URI")
     resume: bool = option(True, _boolean, "go on from the newest checkpoint", FIT | COMMAND)
     verbose: int | str = option("auto", choice("auto", 0, 1, 2, False, True), "what to print, as in Keras", FIT | NODE)
 
@@ -201,7 +201,7 @@ class _Options:
         "WHOSE",
     )
     compression: str | None = option(
-        "auto", _compression, "of pushes and pulls: int8, int4, none, or auto for the fastest", _EVERY_RUN, "HOW"
+        "auto", _compression, "send weights as int8, int4 or none; auto picks the fastest", _EVERY_RUN, "HOW"
     )
     jit_compile: bool | str = option("auto", _auto_or_boolean, "XLA on the workers: auto, True or False", MODEL | NODE)
     device: str = option("auto", choice("auto", "gpu", "cpu"), "auto, gpu (required) or cpu", _ON_SPARK, "KIND")
@@ -215,7 +215,7 @@ class _Options:
     host: str | None = option(
         None, checks.host, "the server's address, for workers (default: Spark's driver host)", _ON_SPARK, "HOST"
     )
-    bind_host: str | None = option(None, checks.host, "the address that it listens on", MODEL | SERVE | COMMAND, "HOST")
+    bind_host: str | None = option(None, checks.host, "the address to listen on", MODEL | SERVE | COMMAND, "HOST")
     port: int | range | tuple[int, int] | str | None = option(
         None, checks.ports, 'the server\'s port, or a range such as "8000-8009"', _ON_SPARK, "PORT"
     )
@@ -251,13 +251,14 @@ def shows(options: Mapping[str, Option]) -> Callable[[F], F]:
     """A decorator that makes `help` and `inspect.signature` show `options` in place of a function's `**options`."""
 
     def decorate(function: Any) -> Any:
-        signature, lines = inspect.signature(function), [inspect.getdoc(function) or "", ""]
+        signature, text = inspect.signature(function), function.__doc__ or ""
+        lines = [inspect.cleandoc(text), *([] if "Args:" in text else ["", "Args:"])]
         parameters = [one for one in signature.parameters.values() if one.kind is not one.VAR_KEYWORD]
         keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
         for name, one in options.items():
             parameters.append(keyword(name, default=one.default, annotation=one.type))
-            lines.append(f"{name}: {one.help}")
-        function.__signature__, function.__doc__ = signature.replace(parameters=parameters), "\n".join(lines).strip()
+            lines.append(f"    {name}: {one.help}")
+        function.__signature__, function.__doc__ = signature.replace(parameters=parameters), "\n".join(lines)
         return function
 
     return decorate

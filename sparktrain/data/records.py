@@ -119,7 +119,7 @@ def pack_and_flag(
             if fault.rows.any() and not skip:
                 may_keep = fault.cause == NAN and "float" in field.dtype and field.kind != "weight"
                 what = f"{fault.column} {fault.cause}, in {fault.rows.sum()} of the {count} rows of a batch.\n"
-                remedy = ("Mend those rows, or pass ", SKIP, " to leave them out.", *KEEP * may_keep)
+                remedy = ("Fix those rows, or pass ", SKIP, " to leave them out.", *KEEP * may_keep)
                 raise DataError(what, *remedy, column=fault.column, fault=fault.cause)
             bad |= fault.rows
     rows = ragged.join(records, tails) if tails else records

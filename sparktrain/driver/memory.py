@@ -15,7 +15,7 @@ from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.tensors import dtype_named
 from sparktrain.state.merging.rules import rule_for
 
-# Copies of the weights that train, beside the Keras model and the server's moments. docs/performance.md has each.
+# Copies of the weights that train, beside the Keras model and the server's moments.
 DRIVER_COPIES = 3  # The trial's copy, and the state of an optimizer like Adam. TensorFlow keeps their memory.
 SERVER_COPIES = 2  # The weights, and those that a rollback would return to.
 MOST_UNDER_WAY = 6  # One for each worker, up to the server's permits, the open group and the version on trial.

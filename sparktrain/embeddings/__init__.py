@@ -1,1 +1,1 @@
-"""Embedding tables that the server holds. docs/architecture.md names the one module that each process uses."""
+"""Embedding tables that the server holds. docs/explanation/architecture.md says where they plug in."""

@@ -1,4 +1,4 @@
-"""Keras models as Spark ML stages. docs/ml.md describes them."""
+"""Keras models as Spark ML stages. docs/how-to/spark-ml.md describes them."""
 
 from sparktrain.ml.estimator import KerasEstimator
 from sparktrain.ml.model import KerasModel

@@ -46,7 +46,7 @@ def _split(dataset: DataFrame, indicator: str) -> tuple[DataFrame, DataFrame]:
 
 
 class KerasEstimator(Estimator, KerasParams, Persistent):
-    """Trains a copy of a compiled Keras model, and returns it as a `KerasModel`. docs/ml.md describes the Params."""
+    """Trains a copy of a compiled Keras model, and returns it as a `KerasModel`."""
 
     model = Param(
         Params._dummy(),

@@ -1,4 +1,4 @@
-"""`ServerEmbedding`: an Embedding whose vectors are no Keras weight. docs/tables.md describes it.
+"""`ServerEmbedding`: an Embedding whose vectors are no Keras weight. See docs/how-to/recommenders.md.
 
 Saved `.keras` files name this module as the layer's home, and Keras imports it to open them. So it must not move.
 """
@@ -70,9 +70,18 @@ class Holder:
 class ServerEmbedding(keras.Layer):
     """Turns ids into vectors, as `keras.layers.Embedding` does, from a table that lives on the weight server.
 
-    With `input_dim=None` it takes any 64-bit id. A row starts as a function of the initializer's seed and the id,
-    and an id that was never trained gives that starting row. Outside `SparkModel.fit`, the layer holds the trained
-    rows and can predict, but not train. They are saved with the model, and are not among its `weights`.
+    Outside `SparkModel.fit`, the layer holds the trained vectors and can predict, but not train. They are saved with
+    the model, and are not among its `weights`. A vector takes memory only once it has been trained.
+
+    Args:
+        input_dim: ids run from 0 to one less. None takes any 64-bit id.
+        output_dim: the values in a vector, which are stored as float32
+        embeddings_initializer: gives each id its first vector, as a function of its seed and the id. With
+            `input_dim=None`, only a constant, `RandomUniform`, `RandomNormal` or `TruncatedNormal`.
+        embeddings_regularizer: penalizes a vector only while it is in use, and only in training
+        embeddings_constraint: is refused, since it needs the whole table
+        mask_zero: as in Keras
+        weights: `[matrix]`, such as pretrained vectors, for a fixed `input_dim`
     """
 
     def __init__(

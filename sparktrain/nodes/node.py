@@ -19,10 +19,7 @@ if TYPE_CHECKING:
 
 
 class Node:
-    """One process of a run without Spark. The ps calls `serve` and each worker calls `work`, in any order.
-
-    docs/nodes.md describes each argument. `optimizer` is the server's; the model's own runs on the workers.
-    """
+    """One process of a run without Spark. The ps calls `serve` and each worker calls `work`, in any order."""
 
     @settings.shows(settings.taken_by(NODE))
     def __init__(
@@ -35,6 +32,15 @@ class Node:
         must_match: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
+        """Every process of the run passes the same arguments.
+
+        Args:
+            model: a built and compiled Keras model, or a function that returns one
+            ps: HOST:PORT of the parameter server, as workers reach it
+            num_workers: how many workers the run has
+            save_dir: a local or mounted folder for this run alone. Machines need not share it.
+            must_match: anything else that all nodes, and a resumed run, must agree on, such as a vocabulary
+        """
         self.model = keras_model_from(model, "Node")
         workers, options = checks.whole("num_workers", num_workers, 1), settings.checked(options, NODE)
         schedule, training = settings.schedule(**options), settings.training(**options)

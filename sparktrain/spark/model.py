@@ -41,8 +41,7 @@ class SparkModel:
     """Trains a model on Spark's executors, through a weight server on the driver.
 
     `model` is a compiled Keras model; or a function that returns one, which the driver and each worker then call;
-    or a `TorchModel`.
-    docs/api.md describes each argument. `optimizer` is the server's; the model's own runs on the workers.
+    or a `TorchModel`. It is trained in place, and is `.model`. Different `SparkModel`s may fit at once, on threads.
     """
 
     @settings.shows(settings.taken_by(MODEL))
@@ -80,7 +79,7 @@ class SparkModel:
 
     @property
     def report(self) -> Report | None:
-        """The last fit, also if it failed."""
+        """The last fit's `Report`, also if it failed. None if it failed before its server was up."""
         return self._report
 
     @supervised()
@@ -122,9 +121,14 @@ class SparkModel:
     ) -> keras.callbacks.History:
         """Train `self.model` from the weights that it has now, or from the newest checkpoint in `checkpoint_dir`.
 
-        `data` is a DataFrame, an RDD of (x, y), an array with labels `y`, or what `prepare` has made of one.
-        `output` is tried before training starts.
-        If fit raises or is interrupted, the model holds the latest good weights.
+        Returns a Keras `History`, whose metrics cover the rows of all workers. If it raises or is interrupted, the
+        model holds the latest good weights.
+
+        Args:
+            data: a DataFrame, an RDD of (x, y), arrays, or what `prepare` has made of one
+            y: the labels, with arrays
+            sample_weight: each row's weight in the loss, with arrays
+            callbacks: they run on the driver, once per epoch
         """
         options = settings.checked(options, FIT)
         schedule = settings.schedule(**options)
@@ -196,7 +200,8 @@ class SparkModel:
 
         A DataFrame gives a DataFrame with `output_col` added, and an RDD of x gives an RDD of outputs. Both are lazy,
         and computed on the executors. Arrays give arrays, computed here. With `scalar`, an output of one number makes
-        a column of doubles, as Spark's evaluators take it, and not of arrays.
+        a column of doubles, as Spark's evaluators take it, and not of arrays. A batch has up to 512 rows by default.
+        Under `handle_invalid="skip"`, an invalid row stays, with a null, None or NaN for its output.
         """
         progress = Progress(verbose=OPTIONS["verbose"].checked(verbose))
         bundle, scalar = self._bundle(), checks.one_of("scalar", scalar, [True, False])
@@ -219,7 +224,10 @@ class SparkModel:
         verbose: int | str = 0,
         return_dict: bool = True,
     ) -> Any:
-        """The loss and the metrics on all of `data`, as Keras's evaluate gives them, but by default as a dict."""
+        """The loss and the metrics on all of `data`, as Keras's evaluate gives them, but by default as a dict.
+
+        A batch has 32 rows by default, as in Keras. More are faster, but change a loss that depends on its batch.
+        """
         checks.one_of("return_dict", return_dict, [True, False])
         progress, bundle = Progress(verbose=OPTIONS["verbose"].checked(verbose)), self._bundle(data)
         with failures.translated(), mending.explained(bundle, data):

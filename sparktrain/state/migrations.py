@@ -1,4 +1,4 @@
-"""Brings the state in a checkpoint of any earlier format up to today's. docs/checkpoints.md has the formats."""
+"""Brings the state in a checkpoint of any earlier format up to today's. See docs/reference/formats.md."""
 
 from __future__ import annotations
 

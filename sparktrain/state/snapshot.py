@@ -1,4 +1,4 @@
-"""Everything needed to go on with a run, and its form as a safetensors file. docs/checkpoints.md has the format."""
+"""Everything needed to go on with a run, and its form as a safetensors file. See docs/reference/formats.md."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ import textwrap
 CHECK_PATH = "Check the path."
 CHECK_NAME_NODE = "Check the host and port, and that the name node is running and reachable from here."
 CHECK_DATA_NODES = (
-    "Files travel straight to and from the data nodes: check that they are running and have space, "
+    "Files are sent straight to and from the data nodes: check that they are running and have space, "
     "and that this machine can resolve their names and reach their ports."
 )
 _FILE_IN_PATH = "A part of the path is a file; choose another path."

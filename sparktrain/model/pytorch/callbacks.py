@@ -27,8 +27,9 @@ _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_tr
 class EarlyStopping:
     """Stops the fit of a `TorchModel` once `monitor` has not improved by `min_delta` for `patience` epochs.
 
-    mode: "min" or "max", whichever is better.
-    restore_best_weights: end with the weights of the best epoch.
+    Args:
+        mode: "min" or "max", whichever is better.
+        restore_best_weights: end with the weights of the best epoch.
     """
 
     def __init__(

@@ -25,10 +25,11 @@ EXTRA_STATE = "_extra_state"  # Ends the name that a state dict gives to the res
 class TorchModel:
     """What a compiled model is in Keras, for a `torch.nn.Module`. `SparkModel` takes it, and trains `module` in place.
 
-    optimizer: a function from the module to its optimizer.
-    loss: a function of the outputs and the labels. With none, the module gets `labels=` and returns `.loss`.
-    scheduler: a function from the optimizer to a learning-rate scheduler, which steps once for each batch of the run.
-    metrics: one metric of torchmetrics, or a list or dict of them.
+    Args:
+        optimizer: a function from the module to its optimizer.
+        loss: a function of the outputs and the labels. With none, the module gets `labels=` and returns `.loss`.
+        scheduler: a function from the optimizer to a learning-rate scheduler, which counts all workers' steps.
+        metrics: one metric of torchmetrics, or a list or dict of them.
     """
 
     def __init__(

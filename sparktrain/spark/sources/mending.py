@@ -85,7 +85,7 @@ def _for_nulls(frame: Any, columns: Sequence[Located], whose: str) -> str | None
     also = [f"{one.name!r} {cause}, in {count:,}" for one, cause, _, count in others[:MOST_NAMED]]
     also += [f"and so do {len(others) - MOST_NAMED} more"] * (len(others) > MOST_NAMED)
     head = "; ".join([f"Column {first.name!r} {cause}, in {count:,} of the {total:,} {whose}", *also])
-    return f"{head}.\nThis mends them:\n  df = df{line}"
+    return f"{head}.\nTo fix them:\n  df = df{line}"
 
 
 def _holds(value: str, type_: Any, cause: str, depth: int = 0) -> str | None:

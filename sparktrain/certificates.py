@@ -3,8 +3,6 @@
 One that is made carries a proof for each of the run's tokens, so whoever has a token can trust it at first sight.
 """
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import functools

@@ -1,7 +1,5 @@
 """Checks of single arguments, each raising a SettingError that says what would be right."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers

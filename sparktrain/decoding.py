@@ -1,7 +1,5 @@
 """Bytes as text, for every file that people write: CSV, TOML, tokens and plain text."""
 
-from __future__ import annotations
-
 import charset_normalizer
 
 from sparktrain.errors import DataError

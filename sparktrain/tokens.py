@@ -1,7 +1,5 @@
 """Where a process gets the server's token. Never from a flag, which other users can see in the process list."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets

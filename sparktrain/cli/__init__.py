@@ -1,7 +1,5 @@
 """The `sparktrain` command. Each module with an `add_to` is one of its commands."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

@@ -1,7 +1,5 @@
 """The TOML file of `sparktrain train`, whose keys are the flags' names."""
 
-from __future__ import annotations
-
 import re
 import sys
 import tempfile

@@ -1,7 +1,5 @@
 """What the commands' parsers have in common: a mistyped word is named, with the nearest right one."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any, NoReturn, TypeAlias
 

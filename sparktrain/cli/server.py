@@ -1,7 +1,5 @@
 """`sparktrain server`: the weight server alone."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`sparktrain status`: a running server, as a table."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import http.client

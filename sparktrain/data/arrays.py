@@ -1,15 +1,15 @@
-"""Rows that this process holds as arrays."""
-
-from __future__ import annotations
+"""Rows that this process holds as NumPy arrays or Python objects, and their values as the parts of records."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from sparktrain.data import objects, ragged, records
+from sparktrain.data import ragged, records
+from sparktrain.data.records import NULL, InvalidRows, Part, misfit
 from sparktrain.data.samples import SAMPLE_ROWS, as_array, by_key, is_numeric, is_sparse_vector, keyed, samples_of
-from sparktrain.data.signature import TEXT, Key, Kind, Signature
+from sparktrain.data.signature import SEPARATOR, TEXT, Field, Key, Kind, Piece, Signature
 from sparktrain.errors import DataError
 
 RAGGED_BATCH_ROWS = 256  # Each may be an image.
@@ -44,13 +44,11 @@ class Arrays:
         if not self.count:
             raise DataError("The data has no rows.")
 
-    def packed(
-        self, signature: Signature, start: int = 0, end: int | None = None, *, skip: bool
-    ) -> Iterator[tuple[np.ndarray, int]]:
-        """Pieces of (records, rows skipped). Invalid rows raise DataError, unless `skip`."""
+    def packed(self, signature: Signature, start: int = 0, end: int | None = None, *, skip: bool) -> Iterator[Piece]:
+        """Invalid rows raise DataError, unless `skip`."""
         return (records.pack(signature, parts, skip=skip) for parts in self.parts(signature, start, end))
 
-    def parts(self, signature: Signature, start: int = 0, end: int | None = None) -> Iterator[list[list[records.Part]]]:
+    def parts(self, signature: Signature, start: int = 0, end: int | None = None) -> Iterator[list[list[Part]]]:
         columns = [
             (field, keyed(NAMES[field.kind], field.key), self._arrays[field.kind, field.key])
             for field in signature.fields
@@ -59,13 +57,11 @@ class Arrays:
             if is_numeric(array) and field.dtype in TEXT:
                 raise DataError(f"{name} {records.wrong_type(field, array.dtype.name)}.")
             if is_numeric(array) and not field.takes(array.shape[1:]):
-                raise DataError(f"Each row of {name} {records.misfit(field, array.shape[1:])}.")
+                raise DataError(f"Each row of {name} {misfit(field, array.shape[1:])}.")
         size = RAGGED_BATCH_ROWS if signature.ragged else records.piece_rows(signature)
         end = self.count if end is None else end
         for first in range(start, end, size):
-            yield [
-                [objects.to_part(array[first : min(first + size, end)], name, field)] for field, name, array in columns
-            ]
+            yield [[to_part(array[first : min(first + size, end)], name, field)] for field, name, array in columns]
 
 
 def _is_several(value: Any, told: bool | None, kind: Kind) -> bool | None:
@@ -94,3 +90,57 @@ def _checked(name: str, value: Any, accepted: str) -> np.ndarray:
     if has_rows:
         return ragged.objects(value)
     raise DataError(f"The data must be {accepted}; {name} is a {type(value).__name__} that does not make one array.")
+
+
+def to_part(column: Sequence[Any] | np.ndarray, name: str, field: Field) -> Part:
+    """`name` is the column's name in messages."""
+    if field.sparse:
+        return _sparse_part(column, name, field)
+    text = field.dtype in TEXT
+    whole = None if text or hasattr(column[0], "toArray") else as_array(column)
+    if whole is not None and is_numeric(whole) and field.takes(whole.shape[1:]):
+        if field.varies or field.padded:
+            return Part(name, whole.reshape(-1), counts=np.full(len(whole), whole[0].size))
+        return Part(name, whole.reshape(len(column), field.size))
+
+    rows, causes, wanted = [], [], "strings" if text else "an array of numbers"
+    # Of type bool, which gives way to any other when rows are joined, so that ids stay exact.
+    blank = np.zeros(0 if text or field.varies or field.padded else field.size, bool)
+    for value in column:
+        row = as_array(value)
+        if row is None or (row.size and is_numeric(row) == text):
+            causes.append(NULL if value is None else f"holds something other than {wanted}")
+        else:
+            causes.append("" if field.takes(row.shape) else misfit(field, row.shape))
+        rows.append(blank if row is None or causes[-1] or not row.size else row.reshape(-1))
+    faults = _faults(causes, name)
+    if text:
+        return Part(name, ragged.objects([SEPARATOR.join(map(_encoded, row)) for row in rows]), faults)
+    if field.varies or field.padded:
+        return Part(name, np.concatenate(rows), faults, np.array([row.size for row in rows]))
+    return Part(name, np.stack(rows), faults)
+
+
+def _sparse_part(column: Sequence[Any] | np.ndarray, name: str, field: Field) -> Part:
+    """Only the rows that are not sparse vectors of the right size are ever dense, one at a time."""
+    indices, values, causes = [], [], []
+    for value in column:
+        if is_sparse_vector(value) and value.size == field.size:
+            at, found, cause = value.indices, value.values, ""
+        else:
+            part = to_part([value], name, replace(field, sparse=False))
+            at = np.flatnonzero(part.values)
+            found, cause = part.values[0, at], part.faults[0].cause if part.faults else ""
+        indices.append(at)
+        values.append(found)
+        causes.append(cause)
+    counts = np.array(list(map(len, indices)))
+    return Part(name, np.concatenate(values), _faults(causes, name), counts, np.concatenate(indices))
+
+
+def _faults(causes: Sequence[str], name: str) -> list[InvalidRows]:
+    return [InvalidRows(np.array(causes) == cause, name, cause) for cause in dict.fromkeys(causes) if cause]
+
+
+def _encoded(item: str | bytes) -> bytes:
+    return item.encode(errors="replace") if isinstance(item, str) else bytes(item)

@@ -1,7 +1,5 @@
 """From stored fields to the tensors that a model is fed: a transform, label encodings and a preprocessor."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sparktrain.data.signature import Piece
 from sparktrain.protocol.tensors import raw
 
 
@@ -22,14 +23,14 @@ class Fingerprint:
 
     @classmethod
     def of(cls, records: np.ndarray) -> Fingerprint:
-        return cls.of_hashes(hashes(records)) if len(records) else cls()
+        return cls.of_hashes(hashes(records))
 
     @classmethod
     def of_hashes(cls, values: np.ndarray) -> Fingerprint:
         return cls(len(values), int(values.sum(dtype=np.uint64)))
 
     @classmethod
-    def of_pieces(cls, _partition: int, pieces: Iterable[tuple[np.ndarray, int]]) -> Fingerprint:
+    def of_pieces(cls, _partition: int, pieces: Iterable[Piece]) -> Fingerprint:
         """For `Source.scan`."""
         return sum((cls.of(records) for records, _ in pieces), cls())
 
@@ -46,7 +47,8 @@ class Fingerprint:
 
 
 def hashes(records: np.ndarray) -> np.ndarray:
-    count = len(records)
+    if not (count := len(records)):
+        return np.zeros(0, np.uint64)
     if records.dtype == object:
         lengths = np.fromiter(map(len, records), np.uint64, count)
         return mixed(lengths << np.uint64(32) | np.fromiter(map(zlib.crc32, records), np.uint64, count))

@@ -1,13 +1,11 @@
 """Rows whose size varies. Each is one bytes object: its record, and then the bytes of each ragged field."""
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from sparktrain.data.signature import SEPARATOR, TEXT, Field, Signature
+from sparktrain.data.signature import SEPARATOR, TEXT, Field, Piece, Signature
 
 
 def join(records: np.ndarray, tails: Mapping[int, Sequence[bytes]]) -> np.ndarray:
@@ -18,32 +16,35 @@ def join(records: np.ndarray, tails: Mapping[int, Sequence[bytes]]) -> np.ndarra
     return objects(list(map(b"".join, zip(heads, *tails.values(), strict=True))))
 
 
-def records_of(signature: Signature, rows: Sequence[bytes]) -> np.ndarray:
-    record = signature.record
-    return np.frombuffer(b"".join([row[: record.itemsize] for row in rows]), record)
-
-
 def split(signature: Signature, rows: Sequence[bytes]) -> list[np.ndarray]:
     """One array per field. Sequences are filled up to the longest, at their end, with zeros or empty strings.
 
     An `unpadded` field gives an array of objects instead, each of which is one row. A `sparse` field gives
     (rows, most values, 2): each value's position and then the value, filled up with zeros.
     """
-    records = records_of(signature, rows)
-    starts, arrays = np.full(len(rows), records.itemsize), []
-    for position, field in enumerate(signature.fields):
-        column = records[str(position)]
+    arrays = []
+    for field, column, starts in _columns(signature, rows):
         if not field.ragged:
             arrays.append(np.array(column))
             continue
-        ends = starts + column
-        tails = [row[start:end] for row, start, end in zip(rows, starts.tolist(), ends.tolist(), strict=True)]
+        spans = zip(rows, starts.tolist(), (starts + column).tolist(), strict=True)
+        tails = [row[start:end] for row, start, end in spans]
         if field.sparse:
             arrays.append(_pairs(field, tails, column))
         else:
             arrays.append(_texts(field, tails) if field.dtype in TEXT else _numbers(field, tails, column))
-        starts = ends
     return arrays
+
+
+def _columns(signature: Signature, rows: Sequence[bytes]) -> Iterator[tuple[Field, np.ndarray, np.ndarray]]:
+    """Each field with its column of the records. For a ragged field those are sizes, from the starts that follow."""
+    record = signature.record
+    records = np.frombuffer(b"".join([row[: record.itemsize] for row in rows]), record)
+    starts = np.full(len(rows), record.itemsize)
+    for position, field in enumerate(signature.fields):
+        yield field, records[str(position)], starts
+        if field.ragged:
+            starts = starts + records[str(position)]
 
 
 def padded(values: np.ndarray, lengths: np.ndarray, length: int, filler: object = 0) -> np.ndarray:
@@ -59,7 +60,7 @@ def by_length(signature: Signature, records: np.ndarray) -> list[np.ndarray]:
     return of_one_length(lengths) if lengths else [np.arange(len(records))]
 
 
-def extremes(signature: Signature, _partition: int, pieces: Iterable[tuple[np.ndarray, int]]) -> np.ndarray:
+def extremes(signature: Signature, _partition: int, pieces: Iterable[Piece]) -> np.ndarray:
     """For `Source.scan`: the shortest and the longest row, by each feature."""
     kept = objects([])
     for piece, _ in pieces:
@@ -72,21 +73,15 @@ def _lengths(signature: Signature, records: np.ndarray) -> list[np.ndarray]:
     """For each feature whose length varies, each row's once it is filled up."""
     if not any(field.varies for field in signature.fields):
         return []
-    rows = records.tolist()
-    heads = records_of(signature, rows)
-    starts, lengths = np.full(len(rows), heads.itemsize), []
-    for position, field in enumerate(signature.fields):
-        if not field.ragged:
-            continue
-        ends = starts + heads[str(position)]
+    rows, lengths = records.tolist(), []
+    for field, sizes, starts in _columns(signature, rows):
         if field.varies and field.kind == "features":
             if field.dtype in TEXT:
-                spans = zip(rows, starts.tolist(), ends.tolist(), strict=True)
+                spans = zip(rows, starts.tolist(), (starts + sizes).tolist(), strict=True)
                 items = np.array([row.count(SEPARATOR, start, end) + 1 for row, start, end in spans])
             else:
-                items = (ends - starts) // np.dtype(field.dtype).itemsize
+                items = sizes // np.dtype(field.dtype).itemsize
             lengths.append(np.maximum(items // field.size, field.shortest))
-        starts = ends
     return lengths
 
 
@@ -110,10 +105,8 @@ def _pairs(field: Field, tails: list[bytes], sizes: np.ndarray) -> np.ndarray:
     counts = sizes // (4 + np.dtype(field.dtype).itemsize)
     pairs = np.zeros((len(tails), counts.max(initial=0), 2))
     for row, tail, count in zip(pairs, tails, counts.tolist(), strict=True):
-        row[:count, 0], row[:count, 1] = (
-            np.frombuffer(tail, "<i4", count),
-            np.frombuffer(tail, field.dtype, count, 4 * count),
-        )
+        row[:count, 0] = np.frombuffer(tail, "<i4", count)
+        row[:count, 1] = np.frombuffer(tail, field.dtype, count, 4 * count)
     return pairs
 
 

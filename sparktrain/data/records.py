@@ -3,8 +3,6 @@
 For fields of a fixed size, no Python runs per row.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +13,7 @@ import numpy as np
 
 from sparktrain.advice import Argument, marked
 from sparktrain.data import ragged
-from sparktrain.data.signature import SEPARATOR, TEXT, Field, Signature
+from sparktrain.data.signature import SEPARATOR, TEXT, Field, Piece, Signature
 from sparktrain.errors import DataError
 
 PIECE_BYTES = 8 << 20
@@ -92,7 +90,7 @@ def wrong_type(field: Field, found: str) -> str:
     return f"holds {found}, where the {taker} needs numbers.\n{remedy}"
 
 
-def pack(signature: Signature, fields: Sequence[Sequence[Part]], *, skip: bool) -> tuple[np.ndarray, int]:
+def pack(signature: Signature, fields: Sequence[Sequence[Part]], *, skip: bool) -> Piece:
     """The valid rows as records, and how many were not. Unless `skip`, an invalid row raises DataError."""
     records, bad = pack_and_flag(signature, fields, skip=skip)
     return records, int(bad.sum())

@@ -1,7 +1,5 @@
 """What the data offers a model: its features and labels by key, with a few rows of each."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal

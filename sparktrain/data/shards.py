@@ -19,7 +19,7 @@ import numpy as np
 
 from sparktrain.data import fingerprint, ragged, records
 from sparktrain.data.fingerprint import Fingerprint
-from sparktrain.data.signature import Signature
+from sparktrain.data.signature import Piece, Signature
 from sparktrain.protocol.claims import MAX_SHARDS, stream_bits
 from sparktrain.settings import Schedule
 
@@ -29,7 +29,7 @@ SHARD_BYTES, FEWEST_SHARD_ROWS = 4 << 20, 256
 ALIKE_COPIES = 4
 SAMPLED_KEYS = 1024
 
-Pieces = Iterator[tuple[np.ndarray, int]]  # Packed rows, each piece with the count of invalid rows left out of it.
+Pieces = Iterator[Piece]
 
 _HEADER = struct.Struct("<Q")
 
@@ -226,13 +226,13 @@ def order(seed: int | None, epoch: int, shard: int, rows: int) -> np.ndarray:
 
 def cells(
     source: int,
-    pieces: Iterable[tuple[np.ndarray, int]],
+    pieces: Iterable[Piece],
     parts: int,
     census: Census,
     arrangement: Arrangement = POOL,
     cell_bytes: int | None = None,
 ) -> Iterator[tuple[int, bytes]]:
-    """One source partition's pieces of (records, rows skipped), as cells for each of `parts` ranges of keys."""
+    """One source partition's pieces, as cells for each of `parts` ranges of keys."""
     for run in Keyed.gathered(_keyed(source, pieces, census, arrangement), records.PIECE_BYTES // 2):
         yield from ((part, cell.encode()) for part, some in run.split(parts) for cell in some.sliced(cell_bytes))
 
@@ -255,9 +255,7 @@ def unpacked(stored: Iterable[bytes], signature: Signature) -> Pieces:
     return ((run.records(signature), 0) for run in runs)
 
 
-def _keyed(
-    source: int, pieces: Iterable[tuple[np.ndarray, int]], census: Census, arrangement: Arrangement
-) -> Iterator[Keyed]:
+def _keyed(source: int, pieces: Iterable[Piece], census: Census, arrangement: Arrangement) -> Iterator[Keyed]:
     seen, first = Seen(), 0
     for packed, skipped in pieces:
         census.skipped += skipped

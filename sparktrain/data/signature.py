@@ -16,6 +16,7 @@ Kind = Literal["features", "label", "weight"]
 Key = str | int | None  # Which of several features or labels, as the data names them. None is the only one.
 # What the zeros that fill up a batch's shorter rows do to a model's output.
 Padding = Literal["masked", "adds steps", "changes steps", "changes rows"]
+Piece = tuple[np.ndarray, int]  # Packed rows, and the count of invalid rows that were left out of them.
 TEXT = ("string", "bytes")
 INFERENCE_ROWS, INFERENCE_BYTES = 512, 2 << 20  # The most in a batch whose size is not set.
 SEPARATOR = b"\xff"  # Between the strings of one row. UTF-8 never holds this byte.

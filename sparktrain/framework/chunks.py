@@ -1,7 +1,5 @@
 """Feed a trainer several batches at a time, which spreads the cost of gathering them and of sending them to a GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,7 +1,5 @@
 """The driver's side of a model. `model.frameworks.handle_of` gives the `ModelHandle` of the user's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -12,8 +10,7 @@ import numpy as np
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.errors import ModelError
-from sparktrain.framework.callback_runner import CallbackRunner
-from sparktrain.framework.callbacks import Callbacks
+from sparktrain.framework.callbacks import CallbackRunner, Callbacks
 from sparktrain.framework.inference import Inference
 from sparktrain.framework.training import PackedModel
 from sparktrain.protocol.layout import Layout, Weight
@@ -24,7 +21,33 @@ from sparktrain.state.workload import Workload
 from sparktrain.storage import Location
 
 
-class Weights(Protocol):
+class ModelHandle(Inference, Protocol):
+    name: str
+    backend: str  # The package that computes.
+    suffix: str  # Of the model's files.
+
+    def packages(self) -> list[str]:
+        """The packages that executors need for this model."""
+
+    def recipe(self) -> dict[str, str]:
+        """How the model trains, in words, for a checkpoint to be compared with."""
+
+    def description(self) -> dict[str, Any]:
+        """The configs that nodes must agree on."""
+
+    def summary(self) -> tuple[dict[str, Any], str]:
+        """The main optimizer's options, and a table of the layers."""
+
+    def metric_results(self) -> Callable[[Tensors], Tensors]:
+        """A function from the sums that `Trainer.read_metrics` gives to an epoch's metrics."""
+
+    def callback_runner(self, callbacks: Callbacks, schedule: Schedule) -> CallbackRunner: ...
+
+    def history(self, schedule: Schedule, epochs: Mapping[int, Logs]) -> Any:
+        """What a fit returns."""
+
+    # Weights
+
     def layout(self) -> Layout: ...
 
     def starting_point(self) -> tuple[Layout, Tensors]:
@@ -59,9 +82,7 @@ class Weights(Protocol):
     def find_table(self, layer: Any) -> tuple[Table, Contents]:
         """The table of a layer, which may be given by its name."""
 
-
-class Optimizers(Protocol):
-    """The model's own optimizers, which run on the workers."""
+    # The model's own optimizers, which run on the workers
 
     def optimizer_steps(self) -> list[int]:
         """Each optimizer's count of steps."""
@@ -80,9 +101,7 @@ class Optimizers(Protocol):
     def table_slots(self, *, local: bool) -> dict[str, float]:
         """The state that a `local` optimizer keeps for each value of a vector. Raises if it cannot train tables."""
 
-
-class Checks(Protocol):
-    """Each raises ModelError or SettingError where workers would train otherwise than the framework does."""
+    # Checks. Each raises ModelError or SettingError where workers would train otherwise than the framework does.
 
     def require_scorable(self) -> None: ...
 
@@ -103,9 +122,7 @@ class Checks(Protocol):
 
     def check_callbacks(self, callbacks: Any, training: Training, validation_freq: Any = 1) -> Callbacks: ...
 
-
-class Files(Protocol):
-    suffix: str
+    # Files
 
     def note_feeding(self, columns: dict[str, Any], *, transform: bool) -> None:
         """The model's files are to name these columns, and to say whether its rows pass through a transform."""
@@ -132,32 +149,7 @@ class Files(Protocol):
         """`option` gives those of autologging by name."""
 
 
-class ModelHandle(Weights, Optimizers, Checks, Files, Inference, Protocol):
-    name: str
-    backend: str  # The package that computes.
-
-    def packages(self) -> list[str]:
-        """The packages that executors need for this model."""
-
-    def recipe(self) -> dict[str, str]:
-        """How the model trains, in words, for a checkpoint to be compared with."""
-
-    def description(self) -> dict[str, Any]:
-        """The configs that nodes must agree on."""
-
-    def summary(self) -> tuple[dict[str, Any], str]:
-        """The main optimizer's options, and a table of the layers."""
-
-    def metric_results(self) -> Callable[[Tensors], Tensors]:
-        """A function from the sums that `Trainer.read_metrics` gives to an epoch's metrics."""
-
-    def callback_runner(self, callbacks: Callbacks, schedule: Schedule) -> CallbackRunner: ...
-
-    def history(self, schedule: Schedule, epochs: Mapping[int, Logs]) -> Any:
-        """What a fit returns."""
-
-
-class Plain(Weights, Optimizers, Checks, Files):
+class Plain(ModelHandle):
     """For a framework whose models are only their weights, are copied whole, and have no tables, averages or nodes."""
 
     def restore(self, tensors: Tensors) -> None:

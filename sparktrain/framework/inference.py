@@ -68,6 +68,7 @@ class Scorer(Protocol):
 
     def build_metrics(self) -> None:
         """A callback asks the model's metrics whether more is better, and those may come into being at first use."""
+        return None
 
 
 class Inference(Protocol):
@@ -84,6 +85,7 @@ class Inference(Protocol):
 
     def specs_of(self, kind: str) -> Sequence[Spec]:
         """The tensors that the rows' "features" or "label" go to as they are, if the model declares those."""
+        return []
 
     def signature(self, samples: Sequence[Sample], class_weight: Mapping[int, float] | None = None) -> Signature:
         """The tensors of a row, for training and scoring. A model that is not built yet is built."""
@@ -100,11 +102,15 @@ class Inference(Protocol):
 
     def read_states(self) -> list[np.ndarray]:
         """What stateful layers carry from batch to batch."""
+        return []
 
-    def write_states(self, states: Sequence[np.ndarray]) -> None: ...
+    def write_states(self, states: Sequence[np.ndarray]) -> None:
+        return None
 
     def new_entropy(self) -> list[int] | None:
         """Numbers that set one prediction's random draws apart from any other's. None if no layer draws any."""
+        return None
 
     def reseed(self, rng: np.random.Generator) -> None:
         """Seed the random layers, as for a dropout that is on in prediction."""
+        return None

@@ -16,8 +16,7 @@ from sparktrain.data.feeding import Transform
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.contents import Contents, Table
 from sparktrain.errors import ModelError
-from sparktrain.framework.callback_runner import CallbackRunner
-from sparktrain.framework.callbacks import Callbacks
+from sparktrain.framework.callbacks import CallbackRunner, Callbacks
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.training import PackedModel
 from sparktrain.model import adapting, notes

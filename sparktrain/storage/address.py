@@ -1,7 +1,5 @@
 """What a URI says, and how to show it without its secrets. No I/O."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

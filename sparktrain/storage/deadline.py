@@ -4,8 +4,6 @@ A call into the JVM or a hung network mount cannot be timed out from outside. So
 its own thread, and the caller stops waiting once it makes no progress.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time

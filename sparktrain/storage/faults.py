@@ -1,7 +1,5 @@
 """From what a file system reports to a cause and a remedy."""
 
-from __future__ import annotations
-
 import errno
 import getpass
 import os

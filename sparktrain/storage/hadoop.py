@@ -1,7 +1,5 @@
 """Any file system that Spark's Hadoop client reaches, with the job's configuration and credentials."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

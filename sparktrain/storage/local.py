@@ -1,7 +1,5 @@
 """The local disk, and whatever is mounted on it."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import functools

@@ -1,7 +1,5 @@
 """The few operations that a back end provides. `Location` builds the safe protocols out of them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol

@@ -1,7 +1,5 @@
 """In cluster deploy mode the driver runs in a container, whose disk goes with the job."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """HDFS over HTTP, through the `hdfs` package, for a process that has no JVM."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

@@ -1,7 +1,5 @@
 """A DataFrame from the name of a table, or from files whose format is told by their content."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import re

@@ -4,8 +4,6 @@ Arrow reads each file's schema, and Spark is told only of what is wanted. Left t
 schema for all, and refuse a file for the type of a column that nobody reads.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import re

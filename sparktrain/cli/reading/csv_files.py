@@ -1,7 +1,5 @@
 """The wanted columns of CSV files, typed. The driver reads each file's head; Spark parses the rows and counts cells."""
 
-from __future__ import annotations
-
 import csv
 import functools
 import io

@@ -1,7 +1,5 @@
 """Which files a URI names, and their bytes, both as Spark's Hadoop client sees them."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import re

@@ -1,7 +1,5 @@
 """Which columns the command wants of data files, and how they are found among a file's own."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

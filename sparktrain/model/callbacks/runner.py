@@ -11,8 +11,7 @@ import keras
 import numpy as np
 
 from sparktrain.errors import SettingError
-from sparktrain.framework.callback_runner import CallbackRunner
-from sparktrain.framework.callbacks import Best, CallbackState
+from sparktrain.framework.callbacks import Best, CallbackRunner, CallbackState
 from sparktrain.model.callbacks.needs import KerasCallbacks
 from sparktrain.model.callbacks.watch import ModelWatch
 from sparktrain.model.keras_private import monitor_op_of

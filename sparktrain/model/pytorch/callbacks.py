@@ -1,7 +1,5 @@
 """Callbacks of a `TorchModel`: any object with hooks of Keras's names, and an `EarlyStopping` that needs no Keras."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import warnings
@@ -14,8 +12,7 @@ import numpy as np
 from sparktrain import checks
 from sparktrain.advice import marked
 from sparktrain.errors import SettingError
-from sparktrain.framework.callback_runner import CallbackRunner
-from sparktrain.framework.callbacks import Callbacks
+from sparktrain.framework.callbacks import CallbackRunner, Callbacks
 from sparktrain.model.pytorch.model import TorchModel
 from sparktrain.state.history import Logs, scalars
 

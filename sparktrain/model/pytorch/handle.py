@@ -1,7 +1,5 @@
 """The driver's side of a `TorchModel`. `framework.handle` describes each method."""
 
-from __future__ import annotations
-
 import functools
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,9 +13,8 @@ from sparktrain import settings
 from sparktrain.advice import Argument
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SettingError, StorageError
-from sparktrain.framework.callback_runner import CallbackRunner
-from sparktrain.framework.callbacks import Callbacks
-from sparktrain.framework.handle import ModelHandle, Plain
+from sparktrain.framework.callbacks import CallbackRunner, Callbacks
+from sparktrain.framework.handle import Plain
 from sparktrain.model.pytorch import trial, weights
 from sparktrain.model.pytorch.callbacks import History, TorchCallbackRunner, TorchCallbacks
 from sparktrain.model.pytorch.inference import TorchInference
@@ -33,7 +30,7 @@ from sparktrain.state.workload import Workload
 from sparktrain.storage import Location
 
 
-class TorchHandle(TorchInference, Plain, ModelHandle):
+class TorchHandle(TorchInference, Plain):
     backend, suffix = "torch", ".safetensors"
 
     def __init__(self, model: TorchModel, transform: Any, *, keeps_nan: bool) -> None:

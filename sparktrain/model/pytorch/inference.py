@@ -1,7 +1,5 @@
 """A `TorchModel` as rows see it. `framework.inference` describes each method."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,9 +37,6 @@ class TorchInference(Inference):
     def several(self) -> Several:
         return {"features": None, "label": None}
 
-    def specs_of(self, kind: str) -> Sequence[Spec]:
-        return []
-
     def signature(self, samples: Sequence[Sample], class_weight: Mapping[int, float] | None = None) -> Signature:
         if class_weight:
             raise SettingError(*marked("A TorchModel takes no `class_weight`. Give its loss the weights, as weight=."))
@@ -77,18 +72,6 @@ class TorchInference(Inference):
     def as_list(self, results: dict[str, Any]) -> Any:
         return list(results.values()) if len(results) > 1 else results["loss"]
 
-    def read_states(self) -> list[np.ndarray]:
-        return []
-
-    def write_states(self, states: Sequence[np.ndarray]) -> None:
-        """No layer of PyTorch's carries a state from batch to batch."""
-
-    def new_entropy(self) -> list[int] | None:
-        return None
-
-    def reseed(self, rng: np.random.Generator) -> None:
-        """Each process has its own draws already."""
-
 
 class TorchScorer(Scorer):
     def __init__(self, model: TorchModel, feeder: Feeder, batch_size: int) -> None:
@@ -116,9 +99,6 @@ class TorchScorer(Scorer):
 
     def require_additive(self, records: np.ndarray) -> None:
         """The driver has tried that, with the signature."""
-
-    def build_metrics(self) -> None:
-        """They are whole from the start."""
 
     def _score(self, records: np.ndarray) -> None:
         with evaluating(self._model.module):

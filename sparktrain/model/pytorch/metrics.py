@@ -1,7 +1,5 @@
 """The loss and the metrics of torchmetrics over many batches, as states that add up across workers."""
 
-from __future__ import annotations
-
 import copy
 import json
 import math

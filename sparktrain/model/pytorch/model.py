@@ -1,7 +1,5 @@
 """`TorchModel`: a module with its loss, optimizer, scheduler and metrics."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence

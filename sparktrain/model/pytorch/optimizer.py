@@ -1,7 +1,5 @@
 """The user's optimizer and scheduler on a worker, whose learning rate the worker steers."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Work out what a module takes, by running it on the first rows, and feed it batches of that."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence

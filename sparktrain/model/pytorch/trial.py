@@ -1,7 +1,5 @@
 """Train copies of a module on its example. That shows what training changes with no optimizer, and how to merge it."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 from collections.abc import Container, Sequence

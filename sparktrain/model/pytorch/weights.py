@@ -1,7 +1,5 @@
 """A module's parameters and buffers as the layout and tensors that the server works with."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from pyspark import RDD, SparkContext, StorageLevel, cloudpickle
 
-from sparktrain.data import objects, records
-from sparktrain.data.arrays import NAMES, RAGGED_BATCH_ROWS, Arrays, Several
+from sparktrain.data import records
+from sparktrain.data.arrays import NAMES, RAGGED_BATCH_ROWS, Arrays, Several, to_part
 from sparktrain.data.samples import SAMPLE_ROWS, SMALL_BYTES, Sample, by_key, keyed, within_budget
 from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import Field, Key, Kind, Signature
@@ -159,7 +159,7 @@ def in_batches(signature: Signature, items: Iterator[Any]) -> Iterator[list[Any]
 
 def rdd_part(field: Field, values: Sequence[Any]) -> list[records.Part]:
     """`values` are the x or the y of each row."""
-    return [objects.to_part(_column(values, field.key), rdd_name(field.kind, field.key), field)]
+    return [to_part(_column(values, field.key), rdd_name(field.kind, field.key), field)]
 
 
 def rdd_samples(kind: Kind, head: Callable[[], Sequence[Any]], several: bool | None) -> list[Sample]:

@@ -21,7 +21,7 @@ from benchmarks.faults.world import Killed, World
 from sparktrain.driver import run, watchdog
 from sparktrain.driver.checkpointing import checkpointer, claim
 from sparktrain.driver.finishing import export
-from sparktrain.model.saving import files
+from sparktrain.model import files
 from sparktrain.monitoring import status_monitor
 from sparktrain.protocol import client
 from sparktrain.protocol.tensors import Encoded

@@ -28,7 +28,7 @@ from sparktrain import optimizers, settings
 from sparktrain.driver.launcher import Launcher, Setup
 from sparktrain.driver.run import Run
 from sparktrain.errors import SparkTrainError
-from sparktrain.model.callbacks.needs import KerasCallbacks
+from sparktrain.model.callbacks import KerasCallbacks
 from sparktrain.model.frameworks import handle_of
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate

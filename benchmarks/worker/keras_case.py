@@ -5,10 +5,10 @@ import functools
 import keras
 
 from benchmarks.worker.cases import CLASSES, SHAPES
+from sparktrain.model import weights
 from sparktrain.model.packing import builders
 from sparktrain.model.packing.serialized import SerializedModel
 from sparktrain.model.signature import inputs
-from sparktrain.model.variables import weights
 from sparktrain.state.snapshot import Snapshot
 
 

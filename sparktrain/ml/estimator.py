@@ -18,9 +18,8 @@ from sparktrain.ml.model import KerasModel
 from sparktrain.ml.params import PARAM_NAMES, PARAMS, PREDICTING, KerasParams, add_setter
 from sparktrain.ml.persistence import Persistent, StageContents
 from sparktrain.ml.search import Search
-from sparktrain.model.callbacks.needs import stopping_early
-from sparktrain.model.packing import builders
-from sparktrain.model.saving import copies
+from sparktrain.model.callbacks import stopping_early
+from sparktrain.model.packing import builders, copies
 from sparktrain.spark.model import SparkModel
 from sparktrain.spark.sources.columns import locate
 

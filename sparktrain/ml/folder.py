@@ -22,7 +22,7 @@ from pyspark.errors import PySparkException
 
 from sparktrain import spark_private
 from sparktrain.errors import StorageError
-from sparktrain.model.saving import files
+from sparktrain.model import files
 from sparktrain.storage import Location, locate
 
 if TYPE_CHECKING:

@@ -17,7 +17,8 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from sparktrain import advice, checks, settings
 from sparktrain.errors import ModelError, StorageError
 from sparktrain.ml import folder
-from sparktrain.model.saving import copies, files
+from sparktrain.model import files
+from sparktrain.model.packing import copies
 from sparktrain.storage import Location, vanishing
 
 if TYPE_CHECKING:

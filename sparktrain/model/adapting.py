@@ -1,7 +1,5 @@
 """Keras's layers that learn from the rows before training: what each needs, and which have not had it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

@@ -1,7 +1,5 @@
 """What each framework says of the GPUs. Importing this module starts none, so that a task can choose its GPU first."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

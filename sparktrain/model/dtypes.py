@@ -1,7 +1,5 @@
 """How wide the back end's integers are."""
 
-from __future__ import annotations
-
 import keras
 
 

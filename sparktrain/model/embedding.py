@@ -3,10 +3,9 @@
 Saved `.keras` files name this module as the layer's home, and Keras imports it to open them. So it must not move.
 """
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -14,17 +13,19 @@ from typing import Any
 import keras
 import ml_dtypes
 import numpy as np
+from keras import initializers
 
 from sparktrain import checks
 from sparktrain.embeddings.contents import Contents, Distribution, Table
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model import keras_private
-from sparktrain.model.vectors import initializers
 
 FORMAT_VERSION = 2
 _SLOT = "slots."  # Before the name of each kind of optimizer state in a file.
 
 _without_vectors = contextvars.ContextVar("without_vectors", default=False)
+
+TRUNCATED_DEVIATION = 0.87962566103423978  # Of a standard normal that is cut off at 2.
 
 
 @contextlib.contextmanager
@@ -111,7 +112,7 @@ class ServerEmbedding(keras.Layer):
         self.autocast = False
         self.supports_jit = False  # XLA cannot call back into NumPy. Workers, which do not, turn it on.
 
-        start = initializers.distribution_of(initializer, self.input_dim, self.output_dim)
+        start = distribution_of(initializer, self.input_dim, self.output_dim)
         seed = getattr(initializer, "seed", None)
         seed = seed % 2**63 if isinstance(seed, int) else random.getrandbits(63)
         whole = None if start else lambda: self._checked(initializer((self.input_dim, self.output_dim), "float32"))
@@ -168,7 +169,7 @@ class ServerEmbedding(keras.Layer):
             self._refuse_format("A legacy .h5 file")
         # A Constant initializer holds its whole matrix, which must not travel to the workers.
         initializer = self.embeddings_initializer
-        omit = _without_vectors.get() and not initializers.distribution_of(initializer, self.input_dim, self.output_dim)
+        omit = _without_vectors.get() and not distribution_of(initializer, self.input_dim, self.output_dim)
         return super().get_config() | {
             "input_dim": self.input_dim,
             "output_dim": self.output_dim,
@@ -270,3 +271,40 @@ def _through_numpy(vectors_for: Callable[[Any], np.ndarray], ids: Any, width: in
             shape = jax.ShapeDtypeStruct((*ids.shape, width), np.float32)
             return jax.pure_callback(vectors_for, shape, ids, vmap_method="expand_dims")
     return keras.ops.convert_to_tensor(vectors_for(keras.ops.convert_to_numpy(ids)))
+
+
+# Keras's initializers as distributions, from which one vector can be drawn without the others.
+
+
+def distribution_of(initializer: Any, input_dim: int | None, output_dim: int) -> Distribution | None:
+    """None for an initializer that must be called for the whole table."""
+    start = _known(initializer, input_dim, output_dim) if type(initializer).__module__.startswith("keras.") else None
+    if start is None and input_dim is None:
+        name = getattr(initializer, "__name__", type(initializer).__name__)
+        raise SettingError(
+            f"The initializer {name} needs the number of vectors, and input_dim is None.\n"
+            "Use RandomUniform, RandomNormal, TruncatedNormal, or a constant."
+        )
+    return start
+
+
+def _known(one: Any, count: int | None, width: int) -> Distribution | None:
+    if isinstance(one, initializers.Zeros | initializers.Ones):
+        return Distribution("constant", float(isinstance(one, initializers.Ones)))
+    if isinstance(one, initializers.Constant):
+        return Distribution("constant", float(one.value)) if np.ndim(one.value) == 0 else None
+    if isinstance(one, initializers.RandomUniform):
+        return Distribution("uniform", float(one.minval + one.maxval) / 2, float(one.maxval - one.minval) / 2)
+    if isinstance(one, initializers.TruncatedNormal):
+        return Distribution("truncated_normal", float(one.mean), float(one.stddev))
+    if isinstance(one, initializers.RandomNormal):
+        return Distribution("normal", float(one.mean), float(one.stddev))
+    if not isinstance(one, initializers.VarianceScaling) or (count is None and one.mode != "fan_out"):
+        return None
+    fan = {"fan_in": count or 1, "fan_out": width}.get(one.mode, ((count or 1) + width) / 2)
+    deviation = math.sqrt(one.scale / fan)
+    if one.distribution == "truncated_normal":
+        return Distribution("truncated_normal", 0.0, deviation / TRUNCATED_DEVIATION)
+    if one.distribution == "uniform":
+        return Distribution("uniform", 0.0, math.sqrt(3) * deviation)
+    return Distribution("normal", 0.0, deviation)

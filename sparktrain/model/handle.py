@@ -1,7 +1,5 @@
 """A Keras model as a `ModelHandle`, which describes each method."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,20 +17,15 @@ from sparktrain.errors import ModelError
 from sparktrain.framework.callbacks import CallbackRunner, Callbacks
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.training import PackedModel
-from sparktrain.model import adapting, notes
-from sparktrain.model.callbacks.needs import KerasCallbacks
-from sparktrain.model.callbacks.runner import KerasCallbackRunner, give_history
-from sparktrain.model.feeding import padding
+from sparktrain.model import adapting, files, notes, own_optimizers, schedules, tables, trial, weights
+from sparktrain.model.callback_runner import KerasCallbackRunner, give_history
+from sparktrain.model.callbacks import KerasCallbacks
 from sparktrain.model.inference import KerasInference
 from sparktrain.model.keras_private import all_layers, unwrapped
-from sparktrain.model.metrics.metric_state import Results
-from sparktrain.model.optimizers import ftrl, optimizer_state, own_optimizers, schedules
-from sparktrain.model.packing import builders, compiling
+from sparktrain.model.metric_state import Results
+from sparktrain.model.packing import builders, compiling, copies
 from sparktrain.model.packing.serialized import SerializedModel
-from sparktrain.model.saving import copies, files, reloading
-from sparktrain.model.trying import support
-from sparktrain.model.variables import averages, weights
-from sparktrain.model.vectors import tables
+from sparktrain.model.signature import sequences
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Schedule, Training
@@ -86,17 +79,17 @@ class KerasHandle(KerasInference, ModelHandle):
         weights.restore(self.model, tensors)
 
     def take_published(self, tensors: Tensors) -> None:
-        weights.restore(self.model, averages.in_place_of_weights(self.model, tensors))
+        weights.restore(self.model, weights.averages_in_place(self.model, tensors))
         weights.constrain(self.model)
 
     def with_averages(self) -> contextlib.AbstractContextManager[None]:
-        return optimizer_state.with_averages(self.model)
+        return own_optimizers.with_averages(self.model)
 
     def end_on_averages(self) -> None:
-        averages.overwrite_weights(self.model)
+        weights.end_on_averages(self.model)
 
     def restart_averages(self) -> None:
-        averages.restart(self.model)
+        weights.restart_averages(self.model)
 
     def read_tables(self) -> dict[str, Contents]:
         return tables.read_with_state(self.model)
@@ -113,18 +106,18 @@ class KerasHandle(KerasInference, ModelHandle):
     # Optimizers
 
     def optimizer_steps(self) -> list[int]:
-        return optimizer_state.steps_of(self.model)
+        return own_optimizers.steps_of(self.model)
 
     def read_optimizers(self) -> Tensors:
-        return optimizer_state.read(self.model)
+        return own_optimizers.read_state(self.model)
 
     def write_optimizers(self, state: Tensors, steps: Sequence[float]) -> None:
-        optimizer_state.write(self.model, state)
-        optimizer_state.set_steps(self.model, steps)
+        own_optimizers.write_state(self.model, state)
+        own_optimizers.set_steps(self.model, steps)
 
     def settle_optimizers(self) -> None:
         for optimizer in own_optimizers.of(self.model):
-            ftrl.settle(optimizer)
+            own_optimizers.settle_ftrl(optimizer)
 
     def workload(self, training: Training, batch_size: int) -> Workload:
         return schedules.workload_of(self.model, training, batch_size)
@@ -137,33 +130,33 @@ class KerasHandle(KerasInference, ModelHandle):
     # Checks
 
     def require_scorable(self) -> None:
-        support.require_scorable(self.model)
+        trial.require_scorable(self.model)
 
     def require_trainable(self, training: Training | None = None) -> None:
-        support.require_trainable(self.model, training)
+        trial.require_trainable(self.model, training)
         if training:
             adapting.require_adapted(self.model)
 
     def settle_lengths(self, signature: Signature, extremes: np.ndarray) -> None:
         own = notes.of(self.model)
-        own.lengths = padding.lengths_needed(signature, self.transform, extremes) or own.lengths
+        own.lengths = sequences.lengths_needed(signature, self.transform, extremes) or own.lengths
 
     def try_training(self, signature: Signature, *, saves: bool) -> None:
-        notes.of(self.model).roles |= support.observe(self.model, signature)
-        reloading.try_before_fit(self.model, self._objects, signature, saves=saves)
+        notes.of(self.model).roles |= trial.observe(self.model, signature)
+        files.try_before_fit(self.model, self._objects, signature, saves=saves)
 
     def try_as_node(self, signature: Signature, extremes: Callable[[], np.ndarray]) -> None:
-        if observed := support.observe(self.model, signature):
+        if observed := trial.observe(self.model, signature):
             raise ModelError(
                 f"Training changes {self.layout().weights[min(observed)].path} with no optimizer, which the ps cannot "
                 "see, since it has no rows to try the model on.\nTrain this model with SparkModel."
             )
-        if needs_one_length(signature) and padding.lengths_needed(signature, None, extremes()):
+        if needs_one_length(signature) and sequences.lengths_needed(signature, None, extremes()):
             raise ModelError(
                 "The rows vary in length, and the model does not mask the zeros that fill up a batch's shorter rows.\n"
                 "Use mask_zero=True or a Masking layer, or pad the rows of all workers to one length."
             )
-        support.require_true_copy(self.model, copy := self.pack().unpack(), signature)
+        trial.require_true_copy(self.model, copy := self.pack().unpack(), signature)
         if not self.layout().tables:  # Then the node saves the server's weights through the model, as the copy trains.
             builders.require_own_weights(self.model, copy)
 
@@ -172,7 +165,7 @@ class KerasHandle(KerasInference, ModelHandle):
 
     def require_true_copy(self, packed: PackedModel, signature: Signature) -> None:
         assert isinstance(packed, SerializedModel)
-        support.require_true_copy(self.model, copies.to_try(self.model, packed), signature)
+        trial.require_true_copy(self.model, copies.to_try(self.model, packed), signature)
 
     def check_callbacks(self, callbacks: Any, training: Training, validation_freq: Any = 1) -> Callbacks:
         return KerasCallbacks.checked(callbacks, self.model, training, validation_freq)
@@ -191,13 +184,11 @@ class KerasHandle(KerasInference, ModelHandle):
         return not files.is_for_weights(target.name)
 
     def require_loadable(self, target: Location) -> None:
-        if self.is_whole_model(target) and (fault := reloading.fault_of(self.model, self._objects)):
-            raise ModelError(
-                f"{target} holds the weights, but load_model will not open it. {fault}\n{reloading.REMEDY}"
-            )
+        if self.is_whole_model(target) and (fault := files.fault_of(self.model, self._objects)):
+            raise ModelError(f"{target} holds the weights, but load_model will not open it. {fault}\n{files.REMEDY}")
 
     def warn_if_unloadable(self) -> None:
-        reloading.warn(reloading.fault_of(self.model, self._objects))
+        files.warn_of(files.fault_of(self.model, self._objects))
 
     def write_file(self, path: Path) -> None:
         files.write(self.model, path)

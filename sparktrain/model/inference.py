@@ -1,7 +1,5 @@
 """A Keras model as rows see it. `framework.inference.Inference` describes each method."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,11 +14,9 @@ from sparktrain.data.feeding import Transform
 from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
 from sparktrain.framework.inference import Group, Inference, Scorer, Spec, Specs
-from sparktrain.model import keras_private, notes
-from sparktrain.model.feeding import batches, tasks
-from sparktrain.model.metrics.scoring import KerasScorer
+from sparktrain.model import batches, keras_private, notes, tables, tasks
+from sparktrain.model.scoring import KerasScorer
 from sparktrain.model.signature import inputs, specs
-from sparktrain.model.vectors import tables
 
 # By Keras's own predict function, which is dropped whenever a trace goes stale.
 _traced: weakref.WeakKeyDictionary[Any, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
@@ -62,7 +58,7 @@ class KerasInference(Inference):
         """Sequences are batched by their length. With padding, a result could depend on other rows."""
         model, feeder = self.model, tasks.feeder_for(self.model, signature, self.transform)
         fixed, varies = signature.batch_size, any(field.varies for field in signature.fed)
-        run, backend = tasks.without_preprocessing(model, "predict_on_batch"), keras.backend.backend()
+        run, backend = batches.without_preprocessing(model, "predict_on_batch"), keras.backend.backend()
         if backend == "tensorflow" and model.jit_compile and (varies or keras_private.auto_jit_compile(model)):
             run = _without_xla(model)
         pads = self._pads and backend == "jax" and model.jit_compile  # JAX compiles once for each size.

@@ -1,7 +1,5 @@
 """Every use of Keras's private parts. When a release of Keras moves one of them, only this file changes."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -59,6 +57,12 @@ def _called_from(module: str) -> bool:
     return frame is not None
 
 
+def gist(error: BaseException) -> str:
+    """Keras nests its errors, and prints the model's whole config at each level. The innermost says most."""
+    text = str(error).rpartition("Exception encountered: ")[2]
+    return " ".join(text.split())[:600] or type(error).__name__
+
+
 # Layers and graphs
 
 
@@ -72,9 +76,14 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return [one for one in layers if not isinstance(one, keras.layers.InputLayer) and id(one) not in left_out]
 
 
+def is_task(model: keras.Model) -> bool:
+    """Whether it is one of keras-hub's tasks, whose `fit` preprocesses each batch."""
+    return hasattr(model, "preprocess_samples")
+
+
 def preprocessor_layers(model: keras.Layer) -> list[keras.Layer]:
     """A task's preprocessor, and the layers in it."""
-    preprocessor = getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
+    preprocessor = getattr(model, "preprocessor", None) if is_task(model) else None
     return preprocessor._flatten_layers() if isinstance(preprocessor, keras.Layer) else []
 
 

@@ -15,7 +15,7 @@ from sparktrain import cli
 from sparktrain.cli import models
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import ModelError, SettingError
-from sparktrain.model.variables import weights
+from sparktrain.model import weights
 from sparktrain.storage import locate
 from tests.support import drivers, task
 from tests.support.relay import BACK, FRONT, PATIENCE, Relay

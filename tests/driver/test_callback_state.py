@@ -10,10 +10,9 @@ from keras import callbacks
 from sparktrain.driver.following.epoch_hooks import EpochHooks
 from sparktrain.embeddings.contents import Contents
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model.callbacks.needs import KerasCallbacks
+from sparktrain.model import tables, weights
+from sparktrain.model.callbacks import KerasCallbacks
 from sparktrain.model.frameworks import handle_of
-from sparktrain.model.variables import weights
-from sparktrain.model.vectors import tables
 from sparktrain.protocol import tensors as wire
 from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import Snapshot

@@ -6,7 +6,7 @@ from keras import callbacks
 
 from sparktrain import SparkModel, optimizers, settings
 from sparktrain.errors import SettingError
-from sparktrain.model.callbacks.needs import KerasCallbacks
+from sparktrain.model.callbacks import KerasCallbacks
 from sparktrain.monitoring.progress import Progress
 from tests.support import task
 from tests.support.server import Run, status_of

@@ -22,9 +22,8 @@ from sparktrain.driver.checkpointing.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.driver.finishing import export
 from sparktrain.errors import ClusterError, ServerError, SparkTrainError, StorageError
+from sparktrain.model import files, own_optimizers
 from sparktrain.model.frameworks import handle_of
-from sparktrain.model.optimizers import optimizer_state
-from sparktrain.model.saving import files
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import LocalState
 from sparktrain.storage import Location, locate, vanishing
@@ -123,7 +122,7 @@ def test_the_file_of_a_model_checkpoint_has_the_state_that_the_workers_have_sent
 
     run.model.compile(keras.optimizers.Adam(), run.model.loss)
     run(sending, epochs=1, callbacks=[keras.callbacks.ModelCheckpoint(run.folder / "epoch.keras")])
-    saved = optimizer_state.read(keras.saving.load_model(run.folder / "epoch.keras"))
+    saved = own_optimizers.read_state(keras.saving.load_model(run.folder / "epoch.keras"))
     assert (saved["0/step"], set(saved["0/0/0"].flat)) == (1, {0.25})
 
 

@@ -2,9 +2,9 @@ import keras
 
 from sparktrain.driver.following.epoch_hooks import EpochHooks
 from sparktrain.driver.following.epochs import Epochs
-from sparktrain.model.callbacks.needs import KerasCallbacks
+from sparktrain.model.callbacks import KerasCallbacks
 from sparktrain.model.frameworks import handle_of
-from sparktrain.model.variables.weights import starting_point
+from sparktrain.model.weights import starting_point
 from sparktrain.monitoring.progress import Progress
 from sparktrain.settings import Schedule
 from sparktrain.state.snapshot import Snapshot

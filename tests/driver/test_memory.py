@@ -10,8 +10,9 @@ from sparktrain import optimizers
 from sparktrain.driver import memory
 from sparktrain.driver.checkpointing import snapshots
 from sparktrain.errors import ModelError
+from sparktrain.model import files
 from sparktrain.model.frameworks import handle_of
-from sparktrain.model.saving import copies, files
+from sparktrain.model.packing import copies
 from sparktrain.protocol import spool
 from sparktrain.protocol.messages import LocalState
 from sparktrain.protocol.tensors import Streamed

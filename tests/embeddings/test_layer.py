@@ -13,9 +13,8 @@ from sparktrain import SparkModel
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model import embedding
+from sparktrain.model import embedding, tables
 from sparktrain.model.packing.serialized import SerializedModel
-from sparktrain.model.vectors import tables
 from sparktrain.spark.shipping import PickledModel
 
 MATRIX = np.arange(12, dtype="float32").reshape(6, 2)

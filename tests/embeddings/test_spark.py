@@ -10,7 +10,7 @@ from sparktrain.embeddings import spark as shipped
 from sparktrain.errors import DataError, ServerError, SettingError
 from sparktrain.layers import ServerEmbedding
 from sparktrain.ml import KerasEstimator, KerasModel
-from sparktrain.model.vectors import tables
+from sparktrain.model import tables
 from tests.support.tables import HUGE_IDS, error, ratings, recommender
 
 pytestmark = pytest.mark.slow

@@ -124,10 +124,10 @@ norm = ours.model.layers[0].module
 np.testing.assert_allclose(norm.running_mean, x.mean(axis=0) + 10, atol=0.5)
 assert int(norm.num_batches_tracked) == pytest.approx(8 * len(x) / 24, abs=8)
 
-from sparktrain.model.variables import averages, weights
+from sparktrain.model import weights
 
 served = weights.read(ours.model, weights.layout_of(ours.model).weights)  # As a node gets them, to write its file.
-np.testing.assert_equal(averages.in_place_of_weights(ours.model, served), served)
+np.testing.assert_equal(weights.averages_in_place(ours.model, served), served)
 """
 
 

@@ -9,9 +9,9 @@ from sparktrain import SparkModel, settings
 from sparktrain.data import batching
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import DataError, ModelError, SettingError
-from sparktrain.model.metrics.metric_state import Results
+from sparktrain.model import weights
+from sparktrain.model.metric_state import Results
 from sparktrain.model.signature import inputs
-from sparktrain.model.variables import weights
 from sparktrain.spark.fitting import validation
 from sparktrain.state.scheduling.account import ShardProgress
 from sparktrain.state.scheduling.spans import Span

@@ -13,9 +13,8 @@ from sparktrain import SparkModel, settings
 from sparktrain.embeddings.contents import Contents
 from sparktrain.errors import SettingError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model.callbacks.needs import KerasCallbacks
-from sparktrain.model.variables import weights
-from sparktrain.model.vectors import tables
+from sparktrain.model import tables, weights
+from sparktrain.model.callbacks import KerasCallbacks
 from sparktrain.optimizers import GradientAdam
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sparktrain.model.variables.weights import all_layers
+from sparktrain.model.weights import all_layers
 from tests.support.twins import ROWS, Case, compiled, integers, normal
 from tests.support.versions import IS_OLDEST_KERAS
 

@@ -10,9 +10,9 @@ from keras import layers, losses, metrics, ops
 
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
-from sparktrain.model.metrics.metric_state import Results
+from sparktrain.model.metric_state import Results
 from sparktrain.model.signature import inputs
-from sparktrain.model.trying.support import observe
+from sparktrain.model.trial import observe
 from tests.support.rehearsal import Rehearsal
 from tests.support.server import through_bytes
 

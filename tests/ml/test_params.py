@@ -8,7 +8,7 @@ from pyspark.ml.tuning import ParamGridBuilder
 from sparktrain import SparkModel
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.ml import KerasEstimator, KerasModel
-from sparktrain.model.saving import copies
+from sparktrain.model.packing import copies
 from tests.support import task
 from tests.support.stages import UNUSUAL, capitalized
 

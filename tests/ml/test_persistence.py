@@ -8,7 +8,7 @@ import pytest
 
 from sparktrain.errors import ModelError, StorageError
 from sparktrain.ml import KerasEstimator, KerasModel
-from sparktrain.model.saving import copies
+from sparktrain.model.packing import copies
 from sparktrain.storage import Location, locate
 from tests.support import task
 from tests.support.stages import UNUSUAL, settings_of

@@ -13,11 +13,10 @@ from keras import layers
 import sparktrain
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
-from sparktrain.model.packing import builders
+from sparktrain.model import trial
+from sparktrain.model.packing import builders, copies
 from sparktrain.model.packing.serialized import SerializedModel
-from sparktrain.model.saving import copies
 from sparktrain.model.signature import inputs
-from sparktrain.model.trying import support
 from sparktrain.spark.shipping import PickledModel
 from tests.support.adversaries import gan
 from tests.support.twins import Case, compiled, integers, normal
@@ -203,7 +202,7 @@ def test_an_optimizer_is_found_behind_a_method_and_a_namespace():
 
     options = types.SimpleNamespace(optimizer=keras.optimizers.SGD(0.1))
     with pytest.raises(ModelError, match="holds its optimizer"):
-        support.require_trainable(compiled(Net([keras.Input((4,)), layers.Dense(1)]), options.optimizer))
+        trial.require_trainable(compiled(Net([keras.Input((4,)), layers.Dense(1)]), options.optimizer))
 
 
 def test_a_global_that_is_only_named_like_the_optimizers_attribute_is_not_refused(monkeypatch):
@@ -213,13 +212,13 @@ def test_a_global_that_is_only_named_like_the_optimizers_attribute_is_not_refuse
 
     model = compiled(Net([keras.Input((4,)), layers.Dense(1)]))
     monkeypatch.setitem(globals(), "optimizer", model.optimizer)
-    support.require_trainable(model)
+    trial.require_trainable(model)
 
 
 def test_averages_of_a_second_optimizer_are_refused():
     (model := gan()).g_optimizer = keras.optimizers.Adam(use_ema=True)
     with pytest.raises(ModelError, match="no other may have use_ema=True"):
-        support.require_trainable(model)
+        trial.require_trainable(model)
 
 
 def test_a_list_of_sample_weights_may_skip_an_output_of_a_subclassed_model():

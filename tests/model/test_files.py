@@ -7,8 +7,7 @@ import pytest
 import sparktrain
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError, StorageError
-from sparktrain.model import notes
-from sparktrain.model.saving import files
+from sparktrain.model import files, notes
 from sparktrain.storage import locate
 from tests.support import task
 

@@ -5,9 +5,9 @@ from keras import layers
 
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.samples import Sample
-from sparktrain.model.metrics.scoring import KerasScorer
+from sparktrain.model.scoring import KerasScorer
 from sparktrain.model.signature import inputs
-from sparktrain.model.variables.weights import all_layers
+from sparktrain.model.weights import all_layers
 
 
 class Subclassed(keras.Model):

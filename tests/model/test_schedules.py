@@ -4,7 +4,7 @@ import keras
 import pytest
 from keras.optimizers import schedules as stock
 
-from sparktrain.model.optimizers import schedules
+from sparktrain.model import schedules
 
 WARM_COSINE = stock.CosineDecay(0.0, 9800, warmup_target=0.002, warmup_steps=200)
 

@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 from sparktrain.errors import ModelError
-from sparktrain.model.optimizers import schedules
+from sparktrain.model import schedules
 from sparktrain.model.packing.serialized import RULES, SerializedModel
 from sparktrain.spark.shipping import PickledModel
 

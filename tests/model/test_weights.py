@@ -4,7 +4,7 @@ import pytest
 from keras import layers
 
 from sparktrain.errors import ModelError
-from sparktrain.model.variables import weights
+from sparktrain.model import weights
 
 
 def sequential(*stack):

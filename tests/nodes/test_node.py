@@ -21,7 +21,7 @@ from sparktrain.errors import (
     SettingError,
     StorageError,
 )
-from sparktrain.model.variables import weights
+from sparktrain.model import weights
 from sparktrain.nodes import Node, ps_node, saver, session
 from sparktrain.protocol.client import Address, Client
 from sparktrain.storage import locate

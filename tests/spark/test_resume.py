@@ -7,7 +7,7 @@ import sparktrain
 from sparktrain import SparkModel
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import CheckpointError
-from sparktrain.model.variables import weights
+from sparktrain.model import weights
 from sparktrain.state.snapshot import Snapshot
 from sparktrain.storage import locate
 from tests.support import task

@@ -9,7 +9,7 @@ from keras.optimizers import schedules
 import sparktrain
 from sparktrain import SparkModel
 from sparktrain.errors import CheckpointError, ModelError
-from sparktrain.model.optimizers import optimizer_state
+from sparktrain.model import own_optimizers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 
@@ -84,7 +84,7 @@ def test_a_run_that_a_callback_stops_brings_its_state_back():
     stop = keras.callbacks.EarlyStopping("loss", patience=1, min_delta=100)
     SparkModel(model, num_workers=2).fit(X, Y, epochs=9, callbacks=[stop])
     assert int(model.optimizer.iterations) == 20
-    assert optimizer_state.read(model)["0/0/1"].all()
+    assert own_optimizers.read_state(model)["0/0/1"].all()
 
 
 def test_accumulated_gradients_do_not_rewind_the_schedule():

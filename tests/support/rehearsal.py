@@ -7,12 +7,12 @@ from benchmarks.simulation import DirectClient, SharedTrainer
 from sparktrain.data.feeding import Feeder
 from sparktrain.driver.following.epoch_hooks import EpochHooks
 from sparktrain.driver.following.epochs import Epochs, history_of
-from sparktrain.model.callbacks.needs import KerasCallbacks
+from sparktrain.model.callbacks import KerasCallbacks
 from sparktrain.model.frameworks import handle_of
-from sparktrain.model.metrics.metric_state import Results
-from sparktrain.model.metrics.scoring import KerasScorer
+from sparktrain.model.metric_state import Results
+from sparktrain.model.scoring import KerasScorer
 from sparktrain.model.signature import inputs
-from sparktrain.model.trying.support import observe
+from sparktrain.model.trial import observe
 from sparktrain.monitoring.progress import Progress
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Refusal

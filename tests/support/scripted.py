@@ -10,7 +10,7 @@ from sparktrain import settings
 from sparktrain.driver import job
 from sparktrain.driver import run as driver
 from sparktrain.driver.launcher import Launcher, Setup
-from sparktrain.model.callbacks.needs import KerasCallbacks
+from sparktrain.model.callbacks import KerasCallbacks
 from sparktrain.model.frameworks import handle_of
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Join, Push

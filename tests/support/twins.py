@@ -10,11 +10,8 @@ import tensorflow as tf
 
 from sparktrain import SparkModel
 from sparktrain.data import batching
-from sparktrain.model.feeding import batches
-from sparktrain.model.optimizers import optimizer_state
+from sparktrain.model import batches, own_optimizers, trial, weights
 from sparktrain.model.packing import builders
-from sparktrain.model.trying import support
-from sparktrain.model.variables import averages
 from tests.support.worker import Bench, take_turns
 
 # A whole batch and a short one, in each of two epochs.
@@ -70,14 +67,14 @@ class Case:
         model = self.model()
         if not self.we_trace:
             model.compile(**model._compile_config.config | {"run_eagerly": True, "jit_compile": False})
-        support.require_trainable(model)
+        trial.require_trainable(model)
         options = {"epochs": EPOCHS, "batch_size": self.batch_size, "shuffle": False, "transform": self.transform}
-        with optimizer_state.with_averages(model):
+        with own_optimizers.with_averages(model):
             bench = Bench(model, self.x, self.y, **options, **self.weights)
             batching.check_schedule(bench.signature, bench.config.schedule)
-            support.require_true_copy(model, bench.serialized.unpack(), bench.signature)
+            trial.require_true_copy(model, bench.serialized.unpack(), bench.signature)
             take_turns(bench.loop())
-            averages.overwrite_weights(bench.merged())
+            weights.end_on_averages(bench.merged())
         assert list(bench.state.events) == []
         epochs = [epoch["metrics"] for epoch in bench.state.history.between(0, EPOCHS)]
         return model, {name: [epoch[name] for epoch in epochs] for name in epochs[0]}

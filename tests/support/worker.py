@@ -8,13 +8,12 @@ from benchmarks.simulation import DirectClient
 from sparktrain import settings
 from sparktrain.data import shards
 from sparktrain.embeddings.driver import plan_for
+from sparktrain.model import tables, weights
 from sparktrain.model.frameworks import handle_of
-from sparktrain.model.optimizers.schedules import workload_of
 from sparktrain.model.packing.serialized import SerializedModel
+from sparktrain.model.schedules import workload_of
 from sparktrain.model.signature import inputs
 from sparktrain.model.training.trainer import KerasTrainer
-from sparktrain.model.variables import weights
-from sparktrain.model.vectors import tables
 from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.client import Address
 from sparktrain.protocol.messages import Join

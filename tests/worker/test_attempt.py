@@ -9,7 +9,7 @@ import pytest
 
 from sparktrain.driver.server_process import ServerProcess
 from sparktrain.errors import ServerError
-from sparktrain.model.variables import weights
+from sparktrain.model import weights
 from sparktrain.protocol.claims import ShardsReady
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import Caller, Join

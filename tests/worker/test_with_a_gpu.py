@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras.src.backend.tensorflow import rnn
 
 from sparktrain import SparkModel
+from sparktrain.model import scoring
 from sparktrain.model.frameworks import handle_of
-from sparktrain.model.metrics import scoring
 from sparktrain.model.signature import probing
 from sparktrain.model.training.steps_tensorflow import TensorFlowSteps
 from sparktrain.spark.bundle import ModelBundle

@@ -17,8 +17,7 @@ import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SparkTrainError
-from sparktrain.model import keras_private
-from sparktrain.model.feeding import batches
+from sparktrain.model import batches, keras_private
 from sparktrain.model.keras_private import all_layers, attributes_of, graph_of
 from sparktrain.model.signature import probing
 

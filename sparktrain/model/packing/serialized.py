@@ -22,20 +22,16 @@ from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError
 from sparktrain.framework.inference import Inference
 from sparktrain.framework.training import PackedModel, Trainer
-from sparktrain.model import adapting, embedding, keras_private, notes
+from sparktrain.model import adapting, batches, embedding, files, keras_private, notes, own_optimizers, tables, weights
 from sparktrain.model.dtypes import x64_mode
-from sparktrain.model.feeding import batches
 from sparktrain.model.inference import KerasInference
 from sparktrain.model.keras_private import all_layers, is_exempt_from_decay
-from sparktrain.model.optimizers import optimizer_state, own_optimizers
-from sparktrain.model.optimizers.own_optimizers import SerializedOptimizer
-from sparktrain.model.packing import builders, compiling, recompiling, users_code
+from sparktrain.model.own_optimizers import SerializedOptimizer
+from sparktrain.model.packing import builders, compiling, users_code
 from sparktrain.model.packing.builders import Blueprint
-from sparktrain.model.packing.recompiling import Compilation
-from sparktrain.model.saving import files
+from sparktrain.model.packing.compiling import Compilation
 from sparktrain.model.training.trainer import KerasTrainer
-from sparktrain.model.variables import attributes, lora, weights
-from sparktrain.model.vectors import tables
+from sparktrain.model.weights import Adapters
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Training
 
@@ -50,7 +46,7 @@ class SerializedModel(PackedModel):
     archive: bytes  # A .keras file, without the vectors of its tables.
     blueprint: Blueprint | None
     weights: Tensors  # Those that the archive does not hold as they are.
-    adapters: lora.Adapters
+    adapters: Adapters
     optimizers: tuple[SerializedOptimizer, ...]
     compilation: Compilation | None  # If rebuilding does not compile it as it is.
     compiled_with: compiling.Description
@@ -58,7 +54,7 @@ class SerializedModel(PackedModel):
     jit_is_off: bool  # Likewise, not to want it.
     floatx: str
     x64_mode: str | None
-    attributes: attributes.Attributes
+    attributes: users_code.Attributes
     tables_undecayed: bool
     states: list[np.ndarray]  # Of stateful layers.
     # Each layer's flag. Loading passes a parent's on to its layers, and BatchNormalization acts on its own.
@@ -71,7 +67,7 @@ class SerializedModel(PackedModel):
     ) -> SerializedModel:
         """A model that is not compiled travels too, to predict."""
         builder = builders.of(model)
-        recompile = builder.compiled_since(model) if builder else recompiling.is_needed(model)
+        recompile = builder.compiled_since(model) if builder else compiling.needs_repeating(model)
         with _naming_remedy(not builder):
             layout, code = weights.own_layout(model), _code_to_send(model, recompile=recompile)
             with users_code.told_apart(code):
@@ -85,14 +81,14 @@ class SerializedModel(PackedModel):
         found |= schedules | values | ({BUILD: builder.function} if builder else {})
         if any(map(any, rules := [(one.constraint, one.regularizer) for one in _stock_weights(model)])):
             found[RULES] = rules
-        apart = layout.weights if builder else [layout.weights[at] for at in lora.folded_weights(model)]
+        apart = layout.weights if builder else [layout.weights[at] for at in weights.folded_weights(model)]
         return cls(
             archive=archive,
             blueprint=Blueprint.of(model, builder) if builder else None,
             custom_objects={**found, **(custom_objects or {})},
             layout=layout,
             weights=weights.read(model, apart),
-            adapters=lora.adapters_of(model),
+            adapters=weights.lora_adapters(model),
             optimizers=optimizers,
             compilation=compilation,
             compiled_with=compiling.describe(model),
@@ -100,7 +96,7 @@ class SerializedModel(PackedModel):
             jit_is_off=not model.jit_compile and keras_private.auto_jit_compile(model),
             floatx=keras.config.floatx(),
             x64_mode=x64_mode(),
-            attributes=attributes.read(model),
+            attributes=users_code.read_attributes(model),
             transform=transform,
             tables_undecayed=is_exempt_from_decay(getattr(model, "optimizer", None), "embeddings"),
             tables=tables.read(model),
@@ -134,7 +130,7 @@ class SerializedModel(PackedModel):
             keras.config.set_x64_mode(self.x64_mode)
         with _naming_remedy(not self.blueprint):
             model = self.blueprint.build(self.custom_objects[BUILD]) if self.blueprint else self._load(compiled)
-            lora.enable(model, self.adapters)
+            weights.enable_lora(model, self.adapters)
             notes.give(model, replace(self.notes))
             if difference := self.layout.difference(weights.own_layout(model)):
                 if self.blueprint:
@@ -169,14 +165,14 @@ class SerializedModel(PackedModel):
             _stock_weights(model), self.custom_objects.get(RULES) or repeat((None, None)), strict=False
         ):
             variable.constraint, variable.regularizer = rule
-        attributes.write(model, self.attributes)
+        users_code.write_attributes(model, self.attributes)
         tables.write(model, self.tables)
         batches.write_states(model, self.states)
 
     def _compile(self, model: keras.Model) -> None:
         if self.compilation:
             self.compilation.repeat_on(model, self.custom_objects)
-            attributes.write(model, self.attributes)
+            users_code.write_attributes(model, self.attributes)
         for optimizer in self.optimizers if self.compilation or self.blueprint else ():
             optimizer.install(model, self.custom_objects)
         keras_private.note_trainable_state(model)
@@ -206,7 +202,7 @@ def _archive(model: keras.Model) -> bytes:
     adapting.require_storable_vocabularies(model)
     with (
         embedding.without_vectors(),
-        optimizer_state.left_out_of_files(model),
+        own_optimizers.left_out_of_files(model),
         files.staged(model, as_it_is=True) as path,
     ):
         return path.read_bytes()
@@ -227,7 +223,7 @@ def _code_to_send(model: keras.Model, *, recompile: bool) -> list[Any]:
     """A function that builds the model brings the code of all that it makes."""
     if not builders.of(model):
         return users_code.in_model(model)
-    compiled = [keras_private.compile_arguments(model), recompiling.set_by_compile(model)] if recompile else []
+    compiled = [keras_private.compile_arguments(model), compiling.set_by_compile(model)] if recompile else []
     return users_code.among([*own_optimizers.of(model), *compiled])
 
 

@@ -1,26 +1,31 @@
 """The classes and functions of a model that are not Keras's own, and the objects that they hold."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import dis
 import functools
 import inspect
+import numbers
 import threading
 from collections.abc import Iterable, Iterator
 from types import CodeType, MethodType, SimpleNamespace
 from typing import Any
 
 import keras
+import numpy as np
 
 from sparktrain.model import keras_private
-from sparktrain.model.optimizers import own_optimizers
+from sparktrain.model.keras_private import all_layers, attributes_of, compiled_metrics, preprocessor_layers, untracked
 
 _LIBRARIES = ("builtins", "jax", "keras", "keras_hub", "numpy", "sparktrain", "tensorflow", "torch")
 _LONGEST_SEARCHED = 1000  # A longer list is data, such as a vocabulary.
 
 _renaming = threading.RLock()
+
+Attributes = dict[str, dict[str, Any]]  # By the object's path in the model.
+
+_KERAS_MODULES = ("keras.", "keras_hub.")
+_KERAS_OWN = {"built", "compiled", "loss", "name", "run_eagerly", "steps_per_execution"}
 
 
 def is_users(module: str | None) -> bool:
@@ -29,6 +34,12 @@ def is_users(module: str | None) -> bool:
 
 def overrides(model: keras.Model, method: str) -> bool:
     return not getattr(type(model), method).__module__.startswith("keras.")
+
+
+def holds_optimizer(attribute: Any) -> bool:
+    """Whether the attribute is an optimizer, or a list or dict with one."""
+    parts = _parts(attribute) if isinstance(attribute, dict | list | tuple) else [attribute]
+    return any(isinstance(one, keras.Optimizer) for one in parts)
 
 
 def globals_of(function: Any) -> dict[str, Any]:
@@ -123,9 +134,8 @@ def _held_by(item: Any) -> Iterator[Any]:
     elif isinstance(item, staticmethod | classmethod | property | MethodType) or hasattr(type(item), "python_function"):
         yield from (getattr(item, name, None) for name in ("__func__", "__self__", "fget", "python_function"))
     elif hasattr(type(item), "get_config") or _is_users_object(item):
-        places = own_optimizers.with_places(item) if isinstance(item, keras.Model) else ()
-        own = {name for _, some in places for name, _ in some}
-        yield from (part for name, part in keras_private.assigned_attributes(item).items() if name not in own)
+        parts = keras_private.assigned_attributes(item).values()
+        yield from (part for part in parts if not (isinstance(item, keras.Model) and holds_optimizer(part)))
         for kind in type(item).__mro__:
             if is_users(kind.__module__):
                 yield from keras_private.attributes_of(kind).values()
@@ -136,3 +146,67 @@ def _is_users_object(item: Any) -> bool:
     home = type(item).__module__
     holds_settings = home == "__main__" or isinstance(item, SimpleNamespace) or dataclasses.is_dataclass(item)
     return is_users(home) and (callable(item) or holds_settings)
+
+
+# Plain attributes of the user's own objects, which a `.keras` file forgets unless `get_config` names them.
+#
+# A loss built as Pinball(0.9) would otherwise train as Pinball() does, and nothing would show it.
+
+
+def read_attributes(model: keras.Model) -> Attributes:
+    return {
+        path: {
+            name: untracked(value) for name, value in attributes_of(item).items() if _is_users_attribute(name, value)
+        }
+        for path, item in _own_objects(model)
+    }
+
+
+def write_attributes(model: keras.Model, attributes: Attributes) -> None:
+    for path, item in _own_objects(model):
+        for name, value in attributes.get(path, {}).items():
+            if _is_plain(attributes_of(item).get(name)):
+                setattr(item, name, value)
+
+
+@contextlib.contextmanager
+def attributes_restored(model: keras.Model) -> Iterator[None]:
+    """Also private flags and counts, such as one that marks a layer's first call."""
+    kerass = {*_KERAS_OWN, *attributes_of(keras.Layer(name="blank"))}
+    with contextlib.ExitStack() as undo:
+        for own in (attributes_of(item) for _, item in _own_objects(model)):
+            counts = {name: one for name, one in own.items() if name not in kerass and isinstance(one, numbers.Number)}
+            undo.callback(own.update, counts)
+        undo.callback(write_attributes, model, read_attributes(model))
+        yield
+
+
+def _own_objects(model: keras.Model) -> Iterator[tuple[str, Any]]:
+    groups = {
+        "layer": all_layers(model),
+        "preprocessor": [
+            one for one in preprocessor_layers(model) if not type(one).__module__.startswith(_KERAS_MODULES)
+        ],
+        "loss": keras.tree.flatten(getattr(model, "loss", None)),
+        "metric": keras.tree.flatten(compiled_metrics(model)),
+    }
+    for group, items in groups.items():
+        for number, item in enumerate(items):
+            # With what it holds, such as a regularizer. Layers and metrics have paths of their own.
+            parts = attributes_of(item).items() if hasattr(item, "get_config") else ()
+            held = [(name, part) for name, part in parts if not isinstance(part, keras.Layer)]
+            for name, one in [("", item), *held]:
+                if hasattr(type(one), "get_config") and not type(one).__module__.startswith("keras."):
+                    yield f"{group} {number} {name} {type(one).__name__}", one
+
+
+def _is_users_attribute(name: str, value: Any) -> bool:
+    return name not in _KERAS_OWN and not name.startswith(("_", "stop_")) and _is_plain(value)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_plain, value))
+    if isinstance(value, dict):
+        return bool(value) and all(map(_is_plain, [*value, *value.values()]))
+    return value is None or isinstance(value, numbers.Number | str | np.ndarray | np.bool_)

@@ -1,7 +1,5 @@
 """Work out what a model takes: from the model where it says so, and from a few rows where not."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,12 +13,12 @@ from sparktrain.data.samples import Sample, nest_of, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.framework.inference import Spec, Specs
+from sparktrain.model import batches, tasks
 from sparktrain.model.dtypes import held_as
-from sparktrain.model.feeding import batches, lengths, padding, tasks
 from sparktrain.model.keras_private import all_layers, built_shapes
 from sparktrain.model.packing import builders
-from sparktrain.model.signature import ids, labels, probing, specs
-from sparktrain.model.signature.task_inputs import Preprocessing
+from sparktrain.model.signature import labels, probing, sequences, specs
+from sparktrain.model.tasks import Preprocessing
 
 SPARSE_SIZE = 2048
 
@@ -106,7 +104,7 @@ def _features(
         declared = _give_input(model, labels.as_found(sources[0]))
     if declared:
         sources = [one for one in specs.match(declared, sources, "input") if one]
-        fed = [_as_declared(spec, sources[n], ids.use_of(model, n)) for n, spec in enumerate(declared.items)]
+        fed = [_as_declared(spec, sources[n], specs.use_of(model, n)) for n, spec in enumerate(declared.items)]
         nest = declared.nest
     else:
         nest = nest_of(sources)
@@ -116,7 +114,7 @@ def _features(
     stateful = batches.stateful_layer(model)
     signature = Signature(tuple(stored or fed), tuple(fed), {"features": nest}, None, batch_size, stateful)
     if not transform or any(field.unpadded for field in signature.fields):
-        signature = padding.observed(model, _with_shortest(model, signature, sources), sources)
+        signature = sequences.observed(model, _with_shortest(model, signature, sources), sources)
         signature = signature if transform else replace(signature, fields=signature.fed)
     if batch_size and not stateful and _takes_other_batches(model, signature, sources):
         signature = replace(signature, batch_size=None)
@@ -128,7 +126,7 @@ def _as_built(field: Field, model: keras.Model) -> Field:
 
     A model that looks up ids and is not built yet gets the data's own shape, as it would from Keras.
     """
-    if field.shape not in ((), (1,)) or (not model.built and any(map(ids.looks_up, all_layers(model)))):
+    if field.shape not in ((), (1,)) or (not model.built and any(map(specs.looks_up, all_layers(model)))):
         return field
     try:
         shape = built_shapes(model) if field.key is None else built_shapes(model)[field.key]
@@ -166,13 +164,13 @@ def _takes_other_batches(model: keras.Model, features: Signature, sources: Seque
 
 def _give_input(model: keras.Sequential, found: Field) -> Specs | None:
     """Keras would build it for floats, and for sequences of just the length of the first that it meets."""
-    dtype = found.dtype if model.layers and ids.looks_up(model.layers[0]) else keras.config.floatx()
+    dtype = found.dtype if model.layers and specs.looks_up(model.layers[0]) else keras.config.floatx()
     return probing.give_input(model, found.shape or (1,), "string" if found.dtype in TEXT else dtype)
 
 
 def _with_shortest(model: keras.Model, features: Signature, sources: Sequence[Sample]) -> Signature:
     """A convolution or a pooling layer fails on a batch of sequences that are all shorter than it is."""
-    if not (any(field.varies for field in features.fed) and lengths.can_shorten(model)):
+    if not (any(field.varies for field in features.fed) and sequences.can_shorten(model)):
         return features
     rows = features.batch_size or 2
     examples = probing.ones(features, sources, rows)
@@ -182,11 +180,11 @@ def _with_shortest(model: keras.Model, features: Signature, sources: Sequence[Sa
         tensors = [np.resize(one, (rows, length, *field.shape[1:])) if field.varies else one for field, one in pairs]
         return batches.as_input(features, tensors)
 
-    shortest = lengths.shortest(model, batch_of)
+    shortest = sequences.shortest(model, batch_of)
     return replace(features, fed=tuple(replace(field, shortest=shortest) for field in features.fed))
 
 
-def _as_declared(spec: Spec, sample: Sample, use: ids.Use) -> Field:
+def _as_declared(spec: Spec, sample: Sample, use: specs.Use) -> Field:
     shape = _fill_in(spec.shape, sample) if None in spec.shape[1:] else spec.shape
     padded, dtype = use.masks and len(shape) > 0 and shape[0] not in (None, 1), held_as(spec.dtype)
     return Field("features", shape, dtype, classes=use.vocabulary, key=sample.key, padded=padded, exact=use.ids)

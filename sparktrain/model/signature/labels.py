@@ -1,7 +1,5 @@
 """What each loss takes as its labels, and how the data's labels become that."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

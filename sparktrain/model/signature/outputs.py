@@ -1,7 +1,5 @@
 """What a Keras model puts out: its shape, and whether it stands for classes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

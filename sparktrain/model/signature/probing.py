@@ -1,7 +1,5 @@
 """Try a model or a transform on a few rows, real or made up, to see what it gives."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,10 +14,9 @@ from sparktrain.data.samples import Sample, by_key, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError, ModelError
 from sparktrain.framework.inference import Specs
-from sparktrain.model.feeding import batches, tasks
+from sparktrain.model import batches, tables
 from sparktrain.model.keras_private import layer_list
 from sparktrain.model.signature import labels, specs
-from sparktrain.model.vectors import tables
 
 MADE_UP_ROWS = 16
 COMPARED_VALUES, TOLERANCE = 256, 1e-3
@@ -29,7 +26,7 @@ def outputs_of(model: keras.Model, features: Signature, sources: Sequence[Sample
     declared = specs.outputs_of(model)
     varies = any(field.varies for field in features.fed)
     if predicting and type(model).predict_step is not keras.Model.predict_step:
-        declared, call = None, tasks.without_preprocessing(model, "predict_on_batch")
+        declared, call = None, batches.without_preprocessing(model, "predict_on_batch")
     elif declared and all(None not in spec.shape[varies:] for spec in declared.items):
         return declared
     elif not (predicting or labels.has_stock_loss(model)) and (model.built or type(model).call is keras.Model.call):

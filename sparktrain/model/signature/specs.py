@@ -1,8 +1,7 @@
-"""A model's inputs and outputs by name, and which of the data's tensors goes to which."""
+"""A model's inputs and outputs by name, and which of the data's tensors goes to which, and which inputs are ids."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -12,7 +11,13 @@ from sparktrain.advice import marked
 from sparktrain.data.samples import Sample
 from sparktrain.errors import DataError
 from sparktrain.framework.inference import Spec, Specs
-from sparktrain.model.keras_private import graph_of
+from sparktrain.model.embedding import ServerEmbedding
+from sparktrain.model.keras_private import all_layers, consumers_of, graph_of
+
+# They pass values on as they are, so what follows them still sees ids.
+_SHAPING = {"Cast", "ExpandDims", "Flatten", "GetItem", "Identity", "Reshape", "Split", "Squeeze"}
+_TABLES = (keras.layers.Embedding, ServerEmbedding)
+_LOOKING_UP = (*_TABLES, keras.layers.Hashing, keras.layers.IntegerLookup, keras.layers.CategoryEncoding)
 
 
 def of(tensors: Any, names: Sequence[str] = ()) -> Specs:
@@ -86,3 +91,47 @@ def _is_several(found: Specs | None) -> bool | None:
     if found is None or (len(found.items) == 1 and found.nest != 0):
         return None
     return len(found.items) > 1
+
+
+# Inputs that a model takes as ids: the layers that look them up or mask them, and the checks on their values.
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a model does with one input."""
+
+    masks: bool = False
+    ids: bool = False
+    vocabulary: int | None = None
+
+
+def use_of(model: keras.Model, position: int) -> Use:
+    tensor, own = graph_of(model).inputs[position], {id(layer) for layer in all_layers(model)}
+    first = [one for one in _readers(tensor, own) if type(one).__name__ != "NotEqual"]  # That one makes the mask.
+    sizes = [layer.input_dim for layer in first if type(layer) in _TABLES and layer.input_dim]
+    return Use(
+        masks=bool(first) and all(map(masks_zeros, first)),
+        ids=any(map(looks_up, _readers(tensor, own, through=_SHAPING))),
+        vocabulary=min(sizes, default=None),
+    )
+
+
+def looks_up(layer: Any) -> bool:
+    return isinstance(layer, _LOOKING_UP)
+
+
+def masks_zeros(layer: Any) -> bool:
+    return bool(getattr(layer, "mask_zero", False)) or (
+        isinstance(layer, keras.layers.Masking) and not layer.mask_value
+    )
+
+
+def _readers(tensor: Any, own: set[int], through: Container[str] = ()) -> Iterator[Any]:
+    for operation, outputs in consumers_of(tensor):
+        if isinstance(operation, keras.Layer) and id(operation) not in own:  # Another model uses the same Input.
+            continue
+        if type(operation).__name__ in through:
+            for output in outputs:
+                yield from _readers(output, own, through)
+        else:
+            yield operation

@@ -1,7 +1,5 @@
 """One of the optimizers of a worker's model, whose rate the worker steers. The server has its own."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +9,9 @@ import numpy as np
 
 from sparktrain.framework.chunks import CHUNK_STEPS
 from sparktrain.framework.training import SURPLUS
+from sparktrain.model import own_optimizers, schedules
 from sparktrain.model.keras_private import count_steps_with, step_counter, unwrapped, variable_index
-from sparktrain.model.optimizers import ftrl, optimizer_state, schedules
-from sparktrain.model.optimizers.optimizer_state import STEP
-from sparktrain.model.optimizers.own_optimizers import SerializedOptimizer
+from sparktrain.model.own_optimizers import STEP, SerializedOptimizer
 from sparktrain.protocol.tensors import Tensors
 
 STAIR = 0.05  # A schedule is followed in stairs, within each of which it changes by this share at most.
@@ -51,7 +48,7 @@ class LocalOptimizer:
         self._run_step = None
         self.make()
         if not self.gradients:
-            optimizer_state.write_one(self._model, self.optimizer, state)
+            own_optimizers.write_one(self._model, self.optimizer, state)
         surplus, counter = float(state.get(SURPLUS, 0)), step_counter(self.optimizer)
         exact = self.serialized.iterations + step + round(surplus)
         if self._schedule_is_intact and not self.gradients:
@@ -68,13 +65,13 @@ class LocalOptimizer:
 
     def read_state(self, steps: int) -> Tensors:
         """`steps` were trained since its start."""
-        state = optimizer_state.read_one(self._model, self.optimizer)
+        state = own_optimizers.read_one(self._model, self.optimizer)
         return state | {SURPLUS: np.array(self._surplus + state[STEP] - steps)}
 
     def follow_weights(self) -> None:
         """At the start of a round, once its weights and its rate are set."""
         if self._lags:
-            ftrl.follow_weights(self.optimizer)
+            own_optimizers.shift_ftrl(self.optimizer)
         self._lags = self._is_steered
 
     def make(self) -> None:

@@ -1,7 +1,5 @@
 """Run training steps through Keras's own fit, which works on every back end."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,9 +10,8 @@ import numpy as np
 from sparktrain.data.feeding import Feeder
 from sparktrain.framework.chunks import CHUNK_STEPS, chunks_of, steps_in_chunk
 from sparktrain.framework.training import Feed, Steps
-from sparktrain.model import keras_private
-from sparktrain.model.feeding import tasks
-from sparktrain.model.metrics.metric_state import scalars
+from sparktrain.model import batches, keras_private
+from sparktrain.model.metric_state import scalars
 
 
 class KerasSteps(Steps):
@@ -44,7 +41,7 @@ class KerasSteps(Steps):
             undo.enter_context(keras_private.overridden(self._model, "reset_metrics", lambda: None))
             if optimizer := self._model.optimizer:
                 undo.enter_context(keras_private.overridden(optimizer, "finalize_variable_values", lambda _: None))
-            fit = tasks.without_preprocessing(self._model, "fit")
+            fit = batches.without_preprocessing(self._model, "fit")
             history = fit(self._batches(chunks), steps_per_epoch=steps, shuffle=False, verbose=0)
         metrics = scalars({name: values[0] for name, values in history.history.items()})
         self.latest_loss = metrics.get("loss")
@@ -53,7 +50,7 @@ class KerasSteps(Steps):
     def loss(self, arrays: list[np.ndarray]) -> float:
         """The loss of one fed batch, in inference mode."""
         self._model.reset_metrics()
-        test = tasks.without_preprocessing(self._model, "test_on_batch")
+        test = batches.without_preprocessing(self._model, "test_on_batch")
         return float(test(*self._signature.batch(arrays), return_dict=True)["loss"])
 
     def optimizer_changed(self) -> None:

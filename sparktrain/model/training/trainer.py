@@ -13,7 +13,7 @@ import numpy as np
 from sparktrain.data.fingerprint import checksum
 from sparktrain.data.signature import Signature
 from sparktrain.framework.training import Trainer, deltas_since
-from sparktrain.model.feeding import tasks
+from sparktrain.model import own_optimizers, tasks, trial, weights
 from sparktrain.model.keras_private import (
     all_layers,
     consumers_of,
@@ -21,14 +21,11 @@ from sparktrain.model.keras_private import (
     graph_of,
     unwrapped,
 )
-from sparktrain.model.metrics.metric_state import StateReader
-from sparktrain.model.optimizers import optimizer_state
+from sparktrain.model.metric_state import StateReader
 from sparktrain.model.packing.users_code import overrides
+from sparktrain.model.training.cache import Caches
 from sparktrain.model.training.local_optimizer import LocalOptimizer
 from sparktrain.model.training.steps import KerasSteps
-from sparktrain.model.trying import trial
-from sparktrain.model.variables import averages, weights
-from sparktrain.model.vectors.cache import Caches
 from sparktrain.protocol.layout import Weight
 from sparktrain.protocol.tensors import Tensors, prefixed, under
 from sparktrain.settings import Training
@@ -52,10 +49,12 @@ class KerasTrainer(Trainer):
             LocalOptimizer(self.model, one, serialized.custom_objects, gradients=self.gradients)
             for one in serialized.optimizers
         ]
-        self._ema_momentum = unwrapped(self.model.optimizer).ema_momentum if averages.are_kept(self.model) else None
+        self._ema_momentum = (
+            unwrapped(self.model.optimizer).ema_momentum if weights.keeps_averages(self.model) else None
+        )
         if self._ema_momentum is not None:
             self._optimizers[0].make()
-            averages.attach(self.model)
+            weights.attach_averages(self.model)
             self.layout = weights.layout_of(self.model, self.layout)
         self.started, self.version, self.sharing_with = False, 0, 1
         self._marked: dict[Weight, Any] = {}
@@ -97,7 +96,7 @@ class KerasTrainer(Trainer):
             optimizer.start(step, under(str(number), state), steered=steered)
         self._done_at_start = self.steps.done
         if self._ema_momentum is not None:
-            averages.attach(self.model)
+            weights.attach_averages(self.model)
             if step:
                 continue_moving_averages(self.model.optimizer)
             self.share_with(self.sharing_with)
@@ -123,7 +122,7 @@ class KerasTrainer(Trainer):
         changed = [
             key for key, old in self._checksums.items() if final and self._checksum(self.layout.by_key[key]) != old
         ]
-        return state | {f"weights/{key}": optimizer_state.as_float(variables[int(key)]) for key in changed}
+        return state | {f"weights/{key}": own_optimizers.as_float(variables[int(key)]) for key in changed}
 
     def follow_weights(self) -> None:
         for optimizer in self._optimizers:

@@ -13,7 +13,7 @@ from sparktrain import optimizers
 from sparktrain.embeddings.worker import prefetch
 from sparktrain.errors import DataError, ModelError
 from sparktrain.layers import ServerEmbedding
-from sparktrain.model.vectors import tables
+from sparktrain.model import tables
 from sparktrain.protocol.messages import Refusal
 from tests.support.tables import HUGE_IDS, error, ratings, recommender
 from tests.support.worker import Bench, take_turns

@@ -1,7 +1,5 @@
 """A model's metric variables as sums over rows: a worker reads a round's, and the driver gives an epoch's results."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging
@@ -13,8 +11,7 @@ import keras
 import numpy as np
 
 from sparktrain.data.signature import TEXT, Signature, blank
-from sparktrain.model import keras_private
-from sparktrain.model.feeding import batches, tasks
+from sparktrain.model import batches, keras_private
 from sparktrain.protocol.metrics import DESCRIPTION, MAX_STATE_VALUES, STATE
 from sparktrain.protocol.tensors import Tensors
 
@@ -161,7 +158,7 @@ class Results:
             if keras.backend.backend() == "tensorflow":  # A single step is not worth a trace.
                 model.test_step(batch[0] if len(batch) == 1 and not isinstance(batch[0], list | tuple) else batch)
             else:
-                tasks.without_preprocessing(model, "test_on_batch")(*batch)
+                batches.without_preprocessing(model, "test_on_batch")(*batch)
         if _shapes(model) != shapes:
             raise ValueError("test_step does not use the metrics that train_step does.")
 

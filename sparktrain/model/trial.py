@@ -1,35 +1,128 @@
-"""Try a model on made-up rows, and leave it as it was. That shows what training changes, and whether a copy is true."""
+"""Tries a model before a fit, and refuses one that workers would train otherwise than Keras does.
 
-from __future__ import annotations
+A trial runs on made-up rows and leaves the model as it was. It shows what training changes, and whether a copy is true.
+"""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
+from sparktrain.advice import marked
+from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError
-from sparktrain.model import keras_private
-from sparktrain.model.feeding import batches, tasks
-from sparktrain.model.keras_private import overridden, variables_trained_by
-from sparktrain.model.optimizers import optimizer_state, own_optimizers
-from sparktrain.model.packing import users_code
+from sparktrain.model import batches, keras_private, own_optimizers, scoring, tables, weights
+from sparktrain.model.keras_private import attributes_of, overridden, step_counter, unwrapped, variables_trained_by
+from sparktrain.model.packing import builders, compiling, users_code
+from sparktrain.model.packing.users_code import overrides
+from sparktrain.model.scoring import KerasScorer
 from sparktrain.model.signature import probing
 from sparktrain.model.signature.probing import TOLERANCE, agree, sample
-from sparktrain.model.variables import attributes, buffers, weights
 from sparktrain.protocol.layout import Role
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.settings import Training
+
+logger = logging.getLogger(__name__)
 
 ROWS, STEPS = 3, 2  # A copy of the weights that is updated before they are first moves in the second step.
 SHIFT = 1000
 
 
+def require_scorable(model: keras.Model) -> None:
+    if not (getattr(model, "compiled", False) and own_optimizers.of(model)):
+        how = "Call model.compile(optimizer=..., loss=...) first."
+        if own_optimizers.of(model) and overrides(model, "compile"):
+            how = f"{type(model).__name__}.compile must call super().compile()."
+        raise ModelError(f"The model is not compiled. {how}")
+
+
+def require_trainable(model: keras.Model, training: Training | None = None) -> None:
+    require_scorable(model)
+    name, optimizers = type(model).__name__, own_optimizers.of(model)
+    # A task's own fit only preprocesses.
+    fitter = next(kind for kind in type(model).__mro__ if "fit" in attributes_of(kind))
+    if overrides(model, "fit") and "preprocess_samples" not in attributes_of(fitter):
+        raise ModelError(
+            f"{name} overrides fit(), which workers do not call.\n"
+            "Move that work into train_step, a transform or a callback."
+        )
+    if any(isinstance(unwrapped(one), getattr(keras.optimizers, "MultiOptimizer", ())) for one in optimizers):
+        raise ModelError("A worker steers one learning rate for each optimizer, so compile without MultiOptimizer.")
+    if any(unwrapped(one).use_ema for one in optimizers if one is not getattr(model, "optimizer", None)):
+        raise ModelError("Only the moving averages of model.optimizer are merged, so no other may have use_ema=True.")
+    feature = "several optimizers" if len(optimizers) > 1 else "use_ema=True" if weights.keeps_averages(model) else None
+    if feature and tables.layers_of(model):
+        raise ModelError(f"A model with a ServerEmbedding cannot have {feature}.")
+    if feature and training and training.gradients:
+        rule = type(training.optimizer).__name__
+        raise ModelError(
+            f"Under {rule} the server takes every step, so the model cannot have {feature}.",
+            *marked('\nPass `optimizer="adam"`.'),
+        )
+    held = set(map(id, users_code.reachable(model)))
+    if any(id(part) in held for one in optimizers for part in (one, unwrapped(one), step_counter(one))):
+        raise ModelError(
+            "The model's code holds its optimizer in a closure or a global, and a worker has another one.\n"
+            "Use self.optimizer, in the model's compute_loss or train_step."
+        )
+    _require_rebuildable(model)
+
+
+def observe(model: keras.Model, signature: Signature) -> dict[int, Role]:
+    """Try the model before a fit. Returns the roles of the weights that training treats otherwise than it seemed."""
+    _require_additive_metrics(model, signature)
+    return observed_roles(model, signature)
+
+
+def require_true_copy(model: keras.Model, copy: keras.Model, signature: Signature) -> None:
+    if what := difference(model, copy, signature, training=True):
+        if builders.of(model):
+            raise builders.another_model(f"on the same rows and weights, it differs in {what}")
+        raise ModelError(
+            f"The model's copy on a worker would not be the model: on the same rows, it differs in {what}.\n"
+            f"Give each of your classes a get_config that holds all that it needs, or {builders.REMEDY}."
+        )
+
+
+def _require_additive_metrics(model: keras.Model, signature: Signature) -> None:
+    """It warns of a metric about which made-up rows can tell nothing."""
+    if not (unchecked := {metric.name for metric in scoring.own_metrics(model)}):
+        return
+    fault = None
+    with contextlib.suppress(Exception), batches.states_restored(model):
+        score = KerasScorer(model, Feeder(signature)).score
+        fault, unchecked = scoring.check_additive(model, score, probing.made_up_batch(signature), "workers")
+    if fault:
+        raise ModelError(
+            f"{fault}\nLet it keep only sums, and do the rest in result(); or compile the model without it."
+        )
+    for name in sorted(unchecked):
+        logger.warning(
+            "The metric %r could not be tried. Its training values are right only if its variables are sums over rows.",
+            name,
+        )
+
+
+def _require_rebuildable(model: keras.Model) -> None:
+    """A worker makes its optimizers from the configs of the model's."""
+    originals = own_optimizers.of(model)
+    try:
+        serialized, code = own_optimizers.serialize(model, schedules_as_code=bool(builders.of(model)))
+        copies = [one.new(users_code.by_name(users_code.among(originals)) | code) for one in serialized]
+    except Exception:  # It may need the user's custom_objects. If not, packing the model fails too, and says why.
+        return
+    for original, copy in zip(originals, copies, strict=True):
+        compiling.require_same_optimizer(original, copy)
+
+
 def has_own_code(model: keras.Model) -> bool:
     """Keras's and keras-hub's layers train just the weights that they say, and save all their options."""
     libraries = ("keras_hub.", "sparktrain.")
-    return bool(buffers.of(model)) or any(
+    return bool(weights.buffers_of(model)) or any(
         not one.__module__.startswith(libraries) for one in users_code.in_model(model)
     )
 
@@ -63,7 +156,7 @@ def observed_roles(model: keras.Model, signature: Signature) -> dict[int, Role]:
 
 def difference(model: keras.Model, copy: keras.Model, signature: Signature, *, training: bool) -> str | None:
     """The first of their outputs, their loss and, with `training`, their updates in which the two differ."""
-    optimizer_state.set_steps(copy, optimizer_state.steps_of(model))  # A loss may depend on it.
+    own_optimizers.set_steps(copy, own_optimizers.steps_of(model))  # A loss may depend on it.
     batches.write_states(copy, batches.read_states(model))
     expected, found = (_behaviour(one, signature, training=training) for one in (model, copy))
     if not (differing := [name for name in expected if name in found and not agree(expected[name], found[name])]):
@@ -128,7 +221,7 @@ def _step(model: keras.Model, signature: Signature) -> None:
         model.train_step(signature.data(_made_up(signature)))
         return
     with overridden(model, "train_function", None):
-        tasks.without_preprocessing(model, "train_on_batch")(*signature.batch(_made_up(signature)))
+        batches.without_preprocessing(model, "train_on_batch")(*signature.batch(_made_up(signature)))
 
 
 def _made_up(signature: Signature) -> list[Any]:
@@ -140,7 +233,11 @@ def _left_as_it_was(model: keras.Model) -> Iterator[list[np.ndarray]]:
     """Gives the weights' values. Meanwhile random layers draw the same numbers in every copy."""
     seeds = keras_private.seed_states(model)
     variables = [*weights.own_variables_of(model), *seeds]
-    with weights.restored(lambda: variables) as saved, batches.states_restored(model), attributes.restored(model):
+    with (
+        weights.restored(lambda: variables) as saved,
+        batches.states_restored(model),
+        users_code.attributes_restored(model),
+    ):
         for number, seed in enumerate(seeds):
             seed.assign(np.array([number, 0], seed.dtype))
         try:

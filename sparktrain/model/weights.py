@@ -1,11 +1,9 @@
 """A Keras model's weights as the layout and tensors that the server works with."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -13,14 +11,17 @@ import numpy as np
 
 from sparktrain.errors import ModelError
 from sparktrain.framework.training import blended
-from sparktrain.model import notes
-from sparktrain.model.keras_private import all_layers, own_variables
-from sparktrain.model.variables import averages, buffers
-from sparktrain.model.vectors import tables
-from sparktrain.protocol.layout import Layout, Role, Weight
+from sparktrain.model import keras_private, notes, tables
+from sparktrain.model.keras_private import all_layers, attributes_of, own_variables, unwrapped
+from sparktrain.protocol.layout import BUFFER_SUFFIX, Layout, Role, Weight
 from sparktrain.protocol.tensors import DTYPE_NAMES, Tensors
 
 _set_apart: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()  # By id().
+
+_ATTRIBUTE = "_sparktrain_averages"
+
+
+Adapters = Mapping[int, dict[str, Any]]  # The arguments of `enable_lora`, by the layer's position.
 
 
 def set_apart(variables: Iterable[keras.Variable]) -> None:
@@ -30,17 +31,17 @@ def set_apart(variables: Iterable[keras.Variable]) -> None:
 
 def own_variables_of(model: keras.Model) -> list[keras.Variable]:
     """Its weights, and then the buffers of any torch modules in it."""
-    return [*(variable for variable in model.weights if id(variable) not in _set_apart), *buffers.of(model)]
+    return [*(variable for variable in model.weights if id(variable) not in _set_apart), *buffers_of(model)]
 
 
 def variables_of(model: keras.Model) -> list[keras.Variable]:
     """By their keys: the model's weights, and then any averages that are attached."""
-    return [*own_variables_of(model), *(average for _, average in averages.pairs_of(model))]
+    return [*own_variables_of(model), *(average for _, average in with_their_averages(model))]
 
 
 def layout_of(model: keras.Model, own: Layout | None = None) -> Layout:
     """With any averages that are attached."""
-    layout, pairs = own or own_layout(model), averages.pairs_of(model)
+    layout, pairs = own or own_layout(model), with_their_averages(model)
     added = [
         Weight(str(key), f"{one.path}/average", tuple(map(int, one.shape)), one.dtype, "statistic")
         for key, (one, _) in enumerate(pairs, len(layout.weights))
@@ -74,7 +75,7 @@ def own_layout(model: keras.Model) -> Layout:
             role = "trainable"
         elif position in observed:
             role = observed[position]
-        elif "float" not in variable.dtype or id(variable) in fixed or isinstance(variable, buffers.Buffer):
+        elif "float" not in variable.dtype or id(variable) in fixed or isinstance(variable, Buffer):
             role = "fixed"
         else:
             role = "variance" if id(variable) in variances else "statistic"
@@ -165,3 +166,115 @@ def _owned(value: np.ndarray, dtype: str) -> np.ndarray:
 def _kind(layer: keras.Layer) -> str:
     activation = getattr(getattr(layer, "activation", None), "__name__", None)
     return f"{type(layer).__name__}({activation})" if activation else type(layer).__name__
+
+
+# The moving averages of the weights that `use_ema=True` keeps, and that a fit ends on.
+#
+# During a fit they follow the model's weights in its layout, as moving statistics. So they are pushed, blended, rolled
+# back and checkpointed as those of batch normalization are.
+
+
+@dataclass(frozen=True)
+class _Attached:
+    """Keras would save a bare list among the model's attributes."""
+
+    pairs: list[tuple[keras.Variable, keras.Variable]]
+
+
+def keeps_averages(model: keras.Model) -> bool:
+    """As in Keras, only those of `model.optimizer` count."""
+    return getattr(unwrapped(getattr(model, "optimizer", None)), "use_ema", False)
+
+
+def with_their_averages(model: keras.Model) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Each weight with its average. Empty unless they are attached."""
+    attached = attributes_of(model).get(_ATTRIBUTE)
+    return attached.pairs if attached else []
+
+
+def attach_averages(model: keras.Model) -> None:
+    """Those of the optimizer, which must be built."""
+    averages = keras_private.moving_averages(model.optimizer)
+    by_weight = {id(weight): average for weight, average in zip(model.trainable_weights, averages, strict=True)}
+    pairs = [(weight, by_weight.get(id(weight))) for weight in model.weights]
+    attributes_of(model)[_ATTRIBUTE] = _Attached([pair for pair in pairs if pair[1] is not None])
+
+
+def detach_averages(model: keras.Model) -> None:
+    attributes_of(model).pop(_ATTRIBUTE, None)
+
+
+def end_on_averages(model: keras.Model) -> None:
+    """What Keras does at the end of a fit."""
+    for weight, average in with_their_averages(model):
+        weight.assign(average.numpy())
+
+
+def restart_averages(model: keras.Model) -> None:
+    for weight, average in with_their_averages(model):
+        average.assign(weight.numpy())
+
+
+def averages_in_place(model: keras.Model, tensors: Tensors) -> Tensors:
+    """A server's tensors as a model that has no averages attached would end on them."""
+    count = len(model.weights) + len(buffers_of(model))
+    trained = {id(one) for one in model.trainable_weights if not one.overwrite_with_gradient}
+    averaged = [at for at, one in enumerate(model.weights) if id(one) in trained] if len(tensors) > count else []
+    sources = {at: at for at in range(count)} | {at: count + number for number, at in enumerate(averaged)}
+    return {str(at): tensors[str(source)] for at, source in sources.items()}
+
+
+# The buffers of wrapped torch modules, such as a batch norm's statistics. Keras tracks only their parameters.
+
+
+class Buffer:
+    """It does what this package needs of a `keras.Variable`. Its tensor is found by name, since it may be replaced."""
+
+    trainable = False
+
+    def __init__(self, layer: keras.Layer, name: str) -> None:
+        self._module, self._name, self.path = layer.module, name, f"{layer.name}/{name}{BUFFER_SUFFIX}"
+        self.shape, self.dtype = tuple(self.value.shape), str(self.value.dtype).removeprefix("torch.")
+
+    def numpy(self) -> np.ndarray:
+        return np.array(keras.ops.convert_to_numpy(self.value))
+
+    def assign(self, value: Any) -> None:
+        self.value.data.copy_(keras.ops.convert_to_tensor(value, self.dtype))
+
+    @property
+    def value(self) -> Any:
+        return self._module.get_buffer(self._name)
+
+
+def buffers_of(model: keras.Model) -> list[Buffer]:
+    if keras.backend.backend() != "torch":
+        return []
+    wrappers = [layer for layer in all_layers(model) if isinstance(layer, keras.layers.TorchModuleWrapper)]
+    found = [Buffer(layer, name) for layer in wrappers for name, _ in layer.module.named_buffers()]
+    return [one for one in found if one.dtype in DTYPE_NAMES]
+
+
+# LoRA, which does not survive a `.keras` file: Keras folds its matrices into the kernel, and keras-hub forgets it.
+
+
+def lora_adapters(model: keras.Model) -> Adapters:
+    return {
+        at: {"rank": layer.lora_rank} | ({"lora_alpha": layer.lora_alpha} if hasattr(layer, "lora_alpha") else {})
+        for at, layer in enumerate(all_layers(model))
+        if getattr(layer, "lora_enabled", False)
+    }
+
+
+def enable_lora(model: keras.Model, adapters: Adapters) -> None:
+    """If the model is another one, its layout will show that."""
+    for at, layer in enumerate(all_layers(model)):
+        if at in adapters and not getattr(layer, "lora_enabled", True):
+            layer.enable_lora(**adapters[at])
+
+
+def folded_weights(model: keras.Model) -> list[int]:
+    """The positions of the weights that a file does not hold as they are."""
+    layers = all_layers(model)
+    folded = {id(variable) for at in lora_adapters(model) for variable in layers[at].weights}
+    return [at for at, variable in enumerate(model.weights) if id(variable) in folded]

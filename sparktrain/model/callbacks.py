@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
+import itertools
+import logging
 import sys
 from collections.abc import Container, Sequence
+from types import CodeType
 from typing import Any
 
 import keras
@@ -13,10 +18,9 @@ from sparktrain import checks, settings
 from sparktrain.advice import marked
 from sparktrain.errors import SettingError
 from sparktrain.framework.callbacks import Callbacks
-from sparktrain.model.callbacks import batch_hooks
-from sparktrain.model.feeding import batches
+from sparktrain.model import batches, weights
 from sparktrain.model.keras_private import rate_of
-from sparktrain.model.variables import averages
+from sparktrain.model.packing.users_code import is_users
 from sparktrain.settings import Training
 from sparktrain.storage import locate
 
@@ -33,6 +37,12 @@ _WATCHING = (
 _SAVING = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelCheckpoint))  # Not in older Keras.
 _WRITING = (*_SAVING, stock.CSVLogger, stock.TensorBoard)
 _PATHS = ("filepath", "filename", "log_dir", "directory")  # The attributes in which those keep their paths.
+
+logger = logging.getLogger(__name__)
+
+_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_TEST_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
+_WRITES = {"assign", "assign_add", "assign_sub", "set_value", "set_weights", "load_weights"}
 
 
 class _SharedPath(str):
@@ -89,7 +99,7 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
             f"{name} cannot work here. ",
             *marked("Checkpoints keep the whole run's state: pass `checkpoint_dir`, or for a Node its save_dir."),
         )
-    if isinstance(item, stock.SwapEMAWeights) and not averages.are_kept(model):
+    if isinstance(item, stock.SwapEMAWeights) and not weights.keeps_averages(model):
         raise SettingError(f"{name} needs an optimizer with use_ema=True.")
     if isinstance(item, _SAVING) and item.save_freq != "epoch":
         raise SettingError(f'Callbacks run once per epoch, so {name} needs save_freq="epoch".')
@@ -104,4 +114,39 @@ def _check(item: Any, model: keras.Model, training: Training) -> None:
             f"{name} runs on the driver, so it cannot read or reset the workers' state of the stateful layer "
             f"{layer!r}.\nLeave it out, or call fit once for each epoch, after reset_state()."
         )
-    batch_hooks.check(item)
+    _check_batch_hooks(item)
+
+
+# Hooks for batches are never called, since callbacks run on the driver. One that would steer training is refused.
+#
+# Here alone a callback's code is read: a trial call would have its side effects, and would miss what is under an `if`.
+
+
+def _check_batch_hooks(callback: Any) -> None:
+    for name in (*_HOOKS, *_TEST_HOOKS):
+        hook, title = getattr(callback, name), f"{type(callback).__name__}.{name}"
+        if name in _HOOKS and _changes_training(callback, hook, set()):
+            raise SettingError(
+                f"{title} stops training, or sets a weight or the learning rate, and callbacks run once per epoch.\n"
+                "Do it in an epoch hook, or give the optimizer a LearningRateSchedule and the weight a constraint."
+            )
+        if not (getattr(hook, "__module__", None) or "").startswith("keras."):
+            logger.warning("%s will not be called: callbacks run beside the server, once per epoch.", title)
+
+
+def _changes_training(callback: Any, hook: Any, seen: set[str]) -> bool:
+    """By the hook's code, and that of the methods and functions that it calls."""
+    if not inspect.isfunction(getattr(hook, "__func__", hook)) or not is_users(hook.__module__):
+        return False
+    names = _names_in(hook.__code__) - seen
+    steers = any(
+        one.opname == "STORE_ATTR" and one.argval in ("learning_rate", "stop_training") and owner.argval != "self"
+        for owner, one in itertools.pairwise(dis.get_instructions(hook.__code__))
+    )
+    seen |= names
+    called = (inspect.getattr_static(callback, name, hook.__globals__.get(name)) for name in names)
+    return steers or bool(names & _WRITES) or any(_changes_training(callback, one, seen) for one in called)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

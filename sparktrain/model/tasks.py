@@ -1,7 +1,7 @@
-"""Work out what a task's preprocessor takes and gives, by trying it on a few rows."""
+"""keras-hub's tasks, whose `fit` preprocesses each batch. Here a `Feeder` does that, and the task only gets tensors."""
 
-from __future__ import annotations
-
+import functools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,18 +9,77 @@ from typing import Any
 import keras
 import numpy as np
 
-from sparktrain.data.feeding import Transform
+from sparktrain.data.feeding import Feeder, Transform
 from sparktrain.data.samples import Sample, by_key, nest_of, samples_of
 from sparktrain.data.signature import TEXT, Field, Kind, Signature, fill
 from sparktrain.errors import DataError
 from sparktrain.model.dtypes import held_as
-from sparktrain.model.feeding import tasks
+from sparktrain.model.keras_private import is_task
 from sparktrain.model.signature import labels, probing
 
 _RESULT = "The preprocessor's result"
 
 
+def has_preprocessor(model: keras.Model) -> bool:
+    return is_task(model) and getattr(model, "preprocessor", True) is not None
+
+
+def feeder_for(
+    model: keras.Model, signature: Signature, transform: Transform | None = None, trains_sparse: Any = ()
+) -> Feeder:
+    return Feeder(signature, transform, trains_sparse, functools.partial(preprocess, model) if signature.raw else None)
+
+
+def preprocess(model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Any, Any, Any]:
+    """Arrays in, and arrays out."""
+    features = keras.tree.map_structure(_pictures_as_floats, x)
+    try:
+        result = model.preprocess_samples(*map(_as_keras_hub_takes, (features, y, sample_weight)))
+    except ImportError:  # That is about the worker's Python, not about the data.
+        raise
+    except Exception as error:
+        given = ", ".join(
+            f"{'strings' if one.dtype == object else one.dtype} {one.shape}" for one in keras.tree.flatten(x)
+        )
+        cause = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).partition("Arguments received by")[0].split())
+        raise DataError(
+            f"The model's preprocessor failed on a batch of {given}, with {type(error).__name__}: {cause[:400]}\n"
+            "Give it the raw text or pictures. For rows that are preprocessed already, set model.preprocessor = None."
+        ) from error
+    parts = keras.utils.unpack_x_y_sample_weight(result) if isinstance(result, tuple) else (result, None, None)
+    x, y, sample_weight = (keras.tree.map_structure(_as_array, part) for part in parts)
+    return x, y, sample_weight
+
+
+def _pictures_as_floats(array: np.ndarray) -> np.ndarray:
+    """As inside the `tf.data` of a task's own `fit`. Outside one, Keras rounds whole numbers again once resized."""
+    return array.astype(keras.config.floatx()) if array.ndim >= 4 and array.dtype.kind in "iu" else array
+
+
+def _as_keras_hub_takes(value: Any) -> Any:
+    """To it a list is a batch of strings, and a tuple is several inputs, such as the two sentences of a pair."""
+    if isinstance(value, dict):
+        return {name: _as_keras_hub_takes(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_keras_hub_takes, value))
+    if value is None or value.dtype != object:
+        return value
+    segments = [
+        [one.decode(errors="replace") if isinstance(one, bytes) else one for one in column]
+        for column in value.reshape(len(value), -1).T
+    ]
+    return segments[0] if len(segments) == 1 else tuple(segments)
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    if value is None:
+        return None
+    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+
+
 class Preprocessing:
+    """Works out what a task's preprocessor takes and gives, by trying it on a few rows."""
+
     def __init__(self, model: keras.Model, samples: Sequence[Sample], transform: Transform | None) -> None:
         self._model, sources = model, [one for one in samples if one.kind == "features"]
         stored = raw = list(map(probing.unconverted, sources))
@@ -32,7 +91,7 @@ class Preprocessing:
         pairs, raw_nests = list(zip(raw, sources, strict=True)), {"features": nest_of(sources)}
         self._long = fill(raw_nests["features"], [probing.example(field, one) for field, one in pairs])
         self._short = fill(raw_nests["features"], [_shortest(field, one) for field, one in pairs])
-        self._results = [tasks.preprocess(model, x) for x in (self._long, self._short)]
+        self._results = [preprocess(model, x) for x in (self._long, self._short)]
         fed, self.sources = _described("features", [x for x, _, _ in self._results])
         nests = {"features": nest_of(self.sources)}
         self.features = Signature(tuple(stored), tuple(fed), nests, raw=tuple(raw), raw_nests=raw_nests)
@@ -49,7 +108,7 @@ class Preprocessing:
         if not samples or any(one.text_type() for one in samples):
             return True
         y = self._examples(list(map(labels.as_found, samples)), samples)
-        given, found = (keras.tree.flatten(some) for some in (y, tasks.preprocess(self._model, self._long, y)[1]))
+        given, found = (keras.tree.flatten(some) for some in (y, preprocess(self._model, self._long, y)[1]))
         return len(given) == len(found) and all(map(np.array_equal, given, found))
 
     def around(self, plain: Signature) -> Signature:
@@ -69,7 +128,7 @@ class Preprocessing:
                 stored += (fields := list(map(labels.as_found, some)))
                 raw_nests[kind] = nest_of(some) if some else 0
                 given.append(self._examples(fields, some) if some else None)
-            results = [tasks.preprocess(self._model, self._long, *given)]
+            results = [preprocess(self._model, self._long, *given)]
         for at, made in enumerate(("label", "weight"), 1):
             if results[0][at] is not None:
                 fields, sources = _described(made, [result[at] for result in results])  # type: ignore[arg-type]

@@ -1,9 +1,8 @@
 """How a model takes a batch: as tensors, perhaps of one size only, and perhaps with state from the batch before."""
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,8 +10,8 @@ import numpy as np
 
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError
-from sparktrain.model.keras_private import all_layers, graph_of
-from sparktrain.model.variables import buffers, weights
+from sparktrain.model import weights
+from sparktrain.model.keras_private import all_layers, graph_of, is_task
 
 
 def to_tensor(array: np.ndarray) -> Any:
@@ -30,6 +29,11 @@ def as_input(signature: Signature, arrays: Sequence[np.ndarray]) -> Any:
     if any(array.dtype == object for array in arrays):
         tensors = list(map(keras.ops.convert_to_tensor, tensors))
     return signature.batch(tensors)[0]
+
+
+def without_preprocessing(model: keras.Model, method: str) -> Callable[..., Any]:
+    """`fit`, `evaluate` or one of their kin, for batches that are fed."""
+    return functools.partial(getattr(keras.Model, method), model) if is_task(model) else getattr(model, method)
 
 
 def stateful_layer(model: keras.Model) -> str | None:
@@ -64,7 +68,7 @@ def write_states(model: keras.Model, states: Sequence[np.ndarray]) -> None:
 
 def states_restored(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
     """For calls that only examine the model. A torch module updates its buffers unless it is told not to train."""
-    return weights.restored(lambda: [*_state_variables(model), *buffers.of(model)])
+    return weights.restored(lambda: [*_state_variables(model), *weights.buffers_of(model)])
 
 
 @contextlib.contextmanager

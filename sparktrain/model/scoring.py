@@ -1,7 +1,5 @@
 """A model's metrics on packed rows, and their sum over rows that were scored apart."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,16 +12,16 @@ from sparktrain.data import ragged
 from sparktrain.data.feeding import Feeder
 from sparktrain.errors import ModelError
 from sparktrain.framework.inference import Pieces, Scorer, Tally
-from sparktrain.model.feeding import batches, tasks
-from sparktrain.model.metrics import additivity
-from sparktrain.model.metrics.metric_state import flat, same, set_sums, take_sums
+from sparktrain.model import batches, keras_private, tables
+from sparktrain.model.metric_state import flat, same, set_sums, take_sums, values_of
 from sparktrain.model.signature import probing
-from sparktrain.model.vectors import tables
 
 BATCH_SIZE = 32  # As in Keras. A loss may depend on the rest of its batch.
 # Each partition sends the driver a row, to build its metrics on. A larger field goes as its shape, and is filled with
 # ones: zeros would be masked, and cuDNN refuses a sequence that is all masked.
 EXAMPLE_VALUES = 4096
+
+Score = Callable[[Iterator[list[np.ndarray]], int], Mapping[str, Any]]  # From fed batches and their number, to logs.
 
 
 class KerasScorer(Scorer):
@@ -52,7 +50,7 @@ class KerasScorer(Scorer):
 
     def require_additive(self, records: np.ndarray) -> None:
         batch = self._feeder.from_records(records[: self._batch_size])
-        if fault := additivity.check(self._model, self.score, batch, "partitions")[0]:
+        if fault := check_additive(self._model, self.score, batch, "partitions")[0]:
             raise ModelError(f"{fault}\nEvaluate on arrays, or compile the model without it.")
 
     def result(self, tally: Tally) -> dict[str, Any]:
@@ -84,7 +82,7 @@ class KerasScorer(Scorer):
         shape = self._feeder.signature.data if self._step else self._feeder.signature.batch
         shaped = (shape(list(map(batches.to_tensor, arrays))) for arrays in fed)
         if self._step is None:
-            return tasks.without_preprocessing(self._model, "evaluate")(
+            return batches.without_preprocessing(self._model, "evaluate")(
                 shaped, steps=steps, verbose=0, return_dict=True
             )
         self._model.reset_metrics()
@@ -124,3 +122,62 @@ def _on_backend(value: Any) -> Any:
 
 def _plain(logs: Mapping[str, np.ndarray]) -> dict[str, Any]:
     return {name: float(value) if np.ndim(value) == 0 else value for name, value in logs.items()}
+
+
+# Whether a user's metrics can be added up over rows that were scored apart.
+#
+# Keras's own keep sums. One that keeps a maximum, say, would come out wrong without a sign.
+
+
+def own_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Those that are not Keras's. Before their first use, the compiled ones are only in the arguments of compile."""
+    found = [one for metric in model.metrics for one in getattr(metric, "metrics", None) or [metric]]
+    if not keras_private.metrics_are_built(model):
+        found += keras.tree.flatten(keras_private.compiled_metrics(model))
+    return [one for one in found if isinstance(one, keras.Metric) and not type(one).__module__.startswith("keras.")]
+
+
+def check_additive(
+    model: keras.Model, score: Score, batch: list[np.ndarray], parts: str
+) -> tuple[str | None, set[str]]:
+    """Returns why a metric cannot be added up over `parts`, if one cannot.
+
+    Also gives the names of those that this batch cannot judge: it leaves them blank, or sets them at random.
+    """
+    sums, blanks, losses, unchecked = [], [], [], set()
+    for times in (1, 1, 2):
+        losses.append(flat(score(_repeated(model, batch, times), times)).get("loss", 0.0))
+        results = {id(metric): flat({"": metric.result()}) for metric in own_metrics(model)}
+        sums.append(take_sums(model))
+        blanks.append(values_of(model))
+    set_sums(model, sums[-1])
+    # A count can come out the same twice by chance, and a loss hardly.
+    steady = np.array_equal(losses[0], losses[1], equal_nan=True)
+    (once, again, twice), positions = sums, {id(one): at for at, one in enumerate(model.metrics_variables)}
+    for metric in own_metrics(model):
+        start = f"The metric {metric.name!r} cannot be added up over {parts}"
+        for one in metric.variables:
+            at = positions[id(one)]
+            if not same(blanks[0][at], blanks[-1][at]):
+                return f"{start}: its reset_state does not reset its variable {one.name!r}.", set()
+            if not (steady and same(once[at], again[at])):
+                unchecked.add(metric.name)
+            elif not np.allclose(2 * once[at], twice[at], rtol=0.1, equal_nan=True):
+                return f"{start}: its variable {one.name!r} is not a sum over rows.", set()
+        if not all(map(same, results[id(metric)].values(), flat({"": metric.result()}).values())):
+            return f"{start}: it keeps its state outside its variables.", set()
+        if metric.variables and not any(once[positions[id(one)]].any() for one in metric.variables):
+            unchecked.add(metric.name)
+    return None, unchecked
+
+
+def _repeated(model: keras.Model, batch: list[np.ndarray], times: int) -> Iterator[list[np.ndarray]]:
+    """With the same recurrent states each time, and on TensorFlow the same random draws."""
+    seeds = keras_private.seed_states(model) if keras.backend.backend() == "tensorflow" else []
+    before = [(one, np.array(one.numpy())) for one in seeds]
+    states = batches.read_states(model)
+    for _ in range(times):
+        yield batch
+        batches.write_states(model, states)
+        for one, value in before:
+            one.assign(value)

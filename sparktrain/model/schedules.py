@@ -1,7 +1,5 @@
 """What a learning-rate schedule does, read from its values so that a user's own class is understood like Keras's."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
@@ -13,9 +11,8 @@ import keras
 import numpy as np
 
 from sparktrain.errors import SettingError
+from sparktrain.model import own_optimizers, weights
 from sparktrain.model.keras_private import rate_of, step_counter, unwrapped
-from sparktrain.model.optimizers import own_optimizers
-from sparktrain.model.variables import weights
 from sparktrain.settings import Training
 from sparktrain.state.workload import Workload
 

@@ -1,7 +1,5 @@
 """A Keras model's embedding tables, as the descriptions and contents that the server works with."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Copies of a Keras model that train as the original would."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -11,27 +9,24 @@ import keras
 from sparktrain import quiet
 from sparktrain.advice import marked
 from sparktrain.errors import ModelError
+from sparktrain.model import files, own_optimizers, trial, weights
 from sparktrain.model.keras_private import step_counter
-from sparktrain.model.optimizers import optimizer_state, own_optimizers
-from sparktrain.model.packing import builders, compiling, recompiling, users_code
+from sparktrain.model.packing import builders, compiling, users_code
 from sparktrain.model.packing.serialized import SerializedModel
-from sparktrain.model.saving import reloading
-from sparktrain.model.trying import support, trial
-from sparktrain.model.variables import lora
 
 # CrossValidator's threads all copy the same model, and Keras does not promise that saving is thread-safe.
 _copying = threading.Lock()
 
 
 def clone(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
-    support.require_scorable(model)
+    trial.require_scorable(model)
     with _copying, quiet.ignoring(quiet.NOT_BUILT):  # The fit builds it.
         serialized = SerializedModel.pack(model, custom_objects)
         copy = serialized.unpack()
         builders.require_own_weights(model, copy)
         for one in serialized.optimizers:
             step_counter(one.install(copy, serialized.custom_objects)).assign(one.iterations)
-        optimizer_state.write(copy, optimizer_state.read(model))
+        own_optimizers.write_state(copy, own_optimizers.read_state(model))
     return copy
 
 
@@ -46,11 +41,11 @@ def to_try(model: keras.Model, packed: SerializedModel) -> keras.Model:
 
 def require_storable(model: keras.Model, custom_objects: Mapping[str, Any], *, to_train: bool) -> None:
     """A stage holds its model as a `.keras` file, so it must come back from that as it is."""
-    fault = reloading.fault_of(model, custom_objects)
-    if to_train and not fault and lora.adapters_of(model):
+    fault = files.fault_of(model, custom_objects)
+    if to_train and not fault and weights.lora_adapters(model):
         fault = "The file does not keep LoRA's matrices apart from the kernels."
-    if to_train and not fault and recompiling.is_needed(model):
-        lost = compiling.difference(compiling.describe(model), reloading.reloaded(model, custom_objects))
+    if to_train and not fault and compiling.needs_repeating(model):
+        lost = compiling.difference(compiling.describe(model), files.reloaded(model, custom_objects))
         if lost or len(own_optimizers.of(model)) > 1:
             fault = f"{type(model).__name__} overrides compile(), and {lost or 'has several optimizers'}."
     if fault:
@@ -61,7 +56,9 @@ def require_storable(model: keras.Model, custom_objects: Mapping[str, Any], *, t
 def training_state(model: keras.Model) -> dict[str, Any]:
     """What a `.keras` file forgets: variables frozen singly, a rate set after compile(), and loss scaling. As JSON."""
     frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
-    state: dict[str, Any] = {"frozen": [] if lora.adapters_of(model) else frozen}  # The file may have fewer weights.
+    state: dict[str, Any] = {
+        "frozen": [] if weights.lora_adapters(model) else frozen
+    }  # The file may have fewer weights.
     if (optimizer := getattr(model, "optimizer", None)) is not None:
         state["optimizer"] = keras.optimizers.serialize(optimizer)
         state["iterations"] = int(step_counter(optimizer).numpy())
@@ -75,7 +72,7 @@ def restore(
     for index in state["frozen"]:
         weights[index].trainable = False
     if "optimizer" in state and model.compiled:
-        stored = optimizer_state.read(model)
+        stored = own_optimizers.read_state(model)
         try:
             model.optimizer = keras.saving.deserialize_keras_object(state["optimizer"], dict(custom_objects), safe_mode)
         except Exception as error:
@@ -83,5 +80,5 @@ def restore(
                 "Keras cannot rebuild the model's optimizer. ",
                 *marked("Pass its class, or its schedule's, in `custom_objects`."),
             ) from error
-        optimizer_state.write(model, stored)
+        own_optimizers.write_state(model, stored)
         step_counter(model.optimizer).assign(state["iterations"])

@@ -1,7 +1,5 @@
 """The vectors that a worker holds of each table, as variables that the model's own optimizer trains."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,13 +11,10 @@ import numpy as np
 from sparktrain.data.signature import Signature
 from sparktrain.embeddings.contents import Table
 from sparktrain.errors import ModelError
-from sparktrain.model import keras_private
+from sparktrain.model import batches, keras_private, tables, weights
 from sparktrain.model.dtypes import held_as
 from sparktrain.model.embedding import ServerEmbedding, described, flat_ids, holder_of
-from sparktrain.model.feeding import batches
 from sparktrain.model.training.local_optimizer import LocalOptimizer
-from sparktrain.model.variables import weights
-from sparktrain.model.vectors import tables
 from sparktrain.protocol.tensors import Tensors, prefixed, under
 
 logger = logging.getLogger(__name__)

@@ -1,1 +1,0 @@
-"""Keras's callbacks, on the driver."""

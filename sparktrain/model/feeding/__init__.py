@@ -1,1 +1,0 @@
-"""How a model takes a batch: its size, its length, and any preprocessing."""

@@ -1,1 +1,0 @@
-"""A model's metrics, as sums over rows that were trained or scored apart."""

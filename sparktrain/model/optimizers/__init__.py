@@ -1,1 +1,0 @@
-"""A model's own optimizers: their options, their state and their schedules."""

@@ -1,1 +1,0 @@
-"""Tries a model before a fit, and refuses one that workers would train otherwise than Keras does."""

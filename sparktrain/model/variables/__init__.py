@@ -1,1 +1,0 @@
-"""A model's weights, and the other state that a copy of it needs."""

@@ -40,7 +40,6 @@ from sparktrain.state.plan import Plan
 from sparktrain.state.scheduling.rounds import RoundPlanner
 from sparktrain.state.scheduling.schedule import ScheduleClock
 from sparktrain.state.scheduling.scheduler import Scheduler
-from sparktrain.state.scheduling.staleness import within_bound
 from sparktrain.state.snapshot import COUNTERS, Snapshot
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
@@ -185,7 +184,7 @@ class RunState:
                 self._hold(record)
             return None
         bound, merging = self.plan.max_staleness if pull.base is None else None, bool(self.merger.group.members)
-        if bound is not None and not within_bound(self.ledger, record, current.number, bound, now, merging=merging):
+        if bound is not None and not self.ledger.within_bound(record, current.number, bound, now, merging=merging):
             self._hold(record)
             return None
         record.held, record.base, record.began = 0, current.number, now if record.base is None else record.began

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparktrain.state.scheduling import windows
+from sparktrain.state.scheduling import division
 from tests.support.shards import ShardRun
 
 
@@ -13,22 +13,22 @@ from tests.support.shards import ShardRun
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=12).filter(sum), st.integers(1, 5))
 def test_each_further_row_moves_one_shard_on_by_one_and_a_pass_ends_with_all(sizes, lanes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(windows, "LANES", lanes)
-        steps = [windows.positions(sizes, 7, trained) for trained in range(2 * sum(sizes) + 1)]
+        patch.setattr(division, "LANES", lanes)
+        steps = [division.positions(sizes, 7, trained) for trained in range(2 * sum(sizes) + 1)]
     for before, after in pairwise(steps):
         assert sorted(new - old for old, new in zip(before, after, strict=True)) == [0] * (len(sizes) - 1) + [1]
     assert (steps[sum(sizes)], steps[-1]) == (sizes, [2 * size for size in sizes])
 
 
 def test_a_small_window_on_many_shards_touches_one_of_each_lane_and_every_workers_part():
-    found = windows.positions([50_000] * 4096, 0, 256_000)
-    assert sum(map(bool, found)) == windows.LANES
+    found = division.positions([50_000] * 4096, 0, 256_000)
+    assert sum(map(bool, found)) == division.LANES
     assert {sum(found[start : start + 64]) for start in range(0, 4096, 64)} == {4000}
 
 
 def test_the_rule_that_checkpoints_count_in_stays_as_it_is(monkeypatch):
-    monkeypatch.setattr(windows, "LANES", 2)
-    assert windows.positions([5, 7, 6, 4], 3, 35) == [5, 14, 8, 8]
+    monkeypatch.setattr(division, "LANES", 2)
+    assert division.positions([5, 7, 6, 4], 3, 35) == [5, 14, 8, 8]
 
 
 @pytest.mark.parametrize("speeds", [None, {"0": 400.0, "1": 100.0, "2": 100.0}])

@@ -6,12 +6,13 @@ Each row of an open epoch is in exactly one place: in a worker's queue, in its c
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sparktrain.protocol.claims import MAX_SHARDS
 from sparktrain.state.scheduling.division import Pool, Streams, Weights
-from sparktrain.state.scheduling.spans import Parts, Span, cut, joined, rows_in
+from sparktrain.state.scheduling.spans import Parts, Span, cut, joined, rows_in, whole
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,14 @@ class Claimed:
 
 
 class Account:
-    def __init__(self, division: Pool | Streams, digest: str, closed: int) -> None:
+    def __init__(self, division: Pool | Streams, digest: str, closed: int, nodes: Iterable[str]) -> None:
+        """Each of the `nodes` brings a stream as it joins, which no other worker can train."""
         self.division, self.rows, self.digest, self.closed = division, division.rows, digest, closed
         self.pinned = isinstance(division, Streams)
         self.queues: dict[int, Parts] = {}  # By open epoch.
         self.claims: dict[str, Claimed] = {}
-        self.missing, self.nodes = division.missing, division.nodes
+        self.missing = set(nodes)  # Those that have yet to tell of their shards. No epoch closes without them.
+        self.nodes: dict[str, Sequence[Any]] = {}  # The digest and the sizes of each one's shards, once known.
         self._untrained: dict[int, int] = {}  # By open epoch.
 
     def epochs_done(self, planned: int | None) -> float:
@@ -69,15 +72,19 @@ class Account:
                 queues[worker] = [span for span in both if span.rows > 0]
         self._untrained[epoch] = sum(map(rows_in, queues.values()))
 
-    def restart(self, worker: str) -> None:
-        """The worker's stream has new shards, so its part of each open epoch starts again."""
+    def add_node(self, node: str, digest: str, sizes: Sequence[int]) -> bool:
+        """Returns whether its shards are new to the run. Its part of each open epoch then starts again."""
         assert isinstance(self.division, Streams)
+        if node in self.nodes and self.nodes[node][0] == digest:
+            return False
+        self.nodes[node], self.division.shards[int(node)] = (digest, list(sizes)), whole(sizes, int(node) * MAX_SHARDS)
         self.rows = self.division.rows
-        self.release(worker)
+        self.release(node)
         for epoch, queues in self.queues.items():
-            due = self.division.due_of(int(worker), epoch)
-            self._untrained[epoch] += rows_in(due) - rows_in(self.queue(epoch, worker))
-            queues[worker] = due
+            due = self.division.due_of(int(node), epoch)
+            self._untrained[epoch] += rows_in(due) - rows_in(self.queue(epoch, node))
+            queues[node] = due
+        return True
 
     def queue(self, epoch: int, worker: str) -> list[Span]:
         return self.queues.get(epoch, {}).get(worker, [])

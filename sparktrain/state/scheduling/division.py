@@ -1,39 +1,39 @@
-"""Which rows an epoch has, in what order, and whose they are at first: those of a pool, of streams or of nodes."""
+"""Which rows an epoch has, in what order, and whose they are at first: those of a pool, or those of streams.
 
-from __future__ import annotations
+Under `steps_per_epoch`, an epoch is a window on endless passes over the shards. A shard's positions then count on from
+pass to pass. Which rows a window holds does not depend on the workers, so a run resumes with any number. Checkpoints
+count in these positions, so the rule must never change.
+"""
 
+import hashlib
+import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
-from sparktrain.protocol.claims import MAX_SHARDS, ShardsReady, stream_bits
-from sparktrain.state.scheduling import windows
+from sparktrain.protocol.claims import ShardsReady, stream_bits
 from sparktrain.state.scheduling.spans import Parts, Span, cut, divide, rows_in, whole
+
+# Neighbouring shards form a lane, in which they are trained one after the other, and all lanes advance together. So
+# every worker holds its part of each window, and reads only one shard of a lane for it.
+LANES = 256
 
 Weights = Mapping[str, float]  # The speeds of the workers that are present.
 
 
-class Division:
-    count = 0  # Of streams.
-    movable = True  # Whether the rows of an absent worker can go to another.
-
-    def __init__(self) -> None:
-        self.missing: set[str] = set()  # Nodes that have yet to tell of their shards. No epoch closes without them.
-        self.nodes: dict[str, Sequence[Any]] = {}  # The digest and the sizes of the others' shards.
-
-
-class Pool(Division):
+class Pool:
     """Shuffled rows, which any worker may train. They are divided by speed."""
+
+    count = 0  # Of streams.
 
     def __init__(self, sizes: Sequence[int], seed: int, window: int | None) -> None:
         """`window` is the rows of an epoch, if that is not one pass."""
-        super().__init__()
         self._sizes, self._seed, self._window = list(sizes), seed, window
         self.whole, self.rows = whole(sizes), window or sum(sizes)
 
     def due(self, epoch: int, weights: Weights) -> Parts:
         starts, stops = [0] * len(self._sizes), self._sizes
         if window := self._window:
-            starts, stops = (windows.positions(self._sizes, self._seed, done * window) for done in (epoch - 1, epoch))
+            starts, stops = (positions(self._sizes, self._seed, done * window) for done in (epoch - 1, epoch))
 
         def in_epoch(part: Span) -> Span:
             """The same part of what is due in a shard as `part` is of the whole shard."""
@@ -55,10 +55,10 @@ class Pool(Division):
         return {name: self.in_order(epoch, part) for name, part in parts.items()}
 
     def in_order(self, epoch: int, spans: Iterable[Span]) -> list[Span]:
-        return windows.shuffled((span for span in spans if span.rows), self._seed, epoch)
+        return _shuffled((span for span in spans if span.rows), self._seed, epoch)
 
 
-class Streams(Division):
+class Streams:
     """Rows that must stay together, or in order. A stream is a series of shards that one worker trains at a time.
 
     Stream N belongs to worker N, and moves whole to another worker while that one is absent.
@@ -66,7 +66,6 @@ class Streams(Division):
 
     def __init__(self, count: int, workers: int, batch: int, seed: int | None, window: int | None) -> None:
         """Without a `seed`, shards keep their order. The streams take equal steps of a `window`."""
-        super().__init__()
         self.count, self._workers, self._batch, self._seed, self._window = count, workers, batch, seed, window
         self.shards: dict[int, list[Span]] = {}  # By stream.
 
@@ -104,9 +103,9 @@ class Streams(Division):
         return parts
 
     def shares(self, weights: Weights) -> dict[str, int]:
-        shares: dict[str, int] = {}
+        shares = Counter[str]()
         for name, _, _, rows in self._stretches(weights):
-            shares[name] = shares.get(name, 0) + rows
+            shares[name] += rows
         return shares
 
     def deal(self, epoch: int, lost: Parts, weights: Weights) -> Parts:
@@ -136,35 +135,49 @@ class Streams(Division):
         return (steps + (stream < spare)) * self._batch
 
     def _in_order(self, shards: list[Span], turn: int) -> list[Span]:
-        return list(shards) if self._seed is None else windows.shuffled(shards, self._seed, turn)
-
-
-class Nodes(Streams):
-    """Each node brings a stream as it joins, which no other can train."""
-
-    movable = False
-
-    def __init__(self, workers: int, batch: int, seed: int | None, window: int | None) -> None:
-        super().__init__(workers, workers, batch, seed, window)
-        self.missing.update(map(str, range(workers)))
-
-    def add(self, node: str, digest: str, sizes: Sequence[int]) -> bool:
-        """Returns whether these shards are new to the run."""
-        if is_new := node not in self.nodes or self.nodes[node][0] != digest:
-            self.nodes[node], self.shards[int(node)] = (digest, list(sizes)), whole(sizes, int(node) * MAX_SHARDS)
-        return is_new
+        return list(shards) if self._seed is None else _shuffled(shards, self._seed, turn)
 
 
 def of(ready: ShardsReady, sizes: Sequence[int], workers: int, batch: int, seed: int) -> Pool | Streams:
+    """Nodes get one stream each, which has no shards until its node joins."""
     order, window = seed if ready.shuffle else None, ready.epoch_rows
     if ready.node is not None:
-        return Nodes(workers, batch, order, window)
+        return Streams(workers, workers, batch, order, window)
     if not ready.streams:
         return Pool(sizes, seed, window)
     streams, width = Streams(ready.streams, workers, batch, order, window), len(sizes) >> stream_bits(ready.streams)
     for stream in range(ready.streams):
         streams.shards[stream] = whole(sizes[stream * width : (stream + 1) * width], stream * width)
     return streams
+
+
+def positions(sizes: Sequence[int], seed: int, trained: int) -> list[int]:
+    """How far each shard has come after `trained` rows. They add up to that, and none falls as it rises."""
+    passes, rest = divmod(trained, sum(sizes))
+    found, width = [passes * size for size in sizes], math.ceil(len(sizes) / LANES)
+
+    def deal(first: int, end: int, rows: int) -> None:
+        if rows and end - first > width:
+            middle = (first + end) // 2
+            left = rows * sum(sizes[first:middle]) // sum(sizes[first:end])
+            deal(first, middle, left)
+            deal(middle, end, rows - left)
+        elif rows:
+            for shard in sorted(range(first, end), key=lambda shard: _rank(seed, passes, shard)):
+                found[shard] += min(rows, sizes[shard])
+                rows -= min(rows, sizes[shard])
+
+    deal(0, len(sizes), rest)
+    return found
+
+
+def _shuffled(spans: Iterable[Span], seed: int, turn: int) -> list[Span]:
+    return sorted(spans, key=lambda span: (_rank(seed, turn, span.shard), span.start))
+
+
+def _rank(seed: int, turn: int, shard: int) -> bytes:
+    """Shuffles the shards anew for each epoch or pass, in a way that does not depend on which of them are left."""
+    return hashlib.blake2b(f"{seed} {turn} {shard}".encode(), digest_size=8).digest()
 
 
 def _owner(absent: int, present: Sequence[str]) -> str:

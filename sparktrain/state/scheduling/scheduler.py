@@ -16,7 +16,6 @@ from sparktrain.state.ledger import ABSENT_SECONDS, Ledger, Note, Record
 from sparktrain.state.plan import Plan
 from sparktrain.state.scheduling import division, stealing
 from sparktrain.state.scheduling.account import Account, ShardProgress
-from sparktrain.state.scheduling.division import Nodes
 from sparktrain.state.scheduling.spans import Span, cut, rows_in
 from sparktrain.state.scheduling.stealing import Holder
 
@@ -45,16 +44,16 @@ class Scheduler:
         if not plan.workload:
             raise Refusal("bad_field", "this run has no shards: its clients push with no claim")
         self._plan, self._workload, self._ledger, self._note = plan, plan.workload, ledger, note
-        self._everywhere = ready.everywhere
+        self._everywhere, self._has_nodes = ready.everywhere, ready.node is not None
         self._first_claim, self._next_roll_call, self._last_pusher = math.inf, -math.inf, ""
         self._undoable: deque[_Commit] = deque()  # Those that a rollback could discard.
 
         closed, stored, workers = ledger.closed_epoch(), ledger.stored, min(plan.workers, ready.workers or plan.workers)
         self._holders = {str(index): Holder() for index in range(workers)}
         rows = division.of(ready, sizes, workers, self._workload.batch_size, seed)
-        digest, starting = (ready.digest, max(1, min(ready.slots, rows.rows))) if rows.movable else (_NODES, workers)
-        self.account = account = Account(rows, digest, closed)
-        ledger.open_account(account, workers)
+        digest, starting = (_NODES, workers) if self._has_nodes else (ready.digest, max(1, min(ready.slots, rows.rows)))
+        self.account = Account(rows, digest, closed, self._holders if self._has_nodes else ())
+        ledger.open_account(self.account, workers)
         for index, record in enumerate(map(ledger.records.__getitem__, self._holders)):
             record.away = index >= starting
         self.rewound = bool(stored and stored.digest != digest and stored.open_epochs_done)
@@ -69,16 +68,14 @@ class Scheduler:
         account, holder = self.account, self._holder(name := ready.node or "0")
         record = self._ledger.records[name]
         record.progress.rows_skipped = ready.rows_skipped
-        if not isinstance(nodes := account.division, Nodes):
+        if not self._has_nodes:
             return False
-        had_rows = name in nodes.nodes
-        if is_new := nodes.add(name, ready.digest, sizes):
-            account.restart(name)
-        if rewound := is_new and had_rows and bool(account.queues):
+        had_rows = name in account.nodes
+        if rewound := account.add_node(name, ready.digest, sizes) and had_rows and bool(account.queues):
             self._undoable = deque(one for one in self._undoable if one.worker != name)
             self._note_rewind(name, "its rows are not the ones that it had, or come in another order, so it goes")
         holder.shards = range(int(name) * MAX_SHARDS, (int(name) + 1) * MAX_SHARDS)
-        nodes.missing.discard(name)
+        account.missing.discard(name)
         account.close_trained()
         self._share_out()
         epoch, left = account.position(name)
@@ -168,7 +165,7 @@ class Scheduler:
 
     def replace_absent(self, now: float) -> bool:
         """Give the rows of workers that are absent to the others. Returns whether there were any."""
-        if now < self._next_roll_call or not self.account.division.movable:
+        if now < self._next_roll_call or self._has_nodes:
             return False
         present, self._next_roll_call = self._present(), now + ROLL_CALL_SECONDS
         absent = {name: why for name in present if (why := self._absence(name, now))}
@@ -185,10 +182,8 @@ class Scheduler:
         return True
 
     def _resume(self, stored: ShardProgress) -> None:
-        if isinstance(nodes := self.account.division, Nodes):
-            for name in stored.nodes.keys() & self._holders:
-                nodes.add(name, *stored.nodes[name])
-                self.account.restart(name)
+        for name in stored.nodes.keys() & self._holders:
+            self.account.add_node(name, *stored.nodes[name])
         for epoch, spans in sorted(stored.untrained.items()):
             self.account.open(epoch, self._weights(), spans)
         self.account.close_trained()

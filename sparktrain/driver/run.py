@@ -15,13 +15,13 @@ from typing import Any
 from sparktrain import certificates
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.driver import memory, resuming
-from sparktrain.driver.checkpointing import checkpointer, origin, snapshots
+from sparktrain.driver.checkpointing import checkpointer, snapshots
 from sparktrain.driver.checkpointing.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
-from sparktrain.driver.finishing import export, sigterm
+from sparktrain.driver.finishing import export
 from sparktrain.driver.finishing.ending import Steps, add_note, ending_of, is_pruning
-from sparktrain.driver.finishing.result import Result
-from sparktrain.driver.finishing.signals import Signals
+from sparktrain.driver.finishing.result import Result, carry_on
+from sparktrain.driver.finishing.signals import Signals, runs
 from sparktrain.driver.following import tracking
 from sparktrain.driver.following.choices import Choices
 from sparktrain.driver.following.epoch_hooks import EpochHooks
@@ -109,7 +109,7 @@ class Run:
             if self._schedule:
                 self._tracker.begin(tracking.params_of(self._training, self._schedule) | dict(about or {}))
             memory.give_back(self.start.layout)
-            last.enter_context(sigterm.runs.deferred())
+            last.enter_context(runs.deferred())
             with self._signals, Steps() as steps:
                 with steps.step():
                     try:
@@ -155,7 +155,7 @@ class Run:
         start = snapshots.of_model(self._model, self._training.seed)
         if self._schedule:
             start = replace(start, initial_epoch=self._schedule.initial_epoch)
-            start = origin.of_model(self._model, start, self._training, self._schedule)
+            start = resuming.with_origin(self._model, start, self._training, self._schedule)
         self._room = memory.Room(start.layout, self._training.optimizer)
         self._room.require()
         self._disk_vanishes = vanishing.disk_vanishes()  # The JVM may not be there to ask at the end.
@@ -163,7 +163,7 @@ class Run:
             self._checkpoints = undo.enter_context(Checkpoints(folder, start.layout, start.weights).claimed())
             if resume and (found := self._checkpoints.resume()):
                 if self._schedule:
-                    found = origin.resumed(found, start, self._launcher.how_to_start_afresh)
+                    found = resuming.resumed(found, start, self._launcher.how_to_start_afresh)
                     resuming.require_not_rejected(found, self._schedule, self._launcher.how_to_start_afresh)
                 start = resuming.continued(found, self._training)
         self.start = start
@@ -176,7 +176,7 @@ class Run:
             assert start.origin
             snapshots.restore(self._model, start)
             self._model.write_optimizers({}, start.origin.first_steps)  # The run's steps count on from there.
-        self._plan = origin.plan_of(self._model, self._training, self._schedule, start)
+        self._plan = resuming.plan_of(self._model, self._training, self._schedule, start)
 
     def _prepare(self, setup: Setup) -> None:
         start, epochs, callbacks, hooks = self.start, self._plan.epochs, self._callbacks, None
@@ -337,7 +337,7 @@ class Run:
         assert self.status and self._schedule and self.start.origin  # noqa: PT018
         steps = epochs * math.ceil(sum(one.rows or 0 for one in self.status.workers) / self._schedule.batch_size)
         state, workers = client.local_state() if self._callbacks.saves_model else {}, self.status.workers_planned
-        origin.carry_on(self._model, self.start.origin, state, steps, workers, per_worker=self._per_worker)
+        carry_on(self._model, self.start.origin, state, steps, workers, per_worker=self._per_worker)
 
     @property
     def _per_worker(self) -> bool:

@@ -251,7 +251,7 @@ def test_sigterm_waits_for_the_checkpoints_of_all_runs_on_other_threads(run, tmp
 def test_a_deferred_sigterm_still_ends_the_process_and_a_forked_childs_does_not():
     code = """
 import multiprocessing, os, signal, threading, time
-from sparktrain.driver.finishing.sigterm import runs
+from sparktrain.driver.finishing.signals import runs
 
 def fit():
     with runs.deferred():

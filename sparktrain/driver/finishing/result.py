@@ -1,7 +1,5 @@
 """What a run that is over leaves in the model, and whether that counts as trained."""
 
-from __future__ import annotations
-
 import logging
 import math
 from dataclasses import replace
@@ -9,13 +7,15 @@ from typing import Any
 
 from sparktrain.data.fingerprint import checksum
 from sparktrain.driver import resuming
-from sparktrain.driver.checkpointing import origin, snapshots
+from sparktrain.driver.checkpointing import snapshots
 from sparktrain.driver.following.epochs import Epochs
 from sparktrain.errors import ClusterError, DataError, DivergenceError
 from sparktrain.framework.handle import ModelHandle
+from sparktrain.framework.training import SURPLUS
 from sparktrain.protocol.status import Status
+from sparktrain.protocol.tensors import Tensors
 from sparktrain.settings import Schedule
-from sparktrain.state.snapshot import WORSE_MERGED, Snapshot
+from sparktrain.state.snapshot import WORSE_MERGED, Origin, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,16 @@ logger = logging.getLogger(__name__)
 def nothing_to_train(skipped: int) -> DataError:
     cause = f"all {skipped} rows were invalid, and skipped" if skipped else "the data has no rows"
     return DataError(f"Nothing was trained: {cause}.")
+
+
+def carry_on(model: ModelHandle, origin: Origin, state: Tensors, steps: int, workers: int, *, per_worker: bool) -> None:
+    """Give the model's optimizers the workers' `state`, and put them `steps` after the run's start.
+
+    `per_worker` is whether the model's schedule counts the steps of one worker.
+    """
+    taken = [steps + workers * float(state.get(f"{at}/{SURPLUS}", 0)) for at in range(len(origin.first_steps))]
+    pairs = zip(origin.first_steps, taken, strict=True)
+    model.write_optimizers(state, [first + some / (workers if per_worker else 1) for first, some in pairs])
 
 
 class Result:
@@ -135,9 +145,7 @@ class Result:
         assert self._start.origin
         model, reached, workers = self._model, self._reached, max(self._reached.workers, 1)
         snapshots.write_unmerged(model, reached)
-        origin.carry_on(
-            model, self._start.origin, reached.local_state, self._steps, workers, per_worker=self._per_worker
-        )
+        carry_on(model, self._start.origin, reached.local_state, self._steps, workers, per_worker=self._per_worker)
         if self._epochs.stopped:  # The model has kept its own vectors.
             own = model.read_tables()
             model.write_tables({key: own[key].with_slots_of(one) for key, one in reached.tables.items()})
@@ -150,8 +158,13 @@ class Result:
 
     @property
     def _steps(self) -> int:
-        stopped_at = self._hooks.done if self._hooks and self._epochs.stopped else None
-        return origin.steps_in(self._reached, self._schedule.batch_size, stopped_at)
+        """The run's steps up to its last epoch or a callback's stop, as one Keras process would have counted them."""
+        reached = self._reached
+        rows = reached.shards.rows if reached.shards else sum(one.rows or 0 for one in reached.progress.values())
+        if not rows:
+            return reached.origin.steps if reached.origin else 0
+        epochs = self._hooks.done if self._hooks and self._epochs.stopped else resuming.epochs_done(reached)
+        return round(math.ceil(rows / self._schedule.batch_size) * epochs)
 
     def _has_every_epoch(self) -> bool:
         """Or a callback has said that no more are wanted."""

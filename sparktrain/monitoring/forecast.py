@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 
-from sparktrain.monitoring.throughput import SURE_SECONDS, Throughput
+from sparktrain.monitoring.worker_metrics import SURE_SECONDS, Throughput
 from sparktrain.state.ledger import SILENT_SECONDS, Ledger
 
 MARKS = 120

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sparktrain.monitoring.forecast import Forecast
-from sparktrain.monitoring.live_loss import LiveLoss
-from sparktrain.monitoring.throughput import Throughput
 from sparktrain.monitoring.timeline import MAX_POINTS, Point, Timeline
+from sparktrain.monitoring.worker_metrics import LiveLoss, Throughput
 from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Beat, Checkpoint, Push, Refusal
 from sparktrain.protocol.status import CheckpointStatus, EndingStatus

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from html import escape
 
 from tqdm import tqdm
 
-from sparktrain.monitoring import notebook, summary
+from sparktrain.monitoring import summary
 from sparktrain.protocol.status import Event, Phase, Status
 
 logger = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ class Progress:
 
     def __init__(self, *, verbose: int | str) -> None:
         self._verbose = bool(verbose)
-        self._live = verbose == 1 or (verbose == "auto" and (_is_terminal() or notebook.is_active()))
+        self._live = verbose == 1 or (verbose == "auto" and (_is_terminal() or _is_notebook()))
         self._bar: tqdm | None = None
         self._began = self._since = self._said = time.monotonic()
         self._drawn = float("-inf")
@@ -59,12 +61,13 @@ class Progress:
             timer.cancel()
 
     def link(self, label: str, url: str) -> None:
-        if self._verbose and notebook.is_active():
-            logger.info("%s: %s", label, url)
-            with _unless_stdout_fails():
-                notebook.show_link(label, url)
-        else:
-            self.say(f"{label}: {url}")
+        line = f"{label}: {url}"
+        if not (self._verbose and _is_notebook()):
+            return self.say(line)
+        logger.info(line)
+        link = f'{escape(label)}: <a href="{escape(url)}" target="_blank" rel="noreferrer">{escape(url)}</a>'
+        with _unless_stdout_fails():
+            importlib.import_module("IPython.display").display({"text/html": link, "text/plain": line}, raw=True)
 
     def epoch(self, epoch: int, epochs: int | None, metrics: Mapping[str, float]) -> None:
         now, epoch = time.monotonic(), self.initial_epoch + epoch
@@ -149,3 +152,7 @@ def _is_terminal() -> bool:
     with _unless_stdout_fails():
         return getattr(sys.stdout, "isatty", bool)()
     return False
+
+
+def _is_notebook() -> bool:
+    return "ipykernel" in sys.modules and type(sys.stdout).__module__.startswith("ipykernel")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparktrain.monitoring.monitor import Monitor
-from sparktrain.monitoring.throughput import stragglers
+from sparktrain.monitoring.worker_metrics import stragglers
 from sparktrain.protocol.status import Event, Phase, PushCounts, Status, WorkerState, WorkerStatus
 from sparktrain.state.ledger import ABSENT_SECONDS, FAILING_SECONDS, SILENT_SECONDS, Record
 from sparktrain.state.run import RunState

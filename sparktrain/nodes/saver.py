@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from sparktrain.errors import SparkTrainError
 from sparktrain.framework.handle import ModelHandle
@@ -27,12 +26,10 @@ SAVE_SECONDS = 600.0  # A save that takes longer is taken to hang, and its lease
 PATIENCE_SECONDS = 30.0
 
 
-def copy_from_server(model: ModelHandle, client: Client, file: Path | None = None) -> int:
-    """Give the model all of the server's weights, and write it to `file` if there is one. Returns their version."""
+def copy_from_server(model: ModelHandle, client: Client) -> int:
+    """Give the model all of the server's weights. Returns their version."""
     pulled = client.weights()
     model.take_published(pulled.tensors)
-    if file:
-        model.publish(locate(file))
     return pulled.version
 
 
@@ -81,7 +78,8 @@ class Saver:
             return client.lease(replace(request, action="publish")).status == "approved"
 
         try:
-            version = copy_from_server(self._model, client, self._folder.draft(request.lease))
+            version = copy_from_server(self._model, client)
+            self._model.publish(locate(self._folder.draft(request.lease)))
             if self._folder.publish(request.lease, approved):
                 self._version = version
                 self._say(f"Saved version {version} to {self._folder.model}")

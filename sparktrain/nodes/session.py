@@ -121,7 +121,8 @@ class NodeSession:
         elif reply.status == "seated":
             self.attempt = reply.attempt
         elif self.attempt:
-            self._tell(replaced(self._request.worker))
+            cause = f"This process fell silent, and another has taken over as worker {self._request.worker}."
+            self._tell(ClusterError(f"{cause} No harm is done."))
         return reply
 
     def _tell(self, news: Exception) -> None:
@@ -134,10 +135,6 @@ def gone(url: str, seconds: float, last: UnreachableError) -> ServerError:
         f"The ps at {url} gave no answer in {seconds:g} s ({last.cause}).\nUnless the run has ended, start the ps, or "
         "check its address and the firewall. To wait longer, raise SPARKTRAIN_RETRY_SECONDS."
     )
-
-
-def replaced(worker: str) -> ClusterError:
-    return ClusterError(f"This process fell silent, and another has taken over as worker {worker}. No harm is done.")
 
 
 def _ending(outcome: str, failure: str | None) -> Exception:

@@ -110,7 +110,7 @@ class _Worker:
                 refused = refused or time.monotonic()
                 # A file may take a moment to show on another machine.
                 if tokens.from_environment() or time.monotonic() - refused > self._deadlines.connect:
-                    raise self._token_error(self._url, has_one=bool(token)) from None
+                    raise self._token_error(has_one=bool(token)) from None
             except UnreachableError as error:
                 refused = None
                 if self._has_finished():
@@ -142,12 +142,12 @@ class _Worker:
             return certificates.read_certificate(tls[0])
         return certificates.users_own(self._config.folder.certificate)
 
-    def _token_error(self, url: str, *, has_one: bool) -> SettingError:
+    def _token_error(self, *, has_one: bool) -> SettingError:
         file = self._config.folder.token
         source = "SPARKTRAIN_TOKEN" if tokens.from_environment() else file
         cause = f"refused the token in {source}" if has_one else f"wants a token, and there is none in {file}"
         return SettingError(
-            f"The ps at {url} {cause}.\n"
+            f"The ps at {self._url} {cause}.\n"
             "Give all nodes the same SPARKTRAIN_TOKEN; or give it to none, and share or copy the ps's token file."
         )
 
@@ -157,9 +157,9 @@ class _Worker:
         if not reply.terms:
             raise ServerError(f"The weight server at {url} is not the ps of a Node. Check the address.")
         if reply.version != (version := sparktrain.__version__):
-            theirs = f"sparktrain {reply.version}" if reply.version else "an earlier sparktrain"
             raise SettingError(
-                f"Worker {name} runs sparktrain {version}, and the ps {theirs}.\nInstall one on all nodes."
+                f"Worker {name} runs sparktrain {version}, and the ps {reply.version or 'an earlier release'}.\n"
+                "Install the same version on all nodes."
             )
         process, host = secrets.token_hex(8), socket.gethostname()
         request = SessionRequest(worker=name, run=run, process=process, version=version, host=host)

@@ -7,10 +7,8 @@ builds one, and takes the optimizers' state from the server.
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from sparktrain.framework.training import Trainer
+from sparktrain.framework.training import Trainer
 
 RESERVED_SECONDS = 10.0  # For this long after a worker has left its slot, one that is new leaves that to it.
 

@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sparktrain.framework.training import Trainer
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.merging.guards import clearly_above
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rows import Rows
 from sparktrain.worker.strategy import Strategy
-
-if TYPE_CHECKING:
-    from sparktrain.framework.training import Trainer
 
 RECENT_STEPS = 64
 CHECKED_BATCHES = 16

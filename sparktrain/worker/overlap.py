@@ -31,7 +31,7 @@ class Exchange:
     """Runs the requests of an exchange on a thread. It is a daemon, so a worker that is ending does not wait for it."""
 
     def __init__(self, requests: Iterator[int]) -> None:
-        self._ended: Future[None] = Future()
+        self._ended: Future[list[int]] = Future()
         threading.Thread(target=self._run, args=(requests,), daemon=True).start()
 
     def is_over(self) -> bool:
@@ -44,9 +44,6 @@ class Exchange:
 
     def _run(self, requests: Iterator[int]) -> None:
         try:
-            for _ in requests:
-                pass
+            self._ended.set_result(list(requests))
         except BaseException as error:
             self._ended.set_exception(error)
-        else:
-            self._ended.set_result(None)

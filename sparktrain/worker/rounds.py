@@ -5,21 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from sparktrain.framework.training import Trainer
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.messages import Guidance
 from sparktrain.protocol.tensors import Tensors
-from sparktrain.worker.back_off import BackOff
 from sparktrain.worker.claims import Claims, Speed
 from sparktrain.worker.config import WorkerConfig
+from sparktrain.worker.learning_rate import BackOff, SchedulePosition
 from sparktrain.worker.overlap import FEWEST_AFTER
-from sparktrain.worker.schedule import SchedulePosition
 from sparktrain.worker.state_sender import SELDOM
 from sparktrain.worker.strategy import RoundFailedError, Strategy
-
-if TYPE_CHECKING:
-    from sparktrain.framework.training import Trainer
 
 
 @dataclass

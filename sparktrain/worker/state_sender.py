@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from sparktrain.framework.training import Trainer
 from sparktrain.protocol.client import Client
 from sparktrain.protocol.messages import LocalState, Refusal
-
-if TYPE_CHECKING:
-    from sparktrain.framework.training import Trainer
 
 SELDOM = 16  # Between two states lie at least this many rounds, and this many times a state's bytes.
 

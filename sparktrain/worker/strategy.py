@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from sparktrain.framework.training import Trainer
 from sparktrain.worker.claims import Claims
-
-if TYPE_CHECKING:
-    from sparktrain.framework.training import Trainer
 
 
 class RoundFailedError(Exception):

@@ -1,6 +1,6 @@
 import pytest
 
-from sparktrain.worker.back_off import BackOff
+from sparktrain.worker.learning_rate import BackOff
 
 
 @pytest.mark.parametrize(("epoch_steps", "epochs"), [(1000, 100), (16_000, 1)])

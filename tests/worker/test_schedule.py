@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from sparktrain.protocol.messages import Guidance
-from sparktrain.worker.schedule import SchedulePosition
+from sparktrain.worker.learning_rate import SchedulePosition
 from tests.support.worker import Bench, take_turns
 
 WORKERS, RUN_STEPS = 4, 800

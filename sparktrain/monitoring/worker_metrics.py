@@ -1,4 +1,4 @@
-"""How fast each worker trains, and which ones are slow."""
+"""Each worker's recent throughput and loss, and which workers are slow."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ SLOW = 2 / 3  # Of the median throughput.
 SURE_SECONDS = 3.0  # Seconds of measurement before a worker can be marked slow.
 # A worker stands still if it has trained no rows for three heartbeats, and for twice as long as is usual for it.
 STILL_SECONDS, USUAL_PAUSES = 6.0, 5
+# The live loss reaches back over a hundredth of the worker's epoch, within these bounds, and one epoch at most.
+EPOCH_SHARE = 0.01
+FEWEST_ROWS, MOST_ROWS = 2_000, 50_000
 
 
 class Throughput:
@@ -76,3 +79,27 @@ def stragglers(throughputs: Mapping[str, Throughput]) -> set[str]:
         for name, rate in rates.items()
         if rate < SLOW * usual and throughputs[name].measured_seconds >= SURE_SECONDS
     }
+
+
+class LiveLoss:
+    """A moving mean by rows, since the loss of a short round is mostly noise. A long round replaces the mean."""
+
+    def __init__(self) -> None:
+        self.value = 0.0  # With the round under way.
+        self._mean = 0.0  # Of pushed rounds.
+        self._rows = 0.0
+
+    def pushed(self, record: Record, loss: float, rows: int) -> None:
+        self.value = self._mean = self._blend(record, loss, rows)
+        self._rows += rows
+
+    def beat(self, record: Record, loss: float) -> None:
+        """Show the loss of the round so far. The push will bring those rows again, so the mean does not keep them."""
+        self.value = self._blend(record, loss, record.unpushed_rows) if record.beat.epochs_done else loss
+
+    def _blend(self, record: Record, loss: float, rows: float) -> float:
+        if not (self._rows and (epoch := record.progress.rows)):
+            return loss
+        reach = min(epoch, MOST_ROWS, max(FEWEST_ROWS, EPOCH_SHARE * epoch))
+        share = min(1.0, rows / min(self._rows + rows, reach))
+        return self._mean * (1 - share) + loss * share

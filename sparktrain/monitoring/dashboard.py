@@ -1,7 +1,5 @@
 """The dashboard as one HTML document with everything inside. The live page and a saved report differ only in data."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib

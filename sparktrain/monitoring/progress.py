@@ -1,7 +1,5 @@
 """What the user reads while a run goes on."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import logging

@@ -1,7 +1,5 @@
 """A status in words. The dashboard, the bar, the log, `sparktrain status` and the notebook all show these."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

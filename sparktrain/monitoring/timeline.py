@@ -1,7 +1,5 @@
 """A run's figures over time, in constant memory: when the points run out, each two become one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +23,7 @@ class Point:
     apply_seconds: float = 0.0
     queue_depth: int = 0  # The highest.
 
-    def absorb(self, later: Point) -> None:
+    def absorb(self, later: "Point") -> None:
         for name in ("pushes", "commits", "push_norms", "step_norms", "apply_seconds"):
             setattr(self, name, getattr(self, name) + getattr(later, name))
         self.queue_depth = max(self.queue_depth, later.queue_depth)

@@ -1,7 +1,5 @@
 """The pages and terminals that follow a run, and whether each has heard how it ended."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator

@@ -1,7 +1,5 @@
 """Each worker's recent throughput and loss, and which workers are slow."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import deque

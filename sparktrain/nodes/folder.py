@@ -1,7 +1,5 @@
 """A run's `save_dir`, and how a model gets into it without ever replacing a newer one."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import logging

@@ -1,7 +1,5 @@
 """What all nodes of a run must agree on, as JSON, and the words for where two of them do not."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any

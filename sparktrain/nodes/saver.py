@@ -1,7 +1,5 @@
 """A worker's part in the save election: ask for the lease, and while it holds that, save now and then."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math

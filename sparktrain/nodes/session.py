@@ -1,7 +1,5 @@
 """A worker's session with one start of the ps: it holds the worker's index, and hears how the run ends."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time

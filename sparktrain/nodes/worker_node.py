@@ -1,7 +1,5 @@
 """A worker as a process of its own: find the ps, open a session, make attempts, and stay until the run has ended."""
 
-from __future__ import annotations
-
 import contextlib
 import secrets
 import socket

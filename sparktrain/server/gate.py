@@ -1,7 +1,5 @@
 """What every request passes on its way in and out: its token's check, its route's parsing, and the form of errors."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Requests that wait for other workers or for the driver. They sleep until what they wait for may have happened."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from typing import TypeVar

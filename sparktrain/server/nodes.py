@@ -1,7 +1,5 @@
 """The routes for nodes: the config handshake, their sessions, the save election, and the ending."""
 
-from __future__ import annotations
-
 import sparktrain
 from sparktrain.protocol import nodes, routes
 from sparktrain.server.gate import handles

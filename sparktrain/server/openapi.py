@@ -1,7 +1,5 @@
 """The OpenAPI document, from the declarations in `protocol`."""
 
-from __future__ import annotations
-
 import typing
 from collections.abc import Iterable, Iterator
 from typing import Any

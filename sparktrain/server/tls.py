@@ -1,7 +1,5 @@
 """gunicorn's gevent worker, with TLS where the run has it. Each handshake has its own greenlet, and a deadline."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 import ssl

@@ -1,7 +1,5 @@
 """The save election: at any moment, at most one worker may publish the model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from sparktrain.protocol.nodes import LeaseRequest, LeaseResult

@@ -1,7 +1,5 @@
 """Training metrics per epoch: means by rows, until the driver has worked out the results from their variables."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -119,7 +117,7 @@ class History:
         return tensors
 
     @classmethod
-    def of(cls, means: dict[int, dict[str, tuple[float, int]]], tensors: Tensors) -> History:
+    def of(cls, means: dict[int, dict[str, tuple[float, int]]], tensors: Tensors) -> "History":
         history = cls(means)
         for key, vector in under("vectors", tensors).items():
             epoch, _, name = key.partition("/")

@@ -3,8 +3,6 @@
 On Spark, the cluster manager numbers a worker's attempts. A node's process gets its number by opening a session.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable

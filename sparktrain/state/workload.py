@@ -1,7 +1,5 @@
 """What a server must know about its workers' training to count their steps, and so to steer rounds and schedules."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A worker's side of the shard account: the rows that it has claimed, and how fast it trains them."""
 
-from __future__ import annotations
-
 import statistics
 from collections import deque
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Choose a worker's GPU and threads. `claim` comes before the framework is imported, and `start` then tries the GPU."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import socket

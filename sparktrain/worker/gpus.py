@@ -4,8 +4,6 @@ A process holds a GPU by binding a name among Linux's abstract sockets, on which
 disk, all users of a host share them, only one process can have each, and they go when their process does.
 """
 
-from __future__ import annotations
-
 import errno
 import functools
 import glob

@@ -4,8 +4,6 @@ Spark gives the next task this process, unless it has others idle or is told to 
 builds one, and takes the optimizers' state from the server.
 """
 
-from __future__ import annotations
-
 import time
 
 from sparktrain.framework.training import Trainer

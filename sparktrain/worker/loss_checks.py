@@ -1,7 +1,5 @@
 """Checks of weights by their loss on the worker's own rows: after a huge move, a failed round and the last round."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterable, Iterator

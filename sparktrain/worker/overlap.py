@@ -1,7 +1,5 @@
 """Training on while a push and its reply are under way, as in Streaming DiLoCo."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future

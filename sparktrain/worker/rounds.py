@@ -1,7 +1,5 @@
 """The local training between two pushes: which of its claimed rows a round takes, and at what learning rate."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

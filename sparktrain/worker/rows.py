@@ -1,7 +1,5 @@
 """The shards that a worker holds: in memory if they fit its budget, and otherwise on local disk."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import tempfile

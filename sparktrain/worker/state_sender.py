@@ -1,7 +1,5 @@
 """When a worker sends its optimizers' state to the server: at its end, and before that seldom."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from sparktrain.framework.training import Trainer

@@ -1,7 +1,5 @@
 """The points at which a feature can change how a worker trains. This base class trains a plain model."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from sparktrain.framework.training import Trainer

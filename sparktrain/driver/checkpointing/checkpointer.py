@@ -3,8 +3,6 @@
 It works on a thread, so that slow storage holds nobody up.
 """
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import shutil

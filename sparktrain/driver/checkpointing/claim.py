@@ -5,8 +5,6 @@ only a listing, so it works on every store, and compares no two machines' clocks
 temporary folder, so that the next one on the same machine can tell at once whether it has crashed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import logging

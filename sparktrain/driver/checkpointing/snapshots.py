@@ -1,7 +1,5 @@
 """Snapshots between the model, the driver and its server. The rest of the driver takes them as a whole."""
 
-from __future__ import annotations
-
 import secrets
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The errors of a run's last steps, and the words for how it has ended."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 from collections.abc import Iterator
@@ -31,7 +29,7 @@ class Steps:
             elif isinstance(error, Exception):
                 add_note(self.error, *(error.parts if isinstance(error, SparkTrainError) else [message_of(error)]))
 
-    def __enter__(self) -> Steps:
+    def __enter__(self) -> "Steps":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,7 +1,5 @@
 """Write the trained model, and keep it somewhere else whenever it would otherwise be lost."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import secrets

@@ -1,7 +1,5 @@
 """What a fit tells the user of the choices that it makes: its workers, their learning rate and their rounds."""
 
-from __future__ import annotations
-
 import logging
 import math
 

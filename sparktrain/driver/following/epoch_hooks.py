@@ -1,7 +1,5 @@
 """Validation and callbacks: on the driver, once per epoch of the whole run, against the merged model."""
 
-from __future__ import annotations
-
 import functools
 import math
 import threading

@@ -1,7 +1,5 @@
 """Follows a run's epochs as they close. Each is given to the hooks, shown and recorded once, even after a restore."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from sparktrain.driver import resuming

@@ -3,8 +3,6 @@
 MLflow does this by patching `keras.Model.fit`, which no run calls. It is never imported unless the user has done so.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import logging

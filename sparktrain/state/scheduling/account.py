@@ -3,8 +3,6 @@
 Each row of an open epoch is in exactly one place: in a worker's queue, in its claim, or trained.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +28,7 @@ class ShardProgress:
         return sum(1 - rows_in(spans) / max(self.rows, 1) for spans in self.untrained.values())
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> ShardProgress:
+    def from_json(cls, fields: Mapping[str, Any]) -> "ShardProgress":
         untrained = {int(epoch): [Span(*span) for span in spans] for epoch, spans in fields["untrained"].items()}
         return cls(**{**fields, "untrained": untrained})
 

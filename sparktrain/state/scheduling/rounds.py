@@ -4,8 +4,6 @@ Workers that train apart for too long end in different valleys, and the mean of 
 weights move fastest at the start, so rounds start short, and grow with the root of the steps that came before.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import deque

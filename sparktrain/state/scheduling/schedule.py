@@ -1,7 +1,5 @@
 """Where the run stands on the model's learning-rate schedule."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -3,8 +3,6 @@
 A worker's `progress` then describes its share at its speed. Only the account says when an epoch has closed.
 """
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Sequence

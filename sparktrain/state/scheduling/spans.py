@@ -1,7 +1,5 @@
 """Spans of rows. An epoch takes each shard's rows in an order that every worker can work out, so a span names rows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 

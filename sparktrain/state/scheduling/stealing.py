@@ -1,7 +1,5 @@
 """Work follows speed: each worker's part of an epoch, and what one that has run out takes from another's queue."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Container, Mapping
 from dataclasses import dataclass

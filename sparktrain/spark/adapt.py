@@ -21,9 +21,8 @@ from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Field
 from sparktrain.errors import DataError
 from sparktrain.model import adapting
-from sparktrain.spark import failures, shipping, summaries
+from sparktrain.spark import failures, sessions, shipping, summaries
 from sparktrain.spark.bundle import cluster_of, is_frame
-from sparktrain.spark.sessions import require_running
 from sparktrain.spark.sources import mending
 from sparktrain.spark.sources.columns import Selection
 from sparktrain.spark.summaries import PARTITION, Moments, Numbers, Tokens, Totals
@@ -44,13 +43,13 @@ def adapt(layer: keras.Layer, data: Any, column: ColumnNames | Mapping[str, str]
     """
     if not is_frame(data) or data.isStreaming:
         raise DataError("adapt takes a Spark DataFrame that is no stream. For arrays, call the layer's own adapt.")
-    require_running(data)
+    sessions.require_running(data)
     with adapting.learning(layer, column) as learners:
         if not learners:
             return
         names: settings.Columns = {("adapted", at): one.columns for at, one in enumerate(learners)}
         try:
-            with failures.translated(), failures.quietly(), ExitStack() as undo:
+            with failures.translated(), sessions.quietly(), ExitStack() as undo:
                 cluster_of(data).prepare()
                 _Adaptation(learners, data, Selection(data, names), undo).run()
         except DataError as error:

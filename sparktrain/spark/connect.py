@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import pyarrow as pa
 from pyspark.errors import PySparkException
 
 from sparktrain.advice import Argument, marked
@@ -122,16 +121,14 @@ class ConnectCluster:
     def _probe(self, address: Address) -> None:
         """Try the weight server from one task. It returns its error, since Spark would retry a failed task."""
 
-        def reach(_: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        def reach(_: Iterator[Any]) -> Iterator[str]:
             try:
                 Client(address, PROBE_SECONDS).health()
             except UnreachableError as error:
-                yield pa.RecordBatch.from_pydict({"error": [str(error)]})
+                yield str(error)
 
-        with failures.quietly():
-            probe = self.session.range(1, numPartitions=1).mapInArrow(reach, "error string")
-        for row in probe.collect():
-            raise ServerError(f"The executors cannot reach this Spark Connect client. {row.error}\n{_REMEDY}")
+        for error in sessions.map_partitions(self.session.range(1, numPartitions=1), reach):
+            raise ServerError(f"The executors cannot reach this Spark Connect client. {error}\n{_REMEDY}")
 
     def _setting(self, name: str, default: str) -> str:
         with contextlib.suppress(PySparkException):  # A managed service may hide it.

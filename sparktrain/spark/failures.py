@@ -16,7 +16,7 @@ from py4j.protocol import Py4JError
 from pyspark import AccumulatorParam
 from pyspark.errors import PySparkException
 
-from sparktrain import errors, quiet, spark_private
+from sparktrain import errors, spark_private
 from sparktrain.advice import Argument, marked
 from sparktrain.errors import ClusterError, DataError, ModelError, SparkTrainError, StorageError
 from sparktrain.spark import sessions
@@ -118,11 +118,6 @@ def readable() -> Iterator[None]:
         raise type(error)(str(error)) from None
     except ModuleNotFoundError as error:
         raise ClusterError(missing_package(error.name or "such module")) from None
-
-
-def quietly() -> contextlib.AbstractContextManager[None]:
-    """PySpark warns about the version of pandas wherever Arrow is used. No row of ours goes through pandas."""
-    return quiet.ignoring(".*pandas", FutureWarning)
 
 
 def harmless(clean_up: Callable[[], Any]) -> Callable[[], None]:

@@ -177,11 +177,11 @@ def _inspect(backend: str, packages: Sequence[str], wanted: str) -> _Finding:
     if wanted == "cpu" or not (wanted == "gpu" or context.resources().get("gpu")):
         return _Finding(host, versions)
 
-    from sparktrain.spark.fitting import tasks
+    from sparktrain.spark import devices
     from sparktrain.worker import device
 
     try:
-        device.start(claim := tasks.claim_device(context, wanted, backend), context.partitionId())
+        device.start(claim := devices.claim(context, wanted, backend), context.partitionId())
     except device.SpentProcessError:
         raise  # Spark's next try has a new process.
     except (DeviceError, ClusterError) as error:
@@ -198,11 +198,11 @@ def _uuid(gpu: str) -> str | None:
 
 
 def _try_model(open_model: Callable[[], Any], backend: str, wanted: str) -> str | None:
-    from sparktrain.spark.fitting import tasks
+    from sparktrain.spark import devices
     from sparktrain.worker import device
 
     with failures.reported():
-        device.start(tasks.claim_device(TaskContext.get(), wanted, backend), 0)
+        device.start(devices.claim(TaskContext.get(), wanted, backend), 0)
     try:
         open_model().open()
     except Exception as error:

@@ -1,9 +1,12 @@
-"""Which kind of Spark session data belongs to, and whether it was stopped, which PySpark's errors do not say."""
+"""What works alike in classic Spark and Spark Connect: telling them apart, mapping a DataFrame, noticing a stop."""
 
 from __future__ import annotations
 
+import pickle
 import re
 import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import pyspark
@@ -12,7 +15,7 @@ from pyspark import RDD, SparkContext
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as sql
 
-from sparktrain import spark_private
+from sparktrain import quiet, spark_private
 from sparktrain.errors import ClusterError
 
 _partitions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -24,6 +27,10 @@ def is_connect(holder: Any) -> bool:
 
 def is_local(context: Any) -> bool:
     return bool(re.fullmatch(r"local(\[.*\])?", context.master))
+
+
+def allocates_dynamically(context: Any) -> bool:
+    return not is_local(context) and context.getConf().get("spark.dynamicAllocation.enabled", "").lower() == "true"
 
 
 def clash(spark_version: str) -> str | None:
@@ -43,6 +50,31 @@ def count_partitions(frame: Any) -> int:
             _partitions[frame] = frame.select("*").rdd.getNumPartitions()
         return _partitions[frame]
     return 1 + (frame.select(sql.spark_partition_id().alias("n")).agg(sql.max("n")).first()[0] or 0)
+
+
+def quietly() -> AbstractContextManager[None]:
+    """PySpark warns about the version of pandas wherever Arrow is used. No row of ours goes through pandas."""
+    return quiet.ignoring(".*pandas", FutureWarning)
+
+
+def map_in_arrow(frame: Any, function: Callable[[Iterator[Any]], Iterable[Any]], schema: Any) -> Any:
+    with quietly():
+        return frame.mapInArrow(function, schema)
+
+
+def map_partitions(
+    frame: Any, function: Callable[[Iterator[Any]], Iterable[Any]], *, lazily: bool = False
+) -> Iterator[Any]:
+    """Bring to the driver what `function` yields for each partition; if `lazily`, one partition at a time."""
+
+    def pickled(batches: Iterator[Any]) -> Iterator[Any]:
+        import pyarrow as pa  # Not at the top: the checks of executors import this module where it may be missing.
+
+        for result in function(batches):
+            yield pa.RecordBatch.from_pydict({"result": pa.array([pickle.dumps(result)], pa.binary())})
+
+    results = map_in_arrow(frame, pickled, "result binary")
+    return (pickle.loads(row.result) for row in (results.toLocalIterator() if lazily else results.collect()))
 
 
 def is_stopped(holder: Any) -> bool:

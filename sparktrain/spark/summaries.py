@@ -15,7 +15,7 @@ from pyspark import TaskContext
 from sparktrain.data import records
 from sparktrain.data.signature import Field
 from sparktrain.errors import DataError, ModelError
-from sparktrain.spark import failures
+from sparktrain.spark import devices, failures
 from sparktrain.spark.fitting import tasks
 from sparktrain.spark.sources import arrow
 
@@ -120,7 +120,7 @@ class Tokens:
         if not self.splitter:
             return None
         tasks.prepare_process(self.backend)
-        tasks.claim_device(TaskContext.get(), "auto", self.backend)  # For later tasks. Text needs no GPU that works.
+        devices.claim(TaskContext.get(), "auto", self.backend)  # For later tasks. Text needs no GPU that works.
         return pickle.loads(self.splitter)()
 
 

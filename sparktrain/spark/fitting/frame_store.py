@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import functions as sql
 
 from sparktrain.data.shards import Census
-from sparktrain.spark import failures
+from sparktrain.spark import failures, sessions
 from sparktrain.spark.fitting.store import Cells, Store, Task, total
 
 CELL_BYTES = 8 << 10  # Spark hands cells to Python 10,000 at a time, so they must be small.
@@ -54,15 +53,10 @@ class FrameStore(Store):
             yield
 
     def run(self, worker: int, held: Collection[int], task: Task) -> Any:
-        def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            yield pa.RecordBatch.from_pydict({"result": pa.array([pickle.dumps(task(_cells_in(batches)))])})
-
         # With no row at all, Spark would not call the function.
         blank = self._cells.sparkSession.range(1, numPartitions=1).select(sql.lit(None).cast("binary").alias("cell"))
         own = self._cells.where(sql.col("key").isin(sorted(self._parts_of(held)))).select("cell")
-        with failures.quietly():
-            query = blank.union(own).coalesce(1).mapInArrow(run, "result binary")
-        return pickle.loads(query.collect()[0].result)
+        return next(sessions.map_partitions(blank.union(own).coalesce(1), lambda batches: [task(_cells_in(batches))]))
 
     def _hold(self, cells: Any) -> Census:
         self._cells = cells
@@ -71,9 +65,8 @@ class FrameStore(Store):
         return total(row.cell for row in cells.where(sql.col("key") == self._parts).collect())
 
     def _recut(self, cut: Callable[[Iterable[bytes]], Cells]) -> Any:
-        with failures.quietly():
-            together = self._cells.where(sql.col("key") < self._parts).repartition(self._parts, "key")
-            return together.mapInArrow(lambda batches: as_batches(cut(_cells_in(batches))), SCHEMA)
+        together = self._cells.where(sql.col("key") < self._parts).repartition(self._parts, "key")
+        return sessions.map_in_arrow(together, lambda batches: as_batches(cut(_cells_in(batches))), SCHEMA)
 
     def _free(self, cells: Any) -> None:
         failures.harmless(cells.unpersist)()

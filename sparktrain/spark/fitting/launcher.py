@@ -136,7 +136,7 @@ class SparkLauncher(Launcher):
         if isinstance(rows, ArraySource) and not self.repartition:
             rows = rows.stretched(self._streams, signature)
         if not self.schedule.shuffle:
-            counts = dict(rows.scan(signature, shards.count, skip=skip))
+            counts = rows.count_by_partition(signature, skip=skip)
         cutter = Cutter(
             Cutter.parts_for(self._workers, rows.partitions()),
             abort,

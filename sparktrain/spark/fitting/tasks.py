@@ -7,18 +7,17 @@ import importlib.util
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pyspark import TaskContext
 
-from sparktrain.data.shards import Manifest, Pieces
+from sparktrain.data.shards import Manifest
 from sparktrain.data.signature import Signature
-from sparktrain.errors import ClusterError, DataError, ModelError
+from sparktrain.errors import ClusterError
 from sparktrain.spark import devices, failures, python_worker
 from sparktrain.spark.shipping import ShippedModel
-from sparktrain.worker import device, handover
+from sparktrain.worker import handover
 from sparktrain.worker.attempt import Attempt, check_reachable
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rounds import WorkerState
@@ -30,32 +29,6 @@ def prepare_process(backend: str) -> None:
     for package in [backend] if backend == "torch" else [backend, "keras"]:  # PyTorch may do without Keras.
         if package not in sys.modules and importlib.util.find_spec(package) is None:
             raise ClusterError(failures.missing_package(package))
-
-
-def claim_device(context: TaskContext, wanted: str, backend: str) -> device.Assignment:
-    return devices.claim(context, wanted, backend)
-
-
-def scan(work: Callable[[int, Pieces], Any], pieces: Pieces) -> Any:
-    """Run `work` on this task's partition. A fault of the rows or the model is returned, as Spark would retry it.
-
-    An error that was caused by other code, such as a transform, fails the task: it may be this executor's alone.
-    """
-    with failures.reported():
-        try:
-            return work(TaskContext.get().partitionId(), pieces)
-        except (DataError, ModelError) as error:
-            if error.__cause__:
-                raise
-            return error
-
-
-def unless_invalid(results: list[Any]) -> list[Any]:
-    """On the driver: raise the first error that `scan` returned."""
-    for result in results:
-        if isinstance(result, DataError | ModelError):
-            raise result
-    return results
 
 
 def check_executor(config: WorkerConfig, *, may_be_starting: bool = False) -> None:
@@ -84,7 +57,7 @@ class WorkerTask:
         with failures.reported():
             check_executor(config)
             if not (is_new and handover.slot_is_reserved(config.run)):
-                claim = claim_device(context, config.training.device, config.backend)
+                claim = devices.claim(context, config.training.device, config.backend)
                 rows = Rows(self.signature, self.manifest, held, config.training.memory_budget, _scratch(index))
                 with contextlib.closing(rows):
                     reused = bool(os.environ.get("SPARK_REUSE_WORKER"))

@@ -14,7 +14,7 @@ from sparktrain.embeddings import spark as tables
 from sparktrain.errors import ClusterError, DataError, ModelError, SettingError
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.inference import Inference
-from sparktrain.spark import devices, failures
+from sparktrain.spark import devices, failures, sessions
 from sparktrain.spark.bundle import ModelBundle, active_session, cluster_of, is_distributed, is_frame
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.fitting.supervisor import retried
@@ -107,7 +107,7 @@ def table(model: ModelHandle, layer: Any) -> Any:
     session = active_session()
     cluster = cluster_of(session.range(0))
     cluster.prepare()
-    with failures.quietly():
+    with sessions.quietly():
         return tables.as_frame(session, cluster, table, contents)
 
 

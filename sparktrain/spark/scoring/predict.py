@@ -17,7 +17,7 @@ from sparktrain.data import ragged, records
 from sparktrain.data.signature import Signature, fill
 from sparktrain.errors import DataError, ModelError
 from sparktrain.framework.inference import Group, Inference
-from sparktrain.spark import failures
+from sparktrain.spark import failures, sessions
 from sparktrain.spark.scoring.model_cache import CachedModel
 from sparktrain.spark.sources import pairs
 from sparktrain.spark.sources.columns import Packer, Selection, quoted
@@ -121,7 +121,7 @@ def on_frame(frame: Any, selection: Selection, cached: CachedModel, predictor: P
         with failures.readable():
             return predictor.to_arrow(cached.open().model, pack, batch)
 
-    with failures.quietly():
+    with sessions.quietly():
         attach = _by_function if has_arrow_functions(frame) else _by_mapping
         return attach(frame, selection, run, fields, names)
 

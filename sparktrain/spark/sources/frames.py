@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import math
-import pickle
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,23 +15,20 @@ from pyspark import StorageLevel
 from pyspark.sql import functions as sql
 
 from sparktrain import spark_private
-from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
 from sparktrain.settings import Columns
 from sparktrain.spark import failures, sessions
-from sparktrain.spark.fitting import frame_store, tasks
+from sparktrain.spark.fitting import frame_store
 from sparktrain.spark.fitting.store import Cutter
 from sparktrain.spark.sources.columns import Packer, Selection
 from sparktrain.spark.sources.parquet import DirectColumns
-from sparktrain.spark.sources.source import Keep, Work, filtered
+from sparktrain.spark.sources.source import Pack, Source
 
 TASK_BYTES = 32 << 20  # Of files.
 
 
-class FrameSource:
-    _keep: Keep | None = None
-
+class FrameSource(Source):
     def __init__(self, frame: Any, names: Columns) -> None:
         if frame.isStreaming:
             raise DataError("A streaming DataFrame has no end, so it has no epochs. Write it to a table first.")
@@ -41,7 +36,7 @@ class FrameSource:
         self.samples, self._columns = selection.samples, selection.columns
         self._selected, self._direct = frame.select(selection.expressions), DirectColumns.of(selection)
         self._frame = frame.select(self._direct.expressions(selection.expressions))
-        self._files = selection.scan
+        self._files, self._rows_in = selection.scan, len
 
     def partitions(self) -> int:
         return sessions.count_partitions(self._frame)
@@ -49,24 +44,8 @@ class FrameSource:
     def count_rows(self) -> int:
         return self._frame.count()
 
-    def where(self, keep: Keep) -> FrameSource:
-        other = copy.copy(self)
-        other._keep = keep
-        return other
-
-    def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
-        pack = self._packer(signature, skip)
-
-        def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for piece, _ in pack(batches):
-                yield pa.RecordBatch.from_pydict({"piece": pa.array([pickle.dumps(piece)], pa.binary())})
-
-        with failures.quietly():
-            pickled = self._frame.mapInArrow(run, "piece binary")
-        return (pickle.loads(row.piece) for row in pickled.toLocalIterator())
-
     def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], Any]:
-        is_connect, pack = sessions.is_connect(self._frame), self._packer(signature, skip)
+        is_connect, pack = sessions.is_connect(self._frame), self._reader(signature, skip=skip)
         keys = range(cutter.partitions) if is_connect else _keys(cutter.partitions)
 
         def to_cells(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -78,14 +57,13 @@ class FrameSource:
             # Spark counts each file as 4 MB more than it is, so small ones would make many tasks with few rows.
             slots = max(frame.sparkSession.sparkContext.defaultParallelism, cutter.workers or 1)
             frame = frame.coalesce(max(2 * slots, math.ceil(files.partitions * min(1, files.first_bytes / TASK_BYTES))))
-        with failures.quietly():
-            cells = frame.mapInArrow(to_cells, frame_store.SCHEMA)
+        cells = sessions.map_in_arrow(frame, to_cells, frame_store.SCHEMA)
         if is_connect:
             # A worker's one task may compute all that follows the shuffle. By cell, it meets its first rows at once.
             return lambda: cells.repartition(cutter.partitions, "cell")
         return lambda: spark_private.binary_column(cells.repartition(cutter.partitions, "key").select("cell"))
 
-    def kept(self, undo: ExitStack) -> FrameSource:
+    def kept(self, undo: ExitStack) -> Source:
         other = copy.copy(self)
         # Spark keeps one copy for all equal plans, and would free it for all of them.
         marked = self._selected.withColumn("own", sql.lit(secrets.token_hex(8))).persist(StorageLevel.DISK_ONLY)
@@ -94,20 +72,12 @@ class FrameSource:
         other._direct, other._files = DirectColumns(), None
         return other
 
-    def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
-        pack = self._packer(signature, skip)
-
-        def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            result = tasks.scan(work, pack(batches))
-            yield pa.RecordBatch.from_pydict({"result": pa.array([pickle.dumps(result)], pa.binary())})
-
-        with failures.quietly():
-            results = self._frame.mapInArrow(run, "result binary")
-        return tasks.unless_invalid([pickle.loads(row.result) for row in results.collect()])
-
-    def _packer(self, signature: Signature, skip: bool) -> Callable[[Iterator[pa.RecordBatch]], Pieces]:
+    def _packer(self, signature: Signature, *, skip: bool) -> Pack:
         pack, direct = Packer(signature, self._columns, skip), self._direct
-        return functools.partial(filtered, self._keep, lambda batches: pack(direct.whole_partition(batches)))
+        return lambda batches: pack(direct.whole_partition(batches))
+
+    def _map(self, function: Callable[[Iterator[Any]], Iterable[Any]], *, lazily: bool = False) -> Iterable[Any]:
+        return sessions.map_partitions(self._frame, function, lazily=lazily)
 
 
 def _keys(partitions: int) -> list[int]:

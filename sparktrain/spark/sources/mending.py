@@ -16,7 +16,7 @@ from sparktrain import advice
 from sparktrain.data import records
 from sparktrain.errors import DataError
 from sparktrain.settings import Columns
-from sparktrain.spark import failures
+from sparktrain.spark import sessions
 from sparktrain.spark.bundle import ModelBundle, is_frame
 from sparktrain.spark.sources.columns import TEMPORAL, Located, locate, named, quoted
 
@@ -49,7 +49,7 @@ def explain(error: DataError, frame: Any, names: Columns, whose: str = "rows", o
     """Give the error a better message, if `frame` has its `fault`. `other_way` is a further remedy for nulls."""
     better: Sequence[str] = ()
     # The error must not be lost to a job that fails, and a stopped Spark fails in any way at all.
-    with contextlib.suppress(Exception), failures.quietly():
+    with contextlib.suppress(Exception), sessions.quietly():
         columns = [locate(frame, name, kind) for (kind, _), group in names.items() for name in group]
         if not (column := next((one for one in columns if named(one.name) == error.column), None)):
             return False

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,22 +20,19 @@ from sparktrain.data.shards import Pieces
 from sparktrain.data.signature import Field, Key, Kind, Signature
 from sparktrain.errors import DataError
 from sparktrain.spark import failures
-from sparktrain.spark.fitting import tasks
 from sparktrain.spark.fitting.store import Cutter
 from sparktrain.spark.fitting.supervisor import retried
-from sparktrain.spark.sources.source import Keep, Work, filtered
+from sparktrain.spark.sources.source import Pack, Source, Work
 
 BATCH_ROWS = 4096
 SLICE_BYTES = 48 << 20  # Driver data travels inside tasks, which spark.rpc.message.maxSize limits to 128 MiB.
 UNSHUFFLED_BYTES = 512 << 10  # Shards of arrays this small go whole into each task, and need no shuffle.
 
 
-class PackedRdd:
+class PackedRdd(Source):
     """An RDD whose partitions `_packer` turns into packed rows."""
 
     _rdd: RDD
-    _keep: Keep | None = None
-    samples: list[Sample]
 
     def partitions(self) -> int:
         return self._rdd.getNumPartitions()
@@ -43,61 +40,41 @@ class PackedRdd:
     def count_rows(self) -> int:
         return self._rdd.count()
 
-    def where(self, keep: Keep) -> Any:
-        other = copy.copy(self)
-        other._keep = keep
-        return other
-
-    def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
-        return (piece for piece, _ in self._rdd.mapPartitions(self._kept_rows(signature, skip=skip)).toLocalIterator())
-
     def shuffled(self, signature: Signature, cutter: Cutter, *, skip: bool) -> Callable[[], RDD]:
-        pack = self._kept_rows(signature, skip=skip)
+        pack = self._reader(signature, skip=skip)
         cells = self._rdd.mapPartitions(lambda items: cutter.on_executor(pack(items)))
         return lambda: cells.partitionBy(cutter.partitions, int)
 
-    def kept(self, undo: ExitStack) -> Any:
+    def kept(self, undo: ExitStack) -> Source:
         other = copy.copy(self)
         other._rdd = self._rdd.mapPartitions(iter).persist(StorageLevel.DISK_ONLY)
         undo.callback(failures.harmless(other._rdd.unpersist))
         return other
 
-    def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
-        pack = self._kept_rows(signature, skip=skip)
-        return tasks.unless_invalid(self._rdd.mapPartitions(lambda items: [tasks.scan(work, pack(items))]).collect())
-
-    def _kept_rows(self, signature: Signature, *, skip: bool) -> Callable[[Iterator[Any]], Pieces]:
-        return functools.partial(filtered, self._keep, self._packer(signature, skip=skip))
-
-    def _packer(self, signature: Signature, *, skip: bool) -> Callable[[Iterator[Any]], Pieces]:
-        raise NotImplementedError
+    def _map(self, function: Callable[[Iterator[Any]], Iterable[Any]], *, lazily: bool = False) -> Iterable[Any]:
+        results = self._rdd.mapPartitions(function)
+        return results.toLocalIterator() if lazily else results.collect()
 
 
 class RddSource(PackedRdd):
     def __init__(self, rdd: RDD, several: Several) -> None:
-        self._rdd = rdd
+        self._rdd, self._rows_in = rdd, lambda _: 1
         head = retried(lambda: head_of(rdd))
         self._width, self.samples = next((len(_parts(item)) for item in head if item is not None), 2), []
         for at, kind in enumerate(list(NAMES)[: self._width]):
             values = [_of_width(self._width, item)[at] for item in head]
             self.samples += rdd_samples(kind, values.copy, several["label" if kind == "weight" else kind])
 
-    def _packer(self, signature: Signature, *, skip: bool) -> Callable[[Iterator[Any]], Pieces]:
+    def _packer(self, signature: Signature, *, skip: bool) -> Pack:
         return functools.partial(_packed_rows, signature, self._width, skip)
 
 
-class ArraySource(Arrays):
+class ArraySource(Arrays, Source):
     accepted = "a Spark DataFrame, an RDD of (x, y), or arrays"
     _edges: Sequence[int] = ()
 
-    def partitions(self) -> None:
-        """Arrays have none."""
-
     def count_rows(self) -> int:
         return self.count
-
-    def where(self, keep: Keep) -> ArraySource:
-        raise NotImplementedError
 
     def pieces(self, signature: Signature, *, skip: bool) -> Iterator[np.ndarray]:
         return (piece for piece, _ in self.packed(signature, skip=skip))
@@ -127,9 +104,6 @@ class ArraySource(Arrays):
         for part, cell in cells:
             parts[part].append(cell)
         return lambda: context.parallelize(parts, len(parts))
-
-    def kept(self, undo: ExitStack) -> ArraySource:
-        return self
 
     def scan(self, signature: Signature, work: Work, *, skip: bool) -> list[Any]:
         """On the driver, which has the rows."""

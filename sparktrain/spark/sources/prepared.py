@@ -20,7 +20,7 @@ from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.fitting.store import Cutter, RddStore, cells_in
 from sparktrain.spark.sources.pairs import PackedRdd
-from sparktrain.spark.sources.source import Keep, Source, fingerprint_of
+from sparktrain.spark.sources.source import Pack, Source, fingerprint_of
 
 POLL_SECONDS = 0.2
 
@@ -65,7 +65,7 @@ def prepare(
     skip: bool,
 ) -> PreparedData:
     """Without `shuffle`, and under Spark Connect, the rows are only checked and kept, and each fit packs them."""
-    samples = [replace(one, head=functools.partial(_same, one.head())) for one in source.samples]
+    samples = [replace(one, head=functools.partial(copy.copy, one.head())) for one in source.samples]
     with ExitStack() as undo:
         if shuffle and isinstance(cluster, Cluster):
             store, abort = RddStore(signature, cluster.context), cluster.abort()
@@ -92,18 +92,17 @@ class StoredSource(PackedRdd):
 
     def __init__(self, store: RddStore, samples: Sequence[Sample]) -> None:
         self._rdd, self.samples, self._stored = store.cells, list(samples), store.signature
-        self.store: RddStore | None = store  # None for a part of its rows.
-        self._rows, self._skipped = store.manifest.rows, store.manifest.skipped
+        self._store, self._manifest = store, store.manifest
+
+    @property
+    def store(self) -> RddStore | None:
+        """The store, unless this is only a part of its rows."""
+        return None if self._keep else self._store
 
     def count_rows(self) -> int:
-        return self._rows
+        return self._manifest.rows
 
-    def where(self, keep: Keep) -> StoredSource:
-        other = super().where(keep)
-        other.store = None
-        return other
-
-    def kept(self, undo: ExitStack) -> StoredSource:
+    def kept(self, undo: ExitStack) -> Source:
         return self
 
     def require_match(self, signature: Signature) -> None:
@@ -129,19 +128,15 @@ class StoredSource(PackedRdd):
                 f"\n{remedy}"
             )
 
-    def _packer(self, signature: Signature, *, skip: bool) -> Any:
+    def _packer(self, signature: Signature, *, skip: bool) -> Pack:
         self.require_match(signature)
-        return functools.partial(_unpacked, self._stored, self._skipped)
+        return functools.partial(_unpacked, self._stored, self._manifest.skipped)
 
 
 def _unpacked(signature: Signature, skipped: int, items: Iterable[Any]) -> Pieces:
     if TaskContext.get().partitionId() == 0:
         yield np.zeros(0, object if signature.ragged else signature.record), skipped
     yield from unpacked(cells_in(items), signature)
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _described(field: Field | None) -> str:

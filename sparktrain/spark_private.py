@@ -5,6 +5,7 @@ It imports PySpark only where it must, since processes with no Spark ask it whet
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -198,29 +199,42 @@ def task_slots(context: Any) -> int:
     return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().resourceProfileFromId(0)))
 
 
-def usable_executors(context: Any) -> list[str]:
-    backend = context._jsc.sc().schedulerBackend()
-    return list(filter(backend.isExecutorActive, backend.getExecutorIds().mkString(" ").split()))
+class Executors:
+    """Which of the running context's executors get tasks. Local mode has none, and neither has a Spark Connect client.
+
+    One that is excluded stays alive, and still serves its shuffle files and cached rows.
+    """
+
+    def __init__(self) -> None:
+        self._excluded: list[tuple[Any, str]] = []
+
+    def usable(self) -> set[str]:
+        if not (context := active_context()) or context._jsc.isLocal():
+            return set()
+        backend = context._jsc.sc().schedulerBackend()
+        return set(filter(backend.isExecutorActive, backend.getExecutorIds().mkString(" ").split()))
+
+    def is_excluded(self, executor: str) -> bool:
+        return _decommissioning().contains(executor)
+
+    def exclude(self, executor: str) -> None:
+        """Spark offers no task to an executor that is listed for decommissioning. The listing does nothing else."""
+        scheduler, listed = jvm().org.apache.spark.scheduler, _decommissioning()
+        self._excluded.append((listed, executor))
+        listed.update(
+            executor, scheduler.ExecutorDecommissionInfo("excluded by sparktrain", jvm().scala.Option.empty())
+        )
+
+    def readmit(self) -> None:
+        """Undo every `exclude` of this object."""
+        while self._excluded:
+            listed, executor = self._excluded.pop()
+            with contextlib.suppress(Exception):  # The JVM may be gone.
+                listed.remove(executor)
 
 
-def exclude(context: Any, executor: str) -> None:
-    """Spark offers no task to an executor that is listed for decommissioning. The listing alone does nothing else."""
-    why = jvm().org.apache.spark.scheduler.ExecutorDecommissionInfo(
-        "excluded by sparktrain", jvm().scala.Option.empty()
-    )
-    _decommissioning(context).update(executor, why)
-
-
-def is_excluded(context: Any, executor: str) -> bool:
-    return _decommissioning(context).contains(executor)
-
-
-def readmit(context: Any, executor: str) -> None:
-    _decommissioning(context).remove(executor)
-
-
-def _decommissioning(context: Any) -> Any:
-    return context._jsc.sc().schedulerBackend().executorsPendingDecommission()
+def _decommissioning() -> Any:
+    return active_context()._jsc.sc().schedulerBackend().executorsPendingDecommission()
 
 
 def send_no_replicas_to(context: Any, executor: str) -> None:

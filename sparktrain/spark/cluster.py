@@ -37,6 +37,7 @@ class Cluster:
         sessions.require_running(context)
         self.context = self.session = context  # Sent files last as long as `session`.
         self._conf = context.getConf()
+        self._is_local, self._is_dynamic = sessions.is_local(context), sessions.allocates_dynamically(context)
 
     def listen(self, asked: Listen) -> Listen:
         """Executors already reach the driver at spark.driver.host, which a guess from the host name may not."""
@@ -66,7 +67,7 @@ class Cluster:
     def slots(self, patience: float) -> int:
         """How many tasks can run at once, waiting up to `patience` for the first executor."""
         promised, now = self._promised_slots(), time.monotonic()
-        count, since, deadline = self._registered_slots(), now, now + patience
+        count, since, deadline = spark_private.task_slots(self.context), now, now + patience
         if self._is_local or (count and promised and count >= promised):
             return count
         if self._is_dynamic:
@@ -83,13 +84,13 @@ class Cluster:
                     f"No executor has started in {patience:g} s. Check that the cluster has room for one."
                 )
             time.sleep(0.2)
-            if (found := self._registered_slots()) != count:
+            if (found := spark_private.task_slots(self.context)) != count:
                 count, since = found, time.monotonic()
         return count
 
     def slots_now(self) -> int:
         """At least one, since a task that waits is what makes dynamic allocation ask for an executor."""
-        return max(1, self._registered_slots())
+        return max(1, spark_private.task_slots(self.context))
 
     def prepare(self) -> None:
         """Make sure that executors import this very sparktrain, whether or not they have one installed."""
@@ -110,11 +111,8 @@ class Cluster:
 
     def proxy_path(self) -> str | None:
         """Databricks serves a driver's ports below this path of the workspace's address."""
-        tags = (
-            self._conf.get(f"spark.databricks.clusterUsageTags.{one}", None)
-            for one in ("clusterOwnerOrgId", "clusterId")
-        )
-        organization, cluster = tags
+        tags = "spark.databricks.clusterUsageTags"
+        organization, cluster = (self._conf.get(f"{tags}.{one}", None) for one in ("clusterOwnerOrgId", "clusterId"))
         return f"/driver-proxy/o/{organization}/{cluster}" if organization and cluster else None
 
     def _add_py_file(self, name: str, archive: bytes) -> None:
@@ -127,10 +125,6 @@ class Cluster:
     def ship(self, pickled: shipping.PickledModel, undo: ExitStack) -> shipping.ShippedModel:
         """Send a model for a fit, which ends by closing `undo`."""
         return broadcasts.until_closed(self.context, pickled, undo)
-
-    def share(self, pickled: shipping.PickledModel, model: Any) -> shipping.ShippedModel:
-        """Send a model for results that may be computed at any later time."""
-        return broadcasts.while_used(self.context, pickled, model)
 
     def ui_url(self) -> str | None:
         with failures.translated(self.context):
@@ -153,17 +147,6 @@ class Cluster:
             if config:
                 devices.prepare(self.context, config.training.device)
             return SparkJob(self.handle(description), action, abort)
-
-    @property
-    def _is_local(self) -> bool:
-        return sessions.is_local(self.context)
-
-    @property
-    def _is_dynamic(self) -> bool:
-        return not self._is_local and self._conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true"
-
-    def _registered_slots(self) -> int:
-        return spark_private.task_slots(self.context)
 
     def _promised_slots(self) -> int:
         """From the settings, for executors that may not have registered yet; 0 if they do not say."""

@@ -89,9 +89,6 @@ class ConnectCluster:
         """There are no broadcasts. The model travels in the plan, and leaves no file."""
         return pickled
 
-    def share(self, pickled: shipping.PickledModel, model: Any) -> shipping.PickledModel:
-        return pickled
-
     def ui_url(self) -> str | None:
         """Spark Connect does not tell its client."""
 

@@ -15,7 +15,7 @@ from sparktrain import spark_private
 from sparktrain.driver.job import Job
 from sparktrain.errors import SparkTrainError
 from sparktrain.spark import failures, sessions
-from sparktrain.spark.fitting import executors
+from sparktrain.spark.fitting.supervisor import last_fault
 from sparktrain.spark.fitting.triage import Fault
 
 CANCEL_SECONDS = 10.0
@@ -107,4 +107,4 @@ class JobTag:
         return sum(info.numActiveTasks for info in map(jobs.getStageInfo, set(stages)) if info)
 
     def fault(self, error: Exception | None = None) -> Fault | None:
-        return executors.last_fault(self._context, self.tag, error)
+        return last_fault(self._context, self.tag, error)

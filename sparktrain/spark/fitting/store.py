@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 import pickle
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any
 
 from pyspark import RDD, StorageLevel, TaskContext
+from pyspark.serializers import write_with_length
 
 from sparktrain import spark_private
 from sparktrain.data import shards
@@ -19,8 +22,6 @@ from sparktrain.data.shards import POOL, Arrangement, Census, Manifest, Pieces
 from sparktrain.data.signature import Signature
 from sparktrain.errors import DataError
 from sparktrain.spark import failures, sessions
-from sparktrain.spark.fitting import executors
-from sparktrain.spark.fitting.keep_alive import KeepAlive
 
 # A worker reads whole partitions, so each has several. With too many, cells get small.
 PARTITIONS_PER_WORKER, FEWEST_PARTITIONS, MOST_PARTITIONS = 8, 8, 1024
@@ -151,7 +152,7 @@ class RddStore(Store):
 
     def run(self, worker: int, held: Collection[int], task: Task) -> Any:
         cells = spark_private.in_each_partition(self._anchors[worker], self._cells, self._parts_of(held))
-        serializer = KeepAlive(spark_private.idle_seconds(self._context) / 4 or None)
+        serializer = _KeepAlive(spark_private.idle_seconds(self._context) / 4 or None)
         record = spark_private.last_record(cells, worker, lambda items: map(task, [cells_in(items)]), serializer)
         return pickle.loads(record)[0]
 
@@ -165,11 +166,25 @@ class RddStore(Store):
         census = self._context.runJob(cells, lambda items: [total(cells_in(items))], [self._parts])[0]
         # Shuffle files go with their executor, and to make them again would take the source, and free task slots.
         if not sessions.is_local(self._context):
-            with executors.without_spare(self._context, self._workers) as some_are_spare:
-                spark_private.count_in_jvm(cells.persist(StorageLevel.DISK_ONLY_2))
-            if some_are_spare:  # Shuffle files would keep them too.
-                spark_private.remove_last_shuffle(cells)
+            self._replicate(cells)
         return census
+
+    def _replicate(self, cells: RDD) -> None:
+        """Dynamic allocation never releases an executor that has cached rows, so only those that are needed get any."""
+        executors, spare = spark_private.Executors(), []
+        if self._workers and sessions.allocates_dynamically(self._context):
+            oldest_first = sorted(executors.usable(), key=lambda name: (len(name), name))
+            needed = math.ceil(self._workers * len(oldest_first) / max(1, spark_private.task_slots(self._context)))
+            spare = oldest_first[max(2, needed) :]  # Two, for the second copy.
+        try:
+            for executor in spare:
+                executors.exclude(executor)
+                spark_private.send_no_replicas_to(self._context, executor)
+            spark_private.count_in_jvm(cells.persist(StorageLevel.DISK_ONLY_2))
+        finally:
+            executors.readmit()
+        if spare:  # Shuffle files would keep them too.
+            spark_private.remove_last_shuffle(cells)
 
     def _recut(self, cut: Callable[[Iterable[bytes]], Cells]) -> RDD:
         return self.cells.mapPartitions(lambda items: cut(cells_in(items))).partitionBy(self._parts + 1, int)
@@ -177,3 +192,29 @@ class RddStore(Store):
     def _free(self, cells: RDD) -> None:
         failures.harmless(cells.unpersist)()
         failures.harmless(lambda: spark_private.remove_last_shuffle(cells))()
+
+
+@dataclass(frozen=True)
+class _KeepAlive:
+    """A PySpark serializer. It sends an empty record every `seconds`, if given, and last a list of all items.
+
+    With spark.python.worker.killOnIdleTimeout, Spark kills a Python that sends it nothing, as a worker does for days.
+    """
+
+    seconds: float | None
+
+    def dump_stream(self, items: Iterable[Any], stream: IO[bytes]) -> None:
+        done = threading.Event()
+
+        def send_signs() -> None:
+            while not done.wait(self.seconds):
+                write_with_length(b"", stream)
+                stream.flush()
+
+        (sender := threading.Thread(target=send_signs, daemon=True)).start()
+        try:
+            result = pickle.dumps(list(items))
+        finally:
+            done.set()
+            sender.join()
+        write_with_length(result, stream)

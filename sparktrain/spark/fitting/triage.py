@@ -4,17 +4,15 @@ An error's type does not tell: a GPU that drops out and a bug in a layer raise t
 and the work is tried elsewhere, and an error that follows the work is the work's own.
 """
 
-from __future__ import annotations
-
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from sparktrain.errors import DeviceError, SparkTrainError, StorageError
+from sparktrain.spark_private import Executors
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +34,6 @@ class Fault:
         name = getattr(self.error.__cause__, "host", None) or self.host  # Spark often knows only the address.
         host = name if name == self.host else f"{name} ({self.host})"
         return f"executor {self.executor} on {host}" if self.executor else host
-
-
-class Executors(Protocol):
-    def usable(self) -> set[str]: ...
-
-    def is_excluded(self, executor: str) -> bool: ...
-
-    def exclude(self, executor: str) -> None: ...
 
 
 class Triage:

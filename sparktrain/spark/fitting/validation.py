@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparktrain import checks, settings
 from sparktrain.data.signature import Signature
 from sparktrain.data.splitting import Split
 from sparktrain.errors import SettingError, StorageError
@@ -43,10 +42,8 @@ class Validation:
     batch_size: int | None  # None is that of training.
 
     @classmethod
-    def checked(cls, bundle: ModelBundle, data: Any, split: Any, batch_size: Any = None) -> Validation:
-        """As in Keras, `data` wins over `split`."""
-        share = checks.fraction("validation_split", split)
-        batch_size = settings.optional_count("validation_batch_size", batch_size)
+    def checked(cls, bundle: ModelBundle, data: Any, share: float, batch_size: int | None) -> Validation:
+        """As in Keras, `data` wins over a `share` of the training rows."""
         if data is None:
             return cls(None, share, batch_size)
         if is_distributed(data):

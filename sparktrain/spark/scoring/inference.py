@@ -14,7 +14,7 @@ from sparktrain.embeddings import spark as tables
 from sparktrain.errors import ClusterError, DataError, ModelError, SettingError
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.inference import Inference
-from sparktrain.spark import devices, failures, sessions
+from sparktrain.spark import broadcasts, devices, failures, sessions
 from sparktrain.spark.bundle import ModelBundle, active_session, cluster_of, is_distributed, is_frame
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.fitting.supervisor import retried
@@ -22,7 +22,7 @@ from sparktrain.spark.scoring import evaluate as evaluating
 from sparktrain.spark.scoring import predict as predicting
 from sparktrain.spark.scoring.model_cache import CachedModel
 from sparktrain.spark.scoring.predict import OutputType, Predictor
-from sparktrain.spark.shipping import PickledModel
+from sparktrain.spark.shipping import PickledModel, ShippedModel
 from sparktrain.spark.sources import pairs
 from sparktrain.spark.sources.columns import Selection
 from sparktrain.spark.sources.prepared import PreparedData
@@ -124,7 +124,9 @@ def _cached(bundle: ModelBundle, cluster: Any, *, compiled: bool) -> tuple[Cache
     """The model for the executors, and a copy that is rebuilt as theirs will be, so that a fault shows before a job."""
     packed = bundle.handle.pack()
     pickled, copy = PickledModel.of(packed), packed.open(compiled=compiled)
-    shipped = tables.attach(cluster.share(pickled, bundle.model), packed, cluster)
+    shipped: ShippedModel = pickled  # Spark Connect has no broadcasts, so there the model is in the plan.
     if isinstance(cluster, Cluster):
+        shipped = broadcasts.while_used(cluster.context, pickled, bundle.model)
         devices.prepare(cluster.context, bundle.device)
+    shipped = tables.attach(shipped, packed, cluster)
     return CachedModel(shipped, bundle.device, bundle.handle.backend, compiled), copy

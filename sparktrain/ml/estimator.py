@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import contextlib
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pyspark.ml import Estimator
@@ -13,15 +16,14 @@ from pyspark.sql.types import BooleanType
 
 from sparktrain import advice, settings
 from sparktrain.errors import DataError, SettingError
-from sparktrain.ml import messages
 from sparktrain.ml.model import KerasModel
-from sparktrain.ml.params import PARAM_NAMES, PARAMS, PREDICTING, KerasParams, add_setter
-from sparktrain.ml.persistence import Persistent, StageContents
-from sparktrain.ml.search import Search
+from sparktrain.ml.params import PARAM_NAMES, PARAMS, PREDICTING, KerasParams, add_setter, in_params
+from sparktrain.ml.persistence import Persistent
 from sparktrain.model.callbacks import stopping_early
 from sparktrain.model.packing import builders, copies
 from sparktrain.spark.model import SparkModel
 from sparktrain.spark.sources.columns import locate
+from sparktrain.spark.sources.prepared import PreparedData
 
 if TYPE_CHECKING:
     import keras
@@ -36,7 +38,7 @@ def _as_stage(value: Any) -> KerasModel | None:
 
 def _split(dataset: DataFrame, indicator: str) -> tuple[DataFrame, DataFrame]:
     """The rows to train on and to validate on. A null is not true, so its row trains."""
-    column = locate(dataset, indicator, "validationIndicatorCol")
+    column = locate(dataset.schema, indicator, "validationIndicatorCol")
     if not isinstance(column.type, BooleanType):
         raise DataError(
             f"Column {indicator!r} holds {column.type.simpleString()}, and validationIndicatorCol must be boolean."
@@ -44,8 +46,43 @@ def _split(dataset: DataFrame, indicator: str) -> tuple[DataFrame, DataFrame]:
     return dataset.where(f"NOT ({column.sql} <=> true)"), dataset.where(column.sql)
 
 
+class _Search:
+    """The fits of one search over Params, which read and pack their rows once."""
+
+    def __init__(self, dataset: DataFrame, fits: int) -> None:
+        self.dataset, self._fits_left = dataset, fits
+        self._lock = threading.Lock()  # Spark's validators fit from several threads.
+        self._prepared: defaultdict[Hashable, list[PreparedData]] = defaultdict(list)
+        self._undo = contextlib.ExitStack()
+        self._free = weakref.finalize(self, self._undo.close)  # A search may be given up before its last fit.
+        self._free.atexit = False
+
+    @contextlib.contextmanager
+    def rows_for(self, trainer: SparkModel, frame: DataFrame, columns: Hashable) -> Iterator[PreparedData]:
+        """For one fit. `columns` decide which part of the dataset `frame` is. Models with the same tensors share it."""
+        try:
+            with self._lock:
+                known = self._prepared[columns]
+                if not (rows := next(filter(trainer._matches, known), None)):
+                    known.append(rows := self._undo.enter_context(trainer.prepare(frame)))
+            yield rows
+        finally:
+            with self._lock:
+                self._fits_left -= 1
+                if not self._fits_left:
+                    self._free()
+
+
 class KerasEstimator(Estimator, KerasParams, Persistent):
-    """Trains a copy of a compiled Keras model, and returns it as a `KerasModel`."""
+    """A Spark ML estimator that trains a copy of a compiled Keras model, and returns it as a `KerasModel`.
+
+    Your model never changes, so every fold starts from the same weights. It must have one output. For several, and for
+    PyTorch, callbacks, transforms and checkpoints, use `SparkModel`.
+
+    Each Param is a keyword of the constructor and of `setParams`, and has a getter and a setter: `getEpochs()`,
+    `setEpochs(5)`. A bad value is refused as it is set, and None restores the default. A grid can vary any Param,
+    also `model`.
+    """
 
     model = Param(
         Params._dummy(),
@@ -53,10 +90,15 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         "the compiled Keras model, or a function that builds it. Each fit trains a copy",
         _as_stage,
     )
-    _search: Search | None = None
+    _search: _Search | None = None
 
     @settings.shows(PARAMS)
     def __init__(self, *, model: keras.Model | builders.Build | KerasModel | None = None, **params: Any) -> None:
+        """Set any Params.
+
+        Args:
+            model: a compiled Keras model, a function that builds one, or a `KerasModel` to go on training from
+        """
         super().__init__()
         self._assign({"model": model, **params})
 
@@ -67,7 +109,7 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
     def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         """As `CrossValidator` calls it for each fold. The rows are prepared once for all of `paramMaps`."""
         searching = self.copy()
-        searching._search = Search(dataset, len(paramMaps)) if len(paramMaps) > 1 else None
+        searching._search = _Search(dataset, len(paramMaps)) if len(paramMaps) > 1 else None
         return Estimator.fitMultiple(searching, dataset, paramMaps)
 
     def _fit(self, dataset: DataFrame) -> KerasModel:
@@ -85,12 +127,12 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
         callbacks = self._callbacks(validates=bool(indicator))
         train, validation = _split(dataset, indicator) if indicator else (dataset, None)
         trainer = SparkModel(copy, custom_objects=initial._custom_objects, **settings.only(settings.MODEL, options))
-        rows: AbstractContextManager[Any] = nullcontext(train)
+        rows: contextlib.AbstractContextManager[Any] = contextlib.nullcontext(train)
         if self._search and self._search.dataset is dataset:
             reading = [options[name] for name in ("features_col", "label_col", "sample_weight_col", "handle_invalid")]
             rows = self._search.rows_for(trainer, train, (*reading, indicator))
         options |= {"validation_data": validation, "verbose": "auto" if self.getVerbose() else 0}
-        with advice.rewording(messages.in_params), rows as data:
+        with advice.rewording(in_params), rows as data:
             history = trainer.fit(data, callbacks=callbacks, **settings.only(settings.FIT, options))
         fitted._history = history.history
         return fitted
@@ -105,19 +147,19 @@ class KerasEstimator(Estimator, KerasParams, Persistent):
             raise SettingError("earlyStoppingPatience watches val_loss, so it needs validationIndicatorCol.")
         return [stopping_early(patience)]
 
-    def _contents(self) -> StageContents:
-        initial = self._value("model")
-        return StageContents(initial.model, initial._custom_objects) if initial else StageContents(None)
+    def _model_stage(self) -> KerasModel | None:
+        return self._value("model")
 
     @classmethod
-    def _from_contents(cls, contents: StageContents) -> KerasEstimator:
-        return cls() if contents.model is None else cls().setModel(KerasModel._from_contents(contents))
+    def _holding(cls, model: keras.Model | None, custom_objects: Mapping[str, Any]) -> KerasEstimator:
+        return cls() if model is None else cls().setModel(KerasModel._holding(model, custom_objects))
 
     def getModel(self) -> keras.Model | None:
         """The Keras model that was set, which no fit changes."""
         return initial.model if (initial := self._value("model")) else None
 
     def setModel(self, value: keras.Model | builders.Build | KerasModel | None) -> KerasEstimator:
+        """Set the model to train a copy of."""
         return self._assign({"model": value})
 
 

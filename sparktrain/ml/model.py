@@ -6,15 +6,14 @@ import secrets
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from pyspark import keyword_only
 from pyspark.ml import Model
 from pyspark.sql import DataFrame
 
-from sparktrain import advice, settings
+from sparktrain import advice, checks, settings
 from sparktrain.errors import DataError, SettingError
-from sparktrain.ml import columns, messages
-from sparktrain.ml.params import KerasParams
-from sparktrain.ml.persistence import Persistent, StageContents
+from sparktrain.ml import columns
+from sparktrain.ml.params import PARAMS, PREDICTING, KerasParams, in_params
+from sparktrain.ml.persistence import Persistent
 from sparktrain.model.frameworks import refuse_pytorch
 from sparktrain.model.signature import outputs
 from sparktrain.spark import sessions
@@ -25,29 +24,32 @@ if TYPE_CHECKING:
 
 
 class KerasModel(Model, KerasParams, Persistent):
-    """Adds a Keras model's predictions to a DataFrame. `KerasEstimator.fit` returns one, or wrap a trained model."""
+    """A Spark ML model that adds a Keras model's predictions to a DataFrame. `KerasEstimator.fit` returns one.
 
-    @keyword_only
-    def __init__(
-        self,
-        *,
-        model: keras.Model,
-        custom_objects: Mapping[str, Any] | None = None,
-        featuresCol: str = "features",
-        predictionCol: str = "prediction",
-        probabilityCol: str = "probability",
-        rawPredictionCol: str = "rawPrediction",
-        handleInvalid: str = "error",
-        outputType: str = "auto",
-        device: str = "auto",
-    ) -> None:
+    `transform` is lazy, and runs on the executors. A classifier gets Spark's usual three columns: the vectors
+    `rawPrediction` and `probability`, and the class index `prediction`. Any other model gets only `prediction`: a
+    double, or an array if it has several units. `outputType` says which it is, and "" as a name leaves a column out.
+
+    Under `handleInvalid="skip"` invalid rows are dropped. Under "keep" NaN reaches the model, and a row with any other
+    fault gets null outputs. The stage has a getter for every Param of the estimator but `model`.
+    """
+
+    @settings.shows({name: PARAMS[name] for name in PREDICTING})
+    def __init__(self, *, model: keras.Model, custom_objects: Mapping[str, Any] | None = None, **params: Any) -> None:
+        """Wrap a model that is trained already.
+
+        Args:
+            model: a Keras model with one output. It need not be compiled
+            custom_objects: classes and functions that the model uses, in the rare case that they are not found in it
+        """
         super().__init__()
+        for name in params.keys() - PREDICTING:
+            raise checks.UnknownArgumentError(f"KerasModel takes no {name!r}.{checks.nearest(name, PREDICTING)}")
         refuse_pytorch(model, "A Spark ML stage")
         outputs.require_plain(model)
         self._model = model
         self._custom_objects = settings.custom_objects(custom_objects)
-        self._history: Mapping[str, list[Any]] = {}
-        self._assign({name: value for name, value in self._input_kwargs.items() if self.hasParam(name)})
+        self._assign(params)
 
     # Not a Param: CrossValidator passes a grid's values to transform too, which would swap in the untrained model.
     @property
@@ -61,6 +63,7 @@ class KerasModel(Model, KerasParams, Persistent):
         return {name: list(values) for name, values in self._history.items()}
 
     def setParams(self, **params: Any) -> KerasModel:
+        """Set Params by their names. None restores a default."""
         return self._assign(params)
 
     def __repr__(self) -> str:
@@ -80,7 +83,7 @@ class KerasModel(Model, KerasParams, Persistent):
             device=self.getDevice(),
         )
         predictor._skip = self.getHandleInvalid() != "error"  # Under "keep", rows with other faults get null outputs.
-        with advice.rewording(messages.in_params):
+        with advice.rewording(in_params):
             scored = predictor.predict(dataset)
         if self.getHandleInvalid() == "skip":
             scored = columns.without_nulls(scored, source)
@@ -110,11 +113,9 @@ class KerasModel(Model, KerasParams, Persistent):
             if (other := roles.setdefault(name.lower(), role)) != role:
                 raise SettingError(f"{other} and {role} are both {name!r}. Give each a name of its own.")
 
-    def _contents(self) -> StageContents:
-        return StageContents(self._model, self._custom_objects, self.history)
+    def _model_stage(self) -> KerasModel:
+        return self
 
     @classmethod
-    def _from_contents(cls, contents: StageContents) -> KerasModel:
-        stage = cls(model=contents.model, custom_objects=contents.custom_objects)
-        stage._history = contents.history
-        return stage
+    def _holding(cls, model: keras.Model | None, custom_objects: Mapping[str, Any]) -> KerasModel:
+        return cls(model=model, custom_objects=custom_objects)

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 from pyspark.ml.param import Param, Params, shared
 
-from sparktrain import checks, settings
+from sparktrain import advice, checks, settings
+from sparktrain.errors import SparkTrainError
 from sparktrain.settings import STAGE, choice, option, whole
 
 P = TypeVar("P", bound="KerasParams")
@@ -84,6 +85,19 @@ class KerasParams(
             else:
                 self._set(**{name: value})
         return self
+
+
+def in_params(error: SparkTrainError) -> str:
+    """`SparkModel`'s errors recommend its own arguments. This gives the message with a stage's Params instead."""
+    message = advice.reworded(error, _as_param)
+    named = dict.fromkeys(one.name for one in advice.arguments_in(error))
+    if lacking := [name for name in named if name in settings.OPTIONS and name not in PARAM_NAMES]:
+        message += f"\nA Spark ML stage has no {' or '.join(lacking)}; SparkModel does."
+    return message
+
+
+def _as_param(argument: advice.Argument) -> str:
+    return argument.replace(argument.name, PARAM_NAMES.get(argument.name, argument.name), 1)
 
 
 def _converted(name: str, value: Any) -> Any:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -19,12 +17,14 @@ from sparktrain.errors import ModelError, StorageError
 from sparktrain.ml import folder
 from sparktrain.model import files
 from sparktrain.model.packing import copies
+from sparktrain.settings import Uri
 from sparktrain.storage import Location, vanishing
 
 if TYPE_CHECKING:
     import keras
 
-Uri = str | os.PathLike[str]
+    from sparktrain.ml.model import KerasModel
+
 S = TypeVar("S", bound="Persistent")
 
 # Pipeline.load and CrossValidator.load have no arguments to pass on.
@@ -36,24 +36,21 @@ _IN_A_PIPELINE = {
 _FORMER_DEFAULTS = {"scheduleSteps": "worker"}
 
 
-@dataclass(frozen=True)
-class StageContents:
-    """What a stage holds besides plain Params."""
-
-    model: keras.Model | None
-    custom_objects: Mapping[str, Any] = field(default_factory=dict)  # Never stored: they are code.
-    history: Mapping[str, list[Any]] = field(default_factory=dict)
-
-
 class Persistent(MLWritable, MLReadable):
-    def _contents(self) -> StageContents:
+    """Saves a stage's Params, Keras model and history. Custom objects are code, so they are never stored."""
+
+    _history: Mapping[str, list[Any]] = {}
+
+    def _model_stage(self) -> KerasModel | None:
+        """The stage that has the Keras model and its custom objects."""
         raise NotImplementedError
 
     @classmethod
-    def _from_contents(cls: type[S], contents: StageContents) -> S:
+    def _holding(cls: type[S], model: keras.Model | None, custom_objects: Mapping[str, Any]) -> S:
         raise NotImplementedError
 
     def write(self) -> MLWriter:
+        """Its `overwrite()` replaces a saved stage all at once. A path with no scheme is on Hadoop's default store."""
         return _Writer(self)
 
     @classmethod
@@ -62,7 +59,7 @@ class Persistent(MLWritable, MLReadable):
 
     @classmethod
     def load(cls: type[S], path: Uri, *, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True) -> S:
-        """`custom_objects` and `safe_mode` are those of `keras.saving.load_model`."""
+        """Open a saved stage. `custom_objects` and `safe_mode` are those of `keras.saving.load_model`."""
         objects = settings.custom_objects(custom_objects)
         return _Reader(cls, objects, safe_mode=checks.one_of("safe_mode", safe_mode, [True, False])).load(path)
 
@@ -77,9 +74,10 @@ class _Writer(MLWriter):
         self.saveImpl(path)
 
     def saveImpl(self, path: Uri) -> None:
-        stage, contents = self._stage, self._stage._contents()
-        if contents.model is not None:
-            copies.require_storable(contents.model, contents.custom_objects, to_train=isinstance(stage, Estimator))
+        stage, model = self._stage, None
+        if holder := stage._model_stage():
+            model = holder.model
+            copies.require_storable(model, holder._custom_objects, to_train=isinstance(stage, Estimator))
         metadata = {
             "class": _class_name(type(stage)),
             "timestamp": round(time.time() * 1000),
@@ -87,13 +85,13 @@ class _Writer(MLWriter):
             "uid": stage.uid,
             "paramMap": _plain(stage._paramMap),
             "defaultParamMap": _plain(stage._defaultParamMap),
-            "history": {name: np.asarray(values).tolist() for name, values in contents.history.items()},
-            "trainingState": None if contents.model is None else copies.training_state(contents.model),
+            "history": {name: np.asarray(values).tolist() for name, values in stage._history.items()},
+            "trainingState": None if model is None else copies.training_state(model),
         }
         target = folder.resolve(path, _session(self))
         if target.is_local:
             vanishing.lasting("save", path)
-        folder.write(target, metadata, contents.model, overwrite=self.shouldOverwrite)
+        folder.write(target, metadata, model, overwrite=self.shouldOverwrite)
 
 
 class _Reader(MLReader):
@@ -110,7 +108,8 @@ class _Reader(MLReader):
         try:
             if model is not None:
                 copies.restore(model, metadata["trainingState"], self._custom_objects, safe_mode=self._safe_mode)
-            stage = self._class._from_contents(StageContents(model, self._custom_objects, dict(metadata["history"])))
+            stage = self._class._holding(model, self._custom_objects)
+            stage._history = dict(metadata["history"])
             # The defaults too, so that a stage goes on as it was saved if a later release changes one.
             metadata["defaultParamMap"].pop("tls", None)  # But that one changes no result, and was less safe.
             stage._resetUid(metadata["uid"])._setDefault(**_FORMER_DEFAULTS | metadata["defaultParamMap"])

@@ -3,7 +3,7 @@ import pytest
 from sparktrain import SparkModel
 from sparktrain.advice import Argument, marked
 from sparktrain.errors import DataError
-from sparktrain.ml import KerasEstimator, KerasModel, messages
+from sparktrain.ml import KerasEstimator, KerasModel, params
 from tests.support import task
 
 LABEL, BATCH = Argument("label_col"), Argument("batch_size")
@@ -30,11 +30,11 @@ LABEL, BATCH = Argument("label_col"), Argument("batch_size")
     ],
 )
 def test_advice_names_params_but_the_users_words_are_kept(parts, shown):
-    assert messages.in_params(DataError(*parts)) == shown
+    assert params.in_params(DataError(*parts)) == shown
 
 
 def test_every_name_that_it_gives_is_a_param():
-    assert all(map(KerasEstimator().hasParam, messages.PARAM_NAMES.values()))
+    assert all(map(KerasEstimator().hasParam, params.PARAM_NAMES.values()))
 
 
 def test_fit_and_transform_both_give_it(monkeypatch):

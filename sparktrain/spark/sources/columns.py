@@ -63,11 +63,6 @@ class Located:
         return ".".join(part if part.isidentifier() else quoted(part) for part in self.path)
 
 
-def locate(frame: Any, name: str, kind: str) -> Located:
-    """`kind` is that of a tensor, or the argument that names the column."""
-    return Located(kind, name, *_resolve(frame.schema.fields, name, kind))
-
-
 class Selection:
     """The columns behind each of a model's tensors. They go by position: mapInArrow cannot take every name."""
 
@@ -75,13 +70,13 @@ class Selection:
         self.columns: list[FrameColumn] = []
         self.expressions: list[Any] = []
         self._sizes: dict[int, Any] = {}  # For the columns whose values may be large, by position.
-        self._frame, fields = frame, frame.schema.fields
+        self._frame, schema = frame, frame.schema
         for (kind, key), group in names.items():
             for name in group:
-                path, type_ = _resolve(fields, name, kind, key)
-                expression = sql.col(".".join(map(quoted, path)))
+                found = locate(schema, name, kind, key)
+                expression, type_ = sql.col(found.sql), found.type
                 if _is_vector(type_):
-                    if kind == "label" and _is_lone_flag(fields, path):
+                    if kind == "label" and _is_lone_flag(schema[found.path[0]]):
                         raise DataError(
                             f"Column {name!r} is OneHotEncoder's code for two classes, in which 1 means class 0.\n"
                             "Give the class index as the label, or encode with dropLast=False."
@@ -213,11 +208,14 @@ def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def _resolve(fields: Sequence[Any], name: str, kind: str, key: Key = None) -> tuple[list[str], Any]:
-    """The path to a column, and its type. A dot enters a struct, unless a column has that very name."""
-    if found := find(fields, name):
-        return found
-    names = [field.name for field in fields]
+def locate(schema: Any, name: str, kind: str, key: Key = None) -> Located:
+    """Find a column. A dot enters a struct, unless a column has that very name.
+
+    `kind` is that of a tensor, or the argument that names the column.
+    """
+    if found := find(schema.fields, name):
+        return Located(kind, name, *found)
+    names = schema.names
     listed = ", ".join(names if len(names) <= 20 else [*names[:20], "..."])
     what = f"The DataFrame has no column {name!r}; it has {listed}."
     raise DataError(what, "\nSet ", *_argument(kind, key), f".{checks.nearest(name, names)}")
@@ -240,8 +238,8 @@ def find(fields: Sequence[Any], name: str) -> tuple[list[str], Any] | None:
     return None
 
 
-def _is_lone_flag(fields: Sequence[Any], path: list[str]) -> bool:
-    about = next(field for field in fields if field.name == path[0]).metadata.get("ml_attr", {})
+def _is_lone_flag(field: Any) -> bool:
+    about = field.metadata.get("ml_attr", {})
     return about.get("num_attrs") == 1 and "binary" in about.get("attrs", {})
 
 

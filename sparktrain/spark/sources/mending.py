@@ -50,7 +50,7 @@ def explain(error: DataError, frame: Any, names: Columns, whose: str = "rows", o
     better: Sequence[str] = ()
     # The error must not be lost to a job that fails, and a stopped Spark fails in any way at all.
     with contextlib.suppress(Exception), sessions.quietly():
-        columns = [locate(frame, name, kind) for (kind, _), group in names.items() for name in group]
+        columns = [locate(frame.schema, name, kind) for (kind, _), group in names.items() for name in group]
         if not (column := next((one for one in columns if named(one.name) == error.column), None)):
             return False
         if error.fault in (records.NULL, records.NAN) and (counted := _for_nulls(frame, columns, whose)):

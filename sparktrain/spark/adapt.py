@@ -36,10 +36,16 @@ QUANTILE_MARGIN = 10  # Bins are found this many times closer than the layer's e
 
 
 def adapt(layer: keras.Layer, data: Any, column: ColumnNames | Mapping[str, str] | None = None) -> None:
-    """Keras's `layer.adapt`, on all rows of a DataFrame.
+    """Do what Keras's `layer.adapt` would do on all rows of a DataFrame. The driver collects only the summary.
 
-    `column` is a name, or a list of names that make one tensor. A `FeatureSpace` reads the columns that are named
-    like its features; `column` may be a dict from a feature to another. After an error, the layer is unchanged.
+    It takes one pass over the rows, and a second for bins. After an error, the layer is unchanged. A layer with no
+    `max_tokens` may have 1,000,000 tokens; more, a null or NaN are a `DataError`.
+
+    Args:
+        layer: a Normalization, Discretization, StringLookup, IntegerLookup, TextVectorization or FeatureSpace
+        data: a Spark DataFrame
+        column: a name, or a list of names that make one tensor. A `FeatureSpace` reads the columns that are named like
+            its features, and takes a dict from a feature to another column
     """
     if not is_frame(data) or data.isStreaming:
         raise DataError("adapt takes a Spark DataFrame that is no stream. For arrays, call the layer's own adapt.")

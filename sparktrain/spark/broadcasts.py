@@ -6,6 +6,7 @@ PySpark makes a broadcast of any closure over 1 MB. Its file stays until the JVM
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import threading
@@ -13,16 +14,14 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyspark import SparkFiles
 
 from sparktrain import spark_private
+from sparktrain.framework.training import PackedModel
 from sparktrain.spark import failures
 from sparktrain.spark.shipping import PickledModel, ShippedModel
-
-if TYPE_CHECKING:
-    from sparktrain.framework.training import PackedModel
 
 INLINE_BYTES = 256 << 10  # Up to this size, a model is pickled with the task. A few of them stay under PySpark's 1 MB.
 COLLECT_BYTES = 8 << 20  # From this size, the driver's spent copies of a model are worth a garbage collection.
@@ -78,7 +77,6 @@ class _Sent:
     obsolete: list[str] = field(default_factory=list)
 
 
-_by_context: weakref.WeakKeyDictionary[Any, _Sent] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -87,7 +85,7 @@ def until_closed(context: Any, pickled: PickledModel, undo: contextlib.ExitStack
     if pickled.nbytes <= INLINE_BYTES:
         return pickled
     with _lock:
-        _remove_unused(context, _sent_by(context))
+        _remove_unused(_sent_by(context))
     broadcast = context.broadcast(pickled)
     undo.callback(failures.harmless(broadcast.destroy))
     return BroadcastModel(pickled.digest, broadcast)
@@ -101,7 +99,7 @@ def while_used(context: Any, pickled: PickledModel, model: Any) -> ShippedModel:
         sent = _sent_by(context)
         if model not in sent.by_model or sent.by_model[model].digest != pickled.digest:
             sent.by_model.pop(model, None)
-            _remove_unused(context, sent)
+            _remove_unused(sent)
             broadcast = context.broadcast(pickled)
             sent.tracked.append(_Tracked(broadcast, None))
             sent.by_model[model] = BroadcastModel(pickled.digest, broadcast)
@@ -112,7 +110,7 @@ def while_used(context: Any, pickled: PickledModel, model: Any) -> ShippedModel:
 
 def file_while_used(context: Any, name: str, write: Callable[[Path], None]) -> SentFile:
     with _lock:
-        _remove_unused(context, sent := _sent_by(context))
+        _remove_unused(sent := _sent_by(context))
         write(path := spark_private.served_folder(context) / name)
         context.addFile(str(path))
         anchor = context.broadcast(None)
@@ -120,14 +118,12 @@ def file_while_used(context: Any, name: str, write: Callable[[Path], None]) -> S
         return SentFile(name, anchor, tuple(sent.obsolete))
 
 
-def _sent_by(context: Any) -> _Sent:
-    # A context's broadcasts refer back to it, so it would never go by itself.
-    for stopped in [other for other in _by_context if spark_private.java_context(other) is None]:
-        del _by_context[stopped]
-    return _by_context.setdefault(context, _Sent())
+@functools.lru_cache(1)  # A process has one running context at a time.
+def _sent_by(_context: Any) -> _Sent:
+    return _Sent()
 
 
-def _remove_unused(context: Any, sent: _Sent) -> None:
+def _remove_unused(sent: _Sent) -> None:
     gc.collect()  # Keras's models and PySpark's functions are cycles of references.
     if not (released := [one for one in sent.tracked if one.leave_to_jvm()]):
         return

@@ -47,11 +47,11 @@ class AbortSignal:
         """On an executor. The driver hears of the error when the task ends."""
         if self._error is None:
             raise error
-        self._error.add(_fields(error))
+        self._error.add(error)
 
     def check(self) -> None:
         if self._error is not None and self._error.value:
-            raise _error_from(self._error.value)
+            raise self._error.value
 
 
 class _First(AccumulatorParam):
@@ -60,19 +60,6 @@ class _First(AccumulatorParam):
 
     def addInPlace(self, value1: Any, value2: Any) -> Any:
         return value1 or value2
-
-
-def _fields(error: SparkTrainError) -> dict[str, Any]:
-    """All of an error that the driver needs to raise it again, as JSON can hold it."""
-    public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-    parts = [(str(part), isinstance(part, Argument)) for part in error.parts]
-    return {"kind": public.__name__, "parts": parts, "column": error.column, "fault": error.fault}
-
-
-def _error_from(fields: dict[str, Any]) -> SparkTrainError:
-    kind = getattr(errors, fields["kind"], SparkTrainError)
-    parts = (Argument(text) if is_argument else text for text, is_argument in fields["parts"])
-    return kind(*parts, column=fields["column"], fault=fields["fault"])
 
 
 def missing_package(package: str, python: str | None = None) -> str:
@@ -131,7 +118,9 @@ def harmless(clean_up: Callable[[], Any]) -> Callable[[], None]:
 
 
 def _failure(error: SparkTrainError) -> TaskFailure:
-    fields = _fields(error) | {"traceback": traceback.format_exc()[-20_000:], "host": socket.gethostname()}
+    public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    parts = [(str(part), isinstance(part, Argument)) for part in error.parts]
+    fields = [public.__name__, parts, error.column, error.fault, traceback.format_exc()[-20_000:], socket.gethostname()]
     return TaskFailure(f"{error}\n{_MARK}{json.dumps(fields)}")
 
 
@@ -158,10 +147,11 @@ def translate(error: Exception) -> SparkTrainError:
         text = str(error)
     except (Py4JError, OSError):  # Py4J asks the JVM for the text, and the JVM may be gone.
         text = type(error).__name__
-    result: SparkTrainError
-    if match := re.search(f"^\\s*{_MARK}(\\{{.*\\}})\\s*$", text, re.MULTILINE):
-        result = _error_from(fields := json.loads(match[1]))
-        result.__cause__ = ExecutorTraceback(f"\n{fields['traceback']}", fields["host"])
+    if match := re.search(rf"^\s*{_MARK}(\[.*\])\s*$", text, re.MULTILINE):
+        name, parts, column, fault, trace, host = json.loads(match[1])
+        words = (Argument(part) if is_argument else part for part, is_argument in parts)
+        result = getattr(errors, name, SparkTrainError)(*words, column=column, fault=fault)
+        result.__cause__ = ExecutorTraceback(f"\n{trace}", host)
         return result
 
     if "[NO_ACTIVE_SESSION]" in text:  # From Spark Connect.
@@ -174,10 +164,8 @@ def translate(error: Exception) -> SparkTrainError:
     elif "PYTHON_VERSION_MISMATCH" in text:
         message = "The driver and the executors run different versions of Python. Set spark.pyspark.python."
     elif full := re.search(r"No space left on device|Disk quota exceeded|Failed to create local dir", text):
-        kind, message = (
-            StorageError,
-            f"An executor cannot write to its disk: {full[0]}.\nGive spark.local.dir more room.",
-        )
+        kind = StorageError
+        message = f"An executor cannot write to its disk: {full[0]}.\nGive spark.local.dir more room."
     elif "java.lang.OutOfMemoryError" in text:
         message = (
             "Spark ran out of memory.\nRaise spark.executor.memory, or spark.driver.memory in local mode. "

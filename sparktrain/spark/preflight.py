@@ -13,9 +13,7 @@ import importlib.metadata
 import importlib.util
 import logging
 import os
-import re
 import socket
-import subprocess
 import sys
 import time
 import weakref
@@ -83,11 +81,8 @@ class Preflight:
 
     def check_python(self) -> bool:
         """From the JVM, since PySpark fails any task whose Python differs. Returns whether all executors pass."""
-        java, python, ours = (
-            spark_private.java_context(self._context),
-            self._context.pythonExec,
-            self._context.pythonVer,
-        )
+        python, ours = self._context.pythonExec, self._context.pythonVer
+        java = spark_private.java_context(self._context)
         tasks = java.parallelize([], self._tasks).pipe(["sh", "-c", _ASK_VERSION, python], self._context.environment)
         faults: list[SparkTrainError | None] = []
         for line in supervisor.retried(lambda: self._collect(tasks)):
@@ -178,7 +173,7 @@ def _inspect(backend: str, packages: Sequence[str], wanted: str) -> _Finding:
         return _Finding(host, versions)
 
     from sparktrain.spark import devices
-    from sparktrain.worker import device
+    from sparktrain.worker import device, gpus
 
     try:
         device.start(claim := devices.claim(context, wanted, backend), context.partitionId())
@@ -186,15 +181,10 @@ def _inspect(backend: str, packages: Sequence[str], wanted: str) -> _Finding:
         raise  # Spark's next try has a new process.
     except (DeviceError, ClusterError) as error:
         return _Finding(host, versions, error)
-    return _Finding(host, versions, None, claim.gpu and _uuid(claim.gpu), os.getcwd())
-
-
-def _uuid(gpu: str) -> str | None:
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = ["nvidia-smi", f"--id={gpu}", "--query-gpu=uuid", "--format=csv,noheader"]
-        text = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
-        return text if re.fullmatch(r"GPU-[\w-]+", text) else None
-    return None
+    uuid = ""  # A number does not tell GPUs apart, since each container counts from 0.
+    with contextlib.suppress(DeviceError):
+        uuid = gpus.on_host().get(claim.gpu, claim.gpu) if claim.gpu else ""
+    return _Finding(host, versions, None, uuid if uuid.startswith("GPU-") else None, os.getcwd())
 
 
 def _try_model(open_model: Callable[[], Any], backend: str, wanted: str) -> str | None:

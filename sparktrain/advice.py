@@ -1,7 +1,5 @@
 """Errors recommend the arguments of the Python API. A command has flags for those, and a Spark ML stage has Params."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 

@@ -4,8 +4,6 @@ That terminal shows only the application's diagnostics, and Spark has no public 
 into its ApplicationMaster. Where that fails, the error is still in the container's log.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """Spark ML's output columns, as SQL over the model's raw output, so that the JVM computes them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any

@@ -3,8 +3,6 @@
 PySpark makes a broadcast of any closure over 1 MB. Its file stays until the JVM happens to collect its garbage.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc

@@ -1,7 +1,5 @@
 """A model with its columns, transform and custom objects. `fit`, `evaluate` and `predict` start from this."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a run needs to know about its cluster, and what it needs to put there."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import os

@@ -1,7 +1,5 @@
 """A cluster behind Spark Connect, where there is no SparkContext: no RDD, accumulator or JVM."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

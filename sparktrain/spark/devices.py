@@ -1,7 +1,5 @@
 """Spark's GPU scheduling: what the driver tells the executors' Python, and how a task claims its device."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable

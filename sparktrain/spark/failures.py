@@ -1,7 +1,5 @@
 """Carry a task's error through the JVM to the driver, without Py4J's pages of stack traces."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import json

@@ -1,7 +1,5 @@
 """The arguments of Keras's methods that `SparkModel`'s do not take, each with what to do instead."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast

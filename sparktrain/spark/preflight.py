@@ -5,8 +5,6 @@ error if every executor has it, and otherwise the executors that have it are giv
 They must run where a package is missing, so this file imports only the standard library and PySpark at its top.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.metadata

@@ -4,8 +4,6 @@ It may not simply exit: Spark 3.5 fails the next task that it gives to a dead wo
 just then. So it replaces its program with this module, and keeps its process id and its connection to the JVM.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import io

@@ -1,7 +1,5 @@
 """What works alike in classic Spark and Spark Connect: telling them apart, mapping a DataFrame, noticing a stop."""
 
-from __future__ import annotations
-
 import pickle
 import re
 import weakref

@@ -5,8 +5,6 @@ A worker that needs other shards ends its task, and gets a new one that reads th
 A worker whose job fails starts anew on another executor, unless the triage finds that it would fail on any.
 """
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math

@@ -3,8 +3,6 @@
 A query cannot choose partitions, so each passes over all cells to find its own.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator

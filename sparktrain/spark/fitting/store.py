@@ -1,7 +1,5 @@
 """Cutting rows into shards, and holding those where Spark's tasks can read them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

@@ -1,7 +1,5 @@
 """What runs on the executors. Nothing here imports Keras until the task has claimed its device."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Compute metrics on the executors, and find out how many rows there are to score."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import math

@@ -1,7 +1,5 @@
 """The driver's side of `predict`, `evaluate` and `table`."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Arrow columns of numbers, strings, arrays, nested arrays and ML vectors, as the values of a field."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

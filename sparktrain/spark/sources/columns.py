@@ -1,7 +1,5 @@
 """Find a DataFrame's columns, and pack Arrow batches of them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

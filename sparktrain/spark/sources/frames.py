@@ -1,7 +1,5 @@
 """Rows from a DataFrame: through Arrow on both sides of one shuffle."""
 
-from __future__ import annotations
-
 import copy
 import math
 import secrets

@@ -3,8 +3,6 @@
 Counting takes a pass over the columns, so it is done only once the fault has shown.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -136,7 +136,8 @@ class SharedTrainer(KerasTrainer):
     def _assign(self, variables, values):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
-        self.forget_rates()
+        for optimizer in self._optimizers:
+            optimizer.forget_rate()
 
 
 def _clock(trainer: KerasTrainer, pace: float) -> Callable[[], float]:

@@ -30,8 +30,8 @@ def fixed_by(layer: keras.Layer) -> str | None:
 
 def require_adapted(model: keras.Model) -> None:
     """A Normalization that is not adapted does nothing, which Keras allows, and some of its own models rely on."""
-    _require_float_inputs(model)
     for layer in keras_private.all_layers(model):
+        _require_float_input(layer)
         if not _needs_adapting(layer):
             continue
         column = "" if isinstance(layer, keras.utils.FeatureSpace) else ", column"
@@ -56,17 +56,15 @@ def require_storable_vocabularies(model: keras.Model) -> None:
                 )
 
 
-def _require_float_inputs(model: keras.Model) -> None:
+def _require_float_input(layer: keras.Layer) -> None:
     """Before Keras 3.12, a Discretization has an integer dtype by default. Called eagerly, it still looks right."""
-    for layer in keras_private.all_layers(model):
-        if isinstance(layer, keras.layers.Discretization) and "int" in layer.compute_dtype:
-            if "int" in getattr(getattr(layer, "input", None), "dtype", ""):
-                continue
-            raise ModelError(
-                f"The Discretization {layer.name!r} has the dtype {layer.compute_dtype}, so Keras may cut its input to "
-                'whole numbers before it finds the bins.\nGive it dtype="float32", or use Keras 3.12 or later, as a '
-                "FeatureSpace has to."
-            )
+    cuts = isinstance(layer, keras.layers.Discretization) and "int" in layer.compute_dtype
+    if cuts and "int" not in getattr(getattr(layer, "input", None), "dtype", ""):
+        raise ModelError(
+            f"The Discretization {layer.name!r} has the dtype {layer.compute_dtype}, so Keras may cut its input to "
+            'whole numbers before it finds the bins.\nGive it dtype="float32", or use Keras 3.12 or later, as a '
+            "FeatureSpace has to."
+        )
 
 
 def _needs_adapting(layer: keras.Layer) -> bool:

@@ -46,7 +46,7 @@ def declared_size(model: keras.Model) -> int | None:
     graph = graph_of(model)
     if sizes := [tensor.shape[0] for tensor in (graph.inputs if graph else ()) if tensor.shape[0]]:
         return sizes[0]
-    if states := _state_variables(model):
+    if states := state_variables(model):
         return int(states[0].shape[0])
     if any(isinstance(layer, keras.layers.RNN) and layer.stateful for layer in all_layers(model)):
         raise ModelError(
@@ -58,17 +58,17 @@ def declared_size(model: keras.Model) -> int | None:
 
 def read_states(model: keras.Model) -> list[np.ndarray]:
     """Recurrent states are not among the model's weights, and a `.keras` file does not keep them."""
-    return [np.array(variable.numpy()) for variable in _state_variables(model)]
+    return [np.array(variable.numpy()) for variable in state_variables(model)]
 
 
 def write_states(model: keras.Model, states: Sequence[np.ndarray]) -> None:
-    for variable, state in zip(_state_variables(model), states, strict=False):
+    for variable, state in zip(state_variables(model), states, strict=False):
         variable.assign(state)
 
 
 def states_restored(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
     """For calls that only examine the model. A torch module updates its buffers unless it is told not to train."""
-    return weights.restored(lambda: [*_state_variables(model), *weights.buffers_of(model)])
+    return weights.restored(lambda: [*state_variables(model), *weights.buffers_of(model)])
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ def short_batch(model: keras.Model, rows: int) -> Iterator[None]:
     write_states(model, [np.concatenate([old[rows:], new[:rows]]) for old, new in pairs])
 
 
-def _state_variables(model: keras.Model) -> list[keras.Variable]:
+def state_variables(model: keras.Model) -> list[keras.Variable]:
     stateful = [layer for layer in all_layers(model) if getattr(layer, "stateful", False)]
     found = keras.tree.flatten([getattr(layer, "states", None) for layer in stateful])
     # Bidirectional gives the states of its two layers as its own.

@@ -1,7 +1,6 @@
 """Plain `.keras` files, wherever `storage` reaches. Keras itself reads and writes only local paths."""
 
 import contextlib
-import functools
 import inspect
 import logging
 import math
@@ -21,7 +20,7 @@ from sparktrain.advice import marked
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, SettingError, StorageError
 from sparktrain.model import embedding, notes, own_optimizers, tables, trial, weights
-from sparktrain.model.keras_private import gist, overridden
+from sparktrain.model.keras_private import gist, overridden, unwrapped
 from sparktrain.model.packing import builders, users_code
 from sparktrain.storage import Location
 
@@ -36,16 +35,11 @@ REMEDY = (
     "Build the model again, and call load_weights on the file. "
     f"To save only the weights on purpose, give a name that ends in {WEIGHTS_SUFFIX}."
 )
-_EXPECTED = f"{quiet.NOT_BUILT}|{quiet.NOT_COMPILED}"
 
 
 def require_keras_name(target: Location) -> None:
     if not target.name.endswith((".keras", WEIGHTS_SUFFIX)):
         raise SettingError(f"{target.uri} must end in .keras, or for the weights alone in {WEIGHTS_SUFFIX}.")
-
-
-def is_for_weights(name: str) -> bool:
-    return name.endswith(WEIGHTS_SUFFIX)
 
 
 @contextlib.contextmanager
@@ -55,10 +49,12 @@ def staging_path() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged(model: keras.Model, *, as_it_is: bool = False) -> Iterator[Path]:
-    """The model as a local file that has been read back whole."""
-    with staging_path() as path:
-        write(model, path, as_it_is=as_it_is)
+def bare_file(model: keras.Model) -> Iterator[Path]:
+    """A local file for a copy of the model, which gets its tables' vectors and its optimizers' state apart."""
+    with contextlib.ExitStack() as undo, embedding.without_vectors(), staging_path() as path:
+        for optimizer in {one for outer in own_optimizers.of(model) for one in (outer, unwrapped(outer))}:
+            undo.enter_context(overridden(optimizer, "save_own_variables", lambda _store: None))
+        write(model, path, as_it_is=True)
         yield path
 
 
@@ -69,7 +65,7 @@ def publish(model: keras.Model, target: Location) -> None:
         weights.require_finite(replace(layout, weights=(weight,)), weights.read(model, [weight]))
     try:
         with staging_path() as path:
-            write(model, path := path.with_suffix(WEIGHTS_SUFFIX) if is_for_weights(target.name) else path)
+            write(model, path := path.with_suffix(WEIGHTS_SUFFIX) if target.name.endswith(WEIGHTS_SUFFIX) else path)
             target.publish(path)
     except OSError as error:
         raise StorageError(f"Cannot stage the model in {tempfile.gettempdir()}: {error.strerror}.") from None
@@ -79,7 +75,7 @@ def write(model: keras.Model, path: Path, *, as_it_is: bool = False) -> None:
     """`as_it_is` gives just what Keras writes, even if that is known to load as another model."""
     try:
         tables.forget_stale_state(model)
-        if is_for_weights(path.name):
+        if path.name.endswith(WEIGHTS_SUFFIX):
             _try_space(path.parent, _size_of(model))
             return model.save_weights(path)
         own = notes.Notes() if as_it_is else notes.of(model)
@@ -94,12 +90,8 @@ def write(model: keras.Model, path: Path, *, as_it_is: bool = False) -> None:
         raise ModelError(f"Keras cannot save the model: {gist(error)}") from error
 
 
-def saving_notes(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile `model.save` adds them to a local file, as when a callback calls it."""
-    return overridden(model, "save", functools.partial(_save_with_notes, model))
-
-
-def _save_with_notes(model: keras.Model, filepath: Any, *args: Any, **options: Any) -> Any:
+def save_with_notes(model: keras.Model, filepath: Any, *args: Any, **options: Any) -> Any:
+    """Takes the place of `model.save` for callbacks, and adds the notes to a local file."""
     result = type(model).save(model, filepath, *args, **options)
     if isinstance(filepath, str | Path) and zipfile.is_zipfile(filepath):
         _add_notes(notes.of(model), Path(filepath))
@@ -124,9 +116,7 @@ def _save(model: keras.Model, path: Path) -> None:
 
 
 def _save_weights(model: keras.Model, path: Path) -> None:
-    with contextlib.ExitStack() as undo:
-        for name, config in {"get_config": {WEIGHTS_ONLY: True}, "get_compile_config": {}}.items():
-            undo.enter_context(overridden(model, name, config.copy))
+    with overridden(model, "get_config", lambda: {WEIGHTS_ONLY: True}), overridden(model, "get_compile_config", dict):
         _save_archive(model, path)
 
 
@@ -197,13 +187,7 @@ def read(
 def reloaded(model: keras.Model, custom_objects: Mapping[str, Any]) -> keras.Model:
     """The model as its file gives it back, but for the optimizers' state. Raises ModelError if it does not."""
     objects = users_code.by_name(users_code.in_model(model)) | dict(custom_objects)
-    without_state = own_optimizers.left_out_of_files(model)
-    with (
-        without_state,
-        embedding.without_vectors(),
-        quiet.ignoring(_EXPECTED),
-        staged(model, as_it_is=True) as path,
-    ):
+    with quiet.ignoring(f"{quiet.NOT_BUILT}|{quiet.NOT_COMPILED}"), bare_file(model) as path:
         copy = read(path, "it", custom_objects=objects, safe_mode=False)
     tables.write(copy, tables.read(model))
     return copy
@@ -223,10 +207,8 @@ def fault_of(model: keras.Model, custom_objects: Mapping[str, Any], signature: S
         return "\n".join(filter(None, [str(error), _lambda_fault(model)]))
     if signature and (what := trial.difference(model, copy, signature, training=False)):
         own.file_fault = f"The model would come back from its .keras file as another, which differs in {what}."
-    difference = (
-        None if weights.lora_adapters(model) else weights.own_layout(model).difference(weights.own_layout(copy))
-    )
-    return own.file_fault or _lambda_fault(model, copy) or (difference and f"It comes back changed: {difference}.")
+    changed = None if weights.lora_adapters(model) else weights.own_layout(model).difference(weights.own_layout(copy))
+    return own.file_fault or _lambda_fault(model, copy) or (changed and f"It comes back changed: {changed}.")
 
 
 def try_before_fit(model: keras.Model, custom_objects: Mapping[str, Any], signature: Signature, *, saves: bool) -> None:

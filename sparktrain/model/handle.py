@@ -1,7 +1,7 @@
 """A Keras model as a `ModelHandle`, which describes each method."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,10 @@ from sparktrain.framework.callbacks import CallbackRunner, Callbacks
 from sparktrain.framework.handle import ModelHandle
 from sparktrain.framework.training import PackedModel
 from sparktrain.model import adapting, files, notes, own_optimizers, schedules, tables, trial, weights
-from sparktrain.model.callback_runner import KerasCallbackRunner, give_history
-from sparktrain.model.callbacks import KerasCallbacks
+from sparktrain.model.callbacks import KerasCallbackRunner, KerasCallbacks, give_history
 from sparktrain.model.inference import KerasInference
 from sparktrain.model.keras_private import all_layers, unwrapped
-from sparktrain.model.metric_state import Results
+from sparktrain.model.metrics import Results
 from sparktrain.model.packing import builders, compiling, copies
 from sparktrain.model.packing.serialized import SerializedModel
 from sparktrain.model.signature import sequences
@@ -82,14 +81,25 @@ class KerasHandle(KerasInference, ModelHandle):
         weights.restore(self.model, weights.averages_in_place(self.model, tensors))
         weights.constrain(self.model)
 
-    def with_averages(self) -> contextlib.AbstractContextManager[None]:
-        return own_optimizers.with_averages(self.model)
+    @contextlib.contextmanager
+    def with_averages(self) -> Iterator[None]:
+        """The averages start at the weights, where a fit leaves them."""
+        if weights.keeps_averages(self.model):
+            own_optimizers.built(self.model)
+            weights.attach_averages(self.model)
+            self.restart_averages()
+        try:
+            yield
+        finally:
+            notes.of(self.model).averages = []
 
     def end_on_averages(self) -> None:
-        weights.end_on_averages(self.model)
+        for weight, average in notes.of(self.model).averages:
+            weight.assign(average.numpy())
 
     def restart_averages(self) -> None:
-        weights.restart_averages(self.model)
+        for weight, average in notes.of(self.model).averages:
+            average.assign(weight.numpy())
 
     def read_tables(self) -> dict[str, Contents]:
         return tables.read_with_state(self.model)
@@ -98,7 +108,8 @@ class KerasHandle(KerasInference, ModelHandle):
         tables.write(self.model, contents)
 
     def withhold_tables(self, why: str) -> None:
-        tables.withhold(self.model, why)
+        for holder in tables.holders(self.model).values():
+            holder.withheld = why
 
     def find_table(self, layer: Any) -> tuple[Table, Contents]:
         return tables.find(self.model, layer)
@@ -181,7 +192,7 @@ class KerasHandle(KerasInference, ModelHandle):
         target.check_writable()
 
     def is_whole_model(self, target: Location) -> bool:
-        return not files.is_for_weights(target.name)
+        return not target.name.endswith(files.WEIGHTS_SUFFIX)
 
     def require_loadable(self, target: Location) -> None:
         if self.is_whole_model(target) and (fault := files.fault_of(self.model, self._objects)):

@@ -15,7 +15,7 @@ from sparktrain.data.samples import Sample
 from sparktrain.data.signature import Signature
 from sparktrain.framework.inference import Group, Inference, Scorer, Spec, Specs
 from sparktrain.model import batches, keras_private, notes, tables, tasks
-from sparktrain.model.scoring import KerasScorer
+from sparktrain.model.metrics import KerasScorer
 from sparktrain.model.signature import inputs, specs
 
 # By Keras's own predict function, which is dropped whenever a trace goes stale.

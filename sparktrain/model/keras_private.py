@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -51,10 +52,8 @@ def is_saving_h5() -> bool:
 
 
 def _called_from(module: str) -> bool:
-    frame = inspect.currentframe()
-    while frame and not frame.f_globals.get("__name__", "").startswith(module):
-        frame = frame.f_back
-    return frame is not None
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__", "").startswith(module) for frame, _ in frames)
 
 
 def gist(error: BaseException) -> str:
@@ -190,10 +189,8 @@ def splitter(kind: type[keras.Layer], config: dict[str, Any]) -> Callable[[Any],
 
     def split(texts: Any) -> tuple[Any, Any]:
         tokens = layer._preprocess(tf.constant(texts[:, None], "string"))
-        tokens = (tokens if isinstance(tokens, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(tokens)).merge_dims(
-            1, -1
-        )
-        return tokens.flat_values.numpy(), tokens.row_lengths().numpy()
+        ragged = tokens if isinstance(tokens, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(tokens)
+        return ragged.flat_values.numpy(), ragged.merge_dims(1, -1).row_lengths().numpy()
 
     return split
 

@@ -26,6 +26,8 @@ class Notes:
     roles: dict[int, Role] = field(default_factory=dict)  # By position: weights that training was seen to change.
     padding: Padding | None = None  # What the zeros that fill up its rows were seen to do.
     file_fault: str | None = None  # How a model that is loaded from its file would differ.
+    # During a fit under `use_ema=True`: each weight, with its moving average.
+    averages: list[tuple[keras.Variable, keras.Variable]] = field(default_factory=list)
     predictions: int = 0  # Calls so far. Each draws other random numbers.
 
     def to_json(self) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from sparktrain.model import keras_private, weights
 from sparktrain.model.keras_private import (
+    assigned_attributes,
     attributes_of,
     ftrl_state,
     rate_of,
@@ -48,22 +49,20 @@ class SerializedOptimizer:
             return rate
         return keras.saving.deserialize_keras_object(rate, dict(custom_objects), safe_mode=False)
 
-    def install(self, model: keras.Model, custom_objects: Mapping[str, Any], rate: float | None = None) -> Any:
-        """Give the model a new one, which is not built. `rate` takes the place of its own."""
-        optimizer = self.new(custom_objects, rate)
+    def install(self, model: keras.Model, custom_objects: Mapping[str, Any]) -> Any:
+        """Give the model a new one, which is not built."""
+        optimizer = self.new(custom_objects)
         if self.undecayed:
             unwrapped(optimizer).exclude_from_weight_decay([model.weights[at] for at in self.undecayed])
-        self.put(model, optimizer)
+        put(model, self.places, optimizer)
         return optimizer
 
     def new(self, custom_objects: Mapping[str, Any], rate: float | None = None) -> Any:
+        """`rate` takes the place of its own learning rate."""
         config = copy.deepcopy(self.config)
         if rate is not None or self.schedule:
             _options(config)["learning_rate"] = self.rate(custom_objects) if rate is None else rate
         return keras.saving.deserialize_keras_object(config, dict(custom_objects), safe_mode=False)
-
-    def put(self, model: keras.Model, optimizer: Any) -> None:
-        put(model, self.places, optimizer)
 
 
 def put(model: keras.Model, places: Iterable[Place], optimizer: Any) -> None:
@@ -82,10 +81,6 @@ def of(model: keras.Model) -> list[Any]:
     return [optimizer for optimizer, _ in with_places(model)]
 
 
-def scheduled(model: keras.Model) -> list[Any]:
-    return [one for one in of(model) if callable(rate_of(one))]
-
-
 def serialize(
     model: keras.Model, *, schedules_as_code: bool = False
 ) -> tuple[tuple[SerializedOptimizer, ...], dict[str, Any]]:
@@ -99,24 +94,22 @@ def serialize(
                 code[key := f"schedule of optimizer {number}"] = rate_of(optimizer)
                 undo.enter_context(keras_private.rate_replaced(optimizer, keras.Variable(0.0)))
             config = keras.optimizers.serialize(optimizer)
-        if len(found) > 1 and (variables := keras_private.variables_trained_by(optimizer)):
+        if len(found) > 1 and (variables := variables_trained_by(optimizer)):
             built_on = tuple(positions[id(one)] for one in variables if id(one) in positions)
         exempt = (keras_private.is_exempt_from_decay(optimizer, one.name, one) for one in model.weights)
         undecayed = tuple(at for at, is_exempt in enumerate(exempt) if is_exempt)
-        iterations = int(keras_private.step_counter(optimizer).numpy())
+        iterations = int(step_counter(optimizer).numpy())
         serialized.append(SerializedOptimizer(tuple(places), config, iterations, undecayed, built_on, key))
     return tuple(serialized), code
 
 
 def with_places(model: keras.Model) -> list[tuple[Any, list[Place]]]:
     found: dict[int, tuple[Any, list[Place]]] = {}
-    for name, value in sorted(
-        keras_private.assigned_attributes(model).items(), key=lambda item: item[0] != "optimizer"
-    ):
-        if users_code.holds_optimizer(value):
-            for position, one in enumerate(keras.tree.flatten(value)):
-                if isinstance(one, keras.Optimizer):
-                    found.setdefault(id(one), (one, []))[1].append((name, position))
+    holders = {name: one for name, one in assigned_attributes(model).items() if users_code.holds_optimizer(one)}
+    for name in sorted(holders, key=lambda name: name != "optimizer"):
+        for position, one in enumerate(keras.tree.flatten(holders[name])):
+            if isinstance(one, keras.Optimizer):
+                found.setdefault(id(one), (one, []))[1].append((name, position))
     return list(found.values())
 
 
@@ -136,7 +129,7 @@ def _state_variables(model: keras.Model, optimizer: Any) -> dict[str, keras.Vari
     """Without the rate, which is a setting; the moving averages, which are merged as weights; and the tables' state."""
     inner, positions = unwrapped(optimizer), {id(one): at for at, one in enumerate(weights.own_variables_of(model))}
     means = keras_private.moving_averages(inner) if inner.use_ema and inner.built else []
-    apart = set(map(id, [step_counter(inner), keras_private.rate_of(inner), *means]))
+    apart = set(map(id, [step_counter(inner), rate_of(inner), *means]))
     found, left = {STEP: step_counter(inner)}, {id(one): one for one in optimizer.variables if id(one) not in apart}
     for weight in variables_trained_by(optimizer):
         slots = [left.pop(id(one)) for one in keras_private.listed_state(inner, weight) if id(one) in left]
@@ -167,7 +160,8 @@ def write_state(model: keras.Model, state: Tensors) -> None:
 def write_one(model: keras.Model, optimizer: Any, state: Tensors) -> None:
     for name, variable in _state_variables(model, optimizer).items():
         if name in state and state[name].shape == tuple(variable.shape):
-            assign(variable, state[name])
+            value = state[name] if "float" in variable.dtype else np.rint(state[name])
+            variable.assign(np.asarray(value, variable.dtype))
 
 
 def as_float(variable: keras.Variable) -> np.ndarray:
@@ -175,40 +169,19 @@ def as_float(variable: keras.Variable) -> np.ndarray:
     return np.array(variable.numpy(), None if "float" in variable.dtype else np.float64, order="C")
 
 
-def assign(variable: keras.Variable, value: np.ndarray) -> None:
-    variable.assign(np.asarray(value if "float" in variable.dtype else np.rint(value), variable.dtype))
-
-
 def built(model: keras.Model, number: int = 0) -> Any:
     """A lone optimizer that was built before layers were frozen or unfrozen gives way to a new one."""
     optimizers, trainable = of(model), model.trainable_weights
     optimizer = optimizers[number]
-    if (
-        len(optimizers) == 1
-        and optimizer.built
-        and list(map(id, variables_trained_by(optimizer))) != list(map(id, trainable))
-    ):
+    if not optimizer.built:
+        optimizer.build(trainable)
+    elif len(optimizers) == 1 and list(map(id, variables_trained_by(optimizer))) != list(map(id, trainable)):
         (serialized,), code = serialize(model, schedules_as_code=True)
         state = read_one(model, optimizer)
         optimizer = serialized.install(model, users_code.by_name(users_code.among(optimizers)) | code)
         optimizer.build(trainable)
         write_one(model, optimizer, state)
-    if not optimizer.built:
-        optimizer.build(trainable)
     return optimizer
-
-
-@contextlib.contextmanager
-def with_averages(model: keras.Model) -> Iterator[None]:
-    """On the driver: attach any that the optimizer keeps. They start at the weights, where a fit leaves them."""
-    if weights.keeps_averages(model):
-        built(model)
-        weights.attach_averages(model)
-        weights.restart_averages(model)
-    try:
-        yield
-    finally:
-        weights.detach_averages(model)
 
 
 def steps_of(model: keras.Model) -> list[int]:
@@ -218,15 +191,6 @@ def steps_of(model: keras.Model) -> list[int]:
 def set_steps(model: keras.Model, steps: Sequence[float]) -> None:
     for optimizer, step in zip(of(model), steps, strict=False):
         step_counter(optimizer).assign(max(0, round(step)))
-
-
-def left_out_of_files(model: keras.Model) -> contextlib.ExitStack:
-    """For a copy that predicts, or that gets its state from the server."""
-    with contextlib.ExitStack() as undo:
-        for outer in of(model):
-            for optimizer in {outer, unwrapped(outer)}:
-                undo.enter_context(keras_private.overridden(optimizer, "save_own_variables", lambda _store: None))
-        return undo.pop_all()
 
 
 # Ftrl does not move a weight: each step computes it anew from the optimizer's state, as (clip(z, l1) - z) / q.
@@ -252,13 +216,8 @@ def settle_ftrl(optimizer: Any) -> None:
 def _ftrl_terms(optimizer: Any) -> Iterator[tuple[keras.Variable, keras.Variable, np.ndarray, np.ndarray, float]]:
     ftrl = unwrapped(optimizer)
     if isinstance(ftrl, keras.optimizers.Ftrl) and (rate := float(keras.ops.convert_to_numpy(ftrl.learning_rate))):
+        l1, l2 = ftrl.l1_regularization_strength, ftrl.l2_regularization_strength
         for weight in variables_trained_by(ftrl):
             accumulator, linear = ftrl_state(ftrl, weight)
-            q = (accumulator.numpy() ** -ftrl.learning_rate_power + ftrl.beta) / rate
-            yield (
-                weight,
-                linear,
-                linear.numpy(),
-                q + 2 * ftrl.l2_regularization_strength,
-                ftrl.l1_regularization_strength,
-            )
+            q = (accumulator.numpy() ** -ftrl.learning_rate_power + ftrl.beta) / rate + 2 * l2
+            yield weight, linear, linear.numpy(), q, l1

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparktrain.errors import SettingError
 from sparktrain.model import own_optimizers, weights
-from sparktrain.model.keras_private import rate_of, step_counter, unwrapped
+from sparktrain.model.keras_private import rate_of, step_counter
 from sparktrain.settings import Training
 from sparktrain.state.workload import Workload
 
@@ -26,7 +26,7 @@ TROUGH, DEAD = 0.02, 1e-4  # Of the peak.
 
 
 def has_schedule(model: keras.Model) -> bool:
-    return bool(own_optimizers.scheduled(model))
+    return any(callable(rate_of(one)) for one in own_optimizers.of(model))
 
 
 def curve_of(schedule: Any) -> Curve:
@@ -97,7 +97,7 @@ def workload_of(model: keras.Model, training: Training, batch_size: int) -> Work
         raise SettingError(f"The server cannot apply the constraint of {found[0].path}, so {name} will not do for it.")
     if training.gradients or not has_schedule(model):
         return Workload(batch_size, training.frequency)
-    optimizer = unwrapped(own_optimizers.scheduled(model)[0])
+    optimizer = next(one for one in own_optimizers.of(model) if callable(rate_of(one)))
     curve, start = curve_of(rate_of(optimizer)), int(step_counter(optimizer).numpy())
     end = end_of(curve)
     dies = end is not None and dies_at(curve, end)

@@ -27,34 +27,29 @@ def describe(model: keras.Model) -> tuple[Table, ...]:
 
 def read(model: keras.Model) -> dict[str, Contents]:
     """Not copies: contents are replaced whole, and never written to."""
-    return {key: holder.contents for key, holder in _holders(model).items()}
+    return {key: holder.contents for key, holder in holders(model).items()}
 
 
 def read_with_state(model: keras.Model) -> dict[str, Contents]:
     forget_stale_state(model)
-    return {key: holder.contents.with_slots_of(holder.state) for key, holder in _holders(model).items()}
+    return {key: holder.contents.with_slots_of(holder.state) for key, holder in holders(model).items()}
 
 
 def forget_stale_state(model: keras.Model) -> None:
     """An optimizer that has taken no step is a new one, so the tables' state is another's."""
-    for holder in _holders(model).values():
+    for holder in holders(model).values():
         if not ((optimizer := getattr(model, "optimizer", None)) and int(unwrapped(optimizer).iterations.numpy())):
             holder.state = Contents.empty(0, 0)
 
 
-def _holders(model: keras.Model) -> dict[str, Holder]:
+def holders(model: keras.Model) -> dict[str, Holder]:
     return {key: holder_of(layer) for key, layer in layers_of(model).items()}
 
 
 def write(model: keras.Model, tables: Mapping[str, Contents]) -> None:
-    layers = layers_of(model)
+    found = holders(model)
     for key, contents in tables.items():
-        holder_of(layers[key]).contents = contents
-
-
-def withhold(model: keras.Model, why: str) -> None:
-    for layer in layers_of(model).values():
-        holder_of(layer).withheld = why
+        found[key].contents = contents
 
 
 def require_retraceable(model: keras.Model) -> None:

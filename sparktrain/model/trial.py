@@ -15,11 +15,10 @@ from sparktrain.advice import marked
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError
-from sparktrain.model import batches, keras_private, own_optimizers, scoring, tables, weights
+from sparktrain.model import batches, keras_private, metrics, own_optimizers, tables, weights
 from sparktrain.model.keras_private import attributes_of, overridden, step_counter, unwrapped, variables_trained_by
 from sparktrain.model.packing import builders, compiling, users_code
 from sparktrain.model.packing.users_code import overrides
-from sparktrain.model.scoring import KerasScorer
 from sparktrain.model.signature import probing
 from sparktrain.model.signature.probing import TOLERANCE, agree, sample
 from sparktrain.protocol.layout import Role
@@ -90,12 +89,12 @@ def require_true_copy(model: keras.Model, copy: keras.Model, signature: Signatur
 
 def _require_additive_metrics(model: keras.Model, signature: Signature) -> None:
     """It warns of a metric about which made-up rows can tell nothing."""
-    if not (unchecked := {metric.name for metric in scoring.own_metrics(model)}):
+    if not (unchecked := {metric.name for metric in metrics.own_metrics(model)}):
         return
     fault = None
     with contextlib.suppress(Exception), batches.states_restored(model):
-        score = KerasScorer(model, Feeder(signature)).score
-        fault, unchecked = scoring.check_additive(model, score, probing.made_up_batch(signature), "workers")
+        scorer = metrics.KerasScorer(model, Feeder(signature))
+        fault, unchecked = scorer.check_additive(probing.made_up_batch(signature), "workers")
     if fault:
         raise ModelError(
             f"{fault}\nLet it keep only sums, and do the rest in result(); or compile the model without it."

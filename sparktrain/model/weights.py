@@ -3,23 +3,20 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 
 from sparktrain.errors import ModelError
-from sparktrain.framework.training import blended
-from sparktrain.model import keras_private, notes, tables
-from sparktrain.model.keras_private import all_layers, attributes_of, own_variables, unwrapped
+from sparktrain.model import notes, tables
+from sparktrain.model.keras_private import all_layers, moving_averages, own_variables, unwrapped
 from sparktrain.protocol.layout import BUFFER_SUFFIX, Layout, Role, Weight
 from sparktrain.protocol.tensors import DTYPE_NAMES, Tensors
 
 _set_apart: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()  # By id().
-
-_ATTRIBUTE = "_sparktrain_averages"
-
+_OWNED: Any = ("ENSUREARRAY", "C_CONTIGUOUS", "OWNDATA", "WRITEABLE")
 
 Adapters = Mapping[int, dict[str, Any]]  # The arguments of `enable_lora`, by the layer's position.
 
@@ -36,12 +33,12 @@ def own_variables_of(model: keras.Model) -> list[keras.Variable]:
 
 def variables_of(model: keras.Model) -> list[keras.Variable]:
     """By their keys: the model's weights, and then any averages that are attached."""
-    return [*own_variables_of(model), *(average for _, average in with_their_averages(model))]
+    return [*own_variables_of(model), *(average for _, average in notes.of(model).averages)]
 
 
 def layout_of(model: keras.Model, own: Layout | None = None) -> Layout:
     """With any averages that are attached."""
-    layout, pairs = own or own_layout(model), with_their_averages(model)
+    layout, pairs = own or own_layout(model), notes.of(model).averages
     added = [
         Weight(str(key), f"{one.path}/average", tuple(map(int, one.shape)), one.dtype, "statistic")
         for key, (one, _) in enumerate(pairs, len(layout.weights))
@@ -86,29 +83,13 @@ def own_layout(model: keras.Model) -> Layout:
 def read(model: keras.Model, weights: Iterable[Weight]) -> Tensors:
     """Copies, which the caller may overwrite."""
     variables = variables_of(model)
-    return {weight.key: _owned(variables[int(weight.key)].numpy(), weight.dtype) for weight in weights}
+    return {weight.key: np.require(variables[int(weight.key)].numpy(), weight.dtype, _OWNED) for weight in weights}
 
 
 def write(model: keras.Model, tensors: Tensors) -> None:
     variables = variables_of(model)
     for key, tensor in tensors.items():
         variables[int(key)].assign(np.asarray(tensor))
-
-
-def copies(model: keras.Model, weights: Iterable[Weight]) -> dict[Weight, Any]:
-    """On the device."""
-    variables = variables_of(model)
-    return {one: keras.ops.copy(keras.ops.stop_gradient(variables[int(one.key)].value)) for one in weights}
-
-
-def blend(model: keras.Model, tensors: Tensors, marked: dict[Weight, Any]) -> None:
-    """It empties `marked` as it goes."""
-    variables = variables_of(model)
-    while marked:
-        weight, before = marked.popitem()
-        variable = variables[int(weight.key)]
-        merged = keras.ops.convert_to_tensor(np.asarray(tensors[weight.key]), weight.dtype)
-        variable.assign(blended(weight, merged, before, keras.ops.stop_gradient(variable.value), keras.ops))
 
 
 @contextlib.contextmanager
@@ -158,11 +139,6 @@ def require_finite(layout: Layout, tensors: Tensors) -> None:
         raise ModelError(f"The model's {weight} holds NaN or infinity. Build the model again, or load a sound one.")
 
 
-def _owned(value: np.ndarray, dtype: str) -> np.ndarray:
-    array = np.asarray(value, dtype=dtype, order="C")
-    return array if array.flags.owndata and array.flags.writeable else array.copy()
-
-
 def _kind(layer: keras.Layer) -> str:
     activation = getattr(getattr(layer, "activation", None), "__name__", None)
     return f"{type(layer).__name__}({activation})" if activation else type(layer).__name__
@@ -174,45 +150,17 @@ def _kind(layer: keras.Layer) -> str:
 # back and checkpointed as those of batch normalization are.
 
 
-@dataclass(frozen=True)
-class _Attached:
-    """Keras would save a bare list among the model's attributes."""
-
-    pairs: list[tuple[keras.Variable, keras.Variable]]
-
-
 def keeps_averages(model: keras.Model) -> bool:
     """As in Keras, only those of `model.optimizer` count."""
     return getattr(unwrapped(getattr(model, "optimizer", None)), "use_ema", False)
 
 
-def with_their_averages(model: keras.Model) -> list[tuple[keras.Variable, keras.Variable]]:
-    """Each weight with its average. Empty unless they are attached."""
-    attached = attributes_of(model).get(_ATTRIBUTE)
-    return attached.pairs if attached else []
-
-
 def attach_averages(model: keras.Model) -> None:
     """Those of the optimizer, which must be built."""
-    averages = keras_private.moving_averages(model.optimizer)
+    averages = moving_averages(model.optimizer)
     by_weight = {id(weight): average for weight, average in zip(model.trainable_weights, averages, strict=True)}
     pairs = [(weight, by_weight.get(id(weight))) for weight in model.weights]
-    attributes_of(model)[_ATTRIBUTE] = _Attached([pair for pair in pairs if pair[1] is not None])
-
-
-def detach_averages(model: keras.Model) -> None:
-    attributes_of(model).pop(_ATTRIBUTE, None)
-
-
-def end_on_averages(model: keras.Model) -> None:
-    """What Keras does at the end of a fit."""
-    for weight, average in with_their_averages(model):
-        weight.assign(average.numpy())
-
-
-def restart_averages(model: keras.Model) -> None:
-    for weight, average in with_their_averages(model):
-        average.assign(weight.numpy())
+    notes.of(model).averages = [pair for pair in pairs if pair[1] is not None]
 
 
 def averages_in_place(model: keras.Model, tensors: Tensors) -> Tensors:

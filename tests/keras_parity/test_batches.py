@@ -10,7 +10,7 @@ from sparktrain.data import batching
 from sparktrain.driver.checkpoints import Checkpoints
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model import weights
-from sparktrain.model.metric_state import Results
+from sparktrain.model.metrics import Results
 from sparktrain.model.signature import inputs
 from sparktrain.spark.fitting import validation
 from sparktrain.state.scheduling.account import ShardProgress

@@ -10,7 +10,7 @@ from keras import layers, losses, metrics, ops
 
 from sparktrain import SparkModel
 from sparktrain.errors import ModelError
-from sparktrain.model.metric_state import Results
+from sparktrain.model.metrics import Results
 from sparktrain.model.signature import inputs
 from sparktrain.model.trial import observe
 from tests.support.rehearsal import Rehearsal

@@ -5,7 +5,7 @@ from keras import layers
 
 from sparktrain.data.feeding import Feeder
 from sparktrain.data.samples import Sample
-from sparktrain.model.scoring import KerasScorer
+from sparktrain.model.metrics import KerasScorer
 from sparktrain.model.signature import inputs
 from sparktrain.model.weights import all_layers
 

@@ -9,8 +9,7 @@ from sparktrain.driver.following.epoch_hooks import EpochHooks
 from sparktrain.driver.following.epochs import Epochs, history_of
 from sparktrain.model.callbacks import KerasCallbacks
 from sparktrain.model.frameworks import handle_of
-from sparktrain.model.metric_state import Results
-from sparktrain.model.scoring import KerasScorer
+from sparktrain.model.metrics import KerasScorer, Results
 from sparktrain.model.signature import inputs
 from sparktrain.model.trial import observe
 from sparktrain.monitoring.progress import Progress

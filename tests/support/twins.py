@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from sparktrain import SparkModel
 from sparktrain.data import batching
-from sparktrain.model import batches, own_optimizers, trial, weights
+from sparktrain.model import batches, trial
+from sparktrain.model.frameworks import handle_of
 from sparktrain.model.packing import builders
 from tests.support.worker import Bench, take_turns
 
@@ -69,12 +70,12 @@ class Case:
             model.compile(**model._compile_config.config | {"run_eagerly": True, "jit_compile": False})
         trial.require_trainable(model)
         options = {"epochs": EPOCHS, "batch_size": self.batch_size, "shuffle": False, "transform": self.transform}
-        with own_optimizers.with_averages(model):
+        with handle_of(model).with_averages():
             bench = Bench(model, self.x, self.y, **options, **self.weights)
             batching.check_schedule(bench.signature, bench.config.schedule)
             trial.require_true_copy(model, bench.serialized.unpack(), bench.signature)
             take_turns(bench.loop())
-            weights.end_on_averages(bench.merged())
+            handle_of(bench.merged()).end_on_averages()
         assert list(bench.state.events) == []
         epochs = [epoch["metrics"] for epoch in bench.state.history.between(0, EPOCHS)]
         return model, {name: [epoch[name] for epoch in epochs] for name in epochs[0]}

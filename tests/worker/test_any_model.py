@@ -11,7 +11,7 @@ from keras import layers
 from sparktrain import SparkModel
 from sparktrain.data.feeding import Feeder
 from sparktrain.errors import DataError
-from sparktrain.model.scoring import KerasScorer
+from sparktrain.model.metrics import KerasScorer
 from sparktrain.model.signature import inputs
 from sparktrain.spark.scoring.evaluate import all_rows
 from sparktrain.spark.sources.pairs import ArraySource

@@ -8,7 +8,7 @@ import tensorflow as tf
 from benchmarks import tasks
 from benchmarks.simulation import Simulation
 from sparktrain import settings
-from sparktrain.model.metric_state import Results
+from sparktrain.model.metrics import Results
 from sparktrain.model.training import trainer
 from sparktrain.model.training.steps import KerasSteps
 from sparktrain.model.training.steps_tensorflow import TensorFlowSteps

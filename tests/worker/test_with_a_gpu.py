@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.src.backend.tensorflow import rnn
 
 from sparktrain import SparkModel
-from sparktrain.model import scoring
+from sparktrain.model import metrics
 from sparktrain.model.frameworks import handle_of
 from sparktrain.model.signature import probing
 from sparktrain.model.training.steps_tensorflow import TensorFlowSteps
@@ -63,7 +63,7 @@ def test_no_made_up_row_has_a_mask_that_cudnn_refuses(monkeypatch, most_values):
         rnn._assert_valid_mask(mask)
         raise NotImplementedError  # Keras then takes the steps itself.
 
-    monkeypatch.setattr(scoring, "EXAMPLE_VALUES", most_values)
+    monkeypatch.setattr(metrics, "EXAMPLE_VALUES", most_values)
     layers = [keras.layers.Embedding(3, 2, mask_zero=True), keras.layers.LSTM(1)]
     model = keras.Sequential([keras.Input((5,), dtype="int32"), *layers])
     model.compile("sgd", "mse", metrics=["mae"])

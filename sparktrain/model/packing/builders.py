@@ -26,6 +26,7 @@ Build = Callable[[], keras.Model]
 REMEDY = "pass SparkModel a function that builds and compiles the model"
 OUTPUT_TOLERANCE = 0.03  # Of the largest value. A GPU rounds otherwise than the driver's CPU.
 _ATTRIBUTE = "_sparktrain_builder"
+_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 _INCIDENTAL = ("name", "seed", "trainable", "vocabulary", "vocabulary_size", "idf_weights", "lora_rank", "lora_alpha")
 
 
@@ -77,7 +78,7 @@ def remember(model: keras.Model, function: Build, policy: str) -> None:
     attributes_of(model)[_ATTRIBUTE] = Builder(function, policy, keras_private.compile_call(model))
 
 
-def note_features(model: keras.Model, features: Signature) -> None:
+def note_features(model: keras.Model, features: Signature | None) -> None:
     if builder := of(model):
         builder.features = features
 
@@ -96,11 +97,8 @@ def require_own_weights(model: keras.Model, copy: keras.Model) -> None:
 
 def layer_options(model: keras.Model) -> dict[str, str]:
     """Those of Keras's layers, such as a dropout's rate. Precision is left out: it may change with the hardware."""
-    layers = enumerate(all_layers(model)[1:])
-    options = (
-        (f"the {name} of layer {at}", name, words) for at, one in layers for name, words in _options(one).items()
-    )
-    return {path: words for path, name, words in options if name != "dtype"}
+    layers = enumerate(map(_options, all_layers(model)[1:]))
+    return {f"the {name} of layer {at}": own[name] for at, own in layers for name in own if name != "dtype"}
 
 
 def another_model(difference: str) -> ModelError:
@@ -147,20 +145,14 @@ class Blueprint:
                 f"{' '.join(str(error).split())[:500]}\nEach worker calls it, so it must need nothing of the driver's."
             ) from error
         for at, layer in enumerate(all_layers(model)):
-            if (
-                at in self.vocabularies
-                and hasattr(layer, "set_vocabulary")
-                and _vocabulary(layer) != self.vocabularies[at]
-            ):
+            if (wanted := self.vocabularies.get(at)) and isinstance(layer, _LOOKUPS) and _vocabulary(layer) != wanted:
                 with contextlib.suppress(ValueError):  # Its options, or the next layer's shape, will show why.
-                    layer.set_vocabulary(**self.vocabularies[at])
+                    layer.set_vocabulary(**wanted)
         if self.sequential_input and isinstance(model, keras.Sequential) and not graph_of(model):
             probing.give_input(model, *self.sequential_input)
         if not all(layer.built for layer in all_layers(model)):
             _outputs(model, self.features)
-        builder = of(model)
-        assert builder
-        builder.features = self.features
+        note_features(model, self.features)
         return model
 
     def require_same(self, model: keras.Model) -> None:
@@ -205,7 +197,7 @@ def _global_policy(name: str) -> Iterator[None]:
 
 def _vocabulary(layer: keras.Layer) -> dict[str, Any] | None:
     """What `adapt` has found is no weight, yet belongs with them."""
-    if not isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup) or not layer.vocabulary_size():
+    if not isinstance(layer, _LOOKUPS) or not layer.vocabulary_size():
         return None
     idf = getattr(layer, "idf_weights", None) if layer.output_mode == "tf_idf" else None
     return {"vocabulary": list(layer.get_vocabulary()), "idf_weights": None if idf is None else idf.numpy().tolist()}
@@ -233,12 +225,9 @@ def _description(model: keras.Model) -> dict[str, str]:
     """The options and vocabularies of the model's layers and of its preprocessor, by their names in a message."""
     found: dict[str, str] = {}
     for at, layer in enumerate(all_layers(model)[1:]):
-        vocabulary = _vocabulary(layer)
-        own = _options(layer) | (
-            {"vocabulary": _summed_up(list(map(str, vocabulary["vocabulary"])), vocabulary["idf_weights"])}
-            if vocabulary
-            else {}
-        )
+        own = _options(layer)
+        if learned := _vocabulary(layer):
+            own["vocabulary"] = _summed_up(list(map(str, learned["vocabulary"])), learned["idf_weights"])
         found |= {f"the {name} of layer {at} ({type(layer).__name__})": words for name, words in own.items()}
     layers, own = keras_private.preprocessor_layers(model), {}
     for preprocessor in layers[:1]:

@@ -18,7 +18,7 @@ import numpy as np
 
 from sparktrain.errors import ModelError
 from sparktrain.model import keras_private, own_optimizers
-from sparktrain.model.keras_private import attributes_of
+from sparktrain.model.keras_private import attributes_of, gist
 from sparktrain.model.packing.users_code import is_users, overrides
 
 # By a path such as "loss.from_logits": the value there, in words.
@@ -60,7 +60,7 @@ def extras(model: keras.Model) -> dict[str, Any]:
     """The losses, metrics and functions that the model keeps as attributes."""
     return {
         name: value
-        for name, value in keras_private.attributes_of(model).items()
+        for name, value in attributes_of(model).items()
         if not name.startswith("_") and name != "loss" and is_for_compile(value)
     }
 
@@ -141,7 +141,7 @@ def _options(value: Any) -> dict[str, Any]:
         return {}
     found = {
         name: part
-        for name, part in keras_private.attributes_of(value).items()
+        for name, part in attributes_of(value).items()
         if name in keras_private.OPTION_ATTRIBUTES or not (name.startswith("_") or name == "built")
     }
     if not isinstance(value, keras.Metric):
@@ -186,18 +186,14 @@ class Compilation:
                     attributes[name], code[_key(name)] = None, keras_private.untracked(plain)
             return cls(keras.saving.serialize_keras_object(arguments), attributes), code
         except Exception as error:
-            raise ModelError(
-                f"Keras cannot save what the model is compiled with: {keras_private.gist(error)}"
-            ) from error
+            raise ModelError(f"Keras cannot save what the model is compiled with: {gist(error)}") from error
 
     def repeat_on(self, copy: keras.Model, custom_objects: Mapping[str, Any]) -> None:
         def rebuilt(config: Any) -> Any:
             try:
                 return keras.saving.deserialize_keras_object(config, dict(custom_objects), safe_mode=False)
             except Exception as error:
-                raise ModelError(
-                    f"Keras cannot load what the model is compiled with: {keras_private.gist(error)}"
-                ) from error
+                raise ModelError(f"Keras cannot load what the model is compiled with: {gist(error)}") from error
 
         keras.Model.compile(copy, **rebuilt(self.arguments))
         for name, config in self.attributes.items():

@@ -22,7 +22,7 @@ from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError
 from sparktrain.framework.inference import Inference
 from sparktrain.framework.training import PackedModel, Trainer
-from sparktrain.model import adapting, batches, embedding, files, keras_private, notes, own_optimizers, tables, weights
+from sparktrain.model import adapting, batches, files, keras_private, notes, own_optimizers, tables, weights
 from sparktrain.model.dtypes import x64_mode
 from sparktrain.model.inference import KerasInference
 from sparktrain.model.keras_private import all_layers, is_exempt_from_decay
@@ -50,8 +50,7 @@ class SerializedModel(PackedModel):
     optimizers: tuple[SerializedOptimizer, ...]
     compilation: Compilation | None  # If rebuilding does not compile it as it is.
     compiled_with: compiling.Description
-    jit_compile: bool  # Whether the user is known to want XLA. Keras does not record that "auto" was the cause.
-    jit_is_off: bool  # Likewise, not to want it.
+    jit_compile: bool | None  # The user's choice. None if "auto" gives the same, since Keras does not record "auto".
     floatx: str
     x64_mode: str | None
     attributes: users_code.Attributes
@@ -92,8 +91,7 @@ class SerializedModel(PackedModel):
             optimizers=optimizers,
             compilation=compilation,
             compiled_with=compiling.describe(model),
-            jit_compile=bool(model.jit_compile) and not keras_private.auto_jit_compile(model),
-            jit_is_off=not model.jit_compile and keras_private.auto_jit_compile(model),
+            jit_compile=None if (jit := bool(model.jit_compile)) == keras_private.auto_jit_compile(model) else jit,
             floatx=keras.config.floatx(),
             x64_mode=x64_mode(),
             attributes=users_code.read_attributes(model),
@@ -102,7 +100,7 @@ class SerializedModel(PackedModel):
             tables=tables.read(model),
             states=batches.read_states(model),
             trainable_layers=tuple(layer.trainable for layer in all_layers(model)),
-            notes=replace(notes.of(model), file_fault=None, predictions=0),
+            notes=replace(notes.of(model), file_fault=None, averages=[], predictions=0),
         )
 
     def digest(self) -> bytes:
@@ -141,7 +139,7 @@ class SerializedModel(PackedModel):
                 self.blueprint.require_same(model)
             if compiled:
                 self._compile(model)
-            if self.jit_is_off:
+            if self.jit_compile is False:
                 model.jit_compile = False
         return model
 
@@ -161,9 +159,8 @@ class SerializedModel(PackedModel):
         for weight, variable in zip(self.layout.weights, weights.own_variables_of(model), strict=True):
             variable.trainable = weight.role == "trainable"  # A .keras file forgets variables frozen singly.
         # A layer's config has those that it was made with. Keras goes by those that its weights have now.
-        for variable, rule in zip(
-            _stock_weights(model), self.custom_objects.get(RULES) or repeat((None, None)), strict=False
-        ):
+        rules = self.custom_objects.get(RULES) or repeat((None, None))
+        for variable, rule in zip(_stock_weights(model), rules, strict=False):
             variable.constraint, variable.regularizer = rule
         users_code.write_attributes(model, self.attributes)
         tables.write(model, self.tables)
@@ -200,11 +197,7 @@ def able_to_travel(function: builders.Build) -> Any:
 
 def _archive(model: keras.Model) -> bytes:
     adapting.require_storable_vocabularies(model)
-    with (
-        embedding.without_vectors(),
-        own_optimizers.left_out_of_files(model),
-        files.staged(model, as_it_is=True) as path,
-    ):
+    with files.bare_file(model) as path:
         return path.read_bytes()
 
 

@@ -42,14 +42,16 @@ def holds_optimizer(attribute: Any) -> bool:
     return any(isinstance(one, keras.Optimizer) for one in parts)
 
 
+def nested_code(code: CodeType) -> list[CodeType]:
+    """A function's code, and that of its inner functions."""
+    return [code, *(one for inner in code.co_consts if isinstance(inner, CodeType) for one in nested_code(inner))]
+
+
 def globals_of(function: Any) -> dict[str, Any]:
-    """The globals that a function takes along when it is pickled, with those of its inner functions."""
-
-    def names(code: CodeType) -> Iterator[str]:
-        yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-        yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in names(inner))
-
-    return {name: function.__globals__[name] for name in names(function.__code__) if name in function.__globals__}
+    """The globals that a function takes along when it is pickled."""
+    steps = (step for code in nested_code(function.__code__) for step in dis.get_instructions(code))
+    names = (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
 def reachable(model: keras.Model, *, skipping: Any = ()) -> list[Any]:
@@ -68,9 +70,7 @@ def reachable(model: keras.Model, *, skipping: Any = ()) -> list[Any]:
 
 
 def in_model(model: keras.Model) -> list[Any]:
-    return among(
-        [*keras_private.all_layers(model), getattr(model, "loss", None), keras_private.compiled_metrics(model)]
-    )
+    return among([*all_layers(model), getattr(model, "loss", None), compiled_metrics(model)])
 
 
 def among(items: Iterable[Any]) -> list[Any]:
@@ -117,7 +117,7 @@ def _parts(item: Any) -> Iterator[Any]:
     elif isinstance(item, list | tuple):
         yield from item
     elif hasattr(type(item), "get_config"):
-        yield from keras_private.attributes_of(item).values()
+        yield from attributes_of(item).values()
 
 
 def _held_by(item: Any) -> Iterator[Any]:
@@ -138,7 +138,7 @@ def _held_by(item: Any) -> Iterator[Any]:
         yield from (part for part in parts if not (isinstance(item, keras.Model) and holds_optimizer(part)))
         for kind in type(item).__mro__:
             if is_users(kind.__module__):
-                yield from keras_private.attributes_of(kind).values()
+                yield from attributes_of(kind).values()
 
 
 def _is_users_object(item: Any) -> bool:

@@ -114,7 +114,7 @@ def _features(
     stateful = batches.stateful_layer(model)
     signature = Signature(tuple(stored or fed), tuple(fed), {"features": nest}, None, batch_size, stateful)
     if not transform or any(field.unpadded for field in signature.fields):
-        signature = sequences.observed(model, _with_shortest(model, signature, sources), sources)
+        signature = sequences.observed(model, signature, sources)
         signature = signature if transform else replace(signature, fields=signature.fed)
     if batch_size and not stateful and _takes_other_batches(model, signature, sources):
         signature = replace(signature, batch_size=None)
@@ -166,22 +166,6 @@ def _give_input(model: keras.Sequential, found: Field) -> Specs | None:
     """Keras would build it for floats, and for sequences of just the length of the first that it meets."""
     dtype = found.dtype if model.layers and specs.looks_up(model.layers[0]) else keras.config.floatx()
     return probing.give_input(model, found.shape or (1,), "string" if found.dtype in TEXT else dtype)
-
-
-def _with_shortest(model: keras.Model, features: Signature, sources: Sequence[Sample]) -> Signature:
-    """A convolution or a pooling layer fails on a batch of sequences that are all shorter than it is."""
-    if not (any(field.varies for field in features.fed) and sequences.can_shorten(model)):
-        return features
-    rows = features.batch_size or 2
-    examples = probing.ones(features, sources, rows)
-
-    def batch_of(length: int) -> Any:
-        pairs = zip(features.fed, examples, strict=True)
-        tensors = [np.resize(one, (rows, length, *field.shape[1:])) if field.varies else one for field, one in pairs]
-        return batches.as_input(features, tensors)
-
-    shortest = sequences.shortest(model, batch_of)
-    return replace(features, fed=tuple(replace(field, shortest=shortest) for field in features.fed))
 
 
 def _as_declared(spec: Spec, sample: Sample, use: specs.Use) -> Field:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-import numpy as np
 
 from sparktrain.advice import marked
 from sparktrain.data.samples import Sample, nest_of
@@ -103,11 +102,8 @@ def as_found(sample: Sample) -> Field:
     """The field that the data's own shape and type make, for features too."""
     row = sample.rows()[0]
     shape = (None, *row.shape[1:]) if sample.varies() else row.shape
-    return Field(sample.kind, shape, sample.text_type() or number_type(row), key=sample.key)
-
-
-def number_type(row: np.ndarray) -> str:
-    return held_as("int64") if row.dtype.kind in "iu" else keras.config.floatx()
+    number_type = held_as("int64") if row.dtype.kind in "iu" else keras.config.floatx()
+    return Field(sample.kind, shape, sample.text_type() or number_type, key=sample.key)
 
 
 def _losses(model: keras.Model, outputs: Specs) -> dict[str, Any]:

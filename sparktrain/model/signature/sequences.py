@@ -34,15 +34,17 @@ _CHECKING = threading.RLock()  # Two threads must not wrap and unwrap the calls 
 
 
 def observed(model: keras.Model, features: Signature, sources: Sequence[Sample]) -> Signature:
-    """With what the filler does to the model, and the lengths that earlier fits have settled."""
-    if not any(field.varies for field in features.fed) or features.stateful:
+    """With the shortest length that the model takes or that earlier fits have settled, and what the filler does."""
+    if not any(field.varies for field in features.fed):
         return features
-    lengths = notes.of(model).lengths or [1] * len(features.fed)
-    fed = tuple(
-        replace(one, shortest=max(one.shortest, length)) for one, length in zip(features.fed, lengths, strict=True)
-    )
-    if (own := notes.of(model)).padding is None:
+    shortest, own = _shortest(model, features, sources), notes.of(model)
+    features = replace(features, fed=tuple(replace(field, shortest=shortest) for field in features.fed))
+    if features.stateful:
+        return features
+    if own.padding is None:
         own.padding = _effect(model, features, sources)
+    lengths = zip(features.fed, own.lengths or [1] * len(features.fed), strict=True)
+    fed = tuple(replace(field, shortest=max(shortest, length)) for field, length in lengths)
     return replace(features, fed=fed, padding=own.padding)
 
 
@@ -101,9 +103,8 @@ def _stirred(model: keras.Model) -> Iterator[None]:
     with weights.restored(lambda: model.trainable_weights) as saved:
         for variable, value in zip(model.trainable_weights, saved, strict=True):
             inputs = min(max(math.prod(value.shape[:-1]), 4), 256)
-            variable.assign(
-                (value + rng.standard_normal(value.shape, np.float32) / math.sqrt(inputs)).astype(value.dtype)
-            )
+            noise = rng.standard_normal(value.shape, np.float32) / math.sqrt(inputs)
+            variable.assign((value + noise).astype(value.dtype))
         yield
 
 
@@ -112,18 +113,19 @@ def _stirred(model: keras.Model) -> Iterator[None]:
 # Only shapes decide. Given too few steps, a kernel may raise, or give NaN, or with oneDNN give finite garbage.
 
 
-def can_shorten(model: keras.Model) -> bool:
-    return any(map(_has_kernel, all_layers(model)))
-
-
-def shortest(model: keras.Model, batch_of: Callable[[int], Any]) -> int:
-    """`batch_of` makes the model's input for a length. The result is 1 if the model takes no length at all."""
+def _shortest(model: keras.Model, features: Signature, sources: Sequence[Sample]) -> int:
+    """The result is 1 if the model takes no length at all."""
+    if not any(map(_has_kernel, all_layers(model))):
+        return 1
+    rows = features.batch_size or 2
+    examples = list(zip(features.fed, probing.ones(features, sources, rows), strict=True))
     with _checking_shapes(model) as too_short:
 
         def fits(length: int) -> bool:
             too_short.clear()
             try:
-                model(batch_of(length))
+                batch = [np.resize(x, (rows, length, *field.shape[1:])) if field.varies else x for field, x in examples]
+                model(batches.as_input(features, batch))
             except Exception:
                 return False
             return True

@@ -32,7 +32,7 @@ class VectorCache:
         self.table, self._layer = described(layer, key), layer
         self.seen: list[Any] | None = None  # While it is a list, it gathers the ids that the layer is called on.
         self._variables: list[keras.Variable] = []
-        self._count, self._id_type = 0, held_as("int64")
+        self.count, self._id_type = 0, held_as("int64")
         self._allot(1)
         holder_of(layer).lookup, layer.supports_jit = self._look_up, True
 
@@ -47,24 +47,12 @@ class VectorCache:
         self, ids: np.ndarray, fetched: Tensors, slots: dict[str, keras.Variable], blank: dict[str, float]
     ) -> None:
         """Spare vectors are zero, and their state is blank, so that they stay zero and add nothing to a penalty."""
-        self._count = len(ids)
+        self.count = len(ids)
         self._ids.assign(_padded(ids.astype(self._id_type), self._ids.shape, np.iinfo(self._id_type).max))
         self.vectors.assign(_padded(fetched["vectors"], self.vectors.shape, 0.0))
-        self._missed.assign(0.0)
+        self.missed.assign(0.0)
         for name, variable in slots.items():
             variable.assign(_padded(fetched[f"slots/{name}"], variable.shape, blank[name]))
-
-    def read(self, slots: dict[str, keras.Variable]) -> Tensors:
-        variables = {"vectors": self.vectors, **prefixed("slots", slots)}
-        return {name: np.asarray(variable.numpy())[: self._count] for name, variable in variables.items()}
-
-    def require_all_found(self) -> None:
-        if self._missed.numpy():
-            raise ModelError(
-                f"The ServerEmbedding {self.table.name!r} met ids in training that could not be known beforehand, so "
-                "their vectors were not fetched.\nIts ids must follow from the data alone. Draw random ones, such as "
-                "negative samples, in a transform."
-            )
 
     def _allot(self, room: int) -> None:
         layer, table = self._layer, self.table
@@ -80,8 +68,8 @@ class VectorCache:
             self._ids = layer.add_weight(
                 shape=(1 << (room - 1).bit_length(),), dtype=self._id_type, name="ids", **fixed
             )
-            self._missed = layer.add_weight(shape=(), dtype="float32", name="missed", **fixed)
-        self._variables = [self.vectors, self._ids, self._missed]
+            self.missed = layer.add_weight(shape=(), dtype="float32", name="missed", **fixed)
+        self._variables = [self.vectors, self._ids, self.missed]
         weights.set_apart(self._variables)
 
     def _look_up(self, inputs: Any) -> Any:
@@ -90,15 +78,12 @@ class VectorCache:
             self.seen.append(ops.convert_to_tensor(inputs))
         ids = ops.cast(inputs, self._id_type)
         # Not searchsorted, which XLA turns into a comparison of every id with every other.
-        known, position, stride = (
-            ops.convert_to_tensor(self._ids),
-            ops.zeros_like(ids, "int32"),
-            self._ids.shape[0] // 2,
-        )
+        known, position = ops.convert_to_tensor(self._ids), ops.zeros_like(ids, "int32")
+        stride = self._ids.shape[0] // 2
         while stride:
             position += stride * ops.cast(_take(known, position + (stride - 1)) < ids, "int32")
             stride //= 2
-        self._missed.assign_add(ops.cast(ops.any(_take(known, position) != ids), "float32"))
+        self.missed.assign_add(ops.cast(ops.any(_take(known, position) != ids), "float32"))
         return _take(self.vectors, ops.minimum(position, self.vectors.shape[0] - 1))
 
 
@@ -134,14 +119,19 @@ class Caches(dict[str, VectorCache]):
                 self._optimizer.take_gradient(cache.vectors)  # A window that was not pushed has left other ids' there.
 
     def require_all_found(self) -> None:
-        for cache in self.values():
-            cache.require_all_found()
+        if names := [cache.table.name for cache in self.values() if cache.missed.numpy()]:
+            raise ModelError(
+                f"The ServerEmbedding {names[0]!r} met ids in training that could not be known beforehand, so "
+                "their vectors were not fetched.\nIts ids must follow from the data alone. Draw random ones, such as "
+                "negative samples, in a transform."
+            )
 
     def read(self, key: str) -> Tensors:
-        found = (cache := self[key]).read(self._slots(cache))
+        cache = self[key]
         if self._optimizer.gradients:
-            found["vectors"] = self._optimizer.take_gradient(cache.vectors)[: len(found["vectors"])]
-        return found
+            return {"vectors": self._optimizer.take_gradient(cache.vectors)[: cache.count]}
+        variables = {"vectors": cache.vectors, **prefixed("slots", self._slots(cache))}
+        return {name: np.asarray(variable.numpy())[: cache.count] for name, variable in variables.items()}
 
     def metrics_restored(self) -> AbstractContextManager[Any]:
         return weights.restored(lambda: self._model.metrics_variables)

@@ -89,7 +89,7 @@ class LocalOptimizer:
         # One of several may train only some. Which those are would not show before its first step.
         some = serialized.built_on and not (serialized.is_main and unwrapped(optimizer).use_ema)
         optimizer.build([model.weights[at] for at in serialized.built_on or ()] if some else model.trainable_weights)
-        serialized.put(model, optimizer)
+        own_optimizers.put(model, serialized.places, optimizer)
         self.optimizer = optimizer
         if self._run_step:
             self._run_step.follow(optimizer)

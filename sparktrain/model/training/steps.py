@@ -11,7 +11,7 @@ from sparktrain.data.feeding import Feeder
 from sparktrain.framework.chunks import CHUNK_STEPS, chunks_of, steps_in_chunk
 from sparktrain.framework.training import Feed, Steps
 from sparktrain.model import batches, keras_private
-from sparktrain.model.metric_state import scalars
+from sparktrain.model.metrics import scalars
 
 
 class KerasSteps(Steps):

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.model.keras_private import all_layers
-from sparktrain.model.metric_state import scalars
+from sparktrain.model.metrics import scalars
 from sparktrain.model.training.steps import KerasSteps
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import numpy as np
 
 from sparktrain.data.fingerprint import checksum
 from sparktrain.data.signature import Signature
-from sparktrain.framework.training import Trainer, deltas_since
+from sparktrain.framework.training import Trainer, blended, deltas_since
 from sparktrain.model import own_optimizers, tasks, trial, weights
 from sparktrain.model.keras_private import (
     all_layers,
@@ -21,7 +21,7 @@ from sparktrain.model.keras_private import (
     graph_of,
     unwrapped,
 )
-from sparktrain.model.metric_state import StateReader
+from sparktrain.model.metrics import StateReader
 from sparktrain.model.packing.users_code import overrides
 from sparktrain.model.training.cache import Caches
 from sparktrain.model.training.local_optimizer import LocalOptimizer
@@ -128,10 +128,6 @@ class KerasTrainer(Trainer):
         for optimizer in self._optimizers:
             optimizer.follow_weights()
 
-    def forget_rates(self) -> None:
-        for optimizer in self._optimizers:
-            optimizer.forget_rate()
-
     def replace_own_rate(self, rate: float) -> None:
         for optimizer in self._optimizers:
             if optimizer.serialized.is_main:
@@ -153,11 +149,16 @@ class KerasTrainer(Trainer):
         return weights.read(self.model, self.layout.merged)
 
     def mark(self) -> None:
-        self._marked = weights.copies(self.model, self.layout.merged)
+        variables, ops = weights.variables_of(self.model), keras.ops
+        self._marked = {one: ops.copy(ops.stop_gradient(variables[int(one.key)].value)) for one in self.layout.merged}
 
     def blend(self, tensors: Tensors) -> None:
-        others = tensors.keys() - {one.key for one in self._marked}
-        weights.blend(self.model, tensors, self._marked)
+        variables, others = weights.variables_of(self.model), tensors.keys() - {one.key for one in self._marked}
+        while self._marked:  # Each copy is freed once it has been used.
+            weight, before = self._marked.popitem()
+            variable = variables[int(weight.key)]
+            merged = keras.ops.convert_to_tensor(np.asarray(tensors[weight.key]), weight.dtype)
+            variable.assign(blended(weight, merged, before, keras.ops.stop_gradient(variable.value), keras.ops))
         self.load({key: tensors[key] for key in others})
 
     def update_since(self, base: Tensors) -> Tensors:

@@ -77,7 +77,7 @@ def test_the_sample_file_and_the_docs_have_every_setting():
     sample = (ROOT / "conf/train.toml").read_text()
     Path("job.toml").write_text(re.sub(r"(?m)^# (?=\w+ = )", "", sample))
     assert set(job.FLAGGED) - set(config.read("job.toml")) == {"validation_data"}  # It excludes validation_split.
-    docs = (ROOT / "docs/cli.md").read_text()
+    docs = (ROOT / "docs/reference/command.md").read_text()
     assert [name for name in job.FLAGGED if f"`{job.flag(name)}" not in docs] == []
 
 

@@ -60,6 +60,17 @@ def test_quickstart_puts_the_model_in_the_clone(clone, calls):
     assert calls("digits") == [f"examples/digits.py --output {clone.root}/digits.keras"]
 
 
+def test_quickstart_hides_banners_but_passes_on_errors_and_the_exit_code(clone, calls):
+    clone.fake(clone.bin / "java", java("21.0.4"))
+    assert clone.run("quickstart").returncode == 0
+    script = "echo 'WARNING: Using incubator modules: x' >&2; echo Epoch; echo 'No such file' >&2; exit 3"
+    clone.fake(clone.root / ".venv/bin/python", script)
+
+    result = clone.run("quickstart")
+
+    assert (result.returncode, result.stdout, result.stderr) == (3, "Epoch\n", "No such file\n")
+
+
 def test_one_line_says_what_to_install_when_no_recent_java_can_be_had(clone, calls):
     clone.fake(clone.bin / "java", java("1.8.0_412"))
     for manager in ("apt-get", "micromamba", "mamba", "conda"):

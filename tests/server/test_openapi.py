@@ -92,7 +92,7 @@ def test_real_replies_fit_their_schemas_key_for_key(document):
 
 @pytest.mark.slow
 def test_the_docs_have_a_curl_line_that_works_for_each_public_route(document, tmp_path):
-    text = (Path(__file__).parents[2] / "docs" / "http.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/reference/http.md").read_text()
     script = "\n".join(block for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) if "curl " in block)
     (tmp_path / "token").write_text(TOKEN)
     for name, body in {"delta": DELTA, "ids": IDS, "rows": ROWS}.items():

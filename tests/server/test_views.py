@@ -67,7 +67,7 @@ def test_prometheus_reads_the_run_and_gets_users_text_back_as_it_was(http):
     assert {key: found.get(key) for key in expected} == expected
     assert 0 <= found["checkpoint_age_seconds",] <= found["elapsed_seconds",]
 
-    documented = (ROOT / "docs" / "dashboard.md").read_text()
+    documented = (ROOT / "docs/reference/http.md").read_text()
     for family in families:
         assert family.name.startswith("sparktrain_")
         assert f"`{family.name.removeprefix('sparktrain_')}{'_total' * (family.type == 'counter')}`" in documented

@@ -1,17 +1,27 @@
-"""The settings of `sparktrain train`, for its flags and its TOML file. Nothing heavy is imported."""
+"""The settings of `sparktrain train`, from its flags and from its TOML file, whose keys are the flags' names."""
 
 from __future__ import annotations
 
 import argparse
 import codecs
 import contextlib
-from collections.abc import Callable, Mapping
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from sparktrain import advice, checks, settings
+from sparktrain import advice, checks, decoding, settings
 from sparktrain.advice import Argument
 from sparktrain.errors import SettingError, SparkTrainError
 from sparktrain.settings import COMMAND, Option, choice, option
+from sparktrain.storage import locate
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 Columns = str | list[str] | dict[str, str | list[str]]
 Job = dict[str, Any]  # The value of every setting, by its name in Python.
@@ -20,6 +30,7 @@ REQUIRED = ("model", "data", "output")
 TORCH_SUFFIX = ".safetensors"  # Of an output. It tells the framework, which is seeded before the model is built.
 _SUFFIXES = (".keras", ".weights.h5", TORCH_SUFFIX)
 DECIMAL_MARKS = {"point": ".", "comma": ",", ".": ".", ",": ","}
+_SYNTAX = "Write a setting as name = value, with text in straight quotes, and a Windows path in single ones."
 
 
 def key(name: str) -> str:
@@ -67,9 +78,9 @@ def _is_text(one: Option) -> bool:
     return not {"int", "float", "bool"} & set(one.type.split(" | "))
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, names: Iterable[str] = (*REQUIRED, *FLAGGED)) -> None:
     """A flag that is absent leaves no attribute, so that the file's value can stand."""
-    for name in dict.fromkeys([*REQUIRED, *FLAGGED]):
+    for name in dict.fromkeys(names):
         one = FLAGGED[name]
         takes: dict[str, Any] = {"metavar": one.metavar, "type": str if _is_text(one) else _literal}
         takes = {"action": argparse.BooleanOptionalAction} if one.type == "bool" else takes
@@ -77,14 +88,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag(name), dest=name, help=one.help + default, default=argparse.SUPPRESS, **takes)
 
 
-def from_values(values: Mapping[str, Any]) -> Job:
-    """Raises SettingError if a value is wrong, or one that is required is missing."""
+def job_of(options: argparse.Namespace) -> Job:
+    """The flags, over the values of the file. Raises SettingError if a value is wrong, or a required one is missing."""
+    values = read_config(options.config) if options.config else {}
+    flags = {name: value for name, value in vars(options).items() if name in FLAGGED}
+    if flags.keys() & (either := {"validation_data", "validation_split"}):  # Either flag overrides both.
+        values = {name: value for name, value in values.items() if name not in either}
+    values |= flags
     if missing := [flag(name) for name in REQUIRED if name not in values]:
         raise SettingError(f"train needs {', '.join(missing)}, as flags or in the file given by --config.")
-    return checked(values, flag)
+    return _checked(values, flag)
 
 
-def checked(values: Mapping[str, Any], spell: Callable[[str], str]) -> Job:
+def _checked(values: Mapping[str, Any], spell: Callable[[str], str]) -> Job:
     """`spell` gives a setting's name for messages."""
     job = {name: one.default for name, one in FLAGGED.items()} | dict(values)
     for name, value in values.items():
@@ -101,6 +117,54 @@ def checked(values: Mapping[str, Any], spell: Callable[[str], str]) -> Job:
             f"or for a TorchModel in {TORCH_SUFFIX}."
         )
     return job
+
+
+def read_config(uri: str) -> dict[str, Any]:
+    """The file's values, by their names in Python. Each is checked, so that a message can name the file."""
+    source = locate(uri)
+    with tempfile.TemporaryDirectory(prefix="sparktrain-") as folder:
+        source.fetch(path := Path(folder, "config"))
+        content = decoding.decode(path.read_bytes(), source)
+    try:
+        values: dict[str, Any] = {}
+        for written, value in _parse(str(content), content.encoding).items():
+            if (name := _name(written, value)) in values:
+                raise SettingError(f"{written} is set twice.")
+            values[name] = value
+        _checked(values, key)
+    except SettingError as error:
+        raise SettingError(f"{source}: {error}") from None
+    return values
+
+
+def _parse(text: str, encoding: str) -> dict[str, Any]:
+    lines = re.split(r"\r\n?|\n", text)
+    for number, line in enumerate(lines, 1):
+        if encoding not in decoding.UNICODE and not line.isascii() and not line.lstrip().startswith("#"):
+            raise SettingError(f"line {number} is not UTF-8. Save the file as that.")  # A guess could name other data.
+    try:
+        return tomllib.loads("\n".join(lines))
+    except tomllib.TOMLDecodeError as error:
+        at = re.search(r"at line (\d+)", str(error))
+        shown = lines[int(at[1]) - 1].strip()[:80] if at else ""
+        ending = f": {shown!r}" if shown and "token" not in shown.lower() else "."
+        raise SettingError(f"{error}{ending}\n{_SYNTAX}") from None
+
+
+def _name(written: str, value: Any) -> str:
+    name = written.replace("-", "_")
+    if name in NAMES:
+        if isinstance(value, str) and re.search(r"[\x00-\x1f]", value):  # As "data\train.csv" does.
+            raise SettingError(f"{written} holds a control character: {value!r}.\n{_SYNTAX}")
+        return NAMES[name]
+    if name == "token":
+        raise SettingError("a token does not belong in this file. Set SPARKTRAIN_TOKEN, or token_file.")
+    if name.partition(".")[0] == "spark":
+        raise SettingError("Spark's properties do not go here. Give them to scripts/submit, or put them in a .conf.")
+    near = checks.nearest(key(name), list(NAMES))
+    if isinstance(value, dict):
+        raise SettingError(f"there is no section [{written}]; settings go at the top of the file.{near}")
+    raise SettingError(f"there is no setting {written!r}.{near or ' See sparktrain train --help.'}")
 
 
 def tls_of(tls: bool | str, certfile: str | None, keyfile: str | None) -> bool | str | tuple[str, str]:

@@ -5,19 +5,13 @@ import os
 from pathlib import Path
 
 from sparktrain import checks, settings, tokens
-from sparktrain.cli.job import tls_of
-from sparktrain.cli.parser import Commands
+from sparktrain.cli.job import add_flags, tls_of
 from sparktrain.errors import SettingError
 from sparktrain.storage import locate
 
 
-def add_to(commands: Commands) -> None:
-    server = commands.add_parser(
-        "server",
-        help="run the weight server alone",
-        description="Run the weight server until Ctrl-C or SIGTERM. The token is SPARKTRAIN_TOKEN, or --token-file.",
-    )
-    server.set_defaults(command=run)
+def add_to(server: argparse.ArgumentParser) -> None:
+    server.description = "Run the weight server until Ctrl-C or SIGTERM. Its token is SPARKTRAIN_TOKEN or --token-file."
     server.add_argument("--model", required=True, metavar="URI", help="a .keras file, whose weights are the start")
     server.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     server.add_argument("--port", help="a port, or a range such as 8000-8010 (default: any free port)")
@@ -25,14 +19,8 @@ def add_to(commands: Commands) -> None:
     server.add_argument("--optimizer", default="adam", choices=settings.OPTIMIZERS, help="(default: %(default)s)")
     server.add_argument("--checkpoint-dir", metavar="URI", help="write checkpoints here, and resume from them")
     server.add_argument("--token-file", type=Path, metavar="PATH", help="read the token here; made if missing")
-    server.add_argument(
-        "--tls",
-        action=argparse.BooleanOptionalAction,
-        default="auto",
-        help="encrypt, with a certificate that is made and printed (default: except on loopback)",
-    )
-    server.add_argument("--tls-cert", metavar="PATH", help="or with this certificate, as PEM")
-    server.add_argument("--tls-key", metavar="PATH", help="and this key")
+    add_flags(server, ["tls", "tls_cert", "tls_key"])
+    server.set_defaults(command=run, tls="auto", tls_cert=None, tls_key=None)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -18,7 +18,6 @@ from urllib.parse import parse_qs, urlsplit
 from tqdm import tqdm
 
 from sparktrain import certificates, tokens
-from sparktrain.cli.parser import Commands
 from sparktrain.errors import ServerError, SettingError
 from sparktrain.monitoring import summary
 from sparktrain.protocol.connections import UntrustedError, pinned, proved_by
@@ -37,12 +36,10 @@ class _SilentError(ServerError):
     pass
 
 
-def add_to(commands: Commands) -> None:
-    status = commands.add_parser(
-        "status",
-        help="show a running server",
-        description="Show a running weight server. URL may be the dashboard's link, which holds a view-only token. "
-        "Otherwise the token is SPARKTRAIN_TOKEN, or --token-file.",
+def add_to(status: argparse.ArgumentParser) -> None:
+    status.description = (
+        "Show a running weight server. URL may be the dashboard's link, which holds a view-only token. "
+        "Otherwise the token is SPARKTRAIN_TOKEN, or --token-file."
     )
     status.set_defaults(command=run)
     status.add_argument("url", metavar="URL", help="such as https://driver:8000")

@@ -5,14 +5,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import sparktrain
-from sparktrain import advice, settings, tokens
-from sparktrain.cli import config, models, session
-from sparktrain.cli.job import DECIMAL_MARKS, FLAGGED, Job, add_flags, from_values, in_flags, names_in, tls_of
-from sparktrain.cli.parser import Commands
+from sparktrain import advice, settings, spark_private, tokens
+from sparktrain.cli import models
+from sparktrain.cli.job import DECIMAL_MARKS, Job, add_flags, in_flags, job_of, names_in, tls_of
+from sparktrain.errors import ClusterError
 from sparktrain.storage import locate
 
 if TYPE_CHECKING:
@@ -21,24 +22,16 @@ if TYPE_CHECKING:
 TABLE = "table:"
 
 
-def add_to(commands: Commands) -> None:
-    train = commands.add_parser(
-        "train",
-        help="train a model on Spark",
-        usage="%(prog)s [--config FILE] --model M --data URI --features A,B --label Y --output URI [...]",
-        description="Train a model on Spark, and save it. For a cluster, run this under scripts/submit.",
-    )
+def add_to(train: argparse.ArgumentParser) -> None:
+    train.usage = "%(prog)s [--config FILE] --model M --data URI --features A,B --label Y --output URI [...]"
+    train.description = "Train a model on Spark, and save it. For a cluster, run this under scripts/submit."
     train.set_defaults(command=run)
     train.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings; flags override it")
     add_flags(train)
 
 
 def run(options: argparse.Namespace) -> None:
-    values = config.read(options.config) if options.config else {}
-    flags = {name: value for name, value in vars(options).items() if name in FLAGGED}
-    if flags.keys() & (either := {"validation_data", "validation_split"}):  # Either flag overrides both.
-        values = {name: value for name, value in values.items() if name not in either}
-    _train(from_values(values | flags))
+    _train(job_of(options))
 
 
 def _train(job: Job) -> None:
@@ -61,10 +54,10 @@ def _train(job: Job) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from sparktrain.spark.fitting.supervisor import supervised
 
-    starting = session.started(tables=any(name.startswith(TABLE) for name in sources))
+    starting = _session(tables=any(name.startswith(TABLE) for name in sources))
     with contextlib.ExitStack() as stack:
         # YARN gives up on a driver that has no session after 100 seconds, and loading a model may take longer.
-        spark = stack.enter_context(starting) if session.is_submitted() else None
+        spark = stack.enter_context(starting) if "PYSPARK_GATEWAY_PORT" in os.environ else None  # spark-submit sets it.
         model = models.load(job["model"], job["seed"], targets[0].name)
         job["features_col"] = models.features_for(model, job["features_col"])
         # Only around calls of the Python API. The user's model file speaks of Python, and the readers of flags already.
@@ -98,3 +91,52 @@ def _read(spark: SparkSession, name: str, job: Job, text: set[str]) -> DataFrame
         keep=job["handle_invalid"] == "keep",
     )
     return reading.read_files(spark, name, wanted)
+
+
+@contextlib.contextmanager
+def _session(*, tables: bool) -> Iterator[SparkSession]:
+    """Start a session, and stop it afterwards. One that was already running is used as it is, and left running.
+
+    The master and all else come from spark-submit, or from the site's defaults.
+    """
+    from py4j.protocol import Py4JError
+    from pyspark.sql import SparkSession
+
+    from sparktrain.spark import sessions
+
+    if spark_private.active_context():
+        yield SparkSession.builder.getOrCreate()
+        return
+    try:
+        spark = _start_spark(tables=tables)
+    except Exception as error:  # A PySpark that does not match the JVM's Spark can fail in any way.
+        lines = [line.strip(": ") for line in str(error).splitlines() if not line.startswith("An error occurred while")]
+        remedy = "\nInstall Java 17 or later, or set JAVA_HOME." if "JAVA_GATEWAY_EXITED" in str(error) else ""
+        with contextlib.suppress(Py4JError, OSError, AttributeError):  # There may be no JVM to ask.
+            version = getattr(getattr(spark_private.jvm(), "org.apache.spark.package$"), "MODULE$").SPARK_VERSION()
+            remedy = f"\n{clash}" if (clash := sessions.clash(version)) else remedy
+        raise ClusterError(f"Spark did not start: {''.join(lines[:1])[:600]}{remedy}") from error
+    try:
+        yield spark
+    finally:
+        with contextlib.suppress(Py4JError, OSError):  # Ctrl-C ends the JVM too.
+            spark.stop()
+
+
+def _start_spark(*, tables: bool) -> SparkSession:
+    from pyspark import SparkConf, SparkContext
+    from pyspark.sql import SparkSession
+
+    SparkContext._ensure_initialized()  # Only the JVM knows what has been set.
+    conf = SparkConf()
+    is_local = conf.get("spark.master", "local").startswith("local")
+    # Spark logs a failed task as pages of stack, and we report it in a few lines. On a cluster, warnings are news.
+    conf.setIfMissing("spark.log.level", "FATAL" if is_local else "WARN")
+    conf.set("spark.ui.showConsoleProgress", "false")
+    if conf.get("spark.app.name", "pyspark-shell") in ("pyspark-shell", "run_sparktrain.py"):
+        conf.setAppName("sparktrain train")
+    if is_local and "SPARK_LOCAL_IP" not in os.environ:
+        conf.setIfMissing("spark.driver.host", "127.0.0.1")
+    if tables:
+        conf.setIfMissing("spark.sql.catalogImplementation", "hive")
+    return SparkSession.builder.config(conf=conf).getOrCreate()

@@ -9,7 +9,7 @@ import pytest
 
 from sparktrain import cli
 from sparktrain.advice import Argument, marked
-from sparktrain.cli import config, job, train
+from sparktrain.cli import job, train
 from sparktrain.driver.finishing.ending import add_note
 from sparktrain.errors import DataError
 
@@ -76,7 +76,7 @@ def test_a_file_from_another_system_gives_the_same_job(parse, encoding, line_end
 def test_the_sample_file_and_the_docs_have_every_setting():
     sample = (ROOT / "conf/train.toml").read_text()
     Path("job.toml").write_text(re.sub(r"(?m)^# (?=\w+ = )", "", sample))
-    assert set(job.FLAGGED) - set(config.read("job.toml")) == {"validation_data"}  # It excludes validation_split.
+    assert set(job.FLAGGED) - set(job.read_config("job.toml")) == {"validation_data"}  # It excludes validation_split.
     docs = (ROOT / "docs/reference/command.md").read_text()
     assert [name for name in job.FLAGGED if f"`{job.flag(name)}" not in docs] == []
 

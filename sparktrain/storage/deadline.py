@@ -11,6 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from sparktrain.storage.faults import StoreFault
+
 STALL_SECONDS = 60.0
 CLEAN_UP_SECONDS = 5.0
 SLOWEST_BYTES_PER_SECOND = 2**20
@@ -18,35 +20,26 @@ SLOWEST_BYTES_PER_SECOND = 2**20
 T = TypeVar("T")
 
 
-class Stalled(Exception):
-    """Raised in the caller: the work made no progress in time."""
-
-
-class Abandoned(Exception):
-    """Raised in the work: its caller has given up, so it may only clean up."""
-
-
 class Watch:
     """The link between a piece of work and the caller who waits for it."""
 
     def __init__(self) -> None:
         self.patience = STALL_SECONDS
-        self.unblock: Callable[[], None] | None = None
-        """Set by work that has a way to break out of a blocked call."""
+        self.unblock: Callable[[], None] = lambda: None  # Work that can break out of a blocked call sets this.
         self._abandoned = threading.Event()
         self._due = time.monotonic() + self.patience
 
     def tick(self, *, unseen_bytes: int = 0) -> None:
-        """Report progress, or raise `Abandoned`.
+        """Report progress, or raise `StoreFault` if the caller has given up. The work may then only clean up.
 
         `unseen_bytes` buys time for a next step that moves data without reporting, such as an fsync.
         """
         if self._abandoned.is_set():
-            raise Abandoned
+            raise StoreFault("it was given up", "Try again.")
         self._due = time.monotonic() + self.patience + unseen_bytes / SLOWEST_BYTES_PER_SECOND
 
     def run(self, work: Callable[[], T]) -> T:
-        """Return or raise what `work` does, or raise `Stalled`."""
+        """Return or raise what `work` does, or raise `StoreFault` if it makes no progress in time."""
         outcome: Future[T] = Future()
 
         def settle() -> None:
@@ -68,7 +61,8 @@ class Watch:
             raise
         if not outcome.done():
             self._abandon()
-            raise Stalled
+            remedy = "Check that the file system is responding, and any host and port in the URI."
+            raise StoreFault(f"no progress for {self.patience:g} seconds", remedy)
         return outcome.result()
 
     def _abandon(self) -> None:
@@ -77,6 +71,5 @@ class Watch:
         threading.Thread(target=self._try_unblock, name="sparktrain-storage", daemon=True).start()
 
     def _try_unblock(self) -> None:
-        if self.unblock is not None:
-            with contextlib.suppress(Exception):
-                self.unblock()
+        with contextlib.suppress(Exception):
+            self.unblock()

@@ -3,6 +3,7 @@
 import errno
 import getpass
 import os
+import re
 import textwrap
 
 CHECK_PATH = "Check the path."
@@ -12,33 +13,30 @@ CHECK_DATA_NODES = (
     "and that this machine can resolve their names and reach their ports."
 )
 _FILE_IN_PATH = "A part of the path is a file; choose another path."
-_NO_SPACE = "Free some space, or choose another location."
-_LOG_IN = (
-    "Log in with kinit and use an hdfs:// URI, or add ?delegation=TOKEN to a webhdfs:// one. "
-    "For a long job, give spark-submit --principal and --keytab."
-)
-_PERMISSION = "Give user {user!r} access to it, or choose another location."
 _ADD_CONNECTOR = "Check the scheme. A store other than HDFS needs its connector in spark.jars.packages."
 
-# Hadoop wraps and re-wraps its exceptions, so these are looked for in class names and messages alike.
-# The first match wins: HDFS reports a file in the middle of a path as a denied permission.
-_HADOOP_REMEDIES = (
-    (("ParentNotDirectory", "is not a directory"), _FILE_IN_PATH),
-    (("GSSException", "InvalidToken", "authenticat", "Authenticat"), _LOG_IN),
-    (("AccessControlException", "AccessDenied", "Permission denied"), _PERMISSION),
-    (("QuotaExceeded", "No space left"), _NO_SPACE),
-    (("SafeMode", "safe mode"), "Wait until the name node has left safe mode."),
-    (("Standby",), "Name the active name node, the name service, or in a webhdfs:// URI all name nodes."),
-    (
-        ("Incomplete HDFS URI",),
-        "Write hdfs://HOST:PORT/PATH, or point HADOOP_CONF_DIR at the cluster's files.",
+# Hadoop wraps and re-wraps its exceptions, so these patterns are looked for in class names and messages alike.
+# A local error gives its errno's name. The first match wins: HDFS reports a file in a path as a denied permission.
+_REMEDIES = {
+    "ParentNotDirectory|is not a directory|^ENOTDIR|^EEXIST": _FILE_IN_PATH,
+    "GSSException|InvalidToken|[Aa]uthenticat": (
+        "Log in with kinit and use an hdfs:// URI, or add ?delegation=TOKEN to a webhdfs:// one. "
+        "For a long job, give spark-submit --principal and --keytab."
     ),
-    (("UnsupportedFileSystem", "ClassNotFound", "NoClassDefFound"), _ADD_CONNECTOR),
-    (("BlockMissing", "datanode", "could only be written"), CHECK_DATA_NODES),
-    (("RPC response",), "Check the port: hdfs:// takes the name node's RPC port, webhdfs:// its HTTP port."),
-    (("UnknownHost", "ConnectException", "Timeout", "NoRouteToHost", "EOFException"), CHECK_NAME_NODE),
-    (("FileNotFound", "Invalid path", "not a valid DFS filename"), CHECK_PATH),
-)
+    "AccessControlException|AccessDenied|Permission denied|^EACCES|^EPERM": (
+        "Give user {user!r} access to it, or choose another location."
+    ),
+    "QuotaExceeded|No space left|^ENOSPC|^EDQUOT": "Free some space, or choose another location.",
+    "^EROFS": "Choose a location that can be written to.",
+    "SafeMode|safe mode": "Wait until the name node has left safe mode.",
+    "Standby": "Name the active name node, the name service, or in a webhdfs:// URI all name nodes.",
+    "Incomplete HDFS URI": "Write hdfs://HOST:PORT/PATH, or point HADOOP_CONF_DIR at the cluster's files.",
+    "UnsupportedFileSystem|ClassNotFound|NoClassDefFound": _ADD_CONNECTOR,
+    "BlockMissing|datanode|could only be written": CHECK_DATA_NODES,
+    "RPC response": "Check the port: hdfs:// takes the name node's RPC port, webhdfs:// its HTTP port.",
+    "UnknownHost|ConnectException|Timeout|NoRouteToHost|EOFException": CHECK_NAME_NODE,
+    "FileNotFound|Invalid path|not a valid DFS filename": CHECK_PATH,
+}
 # By scheme: what holds the files, and the prefix of its settings.
 _OBJECT_STORES = {
     "s3a": ("bucket", "fs.s3a"),
@@ -46,31 +44,15 @@ _OBJECT_STORES = {
     "gs": ("bucket", "fs.gs"),
     **dict.fromkeys(("abfs", "abfss", "wasb", "wasbs"), ("container", "fs.azure")),
 }
-_OBJECT_REMEDIES = (
-    (("ParentNotDirectory", "is not a directory", "FileAlreadyExists"), _FILE_IN_PATH),
-    (("UnsupportedFileSystem", "ClassNotFound", "NoClassDefFound"), _ADD_CONNECTOR),
-    (
-        ("UnknownStore", "NoSuchBucket", "does not exist"),
-        "Check the name of the {holder}, and the endpoint in {prefix}.*.",
+_OBJECT_REMEDIES = {
+    "ParentNotDirectory|is not a directory|FileAlreadyExists": _FILE_IN_PATH,
+    "UnsupportedFileSystem|ClassNotFound|NoClassDefFound": _ADD_CONNECTOR,
+    "UnknownStore|NoSuchBucket|does not exist": "Check the name of the {holder}, and the endpoint in {prefix}.*.",
+    "AccessDenied|Auth|[Cc]redentials|Forbidden|403": (
+        "Check the credentials in the session's {prefix}.* settings, and that they give access to this {holder}."
     ),
-    (
-        ("AccessDenied", "Auth", "redentials", "Forbidden", "403"),
-        "Check the credentials in the session's {prefix}.* settings, and that they give access to this {holder}.",
-    ),
-    (
-        ("UnknownHost", "Connect", "Timeout", "NoRouteToHost"),
-        "Check the endpoint in {prefix}.*, and that it is reachable.",
-    ),
-    (("FileNotFound",), CHECK_PATH),
-)
-_LOCAL_REMEDIES = {
-    errno.EACCES: _PERMISSION,
-    errno.EPERM: _PERMISSION,
-    errno.ENOSPC: _NO_SPACE,
-    errno.EDQUOT: _NO_SPACE,
-    errno.EROFS: "Choose a location that can be written to.",
-    errno.ENOTDIR: _FILE_IN_PATH,
-    errno.EEXIST: _FILE_IN_PATH,
+    "UnknownHost|Connect|Timeout|NoRouteToHost": "Check the endpoint in {prefix}.*, and that it is reachable.",
+    "FileNotFound": CHECK_PATH,
 }
 
 
@@ -87,19 +69,19 @@ def hadoop_fault(kind: str, message: str, user: str, scheme: str = "hdfs") -> St
     summary = textwrap.shorten(first_line.partition("For more details see")[0].rstrip("; "), 400)
     cause = f"{kind.rpartition('.')[2]}: {summary}" if kind else summary
     holder, prefix = _OBJECT_STORES.get(scheme, (None, None))
-    remedies = _OBJECT_REMEDIES if holder else _HADOOP_REMEDIES
-    remedy = next(
-        (remedy for signs, remedy in remedies if any(sign in f"{kind} {first_line}" for sign in signs)),
-        "Check the URI, and the logs of the file system.",
-    )
+    remedy = _remedy(_OBJECT_REMEDIES if holder else _REMEDIES, f"{kind} {first_line}")
+    remedy = remedy or "Check the URI, and the logs of the file system."
     return StoreFault(cause, remedy.format(user=user, holder=holder, prefix=prefix))
 
 
 def local_fault(error: OSError) -> StoreFault:
-    cause = error.strerror or str(error)
-    if error.filename:
-        cause += f" ({error.filename})"
-    return StoreFault(cause, _LOCAL_REMEDIES.get(error.errno or 0, CHECK_PATH).format(user=login_name()))
+    cause = (error.strerror or str(error)) + (f" ({error.filename})" if error.filename else "")
+    remedy = _remedy(_REMEDIES, errno.errorcode.get(error.errno or 0, "")) or CHECK_PATH
+    return StoreFault(cause, remedy.format(user=login_name()))
+
+
+def _remedy(remedies: dict[str, str], text: str) -> str | None:
+    return next((remedy for pattern, remedy in remedies.items() if re.search(pattern, text)), None)
 
 
 def login_name() -> str:

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from sparktrain.errors import StorageError
 from sparktrain.storage.address import WEB_SCHEMES, ParsedUri, parse
-from sparktrain.storage.deadline import Stalled, Watch
+from sparktrain.storage.deadline import Watch
 from sparktrain.storage.faults import CHECK_PATH, StoreFault, local_fault
 from sparktrain.storage.hadoop import HadoopStore, spark_speaks_webhdfs
 from sparktrain.storage.local import LocalStore
@@ -135,12 +135,9 @@ class Location:
         """This folder's entries in sorted order, hidden ones included; none if it does not exist."""
 
         def list_folder(store: Store, watch: Watch) -> list[str]:
-            entry = store.stat(self._path)
-            if entry is None:
-                return []
-            if not entry.is_folder:
+            if (entry := store.stat(self._path)) and not entry.is_folder:
                 raise StoreFault("it is a file", "Give the path of a folder.")
-            return sorted(store.names(self._path))
+            return sorted(store.names(self._path)) if entry else []
 
         return self._run("list", list_folder)
 
@@ -177,9 +174,6 @@ class Location:
             fault = error
         except OSError as error:
             fault = local_fault(error)
-        except Stalled:
-            suspect = "that the disk" if self.is_local else "the host and port, and that the file system"
-            fault = StoreFault(f"no progress for {watch.patience:g} seconds", f"Check {suspect} is responding.")
         raise StorageError(f"Cannot {verb} {self.uri}: {fault}")
 
 

@@ -21,13 +21,24 @@ EXTRA_STATE = "_extra_state"  # Ends the name that a state dict gives to the res
 
 
 class TorchModel:
-    """What a compiled model is in Keras, for a `torch.nn.Module`. `SparkModel` takes it, and trains `module` in place.
+    """A `torch.nn.Module` with its optimizer, loss, scheduler and metrics, which is what `SparkModel` trains.
 
-    Args:
-        optimizer: a function from the module to its optimizer.
-        loss: a function of the outputs and the labels. With none, the module gets `labels=` and returns `.loss`.
-        scheduler: a function from the optimizer to a learning-rate scheduler, which counts all workers' steps.
-        metrics: one metric of torchmetrics, or a list or dict of them.
+        model = TorchModel(net, loss=nn.CrossEntropyLoss(), optimizer=lambda m: torch.optim.AdamW(m.parameters()))
+        SparkModel(model).fit(df, epochs=3, output="net.safetensors")
+
+    module: the module, which a fit trains in place. It is called with one tensor, or with keyword arguments if
+        `features_col` is a dict. It trains in `train()` mode, and is scored in `eval()` mode.
+    optimizer: a function from a module to its optimizer. Each worker calls it on its own copy of the module, so it
+        must use its argument. Optimizers that need a closure are refused.
+    loss: a function `loss(outputs, labels)` that returns a tensor of one number. With none, the module is called
+        with `labels=` and must return `.loss`, as in transformers.
+    scheduler: a function from the optimizer to a learning-rate scheduler. It steps once for each batch of all
+        workers together, so size it as for one process. `ReduceLROnPlateau` is refused.
+    metrics: a metric of torchmetrics, or a list or dict of them. In a list, `MulticlassAccuracy` is named
+        "accuracy". Their state must add up across workers, so give `AUROC` its `thresholds`.
+
+    A later fit goes on with the optimizer's state and the scheduler's step; a new `TorchModel` starts them afresh.
+    A callback may set `stop_training`, and call `get_weights` and `set_weights`.
     """
 
     def __init__(
@@ -88,7 +99,7 @@ def loss_of(model: TorchModel, x: Any, y: Any = None) -> tuple[torch.Tensor, Any
     """A batch's loss, and what its metrics take as the predictions."""
     if model.loss is not None:
         outputs = call(model, x)
-        if is_stock(model.loss) and torch.is_tensor(logits := predictions(outputs)):
+        if stock_name(model.loss) and torch.is_tensor(logits := predictions(outputs)):
             loss = model.loss(logits.to(torch.promote_types(logits.dtype, torch.float32)), y)
         else:
             loss = model.loss(outputs, y)
@@ -112,9 +123,11 @@ def is_causal(module: Any) -> bool:
     return getattr(module, "can_generate", bool)() and not module.config.is_encoder_decoder
 
 
-def is_stock(loss: Any) -> bool:
-    """Whether it is one of PyTorch's, perhaps in a `functools.partial`."""
-    return getattr(getattr(loss, "func", loss), "__module__", "").startswith("torch.nn.")
+def stock_name(loss: Any) -> str:
+    """The name of a loss of PyTorch's own, which may be in a `functools.partial`. It is empty for any other loss."""
+    loss = getattr(loss, "func", loss)
+    is_stock = getattr(loss, "__module__", "").startswith("torch.nn.")
+    return getattr(loss, "__name__", type(loss).__name__) if is_stock else ""
 
 
 @contextlib.contextmanager
@@ -131,7 +144,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def left_as_it_was(module: torch.nn.Module) -> Iterator[None]:
-    """Puts back its layers' attributes and tensors, but for those of a layer that has built itself meanwhile."""
+    """Restore the attributes and tensors of the module's layers, except a layer that has built itself meanwhile."""
 
     def build(layer: torch.nn.Module) -> Any:
         return type(layer), [*layer.children()], list(map(is_lazy, layer.parameters(recurse=False)))

@@ -16,7 +16,7 @@ from sparktrain.data.samples import Sample, by_key, nest_of, samples_of
 from sparktrain.data.signature import TEXT, Field, Signature
 from sparktrain.errors import DataError, ModelError, SettingError, SparkTrainError
 from sparktrain.model.pytorch import weights
-from sparktrain.model.pytorch.model import IGNORED, TorchModel, call, evaluating, is_causal, is_stock, predictions
+from sparktrain.model.pytorch.model import IGNORED, TorchModel, call, evaluating, is_causal, predictions, stock_name
 
 EXAMPLE_ROWS = 2  # Batch normalization trains on no fewer.
 _CLASS_LOSSES = ("CrossEntropyLoss", "NLLLoss", "MultiMarginLoss", "cross_entropy", "nll_loss")
@@ -92,21 +92,22 @@ class Probe:
             fed = [replace(one, shape=(None, *one.shape[1:])) if one.shape else one for one in fed]
         elif "attention_mask" not in [one.key for one in fed]:
             _require_one_shape(sources, "Pad them to one length, or give the module an attention_mask column.")
-        # Integers may be ids, or else counts or pixels, which layers take only as floats.
-        floats = [replace(one, dtype=self._floats) for one in fed]
         self._ids: set[int] = set()  # The positions of the features that have gone straight to a table.
-        errors = []
-        for choice in (fed, floats, [replace(one, shape=one.shape or (1,)) for one in floats]):
-            while True:  # A failure may show one more of them to be ids.
-                known = set(self._ids)
-                try:
-                    self._run([fed[at] if at in known else one for at, one in enumerate(choice)], sources, stored)
-                    return
-                except ModelError as error:
-                    if known == self._ids:
-                        errors.append(error)
-                        break
-        raise errors["dtype" in str(errors[0])]
+        self._settle_types(fed, sources, stored)
+
+    def _settle_types(self, fed: list[Field], sources: Sequence[Sample], stored: Sequence[Field]) -> None:
+        """Integers may be ids, or else counts or pixels, which layers take only as floats, and perhaps as a column."""
+        floats = [replace(one, dtype=self._floats) for one in fed]
+        choices, errors = [fed, floats, [replace(one, shape=one.shape or (1,)) for one in floats]], []
+        while choices:
+            ids = set(self._ids)
+            try:
+                return self._run([fed[at] if at in ids else one for at, one in enumerate(choices[0])], sources, stored)
+            except ModelError as error:
+                if ids == self._ids:  # Otherwise one more feature has proved to be ids, so the choice is tried again.
+                    errors.append(error)
+                    del choices[0]
+        raise errors[1] if "dtype" in str(errors[0]) else errors[0]
 
     def _run(self, fed: list[Field], sources: Sequence[Sample], stored: Sequence[Field]) -> None:
         nests, module = {"features": nest_of(sources)}, self._model.module
@@ -143,7 +144,7 @@ class Probe:
         labels = [one for one in self._samples if one.kind == "label"]
         if any(one.kind == "weight" for one in self._samples):
             raise SettingError("A TorchModel takes no sample weights. Make them one of the labels, for your loss.")
-        if is_stock(self._model.loss) and not labels:
+        if stock_name(self._model.loss) and not labels:
             raise DataError(*marked("The model's loss needs labels. Pass y with arrays, or set `label_col`."))
         if not _pads(self.features) or getattr(getattr(self._model.module, "config", 0), "is_encoder_decoder", False):
             _require_one_shape([*filter(_is_label, self._samples)], f"Pad them to one length with {IGNORED}.")
@@ -166,14 +167,14 @@ class Probe:
                 f"{sample.name} has one value for each row, and a causal language model takes one for each token.\n",
                 *marked("To have it learn its own tokens, pass `label_col=None`, or with arrays no y."),
             )
-        shape, name = tuple(outputs.shape[1:]), getattr(getattr(loss, "func", loss), "__name__", type(loss).__name__)
+        shape, name = tuple(outputs.shape[1:]), stock_name(loss)
         has_head = loss is None and hasattr(self._model.module, "num_labels") and len(shape) == 1
-        if math.prod(found.shape) == math.prod(shape) and (is_stock(loss) or has_head):
+        if math.prod(found.shape) == math.prod(shape) and (name or has_head):
             return replace(found, shape=shape, dtype=self._floats, unit=name.lower().startswith(("bce", "binary")))
-        if shape and ((is_stock(loss) and name in _CLASS_LOSSES) or (has_head and math.prod(found.shape) == 1)):
+        if shape and (name in _CLASS_LOSSES or (has_head and math.prod(found.shape) == 1)):
             ignored = getattr(loss, "keywords", {}).get("ignore_index", getattr(loss, "ignore_index", IGNORED))
             return Field("label", shape[1:], "int64", shape[0], ignored, sample.key)
-        if is_stock(loss) and outputs.shape[1:] != found.shape:
+        if name and outputs.shape[1:] != found.shape:
             raise DataError(f"{sample.name} has shape {found.shape}, and {name} takes the module's outputs of {shape}.")
         return found
 

@@ -44,14 +44,14 @@ class PackedTorchModel(PackedModel):
         layout = weights.layout_of(model.module, model.tensors(), model.roles)
         return cls(layout=layout, custom_objects={"model": hollow}, transform=transform, arrays=model.get_weights())
 
-    def unpack(self) -> TorchModel:
-        """A new copy, on the GPU if this process has one."""
+    def unpack(self, device: torch.device | None = None) -> TorchModel:
+        """A new copy on `device`. The default is the GPU, if this process has one."""
         model = _hollow_copy(self.custom_objects["model"])
         for tensor, array in zip(model.tensors().values(), self.arrays, strict=True):
             tensor.data = weights.to_tensor(array).clone()
         for one in (model.module, model.loss):
             if isinstance(one, torch.nn.Module):
-                one.to("cuda" if torch.cuda.is_available() else "cpu")
+                one.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         return model
 
     def digest(self) -> bytes:

@@ -21,11 +21,13 @@ _SHIFTS = {torch.float32: 1000, torch.float64: 1000, torch.int16: 2**14, torch.i
 
 
 def observed_roles(model: TorchModel, packed: PackedTorchModel, example: Sequence[Any]) -> dict[str, Role]:
-    """One whose change does not depend on its value is a counter, and the changes of all workers add up."""
-    before, trained = _untrained(model), _trained(model, packed.unpack(), example)
-    after, saved, roles = _untrained(trained), trained.tensors(), dict[str, Role]()
+    """The role of each tensor that training changes with no optimizer. Raises ModelError if one cannot be merged."""
+    device = weights.placement(model.module)[0]
+    before, trained = _untrained(model), _trained(model, packed.unpack(device), example)
+    after, saved = _untrained(trained), trained.tensors()
     norms = [one for one in trained.module.modules() if getattr(one, "track_running_stats", False) and one.training]
     known = {id(getattr(one, name, None)): role for one in norms for name, role in _OF_NORMS.items()}
+    roles, changed = dict[str, Role](), []
     for name, new in after.items():
         if (old := before.get(name)) is None or old.shape != new.shape:
             if name in saved:  # Otherwise it is a cache.
@@ -33,36 +35,48 @@ def observed_roles(model: TorchModel, packed: PackedTorchModel, example: Sequenc
         elif id(new) in known:
             roles[name] = known[id(new)]
         elif not _same(old, new):
-            roles[name] = "statistic" if old.is_floating_point() and not old.isinf().any() else "fixed"
-            if old.isinf().any() and new.isinf().any():
-                raise ModelError(f"Training changes {name} and leaves an infinity in it. Start it at finite values.")
-
-    def counters(names: list[str]) -> list[str]:
-        with contextlib.suppress(Exception):  # As with an index that is now out of range.
-            shifted = _untrained(copy := packed.unpack())
-            starts = {name: shifted[name].add_(_SHIFTS[shifted[name].dtype]).clone() for name in names}
-            ends = _untrained(_trained(model, copy, example))
-            moves = {name: (ends[name] - starts[name], after[name] - before[name]) for name in names}
-            return [name for name, (far, near) in moves.items() if far.any() and _same(far, near, 2e-4)]
-        return [found for name in names for found in counters([name])] if len(names) > 1 else []
-
-    unknown = [name for name in roles if id(after[name]) not in known]
-    for kind in ("statistic", "fixed"):
-        tried = [name for name in unknown if roles[name] == kind and after[name].dtype in _SHIFTS]
-        roles |= dict.fromkeys(counters(tried) if tried else (), "counter")
-    for name in unknown:  # The mean of the workers' positions in a queue is a position, but that of ids is nonsense.
-        one = after[name]
-        if roles[name] == "fixed" and one.numel() > 1 and not (one.is_floating_point() or one.dtype == torch.bool):
-            raise ModelError(f"Training sets the integers of {name}, and not by adding, so they cannot be merged.")
+            changed.append(name)
+    for averaged in (True, False):  # Floats and integers are shifted in separate trials.
+        names = [name for name in changed if _is_averaged(before[name]) == averaged]
+        wide = [name for name in names if before[name].dtype in _SHIFTS and after[name].dtype in _SHIFTS]
+        counters = _counters(model, packed, example, {name: after[name] - before[name] for name in wide})
+        roles |= {name: _role(name, before[name], after[name], counts=name in counters) for name in names}
     _require_true_copy(model.tensors() | before, roles)
     return roles
 
 
+def _is_averaged(start: torch.Tensor) -> bool:
+    return start.is_floating_point() and not start.isinf().any()
+
+
+def _role(name: str, old: torch.Tensor, new: torch.Tensor, *, counts: bool) -> Role:
+    if old.isinf().any() and new.isinf().any():
+        raise ModelError(f"Training changes {name} and leaves an infinity in it. Start it at finite values.")
+    if counts or _is_averaged(old):
+        return "counter" if counts else "statistic"
+    # The mean of the workers' positions in a queue is a position, but that of ids is nonsense.
+    if new.numel() > 1 and not (new.is_floating_point() or new.dtype == torch.bool):
+        raise ModelError(f"Training sets the integers of {name}, and not by adding, so they cannot be merged.")
+    return "fixed"
+
+
+def _counters(model: TorchModel, packed: PackedTorchModel, example: Sequence[Any], moves: weights.Named) -> list[str]:
+    """The tensors that make the same move from a far larger value. The changes of all workers to those add up."""
+    if not moves:
+        return []
+    with contextlib.suppress(Exception):  # As with an index that is now out of range.
+        shifted = _untrained(copy := packed.unpack(weights.placement(model.module)[0]))
+        starts = {name: shifted[name].add_(_SHIFTS[shifted[name].dtype]).clone() for name in moves}
+        ends = _untrained(_trained(model, copy, example))
+        far = {name: ends[name] - starts[name] for name in moves}
+        return [name for name, move in moves.items() if far[name].any() and _same(far[name], move, 2e-4)]
+    singles = [{name: move} for name, move in moves.items()] if len(moves) > 1 else []
+    return [name for one in singles for name in _counters(model, packed, example, one)]
+
+
 def _trained(model: TorchModel, copy: TorchModel, example: Sequence[Any]) -> TorchModel:
-    """After a step and the next forward, in which an average of the weights first moves."""
-    for part in (copy.module.train(), copy.loss):
-        if isinstance(part, torch.nn.Module):
-            part.to(weights.placement(model.module)[0])
+    """The copy after a step and the next forward, in which an average of the weights first moves."""
+    copy.module.train()
     own = {name: one for name, one in model.tensors().items() if one.requires_grad}
     copied, optimizer, extra = copy.tensors(), LocalOptimizer(copy, {}), _extra_state(copy)
 

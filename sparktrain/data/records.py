@@ -135,13 +135,6 @@ def _as_records(signature: Signature, fields: Sequence[Sequence[Part]]) -> np.nd
     return None if _flaws(field, values, values) else values.reshape(-1).view(signature.record)
 
 
-def as_bytes(records: np.ndarray) -> tuple[bytes, np.ndarray | None]:
-    """Also gives each row's size, where those vary."""
-    if records.dtype != object:
-        return records.tobytes(), None
-    return b"".join(records), np.fromiter(map(len, records), np.int64, len(records))
-
-
 def _store(field: Field, parts: Sequence[Part], target: np.ndarray, faults: list[InvalidRows]) -> None:
     start, filled = 0, None
     for part in parts:

@@ -71,10 +71,11 @@ class Keyed:
 
     def encode(self) -> bytes:
         """As a cell, which is how rows cross the shuffle and lie on disk."""
-        packed, sizes = records.as_bytes(self.rows)
-        return b"".join(
-            [_HEADER.pack(len(self.keys)), self.keys.tobytes(), b"" if sizes is None else sizes.data, packed]
-        )
+        head = _HEADER.pack(len(self.keys)), self.keys.tobytes()
+        if self.rows.dtype != object:
+            return b"".join([*head, self.rows.tobytes()])
+        sizes = np.fromiter(map(len, self.rows), np.int64, len(self.rows))
+        return b"".join([*head, sizes.data, *self.rows.tolist()])
 
     def split(self, parts: int) -> Iterator[tuple[int, Keyed]]:
         """Sorted rows, by which of `parts` equal ranges their keys lie in. Empty ones are left out."""

@@ -84,7 +84,7 @@ class ConnectCluster:
         return SentFile(name)
 
     def ship(self, pickled: shipping.PickledModel, undo: contextlib.ExitStack) -> shipping.PickledModel:
-        """There are no broadcasts. The model travels in the plan, and leaves no file."""
+        """There are no broadcasts. The model is sent in the plan, and leaves no file."""
         return pickled
 
     def ui_url(self) -> str | None:

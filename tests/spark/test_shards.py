@@ -6,7 +6,10 @@ import pytest
 from pyspark import TaskContext
 
 from sparktrain import SparkModel
+from sparktrain.data.signature import Field, Signature
 from sparktrain.errors import DataError
+from sparktrain.spark.sources.frames import FrameSource
+from sparktrain.spark.sources.pairs import RddSource
 from tests.support import task
 from tests.support.counting import ROWS, counting, numbered, seen
 
@@ -74,3 +77,21 @@ def test_a_resume_with_other_workers_and_partitions_trains_only_what_was_not_pus
     assert 0 < pushed == ROWS - len(seen(after)) == ROWS - len(set(seen(after)))
     assert len({*seen(before), *seen(after)}) == ROWS
     assert task.keeps_up_with_keras(second.model)
+
+
+@pytest.mark.parametrize("kind", ["frame", "rdd"])
+def test_rows_that_keep_their_order_are_counted_without_packing_unless_some_may_be_skipped(spark, kind):
+    frame = spark.range(10, numPartitions=3).selectExpr("nullif(id, 9) as x")
+    signature = Signature((Field("features", (), "int64"),))
+    if kind == "frame":
+        source = FrameSource(frame, {("features", None): ["x"]})
+    else:
+        source = RddSource(frame.rdd.map(tuple), {"features": False})
+    assert source.count_by_partition(signature, skip=False) == {0: 3, 1: 3, 2: 4}  # Packing would refuse the null.
+    assert source.count_by_partition(signature, skip=True) == {0: 3, 1: 3, 2: 3}
+
+
+def test_a_frame_that_is_not_shuffled_is_trained_in_its_order(spark, tmp_path):
+    spark_model = SparkModel(task.classifier(), num_workers=1, transform=counting(logs := tmp_path / "rows", [0]))
+    spark_model.fit(task.frame(spark, *numbered(), partitions=3), shuffle=False)
+    assert list(seen(logs)) == list(range(ROWS))

@@ -3,8 +3,7 @@
 import functools
 import logging
 import math
-import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,22 +24,6 @@ class Measure(NamedTuple):
     skipped: int
     others: int  # The rows that a split leaves to train on.
     pieces: list[np.ndarray] | None  # The rows themselves if they are few, which saves a second pass.
-
-
-def tally(
-    source: Source, signature: Signature, cached: CachedModel, batch_size: int | None, *, skip: bool
-) -> tuple[Tally, int]:
-    """Each partition sends back the state of the metrics. Those add up, where their results, such as AUC, do not.
-
-    Also gives the number of invalid rows.
-    """
-    work = functools.partial(_tally, signature, cached, batch_size)
-    results = source.scan(signature, work, skip=skip)
-    tallies = [one for one, _ in results if one]
-    skipped = sum(skipped for _, skipped in results)
-    if not tallies:
-        check_counts(False, skipped, "The data")
-    return functools.reduce(operator.add, tallies), skipped
 
 
 def measure(
@@ -71,9 +54,10 @@ def check_counts(any_valid: bool, skipped: int, name: str) -> None:
         logger.warning("%s has %d invalid %s, skipped.", name, skipped, "rows" if skipped > 1 else "row")
 
 
-def _tally(
+def tally(
     signature: Signature, cached: CachedModel, batch_size: int | None, _: int, pieces: Pieces
-) -> tuple[Any, int]:
+) -> tuple[Tally | None, int]:
+    """One partition's state of the metrics, and its invalid rows. States add up, while results such as AUC do not."""
     total, skipped = None, 0
     for records, invalid in pieces:
         skipped += invalid

@@ -96,8 +96,13 @@ def on_executors(
     """The metrics, the model's copy that has them built, and the number of invalid rows."""
     with failures.translated():
         cached, copy = _cached(bundle, cluster, compiled=True)
-        tally, skipped = evaluating.tally(source, signature, cached, batch_size, skip=bundle.skip)
-    return copy.scorer(signature).result(tally), copy, skipped
+        results = source.scan(
+            signature, functools.partial(evaluating.tally, signature, cached, batch_size), skip=bundle.skip
+        )
+    tallies, skipped = [one for one, _ in results if one], sum(skipped for _, skipped in results)
+    if not tallies:
+        evaluating.check_counts(False, skipped, "The data")
+    return copy.scorer(signature).result(sum(tallies[1:], tallies[0])), copy, skipped
 
 
 def table(model: ModelHandle, layer: Any) -> Any:

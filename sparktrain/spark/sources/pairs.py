@@ -25,7 +25,7 @@ from sparktrain.spark.fitting.supervisor import retried
 from sparktrain.spark.sources.source import Pack, Source, Work
 
 BATCH_ROWS = 4096
-SLICE_BYTES = 48 << 20  # Driver data travels inside tasks, which spark.rpc.message.maxSize limits to 128 MiB.
+SLICE_BYTES = 48 << 20  # Driver data is sent inside tasks, which spark.rpc.message.maxSize limits to 128 MiB.
 UNSHUFFLED_BYTES = 512 << 10  # Shards of arrays this small go whole into each task, and need no shuffle.
 
 

@@ -65,7 +65,7 @@ class Numbers:
                 causes += [records.NAN] * bool(np.isnan(part.values).any())
                 causes += ["holds infinity"] * bool(np.isinf(part.values).any())
                 if causes:
-                    message = f"{part.column} {causes[0]}.\nMend those rows, or filter them out."
+                    message = f"{part.column} {causes[0]}.\nFix those rows, or filter them out."
                     raise DataError(message, column=part.column, fault=causes[0])
             values = np.concatenate([part.values for part in parts], axis=-1, dtype=np.float64)
             # Rows that differ in length are one long row.

@@ -1,4 +1,4 @@
-"""Errors for what real tables hold and no tensor can. Each counts the rows, and gives a line of Spark that mends them.
+"""Errors for what real tables hold and no tensor can. Each counts the rows, and gives a line of Spark that fixes them.
 
 Counting takes a pass over the columns, so it is done only once the fault has shown.
 """

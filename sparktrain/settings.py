@@ -28,6 +28,7 @@ ColumnNames = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 # The columns behind each tensor, by its kind and, where there are several of a kind, by the model's name for it.
 Columns = Mapping[tuple[str, str | int | None], Sequence[str]]
 
+MOST_SERVERS = 256
 _KINDS = [kind for name, kind in vars(optimizers).items() if name in optimizers.__all__]
 # The server's optimizers that can be asked for by name.
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in _KINDS if not issubclass(kind, optimizers.GradientOptimizer)}
@@ -212,6 +213,12 @@ class _Options:
     seed: int | None = option(None, whole(0, 2**63 - 1), "fixes the shuffles and dropout (default: random)", _EVERY_RUN)
 
     # The weight server.
+    num_servers: int = option(
+        1,
+        whole(1, MOST_SERVERS),
+        "slice the weights over this many servers; each but the first takes a task slot",
+        _ON_SPARK,
+    )
     host: str | None = option(
         None, checks.host, "the server's address, for workers (default: Spark's driver host)", _ON_SPARK, "HOST"
     )
@@ -325,6 +332,7 @@ class Training:
     device: str = "auto"
     memory_budget: int = 2 << 30
     table_memory: int = 4 << 30
+    num_servers: int = 1
     seed: int | None = None
 
     @property

@@ -158,6 +158,14 @@ def in_each_partition(anchors: Any, rdd: Any, partitions: Collection[int]) -> RD
     return _like(rdd, anchors._jrdd.cartesian(one.zipWithUniqueId().keys()).values())
 
 
+def on_hosts(context: Any, hosts: Iterable[str]) -> RDD:
+    """An RDD with a partition for each host, whose task prefers to run there."""
+    java = jvm()
+    to_seq = java.PythonUtils.toSeq
+    items = to_seq([java.scala.Tuple2(host.encode(), to_seq([host])) for host in hosts])
+    return _like(context.emptyRDD(), context._jsc.sc().makeRDD(items, java.scala.reflect.ClassTag.AnyRef()).toJavaRDD())
+
+
 def _like(rdd: Any, java: Any) -> RDD:
     from pyspark import RDD
 

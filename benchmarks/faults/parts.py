@@ -8,25 +8,29 @@ import itertools
 import posixpath
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import numpy as np
-from werkzeug.datastructures import Headers
 from werkzeug.routing import Rule
 
+from benchmarks.faults.requests import answer
 from benchmarks.faults.world import Killed, World
-from sparktrain.driver import run, watchdog
+from sparktrain.driver import followers, run, watchdog
 from sparktrain.driver.checkpointing import checkpointer, claim
 from sparktrain.driver.finishing import export
+from sparktrain.driver.server_process import ServerProcess
 from sparktrain.model import files
 from sparktrain.monitoring import status_monitor
-from sparktrain.protocol import client
+from sparktrain.protocol import client, sliced_client, slicing
 from sparktrain.protocol.tensors import Encoded
+from sparktrain.server import leader
 from sparktrain.server.app import create_app
 from sparktrain.settings import Listen
+from sparktrain.state import snapshot_slices
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
 from sparktrain.state.snapshot import Snapshot
@@ -39,18 +43,25 @@ from sparktrain.storage.store import FileStatus
 class Server:
     dashboard_url = ""
 
-    def __init__(self, world: World, listen: Listen, plan: Plan, start: Snapshot) -> None:
+    world: Any = None
+    once_port_is_free = staticmethod(lambda start, _patience: start())
+
+    def __init__(self, listen: Listen, plan: Plan, start: Snapshot, **_: Any) -> None:
+        world = self.world
         world.step(1.0)
+        self._layout, start = start.layout, snapshot_slices.cut(start, slicing.Slicing(start.layout, plan.servers), 0)
         data = bytes(start.encode(checksum=False))
         start = Snapshot.decode(io.BytesIO(data), len(data), checksum=False)
         self.plan, self.state = plan, RunState(plan, start, lambda: world.now)
         self.address = self.local = client.Address("server", 1, listen.token or "")
         self.stalled_until, self._alive = 0.0, True
-        self._app = create_app(self.state, self.address.token)
+        self.app = create_app(self.state, self.address.token)
         world.servers.append(self)
 
     def client(self, patience: float) -> client.Client:
-        return client.Client(self.local, patience, self.alive)
+        return sliced_client.connect(self.local, self._layout, patience, self.alive)
+
+    lead = ServerProcess.lead
 
     def alive(self) -> bool:
         return self._alive
@@ -63,32 +74,6 @@ class Server:
 
     def last_words(self) -> str:
         return "a simulated fault"
-
-    def answer(self, method: str, target: str, body: bytes) -> _Reply:
-        reply, (path, _, query) = _Reply(), target.partition("?")
-        environ = {
-            "REQUEST_METHOD": method,
-            "PATH_INFO": path,
-            "QUERY_STRING": query,
-            "CONTENT_LENGTH": str(len(body)),
-            "HTTP_HOST": self.address.host,
-            "HTTP_AUTHORIZATION": f"Bearer {self.address.token}",
-            "wsgi.url_scheme": "http",
-            "wsgi.input": io.BytesIO(body),
-            "gunicorn.socket": SimpleNamespace(settimeout=lambda _: None, send=reply.write, recv_into=lambda _: 0),
-        }
-        with contextlib.closing(self._app(environ, reply.start)) as pieces:
-            reply.writelines(pieces)
-        reply.length = reply.tell()
-        reply.seek(0)
-        return reply
-
-
-class _Reply(io.BytesIO):
-    length = 0
-
-    def start(self, status: str, headers: list[tuple[str, str]]) -> None:
-        self.status, self.reason, self.headers = int(status[:3]), status[4:], Headers(headers)
 
 
 class _Store:
@@ -171,16 +156,17 @@ def weights_in(data: bytes) -> np.ndarray:
 def installed(world: World) -> Iterator[None]:
     def attempt(caller: client.Client, method: str, target: str, read: Callable[..., Any], body: Encoded | None) -> Any:
         world.step()
-        server = world.servers[-1]
-        if not server.alive():
+        first = world.servers[-1]
+        server = first if caller.address.host == "server" else world.followers.at(caller.address)
+        if not (server and first.alive()):
             raise ConnectionRefusedError
         if world.now < server.stalled_until:
             world.step(min(caller.patience, server.stalled_until - world.now))
             raise TimeoutError
         if world.loses("request lost"):
             raise ConnectionResetError
-        reply = server.answer(method, target, bytes(body) if body else b"")
-        if world.loses("reply lost"):
+        reply = answer(server.app, caller.address.token, method, target, bytes(body) if body else b"")
+        if not first.alive() or world.loses("reply lost"):
             raise ConnectionResetError
         if reply.status >= 300:
             raise client._StatusError(reply)
@@ -190,16 +176,36 @@ def installed(world: World) -> Iterator[None]:
         world.step()
         path.write_bytes(model.get_weights()[0].tobytes())
 
+    def wait(signal: leader.Signal, condition: Callable[[], object], seconds: float) -> bool:
+        """The leader holds no request. A follower catches up meanwhile."""
+        return world.followers.until(condition) if seconds > leader.HOLD_SECONDS else bool(condition())
+
+    def at_once(work: Callable[[], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
     clock = SimpleNamespace(monotonic=lambda: world.now, sleep=world.step, time=time.time)
     serial = itertools.count()  # Names decide the order of a listing, and so of the steps that follow it.
     tokens = SimpleNamespace(token_hex=lambda size: f"{next(serial):0{2 * size}x}")
     patches = [
         *((module, "secrets", tokens) for module in (claim, location)),
-        *((module, "time", clock) for module in (claim, client, export, checkpointer, run, watchdog, status_monitor)),
+        *(
+            (module, "time", clock)
+            for module in (claim, client, export, checkpointer, followers, run, watchdog, status_monitor)
+        ),
         *((module, "random", SimpleNamespace(SystemRandom=lambda: world.rng)) for module in (claim, client)),
         (claim, "BEAT_SECONDS", 1e6),  # Its thread is a real one.
         (client.Client, "_attempt", attempt),
-        (run.ServerProcess, "once_port_is_free", lambda *arguments: Server(world, *arguments[:3])),
+        (run, "ServerProcess", Server),
+        (Server, "world", world),
+        (leader.Signal, "wait", wait),
+        (leader, "end_process", lambda _: world.servers[-1].stop()),
+        (sliced_client, "spawn", at_once),
+        (slicing, "SMALLEST_CUT", 0),
         (checkpointer, "threading", SimpleNamespace(Thread=lambda **given: _Thread(world, **given))),
         (location, "_open_store", lambda *_: _Store(world)),
         (Watch, "run", lambda _, work: work()),

@@ -22,6 +22,7 @@ import keras
 import numpy as np
 
 from benchmarks.faults import parts
+from benchmarks.faults.followers import Followers, merged_weights
 from benchmarks.faults.workers import MARKS, SHARDS, Job, Marks
 from benchmarks.faults.world import Killed, World
 from sparktrain import optimizers, settings
@@ -36,7 +37,7 @@ from sparktrain.storage import locate
 OUTPUT, FOLDER = "/store/model.keras", "/store/checkpoints"
 MOST_CALLS = 12  # More than the faults of a seed.
 STORE_FAULTS = {"store down", "write unconfirmed"}
-SERVER_FAULTS = {"server killed", "server stalled"}
+SERVER_FAULTS = {"server killed", "server stalled", "follower killed", "follower stalled"}
 
 
 def simulate(world: World) -> None:
@@ -78,6 +79,9 @@ class _Launcher(Launcher):
 
     def prepare(self, *_: Any) -> Setup:
         return Setup(self._workers)
+
+    def launch_servers(self, config: Any) -> Followers:
+        return Followers(self._world, config.address, config.training.num_servers)
 
     def launch(self, *_: Any) -> Job:
         return Job(self._world, self._marks, self._streams)
@@ -132,11 +136,11 @@ class _Scenario:
         schedule = settings.Schedule(epochs=self._epochs, batch_size=1)
         folder = locate(FOLDER) if self._checkpoints else None
         hook = keras.callbacks.LambdaCallback(on_epoch_end=self._on_epoch_end, on_train_end=self._may_fail)
-        workers = world.rng.randint(1, 3)  # Any number may resume.
+        workers, servers = world.rng.randint(1, 3), world.rng.choice([1, 1, 2, 3])  # Any numbers may resume.
         self._fit = Run(
             handle_of(model),
             _Launcher(world, self._marks, workers, self._streams),
-            self._training,
+            replace(self._training, num_servers=servers),
             schedule,
             settings.Listen(host="server", tls=False),
             callbacks=KerasCallbacks((hook,) if self._has_callback else ()),
@@ -161,6 +165,7 @@ class _Scenario:
         world, weights = self._world, _model().get_weights()[0][0]
         self._rounds_in(weights)
         assert not any(server.alive() for server in world.servers), "a server was left running"
+        assert not world.followers or world.followers.cancelled, "followers were left running"
         assert not world.job or not world.job.running_tasks(), "workers were left running"
         if not world.struck & (STORE_FAULTS | {"Ctrl-C"}):  # Ctrl-C may strike while the claim is being removed.
             assert not [name for name in world.files if "/.claim-" in name], "the claim was left"
@@ -173,8 +178,7 @@ class _Scenario:
         if "The same call resumes" in str(error):
             assert checkpoint, "it promised a resume, and there is no checkpoint"
 
-        if world.servers and not world.struck & SERVER_FAULTS:
-            merged = world.servers[-1].state.weights.current.tensors["0"][0]
+        if world.servers and not world.struck & SERVER_FAULTS and (merged := merged_weights(world)) is not None:
             assert np.array_equal(weights, merged), "the model lacks pushes that the server took"
         if self._fit and self._fit.status and self._fit._result.moved:
             assert weights.tobytes() in self._stored_models(), "the model is stored nowhere"

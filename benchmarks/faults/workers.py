@@ -16,14 +16,16 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.faults.followers import NoAnswerError, merged_weights
 from benchmarks.faults.hosts import TRIES, Hosts
 from benchmarks.faults.world import STALLS, World
 from sparktrain.driver import job
 from sparktrain.errors import ClusterError
 from sparktrain.protocol.claims import Claim, ShardsReady
 from sparktrain.protocol.messages import Join, Pull, Push, Refusal
+from sparktrain.state.decisions import NO_PARTS
 
-MARKS = 512
+MARKS, STRIDE = 512, 171  # By the stride, one push after another moves a weight in another server's slice.
 SHARDS = [3, 0, 1, 4]  # The rows of each. A round has one.
 SPEEDS = (None, 0.1, 1.0, 10.0)  # What a worker may say of itself, in rows per second.
 
@@ -32,7 +34,7 @@ Round = tuple[int, int, int]  # Shard, epoch, row.
 
 @dataclass
 class Marks:
-    rounds: list[Round] = field(default_factory=list)  # By weight.
+    rounds: dict[int, Round] = field(default_factory=dict)  # By weight.
     moved: dict[int, float] = field(default_factory=dict)  # How far its push moved a weight when it was first taken.
 
 
@@ -77,7 +79,7 @@ class Job(job.Job):
             return
         if self._in_transit and rng.random() < 0.2:
             world.met["late repeat"] += 1
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(Refusal, NoAnswerError):
                 self._in_transit.pop(rng.randrange(len(self._in_transit)))()
         for free in sorted(self.hosts.usable() - {one.executor for one in self._attempts})[: len(self._queued)]:
             self._start(self._queued.pop(0), free)
@@ -170,9 +172,9 @@ class Job(job.Job):
                     continue
             while (base := (yield from self._call(lambda: state.pull(Pull(**caller))))) is None:
                 state.close_group_if_due()  # As the route does for a pull that it holds.
-            self._marks.rounds.append(row := rows.pop(0))
+            self._marks.rounds[mark := len(self._marks.rounds) * STRIDE % MARKS] = row = rows.pop(0)
             push = Push(**caller, seq=seq, base=base.number, rows=1, epoch=row[1], offset=min(len(rows), 1))
-            yield from self._call(functools.partial(self._push, push, len(self._marks.rounds) - 1))
+            yield from self._call(functools.partial(self._push, push, mark))
             seq += 1
 
     def _call(self, request: Callable[[], Any]) -> Generator[None, None, Any]:
@@ -182,7 +184,10 @@ class Job(job.Job):
             if self._world.loses("request lost"):
                 self._in_transit.append(request)
                 continue
-            reply = request()
+            try:
+                reply = request()
+            except NoAnswerError:
+                continue
             if not self._world.loses("reply lost"):
                 return reply
 
@@ -190,8 +195,13 @@ class Job(job.Job):
         delta = np.zeros((1, MARKS), np.float32)
         delta[0, mark] = 1
         self._state.check_open()
-        self._state.push(push, {"0": delta}, {"loss": 1 / push.epoch})
+        own, *others = self._state.slicing.dealt(self._state.slicing.cut({"0": delta}))
+        with (
+            self._world.followers.staged(self._server, others) if others else contextlib.nullcontext(NO_PARTS) as parts
+        ):
+            self._state.push(push, own, {"loss": 1 / push.epoch}, parts)
         account = self._state.scheduler.account
         assert all(one.epoch > account.closed for one in account.claims.values()), "an epoch closed with rows missing"
-        if not self._server.plan.synchronous:
-            self._marks.moved.setdefault(mark, self._state.weights.current.tensors["0"][0, mark])
+        looks = not others or self._world.rng.random() < 0.3  # A look makes the followers catch up.
+        if looks and not self._server.plan.synchronous and (weights := merged_weights(self._world)) is not None:
+            self._marks.moved.setdefault(mark, weights[mark])

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from benchmarks.faults.followers import Followers
     from benchmarks.faults.parts import Server
     from benchmarks.faults.workers import Job
 
@@ -17,6 +18,8 @@ STALLS = (2.0, 20.0, 45.0, 500.0)  # Seconds: some are within the deadlines, and
 FAULTS = {
     "server killed": 4,
     "server stalled": 2,
+    "follower killed": 4,
+    "follower stalled": 2,
     "worker killed": 3,
     "worker stalled": 3,
     "job failed": 1,
@@ -50,6 +53,7 @@ class World:
     def new_driver(self) -> None:
         self.servers: list[Server] = []
         self.job: Job | None = None
+        self.followers: Followers | None = None
         self.threads: list[Callable[[], None]] = []
         self.struck: set[str] = set()
         self.store_down_until, self.unconfirmed = 0.0, False
@@ -63,6 +67,8 @@ class World:
             self._strike(self.rng.choices(list(FAULTS), list(FAULTS.values()))[0])
         if self.hung or "driver killed" in self.struck:
             raise Killed
+        if self.followers:
+            self.followers.advance()
         if self.job:
             self.job.advance(seconds)
         if self.threads and not self._on_thread and self.rng.random() < 0.3:
@@ -92,6 +98,7 @@ class World:
         signals = fault in ("Ctrl-C", "SIGTERM")
         if (
             (fault.startswith("server") and not server)
+            or (fault.startswith("follower") and not (self.followers and server))
             or (fault.startswith(OF_THE_JOB) and not job)
             or (signals and (self._on_thread or self.struck & {"Ctrl-C", "SIGTERM"}))
             or "driver killed" in self.struck
@@ -107,6 +114,8 @@ class World:
             server.stop()
         elif server and fault == "server stalled":
             server.stalled_until = self.now + self.rng.choice(STALLS)
+        elif self.followers and fault.startswith("follower"):
+            self.followers.strike(fault)
         elif job and fault.startswith(OF_THE_JOB):
             job.strike(fault)
         elif fault == "store down":

@@ -35,10 +35,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     mode.add_argument("--spark", action="store_true", help="train through SparkModel")
     mode.add_argument("--distributed", action="store_true", help="be the ps or a worker, without Spark")
     add("--num_workers", type=positive, default=2, help=f"with --spark {usual}")
-    add("--ps_hosts", type=_hosts, metavar="HOST:PORT", help="where the ps listens")
+    add("--ps_hosts", type=_hosts, metavar="HOST:PORT,...", help="where each ps listens")
     add("--worker_hosts", type=_hosts, metavar="HOST:PORT,...", help="one entry for each worker")
     add("--job_name", choices=["ps", "worker"])
-    add("--task_index", type=int, default=0, help=f"which of --worker_hosts this is {usual}")
+    add("--task_index", type=int, default=0, help=f"which of --ps_hosts or --worker_hosts this is {usual}")
     add("--bind_host", help="for a ps that must listen on another address than the one in --ps_hosts")
     options = parser.parse_args(arguments)
 
@@ -46,9 +46,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     if not (all(cluster) if options.distributed else not any(cluster)):
         parser.error("--distributed, --ps_hosts, --worker_hosts and --job_name go together")
     if options.distributed:
-        if len(options.ps_hosts) > 1:
-            parser.error(f"--ps_hosts has {len(options.ps_hosts)} entries, but one ps holds all weights: give one")
-        count = 1 if options.job_name == "ps" else len(options.worker_hosts)
+        count = len(options.ps_hosts if options.job_name == "ps" else options.worker_hosts)
         if not 0 <= options.task_index < count:
             parser.error(f"--task_index of a {options.job_name} must be from 0 to {count - 1}")
     if options.learning_rate is not None and not 0 < options.learning_rate < float("inf"):

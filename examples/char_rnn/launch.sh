@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
 # Split the text, and train on it with one ps and two workers on this machine. Ctrl-C ends them all.
-# Arguments go to train.py. PYTHON, DATA_DIR, WORKERS and PORT override what is set below.
+# Arguments go to train.py. PYTHON, DATA_DIR, WORKERS, SERVERS and PORT override what is set below.
 set -euo pipefail
 here=$(dirname -- "${BASH_SOURCE[0]}")
 python=${PYTHON:-$(command -v python || command -v python3)}
 workers=${WORKERS:-2}
+servers=${SERVERS:-1}
+port=${PORT:-8000}
 
 "$python" "$here/data_splitter.py" --data_dir "${DATA_DIR:-data/tinyshakespeare}" --num_parts "$workers" --out_dir sharded_data
 
@@ -21,13 +23,13 @@ trap 'exit 143' TERM HUP
 
 # start JOB INDEX ARGUMENTS...
 start() {
-  "$python" "$here/train.py" --distributed --ps_hosts "127.0.0.1:${PORT:-8000}" \
+  "$python" "$here/train.py" --distributed --ps_hosts "$(seq -s, -f '127.0.0.1:%g' "$port" $((port + servers - 1)))" \
     --worker_hosts "$(seq -s, -f '127.0.0.1:%g' 9000 $((9000 + workers - 1)))" \
     --job_name "$1" --task_index "$2" --data_dir sharded_data --save_dir distrib-train "${@:3}" &
   nodes+=($!)
 }
 
-start ps 0 "$@"
+for ((index = 0; index < servers; index++)); do start ps "$index" "$@"; done
 for ((index = 0; index < workers; index++)); do start worker "$index" "$@"; done
 
 # The first node to fail ends the others. `wait -n` would miss one that has ended before it is called.

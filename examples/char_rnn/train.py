@@ -68,7 +68,7 @@ def as_node(options: argparse.Namespace, corpus: Corpus, config: Config, held: E
 
     node = Node(
         model_for(options, config),
-        ps=options.ps_hosts[0],
+        ps=options.ps_hosts,
         num_workers=workers,
         save_dir=options.save_dir,
         epochs=config.num_epochs - config.first_epoch,
@@ -80,6 +80,8 @@ def as_node(options: argparse.Namespace, corpus: Corpus, config: Config, held: E
     if options.job_name == "worker":
         take_over(options, config, held)
         node.work(index, x, y)
+    elif index:  # A further ps only holds a slice of the weights.
+        node.serve(index, bind_host=options.bind_host)
     else:
         validation = held_out(corpus, config)
         take_over(options, config, held)
@@ -99,7 +101,7 @@ def model_for(options: argparse.Namespace, config: Config) -> "keras.Model":
     by_checkpoint = (
         options.distributed
         and flags.in_place(options)
-        and (options.job_name == "worker" or saves.has_checkpoints(folder))
+        and (options.job_name == "worker" or options.task_index or saves.has_checkpoints(folder))
     )
     if not folder or (by_checkpoint and not (folder / "model.keras").exists()):
         return network.build(config, options.learning_rate or flags.LEARNING_RATE)

@@ -50,6 +50,10 @@ class Launcher:
         """The model holds the weights of `start` by now. `undo` is closed when the run has ended."""
         raise NotImplementedError
 
+    def launch_servers(self, config: WorkerConfig) -> Job:
+        """Once, if the run has several servers: all but the driver's. By default, somebody else starts them."""
+        return Job()
+
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
         """For each server: again after a restore."""
         raise NotImplementedError

@@ -49,19 +49,22 @@ def give_back(layout: Layout) -> None:
 class Room:
     """The memory that is free as a run begins."""
 
-    def __init__(self, layout: Layout, optimizer: Optimizer) -> None:
+    def __init__(self, layout: Layout, optimizer: Optimizer, servers: int = 1) -> None:
         give_back(layout)
+        self._servers = servers
         self._layout, self._moments, self._free = layout, len(rule_for(optimizer).moments), available()
 
     def needed(self, workers: int, *, has_hooks: bool = False) -> int:
-        copies = DRIVER_COPIES + SERVER_COPIES + self._moments + min(workers, MOST_UNDER_WAY) + has_hooks * HOOKS_COPIES
+        in_server = (SERVER_COPIES + self._moments + min(workers, MOST_UNDER_WAY)) / self._servers
+        copies = DRIVER_COPIES + in_server + has_hooks * HOOKS_COPIES
         merged = sum(weight.size * dtype_named(weight.dtype).itemsize for weight in self._layout.merged)
-        return copies * merged + FROZEN_COPIES * (self._layout.nbytes - merged)
+        return int(copies * merged) + FROZEN_COPIES * (self._layout.nbytes - merged)
 
     def require(self, workers: int = 1, *, has_hooks: bool = False) -> None:
         if (need := self.needed(workers, has_hooks=has_hooks)) > self._free:
             raise ModelError(
                 f"The model has {self._layout.nbytes / 2**20:,.0f} MiB of weights, for which the run needs "
                 f"{need / 2**20:,.0f} MiB. The driver's machine has {self._free / 2**20:,.0f} MiB free.\n"
-                "Give the driver more memory outside the JVM (spark.driver.memoryOverhead), or freeze some layers."
+                "Give the driver more memory outside the JVM (spark.driver.memoryOverhead), raise num_servers, "
+                "or freeze some layers."
             )

@@ -14,7 +14,7 @@ from typing import Any
 
 from sparktrain import certificates
 from sparktrain.data.fingerprint import Fingerprint
-from sparktrain.driver import memory, resuming
+from sparktrain.driver import followers, memory, resuming
 from sparktrain.driver.checkpointing import checkpointer, snapshots
 from sparktrain.driver.checkpointing.checkpointer import Checkpointer
 from sparktrain.driver.checkpoints import Checkpoints
@@ -83,6 +83,7 @@ class Run:
         self._monitor = StatusMonitor(Background(), self._progress, str(self._listen.token))
         self._signals, self._tracker = Signals(), tracking.Tracker()
         self._job: Job | None = None
+        self._followers: Job | None = None  # The further servers, which outlive a restore.
         self._choices: Choices | None = None
         self._flushed = False
         self._checkpoints: Checkpoints | None = None
@@ -129,6 +130,8 @@ class Run:
                     self._tell_ending(steps.error)
                 with steps.step():
                     self._stop_server()
+                with steps.step():
+                    self._stop_followers(steps.error)
             return self._result.history()
 
     @property
@@ -156,7 +159,7 @@ class Run:
         if self._schedule:
             start = replace(start, initial_epoch=self._schedule.initial_epoch)
             start = resuming.with_origin(self._model, start, self._training, self._schedule)
-        self._room = memory.Room(start.layout, self._training.optimizer)
+        self._room = memory.Room(start.layout, self._training.optimizer, self._training.num_servers)
         self._room.require()
         self._disk_vanishes = vanishing.disk_vanishes()  # The JVM may not be there to ask at the end.
         if folder:
@@ -199,7 +202,14 @@ class Run:
         self._room.require(setup.workers, has_hooks=bool(hooks))
         if hooks:
             hooks.begin(history_of(start), start.epoch, start.callbacks)
-        self._plan = replace(self._plan, workers=setup.workers, epochs=epochs, handshake=setup.handshake)
+        self._plan = replace(
+            self._plan,
+            workers=setup.workers,
+            epochs=epochs,
+            handshake=setup.handshake,
+            servers=self._training.num_servers if self._has_work else 1,
+            follower_seconds=self._deadlines.retry / 2,  # Before the workers give up.
+        )
         self._recovery = Recovery(self._checkpoints, start)
         self._checkpointer = Checkpointer(self._checkpoints, start, hooks.saved_state if hooks else dict)
         results = self._model.metric_results() if self._schedule else None
@@ -219,7 +229,7 @@ class Run:
         while True:
             try:
                 server = self._start_server()
-                if not self._starts_early:
+                if server.plan.servers > 1 or not self._starts_early:
                     self._await_server(server)
                 if self._has_work:
                     self._launch(server)
@@ -254,26 +264,34 @@ class Run:
             back_off=recovery.back_off,
         )
         patience = RELEASE_SECONDS if recovery.restores else 0
-        self.server = server = ServerProcess.once_port_is_free(self._listen, plan, recovery.start, patience)
+        self.server = server = ServerProcess.once_port_is_free(
+            lambda: ServerProcess(self._listen, plan, recovery.start, wait=False), patience
+        )
         self._listen = replace(self._listen, ports=range(server.address.port, server.address.port + 1))
         return server
 
     def _await_server(self, server: ServerProcess) -> None:
         try:
             server.wait_until_up()
-        except ServerError:  # It has not died in mid-run, so there is nothing to restore.
-            self._stop_server()
+            if len(server.address.followers) < server.plan.servers - 1:
+                self._followers = self._followers or self._launcher.launch_servers(self._config(server))
+                followers.load_slices(server, self._recovery.start, self._followers, self._deadlines.retry)
+        except BaseException as error:  # It has not died in mid-run, so there is nothing to restore, or to flush.
+            if isinstance(error, ServerError) or (server.plan.servers > 1 and server.alive()):
+                self._stop_server()
             raise
 
+    def _config(self, server: ServerProcess) -> WorkerConfig:
+        backend, schedule, run = self._model.backend, self._schedule or Schedule(), server.plan.run
+        return WorkerConfig(server.address, run, self.start.seed, backend, self._training, schedule, self._deadlines)
+
     def _launch(self, server: ServerProcess) -> None:
-        first, training = not self._recovery.restores, self._training
+        first = not self._recovery.restores
         if first and self._choices:
             start = replace(self._recovery.start, initial_epoch=self.start.initial_epoch)
             resumed = f", going on {resuming.position(start)}" if start.changes else ""
             self._choices.tell_start(f"{server.address.url}{resumed}")
-        backend, schedule, plan = self._model.backend, self._schedule or Schedule(), server.plan
-        config = WorkerConfig(server.address, plan.run, self.start.seed, backend, training, schedule, self._deadlines)
-        self._job = self._launcher.launch(config, server)
+        self._job = self._launcher.launch(self._config(server), server)
         if first:
             link = server.dashboard_url
             if self._proxy_path and not self.certificate:  # The proxy speaks plain HTTP to the driver.
@@ -303,6 +321,8 @@ class Run:
             self._signals.raise_if_swallowed()
             if not server.alive():
                 raise ServerLostError
+            if self._followers:
+                self._followers.wait(0)  # It raises if they cannot be replaced.
             try:
                 status = self._monitor.look(client)
                 watchdog.note_answer()
@@ -310,6 +330,7 @@ class Run:
                     raise status.error()
                 if self._choices:
                     self._choices.tell_workers(status)
+                    self._choices.warn_of_load(status)
                 if job:
                     job.observe(status)
                 with watchdog.timing_hooks(
@@ -432,6 +453,13 @@ class Run:
         self._monitor.end(ending_of(error, self._epochs), server.local if server else None)
         if server:
             self._launcher.tell_workers(server, error)
+
+    def _stop_followers(self, error: BaseException | None) -> None:
+        """Those that have heard the ending leave with the driver's server."""
+        if self._followers:
+            with contextlib.suppress(SparkTrainError):
+                self._followers.wait(0 if error or self._plan.handshake else LEAVE_SECONDS)
+            self._followers.cancel()
 
     def _stop_server(self) -> None:
         server, self.server = self.server, None

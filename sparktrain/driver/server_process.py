@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
 import signal
 import socket
@@ -13,23 +12,27 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sparktrain
 from sparktrain.advice import marked
 from sparktrain.certificates import view_token
 from sparktrain.errors import ServerError
 from sparktrain.protocol.client import Address, Client, UnreachableError
+from sparktrain.protocol.sliced_client import connect
+from sparktrain.protocol.slicing import Slicing
+from sparktrain.server import start as start_message
 from sparktrain.settings import Listen
+from sparktrain.state import snapshot_slices
 from sparktrain.state.plan import Plan
 from sparktrain.state.snapshot import Snapshot
 
 START_SECONDS = 120.0
 STOP_SECONDS = 3.0
 BACKLOG = 2048
-PIECE_BYTES = 16 << 20
 SLOWEST_LOAD = 10 << 20  # Bytes of the tables' vectors a second.
 # Variables that would steer gunicorn or Flask, and the one that holds a token.
 _NOT_INHERITED = (
@@ -42,24 +45,26 @@ _NOT_INHERITED = (
     "SPARKTRAIN_",
 )
 
+Started = TypeVar("Started")
+
 
 class ServerLostError(Exception):
     """The server has died, or has stopped answering."""
 
 
-class ServerProcess:
-    """A running server. `address` is for workers; `local` is how this process reaches it.
+class WeightServer:
+    """A server's process. `address` is for workers; `local` is how this process reaches it.
 
-    Without `wait`, it is still starting, and requests wait for it. Call `wait_until_up` to learn whether it does start.
+    It is still starting, and requests wait for it. Call `wait_until_up` to learn whether it does start.
     """
 
-    def __init__(self, listen: Listen, plan: Plan, start: Snapshot, *, wait: bool = True) -> None:
+    def __init__(self, listen: Listen, config: dict[str, Any], state: tuple[Plan, Snapshot] | None) -> None:
         assert listen.host
         assert listen.token
-        self.plan, self._table_bytes = plan, sum(one.nbytes for one in start.tables.values())
+        self._table_bytes = sum(one.nbytes for one in state[1].tables.values()) if state else 0
         self._is_up = False
         assert not listen.lacks_certificate
-        self._credentials = credentials = listen.credentials
+        credentials = listen.credentials
         # The socket is bound here and inherited, so a taken port fails in the caller, and cannot be raced.
         with _bind(listen.bind_host or listen.host, listen.ports) as listener:
             bound, port = listener.getsockname()[:2]
@@ -75,22 +80,16 @@ class ServerProcess:
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # Ctrl-C is for the driver, which still needs the weights.
             )
-        try:
-            self._feeder = threading.Thread(target=self._feed, args=(start,), daemon=True)
-            self._feeder.start()
-            if wait:
-                self.wait_until_up()
-        except BaseException:
-            self.stop()
-            raise
+        config = config | {"address": self.address, "tls": credentials}
+        self._feeder = threading.Thread(target=self._feed, args=(config, state), daemon=True)
+        self._feeder.start()
 
-    @classmethod
-    def once_port_is_free(cls, listen: Listen, plan: Plan, start: Snapshot, patience: float) -> ServerProcess:
-        """It does not wait for the server to come up."""
+    @staticmethod
+    def once_port_is_free(start: Callable[[], Started], patience: float) -> Started:
         deadline = time.monotonic() + patience
         while True:
             try:
-                return cls(listen, plan, start, wait=False)
+                return start()
             except ServerError:
                 if time.monotonic() >= deadline:
                     raise
@@ -99,12 +98,6 @@ class ServerProcess:
     @property
     def pid(self) -> int:
         return self._process.pid
-
-    @property
-    def dashboard_url(self) -> str:
-        """It holds the view token, and so may be printed and logged."""
-        host = socket.gethostname() if self.address.host in ("0.0.0.0", "::") else self.address.host
-        return f"{replace(self.address, host=host).url}/?token={view_token(self.address.token)}"
 
     def client(self, patience: float) -> Client:
         """One that gives up at once if this process has died."""
@@ -141,17 +134,16 @@ class ServerProcess:
                 self._process.stdin.close()
             self._log.close()
 
-    def _feed(self, start: Snapshot) -> None:
+    def abandon(self) -> None:
+        """Leave the process to end by itself, as it would if this one died."""
         assert self._process.stdin
-        encoded, pieces = start.encode_for_server(PIECE_BYTES)
-        config: dict[str, Any] = {"token": self.local.token, "plan": self.plan.to_json(), "size": encoded.size}
-        config["tls"] = asdict(self._credentials) if self._credentials else None
-        config["pieces"] = [(key, piece.size) for key, piece in pieces]
+        self._process.stdin.close()
+        self._log.close()
+
+    def _feed(self, config: dict[str, Any], state: tuple[Plan, Snapshot] | None) -> None:
+        assert self._process.stdin
         with contextlib.suppress(OSError, ValueError):  # A server that died early is noticed by the caller.
-            self._process.stdin.write(json.dumps(config).encode() + b"\n")
-            self._process.stdin.writelines(encoded.pieces)
-            for _, piece in pieces:
-                self._process.stdin.writelines(piece.pieces)
+            self._process.stdin.writelines(start_message.message(config, state).pieces)
             self._process.stdin.flush()
 
     def wait_until_up(self) -> None:
@@ -160,11 +152,37 @@ class ServerProcess:
         deadline = time.monotonic() + START_SECONDS + self._table_bytes / SLOWEST_LOAD
         while self.alive() and time.monotonic() < deadline:
             with contextlib.suppress(UnreachableError):
-                self.client(1.0).status()
+                self.client(1.0).health()
                 self._feeder.join(STOP_SECONDS)
                 self._is_up = True
                 return
         raise ServerError(f"The weight server did not start: {self.last_words()}")
+
+
+class ServerProcess(WeightServer):
+    """The driver's server. It leads any others."""
+
+    def __init__(self, listen: Listen, plan: Plan, start: Snapshot, *, wait: bool = True) -> None:
+        self.plan, self._layout = plan, start.layout
+        super().__init__(listen, {}, (plan, snapshot_slices.cut(start, Slicing(start.layout, plan.servers), 0)))
+        try:
+            if wait:
+                self.wait_until_up()
+        except BaseException:
+            self.stop()
+            raise
+
+    @property
+    def dashboard_url(self) -> str:
+        """It holds the view token, and so may be printed and logged."""
+        host = socket.gethostname() if self.address.host in ("0.0.0.0", "::") else self.address.host
+        return f"{replace(self.address, host=host).url}/?token={view_token(self.address.token)}"
+
+    def client(self, patience: float) -> Client:
+        return connect(self.local, self._layout, patience, self.alive)
+
+    def lead(self, followers: tuple[Address, ...]) -> None:
+        self.address, self.local = (replace(one, followers=followers) for one in (self.address, self.local))
 
 
 def _bind(host: str, ports: range) -> socket.socket:

@@ -31,7 +31,7 @@ def plan_for(model: ModelHandle, training: Training, start: Snapshot) -> TablePl
     if any(one.slots and one.slots.keys() != slots.keys() for one in start.tables.values()):
         logger.warning("The tables have the state of another optimizer, so theirs starts afresh.")
     size = sum(len(start.tables[table.key].ids) * vector_bytes(table, slots) for table in start.layout.tables)
-    if size > training.table_memory:
+    if size > training.table_memory * training.num_servers:
         raise SettingError(
             f"The tables' vectors and their optimizer state already take {size_text(size)}, and ",
             Argument("table_memory"),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from sparktrain.protocol.followers import After, Sliced
 from sparktrain.protocol.messages import RowPush, Slots
 from sparktrain.protocol.routes import SAFETENSORS, post
 from sparktrain.protocol.tensors import Tensors, encode
@@ -15,13 +16,22 @@ from sparktrain.protocol.tensors import Tensors, encode
 @dataclass(frozen=True)
 class VectorsApplied:
     table_version: Annotated[int, "Rises with every applied push of vectors."]
+    decisions: Annotated[int, "Internal. Every server has this push once it has applied so many."] = 0
 
 
 _IDS = "A safetensors file with `T/ids` for some tables T."
 _DELTAS = "A safetensors file with `T/ids` and `T/deltas`, and optionally more."
-PREFETCH = post("/v1/tables/prefetch", "prefetch", "Some vectors.", [Slots], SAFETENSORS, body=_IDS, needs_body=True)
+PREFETCH = post(
+    "/v1/tables/prefetch", "prefetch", "Some vectors.", [Slots, Sliced, After], SAFETENSORS, body=_IDS, needs_body=True
+)
 PUSH_VECTORS = post(
-    "/v1/tables/updates", "pushRows", "Apply vectors, once.", [RowPush], VectorsApplied, body=_DELTAS, needs_body=True
+    "/v1/tables/updates",
+    "pushRows",
+    "Apply vectors, once.",
+    [RowPush, Sliced],
+    VectorsApplied,
+    body=_DELTAS,
+    needs_body=True,
 )
 
 

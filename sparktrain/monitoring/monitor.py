@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from sparktrain.protocol.endings import Ending
 from sparktrain.protocol.messages import Beat, Checkpoint, Push, Refusal
 from sparktrain.protocol.status import CheckpointStatus, EndingStatus
 from sparktrain.state.ledger import Record
+from sparktrain.state.merging.weights import Version
 from sparktrain.state.plan import Background
 from sparktrain.state.run import Observer, RunState
 
@@ -51,6 +53,7 @@ class Monitor(Observer):
         self._earlier = background.curve[:: 1 + len(background.curve) // (MAX_POINTS + 1)]
         self.timeline = Timeline(self._sample)
         self.ending: EndingStatus | None = None
+        self._steps: dict[int, dict[int, float]] = {}  # Of versions that some server has yet to tell of.
         self._closed_at: float | None = None
 
     def now(self) -> float:
@@ -106,10 +109,18 @@ class Monitor(Observer):
         self.apply_seconds.add(seconds)
         self.staleness.add(record.staleness)
 
-    def merged(self, step: float) -> None:
-        point = self.timeline.at(self.state.seconds, moved=False)
-        point.commits += 1
-        point.step_norms += step
+    def merged(self, version: Version) -> None:
+        self._steps[version.number] = {}
+        self.moved(version.number, 0, version.step)
+
+    def moved(self, version: int, server: int, step: float) -> None:
+        """How far a version has moved one server's slice."""
+        if version in self._steps:
+            self._steps[version][server] = step
+            if len(self._steps[version]) == self.state.plan.servers:
+                point = self.timeline.at(self.state.seconds, moved=False)
+                point.commits += 1
+                point.step_norms += math.hypot(*self._steps.pop(version).values())
 
     def refused(self, refusal: Refusal) -> None:
         self.refusals[refusal.code] += 1

@@ -16,7 +16,7 @@ from prometheus_client.utils import floatToGoString
 import sparktrain
 from sparktrain.monitoring.monitor import Histogram, Monitor
 from sparktrain.protocol.replies import TensorsReply, TensorStatus
-from sparktrain.protocol.status import PushCounts, Status, WorkerState, WorkerStatus
+from sparktrain.protocol.status import PushCounts, ServerStatus, Status, WorkerState, WorkerStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -34,7 +34,8 @@ _OF_WORKER = {
     **{f"worker_{key}": key for key in ("rows_per_second", "rows_trained", "staleness", "silent_seconds", "straggler")},
 }
 _OF_TENSOR = {f"tensor_{key}": key for key in ("norm", "largest", "change")}
-_FIELDS = {kind: get_type_hints(kind, include_extras=True) for kind in (Status, WorkerStatus, TensorStatus)}
+_OF_SERVER = {f"server_{key}": key for key in ("load", "weight_bytes", "memory_bytes")}
+_FIELDS = {one: get_type_hints(one, include_extras=True) for one in (Status, WorkerStatus, TensorStatus, ServerStatus)}
 
 Samples = list[tuple[dict[str, str], float | None]] | float | None  # By labels, or one with none.
 
@@ -54,6 +55,11 @@ def _gauges(status: Status, tensors: TensorsReply) -> Iterator[Metric]:
     labels = [{"worker": one.worker, "host": one.host or "", "device": one.device or ""} for one in status.workers]
     yield gauge("worker_info", "Where a worker runs. Always 1.", [(one, 1) for one in labels])
     yield from _field_gauges(WorkerStatus, _OF_WORKER, [({"worker": one.worker}, one) for one in status.workers])
+    by_server = [({"server": str(one.server)}, one) for one in status.servers]
+    yield from _field_gauges(ServerStatus, _OF_SERVER, by_server)
+    for key in ("cpu_seconds", "received_bytes", "sent_bytes"):
+        help_ = get_args(_FIELDS[ServerStatus][key])[1]
+        yield counter(f"server_{key}", help_, [(labels, getattr(one, key)) for labels, one in by_server])
     by_tensor = [({"tensor": one.name, "path": one.path}, one) for one in tensors.tensors]
     yield from _field_gauges(TensorStatus, _OF_TENSOR, by_tensor)
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +41,24 @@ class TensorStatistics:
                 changed_version=changed,
             )
         return self._known[weight.key]
+
+
+def joined(layout: Layout, pieces: list[TensorStatus]) -> list[TensorStatus]:
+    """The statistics of whole tensors, from those of the pieces that several servers hold."""
+    by_key: dict[str, list[TensorStatus]] = {one.key: [] for one in layout.weights}
+    for piece in pieces:
+        by_key[piece.name.partition(".")[0]].append(piece)
+
+    def whole(key: str, some: list[TensorStatus]) -> TensorStatus:
+        def over(combine: Callable[..., Any], name: str) -> Any:
+            values = [value for one in some if (value := getattr(one, name)) is not None]
+            return combine(0, *values) if values else None
+
+        how: dict[str, Any] = {"norm": math.hypot, "largest": max, "change": math.hypot, "changed_version": max}
+        figures = {name: over(combine, name) for name, combine in how.items()}
+        return replace(some[0], name=key, shape=list(layout.by_key[key].shape), **figures)
+
+    return [whole(key, some) for key, some in by_key.items() if some]
 
 
 def _measure(tensor: np.ndarray) -> tuple[float | None, float | None]:

@@ -32,10 +32,15 @@ class NodeConfig:
     tls: bool | str | tuple[Path, Path]
 
 
-def host_and_port(ps: Any) -> tuple[str, int]:
-    if isinstance(ps, list | tuple) or (isinstance(ps, str) and "," in ps):
-        raise SettingError(f"A run has exactly one ps, which holds all weights. Give one HOST:PORT, not {ps!r}.")
-    host, _, port = ps.rpartition(":") if isinstance(ps, str) else ("", "", "")
+def addresses(ps: Any) -> list[tuple[str, int]]:
+    listed = ps.split(",") if isinstance(ps, str) else ps if isinstance(ps, list | tuple) and ps else [ps]
+    if len(set(found := [_host_and_port(one) for one in listed])) < len(found):
+        raise SettingError(f"ps names an address twice: {ps!r}. Each server needs its own.")
+    return found
+
+
+def _host_and_port(ps: Any) -> tuple[str, int]:
+    host, _, port = ps.strip().rpartition(":") if isinstance(ps, str) else ("", "", "")
     if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
         raise checks.refuse("ps", ps, "HOST:PORT, such as 10.0.0.5:8000")
     return str(settings.listen(host=host, bind_host=None, port=None, token=None).host), int(port)

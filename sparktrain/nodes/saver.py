@@ -14,6 +14,7 @@ from sparktrain.nodes.folder import Folder
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import LeaseRequest
+from sparktrain.protocol.sliced_client import connect
 from sparktrain.storage import locate
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ PATIENCE_SECONDS = 30.0
 
 def copy_from_server(model: ModelHandle, client: Client) -> int:
     """Give the model all of the server's weights. Returns their version."""
-    pulled = client.weights()
+    pulled = connect(client.address, model.layout(), client.patience).weights()
     model.take_published(pulled.tensors)
     return pulled.version
 

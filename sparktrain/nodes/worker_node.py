@@ -9,19 +9,18 @@ from dataclasses import replace
 from typing import Any
 
 import sparktrain
-from sparktrain import certificates, checks, tokens
 from sparktrain.data import batching, ragged, shards
 from sparktrain.data.arrays import Arrays
 from sparktrain.data.signature import Signature
 from sparktrain.errors import ModelError, ServerError, SettingError
 from sparktrain.monitoring.progress import Progress
-from sparktrain.nodes.config import PROBE_SECONDS, NodeConfig
+from sparktrain.nodes.config import NodeConfig
+from sparktrain.nodes.finding import Finder
 from sparktrain.nodes.handshake import difference
 from sparktrain.nodes.saver import Saver, copy_from_server
-from sparktrain.nodes.session import Finished, NodeSession, Restarted, gone
+from sparktrain.nodes.session import Finished, NodeSession, Restarted
 from sparktrain.protocol.claims import ShardsReady
-from sparktrain.protocol.client import Address, Client, UnreachableError, WrongServerError
-from sparktrain.protocol.connections import NoTlsError, OtherTokenError
+from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.nodes import HandshakeReply, LeaseRequest, SessionRequest
 from sparktrain.settings import Deadlines
@@ -30,8 +29,6 @@ from sparktrain.worker import device
 from sparktrain.worker.attempt import Attempt
 from sparktrain.worker.config import WorkerConfig
 from sparktrain.worker.rows import Rows
-
-POLL_SECONDS = 0.5
 
 
 def work(config: NodeConfig, index: int, tensors: Sequence[Any]) -> bool:
@@ -60,11 +57,9 @@ class _Worker:
         self._config, self._index, self._signature = config, index, signature
         self._rows, self._manifest = rows, manifest
         self._deadlines, self._say = Deadlines.from_environment(), Progress(verbose=config.verbose).say
-        self._may_be_plain = config.tls == "auto" and certificates.is_loopback(config.host)
-        self._url = Address(config.host, config.port, "", by_token=bool(config.tls) and not self._may_be_plain).url
 
     def run(self) -> bool:
-        while found := self._find_ps():
+        while found := Finder(self._config, self._say).find(with_followers=True):
             try:
                 return self._take_part(*found)
             except Restarted:
@@ -91,63 +86,6 @@ class _Worker:
             raise ServerError(f"The run has finished, but the ps at {client.address.url} left with its weights.")
         self._load_final()
         return False
-
-    def _find_ps(self) -> tuple[Client, HandshakeReply] | None:
-        """None if it has come and gone. The token is read anew each time, since the ps may yet write or replace it."""
-        config, began, refused, told = self._config, time.monotonic(), None, False
-        while True:
-            token = tokens.from_environment() or (config.folder.token.exists() and tokens.read(config.folder.token))
-            address = Address(config.host, config.port, checks.token("token", token or "none"))
-            if config.tls:
-                address = replace(address, certificate=self._own_certificate(), by_token=True)
-            try:
-                return self._greet(address)
-            except (Refusal, OtherTokenError) as refusal:
-                if isinstance(refusal, Refusal) and refusal.code not in ("unauthorized", "view_only"):
-                    raise ServerError(f"The server at {self._url} refused the worker: {refusal}.") from None
-                refused = refused or time.monotonic()
-                # A file may take a moment to show on another machine.
-                if tokens.from_environment() or time.monotonic() - refused > self._deadlines.connect:
-                    raise self._token_error(has_one=bool(token)) from None
-            except UnreachableError as error:
-                refused = None
-                if self._has_finished():
-                    return None
-                if isinstance(error, WrongServerError):
-                    raise
-                config.folder.require_same_run(config.handshake)  # The ps would refuse it too, and so never come.
-                if time.monotonic() - began > self._deadlines.retry:
-                    raise gone(self._url, self._deadlines.retry, error) from None
-            if not told:
-                self._say(f"Waiting for the ps at {self._url}")
-                told = True
-            time.sleep(POLL_SECONDS)
-
-    def _greet(self, address: Address) -> tuple[Client, HandshakeReply]:
-        """TLS comes first also on loopback, since a port there may be forwarded to another machine."""
-        try:
-            return (client := Client(address, PROBE_SECONDS)), client.handshake()
-        except WrongServerError as error:
-            if isinstance(error.__cause__, OtherTokenError):
-                raise error.__cause__ from None
-            if isinstance(error.__cause__, NoTlsError) and self._may_be_plain:
-                return self._greet(Address(address.host, address.port, address.token))
-            raise
-
-    def _own_certificate(self) -> str | None:
-        """The user's, which the token cannot prove. A worker needs no key."""
-        if isinstance(tls := self._config.tls, tuple):
-            return certificates.read_certificate(tls[0])
-        return certificates.users_own(self._config.folder.certificate)
-
-    def _token_error(self, *, has_one: bool) -> SettingError:
-        file = self._config.folder.token
-        source = "SPARKTRAIN_TOKEN" if tokens.from_environment() else file
-        cause = f"refused the token in {source}" if has_one else f"wants a token, and there is none in {file}"
-        return SettingError(
-            f"The ps at {self._url} {cause}.\n"
-            "Give all nodes the same SPARKTRAIN_TOKEN; or give it to none, and share or copy the ps's token file."
-        )
 
     def _take_part(self, client: Client, reply: HandshakeReply) -> bool:
         """Returns as `work` does, if the run finishes."""
@@ -182,9 +120,8 @@ class _Worker:
 
     def _train(self, client: Client, session: NodeSession, run: str, seed: int) -> None:
         config, name, backend = self._config, str(self._index), self._config.model.backend
-        worker_config = WorkerConfig(
-            client.address, run, seed, backend, config.training, config.schedule, self._deadlines
-        )
+        training = replace(config.training, num_servers=1 + len(client.address.followers))
+        worker_config = WorkerConfig(client.address, run, seed, backend, training, config.schedule, self._deadlines)
         saver, ready = Saver(config.model, config.folder, client, LeaseRequest(worker=name, run=run), self._say), False
 
         session.open()

@@ -33,7 +33,7 @@ SILENCE_SECONDS = 60.0  # Longer than any wait that the server imposes.
 HOLD_SHARE = 0.65  # Of that, for a request that is held. It may wait for a permit afterwards.
 BUSY_PATIENCE = 10  # A server that says it is busy is alive, and gets this many times longer.
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)  # As gateways give them. No other status is worth a retry.
-_NO_FIXED = messages.WeightsOptions(fixed=False)
+NO_FIXED = messages.WeightsOptions(fixed=False)
 
 Result = TypeVar("Result")
 Read = Callable[[http.client.HTTPResponse], Any]
@@ -46,6 +46,7 @@ class Address:
     token: str = field(repr=False)
     certificate: str | None = field(default=None, repr=False)  # As PEM, under TLS. No other is trusted.
     by_token: bool = False  # Under TLS with no `certificate`: one that was made with the token is trusted.
+    followers: tuple[Address, ...] = ()  # The run's other servers, which hold the other slices of the weights.
 
     @property
     def url(self) -> str:
@@ -129,11 +130,11 @@ class Client(TableCalls):
     def pull(self, pull: messages.Pull) -> Pulled | None:
         """The weights that are merged, or None if the worker must go on waiting for the others."""
         with self._waiting(pull.base is None) as seconds:
-            return self.call(routes.PULL, replace(pull, hold_seconds=seconds), _NO_FIXED)
+            return self.call(routes.PULL, replace(pull, hold_seconds=seconds), NO_FIXED)
 
     def push(self, push: messages.Push, tensors: wire.Tensors, metrics: Mapping[str, float]) -> Pulled | None:
         """Returns as `pull` does, once the push is applied."""
-        return self.call(routes.PUSH, push, _NO_FIXED, body=wire.encode(tensors, {"metrics": json.dumps(metrics)}))
+        return self.call(routes.PUSH, push, NO_FIXED, body=wire.encode(tensors, {"metrics": json.dumps(metrics)}))
 
     def local_state(self, keep: wire.Keep | None = None) -> wire.Tensors:
         return self.call(routes.LOCAL_STATE, read=lambda reply: wire.decode(reply, reply.length or 0, keep=keep)[0])
@@ -152,6 +153,11 @@ class Client(TableCalls):
 
     def status(self) -> Status:
         return self.call(routes.STATUS)
+
+    def followers(self) -> list[tuple[Address | None, bool]]:
+        """For each of the run's other servers: its address once it has come, and whether it holds its slice."""
+        found, token = self.call(routes.FOLLOWERS, read=json.load)["followers"], self.address.token
+        return [(fields and Address(**fields, token=token), follows) for fields, follows in found]
 
     def set_shards(self, ready: claims.ShardsReady, sizes: Sequence[int]) -> None:
         self.call(routes.SHARDS, ready, body=wire.encode({claims.SIZES: np.array(sizes, np.int64)}))
@@ -172,7 +178,7 @@ class Client(TableCalls):
         return self.call(routes.PULL, messages.WeightsOptions(fixed=fixed))
 
     def epoch_weights(self, epoch: int) -> Pulled:
-        return self.call(routes.EPOCH_WEIGHTS, messages.AtEpoch(epoch), _NO_FIXED)
+        return self.call(routes.EPOCH_WEIGHTS, messages.AtEpoch(epoch), NO_FIXED)
 
     def release_epoch(
         self,
@@ -221,15 +227,16 @@ class Client(TableCalls):
 
     def call(self, route: routes.Route, *sent: Any, body: wire.Encoded | None = None, read: Read | None = None) -> Any:
         """`sent` are messages that the route takes. Without `read`, the reply has the type that the route declares."""
-        query = {name: text for message in sent for name, text in messages.to_query(message).items()}
-        method, path, read = route.method, route.path.format_map(query), read or functools.partial(_read, route)
-        started, pause = time.monotonic(), 0.05
-        target = f"{path}?{urlencode(query)}" if query else path
+        target, read = target_of(route, *sent), read or functools.partial(read_reply, route)
+        return self._repeated(lambda: self._attempt(route.method, target, read, body), route.method, target)
+
+    def _repeated(self, attempt: Callable[[], Result], method: str, target: str) -> Result:
+        started, pause, path = time.monotonic(), 0.05, target.partition("?")[0]
         server = f"The weight server at {self.address.url}"
         while True:
             allowed, asked = self.patience, 0.0
             try:
-                result = self._attempt(method, target, read, body)
+                result = attempt()
                 self.seconds += time.monotonic() - started
                 return result
             except _StatusError as error:
@@ -296,6 +303,12 @@ class Client(TableCalls):
                 raise _StatusError(reply)
 
 
+def target_of(route: routes.Route, *sent: Any) -> str:
+    query = {name: text for message in sent for name, text in messages.to_query(message).items()}
+    path = route.path.format_map(query)
+    return f"{path}?{urlencode(query)}" if query else path
+
+
 def _send(sock: socket.socket, body: wire.Encoded) -> None:
     # The server may refuse without reading on. Its reply then says more than the broken pipe.
     with contextlib.suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError), full_packets(sock):
@@ -303,7 +316,7 @@ def _send(sock: socket.socket, body: wire.Encoded) -> None:
             sock.sendall(piece)
 
 
-def _read(route: routes.Route, reply: http.client.HTTPResponse) -> Any:
+def read_reply(route: routes.Route, reply: http.client.HTTPResponse) -> Any:
     if route.reply == routes.SAFETENSORS:
         return _pulled(reply) if route.weights else _tensors(reply)
     fields = json.load(reply)

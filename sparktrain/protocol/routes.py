@@ -7,7 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Literal
 
-from sparktrain.protocol import claims, messages, nodes, replies
+from sparktrain.protocol import claims, followers, messages, nodes, replies
+from sparktrain.protocol.followers import Sliced
 from sparktrain.protocol.messages import AtEpoch, Pull, WeightsOptions
 from sparktrain.protocol.status import ResumePosition, Status
 
@@ -42,13 +43,19 @@ BEAT = post(f"{_WORKER}/beat", "beat", "A sign of life.", [messages.Beat])
 FAIL = post(f"{_WORKER}/failure", "failure", "Report a round thrown away.", [messages.Failure])
 CLAIM = _own_post(f"{_WORKER}/claim", "claim", "More rows to train.", [claims.Claim], claims.Grant)
 PULL = get(
-    "/v1/weights", "pull", "The weights.", [WeightsOptions, Pull], SAFETENSORS, optional=Pull, weights=(200, 202, 204)
+    "/v1/weights",
+    "pull",
+    "The weights.",
+    [WeightsOptions, Pull, Sliced],
+    SAFETENSORS,
+    optional=Pull,
+    weights=(200, 202, 204),
 )
 PUSH = post(
     "/v1/updates",
     "push",
     "Apply a push, once.",
-    [messages.Push, WeightsOptions],
+    [messages.Push, WeightsOptions, Sliced],
     SAFETENSORS,
     body="A safetensors file: deltas, and values for statistics.",
     needs_body=True,
@@ -79,20 +86,29 @@ PLACE = _own_post(
 )
 FLUSH = post("/v1/flush", "flush", "Wait out arriving pushes.", [messages.Flush], replies.Flushed)
 SNAPSHOT = get(
-    "/v1/snapshot", "snapshot", "A checkpoint without its checksum.", [messages.Slots, WeightsOptions], SAFETENSORS
+    "/v1/snapshot",
+    "snapshot",
+    "A checkpoint without its checksum.",
+    [messages.Slots, WeightsOptions, Sliced],
+    SAFETENSORS,
 )
 CHECKPOINTED = post("/v1/checkpoints", "checkpointed", "Put a checkpoint on show.", [messages.Checkpoint])
 OUTCOME = _own_post(
     "/v1/outcome", "outcome", "Put the ending on show.", [messages.Outcome], body="The reason, in UTF-8."
 )
 EPOCH_WEIGHTS = _own_get(
-    f"{_EPOCH}/weights", "epochWeights", "As the epoch closed.", [AtEpoch, WeightsOptions], SAFETENSORS, weights=(200,)
+    f"{_EPOCH}/weights",
+    "epochWeights",
+    "As the epoch closed.",
+    [AtEpoch, WeightsOptions, Sliced],
+    SAFETENSORS,
+    weights=(200,),
 )
 RELEASE_EPOCH = _own_post(
     f"{_EPOCH}/review",
     "review",
     "The driver is done with an epoch.",
-    [AtEpoch, messages.EpochDecision],
+    [AtEpoch, messages.EpochDecision, Sliced],
     body="A safetensors file with any weights to set, and `metrics` in its metadata.",
 )
 METRIC_STATE = get(f"{_EPOCH}/metric-state", "metricState", "Sums of the metrics' variables.", [AtEpoch], SAFETENSORS)
@@ -116,3 +132,11 @@ SESSION = _own_post(
 )
 LEASE = post("/v1/save-lease", "saveLease", "The save election.", [nodes.LeaseRequest], nodes.LeaseReply)
 END_SESSIONS = _own_post("/v1/ending", "ending", "Tell the nodes how the run has ended.", [nodes.NodeEnding])
+
+# For a run with several servers: the leader's, and then a follower's.
+SYNC = _own_post("/v1/servers/sync", "sync", "Report, and get decisions.", reply=followers.Decided, body="JSON.")
+FOLLOWERS = _own_get("/v1/servers", "servers", "The addresses of the other servers.", reply=JSON)
+LOAD_SLICE = _own_post("/v1/slice", "loadSlice", "Start on a run.", body="As a server's standard input.")
+UPLOAD = _own_post("/v1/slice/upload", "upload", "Stage a part of a request.", [followers.Upload], body="Tensors.")
+DOWNLOAD = _own_get("/v1/slice/offer", "download", "Its part of a reply.", [followers.After], SAFETENSORS)
+SLICE_ENDED = _own_get("/v1/slice/ending", "sliceEnding", "Wait a moment for the run's end.", reply=followers.Ended)

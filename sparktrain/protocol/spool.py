@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import tempfile
 import weakref
@@ -13,6 +15,16 @@ from sparktrain.protocol import tensors as wire
 
 SMALLEST_BYTES = 16 << 10
 IN_MEMORY_BYTES = 32 << 20  # The first tensors up to this size stay, and with them all of a small model.
+MAPPED_BYTES = 128 << 20
+
+
+def on_disk(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`, but a large array is a file on the local disk, so it can be larger than the memory."""
+    if (size := math.prod(shape) * dtype.itemsize) > MAPPED_BYTES:
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+            os.posix_fallocate(file.fileno(), 0, size)  # Or a full disk would kill the process at some later write.
+            return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
+    return np.empty(shape, dtype)
 
 
 class Spool:

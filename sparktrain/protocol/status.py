@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -126,6 +126,19 @@ class TableStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServerStatus:
+    server: Annotated[int, "Its number. Server 0 is the driver's."]
+    host: Annotated[str | None, "Where workers reach it. Null for server 0."] = None
+    port: Annotated[int | None, "Likewise."] = None
+    weight_bytes: Annotated[int, "The size of its slice of the weights."]
+    memory_bytes: Annotated[int, "The resident memory of its process."]
+    cpu_seconds: Annotated[float, "That its process has used."]
+    received_bytes: Annotated[int, "In the bodies of requests."]
+    sent_bytes: Annotated[int, "In replies that hold tensors."]
+    load: Annotated[float, "The mean number of transfers under way or in line, over about 10 s."]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status:
     run: RunId
     model: Annotated[str, "The model's name."]
@@ -162,6 +175,7 @@ class Status:
     table_bytes: Annotated[int, "The memory that all tables take."]
     table_memory: Annotated[int, "The cap on that."]
     row_pushes: PushCounts
+    servers: Annotated[Sequence[ServerStatus], "The weight servers that have been heard from."] = ()
     sharded: Annotated[bool, "The run is a fit, whose workers claim rows of shards."] = False
 
     @property

@@ -79,6 +79,14 @@ class Streamed:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read(slice(0, self.shape[0])), dtype)
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Streamed:
+        start, stop, _ = rows.indices(len(self))
+        shape = (stop - start, *self.shape[1:])
+        return Streamed(self.dtype, shape, lambda some: self.read(slice(start + some.start, start + some.stop)))
+
     def pieces(self) -> Iterator[memoryview]:
         length = self.shape[0]
         count = max(1, _STREAMED_BYTES * length // max(1, self.nbytes))
@@ -166,6 +174,7 @@ def decode(
     check: Callable[[list[TensorInfo]], None] | None = None,
     max_header: int = MAX_HEADER_BYTES,
     keep: Keep | None = None,
+    allocate: Callable[[TensorInfo], np.ndarray] = lambda entry: np.empty(entry.shape, entry.dtype),
 ) -> tuple[Tensors, dict[str, str]]:
     """Read a file of `size` bytes straight into new arrays, and return them with its metadata.
 
@@ -183,7 +192,7 @@ def decode(
     tensors = {}
     for entry in entries:
         try:
-            tensors[entry.name] = tensor = np.empty(entry.shape, entry.dtype)
+            tensors[entry.name] = tensor = allocate(entry)
         except (ValueError, OverflowError):  # An empty tensor may still declare absurd dimensions.
             raise WireError(f"tensor {entry.name[:80]!r} has an impossible shape") from None
         _fill(source, raw(tensor))

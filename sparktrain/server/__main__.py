@@ -1,18 +1,19 @@
 """The server's process: `python -m sparktrain.server FD`, where FD is a listening socket.
 
-Standard input brings one line of JSON (token, TLS key, plan, sizes), and then the state to start from. So no secret is
-in a command line, environment or file. The pipe then stays open as a lifeline: when the parent closes it, or dies, the
+Standard input brings the token, the TLS key and the state to start from (`start.py`). So no secret is in
+a command line, environment or file. The pipe then stays open as a lifeline: when the parent closes it, or dies, the
 server ends.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
+import functools
 import logging
 import os
 import resource
 import sys
+import time
 from typing import Any
 
 from gunicorn.app.base import BaseApplication
@@ -46,16 +47,48 @@ class _Application(BaseApplication):
         import gevent
 
         from sparktrain.certificates import Credentials
-        from sparktrain.server.app import create_app, read_state
+        from sparktrain.server import start
+        from sparktrain.server.app import create_app
         from sparktrain.server.tls import Worker
+        from sparktrain.state.run import RunState
 
-        config = json.loads(sys.stdin.buffer.readline())
-        state = read_state(config, sys.stdin.buffer)  # type: ignore[arg-type]
-        _keep_out_of_log(config["token"])
-        if config.get("tls"):
+        pipe: Any = sys.stdin.buffer
+        config = start.read_config(pipe)
+        _keep_out_of_log(token := config["address"]["token"])
+        if config["tls"]:
             Worker.use(Credentials(**config["tls"]))
-        gevent.spawn(_end_with_parent)
-        return create_app(state, config["token"])
+        if "following" in config:
+            return _follower_app(config)
+        state = start.read_state(config, pipe, functools.partial(RunState, clock=time.monotonic))
+        gevent.spawn(_wait_for_parents_end).link(lambda _: os._exit(0))
+        return create_app(state, token)
+
+
+def _follower_app(config: dict[str, Any]) -> Any:
+    import gevent
+
+    from sparktrain.protocol.client import Address
+    from sparktrain.protocol.sliced_client import Following
+    from sparktrain.server.follower import Follower
+    from sparktrain.server.leader import end_process
+
+    fields = config["following"]
+    follower = Follower(Following(**fields | {"leader": Address(**fields["leader"])}), Address(**config["address"]))
+
+    def follow() -> None:
+        while not follower.ended:
+            follower.follow()
+
+    def end_with_parent() -> None:
+        _wait_for_parents_end()
+        follower.orphaned = time.monotonic()
+        following.join()
+        os._exit(0)
+
+    following = gevent.spawn(follow)
+    following.link_exception(lambda failed: end_process(f"a decision failed: {failed.exception!r}"))
+    gevent.spawn(end_with_parent)
+    return follower.app()
 
 
 def _close_after_reply(_worker: Any, request: Any) -> None:
@@ -78,11 +111,10 @@ def _keep_out_of_log(token: str) -> None:
     logging.getLogger("gunicorn.error").addFilter(redact)
 
 
-def _end_with_parent() -> None:
+def _wait_for_parents_end() -> None:
     from gevent.socket import wait_read
 
     wait_read(sys.stdin.fileno())
-    os._exit(0)
 
 
 def _allow_connections() -> None:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 from flask import Flask, Response, g, jsonify, make_response, request
 from gevent.event import Event
 
@@ -20,98 +19,123 @@ from sparktrain.monitoring.status import describe
 from sparktrain.protocol import messages, replies, routes
 from sparktrain.protocol import metrics as metric_state
 from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.followers import Sliced
 from sparktrain.protocol.messages import AtEpoch, Pull, Push, Refusal, WeightsOptions
+from sparktrain.protocol.slicing import union
+from sparktrain.protocol.spool import Spool
 from sparktrain.protocol.status import ResumePosition, Status
 from sparktrain.server import bodies, gate
 from sparktrain.server.access import Access
 from sparktrain.server.claims import ClaimRoutes
 from sparktrain.server.gate import handles
 from sparktrain.server.holds import Holds
+from sparktrain.server.leader import Leader
 from sparktrain.server.local_state import LocalStateRoutes
 from sparktrain.server.nodes import NodeRoutes
 from sparktrain.server.updates import Permits, UpdateQueue
 from sparktrain.server.views import Views
+from sparktrain.state import snapshot_slices
+from sparktrain.state.decisions import Parts
 from sparktrain.state.merging import guards
 from sparktrain.state.merging.weights import Version
-from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
-from sparktrain.state.snapshot import Snapshot
 
 LARGE_MODEL_BYTES = 32 << 20
 SLOWEST_SNAPSHOT = 200e6  # Bytes a second. Merges wait no longer for one than it would take at this speed.
 
 
-def read_state(config: Mapping[str, Any], pipe: wire.Readable) -> RunState:
-    """The state that the driver sends to a server that is starting."""
-    start = Snapshot.decode(pipe, config["size"], checksum=False)
-    state = RunState(Plan.from_json(config["plan"]), start, time.monotonic)
-    state.merger.slots_shared = False  # Nothing else has `start`, so the first merge needs no copy of its moments.
-    tables.load(state, config, pipe)
-    return state
-
-
 def create_app(state: RunState, token: str) -> Flask:
     monitor, holds, access = Monitor(state), Holds(state), Access(token)
-    queue = UpdateQueue(holds.wake)
-    training, vectors = TrainingRoutes(monitor, queue, holds), tables.TableRoutes(monitor, queue)
+    queue, leader = UpdateQueue(holds.wake), Leader(monitor, token)
+    training, vectors = TrainingRoutes(monitor, queue, holds, leader), tables.TableRoutes(monitor, queue, leader)
 
     def status() -> Status:
-        return describe(monitor, queue_depth=queue.depth, **tables.status_fields(state))
+        more = tables.status_fields(state, leader.tables())
+        return describe(monitor, queue_depth=queue.depth, servers=leader.statuses(), **more)
 
-    views = Views(monitor, queue, access, status, tables.metric_families)
+    views = Views(monitor, queue, access, leader, status, tables.metric_families)
     local = LocalStateRoutes(state, queue)
-    owners = [training, vectors, local, views, ClaimRoutes(state, queue, holds), NodeRoutes(state)]
+    owners = [training, vectors, local, views, leader, ClaimRoutes(state, queue, holds), NodeRoutes(state)]
     return gate.flask_app(owners, access, lambda: any(one.permits.crowded() for one in (training, vectors, local)))
 
 
+class _Reply(NamedTuple):
+    """This server's part of some weights."""
+
+    tensors: wire.Tensors
+    headers: dict[str, str]
+    offered: dict[str, str]  # Where the followers' parts are.
+
+
 class TrainingRoutes:
-    def __init__(self, monitor: Monitor, queue: UpdateQueue, holds: Holds) -> None:
+    def __init__(self, monitor: Monitor, queue: UpdateQueue, holds: Holds, leader: Leader) -> None:
         self._monitor, self._state, self._queue, self._holds = monitor, monitor.state, queue, holds
-        self.permits = Permits(self._state.layout.nbytes)
+        self._leader, self._layout = leader, self._state.slice.layout
+        self.permits = Permits(self._state.layout.nbytes)  # They bound the followers' memory too.
         self._snapshot_sent, self._snapshot_due = Event(), 0.0
-        self._max_header = bodies.most_header_bytes(len(self._state.layout.weights))
+        self._max_header = bodies.most_header_bytes(len(self._layout.weights))
 
     @handles(routes.PUSH, parse=False)
     def push(self) -> Response:
         """Read the delta, have the queue's one consumer apply it, and answer with the fresh weights."""
-        with gate.admit_push(routes.PUSH, self._monitor, self._queue, RunState.reject) as (push, options):
-            tensors, metadata = self._receive()
+        with gate.admit_push(routes.PUSH, self._monitor, self._queue, RunState.reject) as (push, options, sliced):
+            self._leader.require(sliced)
+            tensors, metadata = self._receive(push, sliced)
+            parts = self._leader.parts(sliced)
             self._snapshot_sent.wait(max(0.0, self._snapshot_due - time.monotonic()))
-            version = self._queue.submit(partial(self._apply, push, tensors, _metrics(metadata)))
-        return self._send(version, options, push)
+            reply = self._queue.submit(partial(self._apply, push, tensors, _metrics(metadata), parts, options))
+        return self._send(reply, sliced)
 
-    def _receive(self) -> tuple[wire.Tensors, dict[str, str]]:
+    def _receive(self, push: Push, sliced: Sliced) -> tuple[wire.Tensors, dict[str, str]]:
         def admit(entries: list[wire.TensorInfo]) -> None:
-            guards.check_entries(self._state.layout, metric_state.other_entries(entries))
+            guards.check_entries(self._layout, metric_state.other_entries(entries))
             g.held.enter_context(self.permits.take())  # Only now, so that junk and stalled uploads cost no permit.
+            self._leader.admit(sliced, "weights", verified=push.verified)
 
-        size = self._state.layout.nbytes + (metric_state.MAX_BYTES if self._state.plan.workload else 0)
+        size = self._layout.nbytes + (metric_state.MAX_BYTES if self._state.plan.workload else 0)
         return bodies.read(8 + self._max_header + size, self._max_header, admit)
 
-    def _apply(self, push: Push, tensors: wire.Tensors, metrics: dict[str, float]) -> Version | None:
+    def _apply(
+        self, push: Push, tensors: wire.Tensors, metrics: dict[str, float], parts: Parts, options: WeightsOptions
+    ) -> _Reply | None:
         """One job for both steps, so that nothing can come between them and turn an applied push into a refusal."""
-        self._state.push(push, tensors, metrics)
-        if self._state.closed:
-            return self._state.weights.current
-        return self._state.pull(Pull(worker=push.worker, generation=push.generation))
+        state = self._state
+        state.push(push, tensors, metrics, parts)
+        if state.closed or state.pull(Pull(worker=push.worker, generation=push.generation)):
+            return self._reply(options, push)
+        return None
 
-    def _send(self, version: Version | None, options: WeightsOptions, caller: Pull | Push | None = None) -> Response:
-        if version is None:
-            return make_response(jsonify(replies.Waiting()), 202)
-        tensors, keyframe = self._state.tensors_of(version, fixed=options.fixed, caller=caller)
+    def _reply(self, options: WeightsOptions, caller: Pull | Push | None = None, epoch: int | None = None) -> _Reply:
+        """With the weights of `epoch`, or else the current ones."""
+        state = self._state
+        version = state.weights.current if epoch is None else state.epoch_barrier.weights(epoch)
+        tensors, keyframe = state.tensors_of(version, fixed=options.fixed, caller=caller)
         headers = self._headers(version, caller.worker if caller else None)
         if keyframe is not None:
             headers[messages.KEYFRAME_HEADER] = str(keyframe)
-        return bodies.stream(wire.encode(tensors), headers)
+        state.offer(epoch, caller)
+        return _Reply(tensors, headers, self._leader.offered())
+
+    def _send(self, reply: _Reply | None, sliced: Sliced) -> Response:
+        if reply is None:
+            return make_response(jsonify(replies.Waiting()), 202)
+        if sliced.sliced or not reply.offered:
+            return bodies.stream(wire.encode(reply.tensors), reply.headers | reply.offered)
+        parts = self._leader.download(
+            reply.offered, lambda part: wire.decode(part, part.length or 0, keep=Spool().keep)[0]
+        )
+        whole = self._state.slicing.joined(union([reply.tensors, *parts]), Spool().keep)
+        return bodies.stream(wire.encode(whole), reply.headers)
 
     def _headers(self, version: Version, worker: str | None) -> dict[str, str]:
         return {messages.VERSION_HEADER: str(version.number), **self._state.guidance(worker).to_headers()}
 
     @handles(routes.PULL)
-    def pull(self, options: WeightsOptions, pull: Pull | None) -> Response:
+    def pull(self, options: WeightsOptions, pull: Pull | None, sliced: Sliced) -> Response:
+        self._leader.require(sliced if pull and pull.keyframe is not None else None)
         if pull is None:
             g.held.enter_context(self.permits.take())
-            return self._send(self._state.weights.current, options)
+            return self._send(self._reply(options), sliced)
         # A worker that must wait does so without a permit: the pushes that it waits for need them.
         state = self._state
 
@@ -128,13 +152,13 @@ class TrainingRoutes:
             pushes=lambda: pull.worker in state.merger.group.members or state.ledger.identify(pull).held > 0,
         )
         if version is None:
-            return self._send(None, options)
+            return self._send(None, sliced)
         if version.number == pull.base:
             return Response(status=204, headers=self._headers(version, pull.worker))
         del version
         record = state.ledger.identify(pull)  # Its worker sends no heartbeats until the reply begins.
         g.held.enter_context(self.permits.take(meanwhile=lambda: state.ledger.saw(pull.worker, record, state.clock())))
-        return self._send(self._state.pull(pull), options, pull)
+        return self._send(self._reply(options, pull) if state.pull(pull) else None, sliced)
 
     @handles(routes.JOIN)
     def join(self, join: messages.Join) -> ResumePosition:
@@ -172,28 +196,32 @@ class TrainingRoutes:
                 heap.trim()
 
     @handles(routes.SNAPSHOT)
-    def snapshot(self, wanted: messages.Slots, options: WeightsOptions) -> Response:
+    def snapshot(self, wanted: messages.Slots, options: WeightsOptions, sliced: Sliced) -> Response:
+        self._leader.require()
         g.held.enter_context(self.permits.take(first=True))  # A crowd of pushes must not keep checkpoints out.
-        snapshot = self._queue.submit(partial(self._state.snapshot, g.held, slots=wanted.slots, fixed=options.fixed))
+        take = partial(self._state.snapshot, g.held, slots=wanted.slots, fixed=options.fixed)
+        snapshot, offered = self._queue.submit(lambda: (take(), self._leader.offered()))
+        if offered and not sliced.sliced:
+            parts = self._leader.download(offered, snapshot_slices.read_part)
+            snapshot, offered = snapshot_slices.joined([snapshot, *parts], self._state.slicing), {}
         encoded = snapshot.encode(checksum=False)
         # A merge that cannot wait must leave the snapshot's tensors as they are, and so makes three more copies.
         if snapshot.slots and self._state.layout.nbytes > LARGE_MODEL_BYTES and not snapshot.tables:
             self._snapshot_sent, self._snapshot_due = Event(), time.monotonic() + encoded.size / SLOWEST_SNAPSHOT
             g.held.callback(self._snapshot_sent.set)
-        return bodies.stream(encoded)
+        return bodies.stream(encoded, offered)
 
     @handles(routes.EPOCH_WEIGHTS)
-    def epoch_weights(self, at: AtEpoch, options: WeightsOptions) -> Response:
+    def epoch_weights(self, at: AtEpoch, options: WeightsOptions, sliced: Sliced) -> Response:
         g.held.enter_context(self.permits.take(first=True))  # Workers may be waiting at the epoch barrier.
-        return self._send(self._state.epoch_barrier.weights(at.epoch), options)
+        return self._send(self._reply(options, epoch=at.epoch), sliced)
 
     @handles(routes.RELEASE_EPOCH)
-    def release_epoch(self, at: AtEpoch, decision: messages.EpochDecision) -> None:
-        assigned, metadata = self._read_optional(self._state.layout.nbytes, self._check_assigned)
-        for weight in self._state.layout.merged:
-            if weight.key in assigned and not np.isfinite(assigned[weight.key]).all():
-                raise Refusal("not_finite", f"{weight} holds NaN or infinity", str(weight))
-        self._queue.submit(partial(self._state.release_epoch, at.epoch, decision, _metrics(metadata), assigned))
+    def release_epoch(self, at: AtEpoch, decision: messages.EpochDecision, sliced: Sliced) -> None:
+        self._leader.admit(sliced, "assigned")
+        assigned, metadata = self._read_optional(self._layout.nbytes, partial(guards.check_assigned, self._layout))
+        metrics, parts = _metrics(metadata), self._leader.parts(sliced)
+        self._queue.submit(partial(self._state.release_epoch, at.epoch, decision, metrics, assigned, parts))
 
     @handles(routes.METRIC_STATE)
     def metric_state(self, at: AtEpoch) -> Response:
@@ -210,12 +238,6 @@ class TrainingRoutes:
         self, size: int, admit: Callable[[list[wire.TensorInfo]], None]
     ) -> tuple[wire.Tensors, dict[str, str]]:
         return bodies.read(8 + self._max_header + size, self._max_header, admit) if request.content_length else ({}, {})
-
-    def _check_assigned(self, entries: list[wire.TensorInfo]) -> None:
-        for entry in entries:
-            weight = self._state.layout.by_key.get(entry.name)
-            if weight is None or (entry.shape, entry.dtype.name) != (weight.shape, weight.dtype):
-                raise Refusal("wrong_tensors", f"the model has no tensor {entry.name[:80]!r} of that type and shape")
 
 
 def _check_results(entries: list[wire.TensorInfo]) -> None:

@@ -10,6 +10,7 @@ from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.messages import Refusal
 
 HEADER_BYTES, HEADER_BYTES_PER_TENSOR = 64 << 10, 512
+MOST_JSON_BYTES = 64 << 20
 
 
 def most_header_bytes(tensors: int) -> int:
@@ -29,6 +30,15 @@ def read(
     except wire.WireError as error:
         code = "truncated" if isinstance(error, wire.TruncatedError) else "malformed"
         raise Refusal(code, f"the body is not a whole safetensors file: {error}") from None
+
+
+def read_bytes(limit: int) -> bytearray:
+    if (size := request.content_length or 0) > limit:
+        raise Refusal("too_large", f"the body takes at most {limit} bytes, not {size}")
+    try:
+        return wire.read_exactly(g.connection, size)
+    except wire.TruncatedError:
+        raise Refusal("truncated", "the body ends before its declared length") from None
 
 
 def stream(encoded: wire.Encoded, headers: dict[str, str] | None = None) -> Response:

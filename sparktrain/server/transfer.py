@@ -18,6 +18,7 @@ from gevent import monkey
 from sparktrain.protocol.connections import full_packets
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.tensors import Encoded
+from sparktrain.server.load import METER
 
 MIB = 1 << 20
 MIB_SECONDS = 10.0  # Each MiB, in either direction, must pass within this time.
@@ -88,6 +89,7 @@ class Connection:
         except OSError:
             return 0
         self._left -= count
+        METER.received += count
         return count
 
     def send(self, encoded: Encoded) -> Iterator[bytes]:
@@ -96,6 +98,7 @@ class Connection:
         self._restart()
         with contextlib.suppress(OSError), full_packets(self._socket):
             for piece in encoded.slices(MIB):
+                METER.sent += len(piece)
                 while piece:
                     piece = piece[self._move(self._socket.send, piece) :]
 

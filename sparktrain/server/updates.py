@@ -13,6 +13,7 @@ from gevent.lock import RLock
 from gevent.queue import Queue
 
 from sparktrain.protocol.messages import Refusal
+from sparktrain.server.load import METER
 
 PERMIT_WAIT_SECONDS, PERMIT_WAIT_STEPS = 20.0, 10
 FLUSH_SECONDS = 30.0
@@ -39,25 +40,29 @@ class Permits:
     @contextlib.contextmanager
     def take(self, *, first: bool = False, meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
         """`meanwhile` is called every few seconds of the wait, and must not raise."""
-        if self._free:
-            self._free -= 1
-        else:
-            turn = Event()
-            self._line.insert(0 if first else len(self._line), turn)
-            for _ in range(PERMIT_WAIT_STEPS):
-                if turn.wait(PERMIT_WAIT_SECONDS / PERMIT_WAIT_STEPS):
-                    break
-                meanwhile()
-            if not turn.is_set():
-                self._line.remove(turn)
-                raise Refusal("busy", "the queue is full; try again")
-        try:
-            yield
-        finally:
-            if self._line:
-                self._line.popleft().set()
+        with METER.transfer():
+            if self._free:
+                self._free -= 1
             else:
-                self._free += 1
+                self._wait_in_line(first, meanwhile)
+            try:
+                yield
+            finally:
+                if self._line:
+                    self._line.popleft().set()
+                else:
+                    self._free += 1
+
+    def _wait_in_line(self, first: bool, meanwhile: Callable[[], object]) -> None:
+        turn = Event()
+        self._line.insert(0 if first else len(self._line), turn)
+        for _ in range(PERMIT_WAIT_STEPS):
+            if turn.wait(PERMIT_WAIT_SECONDS / PERMIT_WAIT_STEPS):
+                return
+            meanwhile()
+        if not turn.is_set():
+            self._line.remove(turn)
+            raise Refusal("busy", "the queue is full; try again")
 
 
 class UpdateQueue:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from flask import Response, after_this_request, current_app, g, request
@@ -13,16 +13,17 @@ from flask import Response, after_this_request, current_app, g, request
 import sparktrain
 from sparktrain.monitoring import dashboard, summary
 from sparktrain.monitoring.monitor import Monitor
-from sparktrain.monitoring.tensor_statistics import TensorStatistics
+from sparktrain.monitoring.tensor_statistics import TensorStatistics, joined
 from sparktrain.monitoring.watchers import LATE_SECONDS, Watchers
 from sparktrain.protocol import messages, routes
 from sparktrain.protocol.endings import MAX_REASON_BYTES, Ending
-from sparktrain.protocol.messages import MAX_TEXT, WATCHING_HEADER, Refusal
+from sparktrain.protocol.messages import MAX_TEXT, WATCHING_HEADER
 from sparktrain.protocol.replies import EpochMetrics, HistoryReply, TensorsReply
 from sparktrain.protocol.status import Status
-from sparktrain.protocol.tensors import TruncatedError, read_exactly
+from sparktrain.server import bodies
 from sparktrain.server.access import Access
 from sparktrain.server.gate import handles
+from sparktrain.server.leader import Leader
 from sparktrain.server.updates import UpdateQueue
 
 # The shares of the server's time that go into the dashboard's data, however many are watching,
@@ -63,13 +64,14 @@ class Views:
         monitor: Monitor,
         queue: UpdateQueue,
         access: Access,
+        leader: Leader,
         status: Callable[[], Status],
         more_families: Callable[[Status], Iterable[Any]],
     ) -> None:
         """`more_families` gives what other parts of the server have for Prometheus."""
         self._monitor, self._state, self._queue, self._access = monitor, monitor.state, queue, access
-        self._status, self._more_families = status, more_families
-        self._statistics = TensorStatistics(self._state.layout)
+        self._leader, self._status, self._more_families = leader, status, more_families
+        self._statistics = TensorStatistics(self._state.slice.layout)
         self._tensors: Rationed[TensorsReply] = Rationed(STATISTICS_SHARE)
         self._data: Rationed[str] = Rationed(DATA_SHARE, MAX_REFRESH_SECONDS)
         self._watchers = Watchers()
@@ -122,7 +124,7 @@ class Views:
 
     @handles(routes.OUTCOME)
     def outcome(self, told: messages.Outcome) -> None:
-        ending = Ending(told.outcome, _reason())
+        ending = Ending(told.outcome, bodies.read_bytes(MAX_REASON_BYTES).decode(errors="replace") or None)
         self._queue.submit(self._state.close)
         self._monitor.end(ending, time.time())
         self._watchers.end()
@@ -130,7 +132,11 @@ class Views:
             self._watchers.wait_until_told(self._refresh_seconds + LATE_SECONDS)
 
     def _tensor_statistics(self, *, fresh: bool) -> TensorsReply:
-        return self._tensors.get(lambda: self._statistics.of(self._state.weights.current), fresh=fresh)
+        def of_all_slices() -> TensorsReply:
+            others, own = self._leader.tensors(), self._statistics.of(self._state.weights.current)
+            return replace(own, tensors=joined(self._state.layout, own.tensors + others)) if others else own
+
+        return self._tensors.get(of_all_slices, fresh=fresh)
 
     def _held_json(self, browser: tuple[str | None, str], watcher: str) -> Iterator[str]:
         """The data once the run has ended. A browser slows a hidden tab's timers, but not the reply to its request."""
@@ -189,13 +195,3 @@ class Views:
 def _watcher() -> str | None:
     name = request.headers.get(WATCHING_HEADER)
     return name and name[:MAX_TEXT]
-
-
-def _reason() -> str | None:
-    """The body of the request at hand."""
-    if (size := request.content_length or 0) > MAX_REASON_BYTES:
-        raise Refusal("too_large", f"a reason takes at most {MAX_REASON_BYTES} bytes, not {size}")
-    try:
-        return read_exactly(g.connection, size).decode(errors="replace") or None
-    except TruncatedError:
-        raise Refusal("truncated", "the body ends before its declared length") from None

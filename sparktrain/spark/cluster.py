@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +35,7 @@ class Cluster:
         sessions.require_running(context)
         self.context = self.session = context  # Sent files last as long as `session`.
         self._conf = context.getConf()
-        self._is_local, self._is_dynamic = sessions.is_local(context), sessions.allocates_dynamically(context)
+        self._is_local, self.is_dynamic = sessions.is_local(context), sessions.allocates_dynamically(context)
 
     def listen(self, asked: Listen) -> Listen:
         """Executors already reach the driver at spark.driver.host, which a guess from the host name may not."""
@@ -68,7 +68,7 @@ class Cluster:
         count, since, deadline = spark_private.task_slots(self.context), now, now + patience
         if self._is_local or (count and promised and count >= promised):
             return count
-        if self._is_dynamic:
+        if self.is_dynamic:
             slots = max(count, promised or 1)
             logger.warning(
                 "Under dynamic allocation, only %d task slots are sure. For more workers, set num_workers.", slots
@@ -131,6 +131,16 @@ class Cluster:
     def store(self, signature: Signature) -> Store:
         return RddStore(signature, self.context)
 
+    def run_apart(self, task: Callable[[Iterator[Any]], Iterator[Any]], count: int) -> None:
+        """Run `count` tasks, each on another host as far as there are any, and on the driver's last."""
+        hosts = [one.host() for one in spark_private.java_context(self.context).sc().statusTracker().getExecutorInfos()]
+        if (driver := self._conf.get("spark.driver.host")) in hosts:
+            hosts.remove(driver)  # The driver is listed among the executors.
+        hosts = sorted(set(hosts), key=lambda host: (host == driver, host)) or [driver]
+        spark_private.on_hosts(self.context, [hosts[at % len(hosts)] for at in range(count)]).mapPartitions(
+            task
+        ).collect()
+
     def handle(self, description: str) -> Handle:
         return JobTag(self.context, description)
 
@@ -149,7 +159,7 @@ class Cluster:
     def _promised_slots(self) -> int:
         """From the settings, for executors that may not have registered yet; 0 if they do not say."""
         names = ["spark.executor.instances"]
-        if self._is_dynamic:
+        if self.is_dynamic:
             names += ["spark.dynamicAllocation.initialExecutors", "spark.dynamicAllocation.minExecutors"]
         return max(int(self._conf.get(name, "0")) for name in names) * self._slots_per_executor()
 

@@ -34,6 +34,8 @@ _REMEDY = "Give SparkModel a host, and if need be a port, at which the executors
 
 
 class ConnectCluster:
+    is_dynamic = False  # As far as a client can tell.
+
     def __init__(self, session: Any) -> None:
         sessions.require_running(session)
         self.session = session
@@ -92,6 +94,10 @@ class ConnectCluster:
 
     def store(self, signature: Signature) -> Store:
         return FrameStore(signature)
+
+    def run_apart(self, task: Callable[[Iterator[Any]], Iterator[Any]], count: int) -> None:
+        """A client cannot choose hosts. Spark deals the tasks of one job to the executors in turn."""
+        self.session.range(count, numPartitions=count).mapInArrow(task, "id long").collect()
 
     def handle(self, description: str) -> Handle:
         return _Tags(self.session)

@@ -176,6 +176,7 @@ class SparkModel:
                     repartition=self._options["repartition"],
                     checkpoints=folder is not None,
                     saves=target is not None and bundle.handle.is_whole_model(target),
+                    ports=listen.ports,
                     other_versions=difference,
                 )
             self._run = Run(

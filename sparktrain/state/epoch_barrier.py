@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from sparktrain.protocol.messages import Refusal
+from sparktrain.state.decisions import Decisions
 from sparktrain.state.ledger import Ledger, Record
 from sparktrain.state.merging.weights import Version
 from sparktrain.state.plan import BarrierPlan
@@ -13,8 +14,8 @@ BACKLOG = 2  # With this many epochs waiting for the driver, workers pause. That
 
 
 class EpochBarrier:
-    def __init__(self, barrier_plan: BarrierPlan | None) -> None:
-        self._plan = barrier_plan
+    def __init__(self, barrier_plan: BarrierPlan | None, decisions: Decisions) -> None:
+        self._plan, self._decisions = barrier_plan, decisions
         self._waiting: dict[int, Version] = {}
         self._reopened: set[int] = set()  # Of those, the ones that a rollback has left rows to train in.
         self.done = barrier_plan.done if barrier_plan else 0
@@ -32,12 +33,17 @@ class EpochBarrier:
         if self._plan:
             for epoch in range(max(self._closed(), default=self.done) + 1, ledger.closed_epoch() + 1):
                 self._reopened.discard(epoch)
-                self._waiting[epoch] = Version(current.number, current.tensors, {}, current.square)
+                self._keep(epoch, current)
 
     def roll_back(self, ledger: Ledger, current: Version) -> None:
         """The driver may already be asking for an epoch that is open again, and must not get the discarded weights."""
         self._reopened = {epoch for epoch in self._waiting if epoch > ledger.closed_epoch()}
-        self._waiting |= dict.fromkeys(self._reopened, Version(current.number, current.tensors, {}, current.square))
+        for epoch in self._reopened:
+            self._keep(epoch, current)
+
+    def _keep(self, epoch: int, current: Version) -> None:
+        self._waiting[epoch] = current.without_slots()
+        self._decisions.add("keep_epoch", epoch=epoch)
 
     def _closed(self) -> set[int]:
         return self._waiting.keys() - self._reopened
@@ -53,6 +59,7 @@ class EpochBarrier:
             return False
         self.weights(epoch)
         self._waiting = {number: version for number, version in self._waiting.items() if number > epoch}
+        self._decisions.add("release_epochs", last=epoch)
         self.done = epoch
         if learning_rate is not None:
             self.learning_rate = learning_rate

@@ -54,6 +54,8 @@ class Plan:
     back_off: float = 1.0  # The share of their learning rate that workers start at: less after tables have rolled back.
     handshake: dict[str, Any] | None = None  # What all nodes must agree on.
     workload: Workload | None = None  # None for a standalone server.
+    servers: int = 1
+    follower_seconds: float = 150.0  # After so long a silence, one of the other servers counts as lost.
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "optimizer": [type(self.optimizer).__name__, vars(self.optimizer)]}

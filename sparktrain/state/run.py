@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from sparktrain import optimizers
-from sparktrain.embeddings.server.tables import Tables
 from sparktrain.protocol.claims import Claim, Grant, ShardsReady
 from sparktrain.protocol.layout import Weight
 from sparktrain.protocol.messages import (
@@ -27,19 +26,20 @@ from sparktrain.protocol.messages import (
     Update,
 )
 from sparktrain.protocol.metrics import DESCRIPTION, STATE
-from sparktrain.protocol.quantization import CODECS
+from sparktrain.protocol.slicing import Slicing
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.state.decisions import NO_PARTS, Decisions, Parts
 from sparktrain.state.epoch_barrier import EpochBarrier
 from sparktrain.state.ledger import Ledger, Record
-from sparktrain.state.merging.guards import Guard, clearly_above, decode
-from sparktrain.state.merging.keyframes import Keyframes
+from sparktrain.state.merging.guards import Guard, clearly_above, require_finite
 from sparktrain.state.merging.local_state import MeanState
 from sparktrain.state.merging.merger import Merger
-from sparktrain.state.merging.weights import Version, Weights
+from sparktrain.state.merging.weights import Version
 from sparktrain.state.plan import Plan
 from sparktrain.state.scheduling.rounds import RoundPlanner
 from sparktrain.state.scheduling.schedule import ScheduleClock
 from sparktrain.state.scheduling.scheduler import Scheduler
+from sparktrain.state.slice import Slice
 from sparktrain.state.snapshot import COUNTERS, Snapshot
 
 MAX_STRIKES = 6  # Failed rounds in a row, each at half the rate of the one before, that end the run.
@@ -54,8 +54,7 @@ class Observer:
 
     def applied(self, push: Push, record: Record, loss: float | None, *, norm: float, seconds: float) -> None: ...
 
-    def merged(self, step: float) -> None:
-        """`step` is how far a group has moved the weights."""
+    def merged(self, version: Version) -> None: ...
 
     def refused(self, refusal: Refusal) -> None: ...
 
@@ -63,14 +62,9 @@ class Observer:
 class RunState:
     def __init__(self, plan: Plan, start: Snapshot, clock: Callable[[], float]) -> None:
         self.plan, self.layout, self.clock = plan, start.layout, clock
-        slots: dict[str, Tensors] = {}
-        if start.optimizer == type(plan.optimizer).__name__:
-            for name, tensor in start.slots.items():
-                key, _, slot = name.partition("/")
-                slots.setdefault(key, {})[slot] = tensor
-        good = Version.of(self.layout, start.version - 1, start.weights | start.good, {}) if start.good else None
-        self.weights = Weights(Version.of(self.layout, start.version, start.weights, slots), good)
-        self.tables = Tables(self.layout.tables, start.tables, start.table_version, plan.tables, plan.optimizer)
+        self.slicing, self.decisions = Slicing(self.layout, plan.servers), Decisions(plan.servers)
+        self.slice = Slice(plan, start, self.slicing.layouts[0])
+        self.weights, self.tables = self.slice.weights, self.slice.tables
         self.ledger = Ledger(plan, start, self.note)
         self._scheduler: Scheduler | None = None  # From when the shards are ready.
         self.history, self.local_state = copy.deepcopy(start.history), MeanState(start.local_state)
@@ -84,13 +78,12 @@ class RunState:
         self.failure: str | None = None
         self.failure_code: str | None = None  # If it is the server that gave up, a code of the status.
         self._seed, self._fingerprint = start.seed, start.fingerprint
-        self._keyframes = {codec: Keyframes(self.layout, codec) for codec in CODECS}
-        self._guard = Guard(self.layout, gradients=isinstance(plan.optimizer, optimizers.GradientOptimizer))
+        self._guard = Guard(self.slicing.layout, gradients=isinstance(plan.optimizer, optimizers.GradientOptimizer))
         self._rollbacks_here = 0
-        self.epoch_barrier = EpochBarrier(plan.barrier_plan)
+        self.epoch_barrier = EpochBarrier(plan.barrier_plan, self.decisions)
         self.epoch_barrier.keep(self.ledger, self.weights.current)
         self.merger = Merger(
-            plan, start, self.weights, self.ledger, self.epoch_barrier, lambda step: self.observer.merged(step)
+            plan, self.slice, self.decisions, self.ledger, self.epoch_barrier, lambda one: self.observer.merged(one)
         )
         self.rounds = self._round_planner()
         self.schedule = ScheduleClock(plan.workload, self.ledger, functools.partial(self.note, "schedule_over", None))
@@ -98,7 +91,8 @@ class RunState:
     @property
     def changing(self) -> list[Weight]:
         """The weights that a worker cannot take from its own copy of the model."""
-        return [one for one in self.layout.weights if one.role != "fixed" or one.key in self.epoch_barrier.assigned]
+        assigned = self.epoch_barrier.assigned
+        return [one for one in self.slice.layout.weights if one.role != "fixed" or one.key in assigned]
 
     @property
     def seconds(self) -> float:
@@ -195,12 +189,20 @@ class RunState:
         self, version: Version, *, fixed: bool, caller: Pull | Push | None = None
     ) -> tuple[Tensors, int | None]:
         """What a reply holds. If the caller asks for few bits, also the keyframe that they count from."""
-        tensors = {one.key: version.tensors[one.key] for one in (self.layout.weights if fixed else self.changing)}
-        if caller is None or caller.keyframe is None:
-            return tensors, None
-        keyframes = self._keyframes[caller.compression]
-        reply = keyframes.reply(version, tensors, caller.keyframe, self.merger.rounds, self.weights.jumped)
-        return reply, keyframes.number
+        tensors = {one.key: version.tensors[one.key] for one in (self.slice.layout.weights if fixed else self.changing)}
+        few_bits = self._few_bits(caller)
+        return self.slice.in_few_bits(version, tensors, *few_bits) if few_bits else (tensors, None)
+
+    def offer(self, epoch: int | None, caller: Pull | Push | None) -> int:
+        """Have the followers do as `tensors_of`, with an epoch's weights or the current ones. Returns the decision."""
+        return self.decisions.add("offer_weights", epoch=epoch, few_bits=self._few_bits(caller))
+
+    def _few_bits(self, caller: Pull | Push | None) -> tuple[str, int, float] | None:
+        return (
+            (caller.compression, caller.keyframe, self.merger.rounds)
+            if caller and caller.keyframe is not None
+            else None
+        )
 
     def guidance(self, worker: str | None) -> Guidance:
         """The round length and learning rate that are sent to a worker with each pull."""
@@ -219,7 +221,7 @@ class RunState:
             schedule_tick=tick,
         )
 
-    def push(self, push: Push, tensors: Tensors, metrics: Mapping[str, float]) -> None:
+    def push(self, push: Push, tensors: Tensors, metrics: Mapping[str, float], parts: Parts = NO_PARTS) -> None:
         """Add a push to the open group whole, once. `tensors` have passed `check_entries`, and are overwritten."""
         record = self.ledger.identify(push)
         if 1 <= push.seq <= record.progress.seq:
@@ -227,19 +229,23 @@ class RunState:
             return
         staleness = self._check_turn(push, record)
         metric_state = {name: tensors.pop(name) for name in (STATE, DESCRIPTION) if name in tensors}
-        decode(self.layout, tensors)
-        current, now = self.weights.current, self.clock()
-        squares, clip = self._guard.inspect(push, tensors, current.tensors, current.square)
-        norm, loss = math.sqrt(sum(squares.values())), metrics.get("loss")
-        prepared = self.merger.prepare(push, record, tensors, squares, loss, now)
+        squares, now = self.slice.measure(tensors, verified=push.verified), self.clock()
+        reports = parts.accepted()
+        all_squares = squares | {key: value for report in reports for key, value in report.squares.items()}
+        weights_square = self.weights.current.square + sum(report.square for report in reports)
+        clip = self._guard.judge(push, tensors, all_squares, weights_square)
+        norm, loss = clip * math.sqrt(math.fsum(all_squares.values())), metrics.get("loss")
+        member, version = self.merger.member(push, record, loss, now), self.weights.current.number
+        prepared = self.merger.prepare(self.slice.plus(push.worker, member, tensors, squares, clip), now)
 
         # Nothing above changed any state, and nothing below can fail.
+        self.decisions.add("add", upload=parts.upload, worker=push.worker, rows=push.rows, clip=clip)
         if self.weights.trained_well_from(push.base):
+            self.decisions.add("trained_well_from", base=push.base)
             self._rollbacks_here = 0
-        member = prepared.group.members[push.worker]
         self.ledger.count(push, record, now)
         if self._scheduler:
-            self._scheduler.commit(push, current.number + 1, self.weights.good.number)
+            self._scheduler.commit(push, version + 1, self.weights.good.number)
         record.staleness, record.round_seconds = staleness, member.seconds
         self.merger.accept(prepared, now)
         self._guard.remember(norm, push.rows)
@@ -282,13 +288,21 @@ class RunState:
         self.local_state.add(sent, tensors)
 
     def release_epoch(
-        self, epoch: int, decision: EpochDecision, metrics: Mapping[str, float], assigned: Tensors | None = None
+        self,
+        epoch: int,
+        decision: EpochDecision,
+        metrics: Mapping[str, float],
+        assigned: Tensors | None = None,
+        parts: Parts = NO_PARTS,
     ) -> None:
         """The driver is done with an epoch. It adds `metrics`, such as the validation loss, and callbacks' weights."""
+        require_finite(self.slice.layout, assigned := assigned or {})
+        parts.accepted()
         if self.epoch_barrier.accept(epoch, decision.learning_rate):
             self.history.add(epoch, metrics, 1)
-            if assigned:
-                self.weights.assign(self.layout, assigned)
+            if assigned or parts.upload:
+                self.weights.assign(self.slice.layout, assigned)
+                self.decisions.add("assign", upload=parts.upload)
                 self.epoch_barrier.assigned |= assigned.keys()
             self.closed |= decision.stop
             if self.epoch_barrier.needs_slots:  # No worker is to blame for its silence meanwhile.
@@ -347,23 +361,20 @@ class RunState:
             self.check_open()
 
     def snapshot(self, held: contextlib.ExitStack | None = None, *, slots: bool = True, fixed: bool = True) -> Snapshot:
-        """With `held`, the tables are not copied, and it can be encoded only until that ends."""
+        """With `held`, the tables are not copied, and it can be encoded only until that ends.
+
+        It has this server's slice. The followers offer theirs under the last of the `decisions`.
+        """
         self.flush()
-        if slots and held:
-            self.merger.slots_lent += 1
-            held.callback(lambda: setattr(self.merger, "slots_lent", self.merger.slots_lent - 1))
-        elif slots:
-            self.merger.slots_shared = True
-        current, good = self.weights.current, self.weights.good
-        with contextlib.suppress(Refusal):  # The ledger has counted an open group's pushes, so these must hold them.
-            current = self.merger.preview()
-        moments = current.slots if slots else {}
-        return Snapshot(
+        version, step = self.weights.current, None
+        if self.merger.group.members:  # The ledger has counted an open group's pushes, so these must hold them.
+            with contextlib.suppress(Refusal):
+                version, step = self.merger.preview()
+        self.decisions.add("offer_snapshot", slots=slots, preview=step and (step.share, step.last))
+        return replace(
+            self.slice.snapshot(version, held, slots=slots),
             layout=self.layout,
-            weights=self.tensors_of(current, fixed=fixed)[0],
-            good={key: value for key, value in good.tensors.items() if value is not current.tensors[key]},
-            optimizer=type(self.plan.optimizer).__name__,
-            slots={f"{key}/{name}": value for key, some in moments.items() for name, value in some.items()},
+            weights=self.tensors_of(version, fixed=fixed)[0],
             local_state=self.local_state.tensors if slots else {},
             version=self.weights.current.number,  # The next number is for the whole group, not for a part.
             seed=self._seed,
@@ -373,7 +384,6 @@ class RunState:
             shards=self.ledger.account.progress() if self.ledger.account else self.ledger.stored,
             history=copy.deepcopy(self.history),
             counters=dict(self.counters),
-            tables=self.tables.contents(held, slots=slots),
             table_version=self.tables.version,
             fingerprint=self._fingerprint,
         )
@@ -428,6 +438,7 @@ class RunState:
         if self._scheduler:
             self._scheduler.discard_since(self.weights.good.number, worker)
         self.weights.roll_back()
+        self.decisions.add("roll_back")
         self.epoch_barrier.roll_back(self.ledger, self.weights.current)
         self.merger.drop()
         self._rollbacks_here += 1

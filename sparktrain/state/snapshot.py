@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
 
 from sparktrain.embeddings.contents import Contents
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.spool import Spool, on_disk
 from sparktrain.protocol.tensors import Tensors, WireError, prefixed, under
 from sparktrain.state.history import History
 from sparktrain.state.migrations import migrated
@@ -16,6 +20,7 @@ from sparktrain.state.scheduling.account import ShardProgress
 
 FORMAT = "sparktrain-checkpoint"
 FORMAT_VERSION = 9
+SPOOLED = ("weights", "good", "slots", "local_state")
 COUNTERS = ("applied", "duplicate", "rejected", "clipped", "rollbacks")
 WORSE_MERGED = "worse_merged"  # A failure's code, and a counter in the last checkpoint of a run that failed with it.
 
@@ -113,16 +118,20 @@ class Snapshot:
             metadata["sha256"] = digest(state, tensors, metadata["format_version"])
         return wire.encode(tensors, metadata)
 
-    def encode_for_server(self, piece_bytes: int) -> tuple[wire.Encoded, list[tuple[str, wire.Encoded]]]:
-        """Itself with empty tables, and then their vectors in pieces, so that no table is in the server twice."""
-        empty = {key: Contents.empty(one.seed, one.vectors.shape[1]) for key, one in self.tables.items()}
-        pieces = [(key, wire.encode(piece)) for key, one in self.tables.items() for piece in one.pieces(piece_bytes)]
-        return replace(self, tables=empty, callbacks={}).encode(checksum=False), pieces
-
     @classmethod
-    def decode(cls, source: wire.Readable, size: int, *, checksum: bool, keep: wire.Keep | None = None) -> Snapshot:
-        """Raises WireError if the bytes are damaged."""
-        tensors, metadata = wire.decode(source, size, keep=keep)
+    def decode(
+        cls, source: wire.Readable, size: int, *, checksum: bool, spooled: bool = False, mapped: bool = False
+    ) -> Snapshot:
+        """Raises WireError if the bytes are damaged. Weights may be `spooled` to disk, and tables `mapped` from it."""
+        spool = Spool()
+
+        def keep(name: str, tensor: np.ndarray) -> Any:
+            return spool.keep(name, tensor) if spooled and name.partition("/")[0] in SPOOLED else tensor
+
+        def allocate(entry: wire.TensorInfo) -> np.ndarray:
+            return (on_disk if mapped and entry.name.startswith("tables/") else np.empty)(entry.shape, entry.dtype)
+
+        tensors, metadata = wire.decode(source, size, keep=keep, allocate=allocate)
         version = metadata.get("format_version", "")
         if metadata.get("format") != FORMAT or not version.isdecimal() or "state" not in metadata:
             raise WireError("it is not a sparktrain checkpoint")

@@ -18,6 +18,8 @@ from sparktrain.data.signature import Signature
 from sparktrain.errors import ServerError
 from sparktrain.protocol.client import Client, UnreachableError
 from sparktrain.protocol.messages import Beat, Join, Refusal
+from sparktrain.protocol.sliced_client import SlicedClient
+from sparktrain.protocol.slicing import Slicing
 from sparktrain.protocol.status import ResumePosition
 from sparktrain.worker import device, handover
 from sparktrain.worker.claims import Speed
@@ -73,7 +75,7 @@ class Attempt:
         self._index, self._number, self._config, self._rows, self._cells = index, number, config, rows, cells
         self._keeps_process, self._check = keeps_process, check
         self.state = state or WorkerState(Speed(config.schedule.batch_size))
-        self._client = Client(config.address, config.deadlines.retry)
+        self._client = (SlicedClient if config.address.followers else Client)(config.address, config.deadlines.retry)
         self._client.seconds = self.state.exchange_seconds
         self._trainer = handover.take(config.run)
         self._loop: Loop | None = None
@@ -111,6 +113,8 @@ class Attempt:
 
     def _train(self, position: ResumePosition) -> Outcome:
         assert self._trainer
+        if isinstance(self._client, SlicedClient):
+            self._client.slicing = Slicing(self._trainer.layout, self._config.training.num_servers)
         fetch_seconds = RELAUNCH_SECONDS + (self._read_seconds if self._keeps_process else self._startup_seconds)
         self._loop = loop = Loop(
             self._index,

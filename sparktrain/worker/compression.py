@@ -11,6 +11,7 @@ from sparktrain.protocol import quantization
 from sparktrain.protocol.client import Pulled
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.quantization import KEYFRAME, LINK
+from sparktrain.protocol.slicing import Slicing
 from sparktrain.protocol.tensors import Tensors
 from sparktrain.state.merging.guards import square
 
@@ -24,7 +25,9 @@ MOST_ERROR = {"int8": 0.25, "int4": 1.0}
 
 
 class Compression:
-    def __init__(self, layout: Layout, setting: str | None) -> None:
+    def __init__(self, layout: Layout, setting: str | None, servers: int = 1) -> None:
+        self._slicing = Slicing(layout, servers)
+        layout = self._slicing.layout  # Each server encodes its own pieces.
         self._shapes = {weight.key: weight.shape for weight in quantization.compressible(layout)}
         size = sum(4 * layout.by_key[key].size for key in self._shapes)
         self.on, self._name = setting in ("int8", "int4") and size > 0, setting if setting == "int8" else "int4"
@@ -41,12 +44,12 @@ class Compression:
         return {"keyframe": self._number, "compression": self._name} if self.on else {}
 
     def received(self, pulled: Pulled | None) -> Pulled | None:
-        """With plain tensors."""
+        """With plain, whole tensors."""
         if pulled is None:
             return pulled
         self._time(pulled)
         if pulled.keyframe is None:
-            return pulled
+            return replace(pulled, tensors=self._slicing.joined(pulled.tensors))
         tensors, held, self._number = dict(pulled.tensors), self._number, pulled.keyframe
         for key, shape in self._shapes.items():
             if (name := KEYFRAME.format(key)) in tensors:
@@ -57,10 +60,11 @@ class Compression:
                     keyframe = self._codec.decode(LINK.format(key, number), tensors, shape, plus=keyframe)
             self._keyframe[key] = keyframe
             tensors[key] = self._codec.decode(key, tensors, shape, plus=keyframe) if key in tensors else keyframe
-        return replace(pulled, tensors=tensors)
+        return replace(pulled, tensors=self._slicing.joined(tensors))
 
     def encode(self, update: Tensors) -> Tensors:
         """It overwrites `update`. Call `applied` if the server takes the result."""
+        update = self._slicing.cut(update)
         if not (self.on and self._number):  # A server that has sent a keyframe can also read few bits.
             return update
         encoded, self._next_error = dict(update), {key: update[key] for key in self._shapes}

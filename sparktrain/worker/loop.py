@@ -59,9 +59,9 @@ class Loop:
         self._state = state or WorkerState(Speed(config.schedule.batch_size))
         self._claims = Claims(client, self._caller, rows, config, self._state.speed, fetch_seconds, check)
         self.begun, self.ending = False, Grant(state="wait")
-        self.compression = Compression(trainer.layout, config.training.compression)
+        self.compression = Compression(trainer.layout, config.training.compression, config.training.num_servers)
         self._verify = Verifier(trainer.layout, gradients=config.training.gradients)
-        self._sender = StateSender(client, self._caller, trainer)
+        self._sender = StateSender(client, self._caller, trainer, config.training.num_servers)
         self._base: Pulled | None = None  # The server's weights that the next delta counts from.
         self._overlaps, self._last_failed = overlap.overlaps(trainer.layout, config.training), False
         self._exchange_seconds = 0.0

@@ -10,7 +10,8 @@ SELDOM = 16  # Between two states lie at least this many rounds, and this many t
 
 
 class StateSender:
-    def __init__(self, client: Client, caller: dict[str, Any], trainer: Trainer) -> None:
+    def __init__(self, client: Client, caller: dict[str, Any], trainer: Trainer, servers: int) -> None:
+        self._servers = servers  # The whole state goes to the driver's, which has only its share of the pushes.
         self._client, self._caller, self._trainer = client, caller, trainer
         self._steps = self._rounds = self._bytes = 0
         self.is_sound = False  # The worker's last round was applied.
@@ -18,7 +19,7 @@ class StateSender:
     def pushed(self, steps: int, size: int) -> None:
         """The weights that come back are as large as the push, whose `size` is in bytes."""
         self._steps, self._rounds, self.is_sound = self._steps + steps, self._rounds + 1, True
-        self._bytes += 2 * size
+        self._bytes += 2 * size // self._servers
         if self._rounds >= SELDOM and self._bytes >= SELDOM * self._trainer.state_bytes:
             self.send(final=False)
 

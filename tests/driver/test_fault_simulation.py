@@ -12,6 +12,7 @@ from sparktrain.driver.finishing.result import Result
 from sparktrain.driver.launcher import Launcher
 from sparktrain.driver.run import Run
 from sparktrain.spark.fitting import triage
+from sparktrain.state.replica import Replica
 from sparktrain.state.run import RunState
 from sparktrain.state.scheduling.account import Account
 
@@ -28,7 +29,7 @@ def worlds(seeds):
 def test_every_run_ends_with_each_push_counted_once_and_stores_what_it_reports():
     met = sum((world.met for world in worlds(SEEDS)), Counter())
     assert met.keys() >= {*FAULTS, "request lost", "reply lost", "late repeat", "callback failed"}
-    assert met.keys() >= {"fenced", "fetch", "host given up"}
+    assert met.keys() >= {"fenced", "fetch", "host given up", "upload lost"}
 
 
 def test_a_seed_replays():
@@ -65,6 +66,8 @@ def steal_a_copy(account, epoch, victim, *rest, steal=Account.steal):
         ),
         (Account, "progress", forget_claims, "shard account disagree"),
         (Account, "steal", steal_a_copy, "trained twice|ended|missing"),
+        (Replica, "merge", lambda *_, **__: None, "disagree|missing"),
+        (Replica, "drop", lambda *_: None, "twice|disagree"),
         (triage, "MOST_HOSTS", 1, "a sick host has failed the fit"),
         (Run, "_salvage", lambda *_: None, "lacks pushes"),
         (Run, "_write_checkpoint", lambda *_: None, "checkpoint|changed a finished run"),

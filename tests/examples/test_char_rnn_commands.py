@@ -41,10 +41,12 @@ def start(tmp_path, python, monkeypatch):
     variables = drivers.variables(tmp_path, PYTHONPATH=drivers.ROOT, PYTHON=python, PORT=free_port())
     with contextlib.ExitStack() as undo:
 
-        def start(name, line, **options):
+        def start(name, line, servers=1, **options):
             script, *arguments = line.split()
             command = [python] * script.endswith(".py") + [EXAMPLE / script, *arguments]
-            return undo.enter_context(drivers.started(command, f"{name}.log", env=variables, **options))
+            return undo.enter_context(
+                drivers.started(command, f"{name}.log", env=variables | {"SERVERS": str(servers)}, **options)
+            )
 
         yield start
 
@@ -125,6 +127,13 @@ def test_launch_trains_until_ctrl_c_ends_every_process(start):
     assert checkpoint()["epoch"] >= 1
 
 
+def test_launch_trains_with_two_servers(start):
+    assert start("launch", f"launch.sh {SMALL} --num_epochs 2", servers=2).wait(PATIENCE) == 0, output("launch")
+    assert "Server 1 of 2 holds its slice" in output("launch")
+    losses = [metrics["loss"][0] for metrics in checkpoint()["history"].values()]
+    assert losses[1] < losses[0]
+
+
 def test_launch_fails_when_a_node_does(start):
-    assert start("launch", "launch.sh --ps_hosts a:1,b:2").wait(PATIENCE) == 2
-    assert "one ps holds all weights" in output("launch")
+    assert start("launch", "launch.sh --task_index 7").wait(PATIENCE) == 2
+    assert "--task_index of a" in output("launch")

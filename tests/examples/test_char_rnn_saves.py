@@ -55,7 +55,7 @@ def held_out_loss(folder="save"):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"{NODE} ps --ps_hosts a:1,b:2", "--ps_hosts has 2 entries, but one ps"),
+        (f"{NODE} ps --ps_hosts a:1,b:2 --task_index 2", "--task_index of a ps must be from 0 to 1"),
         (f"{NODE} worker --task_index 2", "from 0 to 1"),
         ("--job_name ps", "go together"),
         ("--distributed", "go together"),

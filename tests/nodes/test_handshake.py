@@ -60,7 +60,8 @@ def test_other_settings_and_another_vocabulary_are_named():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"ps": "a:1,b:2"}, "exactly one ps"),
+        ({"ps": "a:1, a:1"}, "names an address twice"),
+        ({"ps": ["a:1", "b"]}, "HOST:PORT"),
         ({"ps": "127.0.0.1"}, "HOST:PORT"),
         ({"ps": "http://127.0.0.1:8000"}, "HOST:PORT"),
         ({"schedule_steps": "all"}, "schedule_steps must be 'auto' or 'run' or 'worker'"),

@@ -333,3 +333,28 @@ def test_under_tls_workers_need_only_the_token_and_the_certificate_outlasts_the_
     monkeypatch.setenv("SPARKTRAIN_TOKEN", "shared")
     results(run.work(0), run.work(1), ps)
     assert (tmp_path / "certificate.pem").read_text() == certificate
+
+
+def test_a_further_ps_that_comes_first_holds_a_slice_and_every_worker_ends_with_the_whole_model(tmp_path):
+    run = Run(tmp_path, tls=True)
+    run.options["ps"] = [run.options["ps"], f"127.0.0.1:{free_port()}"]
+    models = [task.classifier(keras.layers.Dense(16)) for _ in range(4)]
+    further, workers = run.serve(models[0], index=1), [run.work(index, models[1 + index]) for index in range(2)]
+    history, nothing, *_ = results(run.serve(models[3]), further, *workers)
+    assert (len(history.history["loss"]), nothing) == (3, None)
+    assert task.keeps_up_with_keras(models[3])
+    for model in (*models[1:3], run.saved()):
+        assert task.same_weights(model.get_weights(), models[3].get_weights())
+    assert results(run.serve(models[0], index=1)) == [None]  # It finds that the run has finished.
+
+
+def test_a_further_ps_with_another_list_of_servers_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKTRAIN_RETRY_SECONDS", "8")
+    run = Run(tmp_path)
+    run.options["ps"] = f"{run.options['ps']},127.0.0.1:{free_port()}"
+    ps = run.serve()
+    run.options["ps"] += ",127.0.0.1:1"
+    with pytest.raises(ServerError, match="the run has 2 servers, and not 3"):
+        results(run.serve(index=1))
+    with pytest.raises(ClusterError, match="Weight server 1 has not come in 8 s"):
+        results(ps)

@@ -16,13 +16,16 @@ import psutil
 import pytest
 import safetensors.numpy
 
-from sparktrain import optimizers
-from sparktrain.driver.server_process import ServerProcess
+from sparktrain import certificates, optimizers
+from sparktrain.driver import followers
+from sparktrain.driver.job import Job
+from sparktrain.driver.server_process import ServerProcess, WeightServer
 from sparktrain.embeddings.server.routes import status_fields
 from sparktrain.monitoring.monitor import Monitor
 from sparktrain.monitoring.status import describe
 from sparktrain.protocol.layout import Layout, Weight
 from sparktrain.protocol.messages import Failure, Join, Pull, Push, Refusal
+from sparktrain.protocol.sliced_client import Following
 from sparktrain.settings import Listen
 from sparktrain.state.plan import Plan
 from sparktrain.state.run import RunState
@@ -218,6 +221,23 @@ def serving(start=None, **options):
         yield Http(server.address.port, server)
     finally:
         server.stop()
+
+
+def start_follower(leader, server, servers, attempt=0):
+    listen = Listen(host="127.0.0.1", token=TOKEN, tls=bool(leader.certificate) and certificates.make([], TOKEN))
+    return WeightServer(listen, {"following": Following(leader, server, servers, attempt, 60)}, None)
+
+
+@contextlib.contextmanager
+def several(start, servers, **options):
+    """A real leader with its followers. Gives the leader, and the followers' processes."""
+    with contextlib.ExitStack() as undo:
+        undo.callback((leader := start_server(start, servers=servers, **options)).stop)
+        processes = [start_follower(leader.address, server, servers) for server in range(1, servers)]
+        for process in processes:
+            undo.callback(process.stop)
+        followers.load_slices(leader, start, Job(), 60)
+        yield leader, processes
 
 
 def wait_until(condition, seconds=15):

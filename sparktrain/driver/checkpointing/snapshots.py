@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from sparktrain.driver import memory
 from sparktrain.framework.handle import ModelHandle
-from sparktrain.protocol.client import Client
+from sparktrain.protocol import routes
+from sparktrain.protocol.client import NO_FIXED, Client
 from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.messages import Slots
+from sparktrain.protocol.sliced_client import SlicedClient
 from sparktrain.protocol.spool import Spool
 from sparktrain.protocol.tensors import Readable, under
-from sparktrain.state.snapshot import Snapshot
-
-SPOOLED = ("weights", "good", "slots", "local_state")
+from sparktrain.state import snapshot_slices
+from sparktrain.state.snapshot import SPOOLED, Snapshot
 
 
 def spooled(snapshot: Snapshot) -> Snapshot:
@@ -25,13 +28,8 @@ def spooled(snapshot: Snapshot) -> Snapshot:
 
 
 def read(source: Readable, size: int, *, checksum: bool = False) -> Snapshot:
-    """Each tensor is spooled as it arrives."""
-    spool = Spool()
-
-    def keep(name: str, tensor: np.ndarray) -> Any:
-        return spool.keep(name, tensor) if name.partition("/")[0] in SPOOLED else tensor
-
-    return Snapshot.decode(source, size, checksum=checksum, keep=keep)
+    """Each tensor is spooled as it arrives. Tables that would crowd the memory stay on the disk too."""
+    return Snapshot.decode(source, size, checksum=checksum, spooled=True, mapped=size > memory.available() / 2)
 
 
 def of_model(model: ModelHandle, seed: int | None) -> Snapshot:
@@ -79,6 +77,9 @@ def may_be_huge(snapshot: Snapshot) -> bool:
 
 def fetch(client: Client, *, slots: bool = True) -> Snapshot:
     """It leaves out the frozen weights, unless a callback has set them."""
+    if isinstance(client, SlicedClient):
+        parts = client.exchange(routes.SNAPSHOT, Slots(slots), NO_FIXED, read=snapshot_slices.read_part)
+        return snapshot_slices.joined(parts, client.slicing)
     return client.snapshot(read, slots=slots, fixed=False)
 
 

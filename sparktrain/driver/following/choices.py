@@ -15,6 +15,9 @@ from sparktrain.state.workload import useful_workers
 
 logger = logging.getLogger(__name__)
 
+# A server is the limit above both: a transfer in each direction, and this share of the workers.
+CROWDED_TRANSFERS, CROWDED_SHARE = 2.5, 0.3
+
 
 class Choices:
     def __init__(
@@ -30,7 +33,7 @@ class Choices:
         """`scales` is whether workers are to raise the learning rate."""
         self._setup, self._training, self._schedule = setup, training, schedule
         self._progress, self._tracker, self._scales = progress, tracker, scales
-        self._told = False
+        self._told = self._warned_of_load = False
 
     def tell_start(self, where: str) -> None:
         workers = self._setup.workers
@@ -61,6 +64,21 @@ class Choices:
             self._progress.say(
                 f"Workers raise the model's learning rate up to {most_factor(workers):.1f} times while the loss "
                 "allows (scale_learning_rate=False turns this off)"
+            )
+
+    def warn_of_load(self, status: Status) -> None:
+        """Once, if workers queue at the servers. It names as many as would be half busy if none had to wait."""
+        load, workers = max((one.load for one in status.servers), default=0), status.count("running", "waiting")
+        if self._warned_of_load or load < max(CROWDED_TRANSFERS, CROWDED_SHARE * workers):
+            return
+        servers = len(status.servers)
+        if (wanted := min(workers, math.ceil(2 * servers * workers / max(workers - load, 1)))) > servers:
+            self._warned_of_load = True
+            whose = "The weight server is" if servers == 1 else f"The {servers} weight servers are"
+            remedy = f"List {wanted} hosts in ps" if self._setup.handshake else f"Use num_servers={wanted}"
+            logger.warning(
+                f"{whose} the limit: on average, {load:.1f} of {workers} workers are exchanging weights or waiting "
+                f"to. {remedy}, unless it is the workers' own links that are slow."
             )
 
     def tell_end(self, report: Report) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from sparktrain.protocol.messages import Refusal, RowPush
 from sparktrain.protocol.tensors import TensorInfo, Tensors
 from sparktrain.state.merging import guards
 from sparktrain.state.merging.guards import refusal_of
+
+Sums = tuple[
+    float, float, int
+]  # The squared norms of a push's moves and of the vectors that they move, and their size.
 
 # The optimizer state, by Keras's names, that is a sum of squares. A worker takes its root.
 _SQUARES = {"accumulated_delta_var", "accumulated_grad", "accumulator", "velocity", "velocity_hat"}
@@ -66,8 +70,8 @@ class VectorGuard(guards.Clipper):
         super().__init__(gradients=gradients)
         self._table = table
 
-    def inspect(self, push: RowPush, pushed: Tensors, current: np.ndarray) -> tuple[float, float]:
-        """Refuse the push, or turn its deltas into the moves to make. Returns their size, and any clip's factor."""
+    def measure(self, pushed: Tensors, current: np.ndarray) -> Sums:
+        """Refuse values that are bad by themselves, and replace the deltas with the moves to make."""
         for name, tensor in pushed.items():
             if tensor.dtype.kind != "f":
                 continue
@@ -77,17 +81,21 @@ class VectorGuard(guards.Clipper):
                 raise self._blame("wrong_tensors", pushed, name, outside, "no number from 0 to 1")
             if name.removeprefix("slots/") in _SQUARES and tensor.min() < 0:
                 raise self._blame("negative_variance", pushed, name, tensor < 0, "a negative value")
-        deltas = pushed["deltas"]
         if "decays" in pushed:
-            deltas -= pushed["decays"][:, None] * current
-        size, scale = guards.root_mean_square(deltas), max(guards.root_mean_square(current), guards.SMALLEST_SCALE)
+            decayed = pushed["decays"][:, None] * current
+            pushed["deltas"] = np.subtract(pushed["deltas"], decayed, out=decayed)
+        return guards.square(pushed["deltas"]), guards.square(current), current.size
+
+    def judge(self, push: RowPush, pushed: Tensors, sums: Sequence[Sums]) -> tuple[float, float]:
+        """Refuse the push, or return its size and any clip's factor. `pushed` is this server's part of all `sums`."""
+        moved, current, count = map(sum, zip(*sums, strict=True))
+        size, scale = math.sqrt(moved / count), max(math.sqrt(current / count), guards.SMALLEST_SCALE)
         if size > (limit := self._limit(scale, verified=push.verified)):
-            largest = float(np.abs(deltas).max())
-            what = f"{largest:.3g} (their root mean square may be {limit:.3g} at most)"
-            raise self._blame("absurd", pushed, "deltas", np.abs(deltas) >= largest, what)
+            bound = f"(their root mean square may be {limit:.3g} at most)"
+            if not (moves := np.abs(pushed.get("deltas", ()))).size or moves.max() <= limit:
+                raise refusal_of("absurd", self._table, f"was sent deltas of about {size:.3g} {bound}")
+            raise self._blame("absurd", pushed, "deltas", moves >= moves.max(), f"{moves.max():.3g} {bound}")
         clip = self._clip_factor(size, scale, push.rows, verified=push.verified)
-        if clip < 1:
-            deltas *= clip
         return size * clip, clip
 
     def _blame(self, code: str, pushed: Tensors, name: str, flags: np.ndarray, what: str) -> Refusal:

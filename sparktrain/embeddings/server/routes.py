@@ -1,22 +1,23 @@
-"""All that the server's process asks of the embedding tables: to load them, their routes, and their figures."""
+"""All that the server's process asks of the embedding tables: their routes and their figures."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from flask import Response, g
 
-from sparktrain.embeddings.contents import Contents
 from sparktrain.embeddings.protocol import PREFETCH, PUSH_VECTORS, VectorsApplied
 from sparktrain.embeddings.server import pushes
 from sparktrain.embeddings.server.tables import MAX_REQUEST_BYTES
 from sparktrain.monitoring.monitor import Monitor
 from sparktrain.protocol import tensors as wire
+from sparktrain.protocol.followers import After, Sliced
 from sparktrain.protocol.messages import Slots
 from sparktrain.protocol.status import PushCounts, Status, TableStatus
 from sparktrain.server import bodies, gate
+from sparktrain.server.leader import Leader
 from sparktrain.server.updates import Permits, UpdateQueue
 from sparktrain.state.run import RunState
 
@@ -24,43 +25,48 @@ USUAL_BYTES = 12 << 20  # Of a window's vectors with their state. It sets how ma
 
 
 class TableRoutes:
-    def __init__(self, monitor: Monitor, queue: UpdateQueue) -> None:
+    def __init__(self, monitor: Monitor, queue: UpdateQueue, leader: Leader) -> None:
+        self._leader = leader
         self._monitor, self._state, self._tables, self._queue = monitor, monitor.state, monitor.state.tables, queue
         self.permits = Permits(USUAL_BYTES)  # Not the model's: a small dense part would let in too many.
         self._max_header = bodies.most_header_bytes(sum(4 + len(one.slots) for one in self._tables.stores.values()))
 
     @gate.handles(PREFETCH)
-    def prefetch(self, wanted: Slots) -> Response:
+    def prefetch(self, wanted: Slots, sliced: Sliced, _seen: After) -> Response:
         """It needs no turn in the queue. Nothing else runs while it gathers, and it sends arrays of its own."""
-        ids = self._receive(self._tables.check_prefetch)
+        self._leader.require(sliced)
+        ids = self._receive(self._tables.check_prefetch, Sliced())
         return bodies.stream(wire.encode(self._tables.prefetch(ids, slots=wanted.slots)))
 
     @gate.handles(PUSH_VECTORS, parse=False)
     def push(self) -> VectorsApplied:
-        with gate.admit_push(PUSH_VECTORS, self._monitor, self._queue, pushes.reject) as (push,):
-            self._queue.submit(partial(pushes.apply, self._state, push, self._receive(self._tables.check_push)))
-        return VectorsApplied(self._tables.version)
+        with gate.admit_push(PUSH_VECTORS, self._monitor, self._queue, pushes.reject) as (push, sliced):
+            self._leader.require(sliced)
+            tensors = self._receive(self._tables.check_push, sliced)
+            self._queue.submit(partial(pushes.apply, self._state, push, tensors, self._leader.parts(sliced)))
+        return VectorsApplied(self._tables.version, self._state.decisions.count)
 
-    def _receive(self, check: Callable[[list[wire.TensorInfo]], None]) -> wire.Tensors:
+    def _receive(self, check: Callable[[list[wire.TensorInfo]], None], sliced: Sliced) -> wire.Tensors:
         def admit(entries: list[wire.TensorInfo]) -> None:
             check(entries)
             g.held.enter_context(self.permits.take())
+            self._leader.admit(sliced, "vectors")
 
         return bodies.read(MAX_REQUEST_BYTES, self._max_header, admit)[0]
 
 
-def load(state: RunState, config: Mapping[str, Any], pipe: wire.Readable) -> None:
-    """The vectors that the run starts with follow its snapshot in small pieces, so no table is in memory twice."""
-    for key, size in config["pieces"]:
-        store = state.tables.stores[key]
-        store.load(Contents.of(store.seed, wire.decode(pipe, size)[0]))
-
-
-def status_fields(state: RunState) -> dict[str, Any]:
-    """The tables' fields of a `Status`."""
+def status_fields(state: RunState, others: Sequence[Sequence[TableStatus]] = ()) -> dict[str, Any]:
+    """The tables' fields of a `Status`. `others` are the followers' parts of the tables."""
     fields = state.tables.describe()
+    for part in (one for some in others for one in some):
+        for name in ("rows", "bytes", "rows_prefetched", "rows_pushed"):
+            next(one for one in fields["tables"] if one["table"] == part.table)[name] += getattr(part, name)
     tables = [TableStatus(**table) for table in fields["tables"]]
-    return fields | {"tables": tables, "row_pushes": PushCounts(**fields["row_pushes"])}
+    memory = {
+        "table_bytes": sum(one.bytes for one in tables),
+        "table_memory": state.plan.tables.memory * state.plan.servers,
+    }
+    return fields | memory | {"tables": tables, "row_pushes": PushCounts(**fields["row_pushes"])}
 
 
 def metric_families(status: Status) -> Iterator[Any]:

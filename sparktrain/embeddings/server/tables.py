@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparktrain import optimizers
 from sparktrain.embeddings.contents import Contents, Table
-from sparktrain.embeddings.server.guards import VectorGuard, check_entries, check_ids
+from sparktrain.embeddings.server.guards import Sums, VectorGuard, check_entries, check_ids
 from sparktrain.embeddings.server.store import Change, VectorStore
 from sparktrain.protocol.messages import Refusal, RowPush
 from sparktrain.protocol.tensors import TensorInfo, Tensors, prefixed, under
@@ -33,6 +33,15 @@ class TablePlan:
 def gradient_slots(optimizer: optimizers.GradientOptimizer) -> dict[str, float]:
     """`TablePlan.slots` for a run in which workers push gradients, and the server's rule steps the vectors."""
     return rules.rule_for(optimizer).moments
+
+
+class _Part(NamedTuple):
+    """One table's part of a push, and its vectors as they are."""
+
+    pushed: Tensors
+    positions: np.ndarray
+    now: Tensors
+    sums: Sums
 
 
 class Tables:
@@ -81,37 +90,67 @@ class Tables:
             self._fetched[key] += len(ids)
         return found
 
-    def push(self, push: RowPush, pushed: Tensors) -> float:
+    def push(self, push: RowPush, pushed: Tensors, others: Sequence[Mapping[str, Sums]] = ()) -> dict[str, float]:
         """Apply it to all its tables or to none. `pushed` has passed `check_push`, and is overwritten.
 
-        Returns what the guards have scaled it by.
+        `others` are what `try_out` gave on the other servers. Returns what the guards have scaled each table's by.
         """
-        changes, sizes, least = {}, {}, 1.0
+        parts, sizes, clips = self._measured(pushed, may_wait=True), {}, {}
+        all_sums = [{key: part.sums for key, part in parts.items()}, *others]
+        for key, guard in self._guards.items():
+            if sums := [one[key] for one in all_sums if key in one]:
+                sizes[key], clips[key] = guard.judge(push, parts[key].pushed if key in parts else {}, sums)
+        self._require_room(parts)
+        self._write(parts, clips)
+        for key, size in sizes.items():
+            self._guards[key].remember(size, push.rows)
+        self.pushes["applied"] += 1
+        self.pushes["clipped"] += min(clips.values(), default=1) < 1
+        return clips
+
+    def try_out(self, pushed: Tensors) -> dict[str, Sums]:
+        """On a follower: the checks of `push` that need no other server. It changes nothing."""
+        self._require_room(parts := self._measured(pushed, may_wait=True))
+        return {key: part.sums for key, part in parts.items()}
+
+    def apply(self, pushed: Tensors, clips: Mapping[str, float]) -> None:
+        """On a follower, once the leader has decided. Pushes that were tried out together may exceed the cap."""
+        self._write(self._measured(pushed, may_wait=False), clips)
+
+    def _measured(self, pushed: Tensors, *, may_wait: bool) -> dict[str, _Part]:
+        parts = {}
         for key, store, part in self._parts(pushed):
             if not len(ids := part["ids"]):
                 continue
-            if store.held_up:
+            if may_wait and store.held_up:
                 raise Refusal("busy", "a snapshot of the tables is being read; try again")
             check_ids(store.table, ids, rising=True)
             positions = store.find(ids)
             now = store.gather(ids, positions, ["vectors", *(store.slots if self._gradients else ())])
-            sizes[key], clip = self._guards[key].inspect(push, part, now["vectors"])
+            parts[key] = _Part(part, positions, now, self._guards[key].measure(part, now["vectors"]))
+        return parts
+
+    def _write(self, parts: Mapping[str, _Part], clips: Mapping[str, float]) -> None:
+        changes = {}
+        for key, (part, positions, now, _) in parts.items():
+            if clips[key] < 1:
+                part["deltas"] *= clips[key]
             values = self._with_gradients(now, part) if self._gradients else _with_deltas(now, part)
             if not math.isfinite(guards.square(values["vectors"])):
-                raise Refusal("not_finite", f"this push would make {store.table} overflow", str(store.table))
-            changes[key] = Change(ids, positions, values)
-            least = min(least, clip)
-        self._make_room(changes)
+                table = self.stores[key].table
+                raise Refusal("not_finite", f"this push would make {table} overflow", str(table))
+            changes[key] = Change(part["ids"], positions, values)
+        try:
+            for key, change in changes.items():
+                self.stores[key].reserve(change)
+        except (OSError, MemoryError):
+            raise self._full("the machine has no more memory to give") from None
 
         # Nothing above changed a vector, and nothing below can fail.
         for key, change in changes.items():
             self.stores[key].write(change)
-            self._guards[key].remember(sizes[key], push.rows)
             self._pushed[key] += len(change.ids)
         self.version += 1
-        self.pushes["applied"] += 1
-        self.pushes["clipped"] += least < 1
-        return least
 
     def contents(self, held: ExitStack | None, *, slots: bool) -> dict[str, Contents]:
         """All tables as they are now: to be streamed until `held` ends, or without that, as copies."""
@@ -128,8 +167,6 @@ class Tables:
         """The tables' part of the status."""
         return {
             "table_version": self.version,
-            "table_bytes": self.nbytes,
-            "table_memory": self._plan.memory,
             "row_pushes": dict(self.pushes),
             "tables": [
                 {
@@ -157,18 +194,14 @@ class Tables:
         moments = {name: slots[name].reshape(shape) for name in self._plan.slots}
         return {"vectors": new.reshape(shape), **prefixed("slots", moments)}
 
-    def _make_room(self, changes: dict[str, Change]) -> None:
-        added = sum(change.added * self.stores[key].vector_bytes for key, change in changes.items())
-        why = f"table_memory is {size_text(self._plan.memory)}"
-        if not added or self.nbytes + added <= self._plan.memory:
-            try:
-                for key, change in changes.items():
-                    self.stores[key].reserve(change)
-                return
-            except (OSError, MemoryError):
-                why = "the machine has no more memory to give"
+    def _require_room(self, parts: Mapping[str, _Part]) -> None:
+        added = sum(np.count_nonzero(one.positions < 0) * self.stores[key].vector_bytes for key, one in parts.items())
+        if added and self.nbytes + added > self._plan.memory:
+            raise self._full(f"table_memory is {size_text(self._plan.memory)}")
+
+    def _full(self, why: str) -> Refusal:
         largest = max(self.stores.values(), key=lambda store: store.nbytes)
-        raise Refusal(
+        return Refusal(
             "tables_full",
             f"The tables have no room for new vectors: {why}, and they take {size_text(self.nbytes)} "
             f"(the largest, {largest.table.name!r}, has {largest.count:,} vectors of {largest.vector_bytes} bytes)",

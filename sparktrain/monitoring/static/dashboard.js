@@ -13,7 +13,7 @@ function show() {
   showHeader(data, trouble);
   for (const part of [showLossTile, showTimeTile, showWorkersTile, showRefusedTile]) part(data, over, trouble);
   for (const part of [showCurves, showWorkers, showLoad, showEvents, showCheckpoints]) part(data, over, trouble);
-  for (const part of [showTables, showTensors]) part(data);
+  for (const part of [showServers, showTables, showTensors]) part(data);
 }
 
 async function follow() {

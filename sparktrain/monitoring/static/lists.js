@@ -133,6 +133,22 @@ function showWorkers({ status, summary }, over, trouble) {
   workerTable.show(workers, "", over ? "No worker joined." : "No worker has joined yet.", order);
 }
 
+const serverTable = new HtmlTable("servers", [
+  plain("Server", "server"),
+  { ...plain("Address", "host"), text: (host, one) => (host ? `${host}:${one.port}` : "the driver") },
+  numeric("Load", "load", (load) => load.toFixed(1), "The mean number of transfers under way or in line"),
+  numeric("Weights", "weight_bytes", size, "Its slice"),
+  numeric("Memory", "memory_bytes", size),
+  numeric("CPU time", "cpu_seconds", duration),
+  numeric("Received", "received_bytes", size),
+  numeric("Sent", "sent_bytes", size),
+]);
+
+function showServers({ status: { servers } }) {
+  byId("servers").hidden = !servers.length;
+  serverTable.show(servers, "", "");
+}
+
 const MILD = {
   clipped: "warn",
   rewound: "warn",

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from sparktrain.advice import marked
+from sparktrain.advice import Argument, marked
 from sparktrain.data import batching, ragged, shards
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
@@ -26,6 +26,7 @@ from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
 from sparktrain.spark.fitting import tasks
 from sparktrain.spark.fitting.dispatcher import Dispatcher
+from sparktrain.spark.fitting.servers import ServerTask
 from sparktrain.spark.fitting.store import Cutter, Store
 from sparktrain.spark.fitting.supervisor import retried, supervised
 from sparktrain.spark.fitting.tasks import WorkerTask
@@ -56,6 +57,7 @@ class SparkLauncher(Launcher):
     repartition: bool
     checkpoints: bool
     saves: bool  # The fit has an output.
+    ports: range  # That a server may listen on.
     other_versions: str | None = None  # How the executors' packages differ from the driver's.
 
     def __post_init__(self) -> None:
@@ -84,6 +86,7 @@ class SparkLauncher(Launcher):
             self._shipped = self.cluster.ship(bundle.ship_to_train(signature), undo)
             if self.other_versions and (preflight := self.cluster.preflight()):
                 preflight.check_model(self.other_versions, self._shipped.open, bundle.handle.backend, bundle.device)
+            self._require_slots_for_servers()
             self._workers = workers = retried(lambda: self._count_workers(start))
             self._streams = self._count_streams(start)
             shuffled = self.repartition and workers > 1
@@ -111,6 +114,13 @@ class SparkLauncher(Launcher):
             per_partition=not self.repartition,
             needs_slots=needs_slots,
             proxy_path=self.cluster.proxy_path(),
+        )
+
+    def launch_servers(self, config: WorkerConfig) -> Job:
+        task, count = ServerTask(config, self.ports), self._server_tasks
+        description = f"sparktrain: {count} more weight servers for {config.address.url}"
+        return self.cluster.start(
+            lambda: self.cluster.run_apart(task, count), self.cluster.abort(), config, description
         )
 
     def launch(self, config: WorkerConfig, server: ServerProcess) -> Job:
@@ -163,7 +173,7 @@ class SparkLauncher(Launcher):
         return ShardsReady(
             digest=manifest.digest(seed, self.schedule),
             epoch_rows=self.schedule.epoch_rows,
-            slots=min(workers, manifest.rows, self.cluster.slots_now()),
+            slots=min(workers, manifest.rows, max(1, self.cluster.slots_now() - self._server_tasks)),
             workers=workers,
             streams=manifest.streams,
             shuffle=self.schedule.shuffle,
@@ -212,6 +222,22 @@ class SparkLauncher(Launcher):
             )
         return streams
 
+    @property
+    def _server_tasks(self) -> int:
+        return self.training.num_servers - 1
+
+    @cached_property
+    def _free_slots(self) -> int:
+        return self.cluster.slots(self.deadlines().idle) - self._server_tasks
+
+    def _require_slots_for_servers(self) -> None:
+        if (tasks := self._server_tasks) and not self.cluster.is_dynamic and self._free_slots < 1:
+            raise SettingError(
+                Argument("num_servers"),
+                f"={tasks + 1} needs {tasks + 1} task slots: one for each server but the driver's, and one for a "
+                f"worker. The cluster has {self._free_slots + tasks}.\nUse fewer servers, or add executors.",
+            )
+
     def _count_workers(self, start: Snapshot) -> int:
         partitions, had = self._partitions, start.workers if start.changes else 0
         if partitions and self.num_workers not in (None, partitions) and not had:
@@ -223,7 +249,7 @@ class SparkLauncher(Launcher):
         keeps = self._in_streams or self.training.schedule_steps == "worker"
         given = self.num_workers or partitions or (had if keeps else 0)
         self._fewest = max(had, 1)
-        self._slots = slots = None if given else self.cluster.slots(self.deadlines().idle)
+        self._slots = slots = None if given else max(1, self._free_slots)
         self._may_shrink = False
         if slots is None or slots <= self._fewest:
             return given or self._fewest

@@ -58,16 +58,16 @@ class Guard(Clipper):
         super().__init__(gradients=gradients)
         self._layout = layout
 
-    def inspect(self, push: Push, pushed: Tensors, current: Tensors, current_square: float) -> tuple[Squares, float]:
-        """Refuse the push, or clip it within `pushed`. Returns its deltas' squared norms, and the clip's factor."""
-        layout, verified = self._layout, push.verified
-        size = _size(layout, current_square)
-        squares = _check_values(layout, pushed, current, limit=self._limit(size, verified=verified), verified=verified)
-        clip = self._clip_factor(math.sqrt(sum(squares.values())), size, push.rows, verified=verified)
-        if clip < 1:
-            for weight in layout.trainable:
-                pushed[weight.key] = (widen(pushed[weight.key]) * clip).reshape(weight.shape)
-        return {key: value * clip**2 for key, value in squares.items()}, clip
+    def judge(self, push: Push, pushed: Tensors, squares: Squares, weights_square: float) -> float:
+        """Refuse the push, or return what to scale it by. `squares` are of all slices, and `pushed` is this one's."""
+        size, norm = _size(self._layout, weights_square), math.sqrt(math.fsum(squares.values()))
+        if norm > (limit := self._limit(size, verified=push.verified)):
+            key = max(squares, key=squares.__getitem__)
+            found = (
+                f"holds {_largest(pushed[key]):.3g}" if key in pushed else f"has a norm of {squares[key] ** 0.5:.3g}"
+            )
+            raise refusal_of("absurd", self._layout.by_key[key], f"{found}; a push's norm may be {limit:.3g} at most")
+        return self._clip_factor(norm, size, push.rows, verified=push.verified)
 
 
 class Verifier:
@@ -125,6 +125,19 @@ def check_entries(layout: Layout, entries: Iterable[TensorInfo]) -> None:
         raise refusal_of("wrong_tensors", weight, "is missing")
 
 
+def check_assigned(layout: Layout, entries: Iterable[TensorInfo]) -> None:
+    for entry in entries:
+        weight = layout.by_key.get(entry.name)
+        if weight is None or (entry.shape, entry.dtype.name) != (weight.shape, weight.dtype):
+            raise Refusal("wrong_tensors", f"the model has no tensor {entry.name[:80]!r} of that type and shape")
+
+
+def require_finite(layout: Layout, assigned: Tensors) -> None:
+    for weight in layout.merged:
+        if weight.key in assigned and not np.isfinite(assigned[weight.key]).all():
+            raise refusal_of("not_finite", weight, "holds NaN or infinity")
+
+
 def decode(layout: Layout, pushed: Tensors) -> None:
     """Replace the tensors that are in few bits. They have passed `check_entries`."""
     for one in quantization.compressible(layout):
@@ -151,28 +164,23 @@ def root_mean_square(tensor: np.ndarray) -> float:
     return math.sqrt(square(tensor) / max(tensor.size, 1))
 
 
-def _check_values(layout: Layout, pushed: Tensors, current: Tensors, *, limit: float, verified: bool) -> Squares:
-    """Refuse non-finite and absurd values, and return the squared norm of each trainable tensor."""
+def check_values(layout: Layout, pushed: Tensors, current: Tensors, *, verified: bool) -> Squares:
+    """Refuse non-finite values and absurd statistics, and return the squared norm of each trainable tensor."""
     squares = {}
     for weight in layout.weights:
         tensor = pushed.get(weight.key)
         if tensor is None:
             continue
         if weight.role == "trainable":
-            squares[weight] = square(tensor)
-            if math.isfinite(squares[weight]):
+            squares[weight.key] = square(tensor)
+            if math.isfinite(squares[weight.key]):
                 continue
         finite = np.isfinite(tensor)
         if not finite.all() and (weight.role != "fixed" or np.isfinite(current[weight.key][~finite]).any()):
             raise refusal_of("not_finite", weight, "holds NaN or infinity")
         if weight.role in ("statistic", "variance") and tensor.size:
             _check_statistic(weight, widen(tensor), widen(current[weight.key]), verified)
-
-    if math.sqrt(sum(squares.values())) > limit:
-        worst = max(squares, key=squares.__getitem__)
-        largest = float(np.abs(widen(pushed[worst.key])).max())
-        raise refusal_of("absurd", worst, f"holds {largest:.3g}; a push's norm may be {limit:.3g} at most")
-    return {weight.key: value for weight, value in squares.items()}
+    return squares
 
 
 def _check_statistic(weight: Weight, values: np.ndarray, current: np.ndarray, verified: bool) -> None:

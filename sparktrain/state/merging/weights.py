@@ -75,20 +75,23 @@ class Version:
         moves = {key: math.sqrt(square(widen(value) - widen(self.tensors[key]))) for key, value in values.items()}
         return replace(version, changes=self.changes | {key: (number, move) for key, move in moves.items() if move})
 
+    def without_slots(self) -> Version:
+        return replace(self, slots={})
+
 
 class Weights:
     """Keeps two earlier versions: `good`, from which a worker has trained well, and the next one, on trial."""
 
     def __init__(self, current: Version, good: Version | None = None) -> None:
         self.current = current
-        self.good = good or _without_slots(current)
-        self._on_trial = _without_slots(current) if good else None
+        self.good = good or current.without_slots()
+        self._on_trial = current.without_slots() if good else None
         self._discarded: deque[range] = deque(maxlen=64)
         self.jumped = -1  # The last version that a rollback or a callback has made.
 
     def commit(self, version: Version) -> None:
         self.current = version
-        self._on_trial = self._on_trial or _without_slots(version)
+        self._on_trial = self._on_trial or version.without_slots()
 
     def assign(self, layout: Layout, values: Tensors) -> None:
         """For a callback. A rollback undoes training, so it leaves the weights that are not trained as it set them."""
@@ -118,7 +121,3 @@ class Weights:
 
     def discarded(self, number: int) -> bool:
         return any(number in span for span in self._discarded)
-
-
-def _without_slots(version: Version) -> Version:
-    return replace(version, slots={})

@@ -9,7 +9,6 @@ import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 from sparktrain.certificates import view_token
-from sparktrain.driver import server_process
 from sparktrain.embeddings.contents import Contents
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.protocol.client import Client
@@ -26,7 +25,7 @@ def ids_body(*ids):
 
 
 def test_an_outside_client_prefetches_pushes_and_is_told_what_is_wrong(monkeypatch):
-    monkeypatch.setattr(server_process, "PIECE_BYTES", 1000)
+    monkeypatch.setattr("sparktrain.server.start.PIECE_BYTES", 1000)
     held = Contents(7, np.arange(500)[::-1].copy(), np.arange(1000, dtype=np.float32).reshape(500, 2))
     with serving(replace(with_tables({"input_dim": 600}), tables={"0": held}), tables=PLAN) as http:
         body = safetensors.numpy.save(rows_of([0, 550], 0.5))

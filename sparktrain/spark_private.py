@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -172,11 +172,13 @@ def _like(rdd: Any, java: Any) -> RDD:
     return RDD(java, rdd.ctx, rdd._jrdd_deserializer)
 
 
-def last_record(rdd: Any, partition: int, task: Callable[[Iterator[Any]], Iterator[Any]], serializer: Any) -> bytes:
-    """Run `task` on one partition, and return the last record that `serializer` has written of what it yields."""
-    mapped, wanted = rdd.mapPartitions(task), gateway().new_array(jvm().int, 1)
-    mapped._jrdd_deserializer, wanted[0] = serializer, partition
-    return bytes(mapped._jrdd.collectPartitions(wanted)[0][-1])
+def last_records(
+    rdd: Any, partitions: Sequence[int], task: Callable[[Iterator[Any]], Iterator[Any]], serializer: Any
+) -> list[bytes]:
+    """Run `task` on some partitions, and return for each the last record that `serializer` has written for it."""
+    mapped, wanted = rdd.mapPartitions(task), gateway().new_array(jvm().int, len(partitions))
+    mapped._jrdd_deserializer, wanted[:] = serializer, partitions
+    return [bytes(records[-1]) for records in mapped._jrdd.collectPartitions(wanted)]
 
 
 def idle_seconds(context: Any) -> int:

@@ -169,6 +169,9 @@ def _describe(status: Status, *, lost: bool = False) -> list[str]:
         f"Server   version {status.version:,}, queue depth {status.queue_depth}, "
         f"{len(workers)} of {max(status.workers_planned, len(workers))} workers seen",
     ]
+    for one in status.servers if len(status.servers) > 1 else ():
+        where = f"{one.server} on {one.host or 'the driver'}"
+        lines.append(f"Slice    {where}: load {one.load:.1f}, {one.memory_bytes >> 20:,} MiB of memory")
     for table in status.tables:
         share = f"{100 * table.bytes / status.table_memory:.1f}% of table_memory"
         lines.append(f"Table    {table.name}: {table.rows:,} vectors of {table.output_dim}, {share}")

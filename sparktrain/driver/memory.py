@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from sparktrain import heap
+from sparktrain.advice import marked
 from sparktrain.errors import ModelError
 from sparktrain.optimizers import Optimizer
 from sparktrain.protocol.layout import Layout
@@ -64,7 +65,7 @@ class Room:
         if (need := self.needed(workers, has_hooks=has_hooks)) > self._free:
             raise ModelError(
                 f"The model has {self._layout.nbytes / 2**20:,.0f} MiB of weights, for which the run needs "
-                f"{need / 2**20:,.0f} MiB. The driver's machine has {self._free / 2**20:,.0f} MiB free.\n"
-                "Give the driver more memory outside the JVM (spark.driver.memoryOverhead), raise num_servers, "
-                "or freeze some layers."
+                f"{need / 2**20:,.0f} MiB. The driver's machine has {self._free / 2**20:,.0f} MiB free.\n",
+                "Give the driver more memory outside the JVM (spark.driver.memoryOverhead), or freeze some layers.",
+                *marked(" A higher `num_servers` also needs less."),
             )

@@ -16,7 +16,6 @@ from sparktrain.protocol.tensors import Tensors, encode
 @dataclass(frozen=True)
 class VectorsApplied:
     table_version: Annotated[int, "Rises with every applied push of vectors."]
-    decisions: Annotated[int, "Internal. Every server has this push once it has applied so many."] = 0
 
 
 _IDS = "A safetensors file with `T/ids` for some tables T."

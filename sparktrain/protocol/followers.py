@@ -6,14 +6,15 @@ from typing import Annotated, Any, Literal
 from sparktrain.protocol.status import ServerStatus, TableStatus
 
 OFFER_HEADER = "Offer"  # The decision under which each follower has its part of this reply, and the run.
+DECISIONS_HEADER = "Decisions"  # Every server has this push of vectors once it has applied so many.
 Kind = Literal["weights", "vectors", "assigned"]  # Of an upload.
 Decision = tuple[str, dict[str, Any]]  # The name of a method of `Replica`, and its arguments.
 
 
 @dataclass(frozen=True)
 class Sliced:
-    sliced: Annotated[bool, "Internal. The caller exchanges each slice with the server that holds it."] = False
-    upload: Annotated[str | None, "Internal. The name under which the other servers get their parts."] = None
+    sliced: Annotated[bool, "The caller exchanges each slice with the server that holds it."] = False
+    upload: Annotated[str | None, "The name under which the other servers get their parts."] = None
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Upload:
 
 @dataclass(frozen=True)
 class After:
-    after: Annotated[int, "Internal. Answer once this many of the leader's decisions are applied."] = 0
-    run: Annotated[str | None, "Internal. Whose decisions those are."] = None
+    after: Annotated[int, "Answer once this many of the leader's decisions are applied."] = 0
+    run: Annotated[str | None, "Whose decisions those are."] = None
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from sparktrain.embeddings.protocol import PREFETCH, PUSH_VECTORS
 from sparktrain.protocol import messages, routes
 from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.client import NO_FIXED, Address, Client, Pulled, Read, read_reply, target_of
-from sparktrain.protocol.followers import OFFER_HEADER, After, Sliced, Upload
+from sparktrain.protocol.followers import DECISIONS_HEADER, OFFER_HEADER, After, Sliced, Upload
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.slicing import Slicing, union
 from sparktrain.protocol.tensors import Tensors
@@ -86,7 +86,8 @@ class SlicedClient(Client):
 
     def push_rows(self, push: messages.RowPush, tensors: Tensors) -> None:
         bodies = [wire.encode(part) for part in self._by_id(tensors)[1]]
-        self._after = After(self.exchange(PUSH_VECTORS, push, bodies=bodies, read=json.load)[0]["decisions"])
+        [count] = self.exchange(PUSH_VECTORS, push, bodies=bodies, read=lambda reply: reply.headers[DECISIONS_HEADER])
+        self._after = After(int(count))
 
     def exchange(self, route: routes.Route, *sent: Any, bodies: Sequence[wire.Encoded] = (), read: Read) -> list[Any]:
         """Returns the leader's reply, and then any parts that the followers have of it. `read` reads each."""

@@ -8,6 +8,7 @@ import msgspec
 
 import sparktrain
 from sparktrain.protocol import messages
+from sparktrain.protocol.followers import After, Sliced
 from sparktrain.protocol.messages import fields_of
 from sparktrain.protocol.replies import ErrorReply, Waiting
 from sparktrain.protocol.routes import JSON, SAFETENSORS, Route
@@ -49,6 +50,7 @@ def _operation(route: Route) -> Schema:
             {"name": name, "in": "path" if f"{{{name}}}" in route.path else "query"}
             | _field(field, required=field.required and kind is not route.optional)
             for kind in route.takes
+            if route.internal or kind not in (Sliced, After)
             for name, field in fields_of(kind).items()
         ],
         "responses": replies | {"default": _reply("Refused. The weights are as they were.", ErrorReply)},

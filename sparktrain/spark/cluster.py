@@ -19,7 +19,7 @@ from sparktrain.errors import ClusterError, SettingError
 from sparktrain.settings import Deadlines, Listen
 from sparktrain.spark import broadcasts, devices, failures, sessions, shipping
 from sparktrain.spark.fitting.job import Handle, JobTag, SparkJob
-from sparktrain.spark.fitting.store import RddStore, Store
+from sparktrain.spark.fitting.store import RddStore, Store, run_long
 from sparktrain.spark.preflight import Preflight
 from sparktrain.storage import Location, locate, vanishing
 from sparktrain.worker.config import WorkerConfig
@@ -137,9 +137,8 @@ class Cluster:
         if (driver := self._conf.get("spark.driver.host")) in hosts:
             hosts.remove(driver)  # The driver is listed among the executors.
         hosts = sorted(set(hosts), key=lambda host: (host == driver, host)) or [driver]
-        spark_private.on_hosts(self.context, [hosts[at % len(hosts)] for at in range(count)]).mapPartitions(
-            task
-        ).collect()
+        anchors = spark_private.on_hosts(self.context, [hosts[at % len(hosts)] for at in range(count)])
+        run_long(anchors, range(count), task)
 
     def handle(self, description: str) -> Handle:
         return JobTag(self.context, description)

@@ -22,7 +22,7 @@ from sparktrain.settings import Listen
 from sparktrain.spark import devices, failures, sessions, shipping
 from sparktrain.spark.broadcasts import SentFile
 from sparktrain.spark.cluster import is_own
-from sparktrain.spark.fitting.frame_store import FrameStore
+from sparktrain.spark.fitting.frame_store import FrameStore, silence_allowed
 from sparktrain.spark.fitting.job import Handle, SparkJob
 from sparktrain.spark.fitting.store import Store
 from sparktrain.spark.fitting.triage import Fault
@@ -97,7 +97,8 @@ class ConnectCluster:
 
     def run_apart(self, task: Callable[[Iterator[Any]], Iterator[Any]], count: int) -> None:
         """A client cannot choose hosts. Spark deals the tasks of one job to the executors in turn."""
-        self.session.range(count, numPartitions=count).mapInArrow(task, "id long").collect()
+        with silence_allowed(self.session):
+            self.session.range(count, numPartitions=count).mapInArrow(task, "id long").collect()
 
     def handle(self, description: str) -> Handle:
         return _Tags(self.session)

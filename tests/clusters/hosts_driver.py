@@ -34,7 +34,7 @@ def executors():
     return [{"host": one.hostPort().partition(":")[0], "blocks": one.diskUsed() > 0} for one in found]
 
 
-def fit(folder, workers=2, shuffled=False, killed_in_training=None, killed_in_validation=None):
+def fit(folder, workers=2, servers=1, shuffled=False, killed_in_training=None, killed_in_validation=None):
     count = counting.counting(folder / "rows", [0.02] * workers)
 
     def transform(x, training):
@@ -43,14 +43,16 @@ def fit(folder, workers=2, shuffled=False, killed_in_training=None, killed_in_va
         return count(x, training)
 
     def on_epoch_end(epoch, _logs):
-        write(folder / "progress.json", {"epochs": epoch + 1, "executors": executors()})
+        hosts = [one.host for one in spark_model._run.status.servers]
+        write(folder / "progress.json", {"epochs": epoch + 1, "executors": executors(), "servers": hosts})
         model.stop_training = (folder / "stop").exists()
 
     logging.getLogger("sparktrain").addHandler(warnings := logging.FileHandler(folder / "warnings"))
     warnings.setLevel(logging.WARNING)
     frame = task.frame(spark, *counting.numbered(), partitions=8)
     frame = frame.repartition(8) if shuffled else frame
-    spark_model = sparktrain.SparkModel(model := task.classifier(), num_workers=workers, transform=transform)
+    model = task.classifier()
+    spark_model = sparktrain.SparkModel(model, num_workers=workers, num_servers=servers, transform=transform)
     try:
         history = spark_model.fit(
             frame,

@@ -115,6 +115,25 @@ def test_dynamic_allocation_releases_the_executors_that_only_read_the_rows(hosts
         application.finish()
 
 
+def test_further_servers_have_hosts_of_their_own_and_one_that_loses_power_is_replaced(hosts, tmp_path):
+    with hosts.application(tmp_path, 4) as application:
+        application.start_fit("servers", workers=1, servers=3)
+        application.train(2)
+        _, lost, other = application.read("progress.json")["servers"]
+        assert lost != other
+        names = dict(line.split()[:2] for line in (hosts.folder / "cluster" / "etc-hosts").read_text().splitlines())
+        hosts("power-off", names[lost])
+        try:
+            application.await_(lambda: lost not in application.read("progress.json")["servers"])
+            (application.folder / "stop").touch()
+            application.await_(lambda: application.read("result.json"))
+        finally:
+            hosts("power-on", names[lost])
+        assert f"server 1 on {lost}" in application.warnings
+        result = application.read("result.json")
+        assert (result["learned"], result["pushed"] % counting.ROWS) == (True, 0)
+
+
 @pytest.fixture(scope="module")
 def application(hosts, tmp_path_factory):
     """For the tests below, in their order: at first one host lacks TensorFlow, and in the end it has no power."""

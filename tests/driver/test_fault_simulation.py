@@ -66,7 +66,7 @@ def steal_a_copy(account, epoch, victim, *rest, steal=Account.steal):
         ),
         (Account, "progress", forget_claims, "shard account disagree"),
         (Account, "steal", steal_a_copy, "trained twice|ended|missing"),
-        (Replica, "merge", lambda *_, **__: None, "disagree|missing"),
+        (Replica, "add", lambda *given, clip, add=Replica.add, **rest: add(*given, clip=0, **rest), "disagree|missing"),
         (Replica, "drop", lambda *_: None, "twice|disagree"),
         (triage, "MOST_HOSTS", 1, "a sick host has failed the fit"),
         (Run, "_salvage", lambda *_: None, "lacks pushes"),

@@ -51,6 +51,10 @@ assert spark_model.evaluate(frame) == pytest.approx(spark_model.model.evaluate(x
 found = [row.prediction for row in spark_model.predict(frame).collect()]
 np.testing.assert_allclose(found, spark_model.model(x), atol=1e-5)
 
+sliced = sparktrain.SparkModel(task.classifier(), num_servers=2, host="127.0.0.1")
+sliced.fit(frame, epochs=3)
+assert task.keeps_up_with_keras(sliced.model)
+
 def refuse(*_):
     raise PySparkException("PERSIST is not supported here")
 

@@ -27,7 +27,7 @@ from sparktrain.state.workload import Workload
 from tests.support import task
 from tests.support.browser import PHONE, chromium, needs_chromium, prefixed, swipe, tab
 from tests.support.scripted import Job, Scripted, Worker
-from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving
+from tests.support.server import NASTY, TOKEN, Run, body_of, floats, model, serving, several
 from tests.support.tables import SLOTS, rows_of, with_tables
 
 pytestmark = [pytest.mark.slow, needs_chromium]
@@ -362,3 +362,12 @@ def test_tables_are_shown_only_for_a_model_that_has_some_with_a_warning_near_the
             ]
             assert second[3:6] == ["frozen", "0", "0 B"]
             expect(page.locator("#tile-refused strong")).to_have_text("1")
+
+
+def test_each_server_has_a_row_with_its_slice(browser):
+    with tab(browser) as page, several(model(np.ones((500, 1000), np.float32)), 2) as (leader, _):
+        page.goto(leader.dashboard_url)
+        rows = page.locator("#servers tbody tr")
+        expect(rows).to_contain_text(["the driver", f"127.0.0.1:{leader.address.followers[0].port}"])
+        expect(rows.locator("td:nth-child(4)")).to_have_text([re.compile(r"1(\.0+)? MB")] * 2)
+        expect(page.locator("#tensors tbody tr")).to_contain_text([re.compile("500 . 1000.*707")])

@@ -18,6 +18,7 @@ UNUSUAL = {
     "earlyStoppingPatience": 9,
     "batchSize": 16,
     "numWorkers": 2,
+    "numServers": 3,
     "optimizer": "adagrad",
     "mode": "synchronous",
     "frequency": 5,

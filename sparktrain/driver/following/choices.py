@@ -75,10 +75,10 @@ class Choices:
         if (wanted := min(workers, math.ceil(2 * servers * workers / max(workers - load, 1)))) > servers:
             self._warned_of_load = True
             whose = "The weight server is" if servers == 1 else f"The {servers} weight servers are"
-            remedy = f"List {wanted} hosts in ps" if self._setup.handshake else f"Use num_servers={wanted}"
             logger.warning(
                 f"{whose} the limit: on average, {load:.1f} of {workers} workers are exchanging weights or waiting "
-                f"to. {remedy}, unless it is the workers' own links that are slow."
+                f"to. {f'List {wanted} hosts in ps' if self._setup.handshake else f'Use num_servers={wanted}'}, "
+                "unless it is the workers' own links that are slow."
             )
 
     def tell_end(self, report: Report) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from flask import Response, g
+from flask import Response, g, jsonify
 
 from sparktrain.embeddings.protocol import PREFETCH, PUSH_VECTORS, VectorsApplied
 from sparktrain.embeddings.server import pushes
 from sparktrain.embeddings.server.tables import MAX_REQUEST_BYTES
 from sparktrain.monitoring.monitor import Monitor
 from sparktrain.protocol import tensors as wire
-from sparktrain.protocol.followers import After, Sliced
+from sparktrain.protocol.followers import DECISIONS_HEADER, After, Sliced
 from sparktrain.protocol.messages import Slots
 from sparktrain.protocol.status import PushCounts, Status, TableStatus
 from sparktrain.server import bodies, gate
@@ -39,12 +39,14 @@ class TableRoutes:
         return bodies.stream(wire.encode(self._tables.prefetch(ids, slots=wanted.slots)))
 
     @gate.handles(PUSH_VECTORS, parse=False)
-    def push(self) -> VectorsApplied:
+    def push(self) -> Response:
         with gate.admit_push(PUSH_VECTORS, self._monitor, self._queue, pushes.reject) as (push, sliced):
             self._leader.require(sliced)
             tensors = self._receive(self._tables.check_push, sliced)
             self._queue.submit(partial(pushes.apply, self._state, push, tensors, self._leader.parts(sliced)))
-        return VectorsApplied(self._tables.version, self._state.decisions.count)
+        reply = jsonify(VectorsApplied(self._tables.version))
+        reply.headers[DECISIONS_HEADER] = str(self._state.decisions.count)
+        return reply
 
     def _receive(self, check: Callable[[list[wire.TensorInfo]], None], sliced: Sliced) -> wire.Tensors:
         def admit(entries: list[wire.TensorInfo]) -> None:

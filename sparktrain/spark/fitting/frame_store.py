@@ -23,6 +23,17 @@ SCHEMA = "key int, cell binary"
 KILL_IDLE = "spark.sql.execution.pyspark.udf.killOnIdleTimeout"
 
 
+@contextlib.contextmanager
+def silence_allowed(session: Any) -> Iterator[None]:
+    """A worker or a server sends Spark nothing until it ends, and is not to be killed for that."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(PySparkException):  # An older Spark lacks the setting.
+            if session.conf.get(KILL_IDLE) == "true":
+                session.conf.set(KILL_IDLE, "false")
+                undo.callback(failures.harmless(lambda: session.conf.set(KILL_IDLE, "true")))
+        yield
+
+
 def as_batches(cells: Cells) -> Iterator[pa.RecordBatch]:
     keys: list[int] = []
     values: list[bytes] = []
@@ -39,16 +50,8 @@ def as_batches(cells: Cells) -> Iterator[pa.RecordBatch]:
 class FrameStore(Store):
     cell_bytes = CELL_BYTES
 
-    @contextlib.contextmanager
-    def serving(self, workers: int) -> Iterator[None]:
-        """A worker sends Spark nothing until it ends, and is not to be killed for that."""
-        conf = self._cells.sparkSession.conf
-        with contextlib.ExitStack() as undo:
-            with contextlib.suppress(PySparkException):  # An older Spark lacks the setting.
-                if conf.get(KILL_IDLE) == "true":
-                    conf.set(KILL_IDLE, "false")
-                    undo.callback(failures.harmless(lambda: conf.set(KILL_IDLE, "true")))
-            yield
+    def serving(self, workers: int) -> contextlib.AbstractContextManager[None]:
+        return silence_allowed(self._cells.sparkSession)
 
     def run(self, worker: int, held: Collection[int], task: Task) -> Any:
         # With no row at all, Spark would not call the function.

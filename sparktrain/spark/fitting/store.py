@@ -6,7 +6,7 @@ import math
 import operator
 import pickle
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import IO, Any
@@ -150,9 +150,7 @@ class RddStore(Store):
 
     def run(self, worker: int, held: Collection[int], task: Task) -> Any:
         cells = spark_private.in_each_partition(self._anchors[worker], self._cells, self._parts_of(held))
-        serializer = _KeepAlive(spark_private.idle_seconds(self._context) / 4 or None)
-        record = spark_private.last_record(cells, worker, lambda items: map(task, [cells_in(items)]), serializer)
-        return pickle.loads(record)[0]
+        return run_long(cells, [worker], lambda items: map(task, [cells_in(items)]))[0][0]
 
     def _new_anchors(self, workers: int) -> RDD:
         anchors = self._context.parallelize(range(workers), workers).cache()
@@ -190,6 +188,12 @@ class RddStore(Store):
     def _free(self, cells: RDD) -> None:
         failures.harmless(cells.unpersist)()
         failures.harmless(lambda: spark_private.remove_last_shuffle(cells))()
+
+
+def run_long(rdd: RDD, partitions: Sequence[int], task: Callable[[Iterator[Any]], Iterator[Any]]) -> list[list[Any]]:
+    """What `task` yields on each of these partitions, however long it is silent before that."""
+    serializer = _KeepAlive(spark_private.idle_seconds(rdd.context) / 4 or None)
+    return [pickle.loads(record) for record in spark_private.last_records(rdd, partitions, task, serializer)]
 
 
 @dataclass(frozen=True)

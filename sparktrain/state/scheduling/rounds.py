@@ -87,8 +87,8 @@ class RoundPlanner:
         if min(steps, self._affordable) > 2 * ideal and (steps > 2 * MOST_STEPS or steps * HARMFUL_ROUNDS > planned):
             self._warn_once(
                 f"exchanges are slow, so rounds have {steps} steps where {ideal:.0f} would be right, and accuracy will "
-                f"suffer. An exchange takes {statistics.median(self._exchange_seconds):.2g} s. Use fewer workers or a "
-                f"faster link to the server, or pass frequency={ideal:.0f} and allow for the time"
+                f"suffer. An exchange takes {statistics.median(self._exchange_seconds):.2g} s. Use fewer workers, "
+                f"a higher num_servers or a faster link, or pass frequency={ideal:.0f} and allow for the time"
             )
 
     def _budget(self, push: Push, steps: int, share: float, planned: int) -> None:

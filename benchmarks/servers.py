@@ -164,7 +164,7 @@ def main() -> None:
     for servers in options.servers:
         rate, cpu, peak = found[servers] = measure(servers, options)
         print(
-            f"{servers} servers: {rate:.2f} pushes/s, {1000 * cpu:.0f} ms of the first one's CPU for each, "
+            f"{servers} servers: {rate:.2f} pushes/s, {1000 * cpu:.1f} ms of the first one's CPU for each, "
             f"peak {peak:.0f} MB on the largest",
             flush=True,
         )

@@ -23,7 +23,7 @@ from sparktrain.state.snapshot import Snapshot
 POLL_SECONDS, PROBE_SECONDS = 0.05, 5.0
 LOAD_SECONDS = 15.0  # Of silence, while a follower takes its slice.
 SILENT_SECONDS = 60.0  # After which a follower's process is replaced, like one that has died.
-RELEASE_SECONDS = 40.0  # An earlier follower may linger on the port.
+RELEASE_SECONDS = 30.0  # An earlier follower may linger on the port.
 MOST_DEATHS = 10  # Of a follower's process, under one parent.
 
 

@@ -13,6 +13,7 @@ from sparktrain.advice import marked
 from sparktrain.errors import ModelError
 from sparktrain.optimizers import Optimizer
 from sparktrain.protocol.layout import Layout
+from sparktrain.protocol.slicing import Slicing
 from sparktrain.protocol.tensors import dtype_named
 from sparktrain.state.merging.rules import rule_for
 
@@ -52,14 +53,17 @@ class Room:
 
     def __init__(self, layout: Layout, optimizer: Optimizer, servers: int = 1) -> None:
         give_back(layout)
-        self._servers = servers
+        self._slice = Slicing(layout, servers).layouts[0]
         self._layout, self._moments, self._free = layout, len(rule_for(optimizer).moments), available()
 
     def needed(self, workers: int, *, has_hooks: bool = False) -> int:
-        in_server = (SERVER_COPIES + self._moments + min(workers, MOST_UNDER_WAY)) / self._servers
-        copies = DRIVER_COPIES + in_server + has_hooks * HOOKS_COPIES
-        merged = sum(weight.size * dtype_named(weight.dtype).itemsize for weight in self._layout.merged)
-        return int(copies * merged) + FROZEN_COPIES * (self._layout.nbytes - merged)
+        merged, in_slice = (
+            sum(weight.size * dtype_named(weight.dtype).itemsize for weight in one.merged)
+            for one in (self._layout, self._slice)
+        )
+        in_server = (SERVER_COPIES + self._moments + min(workers, MOST_UNDER_WAY)) * in_slice
+        frozen = FROZEN_COPIES * (self._layout.nbytes - merged)
+        return (DRIVER_COPIES + has_hooks * HOOKS_COPIES) * merged + in_server + frozen
 
     def require(self, workers: int = 1, *, has_hooks: bool = False) -> None:
         if (need := self.needed(workers, has_hooks=has_hooks)) > self._free:
@@ -67,5 +71,5 @@ class Room:
                 f"The model has {self._layout.nbytes / 2**20:,.0f} MiB of weights, for which the run needs "
                 f"{need / 2**20:,.0f} MiB. The driver's machine has {self._free / 2**20:,.0f} MiB free.\n",
                 "Give the driver more memory outside the JVM (spark.driver.memoryOverhead), or freeze some layers.",
-                *marked(" A higher `num_servers` also needs less."),
+                *marked(" On a cluster, `num_servers` moves some of it to executors."),
             )

@@ -159,7 +159,8 @@ class Run:
         if self._schedule:
             start = replace(start, initial_epoch=self._schedule.initial_epoch)
             start = resuming.with_origin(self._model, start, self._training, self._schedule)
-        self._room = memory.Room(start.layout, self._training.optimizer, self._training.num_servers)
+        machines = 1 if all(map(certificates.is_loopback, self._listen.hosts)) else self._training.num_servers
+        self._room = memory.Room(start.layout, self._training.optimizer, machines)
         self._room.require()
         self._disk_vanishes = vanishing.disk_vanishes()  # The JVM may not be there to ask at the end.
         if folder:
@@ -202,12 +203,13 @@ class Run:
         self._room.require(setup.workers, has_hooks=bool(hooks))
         if hooks:
             hooks.begin(history_of(start), start.epoch, start.callbacks)
+        needs_room = start.tables and not setup.handshake  # Further nodes do not come to a run that has finished.
         self._plan = replace(
             self._plan,
             workers=setup.workers,
             epochs=epochs,
             handshake=setup.handshake,
-            servers=self._training.num_servers if self._has_work else 1,
+            servers=self._training.num_servers if self._has_work or needs_room else 1,
             follower_seconds=self._deadlines.retry / 2,  # Before the workers give up.
         )
         self._recovery = Recovery(self._checkpoints, start)
@@ -396,6 +398,7 @@ class Run:
         if self.server and not self._flushed:
             with contextlib.suppress(ServerLostError, SparkTrainError, Refusal):  # Then the last copy must do.
                 self._flush(self.server, PROBE_SECONDS, error)
+            self.server.is_lost = not self._flushed
 
     # Save
 

@@ -164,6 +164,7 @@ class ServerProcess(WeightServer):
 
     def __init__(self, listen: Listen, plan: Plan, start: Snapshot, *, wait: bool = True) -> None:
         self.plan, self._layout = plan, start.layout
+        self.is_lost = False  # It runs, but is given up on, so its clients stop at their first failure.
         super().__init__(listen, {}, (plan, snapshot_slices.cut(start, Slicing(start.layout, plan.servers), 0)))
         try:
             if wait:
@@ -179,7 +180,7 @@ class ServerProcess(WeightServer):
         return f"{replace(self.address, host=host).url}/?token={view_token(self.address.token)}"
 
     def client(self, patience: float) -> Client:
-        return connect(self.local, self._layout, patience, self.alive)
+        return connect(self.local, self._layout, patience, lambda: self.alive() and not self.is_lost)
 
     def lead(self, followers: tuple[Address, ...]) -> None:
         self.address, self.local = (replace(one, followers=followers) for one in (self.address, self.local))

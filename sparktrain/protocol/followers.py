@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from sparktrain.protocol.status import ServerStatus, TableStatus
 
-OFFER_HEADER = "Offer"  # The decision under which each follower has its part of this reply, and the run.
+OFFER_HEADER = "Offer"  # The decision under which each follower has its part of this reply.
 DECISIONS_HEADER = "Decisions"  # Every server has this push of vectors once it has applied so many.
 Kind = Literal["weights", "vectors", "assigned"]  # Of an upload.
 Decision = tuple[str, dict[str, Any]]  # The name of a method of `Replica`, and its arguments.
@@ -26,6 +26,14 @@ class Upload:
 class After:
     after: Annotated[int, "Answer once this many of the leader's decisions are applied."] = 0
     run: Annotated[str | None, "Whose decisions those are."] = None
+
+    def __str__(self) -> str:
+        return f"{self.after} {self.run}"
+
+    @classmethod
+    def parse(cls, header: str) -> "After":
+        after, _, run = header.partition(" ")
+        return cls(int(after), run)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Sync:
     run: str | None = None  # Whose slice it holds.
     tables: list[TableStatus] = field(default_factory=list)
     wait: bool = False
+    outcome: str | None = None  # Once it has heard it.
     applied: int = 0
     steps: dict[int, float] = field(default_factory=dict)  # How far the versions since its last sync moved its slice.
     reports: dict[str, Report] = field(default_factory=dict)

@@ -43,8 +43,13 @@ class SlicedClient(Client):
 
     def __init__(self, address: Address, patience: float, alive: Callable[[], bool] | None = None) -> None:
         super().__init__(address, patience, alive)
-        self._followers = [Client(one, patience) for one in address.followers]
+        self._followers = [Client(one, patience, alive) for one in address.followers]
         self._after = After()  # Its last push of vectors, which a prefetch must see.
+
+    def health(self) -> None:
+        super().health()
+        for follower in self._followers:
+            follower.health()
 
     def pull(self, pull: messages.Pull) -> Pulled | None:
         with self._waiting(pull.base is None) as seconds:
@@ -86,8 +91,8 @@ class SlicedClient(Client):
 
     def push_rows(self, push: messages.RowPush, tensors: Tensors) -> None:
         bodies = [wire.encode(part) for part in self._by_id(tensors)[1]]
-        [count] = self.exchange(PUSH_VECTORS, push, bodies=bodies, read=lambda reply: reply.headers[DECISIONS_HEADER])
-        self._after = After(int(count))
+        [header] = self.exchange(PUSH_VECTORS, push, bodies=bodies, read=lambda reply: reply.headers[DECISIONS_HEADER])
+        self._after = After.parse(header)
 
     def exchange(self, route: routes.Route, *sent: Any, bodies: Sequence[wire.Encoded] = (), read: Read) -> list[Any]:
         """Returns the leader's reply, and then any parts that the followers have of it. `read` reads each."""
@@ -144,8 +149,7 @@ def connect(address: Address, layout: Layout, patience: float, alive: Callable[[
 
 def downloads(followers: Sequence[Client], offer: str, read: Read) -> list[Future[Any]]:
     """`offer` is the header of the leader's reply."""
-    number, _, run = offer.partition(" ")
-    return [_ask(one, routes.DOWNLOAD, After(int(number), run), read) for one in followers]
+    return [_ask(one, routes.DOWNLOAD, After.parse(offer), read) for one in followers]
 
 
 def _ask(follower: Client, route: routes.Route, sent: Any, read: Read, body: wire.Encoded | None = None) -> Future[Any]:

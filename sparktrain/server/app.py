@@ -71,7 +71,7 @@ class TrainingRoutes:
     def __init__(self, monitor: Monitor, queue: UpdateQueue, holds: Holds, leader: Leader) -> None:
         self._monitor, self._state, self._queue, self._holds = monitor, monitor.state, queue, holds
         self._leader, self._layout = leader, self._state.slice.layout
-        self.permits = Permits(self._state.layout.nbytes)  # They bound the followers' memory too.
+        self.permits = Permits(self._state.layout.nbytes)  # A follower reads an upload only under one of these.
         self._snapshot_sent, self._snapshot_due = Event(), 0.0
         self._max_header = bodies.most_header_bytes(len(self._layout.weights))
 
@@ -213,6 +213,7 @@ class TrainingRoutes:
 
     @handles(routes.EPOCH_WEIGHTS)
     def epoch_weights(self, at: AtEpoch, options: WeightsOptions, sliced: Sliced) -> Response:
+        self._leader.require()
         g.held.enter_context(self.permits.take(first=True))  # Workers may be waiting at the epoch barrier.
         return self._send(self._reply(options, epoch=at.epoch), sliced)
 

@@ -34,7 +34,7 @@ WAIT_SECONDS = 30.0  # For a decision. The leader may keep an upload in line for
 ENDING_SECONDS = 0.5
 # A follower whose parent has gone stays this long, unless the last snapshot is being taken: Ctrl-C ends Spark's tasks
 # at once, and the driver has yet to save the model.
-LINGER_SECONDS = 30.0
+LINGER_SECONDS = 20.0
 
 
 class Follower:
@@ -104,8 +104,8 @@ class Follower:
 
     @handles(routes.DOWNLOAD)
     def download(self, wanted: After) -> Response:
-        replica = self._once(lambda replica: replica.applied >= wanted.after)
-        if wanted.run != replica.run or not (offer := replica.offers.pop(wanted.after, None)):
+        replica = self._after(wanted)
+        if not (offer := replica.offers.pop(wanted.after, None)):
             raise Refusal("busy", "that reply is no longer kept; ask the leader again")
         g.held.enter_context(offer.held)
         g.held.enter_context(METER.transfer())
@@ -113,7 +113,7 @@ class Follower:
 
     @handles(PREFETCH)
     def prefetch(self, wanted: Slots, _sliced: Sliced, seen: After) -> Response:
-        own = self._once(lambda replica: replica.applied >= seen.after).slice.tables
+        own = self._after(seen).slice.tables
         g.held.enter_context(METER.transfer())
         ids, _ = bodies.read(MAX_REQUEST_BYTES, bodies.most_header_bytes(len(own.stores)), own.check_prefetch)
         return bodies.stream(wire.encode(own.prefetch(ids, slots=wanted.slots)))
@@ -122,6 +122,12 @@ class Follower:
     def tensors(self) -> replies.TensorsReply:
         current = self._once(lambda _: True).slice.weights.current
         return self._statistics.of(current)
+
+    def _after(self, wanted: After) -> Replica:
+        replica = self._once(lambda one: wanted.run not in (None, one.run) or one.applied >= wanted.after)
+        if wanted.run not in (None, replica.run):
+            raise Refusal("wrong_run", "the servers have been started again")
+        return replica
 
     def _once(self, condition: Callable[[Replica], bool]) -> Replica:
         replica = self.replica
@@ -142,6 +148,7 @@ class Follower:
             attempt=following.attempt,
             certificate=address.certificate,
             wait=wait,
+            outcome=self._outcome,
             reports=reports,
         )
         if replica:

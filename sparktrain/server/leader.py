@@ -14,7 +14,7 @@ from gevent.event import Event
 from sparktrain.monitoring.monitor import Monitor
 from sparktrain.protocol import routes, sliced_client
 from sparktrain.protocol.client import Address, Client, Read, UnreachableError
-from sparktrain.protocol.followers import OFFER_HEADER, Decided, Kind, Report, Sliced, Sync
+from sparktrain.protocol.followers import OFFER_HEADER, After, Decided, Kind, Report, Sliced, Sync
 from sparktrain.protocol.messages import Refusal
 from sparktrain.protocol.replies import TensorStatus
 from sparktrain.protocol.status import ServerStatus, TableStatus
@@ -23,7 +23,7 @@ from sparktrain.server.gate import handles
 from sparktrain.server.load import METER
 from sparktrain.state.decisions import NO_PARTS, Parts
 
-HOLD_SECONDS, SHORT_HOLD_SECONDS = 1.0, 0.05  # The second for a follower that waits for its slice, or for the ending.
+HOLD_SECONDS, SHORT_HOLD_SECONDS = 1.0, 0.05  # The second for a follower that waits for its slice.
 ASK_SECONDS, DOWNLOAD_SECONDS = 1.0, 30.0
 
 
@@ -77,14 +77,18 @@ class Leader:
             self._heard[server] = state.clock()
             for upload in sync.reports.keys() & self._reports.keys():
                 self._reports[upload][server] = sync.reports[upload]
-            self._reported.send()
             for version, step in sync.steps.items():
                 self._monitor.moved(version, server, step)
+        self._reported.send()
+
+        def decided() -> Decided:
+            decisions = state.decisions.after(server, sync.applied) if follows and sync.wait else []
+            return Decided(decisions, state.closed, ending.outcome if (ending := self._monitor.ending) else None)
+
         if sync.wait:
-            seconds = HOLD_SECONDS if follows and not state.closed else SHORT_HOLD_SECONDS
-            self._decided.wait(lambda: follows and state.decisions.count > sync.applied, seconds)
-        decisions = state.decisions.after(server, sync.applied) if follows and sync.wait else []
-        return Decided(decisions, state.closed, ending.outcome if (ending := self._monitor.ending) else None)
+            seconds = HOLD_SECONDS if follows else SHORT_HOLD_SECONDS
+            self._decided.wait(lambda: (news := decided()).decisions or news.outcome != sync.outcome, seconds)
+        return decided()
 
     @handles(routes.FOLLOWERS)
     def followers(self) -> dict[str, Any]:
@@ -117,9 +121,18 @@ class Leader:
         if sliced and self._count and not sliced.sliced:
             raise Refusal("bad_field", "this run has several servers, so only its own workers can call this route")
 
+    @property
+    def position(self) -> After:
+        return After(self._state.decisions.count, self._state.plan.run)
+
+    def tell_ending(self) -> None:
+        """The driver is about to stop this server, and a follower that had not heard why would wait for the next."""
+        self._decided.send()
+        self._reported.wait(lambda: all(one.outcome for one in self._known.values()), HOLD_SECONDS)
+
     def offered(self) -> dict[str, str]:
         """The header that leads a caller to the followers' parts of the last decision."""
-        return {OFFER_HEADER: f"{self._state.decisions.count} {self._state.plan.run}"} if self._count else {}
+        return {OFFER_HEADER: str(self.position)} if self._count else {}
 
     def download(self, offered: dict[str, str], read: Read) -> list[Any]:
         """Those parts, for a caller that speaks only to this server."""

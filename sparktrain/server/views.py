@@ -128,6 +128,7 @@ class Views:
         self._queue.submit(self._state.close)
         self._monitor.end(ending, time.time())
         self._watchers.end()
+        self._leader.tell_ending()
         if told.wait:
             self._watchers.wait_until_told(self._refresh_seconds + LATE_SECONDS)
 

@@ -7,10 +7,14 @@ import pytest
 
 from sparktrain import certificates
 from sparktrain.driver.checkpointing import snapshots
+from sparktrain.embeddings.protocol import PREFETCH
 from sparktrain.embeddings.server.tables import TablePlan
 from sparktrain.protocol import routes, spool
+from sparktrain.protocol import tensors as wire
 from sparktrain.protocol.claims import Claim, ShardsReady
 from sparktrain.protocol.client import Client, UnreachableError, WrongServerError
+from sparktrain.protocol.endings import Ending
+from sparktrain.protocol.followers import After
 from sparktrain.protocol.messages import Caller, EpochDecision, Failure, Join, Pull, Push, RowPush
 from sparktrain.protocol.slicing import Slicing
 from sparktrain.state.plan import BarrierPlan
@@ -306,3 +310,16 @@ def test_the_leader_ends_when_a_slice_is_lost(how):
         finally:
             follower.stop()
         assert f"server 1 on 127.0.0.1 {how}" in leader.last_words()
+
+
+def test_a_prefetch_of_an_earlier_run_is_refused_and_does_not_wait_for_its_decisions():
+    with several(with_tables(), 2) as (leader, _), refused("wrong_run"):
+        Client(leader.address.followers[0], 2).call(PREFETCH, After(99, "earlier"), body=wire.encode({}))
+
+
+def test_followers_hear_the_ending_before_the_leader_is_stopped():
+    with several(network(), 3) as (leader, processes):
+        leader.client(10).outcome(Ending("failed", "a reason"))
+        leader.stop()
+        for process in processes:
+            wait_until(lambda: process.client(10).call(routes.SLICE_ENDED).outcome == "failed")  # noqa: B023

@@ -2,14 +2,17 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import psutil
 import pytest
 
 from sparktrain import SparkModel
+from sparktrain.driver import run
 from sparktrain.errors import ClusterError, SettingError
 from sparktrain.protocol.client import Address, Client
+from sparktrain.spark.fitting.job import SparkJob
 from tests.support import task
 from tests.support.relay import servers, wait_until
 from tests.support.tables import HUGE_IDS, error, ratings, recommender
@@ -86,3 +89,20 @@ def test_a_cancelled_fit_keeps_what_it_has_trained_though_spark_ends_the_servers
 def test_too_few_slots_are_refused_at_once(spark):
     with pytest.raises(SettingError, match=r"num_servers=5 needs 5 task slots.* The cluster has 4"):
         SparkModel(task.classifier(), num_servers=5).fit(*task.data())
+
+
+def test_one_port_is_refused_at_once(spark):
+    with pytest.raises(SettingError, match='a port for each, such as "8000-8002"'):
+        SparkModel(task.classifier(), num_servers=3, port=8000).fit(*task.data())
+
+
+def test_fits_whose_servers_would_fill_the_cluster_take_turns_and_their_tasks_end_by_themselves(spark, monkeypatch):
+    cancel, running = SparkJob.cancel, []
+    monkeypatch.setattr(SparkJob, "cancel", lambda job: (running.append(not job.wait(0)), cancel(job)))
+    monkeypatch.setattr(run, "LEAVE_SECONDS", 60)
+    monkeypatch.setenv("SPARKTRAIN_IDLE_SECONDS", "60")
+    fits = [SparkModel(task.classifier(), num_servers=3, num_workers=1) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda one: one.fit(*task.data(), epochs=2), fits))
+    assert all(task.keeps_up_with_keras(one.model) for one in fits)
+    assert running == [False, False]

@@ -45,7 +45,7 @@ class TableRoutes:
             tensors = self._receive(self._tables.check_push, sliced)
             self._queue.submit(partial(pushes.apply, self._state, push, tensors, self._leader.parts(sliced)))
         reply = jsonify(VectorsApplied(self._tables.version))
-        reply.headers[DECISIONS_HEADER] = str(self._state.decisions.count)
+        reply.headers[DECISIONS_HEADER] = str(self._leader.position)
         return reply
 
     def _receive(self, check: Callable[[list[wire.TensorInfo]], None], sliced: Sliced) -> wire.Tensors:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from sparktrain.advice import Argument, marked
+from sparktrain.advice import marked
 from sparktrain.data import batching, ragged, shards
 from sparktrain.data.fingerprint import Fingerprint
 from sparktrain.data.signature import Signature
@@ -24,9 +24,8 @@ from sparktrain.spark import failures
 from sparktrain.spark.bundle import ModelBundle
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.connect import ConnectCluster
-from sparktrain.spark.fitting import tasks
+from sparktrain.spark.fitting import servers, tasks
 from sparktrain.spark.fitting.dispatcher import Dispatcher
-from sparktrain.spark.fitting.servers import ServerTask
 from sparktrain.spark.fitting.store import Cutter, Store
 from sparktrain.spark.fitting.supervisor import retried, supervised
 from sparktrain.spark.fitting.tasks import WorkerTask
@@ -86,7 +85,7 @@ class SparkLauncher(Launcher):
             self._shipped = self.cluster.ship(bundle.ship_to_train(signature), undo)
             if self.other_versions and (preflight := self.cluster.preflight()):
                 preflight.check_model(self.other_versions, self._shipped.open, bundle.handle.backend, bundle.device)
-            self._require_slots_for_servers()
+            self._make_room_for_servers(undo)
             self._workers = workers = retried(lambda: self._count_workers(start))
             self._streams = self._count_streams(start)
             shuffled = self.repartition and workers > 1
@@ -117,7 +116,7 @@ class SparkLauncher(Launcher):
         )
 
     def launch_servers(self, config: WorkerConfig) -> Job:
-        task, count = ServerTask(config, self.ports), self._server_tasks
+        task, count = servers.ServerTask(config, self.ports), self._server_tasks
         description = f"sparktrain: {count} more weight servers for {config.address.url}"
         return self.cluster.start(
             lambda: self.cluster.run_apart(task, count), self.cluster.abort(), config, description
@@ -230,13 +229,12 @@ class SparkLauncher(Launcher):
     def _free_slots(self) -> int:
         return self.cluster.slots(self.deadlines().idle) - self._server_tasks
 
-    def _require_slots_for_servers(self) -> None:
-        if (tasks := self._server_tasks) and not self.cluster.is_dynamic and self._free_slots < 1:
-            raise SettingError(
-                Argument("num_servers"),
-                f"={tasks + 1} needs {tasks + 1} task slots: one for each server but the driver's, and one for a "
-                f"worker. The cluster has {self._free_slots + tasks}.\nUse fewer servers, or add executors.",
-            )
+    def _make_room_for_servers(self, undo: ExitStack) -> None:
+        if tasks := self._server_tasks:
+            servers.require_ports(self.ports, tasks + 1)
+            if not self.cluster.is_dynamic:
+                slots, check = self._free_slots + tasks, self._supervisor.cancellation.check
+                undo.enter_context(servers.slots_reserved(self.cluster.session, tasks, slots, check))
 
     def _count_workers(self, start: Snapshot) -> int:
         partitions, had = self._partitions, start.workers if start.changes else 0

@@ -19,6 +19,7 @@ from sparktrain import checks
 from sparktrain.embeddings.contents import Contents, Distribution, Table
 from sparktrain.errors import DataError, ModelError, SettingError
 from sparktrain.model import keras_private
+from sparktrain.model.keras_private import without_copies
 
 FORMAT_VERSION = 2
 _SLOT = "slots."  # Before the name of each kind of optimizer state in a file.
@@ -181,9 +182,10 @@ class ServerEmbedding(keras.Layer):
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
         contents = self._holder.contents
         contents = Contents.empty(contents.seed, self.output_dim) if _without_vectors.get() else contents
+        store["format_version"], store["seed"] = np.int64(FORMAT_VERSION), np.int64(contents.seed)
+        store = without_copies(store)  # The table may be mapped from a file that is larger than the memory.
         for name, values in contents.with_slots_of(self._holder.state).slots.items() if len(contents.ids) else ():
             store[_SLOT + name] = values
-        store["format_version"], store["seed"] = np.int64(FORMAT_VERSION), np.int64(contents.seed)
         store["ids"], store["vectors"] = contents.ids, contents.vectors
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:

@@ -345,3 +345,8 @@ def monitor_op_of(callback: keras.callbacks.Callback) -> Any:
     if callback.monitor_op is None:
         callback._set_monitor_op()
     return callback.monitor_op
+
+
+def without_copies(store: Any) -> Any:
+    """For `save_own_variables`, once it has stored a first value. Keras's own store copies each array in memory."""
+    return (type(store).__name__ == "H5IOStore" and getattr(store, "_h5_entry_group", None)) or store

@@ -1,6 +1,7 @@
 """ServerEmbedding away from any server: as a Keras layer, in files, and exported."""
 
 import pickle
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from sparktrain.layers import ServerEmbedding
 from sparktrain.model import embedding, tables
 from sparktrain.model.packing.serialized import SerializedModel
 from sparktrain.spark.shipping import PickledModel
+from tests.support.versions import IS_OLDEST_KERAS
 
 MATRIX = np.arange(12, dtype="float32").reshape(6, 2)
 STORED = Path(__file__).parents[1] / "stored" / "table-format-1" / "model.keras"
@@ -202,3 +204,16 @@ def test_keras_own_fit_refuses_to_leave_a_table_untrained_unless_it_is_frozen():
 def test_what_cannot_work_is_refused_with_the_reason(make, words):
     with pytest.raises((SettingError, ModelError), match=words):
         make()
+
+
+@pytest.mark.skipif(IS_OLDEST_KERAS, reason="its store has no group to write to")
+def test_saving_makes_no_copy_of_a_table(tmp_path):
+    layer = ServerEmbedding(100_000, 100, weights=[np.ones((100_000, 100), "float32")])
+    model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+    tracemalloc.start()
+    try:
+        model.save_weights(tmp_path / "m.weights.h5")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4e7 / 4 < 4e7 < (tmp_path / "m.weights.h5").stat().st_size

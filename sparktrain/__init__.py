@@ -31,6 +31,6 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(f"sparktrain.spark.{'adapt' if name == 'adapt' else 'model'}"), name)
     if module := {"TorchModel": "model", "EarlyStopping": "callbacks"}.get(name):
         return getattr(importlib.import_module(f"sparktrain.model.pytorch.{module}"), name)
-    if name == "layers":
-        return importlib.import_module("sparktrain.layers")
+    if name in ("layers", "optimizers"):
+        return importlib.import_module(f"sparktrain.{name}")
     raise AttributeError(f"module 'sparktrain' has no attribute {name!r}")

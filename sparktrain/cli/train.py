@@ -124,10 +124,10 @@ def _session(*, tables: bool) -> Iterator[SparkSession]:
 
 
 def _start_spark(*, tables: bool) -> SparkSession:
-    from pyspark import SparkConf, SparkContext
+    from pyspark import SparkConf
     from pyspark.sql import SparkSession
 
-    SparkContext._ensure_initialized()  # Only the JVM knows what has been set.
+    spark_private.gateway()  # Only the JVM knows what has been set.
     conf = SparkConf()
     is_local = conf.get("spark.master", "local").startswith("local")
     # Spark logs a failed task as pages of stack, and we report it in a few lines. On a cluster, warnings are news.

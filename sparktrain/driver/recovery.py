@@ -34,7 +34,7 @@ class Recovery:
             for_tables = ", and four times that of its tables" if copy.tables else ""
             raise ServerError(
                 f"The weight server died {self._deaths} times at the same point ({cause}).\n"
-                f"Its machine may lack memory: allow 16 times the model's size outside the JVM{for_tables}."
+                f"Its machine may lack memory: allow 16 times the size of its weights outside the JVM{for_tables}."
             )
         self._go_back_to(copy if copy.changes > self.start.changes else self.start)
         logger.warning("The weight server died (%s). Going on %s, from the driver's copy.", cause, position(self.start))

@@ -8,7 +8,6 @@ import functools
 import http.client
 import json
 import secrets
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -25,6 +24,7 @@ from sparktrain.protocol.followers import DECISIONS_HEADER, OFFER_HEADER, After,
 from sparktrain.protocol.layout import Layout
 from sparktrain.protocol.slicing import Slicing, union
 from sparktrain.protocol.tensors import Tensors
+from sparktrain.threads import spawn
 
 
 @dataclass(frozen=True)
@@ -162,17 +162,3 @@ def _ask(follower: Client, route: routes.Route, sent: Any, read: Read, body: wir
             raise ConnectionError(f"the server at {follower.address.url} failed: {error}") from None
 
     return spawn(ask)
-
-
-def spawn(work: Callable[[], Any]) -> Future[Any]:
-    """On a daemon thread, so that a process which is ending does not wait for it."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

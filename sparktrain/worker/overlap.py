@@ -1,11 +1,10 @@
 """Training on while a push and its reply are under way, as in Streaming DiLoCo."""
 
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 
 from sparktrain.protocol.layout import Layout
 from sparktrain.settings import Training
+from sparktrain.threads import spawn
 
 SMALLEST_BYTES = 1 << 20  # The exchange of fewer weights is over in a few steps.
 # Steps ahead correct the worker's own noise, which the merged weights do not have. So a round ends with a share of its
@@ -29,8 +28,7 @@ class Exchange:
     """Runs the requests of an exchange on a thread. It is a daemon, so a worker that is ending does not wait for it."""
 
     def __init__(self, requests: Iterator[int]) -> None:
-        self._ended: Future[list[int]] = Future()
-        threading.Thread(target=self._run, args=(requests,), daemon=True).start()
+        self._ended = spawn(lambda: list(requests))
 
     def is_over(self) -> bool:
         return self._ended.done()
@@ -39,9 +37,3 @@ class Exchange:
         """Raises what the requests have raised. On a simulated clock it would yield, as they do."""
         self._ended.result()
         yield from ()
-
-    def _run(self, requests: Iterator[int]) -> None:
-        try:
-            self._ended.set_result(list(requests))
-        except BaseException as error:
-            self._ended.set_exception(error)

@@ -14,7 +14,8 @@ from sparktrain.driver import followers
 from sparktrain.errors import SettingError
 from sparktrain.protocol.sliced_client import Following
 from sparktrain.settings import Listen
-from sparktrain.spark import failures, python_worker
+from sparktrain.spark import failures
+from sparktrain.spark.fitting.tasks import require_packages
 from sparktrain.worker.attempt import check_reachable
 from sparktrain.worker.config import WorkerConfig
 
@@ -63,7 +64,7 @@ class ServerTask:
         for _ in rows:  # Spark does not reuse a process that has left some of its input.
             pass
         with failures.reported():
-            python_worker.forget_zip_files()
+            require_packages(["flask", "gevent", "gunicorn", "msgspec", *["cryptography"] * bool(leader.certificate)])
             check_reachable(config)
             attempt, count = context.taskAttemptId() * followers.MOST_DEATHS, config.training.num_servers
             following = Following(leader, context.partitionId() + 1, count, attempt, config.deadlines.retry)

@@ -23,8 +23,12 @@ from sparktrain.worker.rows import Rows
 
 
 def prepare_process(backend: str) -> None:
+    require_packages([backend] if backend == "torch" else [backend, "keras"])  # PyTorch may do without Keras.
+
+
+def require_packages(packages: Sequence[str]) -> None:
     python_worker.forget_zip_files()
-    for package in [backend] if backend == "torch" else [backend, "keras"]:  # PyTorch may do without Keras.
+    for package in packages:
         if package not in sys.modules and importlib.util.find_spec(package) is None:
             raise ClusterError(failures.missing_package(package))
 

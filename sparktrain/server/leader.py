@@ -58,6 +58,7 @@ class Leader:
         self._heard: dict[int, float] = {}  # When, of those that hold their slices.
         self._reports: dict[str, dict[int, Report]] = {}  # By upload.
         self._tensors: dict[int, list[TensorStatus]] = {}
+        self._final: list[ServerStatus] = []  # Like the rest of the status, they stand still once the run has ended.
         self._decided, self._reported = Signal(), Signal()
         self._state.decisions.on_add = self._decided.send
 
@@ -127,6 +128,7 @@ class Leader:
 
     def tell_ending(self) -> None:
         """The driver is about to stop this server, and a follower that had not heard why would wait for the next."""
+        self._final = self.statuses()
         self._decided.send()
         self._reported.wait(lambda: all(one.outcome for one in self._known.values()), HOLD_SECONDS)
 
@@ -144,6 +146,8 @@ class Leader:
 
     def statuses(self) -> list[ServerStatus]:
         """The driver keeps asking for these, so it is here that a silent follower is noticed."""
+        if self._final:
+            return self._final
         state = self._state
         for server, heard in self._heard.items():
             if state.clock() - heard > state.plan.follower_seconds:

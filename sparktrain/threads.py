@@ -8,8 +8,14 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def spawn(work: Callable[[], T], name: str | None = None) -> Future[T]:
+def spawn(work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
+    start(work, future)
+    return future
+
+
+def start(work: Callable[[], T], future: Future[T], name: str | None = None) -> None:
+    """For a caller that needs the future even if Ctrl-C strikes while the thread starts."""
 
     def run() -> None:
         try:
@@ -18,4 +24,3 @@ def spawn(work: Callable[[], T], name: str | None = None) -> Future[T]:
             future.set_exception(error)
 
     threading.Thread(target=run, name=name, daemon=True).start()
-    return future

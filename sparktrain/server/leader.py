@@ -82,14 +82,16 @@ class Leader:
                 self._monitor.moved(version, server, step)
         self._reported.send()
 
-        def decided() -> Decided:
-            decisions = state.decisions.after(server, sync.applied) if follows and sync.wait else []
-            return Decided(decisions, state.closed, ending.outcome if (ending := self._monitor.ending) else None)
+        def outcome() -> str | None:
+            return ending.outcome if (ending := self._monitor.ending) else None
+
+        def has_news() -> bool:
+            return (follows and state.decisions.count > sync.applied) or outcome() != sync.outcome
 
         if sync.wait:
-            seconds = HOLD_SECONDS if follows else SHORT_HOLD_SECONDS
-            self._decided.wait(lambda: (news := decided()).decisions or news.outcome != sync.outcome, seconds)
-        return decided()
+            self._decided.wait(has_news, HOLD_SECONDS if follows else SHORT_HOLD_SECONDS)
+        decisions = state.decisions.after(server, sync.applied) if follows and sync.wait else []
+        return Decided(decisions, state.closed, outcome())
 
     @handles(routes.FOLLOWERS)
     def followers(self) -> dict[str, Any]:

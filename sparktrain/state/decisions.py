@@ -32,13 +32,12 @@ class Decisions:
         self._kept: deque[Decision] = deque()  # The latest, from the first that some follower may still ask for.
         self.on_add = lambda: None
 
-    def add(self, method: str, **arguments: Any) -> int:
-        """`method` is one of `Replica`. Returns the decision's number, from 1."""
+    def add(self, method: str, **arguments: Any) -> None:
+        """`method` is one of `Replica`."""
         if self._applied:
             self._kept.append((method, arguments))
             self.count += 1
             self.on_add()
-        return self.count
 
     def after(self, server: int, applied: int) -> list[Decision]:
         self._applied[server] = applied = max(applied, self._applied[server])

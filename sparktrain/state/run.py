@@ -193,16 +193,14 @@ class RunState:
         few_bits = self._few_bits(caller)
         return self.slice.in_few_bits(version, tensors, *few_bits) if few_bits else (tensors, None)
 
-    def offer(self, epoch: int | None, caller: Pull | Push | None) -> int:
-        """Have the followers do as `tensors_of`, with an epoch's weights or the current ones. Returns the decision."""
-        return self.decisions.add("offer_weights", epoch=epoch, few_bits=self._few_bits(caller))
+    def offer(self, epoch: int | None, caller: Pull | Push | None) -> None:
+        """Have the followers do as `tensors_of`, with an epoch's weights or the current ones."""
+        self.decisions.add("offer_weights", epoch=epoch, few_bits=self._few_bits(caller))
 
     def _few_bits(self, caller: Pull | Push | None) -> tuple[str, int, float] | None:
-        return (
-            (caller.compression, caller.keyframe, self.merger.rounds)
-            if caller and caller.keyframe is not None
-            else None
-        )
+        if caller is None or caller.keyframe is None:
+            return None
+        return caller.compression, caller.keyframe, self.merger.rounds
 
     def guidance(self, worker: str | None) -> Guidance:
         """The round length and learning rate that are sent to a worker with each pull."""

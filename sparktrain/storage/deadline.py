@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from sparktrain import threads
 from sparktrain.storage.faults import StoreFault
 
 STALL_SECONDS = 60.0
@@ -41,16 +42,8 @@ class Watch:
     def run(self, work: Callable[[], T]) -> T:
         """Return or raise what `work` does, or raise `StoreFault` if it makes no progress in time."""
         outcome: Future[T] = Future()
-
-        def settle() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
         try:
-            # Not an executor: its threads are joined at exit, and this one may never return.
-            threading.Thread(target=settle, name="sparktrain-storage", daemon=True).start()
+            threads.start(work, outcome, "sparktrain-storage")
             while not outcome.done() and (left := self._due - time.monotonic()) > 0:
                 wait([outcome], timeout=min(left, 0.2))
         except BaseException:

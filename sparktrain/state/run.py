@@ -227,8 +227,8 @@ class RunState:
             return
         staleness = self._check_turn(push, record)
         metric_state = {name: tensors.pop(name) for name in (STATE, DESCRIPTION) if name in tensors}
-        squares, now = self.slice.measure(tensors, verified=push.verified), self.clock()
-        reports = parts.accepted()
+        now = self.clock()  # Before the checks, whose time counts as part of applying the push.
+        squares, reports = self.slice.measure(tensors, verified=push.verified), parts.accepted()
         all_squares = squares | {key: value for report in reports for key, value in report.squares.items()}
         weights_square = self.weights.current.square + sum(report.square for report in reports)
         clip = self._guard.judge(push, tensors, all_squares, weights_square)
